@@ -1,0 +1,35 @@
+"""The errors that onnxkit raises on purpose. Anything else is a bug."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class OnnxkitError(Exception):
+    """The base of every error below."""
+
+
+class ModelError(OnnxkitError):
+    """A model cannot be read or written."""
+
+
+class OptionError(OnnxkitError):
+    """An option is malformed, or does not fit the model."""
+
+
+class RuleError(OnnxkitError):
+    """A rule raised, built something invalid, or never stopped firing."""
+
+
+class VerificationError(OnnxkitError):
+    """The result fails the checker or differs from the original, or a strict run could not compare them."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> OptionError:
+    """An error for a name that matches nothing, listing the near ones."""
+    names = list(known)
+    if near := difflib.get_close_matches(name, names, n=5, cutoff=0.5):
+        return OptionError(f"no {kind} is named {name!r}; did you mean {', '.join(map(repr, near))}?")
+    listed = ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
+    return OptionError(f"no {kind} is named {name!r}; " + (f"there are {listed}" if names else "there are none"))

@@ -1,0 +1,66 @@
+"""Constant-time reads and edits of the edges of a graph.
+
+onnx-ir's public methods copy all the uses of a value, or all the outputs of a graph, on every call,
+which makes rewriting quadratic. This is the only module that touches its private fields.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+
+def use_count(value: ir.Value) -> int:
+    """How many node inputs read the value, in subgraphs too."""
+    return len(value._uses)
+
+
+def readers(value: ir.Value) -> Iterator[ir.Node]:
+    """The node of each use. Do not edit the graph while iterating."""
+    return (use.node for use in value._uses)
+
+
+def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
+    inputs = node._inputs
+    if (old := inputs[index]) is not None:
+        old._remove_usage(node, index)
+    node._inputs = (*inputs[:index], value, *inputs[index + 1 :])
+    if value is not None:
+        value._add_usage(node, index)
+
+
+def redirect(old: ir.Value, new: ir.Value) -> None:
+    """Make every node that reads `old` read `new`."""
+    for node, index in list(old._uses):
+        set_input(node, index, new)
+
+
+def swap_producers(first: ir.Value, second: ir.Value) -> None:
+    """Let each value come out of the other's node. Names, types and readers stay with the values."""
+    for value, other in ((first, second), (second, first)):
+        node = value._producer
+        assert node is not None
+        node._outputs = tuple(other if output is value else output for output in node._outputs)
+    first._producer, second._producer = second._producer, first._producer
+    first._index, second._index = second._index, first._index
+
+
+def disconnect(node: ir.Node) -> None:
+    """Stop the node from reading its inputs."""
+    for index, value in enumerate(node._inputs):
+        if value is not None:
+            value._remove_usage(node, index)
+    node._inputs = ()
+
+
+def unlink(node: ir.Node) -> None:
+    """Take the node out of its graph's list."""
+    assert node._graph is not None
+    node._graph._nodes.remove(node)
+    node._graph = None
+
+
+def attributes(node: ir.Node) -> dict[str, ir.Attr]:
+    """The plain dict behind `node.attributes`, which is several times faster to read."""
+    return node._attributes.data

@@ -1,0 +1,41 @@
+"""Unique names for values and nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from onnxkit.graph import walk
+
+
+class Names:
+    """Hands out names that nothing else has."""
+
+    def __init__(self, taken: Iterable[str | None] = ()) -> None:
+        self._taken = set(taken)
+        self._next_suffix: dict[str, int] = {}
+
+    @classmethod
+    def of_values(cls, root: ir.Graph) -> Names:
+        return cls(value.name for graph in walk.graphs(root) for value in walk.own_values(graph))
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            suffix = self._next_suffix[wanted] = self._next_suffix.get(wanted, 0) + 1
+            name = f"{wanted}_{suffix}"
+        self._taken.add(name)
+        return name
+
+
+def rename_shadows(root: ir.Graph) -> Names:
+    """Give each value a name of its own across all subgraphs, so that moving a read cannot change its meaning."""
+    values = [value for graph in walk.graphs(root) for value in walk.own_values(graph)]
+    names = Names(value.name for value in values)
+    seen: set[str | None] = set()
+    for value in values:
+        if value.name in seen:
+            value.name = names.fresh(value.name or "")
+        seen.add(value.name)
+    return names

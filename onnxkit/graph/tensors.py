@@ -1,0 +1,149 @@
+"""Tensors that hold no memory until their values are needed."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+import onnx_ir as ir
+
+from onnxkit.errors import ModelError
+
+Array: TypeAlias = npt.NDArray[Any]
+Tensor: TypeAlias = ir.TensorProtocol
+Chunk: TypeAlias = bytes | memoryview
+
+CHUNK_BYTES = 4 << 20
+_SAMPLES = 16
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A file that holds weights, and how it looked when the model was loaded."""
+
+    path: Path
+    size: int
+    modified: int
+
+    @classmethod
+    def at(cls, path: Path) -> DataFile:
+        status = path.stat()
+        return cls(path.resolve(), status.st_size, status.st_mtime_ns)
+
+    def read(self, offset: int, length: int) -> Array:
+        try:
+            if DataFile._stamp(self.path) != (self.size, self.modified):
+                raise ModelError(f"{self.path} changed after the model was loaded from it; load the model again")
+            return np.fromfile(self.path, np.uint8, length, offset=offset)
+        except OSError as error:
+            raise ModelError(f"cannot read the weights in {self.path}: {error.strerror}") from error
+
+    @staticmethod
+    def _stamp(path: Path) -> tuple[int, int]:
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
+
+
+class FileTensor(ir.LazyTensor):
+    """A range of a file, in the byte layout of `raw_data`."""
+
+    def __init__(self, file: DataFile, offset: int, dtype: ir.DataType, shape: Sequence[int]) -> None:
+        super().__init__(self._load, dtype, ir.Shape(shape, frozen=True))
+        self.file, self.offset = file, offset
+
+    def _load(self) -> Tensor:
+        data, shape = self.file.read(self.offset, self.nbytes), self.shape.numpy()
+        if is_packed(self.dtype):
+            proto = onnx.TensorProto(data_type=self.dtype, dims=shape, raw_data=data.tobytes())
+            return ir.serde.deserialize_tensor(proto)
+        return ir.Tensor(data.view(self.dtype.numpy()).reshape(shape), self.dtype)
+
+
+class ComputedTensor(ir.LazyTensor):
+    """A function of other tensors, evaluated each time it is read and never kept."""
+
+    def __init__(self, compute: Callable[[], Array], dtype: ir.DataType, shape: Sequence[int]) -> None:
+        super().__init__(lambda: ir.Tensor(compute(), dtype), dtype, ir.Shape(shape, frozen=True))
+
+
+def is_packed(dtype: ir.DataType) -> bool:
+    """Whether elements share bytes in a file, as int4 does."""
+    return dtype != ir.DataType.STRING and dtype.bitwidth < 8
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.shape.numpy()  # type: ignore[return-value,unused-ignore]
+
+
+def from_array(array: npt.ArrayLike) -> Tensor:
+    array = np.asarray(array)
+    if array.dtype.kind not in "OSU":
+        return ir.Tensor(array)
+    encoded = [item if isinstance(item, bytes) else item.encode() for item in array.flat]
+    return ir.StringTensor(encoded, shape=ir.Shape(array.shape))
+
+
+def chunks(tensor: Tensor) -> Iterator[Chunk]:
+    """The tensor's `raw_data`, a few megabytes at a time."""
+    if isinstance(tensor, FileTensor):
+        for start in range(0, tensor.nbytes, CHUNK_BYTES):
+            yield tensor.file.read(tensor.offset + start, min(CHUNK_BYTES, tensor.nbytes - start)).data
+    elif is_packed(tensor.dtype) or tensor.nbytes <= CHUNK_BYTES:
+        yield tensor.tobytes()
+    else:
+        yield from (block.reshape(-1).view(np.uint8).data for block in _contiguous_blocks(tensor.numpy()))
+
+
+def _contiguous_blocks(array: Array) -> Iterator[Array]:
+    if array.flags.c_contiguous:
+        yield array
+        return
+    rows = max(1, CHUNK_BYTES // array[0].nbytes)
+    for start in range(0, len(array), rows):
+        source = array[start : start + rows]
+        block = np.empty(source.shape, source.dtype)
+        # Narrow strips keep a transposed source in the cache.
+        for column in range(0, source.shape[-1], 64):
+            block[..., column : column + 64] = source[..., column : column + 64]
+        yield block
+
+
+def row_blocks(tensor: Tensor) -> Iterator[tuple[int, Array]]:
+    """Runs of rows along the first axis, each with the index of its first row."""
+    count, *rest = shape_of(tensor)
+    if not isinstance(tensor, FileTensor) or is_packed(tensor.dtype) or not tensor.size:
+        yield 0, tensor.numpy()
+        return
+    row_bytes = tensor.nbytes // count
+    rows = max(1, CHUNK_BYTES // row_bytes)
+    for start in range(0, count, rows):
+        shape = (min(rows, count - start), *rest)
+        yield start, FileTensor(tensor.file, tensor.offset + start * row_bytes, tensor.dtype, shape).numpy()
+
+
+def sample(tensor: Tensor) -> bytes:
+    """A few elements from the middle, which tell most tensors of one type and shape apart."""
+    first = tensor.size // 2
+    count = min(_SAMPLES, tensor.size - first)
+    if tensor.dtype == ir.DataType.STRING or is_packed(tensor.dtype):
+        return b""
+    if isinstance(tensor, FileTensor):
+        width = int(tensor.dtype.itemsize)
+        return tensor.file.read(tensor.offset + first * width, count * width).tobytes()
+    return np.asarray(tensor.numpy().flat[first : first + count]).tobytes()
+
+
+def digest(tensor: Tensor) -> bytes:
+    """A hash of the exact bytes, so that 0.0 and -0.0 differ."""
+    if tensor.dtype == ir.DataType.STRING:
+        return hashlib.sha256(repr(tensor.numpy().tolist()).encode()).digest()
+    hasher = hashlib.sha256()
+    for chunk in chunks(tensor):
+        hasher.update(chunk)
+    return hasher.digest()

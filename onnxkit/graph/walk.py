@@ -1,0 +1,100 @@
+"""Traversal of models, subgraphs included."""
+
+from __future__ import annotations
+
+import gc
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import onnx_ir as ir
+
+from onnxkit.graph.edges import attributes
+
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    found: list[ir.Graph] = []
+    for attribute in attributes(node).values():
+        kind = attribute.type
+        if kind is _GRAPH and attribute.value is not None:
+            found.append(attribute.value)
+        elif kind is _GRAPHS and attribute.value is not None:
+            found += attribute.value
+    return found
+
+
+def nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Every node in order, each after the nodes of its own subgraphs."""
+    for node in graph:
+        for body in subgraphs(node):
+            yield from nodes(body)
+        yield node
+
+
+def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """The graph, then every graph inside it."""
+    yield graph
+    for node in graph:
+        for body in subgraphs(node):
+            yield from graphs(body)
+
+
+def roots(model: ir.Model) -> list[ir.Graph]:
+    """The main graph and the body of each local function."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
+def model_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    return (node for root in roots(model) for node in nodes(root))
+
+
+def own_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """The named values that this graph defines, without those of its subgraphs."""
+    yield from graph.inputs
+    yield from (value for value in graph.initializers.values() if not value.is_graph_input())
+    yield from (value for node in graph for value in node.outputs if value.name)
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and the outer values that its subgraphs read."""
+    found = [value for value in node.inputs if value is not None]
+    for body in subgraphs(node):
+        found += [value for inner in body for value in operands(inner) if value.graph is not body]
+    return found
+
+
+def required_inputs(model: ir.Model) -> list[ir.Value]:
+    """The inputs that a caller must feed: those without a default."""
+    return [value for value in model.graph.inputs if not value.is_initializer()]
+
+
+def op_name(node: ir.Node) -> str:
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+def op_counts(model: ir.Model) -> Counter[str]:
+    """Nodes by op. Constant nodes are data, like initializers, and are left out."""
+    counts = Counter(map(op_name, model_nodes(model)))
+    del counts["Constant"]
+    return counts
+
+
+def describe(node: ir.Node) -> str:
+    """How messages point at a node, which need not have a name."""
+    if node.name:
+        return f"{op_name(node)} {node.name!r}"
+    return f"{op_name(node)} -> {node.outputs[0].name!r}" if node.outputs else op_name(node)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """The garbage collector would rescan a large graph again and again while it is being built."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,1 @@
+"""Loading and saving, with weights left on disk."""

@@ -1,0 +1,167 @@
+"""Loads a model from a file or from memory."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, BinaryIO, TypeAlias
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from onnxkit.errors import ModelError
+from onnxkit.graph import marks, walk
+from onnxkit.graph.tensors import DataFile, FileTensor, Tensor, shape_of
+from onnxkit.io import wire
+from onnxkit.io.decode import decode
+from onnxkit.io.encode import Skeleton, encode
+from onnxkit.io.weights import WeightReader
+
+PathLike: TypeAlias = str | os.PathLike[str]
+ModelSource: TypeAlias = PathLike | onnx.ModelProto | ir.Model
+
+_LFS_POINTER = b"version https://git-lfs"
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or a torch checkpoint; unpack it, or export it to ONNX",
+    b"\x80\x02": "a pickle or a torch checkpoint; export it to ONNX",
+    b"\x80\x04": "a pickle or a torch checkpoint; export it to ONNX",
+    b"\x80\x05": "a pickle or a torch checkpoint; export it to ONNX",
+    b"\x1f\x8b": "a gzip archive; unpack it",
+    b"GGUF": "a GGUF file",
+    b"\x89HDF": "an HDF5 or Keras file; export it to ONNX",
+}
+
+
+class LfsPointerError(ModelError):
+    """A file is the stand-in that Git LFS leaves until the real one is fetched."""
+
+
+def load(source: ModelSource) -> ir.Model:
+    """A model to edit, from a path, a ModelProto or another model. The source is never changed.
+
+    Weights in files stay there until something reads them, so those files must outlive the model.
+    """
+    with walk.collector_paused():
+        if isinstance(source, ir.Model):
+            return _copy(source)
+        if isinstance(source, onnx.ModelProto):
+            copy = onnx.ModelProto()
+            copy.CopyFrom(source)
+            return decode(copy, WeightReader(None))
+        path = Path(source)
+        try:
+            return decode(read_skeleton(path), WeightReader(path))
+        except ModelError as error:
+            _reject_pointer_data(path)
+            raise type(error)(f"cannot load {path}: {error}") from None
+        except OSError as error:
+            raise ModelError(f"cannot load {path}: {error.strerror}") from error
+
+
+def read_skeleton(path: Path) -> onnx.ModelProto:
+    """The file's ModelProto, with a token in place of each large payload."""
+    if path.exists() and not path.is_file():
+        raise ModelError("it is not a regular file")
+    with path.open("rb") as file:
+        _reject_other_formats(file.read(256))
+        pieces = wire.replace_payloads(file, path.stat().st_size, wire.Payload.token)
+        if wire.total_bytes(pieces) > wire.MAX_MESSAGE_BYTES:
+            raise ModelError("it holds more than 2 GB besides its weights, which protobuf cannot parse")
+        skeleton = b"".join(_read(file, piece) for piece in pieces)
+    try:
+        return onnx.ModelProto.FromString(skeleton)
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise wire.too_deep() from None
+        raise ModelError(f"it is corrupt or not an ONNX model: {error}") from None
+
+
+def data_locations(path: Path) -> set[str]:
+    """The data files that the model at `path` names; none when it is not a readable model."""
+    try:
+        pending = [(proto := read_skeleton(path)).graph, *proto.functions]
+    except (ModelError, OSError):
+        return set()
+    tensors: list[onnx.TensorProto] = []
+    while pending:
+        body = pending.pop()
+        tensors += getattr(body, "initializer", ())
+        for attribute in (attribute for node in body.node for attribute in node.attribute):
+            tensors += [attribute.t, *attribute.tensors]
+            pending += [attribute.g, *attribute.graphs] if attribute.HasField("g") else attribute.graphs
+    return {str(entry.value) for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+
+
+def _read(file: BinaryIO, piece: wire.Piece) -> bytes:
+    if isinstance(piece, bytes):
+        return piece
+    assert isinstance(piece, wire.Span)
+    file.seek(piece.start)
+    return file.read(piece.nbytes)
+
+
+def _reject_other_formats(head: bytes) -> None:
+    if not head:
+        raise ModelError("it is empty")
+    if head.startswith(_LFS_POINTER):
+        raise LfsPointerError("it is a Git LFS pointer; fetch the model with `git lfs pull`")
+    if head.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
+        raise ModelError("it is an HTML page, not a model; download the raw file")
+    if head[4:8] == b"ORTM":
+        raise ModelError("it is in onnxruntime's .ort format, not ONNX")
+    for magic, description in _OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise ModelError(f"it is {description}")
+
+
+def _reject_pointer_data(path: Path) -> None:
+    """A data file that seems too short may simply not have been fetched."""
+    for location in data_locations(path):
+        data = path.parent / location
+        if Path(location).name == location and os.path.isfile(data):  # noqa: PTH113 (it tolerates a NUL)
+            with data.open("rb") as file:
+                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                    message = f"cannot load {path}: data file {location!r} is a Git LFS pointer; run `git lfs pull`"
+                    raise LfsPointerError(message) from None
+
+
+class _SharedWeights(WeightReader):
+    """Resolves a skeleton's hollow tensors to the tensors that it was encoded from."""
+
+    def __init__(self, skeleton: Skeleton) -> None:
+        super().__init__(None)
+        self._tensors = {f"#{index}": tensor for index, (_, tensor) in enumerate(skeleton.hollow)}
+
+    def read(self, proto: onnx.TensorProto) -> Tensor:
+        if proto.data_location != onnx.TensorProto.EXTERNAL:
+            return super().read(proto)
+        tensor = self._tensors[proto.external_data[0].value]
+        if isinstance(tensor, ir.ExternalTensor):
+            self.data_files[str(tensor.location)] = DataFile.at(Path(tensor.path))
+            file, offset = self.data_files[str(tensor.location)], tensor.offset or 0
+        elif isinstance(tensor, FileTensor):
+            file, offset = tensor.file, tensor.offset
+        else:  # wrapped, because renaming a value renames its tensor
+            return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(shape_of(tensor)), **_labels(tensor))
+        copy = FileTensor(file, offset, tensor.dtype, shape_of(tensor))
+        copy.name, copy.doc_string = tensor.name, tensor.doc_string
+        copy.metadata_props.update(tensor.metadata_props)
+        return copy
+
+
+def _labels(tensor: Tensor) -> dict[str, Any]:
+    return {"name": tensor.name, "doc_string": tensor.doc_string, "metadata_props": dict(tensor.metadata_props)}
+
+
+def from_skeleton(proto: onnx.ModelProto, skeleton: Skeleton) -> ir.Model:
+    """The model for `skeleton.without_data()`, or for a proto that some tool derived from it."""
+    return decode(proto, _SharedWeights(skeleton))
+
+
+def _copy(model: ir.Model) -> ir.Model:
+    skeleton = encode(model)
+    copy = from_skeleton(skeleton.without_data(), skeleton)
+    if marks.EXTERNAL_DATA in model.meta:
+        copy.meta[marks.EXTERNAL_DATA] = model.meta[marks.EXTERNAL_DATA]
+    return copy

@@ -1,0 +1,167 @@
+"""Saves a model so that whatever was at the destination loads until the moment it is replaced."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+import onnx_ir as ir
+
+from onnxkit.errors import ModelError
+from onnxkit.graph import marks, walk
+from onnxkit.io.encode import encode
+from onnxkit.io.load import PathLike, data_locations
+from onnxkit.io.write import SingleFile, WithDataFile, lay_out
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """The whole model as a ModelProto, with its weights in memory."""
+    return encode(model).filled()
+
+
+def save(model: ir.Model, path: PathLike, *, external_data: bool = False) -> None:
+    """Write the model atomically.
+
+    Weights go to `PATH.data` if the model was loaded with external data, if it would pass 2 GB, or on request.
+    A model that is saved over its own files must be loaded again before its weights are read.
+    """
+    with staged(model, Path(path), external_data) as draft:
+        draft.publish()
+
+
+def require_writable(destination: Path) -> None:
+    """Fail now, and not after all the work, when nothing can be written to `destination`."""
+    with Draft(destination).cleaning_up() as draft:
+        draft.temporary(lambda file: None)
+
+
+@contextmanager
+def staged(model: ir.Model, destination: Path, external_data: bool = False) -> Iterator[Draft]:
+    """Write the model under temporary names, which vanish unless the draft is published."""
+    with Draft(destination).cleaning_up() as draft:
+        with walk.collector_paused():
+            draft.write(lay_out(model, external_data or bool(model.meta.get(marks.EXTERNAL_DATA))))
+        yield draft
+
+
+class Draft:
+    """A complete, loadable model at `path`, in the folder of its destination."""
+
+    path: Path
+    size: int
+    """The bytes that the published files will take."""
+
+    def __init__(self, destination: Path) -> None:
+        self._destination = destination
+        self._temporaries: list[Path] = []
+        self._data: tuple[WithDataFile, Path, str] | None = None
+
+    @contextmanager
+    def cleaning_up(self) -> Iterator[Draft]:
+        try:
+            if self._destination.exists() and not self._destination.is_file():
+                raise ModelError(f"cannot write {self._destination}: it is not a regular file")
+            yield self
+        except OSError as error:
+            raise ModelError(f"cannot write {self._destination}: {error.strerror or error}") from error
+        finally:
+            for path in self._temporaries:
+                path.unlink(missing_ok=True)
+
+    def temporary(self, write: Callable[[BinaryIO], object]) -> Path:
+        path = self._destination.with_name(f".onnxkit-{secrets.token_hex(6)}.tmp")
+        with path.open("xb") as file:
+            self._temporaries.append(path)
+            write(file)
+        return path
+
+    def write(self, layout: SingleFile | WithDataFile) -> None:
+        if isinstance(layout, SingleFile):
+            self.path, self.size = self.temporary(layout.write), layout.size
+            return
+        data, location = self.temporary(layout.write_data), _data_location(self._destination)
+        self._data = layout, data, location
+        self.path = self._model_file(layout, data.name)
+        self.size = layout.data_size + len(layout.message(location))
+
+    def publish(self) -> None:
+        """Give the files their names."""
+        if self._data is None:
+            _replace(self.path, self._destination)
+            return
+        layout, data, location = self._data
+        final_model, final_data = self._model_file(layout, location), self._destination.parent / location
+        if not (self._destination.exists() and final_data.exists()):
+            _replace(data, final_data)
+            _replace(final_model, self._destination)
+            return
+        # Two files cannot be swapped at once, so the draft stands in, with its own data, while they are.
+        # It takes a copy: onnx refuses a data file that has a second hard link.
+        with data.open("rb") as source:
+            copy = self.temporary(lambda file: shutil.copyfileobj(source, file, 4 << 20))
+        _flush(data)
+        self._temporaries.remove(data)
+        _replace(self.path, self._destination)
+        _replace(copy, final_data)
+        _replace(final_model, self._destination)
+        data.unlink()
+
+    def _model_file(self, layout: WithDataFile, location: str) -> Path:
+        return self.temporary(lambda file: file.write(layout.message(location)))
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+def _replace(source: Path, target: Path) -> None:
+    if target.exists():
+        _flush(source)  # or a power cut could leave neither the old file nor the new one
+        if not target.is_symlink():
+            shutil.copymode(target, source)
+    source.replace(target)
+
+
+def _data_location(destination: Path) -> str:
+    """The data file that the destination has now, or `DESTINATION.data`, unless another model needs it."""
+    folder = destination.parent
+    current = data_locations(destination)
+    kept = [name for name in current if len(current) == 1 and _is_own_data_file(folder, name)]
+    numbered = (f"{destination.name}.{number}.data" for number in itertools.count(1))
+    candidates = itertools.chain(kept, [f"{destination.name}.data"], numbered)
+    return next(name for name in candidates if not _is_needed(folder / name, destination))
+
+
+def _is_own_data_file(folder: Path, location: str) -> bool:
+    data = folder / location
+    inside = "\0" not in location and data.parent.resolve().is_relative_to(folder.resolve())
+    return inside and data.is_file() and not data.name.startswith(".onnxkit-") and data.suffix != ".onnx"
+
+
+def _is_needed(data: Path, destination: Path) -> bool:
+    if not data.exists():
+        return False
+    others = (path for path in destination.parent.iterdir() if path.name != destination.name and _may_be_model(path))
+    entry = data.parent.resolve() / data.name
+    for other in others:
+        for location in data_locations(other):
+            used = other.parent / location.replace("\0", "")
+            if entry in (used.parent.resolve() / used.name, used.resolve()):
+                return True
+    return False
+
+
+def _may_be_model(path: Path) -> bool:
+    """Go by the first field, `ir_version`, and not by the name: `model.onnx.bak` is a model too."""
+    if not path.is_file() or path.name.startswith(".onnxkit-") or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return file.read(1) == b"\x08"

@@ -1,0 +1,156 @@
+"""Finds the large tensor payloads of a serialised model without reading them.
+
+Loading swaps each payload for a short token, and parses what is left. Saving does the reverse.
+"""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple, Protocol, TypeAlias
+
+from onnxkit.errors import ModelError
+
+BULK_BYTES = 1024
+"""A payload of this size or more stays on disk."""
+MAX_MESSAGE_BYTES = 2**31 - 1
+MAX_MESSAGE_DEPTH = 100
+"""Protobuf's own limit, which is about 30 levels of subgraphs."""
+
+RAW_DATA, FLOAT_DATA, DOUBLE_DATA = 9, 4, 10
+_PAYLOADS = (RAW_DATA, FLOAT_DATA, DOUBLE_DATA)  # packed floats have the same bytes as raw_data
+_VARINT, _FIXED64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED32 = range(6)
+_LEADS_TO_TENSORS = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 10: "tensor", 6: "graph", 11: "graph"},
+}
+_TOKEN = struct.Struct("<16sQQB")
+_NONCE = os.urandom(16)  # so that no file can hold a token
+
+
+class Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Span:
+    """Bytes of the source that are copied as they are."""
+
+    start: int
+    nbytes: int
+
+
+class Payload(NamedTuple):
+    """Where a tensor's bytes lie, and the TensorProto field that held them."""
+
+    offset: int
+    length: int
+    field: int
+
+    def token(self) -> bytes:
+        return _TOKEN.pack(_NONCE, *self)
+
+    @classmethod
+    def from_token(cls, data: bytes) -> Payload | None:
+        return cls(*_TOKEN.unpack(data)[1:]) if len(data) == _TOKEN.size and data.startswith(_NONCE) else None
+
+
+Piece: TypeAlias = bytes | Sized
+
+
+class _Field(NamedTuple):
+    number: int
+    start: int
+    body: int
+    end: int
+
+
+def replace_payloads(source: BinaryIO, size: int, replace: Callable[[Payload], Piece]) -> list[Piece]:
+    """The pieces of the model in `source`, once each large payload has become `raw_data` of `replace`'s choice."""
+
+    def message(kind: str, start: int, end: int, depth: int) -> list[Piece]:
+        if depth > MAX_MESSAGE_DEPTH:
+            raise too_deep()
+        pieces: list[Piece] = []
+        for field in _large_fields(source, kind, start, end):
+            if kind == "tensor":
+                number, body = RAW_DATA, [replace(Payload(field.body, field.end - field.body, field.number))]
+            else:
+                number = field.number
+                body = message(_LEADS_TO_TENSORS[kind][number], field.body, field.end, depth + 1)
+            header = _varint(number << 3 | _DELIMITED) + _varint(total_bytes(body))
+            pieces += [Span(start, field.start - start), header, *body]
+            start = field.end
+        return [*pieces, Span(start, end - start)]
+
+    return message("model", 0, size, 0)
+
+
+def total_bytes(pieces: list[Piece]) -> int:
+    return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
+
+
+def too_deep() -> ModelError:
+    return ModelError(f"it is nested more than {MAX_MESSAGE_DEPTH} messages deep (about 30 levels of subgraphs)")
+
+
+def _large_fields(source: BinaryIO, kind: str, start: int, end: int) -> list[_Field]:
+    fields = _fields(source, start, end)
+    if kind != "tensor":
+        wanted = _LEADS_TO_TENSORS[kind]
+        return [field for field in fields if field.end - field.body >= BULK_BYTES and field.number in wanted]
+    # Repeated floats may come in several runs; those are left for protobuf to join.
+    payloads = [field for field in fields if field.number in _PAYLOADS]
+    return [field for field in payloads if len(payloads) == 1 and field.end - field.body >= BULK_BYTES]
+
+
+def _fields(source: BinaryIO, position: int, end: int) -> Iterator[_Field]:
+    """The fields of one message. Only a delimited field has a body."""
+    open_groups = 0
+    while position < end:
+        source.seek(position)
+        head = source.read(20)
+        key, used = _read_varint(head, 0, position)
+        wire_type, body = key & 7, None
+        if wire_type == _DELIMITED:
+            length, used = _read_varint(head, used, position)
+            body, used = position + used, used + length
+        elif wire_type == _VARINT:
+            used = _read_varint(head, used, position)[1]
+        elif wire_type in (_FIXED32, _FIXED64):
+            used += 4 if wire_type == _FIXED32 else 8
+        elif wire_type in (_GROUP_START, _GROUP_END):
+            open_groups += 1 if wire_type == _GROUP_START else -1
+        if wire_type > _FIXED32 or key < 8 or open_groups < 0:
+            raise ModelError(f"it is corrupt or not an ONNX model: byte {position} starts no protobuf field")
+        if position + used > end:
+            raise ModelError(
+                f"it is truncated or corrupt: the field at byte {position} needs {used} bytes, "
+                f"and only {end - position} are left"
+            )
+        if not open_groups:
+            yield _Field(key >> 3, position, position + used if body is None else body, position + used)
+        position += used
+
+
+def _read_varint(data: bytes, index: int, position: int) -> tuple[int, int]:
+    value = 0
+    for count, byte in enumerate(data[index : index + 10]):
+        value |= (byte & 0x7F) << (7 * count)
+        if byte < 0x80:
+            return value, index + count + 1
+    raise ModelError(f"it is truncated or corrupt: the number at byte {position} does not end")
+
+
+def _varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*encoded, value])

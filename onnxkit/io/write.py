@@ -1,0 +1,95 @@
+"""Streams a model's bytes into open files."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import onnx_ir as ir
+
+from onnxkit.errors import ModelError
+from onnxkit.graph.tensors import Chunk, Tensor, chunks
+from onnxkit.io import wire
+from onnxkit.io.encode import Skeleton, encode, make_external
+from onnxkit.terminal import progress
+
+_PAGE_BYTES = 4096
+_SMALL_ALIGNMENT = 64
+_PAGE_ALIGNED_FROM = 1 << 20
+
+
+class SingleFile:
+    """A model laid out as one protobuf message."""
+
+    def __init__(self, model: ir.Model) -> None:
+        skeleton = encode(model)
+        for index, (proto, _) in enumerate(skeleton.hollow):
+            proto.raw_data = index.to_bytes(wire.BULK_BYTES, "little")
+        self._skeleton = data = skeleton.proto.SerializeToString()
+
+        def tensor_for(payload: wire.Payload) -> Tensor:
+            return skeleton.hollow[int.from_bytes(data[payload.offset : payload.offset + 8], "little")][1]
+
+        self._pieces: list[wire.Piece] = [data]
+        if skeleton.hollow:
+            self._pieces = wire.replace_payloads(io.BytesIO(data), len(data), tensor_for)
+        self.size = wire.total_bytes(self._pieces)
+
+    def write(self, file: BinaryIO) -> None:
+        _write(file, self._chunks(), self.size)
+
+    def _chunks(self) -> Iterator[Chunk]:
+        for piece in self._pieces:
+            if isinstance(piece, bytes):
+                yield piece
+            elif isinstance(piece, wire.Span):
+                yield self._skeleton[piece.start : piece.start + piece.nbytes]
+            else:
+                yield from chunks(piece)  # type: ignore[arg-type]
+
+
+class WithDataFile:
+    """A model laid out as a small protobuf message and one file of aligned weights."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._skeleton: Skeleton = encode(model)
+        self._offsets: list[int] = []
+        self.data_size = 0
+        for _, tensor in self._skeleton.take_all_but_index_lists():
+            # Runtimes map large weights straight from the file; padding small ones that far would bloat it.
+            alignment = _PAGE_BYTES if tensor.nbytes >= _PAGE_ALIGNED_FROM else _SMALL_ALIGNMENT
+            self._offsets.append(-(-self.data_size // alignment) * alignment)
+            self.data_size = self._offsets[-1] + tensor.nbytes
+
+    def message(self, location: str) -> bytes:
+        """The model file, given the name that its data file will have."""
+        for (proto, tensor), offset in zip(self._skeleton.hollow, self._offsets, strict=True):
+            make_external(proto, location=location, offset=offset, length=tensor.nbytes)
+        if self._skeleton.proto.ByteSize() > wire.MAX_MESSAGE_BYTES:
+            raise ModelError("the model holds more than 2 GB besides its weights, which protobuf cannot store")
+        return self._skeleton.proto.SerializeToString()
+
+    def write_data(self, file: BinaryIO) -> None:
+        _write(file, self._chunks(), self.data_size)
+
+    def _chunks(self) -> Iterator[Chunk]:
+        position = 0
+        for (_, tensor), offset in zip(self._skeleton.hollow, self._offsets, strict=True):
+            yield bytes(offset - position)
+            yield from chunks(tensor)
+            position = offset + tensor.nbytes
+
+
+def lay_out(model: ir.Model, external_data: bool) -> SingleFile | WithDataFile:
+    """One file, unless a data file is wanted or the model would pass protobuf's 2 GB."""
+    if not external_data and (single := SingleFile(model)).size <= wire.MAX_MESSAGE_BYTES:
+        return single
+    split = WithDataFile(model)
+    return split if split.data_size else SingleFile(model)
+
+
+def _write(file: BinaryIO, pieces: Iterator[Chunk], size: int) -> None:
+    with progress("writing", size, "B") as bar:
+        for piece in pieces:
+            bar.update(file.write(piece))
