@@ -16,6 +16,11 @@ def use_count(value: ir.Value) -> int:
     return len(value._uses)
 
 
+def is_read(value: ir.Value) -> bool:
+    """Whether a node reads the value, or its graph returns it."""
+    return bool(value._uses) or value._is_graph_output
+
+
 def readers(value: ir.Value) -> Iterator[ir.Node]:
     """The node of each use. Do not edit the graph while iterating."""
     return (use.node for use in value._uses)

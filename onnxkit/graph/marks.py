@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
 EXTRA_FIELDS = "onnxkit.extra_fields"
@@ -13,7 +15,18 @@ PINNED = "onnxkit.pinned"
 EXTERNAL_DATA = "onnxkit.external_data"
 """On a model: the `location` of each data file that it was loaded with."""
 
+INHERITED = "onnxkit.inherited."
+"""The prefix of keys in a node's `metadata_props` that pass to whatever replaces it. Who sets one removes it."""
+
 
 def pinned(root: ir.Graph) -> set[ir.Value]:
     values: set[ir.Value] = root.meta.get(PINNED, set())
     return values
+
+
+def inherit(heirs: Iterable[ir.Node], ancestors: Iterable[ir.Node]) -> None:
+    """Pass each inherited mark of the nodes that an edit removed to the nodes that took their place."""
+    found = {key: mark for node in ancestors for key, mark in node.metadata_props.items() if key.startswith(INHERITED)}
+    if found:
+        for heir in heirs:
+            heir.metadata_props.update(found)

@@ -17,8 +17,10 @@ class Names:
         self._next_suffix: dict[str, int] = {}
 
     @classmethod
-    def of_values(cls, root: ir.Graph) -> Names:
-        return cls(value.name for graph in walk.graphs(root) for value in walk.own_values(graph))
+    def of(cls, root: ir.Graph) -> Names:
+        """Avoids the names of all values and nodes."""
+        values = (value.name for graph in walk.graphs(root) for value in walk.own_values(graph))
+        return cls([*values, *(node.name for node in walk.nodes(root))])
 
     def fresh(self, wanted: str) -> str:
         name = wanted
@@ -32,7 +34,7 @@ class Names:
 def rename_shadows(root: ir.Graph) -> Names:
     """Give each value a name of its own across all subgraphs, so that moving a read cannot change its meaning."""
     values = [value for graph in walk.graphs(root) for value in walk.own_values(graph)]
-    names = Names(value.name for value in values)
+    names = Names([*(value.name for value in values), *(node.name for node in walk.nodes(root))])
     seen: set[str | None] = set()
     for value in values:
         if value.name in seen:

@@ -58,6 +58,7 @@ class Schema:
     required_attributes: frozenset[str]
     defaults: dict[str, Any]
     allowed_types: dict[str, frozenset[str]]
+    has_subgraphs: bool
 
     def type_variable(self, index: int) -> str:
         return self.input_types[min(index, len(self.input_types) - 1)]
@@ -108,6 +109,7 @@ def schema(op_type: str, opset: int, domain: str = "") -> Schema | None:
             if item.default_value.type
         },
         allowed_types={item.type_param_str: frozenset(item.allowed_type_strs) for item in raw.type_constraints},
+        has_subgraphs=any(item.type.value == onnx.AttributeProto.GRAPH for item in raw.attributes.values()),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ Chunk: TypeAlias = bytes | memoryview
 
 CHUNK_BYTES = 4 << 20
 _SAMPLES = 16
+_LARGEST_EAGER = 4096
+_MOST_LAZY_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,9 @@ class FileTensor(ir.LazyTensor):
 
 class ComputedTensor(ir.LazyTensor):
     """A function of other tensors, evaluated each time it is read and never kept."""
+
+    steps = 1
+    """How many such functions one read evaluates."""
 
     def __init__(self, compute: Callable[[], Array], dtype: ir.DataType, shape: Sequence[int]) -> None:
         super().__init__(lambda: ir.Tensor(compute(), dtype), dtype, ir.Shape(shape, frozen=True))
@@ -147,3 +153,25 @@ def digest(tensor: Tensor) -> bytes:
     for chunk in chunks(tensor):
         hasher.update(chunk)
     return hasher.digest()
+
+
+def derived(compute: Callable[..., Array], sources: Sequence[Tensor], dtype: ir.DataType, shape: Sequence[int]) -> Tensor:
+    """`compute` of the sources' arrays: at once if that is small, and otherwise whenever it is read."""
+
+    def result() -> Array:
+        with np.errstate(all="ignore"):
+            array = compute(*(source.numpy() for source in sources))
+            return np.asarray(array).astype(dtype.numpy(), copy=False).reshape(shape)
+
+    steps = 1 + sum(source.steps for source in sources if isinstance(source, ComputedTensor))
+    if math.prod(shape) <= _LARGEST_EAGER or steps > _MOST_LAZY_STEPS:
+        return ir.Tensor(np.array(result(), order="C"), dtype)
+    tensor = ComputedTensor(result, dtype, shape)
+    tensor.steps = steps
+    return tensor
+
+
+def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    if isinstance(tensor, FileTensor):
+        return FileTensor(tensor.file, tensor.offset, tensor.dtype, shape)
+    return derived(lambda array: array, [tensor], tensor.dtype, shape)

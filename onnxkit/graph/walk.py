@@ -65,6 +65,15 @@ def operands(node: ir.Node) -> list[ir.Value]:
     return found
 
 
+def is_sorted(root: ir.Graph) -> bool:
+    seen: set[ir.Node | None] = {None}
+    for node in nodes(root):
+        if any(value is not None and value.producer() not in seen for value in node.inputs):
+            return False
+        seen.add(node)
+    return True
+
+
 def required_inputs(model: ir.Model) -> list[ir.Value]:
     """The inputs that a caller must feed: those without a default."""
     return [value for value in model.graph.inputs if not value.is_initializer()]

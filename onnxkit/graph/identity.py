@@ -1,0 +1,100 @@
+"""Keys that are equal exactly when two nodes or two tensors are interchangeable."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import onnx_ir as ir
+
+from onnxkit.graph import constants, edges, schemas, tensors
+from onnxkit.graph.tensors import Tensor
+
+_Kind = ir.AttributeType
+_Numbering = dict[ir.Value | None, Hashable]
+
+
+def tensor_key(tensor: Tensor) -> Hashable:
+    return tensor.dtype, tensors.shape_of(tensor), tensors.digest(tensor)
+
+
+def node_key(node: ir.Node, schema: schemas.Schema) -> Hashable:
+    """Commutative operands are unordered, and an attribute that has its default counts as left out."""
+    inputs = node.inputs
+    operands = frozenset(inputs) if node.op_type in schemas.COMMUTATIVE_OPS else inputs
+    return node.op_type, operands, _attributes_key(node, schema.defaults, {}), _outputs_key(node)
+
+
+def _outputs_key(node: ir.Node) -> Hashable:
+    outputs = node.outputs
+    return len(outputs) == 1 or tuple(value.name == "" for value in outputs)
+
+
+def _attributes_key(node: ir.Node, defaults: dict[str, object], numbering: _Numbering) -> Hashable:
+    if not (given := edges.attributes(node)):
+        return ()
+    return tuple(
+        (name, _attribute_key(item, numbering))
+        for name, item in sorted(given.items())
+        if item.type not in (_Kind.INT, _Kind.STRING) or item.value != defaults.get(name)
+    )
+
+
+def _attribute_key(attribute: ir.Attr, numbering: _Numbering) -> Hashable:
+    match attribute.type:
+        case _Kind.INT | _Kind.INTS | _Kind.FLOAT | _Kind.FLOATS | _Kind.STRING | _Kind.STRINGS:
+            return repr(attribute.value)  # which tells -0.0 from 0.0
+        case _Kind.TENSOR:
+            return tensor_key(attribute.value)
+        case _Kind.GRAPH:
+            return _graph_key(attribute.value, numbering)
+    return attribute
+
+
+def _graph_key(graph: ir.Graph, numbering: _Numbering) -> Hashable:
+    """Local values go by their number, constants by their bytes, and outer values by identity."""
+    for value in graph.inputs:
+        numbering[value] = len(numbering)
+    for value in graph.initializers.values():
+        if (tensor := constants.tensor_of(value)) is not None:
+            numbering[value] = tensor_key(tensor)
+    steps: list[Hashable] = [len(graph.inputs)]
+    for node in graph:
+        inputs = tuple(numbering.get(value, value) for value in node.inputs)
+        steps.append((node.domain, node.op_type, inputs, _attributes_key(node, {}, numbering), _outputs_key(node)))
+        for value in node.outputs:
+            numbering[value] = len(numbering)
+    return *steps, tuple(numbering.get(value, value) for value in graph.outputs)
+
+
+class EqualTensors:
+    """Finds the first constant with the same bytes, reading no more of each than it takes to tell them apart."""
+
+    def __init__(self) -> None:
+        self._first: dict[Hashable, ir.Value | None] = {}
+        self._keys: dict[ir.Value, list[Hashable]] = {}
+
+    def first_like(self, value: ir.Value) -> ir.Value:
+        """The earliest constant that was shown here and equals this one, which may be itself."""
+        depth = 0
+        while True:
+            key = self._key(value, depth)
+            found = self._first.setdefault(key, value)
+            if found is value or (found is not None and depth == 2):
+                return found
+            if found is not None:  # the two look alike so far, so both need a closer look
+                self._first[key], self._first[self._key(found, depth + 1)] = None, found
+            depth += 1
+
+    def forget(self, value: ir.Value) -> None:
+        for key in self._keys.pop(value, ()):
+            if self._first.get(key) is value:
+                del self._first[key]
+
+    def _key(self, value: ir.Value, depth: int) -> Hashable:
+        tensor, keys = value.const_value, self._keys.setdefault(value, [])
+        assert tensor is not None
+        if not keys:
+            keys.append((tensor.dtype, tensors.shape_of(tensor)))
+        while len(keys) <= depth:
+            keys.append((keys[-1], tensors.sample(tensor) if len(keys) == 1 else tensors.digest(tensor)))
+        return keys[depth]

@@ -1,0 +1,181 @@
+"""Applies edits to one graph, keeps it valid, and queues the nodes that an edit may have helped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import onnx_ir as ir
+
+from onnxkit.graph import constants, edges, marks, walk
+from onnxkit.graph.names import Names
+from onnxkit.rewrite.index import Index
+from onnxkit.shapes.facts import Facts
+
+_LARGEST_COPY = 1024
+"""The most elements that are stored a second time to spare an output its Identity node."""
+
+
+class Editor:
+    def __init__(self, facts: Facts, names: Names) -> None:
+        self.facts, self.names, self.index = facts, names, Index(facts)
+        self.pinned = marks.pinned(facts.root)
+        self.pending = list(walk.nodes(facts.root))
+        self._positions = {node: position for position, node in enumerate(self.pending)}
+        self._positions_hold = True
+        self._queued = set(self.pending)
+        self.pending.reverse()
+        self.erased: list[tuple[ir.Node, Sequence[ir.Value | None]]] = []
+        """The nodes that the last edit removed, with the inputs that they had."""
+        weights = (value.const_value for value in facts.root.initializers.values())
+        self.weight_elements = sum(tensor.size for tensor in weights if tensor is not None)
+        for value in facts.root.inputs:
+            self.index.add_value(value)
+
+    def next_node(self) -> ir.Node | None:
+        while self.pending:
+            self._queued.discard(node := self.pending.pop())
+            if node.graph is not None:
+                return node
+        return None
+
+    def is_returned(self, value: ir.Value) -> bool:
+        """Whether something other than a node refers to the value by its name."""
+        return value.is_graph_output() or value in self.pinned
+
+    def is_used(self, value: ir.Value) -> bool:
+        return edges.is_read(value) or value in self.pinned
+
+    def precedes(self, value: ir.Value, node: ir.Node) -> bool:
+        """Whether the value is alive and certainly does not depend on the node."""
+        if value.graph is None:
+            return False
+        producer = value.producer()
+        return producer is None or (self._positions_hold and self._positions[producer] < self._positions[node])
+
+    def commit(self, root: ir.Node, nodes: list[ir.Node], weights: list[ir.Value], swaps: Mapping[ir.Value, ir.Value]) -> bool:
+        """Insert staged nodes and constants, and replace each old value by its new one. False if nothing changed."""
+        replaced = [node for old in swaps if (node := old.producer()) is not None]
+        anchor = min(replaced or [root], key=self._positions.__getitem__)
+        graph, stem = anchor.graph, next(iter(swaps)).name
+        assert graph is not None
+        self._insert(anchor, nodes, swaps.values(), stem)
+        renamed: dict[ir.Value, ir.Value] = {}
+        changed = [self._replace(old, renamed.get(new, new), nodes, renamed) for old, new in swaps.items()]
+        for value in weights:
+            if edges.is_read(value):
+                graph.initializers[value.name or self.names.fresh(f"{stem}/{_role(self.facts, value)}")] = value
+            else:
+                self.index.forget_constant(value, graph)
+        self.erased = []
+        for value in [*(value for node in replaced for value in node.outputs), *swaps, *swaps.values()]:
+            self._release(value)
+        self._bequeath(nodes, swaps)
+        self.queue(inner for node in reversed(nodes) for inner in reversed(_with_bodies(node)))
+        return any(changed)
+
+    def _insert(self, anchor: ir.Node, nodes: list[ir.Node], results: Iterable[ir.Value], stem: str | None) -> None:
+        position = self._positions[anchor]
+        for node in nodes:
+            for inner in _with_bodies(node):
+                self._positions[inner] = position
+                self.facts.owners.update(dict.fromkeys(walk.subgraphs(inner), inner))
+            for value in node.outputs:
+                if value.name is None:
+                    value.name = self.names.fresh(f"{stem}/{node.op_type}")
+            if node.domain:
+                self.facts.opsets.setdefault(node.domain, node.version or 1)
+        for read in (*results, *(value for node in nodes for value in node.inputs)):
+            if read is not None and (source := read.producer()) is not None and self._positions[source] > position:
+                self._positions_hold = False
+        if nodes and anchor.graph is not None:
+            anchor.graph.insert_before(anchor, nodes)
+
+    def _replace(self, old: ir.Value, new: ir.Value, nodes: list[ir.Node], renamed: dict[ir.Value, ir.Value]) -> bool:
+        self.queue(reversed(list(edges.readers(old))))
+        producer, source = old.producer(), new.producer()
+        if producer is not None and source is not None and source.graph is producer.graph:
+            # Where it can, the old value lives on as the new node's output, so that a name keeps its meaning.
+            is_free = not self.is_returned(new) and new not in renamed.values()
+            if is_free and (self.is_returned(old) or source in nodes):
+                self.queue(edges.readers(new))
+                edges.redirect(new, old)
+                edges.swap_producers(old, new)
+                renamed[new] = old
+                return True
+        was_read = edges.use_count(old) > 0
+        edges.redirect(old, new)
+        if self.is_returned(old):
+            return (producer is not None and self._forward(old, new, producer, nodes)) or was_read
+        if new.name is None and producer is not None:  # a folded value
+            new.name, old.name = old.name, ""
+        return was_read
+
+    def _forward(self, output: ir.Value, value: ir.Value, producer: ir.Node, nodes: list[ir.Node]) -> bool:
+        """Give a graph output, which must keep its name, a node that copies the value."""
+        tensor, stand_in = constants.tensor_of(value), ir.Value(name="")
+        is_cheap = tensor is not None and (tensor.size <= _LARGEST_COPY or value.graph is None)
+        if is_cheap and tensor is not None and self.facts.opset >= 9:
+            copy = constants.constant_node(stand_in, tensor)
+        elif (producer.op_type, producer.domain, producer.inputs) == ("Identity", "", (value,)):
+            return False
+        else:
+            copy = ir.Node("", "Identity", [value], outputs=[stand_in], name="")
+        self._positions[copy] = self._positions[producer]
+        assert producer.graph is not None
+        producer.graph.insert_before(producer, copy)
+        edges.swap_producers(output, stand_in)
+        nodes.append(copy)
+        return True
+
+    def _bequeath(self, nodes: list[ir.Node], swaps: Mapping[ir.Value, ir.Value]) -> None:
+        """The last new node takes the name and notes of the first that went, and all take the inherited marks."""
+        if not self.erased:
+            return
+        gone = self.erased[0][0]
+        if nodes and not nodes[-1].name:
+            nodes[-1].name, nodes[-1].doc_string = gone.name, gone.doc_string
+            nodes[-1].metadata_props.update(gone.metadata_props)
+        twins = (node for value in swaps.values() if (node := value.producer()) is not None and node.op_type == gone.op_type)
+        marks.inherit(nodes or twins, (node for node, _ in self.erased))
+
+    def _release(self, value: ir.Value) -> None:
+        """Erase what only this value kept alive, now that it may have lost its last reader."""
+        released = [value]
+        while released:
+            value = released.pop()
+            if self.is_used(value):
+                if edges.use_count(value) == 1:
+                    self.queue(edges.readers(value))
+            elif (node := value.producer()) is not None:
+                if node.graph is not None and not any(map(self.is_used, node.outputs)):
+                    released += walk.operands(node)
+                    self.erased.append((node, node.inputs))
+                    erase(node)
+            elif value.is_initializer() and not value.is_graph_input() and value.graph is not None:
+                self.index.forget_constant(value, value.graph)
+                del value.graph.initializers[value.name or ""]
+
+    def queue(self, nodes: Iterable[ir.Node]) -> None:
+        for node in nodes:
+            if node not in self._queued:
+                self._queued.add(node)
+                self.pending.append(node)
+
+
+def erase(node: ir.Node) -> None:
+    """Remove a node, and with it the reads of its subgraphs."""
+    for inner in _with_bodies(node):
+        edges.disconnect(inner)
+        if inner.graph is not None:
+            edges.unlink(inner)
+
+
+def _with_bodies(node: ir.Node) -> list[ir.Node]:
+    return [*(inner for body in walk.subgraphs(node) for inner in walk.nodes(body)), node]
+
+
+def _role(facts: Facts, constant: ir.Value) -> str:
+    """What the constant's first reader calls it, such as `shape`."""
+    reader = next(edges.readers(constant))
+    schema, index = facts.schema(reader), reader.inputs.index(constant)
+    return schema.inputs[index] if schema and index < len(schema.inputs) else "constant"

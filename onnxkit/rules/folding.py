@@ -1,0 +1,151 @@
+"""Computes ahead of time what does not depend on the inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxkit.graph import schemas, tensors
+from onnxkit.graph.tensors import Array, Tensor
+from onnxkit.io.encode import encode_node
+from onnxkit.rewrite import Builder, Replacement, rule
+from onnxkit.rules import kernels
+from onnxkit.shapes import dims
+
+_Type = ir.DataType
+_PLAIN_TYPES = frozenset(
+    _Type[name]
+    for name in "FLOAT DOUBLE FLOAT16 BFLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64".split()  # noqa: SIM905
+)
+_FORMER_ATTRIBUTES = ("axes", "starts", "ends", "steps", "pads", "min", "max", "constant_value")
+_CANNOT_FAIL = schemas.VIEW_OPS | {"Slice", "Concat", "Add", "Sub", "Mul", "Div", "Neg", "Cast"}
+"""On floats of proved shapes, that is. Large results of these are computed only as they are written."""
+_BY_REFERENCE = frozenset(
+    "ArgMax ArgMin Compress Einsum EyeLike GatherElements GatherND Gemm IsInf LogSoftmax NonZero OneHot "  # noqa: SIM905
+    "ScatterElements ScatterND Softmax TopK".split()
+)
+"""Rarer ops, on which onnx's reference evaluator agrees with the runtimes."""
+_LARGEST_REFERENCE_INPUT = 1 << 16
+_LARGEST_PRODUCT = 1 << 32
+_UNDEFINED = (ValueError, IndexError, TypeError, OverflowError)
+
+
+@rule(*kernels.MOVES, *kernels.ARITHMETIC, *_BY_REFERENCE, "Split")
+def fold_constants(b: Builder, node: ir.Node) -> Replacement:
+    """A node whose inputs are all constant becomes a constant, unless that would grow the file.
+
+    Random ops, quantisation and unknown ops are never folded.
+    """
+    sources = [b.tensor(value) for value in node.inputs if value is not None]
+    given = [tensor for tensor in sources if tensor is not None]
+    if len(given) < len(sources):
+        return None
+    types = [b.dtype(value) for value in node.outputs]
+    if node.op_type not in (*kernels.MOVES, "Split") and not _PLAIN_TYPES.issuperset([*types, *(it.dtype for it in given)]):
+        return None
+    shapes = [dims.static(b.shape(value)) for value in node.outputs]
+    if None not in shapes and not _is_affordable(b, node, [math.prod(shape or ()) for shape in shapes]):
+        return None
+    try:
+        results = _evaluate(b, node, given, shapes)
+    except _UNDEFINED:  # the node fails at run time too, or its result is undefined
+        return None
+    if results is None or not _is_affordable(b, node, [tensor.size for tensor in results]):
+        return None
+    return [b.constant(tensor) for tensor in results]
+
+
+def _is_affordable(b: Builder, node: ir.Node, counts: Sequence[int]) -> bool:
+    dtype, source = b.dtype(node.outputs[0]), node.inputs[0]
+    if dtype is None or source is None or (tensor := b.tensor(source)) is None:
+        return False
+    width = max(map(len, tensor.numpy().flat), default=0) + 2 if tensor.dtype == _Type.STRING else dtype.itemsize
+    size = int(sum(counts) * width)
+    return b.affords(size, node.inputs) or (node.op_type == "Slice" and _is_sliced_up(b, source, tensor))
+
+
+def _is_sliced_up(b: Builder, weight: ir.Value, tensor: Tensor) -> bool:
+    """Whether only Slices read the weight, which together are no larger than it is."""
+    if b.use_count(weight) > 64:
+        return False
+    slices = [node for node in b.readers(weight, "Slice") if all(it is None or b.tensor(it) is not None for it in node.inputs)]
+    shapes = [shape for node in slices if (shape := dims.static(b.shape(node.outputs[0]))) is not None]
+    return len(shapes) == b.use_count(weight) and sum(map(math.prod, shapes)) <= tensor.size
+
+
+def _evaluate(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[int] | None]) -> list[Tensor] | None:
+    if node.op_type in _BY_REFERENCE:
+        return _by_reference(b, node, given, shapes)
+    dtype, shape, schema = b.dtype(node.outputs[0]), shapes[0], b.schema(node)
+    if node.op_type == "Range" and shape is None:
+        start, limit, delta = (tensor.numpy().item() for tensor in given)
+        shape = [max(0, math.ceil((limit - start) / delta))] if delta else None
+        shape = shape if shape and _is_affordable(b, node, shape) else None
+    if dtype is None or shape is None or schema is None or None in shapes[1:]:
+        return None
+    if node.op_type == "Split":
+        return _split(given[0], b.attribute(node, "axis"), [part or [] for part in shapes])
+    if node.op_type in schemas.RESHAPE_OPS and given[0].dtype != _Type.STRING:
+        return [tensors.reshaped(given[0], shape)] if math.prod(shape) == given[0].size else None
+    if node.op_type == "MatMul" and given[0].size * math.prod(shape[-1:]) > _LARGEST_PRODUCT:
+        return None
+    names = [*schema.defaults, *b.attributes(node), *(name for name in _FORMER_ATTRIBUTES if b.input(node, name))]
+    call = kernels.Call({name: b.attribute(node, name) for name in names}, tuple(shape), dtype.numpy())
+    kernel = kernels.MOVES.get(node.op_type) or kernels.ARITHMETIC[node.op_type]
+    if node.op_type in _CANNOT_FAIL and dtype.is_floating_point():
+        _require_compatible(node.op_type, call, given)
+        return [tensors.derived(lambda *arrays: kernel(call, *arrays), given, dtype, shape)]
+    with np.errstate(all="ignore"):
+        array = np.asarray(kernel(call, *(tensor.numpy() for tensor in given)))
+        array = array if dtype == _Type.STRING else array.astype(dtype.numpy())
+    return [tensors.from_array(np.array(array, order="C").reshape(shape))]
+
+
+def _require_compatible(op_type: str, call: kernels.Call, given: list[Tensor]) -> None:
+    """Find a malformed node now, since a large result is computed only when it is written."""
+    shapes = [tensors.shape_of(tensor) for tensor in given]
+    if op_type in schemas.BROADCAST_OPS:
+        np.broadcast_shapes(*shapes)
+    elif op_type == "Concat" and len({tuple(np.delete(shape, call.attributes["axis"])) for shape in shapes}) > 1:
+        raise ValueError("the parts differ in shape")
+
+
+def _split(tensor: Tensor, axis: int, shapes: list[list[int]]) -> list[Tensor] | None:
+    ends = np.cumsum([shape[axis] for shape in shapes]).tolist()
+    if ends[-1] != tensors.shape_of(tensor)[axis] or tensor.dtype == _Type.STRING:
+        return None
+
+    def part(index: int) -> Tensor:
+        return tensors.derived(lambda array: np.split(array, ends, axis)[index], [tensor], tensor.dtype, shapes[index])
+
+    return [part(index) for index in range(len(shapes))]
+
+
+def _by_reference(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[int] | None]) -> list[Tensor] | None:
+    is_small = sum(tensor.size for tensor in given) <= _LARGEST_REFERENCE_INPUT and all(tensor.size for tensor in given)
+    has_bounded_result = None not in shapes or node.op_type in ("NonZero", "Compress")
+    # The evaluator knows only the present meaning of Softmax, and of OneHot's negative indices.
+    is_current = b.opset >= 13 or node.op_type not in ("Softmax", "LogSoftmax", "OneHot")
+    if not (is_small and has_bounded_result and is_current) or any(np.isnan(it.numpy()).any() for it in given):
+        return None
+    from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
+
+    inputs = ["" if value is None else f"in{index}" for index, value in enumerate(node.inputs)]
+    outputs = [f"out{index}" for index in range(len(node.outputs))]
+    function = onnx.helper.make_function(
+        "", "fold", list(filter(None, inputs)), outputs, [encode_node(node, inputs, outputs)], [onnx.helper.make_opsetid("", b.opset)]
+    )
+    feed = {name: tensor.numpy().copy() for name, tensor in zip(function.input, given, strict=True)}
+    try:
+        with np.errstate(all="ignore"):
+            arrays: Sequence[Array] = ReferenceEvaluator(function).run(None, feed)  # type: ignore[assignment]
+    except RuntimeError:  # how the evaluator reports a case that it does not implement
+        return None
+    results = [tensors.from_array(np.array(array, order="C")) for array in arrays]
+    expected = zip(results, node.outputs, shapes, strict=True)
+    fits = all(it.dtype == b.dtype(value) and shape in (None, list(tensors.shape_of(it))) for it, value, shape in expected)
+    return results if fits else None

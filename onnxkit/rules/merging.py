@@ -1,0 +1,25 @@
+"""One copy of whatever is there twice."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxkit.rewrite import Builder, Replacement, rule
+
+
+@rule()
+def merge_constants(b: Builder, node: ir.Node) -> Replacement:
+    """Constants with the same type, shape and bytes become one. A default for an input is not a constant."""
+    for value in node.inputs:
+        if value is not None and value.const_value is not None and b.tensor(value) is not None:
+            first = b.earlier_constant(value)
+            if first is not value and not b.is_returned(value):
+                return {value: first}
+    return None
+
+
+@rule()
+def merge_nodes(b: Builder, node: ir.Node) -> Replacement:
+    """Nodes with the same op, inputs, attributes and subgraphs become one, unless they may be random or are unknown."""
+    twin = b.earlier_twin() if node.op_type != "Constant" else None
+    return twin and twin.outputs

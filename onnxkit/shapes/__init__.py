@@ -1,0 +1,1 @@
+"""What is provable about each value: its type, its symbolic shape, and the contents of small integer tensors."""

@@ -1,0 +1,201 @@
+"""Infers facts about the values of one graph and its subgraphs, on demand."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxkit.graph import constants, edges, schemas, walk
+from onnxkit.io.types import encode_type
+from onnxkit.shapes import dims, fallback, ops
+from onnxkit.shapes.fact import MOST_CONTENTS, TRACKED_TYPES, Demand, Fact
+from onnxkit.shapes.polynomial import Atom, Dim, terms_of
+from onnxkit.shapes.site import INFERENCES, Site, UnknownError
+
+_PLACEHOLDERS = frozenset({"", "?", "-1"})
+_RANGES = {ir.DataType.BOOL: (0, 1), ir.DataType.INT32: (-(2**31), 2**31 - 1), ir.DataType.INT64: (-(2**63), 2**63 - 1)}
+
+
+@dataclass
+class Premises:
+    """What inference takes for granted about the inputs."""
+
+    distinct_dims: bool = False
+    """Whether input dimensions may differ although they have the same name."""
+    nonempty: set[str] = field(default_factory=set)
+    """The keys of input sizes at which the model was seen to fail when they are 0."""
+
+
+class Facts:
+    """`facts[value]` stays true while the graph is edited, because edits keep what each value holds."""
+
+    def __init__(self, root: ir.Graph, premises: Premises | None = None, *, is_function: bool = False) -> None:
+        self.root, self.premises = root, premises or Premises()
+        self.opsets = root.opset_imports
+        self.opset = self.opsets.get("", 0)
+        self.demands: list[Demand] = []
+        self.origins: dict[Atom, tuple[ir.Value, int | None]] = {}
+        """The value that each symbol was made for, and the axis; no axis for one of its elements."""
+        self.labels: dict[Atom, str] = {}
+        """The name that the model gives to an input's size."""
+        self.owners = {body: node for node in walk.nodes(root) for body in walk.subgraphs(node)}
+        self._facts: dict[ir.Value, Fact] = {}
+        self._schemas: dict[ir.Node, schemas.Schema | None] = {}
+        self._symbols: dict[object, Atom] = {}
+        # A function may be called with any types, whatever its value_info says.
+        self.trusts_declarations = not is_function
+        for value in root.inputs:
+            self._facts[value] = self._completed(value, Fact() if is_function else self._input_fact(value))
+
+    def __getitem__(self, value: ir.Value) -> Fact:
+        if (fact := self._facts.get(value)) is None:
+            self._derive(value)
+            fact = self._facts[value]
+        return fact
+
+    def schema(self, node: ir.Node) -> schemas.Schema | None:
+        """The schema of a standard node whose meaning is certain."""
+        if node not in self._schemas:
+            self._schemas[node] = schemas.understood(node, self.opset)
+        return self._schemas[node]
+
+    def scopes(self, graph: ir.Graph | None) -> list[ir.Graph]:
+        """The graph and those around it, innermost first."""
+        chain = []
+        while graph is not None:
+            chain.append(graph)
+            graph = self.owners[graph].graph if graph in self.owners else None
+        return chain
+
+    def input_named(self, node: ir.Node, name: str) -> ir.Value | None:
+        schema, inputs = self.schema(node), node.inputs
+        index = schema.inputs.index(name) if schema and name in schema.inputs else len(inputs)
+        return inputs[index] if index < len(inputs) else None
+
+    def sizes_argument(self, node: ir.Node, name: str, default: Sequence[Dim] | None = None) -> Sequence[Dim] | None:
+        """A list such as `axes`, as an attribute or an input: `default` if it is left out, None if it is unknown."""
+        if (given := edges.attributes(node).get(name)) is not None:
+            return list(given.value) if given.type == ir.AttributeType.INTS else None
+        if (value := self.input_named(node, name)) is None:
+            return default
+        if (elements := self[value].elements) is not None:
+            return elements
+        tensor = constants.tensor_of(value)
+        return tensor.numpy().ravel().tolist() if tensor is not None and tensor.dtype.is_integer() else None
+
+    def size_of(self, value: ir.Value, axis: int) -> Dim:
+        """The symbol for an axis about which nothing is known."""
+        return self._symbol((value, axis), value, axis, 0, dims.LARGEST_SIZE).as_dim()
+
+    def note(self, demand: Demand) -> None:
+        if demand.node.graph is self.root:
+            self.demands.append(demand)
+
+    def note_nonzero(self, node: ir.Node, size: Dim) -> None:
+        """The node fails when the size is 0. Runs that fail need not be preserved, so from now on it is not."""
+        if node.graph is not self.root or len(terms := terms_of(size)) != 1:
+            return
+        for atom in next(iter(terms)):
+            if atom.low == 0 and not atom.function and not atom.is_flag:
+                atom.low = 1
+                if self.origins[atom][0].is_graph_input():
+                    self.premises.nonempty.add(atom.key)
+
+    def assume(self, values: Iterable[ir.Value], facts: Iterable[Fact]) -> None:
+        for value, fact in zip(values, facts, strict=False):
+            self._facts[value] = self._completed(value, fact)
+
+    def forget(self, graph: ir.Graph) -> None:
+        """Drop what was inferred inside a subgraph from an assumption that did not hold."""
+        for inner in walk.graphs(graph):
+            for value in walk.own_values(inner):
+                self._facts.pop(value, None)
+
+    def declared(self, value: ir.Value) -> Fact:
+        """What the model says about a value, with a symbol of its own for each size that is not a number."""
+        if not self.trusts_declarations or value.type is None:
+            return Fact()
+        if type(value.type) is not ir.TensorType:
+            encode_type(container := onnx.TypeProto(), value)
+            return Fact(container=container)
+        dtype = value.type.dtype or None
+        if value.shape is None:
+            return Fact(dtype)
+        sizes = enumerate(value.shape)
+        return Fact(dtype, tuple(dim if isinstance(dim, int) and dim >= 0 else self.size_of(value, axis) for axis, dim in sizes))
+
+    def _input_fact(self, value: ir.Value) -> Fact:
+        for axis, dim in enumerate(value.shape or ()):
+            if isinstance(dim, int) and dim >= 0:
+                continue
+            label = "" if isinstance(dim, int) else dim.value or ""
+            is_shared = label not in _PLACEHOLDERS and not self.premises.distinct_dims
+            key = repr(label) if is_shared else f"{value.name!r}[{axis}]"
+            symbol = self._symbol(key, value, axis, int(key in self.premises.nonempty), dims.LARGEST_SIZE)
+            self._symbols[value, axis] = symbol
+            if is_shared:
+                self.labels[symbol] = label
+        return self.declared(value)
+
+    def _symbol(self, identity: object, value: ir.Value, axis: int | None, low: int, high: int) -> Atom:
+        if (symbol := self._symbols.get(identity)) is None:
+            key = identity if isinstance(identity, str) else f"?{len(self._symbols):07}"
+            symbol = self._symbols[identity] = Atom(key, low, high)
+            self.origins[symbol] = value, axis
+        return symbol
+
+    def _derive(self, wanted: ir.Value) -> None:
+        """Infer the value and what it depends on, without recursion: graphs are deep."""
+        known, pending = self._facts, [wanted]
+        while pending:
+            value = pending[-1]
+            if value in known:
+                pending.pop()
+            elif (node := value.producer()) is None:
+                self._derive_source(value)
+            elif missing := [operand for operand in self._operands(node) if operand not in known]:
+                pending += missing
+            else:
+                self._infer(node)
+
+    def _operands(self, node: ir.Node) -> list[ir.Value]:
+        return walk.operands(node) if self.owners else [value for value in node.inputs if value is not None]
+
+    def _derive_source(self, value: ir.Value) -> None:
+        if (tensor := constants.tensor_of(value)) is not None:
+            self._facts[value] = Fact.of_tensor(tensor)
+            return
+        if value.is_graph_input() and value.graph in self.owners and self.owners[value.graph].outputs:
+            self[self.owners[value.graph].outputs[0]]  # inferring a Loop settles its body's inputs
+        if value not in self._facts:
+            self.assume([value], [self.declared(value)])
+
+    def _infer(self, node: ir.Node) -> None:
+        schema = self.schema(node)
+        inference = INFERENCES.get((node.domain, node.op_type))
+        found: Sequence[Fact] = ()
+        if inference is not None and (schema is not None or node.domain == ops.MICROSOFT):
+            try:
+                result = inference(Site(self, node, schema))
+                found = [result] if isinstance(result, Fact) else result
+            except (UnknownError, ArithmeticError):
+                found = ()
+        outputs = node.outputs
+        if len(found) < len(outputs):
+            found = [*found, *fallback.infer(self, node)[len(found) :]]
+        self.assume(outputs, found)
+
+    def _completed(self, value: ir.Value, fact: Fact) -> Fact:
+        """Give a symbol to each unknown element of a short list of integers, so that arithmetic on it is tracked."""
+        if fact.contents is not None or fact.dtype not in TRACKED_TYPES or fact.shape is None or len(fact.shape) > 1:
+            return fact
+        length = fact.shape[0] if fact.shape else 1
+        if not isinstance(length, int) or length > MOST_CONTENTS // 4:
+            return fact
+        low, high = _RANGES[fact.dtype]
+        elements = [self._symbol((value, -1 - index), value, None, low, high).as_dim() for index in range(length)]
+        return Fact(fact.dtype, fact.shape, np.array(elements, object).reshape([length] * len(fact.shape)))

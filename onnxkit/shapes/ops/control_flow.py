@@ -1,0 +1,113 @@
+"""If, Loop and Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from onnxkit.shapes import dims
+from onnxkit.shapes.fact import Fact
+from onnxkit.shapes.polynomial import Dim, symbols
+from onnxkit.shapes.site import Site, infers, normalized, require
+
+_DEEPEST_OPTIMISM = 3
+"""Each attempt at a loop infers the loops inside it again, so deep nests start from knowing nothing."""
+
+
+def _common(site: Site, value: ir.Value, first: Fact, second: Fact) -> Fact:
+    """What is true of `value` when it may be either of two others."""
+    dtype, container = first.dtype or second.dtype, first.container or second.container
+    if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
+        return Fact(dtype, container=container)
+    pairs = enumerate(zip(first.shape, second.shape, strict=True))
+    return Fact(dtype, tuple(a if a == b else site.facts.size_of(value, axis) for axis, (a, b) in pairs))
+
+
+def _outside(site: Site, body: ir.Graph, value: ir.Value, fact: Fact) -> Fact:
+    """Symbols that were made in a body mean nothing after it."""
+    if fact.shape is None:
+        return Fact(fact.dtype, container=fact.container)
+
+    def escapes(size: Dim) -> bool:
+        return any(body in site.facts.scopes(site.facts.origins[symbol][0].graph) for symbol in symbols(size))
+
+    sizes = enumerate(fact.shape)
+    return Fact(fact.dtype, tuple(site.facts.size_of(value, axis) if escapes(size) else size for axis, size in sizes))
+
+
+@infers("If")
+def _if(site: Site) -> list[Fact]:
+    facts, outputs = site.facts, site.node.outputs
+    branches = [site.attribute("then_branch"), site.attribute("else_branch")]
+    require(all(len(branch.outputs) == len(outputs) for branch in branches))
+    if (condition := site.input(0).elements) in ([0], [1]):
+        branches = [branches[0 if condition == [1] else 1]] * 2
+    return [
+        _outside(site, branches[0], value, _common(site, value, facts[first], facts[second]))
+        for value, first, second in zip(outputs, branches[0].outputs, branches[1].outputs, strict=True)
+    ]
+
+
+def _settle(site: Site, body: ir.Graph, fixed: dict[ir.Value, Fact], carried: dict[ir.Value, tuple[Fact, ir.Value]]) -> None:
+    """Assume that carried values keep their first shapes, and give up each size that the body changes."""
+    facts = site.facts
+    assumed = {value: Fact(first.dtype, first.shape, container=first.container) for value, (first, _) in carried.items()}
+    for attempts_left in reversed(range(4 if len(facts.scopes(body)) <= _DEEPEST_OPTIMISM else 1)):
+        if not attempts_left:
+            assumed = {value: Fact(fact.dtype, container=fact.container) for value, fact in assumed.items()}
+        facts.forget(body)
+        facts.assume([*fixed, *assumed], [*fixed.values(), *assumed.values()])
+        widened = {value: _common(site, value, assumed[value], facts[after]) for value, (_, after) in carried.items()}
+        if all(widened[value].shape == assumed[value].shape for value in carried):
+            return
+        assumed = widened
+
+
+def _stacked(site: Site, output: int, fact: Fact, axis: int) -> Fact:
+    """With no iteration, runtimes fill in only the sizes that are numbers."""
+    if fact.shape is None:
+        return Fact(fact.dtype)
+    sizes: list[Dim | None] = [*fact.shape]
+    sizes.insert(normalized(axis, len(sizes) + 1), None)
+    shape = (size if isinstance(size, int) else site.unknown(index, output) for index, size in enumerate(sizes))
+    return Fact(fact.dtype, tuple(shape))
+
+
+def _results(site: Site, body: ir.Graph, carried: Sequence[ir.Value], slices: Sequence[ir.Value], axes: list[int]) -> list[Fact]:
+    require(len(carried) + len(slices) == len(site.node.outputs) and len(axes) == len(slices))
+    finals = [_outside(site, body, out, site.facts[value]) for value, out in zip(carried, site.node.outputs, strict=False)]
+    numbered = enumerate(zip(slices, axes, strict=True), start=len(carried))
+    return [*finals, *(_stacked(site, output, site.facts[value], axis) for output, (value, axis) in numbered)]
+
+
+@infers("Loop")
+def _loop(site: Site) -> list[Fact]:
+    body: ir.Graph = site.attribute("body")
+    count = len(site.inputs) - 2
+    require(count >= 0 and len(body.inputs) == count + 2 and len(body.outputs) > count)
+    counter, condition, *states = body.inputs
+    declared = site.facts.declared(counter).shape
+    fixed = {counter: Fact(ir.DataType.INT64, declared if dims.static(declared) is not None else None)}
+    fixed[condition] = Fact(ir.DataType.BOOL)
+    carried = {value: (site.input(2 + index), body.outputs[1 + index]) for index, value in enumerate(states)}
+    _settle(site, body, fixed, carried)
+    slices = body.outputs[1 + count :]
+    return _results(site, body, states, slices, [0] * len(slices))
+
+
+@infers("Scan")
+def _scan(site: Site) -> list[Fact]:
+    body: ir.Graph = site.attribute("body")
+    scanned = site.attribute("num_scan_inputs")
+    count, axes = len(site.inputs) - scanned, site.ints("scan_input_axes", [0] * min(scanned, len(site.inputs)))
+    require(site.since >= 9 and len(body.inputs) == len(site.inputs) and 0 <= count <= len(body.outputs))
+    require(len(axes) == scanned)
+    fixed = {}
+    for index, axis in enumerate(axes, start=count):
+        whole = site.input(index)
+        shape = whole.shape and tuple(size for at, size in enumerate(whole.shape) if at != axis % len(whole.shape))
+        fixed[body.inputs[index]] = Fact(whole.dtype, shape)
+    states, slices = body.inputs[:count], body.outputs[count:]
+    _settle(site, body, fixed, {value: (site.input(index), body.outputs[index]) for index, value in enumerate(states)})
+    return _results(site, body, states, slices, site.ints("scan_output_axes", [0] * len(slices)))

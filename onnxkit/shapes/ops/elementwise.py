@@ -1,0 +1,148 @@
+"""Elementwise ops and reductions, with their arithmetic on sizes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.graph import schemas
+from onnxkit.graph.tensors import Array
+from onnxkit.shapes import dims
+from onnxkit.shapes.fact import MOST_CONTENTS, TRACKED_TYPES, Fact
+from onnxkit.shapes.polynomial import Dim, bounds, exact_quotient, product, symbols
+from onnxkit.shapes.site import Site, UnknownError, infers, known, normalized, normalized_axes, require
+
+_Type = ir.DataType
+
+
+def _truncating_quotient(dividend: Dim, divisor: Dim) -> Dim:
+    require(exact_quotient(dividend, divisor) is not None or (dims.at_least(dividend, 0) and dims.at_least(divisor, 0)))
+    return dims.floor_divide(dividend, divisor)
+
+
+def _remainder(dividend: Dim, divisor: Dim) -> Dim:
+    require(dims.at_least(dividend, 0) and dims.at_least(divisor, 0))  # where both kinds of Mod agree
+    return dividend - divisor * dims.floor_divide(dividend, divisor)
+
+
+_ARITHMETIC: dict[str, Callable[..., Dim]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": _truncating_quotient,
+    "Mod": _remainder,
+    "Neg": operator.neg,
+    "Abs": lambda x: dims.maximum(x, -x),
+    "Relu": lambda x: dims.maximum(x, 0),
+    "Min": lambda *sizes: reduce(dims.minimum, sizes),
+    "Max": lambda *sizes: reduce(dims.maximum, sizes),
+    "Equal": dims.equal,
+    "Less": dims.less,
+    "Greater": lambda x, y: dims.less(y, x),
+    "LessOrEqual": lambda x, y: 1 - dims.less(y, x),
+    "GreaterOrEqual": lambda x, y: 1 - dims.less(x, y),
+    "Not": lambda x: 1 - x,
+    "And": operator.mul,
+    "Or": lambda x, y: x + y - x * y,
+    "Where": dims.choose,
+}
+
+
+def _representable(size: Dim, dtype: ir.DataType | None) -> Dim:
+    """Polynomials do not wrap around, so they stand only for integers that do not."""
+    limit = 2**31 if dtype == _Type.INT32 else 2**63
+    low, high = bounds(size)
+    # A product of a few sizes counts elements that are in memory, although its interval passes 2**63.
+    counts_elements = limit == 2**63 and high < 2**200 and low > -(2**200) and _of_small_sizes(size)
+    require(counts_elements or -limit <= low <= high < limit)
+    return size
+
+
+def _of_small_sizes(size: Dim) -> bool:
+    if isinstance(size, int):
+        return False
+    small_factors = all(abs(factor) < 2**31 for factor in size.terms.values())
+    return small_factors and all(symbol.low >= 0 for symbol in symbols(size))
+
+
+def _mapped(function: Callable[..., Dim], dtype: ir.DataType | None, site: Site, count: int) -> Array | None:
+    arrays = [site.input(index).contents for index in range(count)]
+    if dtype not in TRACKED_TYPES or any(array is None for array in arrays):
+        return None
+    try:
+        together = np.broadcast(*arrays)
+        require(together.size <= MOST_CONTENTS)
+        results = [_representable(function(*sizes), dtype) for sizes in together]
+    except (UnknownError, ArithmeticError, ValueError):
+        return None
+    return np.array(results, object).reshape(together.shape)
+
+
+@infers(*schemas.BROADCAST_OPS, *schemas.UNARY_OPS)
+def _elementwise(site: Site) -> Fact:
+    op_type, count = site.node.op_type, len(site.inputs)
+    is_test = op_type in schemas.COMPARISON_OPS or op_type in ("IsNaN", "IsInf")
+    dtype = _Type.BOOL if is_test else site.input(1 if op_type == "Where" else 0).dtype
+    shapes = [shape for index in range(count) if (shape := site.input(index).shape) is not None]
+    if len(shapes) < count:
+        return Fact(dtype)
+    contents = _mapped(_ARITHMETIC[op_type], dtype, site, count) if op_type in _ARITHMETIC else None
+    return Fact(dtype, site.broadcast(*shapes) if count > 1 else shapes[0], contents)
+
+
+@infers("Cast", "CastLike")
+def _cast(site: Site) -> Fact:
+    if site.node.op_type == "CastLike":
+        dtype = site.input(1).dtype
+    else:
+        dtype = known(_Type._value2member_map_.get(site.attribute("to")))  # type: ignore[assignment]
+    if dtype == site.dtype:
+        return site.input(0)
+    convert = (lambda size: 1 - dims.equal(size, 0)) if dtype == _Type.BOOL else (lambda size: size)
+    return Fact(dtype, site.input(0).shape, _mapped(convert, dtype, site, 1))
+
+
+@infers("Identity")
+def _identity(site: Site) -> Fact:
+    return site.input(0)
+
+
+@infers("Softmax", "LogSoftmax", "Hardmax", "Clip", "PRelu", "CumSum", "Trilu", "Dropout")
+@infers("ScatterND", "ScatterElements", "RotaryEmbedding")
+@infers("BatchNormalization", "InstanceNormalization", "GroupNormalization", "LayerNormalization", "LpNormalization")
+def like_first_input(site: Site) -> Fact:
+    return Fact(site.dtype, site.input(0).shape)
+
+
+@infers("RMSNormalization")
+def _rms_normalization(site: Site) -> Fact:
+    return Fact(site.input(1).dtype, site.input(0).shape)
+
+
+@infers(*schemas.REDUCE_OPS)
+def _reduce(site: Site) -> Fact:
+    shape, axes = site.shape(), site.ints("axes", ())
+    if not axes and not site.attribute("noop_with_empty_axes"):
+        axes = list(range(len(shape)))
+    result = _reduced(shape, normalized_axes(axes, len(shape)), site.attribute("keepdims"))
+    elements = site.input(0).elements
+    # Runtimes multiply integers in floating point, which is exact for counts of elements.
+    if site.node.op_type == "ReduceProd" and elements and product(result) == 1 and site.dtype == _Type.INT64:
+        total = product(elements)
+        require(_of_small_sizes(total))
+        return Fact.holding(site.dtype, np.full([1] * len(result), total, object))
+    return Fact(site.dtype, result)
+
+
+@infers("ArgMax", "ArgMin")
+def _arg_extreme(site: Site) -> Fact:
+    shape = site.shape()
+    return Fact(_Type.INT64, _reduced(shape, [normalized(site.attribute("axis"), len(shape))], site.attribute("keepdims")))
+
+
+def _reduced(shape: dims.Shape, axes: list[int], keepdims: int) -> dims.Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keepdims or axis not in axes)

@@ -1,0 +1,54 @@
+"""Ops that make a tensor from sizes, and sizes from a tensor."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.graph import constants
+from onnxkit.shapes import dims
+from onnxkit.shapes.fact import MOST_CONTENTS, Fact
+from onnxkit.shapes.polynomial import product
+from onnxkit.shapes.site import Site, infers, known, require
+
+_INT64 = ir.DataType.INT64
+
+
+@infers("Constant")
+def _constant(site: Site) -> Fact:
+    return Fact.of_tensor(known(constants.tensor_of(site.node.outputs[0])))
+
+
+@infers("Shape")
+def _shape(site: Site) -> Fact:
+    return Fact.holding(_INT64, site.shape()[site.attribute("start", 0) : site.attribute("end")])
+
+
+@infers("Size")
+def _size(site: Site) -> Fact:
+    return Fact.holding(_INT64, product(site.shape()))
+
+
+@infers("ConstantOfShape")
+def _constant_of_shape(site: Site) -> Fact:
+    fill, sizes = site.attribute("value"), enumerate(site.sizes("input"))
+    shape = tuple(size if dims.at_least(size, 0) else site.unknown(axis) for axis, size in sizes)
+    if fill is None:
+        return Fact(ir.DataType.FLOAT, shape)
+    elements, lengths = Fact.of_tensor(fill).elements, dims.static(shape)
+    if elements and lengths is not None and product(filter(None, lengths)) in range(MOST_CONTENTS + 1):
+        return Fact.holding(fill.dtype, np.full(lengths, elements[0], object))
+    return Fact(fill.dtype, shape)
+
+
+@infers("Range")
+def _range(site: Site) -> Fact:
+    arguments = [size for name in ("start", "limit", "delta") for size in site.sizes(name)]
+    require(len(arguments) == 3)
+    start, limit, step = arguments
+    (delta,) = known(dims.static([step]))
+    require(delta)
+    length = dims.ceil_divide(dims.maximum(limit - start if delta > 0 else start - limit, 0), abs(delta))
+    if isinstance(length, int) and length <= MOST_CONTENTS:
+        return Fact.holding(site.dtype, [start + index * delta for index in range(length)])
+    return Fact(site.dtype, (length,))

@@ -1,0 +1,30 @@
+"""Standard ONNX as onnxruntime's CPU provider runs it, with and without that runtime's own ops.
+
+The types are those of its kernels at version 1.32. It runs float16 wherever it runs float, by casting.
+"""
+
+from __future__ import annotations
+
+from onnxkit.targets.target import Target, kernels
+
+_SINGLE = "float float16"
+_REAL = f"{_SINGLE} double"
+_SIGNED = f"{_REAL} int32 int64"
+_NUMBERS = f"{_SIGNED} int8 int16 uint8 uint16 uint32 uint64"
+
+_STANDARD = {
+    **kernels("Conv ConvTranspose AveragePool MaxPool Gelu HardSigmoid HardSwish Swish RotaryEmbedding", _SINGLE),
+    **kernels("Gemm Reciprocal Sqrt Softmax Relu Clip LayerNormalization RMSNormalization", _REAL),
+    **kernels("Neg MatMul Pow Min Max Range ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd", _SIGNED),
+    **kernels("Add Sub Mul Div Abs Less Greater LessOrEqual GreaterOrEqual", _NUMBERS),
+    **kernels("Equal", f"{_NUMBERS} bool string"),
+    **kernels("Where", f"{_SIGNED} int8 uint8 uint32 string"),
+    **kernels("Pad", f"{_SIGNED} int8 uint8 uint32 uint64 bool"),
+    **kernels("Expand Tile", f"{_NUMBERS} bool string"),
+    # At later opsets the runtime expands Attention into its parts, which is slower than not fusing.
+    **kernels("Attention", _SINGLE, opsets=range(23, 25)),
+}
+
+ONNX = Target("onnx", _STANDARD)
+
+ONNXRUNTIME = Target("onnxruntime", _STANDARD, opsets=range(7, 29), best_opset=23)

@@ -1,0 +1,48 @@
+"""A target: the table of what one runtime runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Where an op runs. None means wherever its schema allows."""
+
+    dtypes: frozenset[ir.DataType] | None = None
+    opsets: range | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    kernels: Mapping[str, Kernel]
+    """By op, written `domain::Op` outside the standard domain."""
+    runs_other_standard_ops: bool = True
+    opsets: range = range(1, 1 << 10)
+    """The opsets that it loads."""
+    best_opset: int | None = None
+    """The opset that models are raised to, where they can be, when the user names none."""
+    features: frozenset[str] = frozenset()
+    """Rewrites that need no new op, but pay only on some runtimes."""
+
+    def runs(self, op: str, dtype: ir.DataType | None, opset: int) -> bool:
+        """`dtype` is the type of the data that the op works on. An unknown one runs only where all do."""
+        if (kernel := self.kernels.get(op)) is None:
+            return self.runs_other_standard_ops and "::" not in op
+        return (kernel.dtypes is None or dtype in kernel.dtypes) and (kernel.opsets is None or opset in kernel.opsets)
+
+
+def kernels(ops: str, dtypes: str = "", opsets: range | None = None) -> dict[str, Kernel]:
+    """Rows of a table, from names that are separated by spaces."""
+    types = frozenset(ir.DataType[name.upper()] for name in dtypes.split()) or None
+    return dict.fromkeys(ops.split(), Kernel(types, opsets))
+
+
+def data_input(node: ir.Node) -> ir.Value | None:
+    """The input whose type a table means: the first, except that Where chooses between the later ones."""
+    inputs = node.inputs[1:] if node.op_type == "Where" else node.inputs
+    return inputs[0] if inputs else None
