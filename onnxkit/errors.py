@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class OnnxkitError(Exception):
@@ -24,6 +25,11 @@ class RuleError(OnnxkitError):
 
 class VerificationError(OnnxkitError):
     """The result fails the checker or differs from the original, or a strict run could not compare them."""
+
+    def __init__(self, message: str | None, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+        """The run's `Report`, where there was a run."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> OptionError:

@@ -64,4 +64,6 @@ class Cloner:
         inputs = [self._value(value) for value in graph.inputs]
         nodes, weights = self.body(graph)
         outputs = [self.values[value] or value for value in graph.outputs]
-        return ir.Graph(inputs, outputs, nodes=nodes, initializers=weights, name=graph.name, doc_string=graph.doc_string)
+        return ir.Graph(
+            inputs, outputs, nodes=nodes, initializers=weights, name=graph.name, doc_string=graph.doc_string
+        )

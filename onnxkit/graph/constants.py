@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.graph import edges, marks, walk
-from onnxkit.graph.tensors import Tensor, from_array
+from onnxkit.graph.tensors import Tensor, from_array, shape_of
 
 _ATTRIBUTE_TYPES = {
     **dict.fromkeys(("value_float", "value_floats"), np.float32),
@@ -37,7 +37,7 @@ def _held_by(node: ir.Node) -> Tensor | None:
 
 
 def new_constant(tensor: Tensor, name: str | None = None) -> ir.Value:
-    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+    return ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(shape_of(tensor)), const_value=tensor)
 
 
 def constant_node(value: ir.Value, tensor: Tensor) -> ir.Node:

@@ -13,7 +13,7 @@ PINNED = "onnxkit.pinned"
 """On a root graph: the values that those extra fields name. They keep their names, and are never constants."""
 
 EXTERNAL_DATA = "onnxkit.external_data"
-"""On a model: the `location` of each data file that it was loaded with."""
+"""On a model: the data files that it was loaded with, by `location`."""
 
 INHERITED = "onnxkit.inherited."
 """The prefix of keys in a node's `metadata_props` that pass to whatever replaces it. Who sets one removes it."""

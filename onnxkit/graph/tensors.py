@@ -155,7 +155,9 @@ def digest(tensor: Tensor) -> bytes:
     return hasher.digest()
 
 
-def derived(compute: Callable[..., Array], sources: Sequence[Tensor], dtype: ir.DataType, shape: Sequence[int]) -> Tensor:
+def derived(
+    compute: Callable[..., Array], sources: Sequence[Tensor], dtype: ir.DataType, shape: Sequence[int]
+) -> Tensor:
     """`compute` of the sources' arrays: at once if that is small, and otherwise whenever it is read."""
 
     def result() -> Array:

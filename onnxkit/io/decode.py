@@ -50,7 +50,7 @@ def decode(proto: onnx.ModelProto, weights: WeightReader) -> ir.Model:
         metadata_props=decode_metadata(proto.metadata_props),
     )
     _keep_extra_fields(model, proto, _MODEL_FIELDS)
-    model.meta[marks.EXTERNAL_DATA] = list(weights.data_files)
+    model.meta[marks.EXTERNAL_DATA] = weights.data_files
     return model
 
 
@@ -227,7 +227,9 @@ class _RootDecoder:
 
     def _attribute(self, proto: onnx.AttributeProto) -> ir.Attr:
         # The first IR versions had no type field.
-        kind = _Kind(proto.type or max((_UNTYPED_FIELDS.get(field.name, 0) for field, _ in proto.ListFields()), default=0))
+        kind = _Kind(
+            proto.type or max((_UNTYPED_FIELDS.get(field.name, 0) for field, _ in proto.ListFields()), default=0)
+        )
         reference = identifier(proto.ref_attr_name) or None
         value = None if reference else self._attribute_value(proto, kind)
         return ir.Attr(identifier(proto.name), kind, value, reference, doc_string=text(proto.doc_string) or None)

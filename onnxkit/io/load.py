@@ -80,9 +80,10 @@ def read_skeleton(path: Path) -> onnx.ModelProto:
 def data_locations(path: Path) -> set[str]:
     """The data files that the model at `path` names; none when it is not a readable model."""
     try:
-        pending = [(proto := read_skeleton(path)).graph, *proto.functions]
+        proto = read_skeleton(path)
     except (ModelError, OSError):
         return set()
+    pending: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
     tensors: list[onnx.TensorProto] = []
     while pending:
         body = pending.pop()

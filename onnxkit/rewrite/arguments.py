@@ -14,7 +14,9 @@ from onnxkit.graph.tensors import from_array
 _Kind = ir.AttributeType
 
 
-def arrange(op: str, schema: Schema | None, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[list[Any], list[ir.Attr]]:
+def arrange(
+    op: str, schema: Schema | None, inputs: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[list[Any], list[ir.Attr]]:
     """A keyword such as `axes` is an attribute at one opset and an input at another."""
     operands, attributes = list(inputs), []
     for name, given in keywords.items():
@@ -43,7 +45,9 @@ def _attribute(name: str, given: Any, kind: ir.AttributeType | None) -> ir.Attr:
     return ir.convenience.convert_attribute(name, list(given) if isinstance(given, range) else given, kind)
 
 
-def literal_type(schema: Schema | None, index: int, operands: Sequence[Any], dtype_of: Callable[[ir.Value], ir.DataType | None]) -> ir.DataType:
+def literal_type(
+    schema: Schema | None, index: int, operands: Sequence[Any], dtype_of: Callable[[ir.Value], ir.DataType | None]
+) -> ir.DataType:
     """The type that a Python number or list takes as this input: that of the inputs that it must agree with."""
     if schema is not None:
         for other, operand in enumerate(operands):

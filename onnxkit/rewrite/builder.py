@@ -123,7 +123,9 @@ class Builder(Queries):
         is_own = value.producer() is not None and value.graph in (None, self.node.graph) and not self.is_returned(value)
         return is_own or self.tensor(value) is not None
 
-    def _make(self, domain: str, op_type: str, /, *inputs: Any, outputs: int = 0, _version: int = 1, **keywords: Any) -> Any:
+    def _make(
+        self, domain: str, op_type: str, /, *inputs: Any, outputs: int = 0, _version: int = 1, **keywords: Any
+    ) -> Any:
         version = self._facts.opsets.get(domain, _version)
         schema = schemas.schema(op_type, version, domain)
         if schema is None and not domain:
@@ -184,7 +186,9 @@ class Builder(Queries):
         if not swaps:
             return None
         nodes = self._needed(swaps.values())
-        if any(value in swaps for node in nodes for value in node.inputs) or not swaps.keys().isdisjoint(swaps.values()):
+        if any(value in swaps for node in nodes for value in node.inputs) or not swaps.keys().isdisjoint(
+            swaps.values()
+        ):
             raise UnbuildableError("the replacement reads a value that it replaces")
         for node in nodes:
             if node not in self._copied:

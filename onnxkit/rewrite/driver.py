@@ -118,7 +118,9 @@ class _Driver:
             while (node := editor.next_node()) is not None:
                 builder.node = node
                 is_understood = bool(node.domain) or facts.schema(node) is not None
-                if not (is_understood and any(self._try(rule, builder, editor) for rule in rules_for(walk.op_name(node)))):
+                if not (
+                    is_understood and any(self._try(rule, builder, editor) for rule in rules_for(walk.op_name(node)))
+                ):
                     editor.index.add_node(node)
                 elif self.record.edits - start > EDITS_PER_NODE * total + _EDIT_ALLOWANCE:
                     raise self._endless()

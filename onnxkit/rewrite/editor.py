@@ -52,7 +52,9 @@ class Editor:
         producer = value.producer()
         return producer is None or (self._positions_hold and self._positions[producer] < self._positions[node])
 
-    def commit(self, root: ir.Node, nodes: list[ir.Node], weights: list[ir.Value], swaps: Mapping[ir.Value, ir.Value]) -> bool:
+    def commit(
+        self, root: ir.Node, nodes: list[ir.Node], weights: list[ir.Value], swaps: Mapping[ir.Value, ir.Value]
+    ) -> bool:
         """Insert staged nodes and constants, and replace each old value by its new one. False if nothing changed."""
         replaced = [node for old in swaps if (node := old.producer()) is not None]
         anchor = min(replaced or [root], key=self._positions.__getitem__)
@@ -135,7 +137,9 @@ class Editor:
         if nodes and not nodes[-1].name:
             nodes[-1].name, nodes[-1].doc_string = gone.name, gone.doc_string
             nodes[-1].metadata_props.update(gone.metadata_props)
-        twins = (node for value in swaps.values() if (node := value.producer()) is not None and node.op_type == gone.op_type)
+        twins = (
+            node for value in swaps.values() if (node := value.producer()) is not None and node.op_type == gone.op_type
+        )
         marks.inherit(nodes or twins, (node for node, _ in self.erased))
 
     def _release(self, value: ir.Value) -> None:

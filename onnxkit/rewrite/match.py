@@ -102,12 +102,18 @@ class Matcher:
             return iter([bindings])
         return self._fail(bindings, "{} would be both {} and {}", variable.name, bindings[variable], found)
 
-    def _value(self, pattern: p.Pattern, value: ir.Value | None, bindings: Bindings, reader: ir.Node | None = None) -> Iterator[Bindings]:
+    def _value(
+        self, pattern: p.Pattern, value: ir.Value | None, bindings: Bindings, reader: ir.Node | None = None
+    ) -> Iterator[Bindings]:
         match pattern:
             case p.Either(options):
                 return (found for option in options for found in self._value(option, value, bindings, reader))
             case p.Absent():
-                return iter([bindings]) if value is None else self._fail(bindings, "{} has the extra input {}", reader, value)
+                return (
+                    iter([bindings])
+                    if value is None
+                    else self._fail(bindings, "{} has the extra input {}", reader, value)
+                )
             case _ if value is None:
                 return self._fail(bindings, "{} lacks an input", reader)
         assert value is not None
@@ -117,12 +123,18 @@ class Matcher:
             case p.Variable():
                 return self._bind(pattern, value, bindings)
             case p.Named(variable, inner):
-                return (it for found in self._value(inner, value, bindings, reader) for it in self._bind(variable, value, found))
+                return (
+                    it
+                    for found in self._value(inner, value, bindings, reader)
+                    for it in self._bind(variable, value, found)
+                )
             case p.Shared(inner):
                 return (_sharing(found, bindings) for found in self._value(inner, value, bindings, reader))
         return self._constant(pattern, value, bindings, reader)
 
-    def _constant(self, pattern: p.Pattern, value: ir.Value, bindings: Bindings, reader: ir.Node | None) -> Iterator[Bindings]:
+    def _constant(
+        self, pattern: p.Pattern, value: ir.Value, bindings: Bindings, reader: ir.Node | None
+    ) -> Iterator[Bindings]:
         graph = self._graph
         if (tensor := graph.tensor(value)) is None:
             return self._fail(bindings, "{} is not a constant", value)
@@ -150,19 +162,26 @@ class Matcher:
         if node is None or value.index() != index:
             return self._fail(bindings, "{} does not come from {}", value, call.op)
         if call in bindings:
-            return iter([bindings]) if bindings[call] is node else self._fail(bindings, "{} is another {}", node, call.op)
+            return (
+                iter([bindings]) if bindings[call] is node else self._fail(bindings, "{} is another {}", node, call.op)
+            )
         return self._node(call, node, {**bindings, call: node})
 
     def _node(self, call: p.Call, node: ir.Node, bindings: Bindings) -> Iterator[Bindings]:
         inputs = list(node.inputs)
         if call.arguments and (schema := self._graph.schema(node)):
-            inputs = [None if name in call.arguments else value for name, value in zip(_names(schema, inputs), inputs, strict=True)]
+            inputs = [
+                None if name in call.arguments else value
+                for name, value in zip(_names(schema, inputs), inputs, strict=True)
+            ]
         commutes = not node.domain and node.op_type in schemas.COMMUTATIVE_OPS and inputs[0] is not inputs[1]
         for found in self._arguments(call, node, bindings):
             for ordered in (inputs, inputs[::-1]) if commutes else (inputs,):
                 yield from self._inputs(call.inputs, ordered, found, node)
 
-    def _inputs(self, patterns: Sequence[p.Pattern], values: Sequence[ir.Value | None], bindings: Bindings, node: ir.Node) -> Iterator[Bindings]:
+    def _inputs(
+        self, patterns: Sequence[p.Pattern], values: Sequence[ir.Value | None], bindings: Bindings, node: ir.Node
+    ) -> Iterator[Bindings]:
         if not patterns and not values:
             yield bindings
             return
@@ -231,7 +250,7 @@ def _is_number(number: float, dtype: ir.DataType, pattern: p.Number) -> bool:
         return number == wanted
     if pattern.rounded:
         # Exporters round to float32 first, or compute in it, which may cost one more unit in the last place.
-        return abs(number - wanted) <= abs(wanted) * float(ml_dtypes.finfo(dtype.numpy()).eps)
+        return abs(number - wanted) <= abs(wanted) * float(ml_dtypes.finfo(dtype.numpy()).eps)  # type: ignore[no-untyped-call]
     with np.errstate(over="ignore", under="ignore"):
         stored = float(np.array(wanted, np.float64).astype(dtype.numpy()))
     return repr(number) == repr(stored) and bool(stored) == bool(wanted) and np.isinf(stored) == np.isinf(wanted)

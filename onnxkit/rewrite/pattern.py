@@ -17,34 +17,34 @@ class Pattern:
         return Either((self, as_pattern(other)))
 
     def __add__(self, other: Operand) -> Pattern:
-        return op.Add(self, other)
+        return _operator("Add", self, other)
 
     def __radd__(self, other: Operand) -> Pattern:
-        return op.Add(other, self)
+        return _operator("Add", other, self)
 
     def __sub__(self, other: Operand) -> Pattern:
-        return op.Sub(self, other)
+        return _operator("Sub", self, other)
 
     def __rsub__(self, other: Operand) -> Pattern:
-        return op.Sub(other, self)
+        return _operator("Sub", other, self)
 
     def __mul__(self, other: Operand) -> Pattern:
-        return op.Mul(self, other)
+        return _operator("Mul", self, other)
 
     def __rmul__(self, other: Operand) -> Pattern:
-        return op.Mul(other, self)
+        return _operator("Mul", other, self)
 
     def __truediv__(self, other: Operand) -> Pattern:
-        return op.Div(self, other)
+        return _operator("Div", self, other)
 
     def __rtruediv__(self, other: Operand) -> Pattern:
-        return op.Div(other, self)
+        return _operator("Div", other, self)
 
     def __pow__(self, other: Operand) -> Pattern:
-        return op.Pow(self, other)
+        return _operator("Pow", self, other)
 
     def __neg__(self) -> Pattern:
-        return op.Neg(self)
+        return _operator("Neg", self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +107,10 @@ def as_pattern(operand: Operand) -> Pattern:
     return Absent() if operand is None else Number(operand)
 
 
+def _operator(name: str, *operands: Operand) -> Pattern:
+    return Output(Call(name, tuple(map(as_pattern, operands)), {}, None), 0)
+
+
 def root_ops(pattern: Pattern) -> frozenset[str]:
     """The ops at which the pattern can match."""
     match pattern:
@@ -135,7 +139,9 @@ class Domain:
         return partial(_call, self._prefix + op_type)
 
 
-def _call(name: str, /, *inputs: Operand, outputs: int = 0, attributes: Variable | None = None, **arguments: Any) -> Any:
+def _call(
+    name: str, /, *inputs: Operand, outputs: int = 0, attributes: Variable | None = None, **arguments: Any
+) -> Any:
     call = Call(name, tuple(map(as_pattern, inputs)), arguments, attributes)
     return tuple(Output(call, index) for index in range(outputs)) if outputs else Output(call, 0)
 

@@ -132,7 +132,7 @@ def _pattern_rule(
 
 
 def pair_up(old: Sequence[ir.Value], built: ir.Value | Sequence[ir.Value | None]) -> dict[ir.Value, ir.Value]:
-    new = built if isinstance(built, (list, tuple)) else [built]
+    new: Sequence[Any] = built if isinstance(built, (list, tuple)) else [built]
     if len(new) > len(old) or not all(value is None or isinstance(value, ir.Value) for value in new):
         raise TypeError(f"it must return None or at most {len(old)} values from the builder, not {built!r}")
     return {before: after for before, after in zip(old, new, strict=False) if after is not None}

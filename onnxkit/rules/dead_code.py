@@ -12,17 +12,18 @@ from onnxkit.rewrite.editor import erase
 @model_pass()
 def remove_dead_nodes(model: ir.Model, settings: Settings) -> int:
     """Nodes and initializers that no output depends on go. Inputs stay, because callers feed them."""
-    return sum(_sweep(root, marks.pinned(root)) for root in walk.roots(model))
+    return sum(sweep(root, marks.pinned(root)) for root in walk.roots(model))
 
 
-def _sweep(graph: ir.Graph, pinned: set[ir.Value]) -> int:
+def sweep(graph: ir.Graph, pinned: set[ir.Value]) -> int:
+    """Remove the dead nodes and initializers of a graph and its subgraphs, and count them."""
     removed = 0
     for node in list(reversed(graph)):
         if node.outputs and not any(edges.is_read(value) or value in pinned for value in node.outputs):
             erase(node)
             removed += 1
         else:
-            removed += sum(_sweep(body, pinned) for body in walk.subgraphs(node))
+            removed += sum(sweep(body, pinned) for body in walk.subgraphs(node))
     for name, value in list(graph.initializers.items()):
         if not (edges.is_read(value) or value.is_graph_input() or value in pinned):
             del graph.initializers[name]

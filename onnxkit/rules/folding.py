@@ -18,8 +18,8 @@ from onnxkit.shapes import dims
 
 _Type = ir.DataType
 _PLAIN_TYPES = frozenset(
-    _Type[name]
-    for name in "FLOAT DOUBLE FLOAT16 BFLOAT16 BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64".split()  # noqa: SIM905
+    {_Type.FLOAT, _Type.DOUBLE, _Type.FLOAT16, _Type.BFLOAT16, _Type.BOOL}
+    | {dtype for dtype in _Type if dtype.is_integer() and dtype.bitwidth >= 8}
 )
 _FORMER_ATTRIBUTES = ("axes", "starts", "ends", "steps", "pads", "min", "max", "constant_value")
 _CANNOT_FAIL = schemas.VIEW_OPS | {"Slice", "Concat", "Add", "Sub", "Mul", "Div", "Neg", "Cast"}
@@ -45,7 +45,9 @@ def fold_constants(b: Builder, node: ir.Node) -> Replacement:
     if len(given) < len(sources):
         return None
     types = [b.dtype(value) for value in node.outputs]
-    if node.op_type not in (*kernels.MOVES, "Split") and not _PLAIN_TYPES.issuperset([*types, *(it.dtype for it in given)]):
+    if node.op_type not in (*kernels.MOVES, "Split") and not _PLAIN_TYPES.issuperset(
+        [*types, *(it.dtype for it in given)]
+    ):
         return None
     shapes = [dims.static(b.shape(value)) for value in node.outputs]
     if None not in shapes and not _is_affordable(b, node, [math.prod(shape or ()) for shape in shapes]):
@@ -72,7 +74,9 @@ def _is_sliced_up(b: Builder, weight: ir.Value, tensor: Tensor) -> bool:
     """Whether only Slices read the weight, which together are no larger than it is."""
     if b.use_count(weight) > 64:
         return False
-    slices = [node for node in b.readers(weight, "Slice") if all(it is None or b.tensor(it) is not None for it in node.inputs)]
+    slices = [
+        node for node in b.readers(weight, "Slice") if all(it is None or b.tensor(it) is not None for it in node.inputs)
+    ]
     shapes = [shape for node in slices if (shape := dims.static(b.shape(node.outputs[0]))) is not None]
     return len(shapes) == b.use_count(weight) and sum(map(math.prod, shapes)) <= tensor.size
 
@@ -125,7 +129,9 @@ def _split(tensor: Tensor, axis: int, shapes: list[list[int]]) -> list[Tensor] |
     return [part(index) for index in range(len(shapes))]
 
 
-def _by_reference(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[int] | None]) -> list[Tensor] | None:
+def _by_reference(
+    b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[int] | None]
+) -> list[Tensor] | None:
     is_small = sum(tensor.size for tensor in given) <= _LARGEST_REFERENCE_INPUT and all(tensor.size for tensor in given)
     has_bounded_result = None not in shapes or node.op_type in ("NonZero", "Compress")
     # The evaluator knows only the present meaning of Softmax, and of OneHot's negative indices.
@@ -137,7 +143,12 @@ def _by_reference(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[l
     inputs = ["" if value is None else f"in{index}" for index, value in enumerate(node.inputs)]
     outputs = [f"out{index}" for index in range(len(node.outputs))]
     function = onnx.helper.make_function(
-        "", "fold", list(filter(None, inputs)), outputs, [encode_node(node, inputs, outputs)], [onnx.helper.make_opsetid("", b.opset)]
+        "",
+        "fold",
+        list(filter(None, inputs)),
+        outputs,
+        [encode_node(node, inputs, outputs)],
+        [onnx.helper.make_opsetid("", b.opset)],
     )
     feed = {name: tensor.numpy().copy() for name, tensor in zip(function.input, given, strict=True)}
     try:
@@ -147,5 +158,7 @@ def _by_reference(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[l
         return None
     results = [tensors.from_array(np.array(array, order="C")) for array in arrays]
     expected = zip(results, node.outputs, shapes, strict=True)
-    fits = all(it.dtype == b.dtype(value) and shape in (None, list(tensors.shape_of(it))) for it, value, shape in expected)
+    fits = all(
+        it.dtype == b.dtype(value) and shape in (None, list(tensors.shape_of(it))) for it, value, shape in expected
+    )
     return results if fits else None

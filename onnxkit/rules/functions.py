@@ -19,7 +19,7 @@ from onnxkit.rewrite.rule import NodeRule, RuleSet
 from onnxkit.rules.dead_code import remove_dead_nodes
 
 _MOST_GROWTH = 50
-"""Nested calls can multiply a model's size without bound, so no trial starts from more than this many times its nodes."""
+"""Nested calls can multiply a model's nodes without bound, so no trial starts from more than this multiple."""
 
 
 @model_pass(late=True)
@@ -84,7 +84,9 @@ def _inline(model: ir.Model, function: ir.Function) -> int:
         root.opset_imports.update(function.opset_imports)
         _expand(call, function, names[root])
     del model.functions[function.identifier()]
-    if all(node.domain != function.domain for node in walk.model_nodes(model)) and all(name[0] != function.domain for name in model.functions):
+    if all(node.domain != function.domain for node in walk.model_nodes(model)) and all(
+        name[0] != function.domain for name in model.functions
+    ):
         for root in walk.roots(model):
             root.opset_imports.pop(function.domain, None)
     return len(calls)
@@ -93,7 +95,9 @@ def _inline(model: ir.Model, function: ir.Function) -> int:
 def _expand(call: ir.Node, function: ir.Function, names: Names) -> None:
     graph, given = call.graph, [*call.inputs, *[None] * len(function.inputs)]
     assert graph is not None
-    cloner = Cloner(dict(zip(function.inputs, given, strict=False)), names.fresh, {**function.attributes, **call.attributes})
+    cloner = Cloner(
+        dict(zip(function.inputs, given, strict=False)), names.fresh, {**function.attributes, **call.attributes}
+    )
     nodes, weights = cloner.body(function.graph)
     for value in (value for node in nodes for value in node.outputs):
         value.type, value.shape = None, None  # they described some other call

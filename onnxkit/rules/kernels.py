@@ -32,7 +32,7 @@ def _is_integer(array: Array) -> bool:
 def _divide(left: Array, right: Array) -> Array:
     if not _is_integer(left):
         return np.divide(left, right)  # type: ignore[no-any-return]
-    return (left - np.fmod(left, _nonzero(right))) // right  # type: ignore[no-any-return]
+    return (left - np.fmod(left, _nonzero(right))) // right
 
 
 def _nonzero(divisor: Array) -> Array:
@@ -90,7 +90,7 @@ def _pad(call: Call, array: Array, *rest: Array) -> Array:
     for index, axis in enumerate(call.attributes.get("axes", range(array.ndim))):
         widths[axis] = pads[index], pads[index + len(pads) // 2]
     if call.attributes["mode"] != "constant":
-        return np.pad(array, widths, call.attributes["mode"])  # type: ignore[no-any-return]
+        return np.pad(array, widths, call.attributes["mode"])
     return np.pad(array, widths, constant_values=call.attributes.get("constant_value", call.attributes.get("value", 0)))
 
 
@@ -134,26 +134,23 @@ MOVES: dict[str, Callable[..., Any]] = {
 }
 """Kernels that only move elements, and so work on every type."""
 
+_AS_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": _divide, "Neg": np.negative},
+    **{"Abs": np.abs, "Floor": np.floor, "Ceil": np.ceil, "Round": np.rint, "Sqrt": np.sqrt, "Sign": np.sign},
+    **{"Not": np.logical_not, "And": np.logical_and, "Or": np.logical_or, "Xor": np.logical_xor},
+    **{"Equal": np.equal, "Less": np.less, "Greater": np.greater, "IsNaN": np.isnan},
+    **{"LessOrEqual": np.less_equal, "GreaterOrEqual": np.greater_equal, "MatMul": np.matmul},
+    **{"BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor},
+}
+_ROUNDED_ONCE: dict[str, Callable[..., Any]] = {
+    **{"Exp": np.exp, "Log": np.log, "Sin": np.sin, "Cos": np.cos, "Tan": np.tan, "Tanh": np.tanh},
+    **{"Atan": np.arctan, "Reciprocal": np.reciprocal, "Erf": np.vectorize(math.erf, [np.float64])},
+    **{"Sigmoid": lambda x: 1 / (1 + np.exp(-x)), "Softplus": lambda x: np.logaddexp(x, 0)},
+}
+
 ARITHMETIC: dict[str, Callable[..., Any]] = {
-    **{
-        name: _plain(function)
-        for name, function in {
-            **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": _divide, "Neg": np.negative},
-            **{"Abs": np.abs, "Floor": np.floor, "Ceil": np.ceil, "Round": np.rint, "Sqrt": np.sqrt, "Sign": np.sign},
-            **{"Not": np.logical_not, "And": np.logical_and, "Or": np.logical_or, "Xor": np.logical_xor},
-            **{"Equal": np.equal, "Less": np.less, "Greater": np.greater, "IsNaN": np.isnan},
-            **{"LessOrEqual": np.less_equal, "GreaterOrEqual": np.greater_equal, "MatMul": np.matmul},
-            **{"BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor},
-        }.items()
-    },
-    **{
-        name: _in_double(function)
-        for name, function in {
-            **{"Exp": np.exp, "Log": np.log, "Sin": np.sin, "Cos": np.cos, "Tan": np.tan, "Tanh": np.tanh},
-            **{"Atan": np.arctan, "Reciprocal": np.reciprocal, "Erf": np.vectorize(math.erf, [np.float64])},
-            **{"Sigmoid": lambda x: 1 / (1 + np.exp(-x)), "Softplus": lambda x: np.logaddexp(x, 0)},
-        }.items()
-    },
+    **{name: _plain(function) for name, function in _AS_IN_NUMPY.items()},
+    **{name: _in_double(function) for name, function in _ROUNDED_ONCE.items()},
     "Sum": _variadic(np.add),
     "Max": _variadic(np.maximum),
     "Min": _variadic(np.minimum),
@@ -164,9 +161,13 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Clip": _clip,
     "Pad": _pad,
     "CumSum": _cumulative_sum,
-    "Trilu": lambda call, array, *k: (np.triu if call.attributes["upper"] else np.tril)(array, *(it.item() for it in k)),
+    "Trilu": lambda call, array, *k: (np.triu if call.attributes["upper"] else np.tril)(
+        array, *(it.item() for it in k)
+    ),
     "Range": lambda call, start, limit, delta: start.item() + np.arange(call.shape[0]) * delta.item(),
-    "ConstantOfShape": lambda call, shape: np.full(call.shape, call.attributes["value"].numpy().reshape(()) if "value" in call.attributes else 0),
+    "ConstantOfShape": lambda call, shape: np.full(
+        call.shape, call.attributes["value"].numpy().reshape(()) if "value" in call.attributes else 0
+    ),
     "ReduceSum": _reduction(np.sum),
     "ReduceProd": _reduction(np.prod),
     "ReduceMean": _reduction(np.mean),

@@ -42,14 +42,16 @@ def shorten_view_chain(b: Builder, node: ir.Node) -> Replacement:
 def _is_bypass(b: Builder, option: ir.Value, source: ir.Value, node: ir.Node) -> bool:
     """Reading past a shared view saves nothing, until its last reader does too. It must not add a copy."""
     last = b.producer(option)
-    return last is not None and last.inputs[0] is source and (last.op_type != "Transpose" or node.op_type == "Transpose")
+    return (
+        last is not None and last.inputs[0] is source and (last.op_type != "Transpose" or node.op_type == "Transpose")
+    )
 
 
 @rule("Transpose")
 def merge_transposes(b: Builder, node: ir.Node) -> Replacement:
     """Two Transposes become one, even when the shapes are unknown."""
     inner = b.sole_producer(node.inputs[0], "Transpose")
-    before, after = inner and permutation(b, inner), permutation(b, node)
+    before, after = None if inner is None else permutation(b, inner), permutation(b, node)
     if inner is None or before is None or after is None or len(before) != len(after):
         return None
     return b.Transpose(first(inner), perm=[before[axis] for axis in after])
@@ -69,7 +71,11 @@ def reshape_in_disguise(b: Builder, node: ir.Node) -> Replacement:
     """A Gather of the only element on an axis, or an Expand that only adds axes, is a reshape that can join a chain."""
     data, other = inputs(node)
     source, shape = b.shape(data), b.shape(node.outputs[0])
-    if source is None or shape is None or [size for size in source if size != 1] != [size for size in shape if size != 1]:
+    if (
+        source is None
+        or shape is None
+        or [size for size in source if size != 1] != [size for size in shape if size != 1]
+    ):
         return None
     if node.op_type == "Gather" and (b.elements(other) not in ([0], [-1]) or b.elements(data) is not None):
         return None

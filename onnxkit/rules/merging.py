@@ -22,4 +22,4 @@ def merge_constants(b: Builder, node: ir.Node) -> Replacement:
 def merge_nodes(b: Builder, node: ir.Node) -> Replacement:
     """Nodes with the same op, inputs, attributes and subgraphs become one, unless they may be random or are unknown."""
     twin = b.earlier_twin() if node.op_type != "Constant" else None
-    return twin and twin.outputs
+    return None if twin is None else twin.outputs

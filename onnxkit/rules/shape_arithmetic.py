@@ -78,7 +78,7 @@ def _is_proved(b: Builder, reshape: ir.Node, numbers: list[int]) -> bool:
 
 @rule("Reshape", late=True)
 def share_reshape_target(b: Builder, node: ir.Node) -> Replacement:
-    """A Reshape whose target must be computed takes it from where that is cheapest, or becomes an op that needs none."""
+    """A Reshape takes a computed target from where that is cheapest, or becomes an op that needs none."""
     data, target = inputs(node)
     if b.tensor(target) is not None or (shape := b.shape(node.outputs[0])) is None or not _is_proved(b, node, [-1]):
         return None

@@ -54,7 +54,9 @@ def _axes_of_one_tensor(b: Builder, sizes: Sequence[Dim]) -> ir.Value | None:
     for value in dict.fromkeys(pair[0] for pair in carriers if pair is not None):
         shape = b.shape(value) or ()
         for start in range(len(shape) - len(sizes) + 1):
-            if list(shape[start : (end := start + len(sizes))]) == list(sizes) and (b.opset >= 15 or len(sizes) == len(shape)):
+            if list(shape[start : (end := start + len(sizes))]) == list(sizes) and (
+                b.opset >= 15 or len(sizes) == len(shape)
+            ):
                 return b.Shape(value, start=start or None, end=end if end < len(shape) else None)
         if all(size in shape for size in sizes):
             return b.Gather(b.Shape(value), [shape.index(size) for size in sizes])
@@ -72,7 +74,7 @@ def _computed(b: Builder, size: Dim, depth: int) -> ir.Value | None:
         return _quotient(b, atom, depth)
     terms = []
     for atoms, factor in sorted(size.terms.items(), key=lambda term: (not term[0], [atom.key for atom in term[0]])):
-        factors = [*(atom.as_dim() for atom in atoms), *([factor] if factor != 1 or not atoms else [])]
+        factors: list[Dim] = [*(atom.as_dim() for atom in atoms), *([factor] if factor != 1 or not atoms else [])]
         if None in (values := [size_list(b, [item], depth + 1) for item in factors]):
             return None
         terms.append(reduce(b.Mul, values))
@@ -80,7 +82,11 @@ def _computed(b: Builder, size: Dim, depth: int) -> ir.Value | None:
 
 
 def _quotient(b: Builder, atom: Atom, depth: int) -> ir.Value | None:
-    if atom.function != "floordiv" or not dims.at_least(atom.arguments[0], 0) or not dims.at_least(atom.arguments[1], 1):
+    if (
+        atom.function != "floordiv"
+        or not dims.at_least(atom.arguments[0], 0)
+        or not dims.at_least(atom.arguments[1], 1)
+    ):
         return None
     operands = [size_list(b, [size], depth + 1) for size in atom.arguments]
     return None if None in operands else b.Div(*operands)
@@ -115,7 +121,9 @@ def reshape(b: Builder, value: ir.Value, shape: Sequence[Dim]) -> ir.Value | Non
 
 def _survives_zero(source: Shape | None, axis: int, size: Dim) -> bool:
     """Before `allowzero`, a size that turns out to be 0 is replaced by the input's."""
-    return dims.is_nonzero(size) or (source is not None and axis < len(source) and dims.vanishes_with(source[axis], size))
+    return dims.is_nonzero(size) or (
+        source is not None and axis < len(source) and dims.vanishes_with(source[axis], size)
+    )
 
 
 def _without_target(b: Builder, value: ir.Value, source: Shape, shape: Shape) -> ir.Value | None:

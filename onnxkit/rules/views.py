@@ -43,9 +43,13 @@ class View:
 
     def expanded(self, shape: Shape) -> View | None:
         padded = (1,) * (len(shape) - len(self.shape)) + self.shape
-        if (axes := self.reshaped(padded).axes()) is None or any(old not in (1, new) for old, new in zip(padded, shape, strict=True)):
+        if (axes := self.reshaped(padded).axes()) is None or any(
+            old not in (1, new) for old, new in zip(padded, shape, strict=True)
+        ):
             return None
-        return View(_joined([run for runs, size in zip(axes, shape, strict=True) for run in runs or [Run(size, 0)]]), shape)
+        return View(
+            _joined([run for runs, size in zip(axes, shape, strict=True) for run in runs or [Run(size, 0)]]), shape
+        )
 
     def then(self, b: Builder, node: ir.Node) -> View | None:
         """The view after one more layout op."""

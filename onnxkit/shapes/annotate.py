@@ -7,6 +7,7 @@ from functools import cache
 import onnx_ir as ir
 
 from onnxkit.graph import walk
+from onnxkit.io.types import decode_type
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Atom, Dim
 
@@ -14,27 +15,62 @@ _LONGEST_LABEL = 80
 
 
 def annotate(facts: Facts) -> None:
-    """Replace the stored type and shape of each intermediate value. Inputs and outputs keep theirs."""
+    """Replace the stored type and shape of each intermediate value. An output keeps its own, unless that is wrong."""
+    for value in facts.root.outputs:
+        if value.producer() is not None and _contradicts(value.shape, facts[value].shape):
+            describe(facts, value, keep_names=True)
     labels = _Labels(facts)
     shape_for = cache(lambda shape: ir.Shape([labels.of(size) for size in shape], frozen=True))
     values = [value for node in walk.nodes(facts.root) for value in node.outputs if value.name]
-    for value, fact in [(value, facts[value]) for value in values if not value.is_graph_output()]:
+    for value, fact in [(value, facts[value]) for value in values]:
+        if value.is_graph_output():
+            continue
         if fact.dtype is None:
             value.shape = None
             continue
         if type(value.type) is not ir.TensorType or value.type.dtype != fact.dtype:
             value.type = ir.TensorType(fact.dtype)
         # A runtime takes stored sizes as promises, and inside a body they change with each iteration.
-        value.shape = None if fact.shape is None else shape_for(fact.shape) if value.graph is facts.root else labels.numbers(fact.shape)
+        value.shape = (
+            None
+            if fact.shape is None
+            else shape_for(fact.shape)
+            if value.graph is facts.root
+            else labels.numbers(fact.shape)
+        )
 
 
-def describe_output(facts: Facts, value: ir.Value) -> None:
-    """Give an input or output the inferred sizes that it does not declare as numbers."""
+def forget_shapes(root: ir.Graph) -> None:
+    for value in (value for node in walk.nodes(root) for value in node.outputs):
+        if not value.is_graph_output():
+            value.shape = None
+
+
+def describe(facts: Facts, value: ir.Value, keep_names: bool = False) -> None:
+    """Give an input or output its inferred type. With `keep_names`, only numbers replace what it declares."""
     fact = facts[value]
-    if fact.dtype is not None:
-        labels = _Labels(facts, name_unknowns=False)
-        value.type = ir.TensorType(fact.dtype)
-        value.shape = None if fact.shape is None else ir.Shape([labels.of(size) for size in fact.shape])
+    if fact.dtype is None:
+        if value.type is None and fact.container is not None:
+            value.type = decode_type(fact.container).type
+        return
+    value.type = ir.TensorType(fact.dtype)
+    if fact.shape is None:
+        return
+    labels = _Labels(facts, name_unknowns=False)
+    sizes: list[int | str | ir.SymbolicDim | None] = [labels.of(size) for size in fact.shape]
+    if keep_names and value.shape is not None and len(value.shape) == len(sizes):
+        pairs = zip(sizes, value.shape, strict=True)
+        sizes = [new if isinstance(new, int) or old == ir.SymbolicDim(None) else old for new, old in pairs]
+    value.shape = ir.Shape(sizes)
+
+
+def _contradicts(declared: ir.Shape | None, shape: tuple[Dim, ...] | None) -> bool:
+    if declared is None or shape is None:
+        return False
+    pairs = zip(declared, shape, strict=False)
+    return len(declared) != len(shape) or any(
+        isinstance(a, int) and isinstance(b, int) and 0 <= a != b for a, b in pairs
+    )
 
 
 def spell(facts: Facts, size: Dim) -> str:

@@ -159,7 +159,9 @@ def _is_capped_copy(dim: Dim, others: set[Dim]) -> bool:
 def equal(left: Dim, right: Dim) -> Dim:
     """1 or 0."""
     difference = left - right
-    if not difference or not (_nonnegative(difference - 1, _PROOF_DEPTH) or _nonnegative(-difference - 1, _PROOF_DEPTH)):
+    if not difference or not (
+        _nonnegative(difference - 1, _PROOF_DEPTH) or _nonnegative(-difference - 1, _PROOF_DEPTH)
+    ):
         return _apply("is_zero", (min(difference, -difference, key=repr),), 0, 1) if difference else 1
     return 0
 

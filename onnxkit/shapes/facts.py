@@ -16,7 +16,7 @@ from onnxkit.shapes.fact import MOST_CONTENTS, TRACKED_TYPES, Demand, Fact
 from onnxkit.shapes.polynomial import Atom, Dim, terms_of
 from onnxkit.shapes.site import INFERENCES, Site, UnknownError
 
-_PLACEHOLDERS = frozenset({"", "?", "-1"})
+PLACEHOLDERS = frozenset({"", "?", "-1"})
 _RANGES = {ir.DataType.BOOL: (0, 1), ir.DataType.INT32: (-(2**31), 2**31 - 1), ir.DataType.INT64: (-(2**63), 2**63 - 1)}
 
 
@@ -38,6 +38,8 @@ class Facts:
         self.opsets = root.opset_imports
         self.opset = self.opsets.get("", 0)
         self.demands: list[Demand] = []
+        self.contradictions: list[Demand] = []
+        """Demands on plain numbers that do not hold, so that no run succeeds."""
         self.origins: dict[Atom, tuple[ir.Value, int | None]] = {}
         """The value that each symbol was made for, and the axis; no axis for one of its elements."""
         self.labels: dict[Atom, str] = {}
@@ -92,8 +94,12 @@ class Facts:
         return self._symbol((value, axis), value, axis, 0, dims.LARGEST_SIZE).as_dim()
 
     def note(self, demand: Demand) -> None:
-        if demand.node.graph is self.root:
+        if demand.node.graph is not self.root:
+            return
+        if not isinstance(demand.left, int) or not isinstance(demand.right, int):
             self.demands.append(demand)
+        elif not demand.holds(demand.left, demand.right):
+            self.contradictions.append(demand)
 
     def note_nonzero(self, node: ir.Node, size: Dim) -> None:
         """The node fails when the size is 0. Runs that fail need not be preserved, so from now on it is not."""
@@ -126,14 +132,16 @@ class Facts:
         if value.shape is None:
             return Fact(dtype)
         sizes = enumerate(value.shape)
-        return Fact(dtype, tuple(dim if isinstance(dim, int) and dim >= 0 else self.size_of(value, axis) for axis, dim in sizes))
+        return Fact(
+            dtype, tuple(dim if isinstance(dim, int) and dim >= 0 else self.size_of(value, axis) for axis, dim in sizes)
+        )
 
     def _input_fact(self, value: ir.Value) -> Fact:
         for axis, dim in enumerate(value.shape or ()):
             if isinstance(dim, int) and dim >= 0:
                 continue
             label = "" if isinstance(dim, int) else dim.value or ""
-            is_shared = label not in _PLACEHOLDERS and not self.premises.distinct_dims
+            is_shared = label not in PLACEHOLDERS and not self.premises.distinct_dims
             key = repr(label) if is_shared else f"{value.name!r}[{axis}]"
             symbol = self._symbol(key, value, axis, int(key in self.premises.nonempty), dims.LARGEST_SIZE)
             self._symbols[value, axis] = symbol

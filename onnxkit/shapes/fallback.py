@@ -32,12 +32,16 @@ def infer(facts: Facts, node: ir.Node) -> list[Fact]:
     return [_fact(facts, node, value, types.get(f"out{index}"), symbolic) for index, value in enumerate(node.outputs)]
 
 
-def _output_types(facts: Facts, node: ir.Node, schema: schemas.Schema, symbolic: list[Dim]) -> dict[str, onnx.TypeProto]:
+def _output_types(
+    facts: Facts, node: ir.Node, schema: schemas.Schema, symbolic: list[Dim]
+) -> dict[str, onnx.TypeProto]:
     given = {f"in{index}": value for index, value in enumerate(node.inputs) if value is not None}
     types = {name: _type(facts[value], symbolic) for name, value in given.items()}
     if not schema.fits(node) or not all(proto.WhichOneof("value") for proto in types.values()):
         return {}
-    if any(item.type == ir.AttributeType.TENSOR and item.value.size > 1 << 16 for item in edges.attributes(node).values()):
+    if any(
+        item.type == ir.AttributeType.TENSOR and item.value.size > 1 << 16 for item in edges.attributes(node).values()
+    ):
         return {}
     tensors = {name: constants.tensor_of(value) for name, value in given.items()}
     data = {

@@ -154,7 +154,8 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    factor, result = 1, None
+    factor = 1
+    result: Dim | None = None
     for dim in dims:
         if isinstance(dim, int):
             factor *= dim

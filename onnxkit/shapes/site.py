@@ -107,7 +107,7 @@ class Site:
 
     def demand(self, left: Dim, relation: Any, right: Dim) -> None:
         """Note what the node needs in order to run at all."""
-        if left != right and not (isinstance(left, int) and isinstance(right, int)):
+        if left != right:
             self.facts.note(Demand(self.node, left, relation, right))
 
     def same(self, left: Dim, right: Dim) -> Dim:

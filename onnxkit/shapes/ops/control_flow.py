@@ -49,10 +49,14 @@ def _if(site: Site) -> list[Fact]:
     ]
 
 
-def _settle(site: Site, body: ir.Graph, fixed: dict[ir.Value, Fact], carried: dict[ir.Value, tuple[Fact, ir.Value]]) -> None:
+def _settle(
+    site: Site, body: ir.Graph, fixed: dict[ir.Value, Fact], carried: dict[ir.Value, tuple[Fact, ir.Value]]
+) -> None:
     """Assume that carried values keep their first shapes, and give up each size that the body changes."""
     facts = site.facts
-    assumed = {value: Fact(first.dtype, first.shape, container=first.container) for value, (first, _) in carried.items()}
+    assumed = {
+        value: Fact(first.dtype, first.shape, container=first.container) for value, (first, _) in carried.items()
+    }
     for attempts_left in reversed(range(4 if len(facts.scopes(body)) <= _DEEPEST_OPTIMISM else 1)):
         if not attempts_left:
             assumed = {value: Fact(fact.dtype, container=fact.container) for value, fact in assumed.items()}
@@ -74,9 +78,13 @@ def _stacked(site: Site, output: int, fact: Fact, axis: int) -> Fact:
     return Fact(fact.dtype, tuple(shape))
 
 
-def _results(site: Site, body: ir.Graph, carried: Sequence[ir.Value], slices: Sequence[ir.Value], axes: list[int]) -> list[Fact]:
+def _results(
+    site: Site, body: ir.Graph, carried: Sequence[ir.Value], slices: Sequence[ir.Value], axes: list[int]
+) -> list[Fact]:
     require(len(carried) + len(slices) == len(site.node.outputs) and len(axes) == len(slices))
-    finals = [_outside(site, body, out, site.facts[value]) for value, out in zip(carried, site.node.outputs, strict=False)]
+    finals = [
+        _outside(site, body, out, site.facts[value]) for value, out in zip(carried, site.node.outputs, strict=False)
+    ]
     numbered = enumerate(zip(slices, axes, strict=True), start=len(carried))
     return [*finals, *(_stacked(site, output, site.facts[value], axis) for output, (value, axis) in numbered)]
 

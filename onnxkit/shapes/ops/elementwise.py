@@ -70,8 +70,8 @@ def _of_small_sizes(size: Dim) -> bool:
 
 
 def _mapped(function: Callable[..., Dim], dtype: ir.DataType | None, site: Site, count: int) -> Array | None:
-    arrays = [site.input(index).contents for index in range(count)]
-    if dtype not in TRACKED_TYPES or any(array is None for array in arrays):
+    arrays = [array for index in range(count) if (array := site.input(index).contents) is not None]
+    if dtype not in TRACKED_TYPES or len(arrays) < count:
         return None
     try:
         together = np.broadcast(*arrays)
@@ -141,7 +141,9 @@ def _reduce(site: Site) -> Fact:
 @infers("ArgMax", "ArgMin")
 def _arg_extreme(site: Site) -> Fact:
     shape = site.shape()
-    return Fact(_Type.INT64, _reduced(shape, [normalized(site.attribute("axis"), len(shape))], site.attribute("keepdims")))
+    return Fact(
+        _Type.INT64, _reduced(shape, [normalized(site.attribute("axis"), len(shape))], site.attribute("keepdims"))
+    )
 
 
 def _reduced(shape: dims.Shape, axes: list[int], keepdims: int) -> dims.Shape:

@@ -1,0 +1,59 @@
+"""The `onnxkit` command. A command's module imports the library only when it runs, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import signal
+import sys
+from collections.abc import Sequence
+
+from onnxkit.cli import console, rules, slim
+from onnxkit.errors import OnnxkitError
+
+_COMMANDS = (slim, rules)
+_EXAMPLES = """examples:
+  onnxkit slim model.onnx       write model.slim.onnx, verified against the original
+  onnxkit slim --help           the flags of one command
+"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exit codes: 0 done; 1 outputs differ, --check would change a file, or --strict could not verify; 2 bad input."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    options = _parse(sys.argv[1:] if arguments is None else list(arguments))
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files are removed
+    try:
+        from onnxkit.terminal import showing_progress
+
+        with showing_progress():
+            code: int = options.run(options)
+        return code
+    except OnnxkitError as error:
+        return console.fail(error)
+    except KeyboardInterrupt:
+        console.say("interrupted")
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        "onnxkit", description="ONNX graph surgery.", epilog=_EXAMPLES, formatter_class=layout
+    )
+    parser.add_argument("--version", action=console.ShowVersion, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        name, summary = module.__name__.rpartition(".")[2], module.SUMMARY
+        command = commands.add_parser(
+            name, help=summary, description=summary, epilog=module.EXAMPLES, formatter_class=layout, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    if arguments and arguments[0] in commands.choices:  # file names may stand between flags
+        return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    return parser.parse_args(arguments)

@@ -1,0 +1,96 @@
+"""The flags that stand for the library's options. A flag that is not given is None."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import fields
+from typing import Any
+
+
+def add_interface_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("inputs and outputs").add_argument
+    add("--outputs", action="append", metavar="A,B", help="keep only these outputs; any tensor may be named")
+    add("--inputs", action="append", metavar="A,B", help="start the graph at these tensors")
+    add(
+        "--input-shape",
+        dest="input_shapes",
+        action=_Merge,
+        type=input_shape,
+        metavar="NAME:1,3,224,224",
+        help="fix an input's shape",
+    )
+    add("--dim", dest="dims", action=_Merge, type=dimensions, metavar="NAME=SIZE", help="fix a named dimension")
+    add(
+        "--freeze-initializers",
+        action="store_true",
+        default=None,
+        help="treat inputs with a stored default as constants",
+    )
+    add(
+        "--distinct-dims",
+        action="store_true",
+        default=None,
+        help="do not trust that dimensions with one name are equal",
+    )
+
+
+def add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("rewriting").add_argument
+    add("--opset", type=int, metavar="N", help="convert to this opset (default: the model's own)")
+    add("--target", metavar="NAME", help="onnx (default), onnxruntime or tensorrt: the ops that may be used")
+    add("--skip", action="append", metavar="RULE,RULE", help="leave these rules out; `onnxkit rules` lists them")
+    add("--external-data", action="store_true", default=None, help="write the weights to OUT.data")
+
+
+def add_comparison_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("verification")
+    add = group.add_argument
+    add(
+        "--feed",
+        dest="feeds",
+        action="append",
+        metavar="FEED",
+        help="data or sizes: FILE.npz, NAME:FILE.npy or NAME:2,77",
+    )
+    add("--rtol", type=float, help="the error allowed, as a share of an output's scale (default: 1e-4 for float32)")
+    add("--atol", type=float, help="the absolute error allowed on top of that")
+    add("--provider", metavar="NAME", help="the onnxruntime provider, such as cpu (default) or cuda")
+    return group
+
+
+def add_verification_flags(parser: argparse.ArgumentParser) -> None:
+    add = add_comparison_flags(parser).add_argument
+    add("--no-verify", dest="verify", action="store_false", default=None, help="do not run the models")
+    add("--strict", action="store_true", default=None, help="fail if the result could not be verified")
+
+
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The library options that flags set."""
+    from onnxkit.options import Options
+
+    found = {item.name: getattr(arguments, item.name, None) for item in fields(Options)}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def input_shape(word: str) -> dict[str, list[int | str | None]]:
+    name, colon, sizes = word.rpartition(":")
+    parts = [part.strip() for part in sizes.split(",")] if sizes else []
+    if not colon or not all(part.removeprefix("-").isdecimal() or part.isidentifier() or part == "?" for part in parts):
+        raise argparse.ArgumentTypeError(f"expected NAME:1,3,224,224, not {word!r}")
+    return {name: [part if part.isidentifier() else None if part == "?" else int(part) for part in parts]}
+
+
+def dimensions(word: str) -> dict[str, int]:
+    pairs = [part.rpartition("=") for part in (word.split(",") if word.count("=") > 1 else [word])]
+    if not all(name and size.strip().isdecimal() for name, _, size in pairs):
+        raise argparse.ArgumentTypeError(f"expected NAME=SIZE, such as batch=1, not {word!r}")
+    return {name: int(size) for name, _, size in pairs}
+
+
+class _Merge(argparse.Action):
+    """Repeats of the flag add to one mapping."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, *_: Any, **__: Any
+    ) -> None:
+        setattr(namespace, self.dest, {**(getattr(namespace, self.dest) or {}), **values})

@@ -1,0 +1,66 @@
+"""The options of `slim`. Each mirrors the flag of the same name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from onnxkit.errors import OptionError, unknown_name
+from onnxkit.rewrite import Rule, RuleSet, Settings
+from onnxkit.rules import DEFAULT_RULES
+from onnxkit.runtime.session import resolve_provider
+from onnxkit.surgery.input_shapes import Size
+from onnxkit.surgery.words import Words, split_names
+from onnxkit.targets import target_named
+from onnxkit.verify.feed_files import FeedSource
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    outputs: Words = ()
+    inputs: Words = ()
+    input_shapes: Mapping[str, Sequence[Size]] = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    freeze_initializers: bool = False
+    distinct_dims: bool = False
+    opset: int | None = None
+    target: str = "onnx"
+    rules: Rule | Iterable[Rule] = DEFAULT_RULES
+    skip: Words = ()
+    external_data: bool = False
+    verify: bool = True
+    feeds: FeedSource | Iterable[FeedSource] = ()
+    rtol: float | None = None
+    atol: float | None = None
+    provider: str | None = None
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rules", RuleSet(self.rules))
+        if self.strict and not self.verify:
+            raise OptionError("--strict needs verification, so it cannot go with --no-verify")
+        for name in ("rtol", "atol"):
+            if (number := getattr(self, name)) is not None and not 0 <= number < math.inf:
+                raise OptionError(f"{name} must be a number that is 0 or more, not {number}")
+        if self.provider is not None:
+            resolve_provider(self.provider)
+        self.settings()
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Options:
+        """From keyword arguments. None stands for the default."""
+        known = [item.name for item in fields(cls)]
+        for name in given:
+            if name not in known:
+                raise unknown_name("option", name, known)
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    @property
+    def edits_interface(self) -> bool:
+        return bool(self.outputs or self.inputs or self.input_shapes or self.dims or self.freeze_initializers)
+
+    def settings(self) -> Settings:
+        rules = RuleSet(self.rules) - split_names(self.skip, ())
+        return Settings(rules, target_named(self.target), self.distinct_dims)

@@ -1,0 +1,215 @@
+"""`slim`: load, edit the interface, rewrite, write, check, verify, rename, report."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxkit.errors import OptionError, VerificationError
+from onnxkit.graph import constants, marks, walk
+from onnxkit.io.encode import encode
+from onnxkit.io.load import ModelSource, PathLike, load
+from onnxkit.io.save import require_writable, save, staged, to_proto
+from onnxkit.options import Options
+from onnxkit.report import advice
+from onnxkit.report.report import Report
+from onnxkit.report.summary import Summary, size_on_disk
+from onnxkit.rewrite.driver import rewrite
+from onnxkit.rewrite.record import Record
+from onnxkit.shapes.annotate import annotate, forget_shapes
+from onnxkit.shapes.facts import Facts, Premises
+from onnxkit.surgery.cut import select_inputs, select_outputs
+from onnxkit.surgery.input_shapes import fix_shapes
+from onnxkit.surgery.opset import convert_opset
+from onnxkit.verify.blame import accusation, first_wrong_edit
+from onnxkit.verify.checker import Faults, check
+from onnxkit.verify.comparison import Comparison, Verification
+from onnxkit.verify.difference import Tolerance
+from onnxkit.verify.feed_files import read_feeds
+from onnxkit.verify.subject import Subject
+
+
+@dataclass
+class Result:
+    model: ir.Model
+    report: Report
+    changed: bool
+    """False when there was nothing to do, as for a model that is slim already."""
+    _external_data: bool = field(default=False, repr=False)
+
+    def save(self, path: PathLike) -> None:
+        """Write the model atomically. It may replace the file that it came from."""
+        save(self.model, path, external_data=self._external_data)
+        self.model = load(path)  # the files that held its weights may be gone
+
+    def to_proto(self) -> onnx.ModelProto:
+        return to_proto(self.model)
+
+
+def slim(model: ModelSource, output: PathLike | None = None, **options: Any) -> Result:
+    """The smallest model that computes the same, checked against the original, which is left as it was.
+
+    `model` is a path, a ModelProto or an onnx_ir.Model. The result is also written to `output`, if given.
+    The options mirror the command's flags; docs/library.md lists them.
+    """
+    job = Job(model, Options.of(options))
+    result = job.finish(None if output is None else Path(output))
+    if output is not None:
+        result.model = load(output)
+    return result
+
+
+class Job:
+    """One run. Making it does the rewriting, and `finish` checks, verifies and writes."""
+
+    def __init__(self, source: ModelSource, options: Options, destination: Path | None = None) -> None:
+        self._started = time.perf_counter()
+        self._source, self._options = source, options
+        self._path = Path(source) if isinstance(source, (str, os.PathLike)) else None
+        self._feeds = read_feeds(options.feeds)
+        self._settings = options.settings()
+        self._warnings: list[str] = []
+        with walk.collector_paused():
+            model = load(source)
+            if destination is not None:
+                require_writable(destination)
+            self._before = Summary.of(model, size_on_disk(self._path, model) if self._path else None)
+            self.model = self._at_opset(self._edit_interface(model))
+            self._record = rewrite(self.model, self._settings)
+            self._annotate(self._record)
+
+    @property
+    def changed(self) -> bool:
+        after = Summary.of(self.model, self._before.size_bytes)
+        moves_weights = self._options.external_data and not self.model.meta[marks.EXTERNAL_DATA]
+        is_same = replace(after, ir_version=self._before.ir_version) == self._before
+        return bool(self._record.edits or not is_same or (moves_weights and _has_bulk(self.model)))
+
+    def finish(self, destination: Path | None, verify: bool = True) -> Result:
+        """Nothing is written to `destination` unless all is well. With `verify` off, even a strict run passes."""
+        with walk.collector_paused():
+            fault, new_fault = self._check()
+        with ExitStack() as stack:
+            draft = destination and stack.enter_context(staged(self.model, destination, self._options.external_data))
+            if new_fault is not None:
+                verification = self._blamed(
+                    Verification("failed", f"the result fails the ONNX checker: {new_fault}"), self._passes_checker
+                )
+            elif verify and self._options.verify:
+                verification = self._verify(Subject(self.model, draft.path if draft else None))
+            else:
+                verification = Verification("skipped", "it was turned off" if verify else "nothing changed")
+            report = self._report(verification, fault, draft.size if draft else None)
+            if verification.status == "failed":
+                raise VerificationError(verification.reason, report)
+            if verification.status == "skipped" and verify and self._options.strict:
+                raise VerificationError(
+                    f"--strict, and the result could not be verified: {verification.reason}", report
+                )
+            if draft:
+                draft.publish()
+        return Result(self.model, report, self.changed, self._options.external_data)
+
+    def _edit_interface(self, model: ir.Model) -> ir.Model:
+        options = self._options
+        if options.freeze_initializers:
+            constants.freeze_initializers(model)
+        if options.outputs:
+            unread = advice.unread_inputs(model)
+            select_outputs(model, options.outputs)
+        if options.inputs:
+            select_inputs(model, options.inputs)
+        elif options.outputs:
+            self._warnings += [text for text in advice.unread_inputs(model) if text not in (*unread, *self._warnings)]
+        if options.input_shapes or options.dims:
+            fix_shapes(model, options.input_shapes, options.dims, options.distinct_dims)
+        return model
+
+    def _at_opset(self, model: ir.Model) -> ir.Model:
+        best = self._settings.target.best_opset
+        if self._options.opset is not None:
+            convert_opset(model, self._options.opset)
+        elif best is not None and model.opset_imports.get("", best) < best:
+            try:
+                convert_opset(raised := load(model), best)
+            except OptionError:  # the target only prefers that opset
+                return model
+            return raised
+        return model
+
+    def _reference(self) -> ir.Model:
+        """What the result must compute the same as."""
+        return self._edit_interface(load(self._source))
+
+    def _annotate(self, record: Record) -> None:
+        facts = record.facts
+        # The next run will know only what this graph shows, and must write the same labels.
+        if facts is None or facts.premises.nonempty:
+            facts = Facts(self.model.graph, Premises(self._options.distinct_dims))
+        annotate(facts)
+        self._warnings += advice.frozen_dimensions(facts)
+
+    def _check(self) -> tuple[str | None, str | None]:
+        """The checker's first complaint, and one that it does not have about the original."""
+        faults = check(self.model)
+        if faults.new_since(self._original_faults) is not None:
+            forget_shapes(self.model.graph)  # onnx's inference differs from the runtimes' in a few corners
+            faults = check(self.model)
+        return faults.first, faults.new_since(self._original_faults)
+
+    def _original_faults(self) -> Faults:
+        return check(self._reference())
+
+    def _passes_checker(self, model: ir.Model) -> bool:
+        forget_shapes(model.graph)
+        return check(model).new_since(self._original_faults) is None
+
+    def _verify(self, result: Subject) -> Verification:
+        options = self._options
+        original = Subject(self._reference(), None if options.edits_interface else self._path)
+        tolerance = Tolerance(options.rtol, options.atol)
+        comparison = Comparison(original, self._feeds, tolerance, options.provider, options.distinct_dims)
+        verification = comparison.verdict(result)
+        if verification.status != "failed":
+            return verification
+        return self._blamed(verification, lambda model: _agrees(comparison, model))
+
+    def _blamed(self, failure: Verification, is_right: Callable[[ir.Model], bool]) -> Verification:
+        edit = first_wrong_edit(lambda: self._at_opset(self._reference()), self._settings, self._record.edits, is_right)
+        return replace(
+            failure, reason=f"{failure.reason}. {accusation(edit) if edit else 'No rewrite rule is at fault.'}"
+        )
+
+    def _report(self, verification: Verification, fault: str | None, size: int | None) -> Report:
+        record, warnings = self._record, list(self._warnings)
+        if fault is not None and verification.status != "failed":
+            warnings.append(f"the original fails the ONNX checker, and so does the result: {fault}")
+        return Report(
+            before=self._before,
+            after=Summary.of(self.model, size),
+            verification=verification,
+            checker_passed=fault is None,
+            rules=dict(record.counts.most_common()),
+            warnings=warnings,
+            hints=advice.hints(self.model, record.refusals),
+            seconds=time.perf_counter() - self._started,
+            refusals=record.refusals,
+            examples=record.examples,
+        )
+
+
+def _agrees(comparison: Comparison, model: ir.Model) -> bool:
+    forget_shapes(model.graph)
+    return comparison.verdict(Subject(model)).status != "failed"
+
+
+def _has_bulk(model: ir.Model) -> bool:
+    return bool(encode(model).take_all_but_index_lists())

@@ -1,0 +1,1 @@
+"""What onnxkit tells its user, as data and as text."""

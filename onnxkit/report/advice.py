@@ -1,0 +1,64 @@
+"""What the user should know about a model, or could gain with other options."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from onnxkit.graph import edges, walk
+from onnxkit.rewrite.record import Refusal
+from onnxkit.shapes import dims
+from onnxkit.shapes.annotate import spell
+from onnxkit.shapes.fact import Demand
+from onnxkit.shapes.facts import Facts
+from onnxkit.shapes.polynomial import Atom, exact_quotient, symbols, terms_of
+
+_MOST_WARNINGS = 5
+
+
+def hints(model: ir.Model, refusals: Sequence[Refusal]) -> list[str]:
+    """Remedies are counted, and `(s)` in one becomes a plural where there are several."""
+    remedies = Counter(refusal.remedy for refusal in refusals if refusal.remedy)
+    found = [f"{count} {remedy.replace('(s)', 's' * (count != 1))}" for remedy, count in remedies.items()]
+    if defaults := sum(value.is_initializer() for value in model.graph.inputs):
+        found.append(f"{defaults} inputs have a stored default; if those are weights, use --freeze-initializers")
+    return found
+
+
+def unread_inputs(model: ir.Model) -> list[str]:
+    unread = (value.name for value in walk.required_inputs(model) if not edges.is_read(value))
+    return [f"input {name!r} is no longer read, but must still be fed; --inputs lists those to keep" for name in unread]
+
+
+def frozen_dimensions(facts: Facts) -> list[str]:
+    """Inputs that are declared dynamic, although some node works for one size only."""
+    found: dict[frozenset[Atom], str] = {}
+    for demand, involved in _fixing_demands(facts):
+        found.setdefault(involved, _frozen_message(facts, demand, involved))
+    return list(found.values())[:_MOST_WARNINGS]
+
+
+def _fixing_demands(facts: Facts) -> Iterator[tuple[Demand, frozenset[Atom]]]:
+    for demand in facts.demands:
+        involved = symbols(demand.left) | symbols(demand.right)
+        is_on_inputs = all(
+            facts.origins[it][0].is_graph_input() and facts.origins[it][1] is not None for it in involved
+        )
+        has_number = isinstance(demand.left, int) or isinstance(demand.right, int)
+        if demand.relation in ("equals", "broadcasts with") and has_number and is_on_inputs and demand.node.graph:
+            yield demand, involved
+
+
+def _frozen_message(facts: Facts, demand: Demand, involved: frozenset[Atom]) -> str:
+    size, number = (demand.right, demand.left) if isinstance(demand.left, int) else (demand.left, demand.right)
+    places = sorted({f"axis {facts.origins[it][1]} of input {facts.origins[it][0].name!r}" for it in involved})
+    condition = f"{spell(facts, size)} is {number}"
+    if len(involved) == 1:
+        (symbol,) = involved
+        offset = terms_of(size).get((), 0)
+        factor = exact_quotient(size - offset, symbol.as_dim())
+        if isinstance(factor, int) and dims.static([solution := exact_quotient(number - offset, factor) or 0]):
+            condition = f"{facts.labels.get(symbol, 'its size')} is {solution}"
+    return f"{' and '.join(places)}: declared dynamic, but {walk.describe(demand.node)} works only if {condition}"

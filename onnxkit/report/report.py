@@ -1,0 +1,71 @@
+"""The record of one run."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onnxkit.errors import OptionError
+from onnxkit.io.load import PathLike
+from onnxkit.report import table
+from onnxkit.report.summary import Summary
+from onnxkit.rewrite.record import Edit, Refusal
+from onnxkit.verify.comparison import Verification
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Report:
+    before: Summary
+    after: Summary
+    verification: Verification
+    checker_passed: bool
+    rules: dict[str, int] = field(default_factory=dict)
+    """How often each rule applied."""
+    warnings: list[str] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)
+    """What other options would gain."""
+    seconds: float = 0.0
+    refusals: list[Refusal] = field(default_factory=list, repr=False)
+    """Why rules left nodes alone."""
+    examples: dict[str, Edit] = field(default_factory=dict, repr=False)
+
+    def __str__(self) -> str:
+        return table.render(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON report."""
+        plain = {name: getattr(self, name) for name in ("rules", "checker_passed", "warnings", "hints", "seconds")}
+        nested = {
+            name: asdict(getattr(self, name), dict_factory=_finite) for name in ("before", "after", "verification")
+        }
+        return {"format_version": FORMAT_VERSION, **nested, **plain}
+
+    def save(self, path: PathLike) -> None:
+        """Write the report as `.json`."""
+        write_reports(Path(path), {"": self})
+
+
+def _finite(items: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON has no infinity."""
+    return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in items}
+
+
+def require_report_format(path: Path) -> None:
+    if path.suffix.lower() != ".json":
+        raise OptionError(f"a report is a .json file, not {path.name!r}")
+
+
+def write_reports(path: Path, reports: dict[str, Report], several: bool = False) -> None:
+    """The report of one model, or, for several, a list of reports that each name their `model`."""
+    require_report_format(path)
+    listed = [{"model": name, **report.to_dict()} for name, report in reports.items()]
+    text = json.dumps(listed if several else next(iter(reports.values())).to_dict(), indent=2) + "\n"
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise OptionError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,89 @@
+"""What a model consists of."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from onnxkit.graph import marks, walk
+from onnxkit.io.types import encode_type
+from onnxkit.io.write import SingleFile
+
+_STANDARD_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview.training", "ai.onnx.preview")
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output."""
+
+    name: str
+    type: str
+    shape: list[int | str | None] | None
+
+    @classmethod
+    def of(cls, value: ir.Value) -> Port:
+        encode_type(proto := onnx.TypeProto(), value)
+        shape = None if value.shape is None else [dim if isinstance(dim, int) else dim.value for dim in value.shape]
+        return cls(value.name or "", _spelled(proto), shape)
+
+    def __str__(self) -> str:
+        return (
+            self.type
+            if self.shape is None
+            else f"{self.type}[{', '.join('?' if it is None else str(it) for it in self.shape)}]"
+        )
+
+
+@dataclass(frozen=True)
+class Summary:
+    nodes: int
+    """In all graphs and functions. Constant nodes are data, and do not count."""
+    op_counts: dict[str, int]
+    opsets: dict[str, int]
+    ir_version: int
+    nonstandard_domains: list[str]
+    size_bytes: int
+    """With the data files."""
+    inputs: list[Port]
+    outputs: list[Port]
+
+    @classmethod
+    def of(cls, model: ir.Model, size_bytes: int | None = None) -> Summary:
+        counts = walk.op_counts(model)
+        domains = {name.partition("::")[0] for name in counts if "::" in name}
+        return cls(
+            nodes=counts.total(),
+            op_counts=dict(sorted(counts.items())),
+            opsets=dict(model.opset_imports),
+            ir_version=model.ir_version,
+            nonstandard_domains=sorted(domains.difference(_STANDARD_DOMAINS)),
+            size_bytes=SingleFile(model).size if size_bytes is None else size_bytes,
+            inputs=[
+                Port.of(value) for value in model.graph.inputs if model.ir_version >= 4 or not value.is_initializer()
+            ],
+            outputs=[Port.of(value) for value in model.graph.outputs],
+        )
+
+
+def size_on_disk(path: Path, model: ir.Model) -> int:
+    """The bytes of the files that the model was loaded from."""
+    return path.stat().st_size + sum(file.size for file in set(model.meta[marks.EXTERNAL_DATA].values()))
+
+
+def _spelled(proto: onnx.TypeProto) -> str:
+    match kind := proto.WhichOneof("value"):
+        case "tensor_type" | "sparse_tensor_type":
+            return ("sparse " if kind == "sparse_tensor_type" else "") + _element(getattr(proto, kind).elem_type)
+        case "sequence_type" | "optional_type":
+            return f"{kind.removesuffix('_type')}({_spelled(getattr(proto, kind).elem_type)})"
+        case "map_type":
+            return f"map({_element(proto.map_type.key_type)}, {_spelled(proto.map_type.value_type)})"
+    return "unknown"
+
+
+def _element(number: int) -> str:
+    dtype = ir.DataType._value2member_map_.get(number)
+    return "unknown" if dtype is None else {"FLOAT": "float32", "DOUBLE": "float64"}.get(dtype.name, dtype.name.lower())

@@ -1,0 +1,94 @@
+"""Reports as text for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from colorama import Fore, Style
+from tabulate import SEPARATING_LINE, tabulate
+
+from onnxkit.report.summary import Summary
+from onnxkit.terminal import printable
+from onnxkit.verify.comparison import Verification
+from onnxkit.verify.difference import worst
+
+if TYPE_CHECKING:
+    from onnxkit.report.report import Report
+
+_MOST_PORTS = 8
+_STATUS_COLOURS = {"passed": Fore.GREEN, "skipped": Fore.YELLOW, "failed": Fore.RED}
+
+
+def render(report: Report, colour: bool = False, headers: Sequence[str] = ("before", "after")) -> str:
+    before, after = report.before, report.after
+    rows: list[Sequence[str] | str] = [
+        *port_rows([before, after]),
+        ["opset", *map(spell_opsets, (before, after))],
+        SEPARATING_LINE,
+    ]
+    for op in sorted(before.op_counts | after.op_counts):
+        counts = before.op_counts.get(op, 0), after.op_counts.get(op, 0)
+        rows.append([printable(op), *map(str, counts), _change(f"{counts[1] - counts[0]:+}", *counts, colour)])
+    rows.append(SEPARATING_LINE)
+    for label, old, new, spell in (
+        ("nodes", before.nodes, after.nodes, str),
+        ("size", before.size_bytes, after.size_bytes, spell_bytes),
+    ):
+        rows.append([label, spell(old), spell(new), _change(f"{new / max(old, 1) - 1:+.1%}", old, new, colour)])
+    lines = [
+        tabulate(
+            rows,
+            ["", *map(printable, headers), "change"],
+            disable_numparse=True,
+            colalign=("left", "right", "right", "right"),
+        )
+    ]
+    if report.rules:
+        lines += ["", tabulate([(printable(name), count) for name, count in report.rules.items()], ["rule", "applied"])]
+    lines += ["", *(f"hint: {printable(hint)}" for hint in report.hints)]
+    lines.append(f"checker: {'passed' if report.checker_passed else _painted('failed', Fore.YELLOW, colour)}")
+    return "\n".join([*lines, f"verification: {verdict(report.verification, colour)}", f"time: {report.seconds:.1f} s"])
+
+
+def verdict(verification: Verification, colour: bool = False) -> str:
+    parts = [_painted(verification.status, _STATUS_COLOURS[verification.status], colour)]
+    if verification.outputs and not (total := worst(verification.outputs.values())).mismatch:
+        parts.append(f"largest error {total.max_abs_error:.2g} ({total.relative_error:.2g} of the output's scale)")
+    if verification.provider:
+        parts.append(f"{len(verification.feeds)} feed{'s' * (len(verification.feeds) != 1)} on {verification.provider}")
+    return ", ".join(parts) + (f"; {printable(verification.reason)}" if verification.reason else "")
+
+
+def port_rows(summaries: Sequence[Summary]) -> Iterator[list[str]]:
+    """A row for each input and output, with a column for each model. A long list shows what differs."""
+    for side in ("input", "output"):
+        columns = [{port.name: str(port) for port in getattr(summary, f"{side}s")} for summary in summaries]
+        rows = [
+            [f"{side} {name}", *(column.get(name, "-") for column in columns)]
+            for name in {n: 0 for it in columns for n in it}
+        ]
+        shown = [*rows[:_MOST_PORTS], *[row for row in rows[_MOST_PORTS:] if len(set(row[1:])) > 1][:_MOST_PORTS]]
+        yield from ([printable(cell) for cell in row] for row in shown)
+        if len(shown) < len(rows):
+            yield [f"and {len(rows) - len(shown)} more {side}s"]
+
+
+def spell_opsets(summary: Summary) -> str:
+    return printable(", ".join(f"{domain} {version}".strip() for domain, version in summary.opsets.items()))
+
+
+def spell_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000 or unit == "GB":
+            break
+        count /= 1000
+    return f"{count:.{0 if unit == 'B' else 2}f} {unit}"
+
+
+def _change(text: str, old: int, new: int, colour: bool) -> str:
+    return "" if old == new else _painted(text, Fore.GREEN if new < old else Fore.YELLOW, colour)
+
+
+def _painted(text: str, paint: str, colour: bool) -> str:
+    return f"{paint}{text}{Style.RESET_ALL}" if colour else text

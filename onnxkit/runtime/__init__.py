@@ -1,0 +1,1 @@
+"""Runs models, in onnxruntime or, where that is not installed, in onnx's reference evaluator."""

@@ -1,0 +1,30 @@
+"""Lists of names as users write them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import TypeAlias
+
+from onnxkit.errors import unknown_name
+
+Words: TypeAlias = str | Iterable[str]
+
+
+def split_names(words: Words, known: Collection[str]) -> list[str]:
+    """Split at commas, except within a known name."""
+    names: list[str] = []
+    for word in [words] if isinstance(words, str) else words:
+        parts = word.split(",")
+        while parts:
+            length = next((count for count in range(len(parts), 0, -1) if ",".join(parts[:count]) in known), 0)
+            names.append(",".join(parts[:length]) if length else parts[0].strip())
+            del parts[: length or 1]
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def resolve_names(kind: str, words: Words, known: Collection[str]) -> list[str]:
+    names = split_names(words, known)
+    for name in names:
+        if name not in known:
+            raise unknown_name(kind, name, known)
+    return names

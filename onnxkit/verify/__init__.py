@@ -1,0 +1,1 @@
+"""Checks a model, and compares what it computes with the original."""

@@ -1,0 +1,119 @@
+"""Runs two models on the same feeds, one after the other, and gives a verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from onnxkit.runtime.session import Feed, Outputs, RunError
+from onnxkit.verify.difference import Difference, Tolerance, compare_runs
+from onnxkit.verify.feeds import FeedMaker, FeedSpec
+from onnxkit.verify.rounding import own_noise, with_ties_settled
+from onnxkit.verify.subject import Subject
+
+_NOISE_MARGIN = 8
+"""A rewrite rounds differently at many nodes, and the noise is measured on only two runs."""
+
+
+@dataclass(frozen=True)
+class Verification:
+    status: Literal["passed", "failed", "skipped"]
+    reason: str | None = None
+    outputs: dict[str, Difference] = field(default_factory=dict)
+    provider: str | None = None
+    feeds: list[dict[str, list[int]]] = field(default_factory=list)
+    """The shape of each input in each feed."""
+    flipped_share: float | None = None
+    """Of the decisions, such as an ArgMax, that rounding turned the other way."""
+
+
+class Comparison:
+    """Runs the original once. Any number of results can then be held against it."""
+
+    def __init__(
+        self,
+        original: Subject,
+        specs: Sequence[FeedSpec] = (),
+        tolerance: Tolerance | None = None,
+        provider: str | None = None,
+        distinct_dims: bool = False,
+    ) -> None:
+        self.tolerance, self.provider = tolerance or Tolerance(), provider
+        self.original, self._unseeded = original, original
+        self.feeds: list[Feed] = []
+        self.expected: list[Outputs] = []
+        self.obstacle: str | None = None
+        """Why the original does not run."""
+        self._ran_on: str | None = None
+        self._seeded_by_name: bool | None = None
+        maker = FeedMaker(original.model, distinct_dims)
+        for spec in specs:
+            maker.checked(spec)
+        try:
+            with original.opened(provider) as session:
+                self._ran_on, runs = session.provider, maker.find(session, specs)
+        except RunError as error:
+            self.obstacle = f"the original does not run: {error}"
+            return
+        self.feeds, self.expected = [feed for feed, _ in runs], [outputs for _, outputs in runs]
+
+    def differences(self, result: Subject) -> dict[str, Difference]:
+        """By output, taken at face value. Raises RunError if the result does not run."""
+        actual = self.comparable(result).run(self.feeds, self.provider)
+        return compare_runs(self.expected, actual, self.tolerance)
+
+    def comparable(self, result: Subject) -> Subject:
+        """The result with its randomness pinned as the original's is."""
+        if not (drawn := self._unseeded.random_outputs):
+            return result
+        by_name = set(result.random_outputs) <= set(drawn)
+        if by_name != self._seeded_by_name:
+            self._seeded_by_name, self.original = by_name, self._unseeded.seeded(by_name)
+            self.expected = self.original.run(self.feeds, self.provider)
+        return result.seeded(by_name)
+
+    def verdict(self, result: Subject) -> Verification:
+        if self.obstacle is not None:
+            return Verification("skipped", self.obstacle)
+        shapes = [{name: list(getattr(data, "shape", ())) for name, data in feed.items()} for feed in self.feeds]
+        base = Verification("passed", provider=self._ran_on, feeds=shapes)
+        try:
+            base = replace(base, outputs=self.differences(result))
+        except RunError as error:
+            return replace(base, status="failed", reason=f"the result does not run: {error}")
+        if not (failed := _failed(base.outputs)):
+            return base
+        name, difference = next(iter(failed.items()))
+        failure = replace(base, status="failed", reason=f"output {name!r} differs: {difference}")
+        try:
+            return self._excused(base, self.comparable(result)) or failure
+        except RunError:  # a probe does not run, so there is no excuse
+            return failure
+
+    def _excused(self, base: Verification, result: Subject) -> Verification | None:
+        ties = with_ties_settled(self.original, result, self.feeds, self.provider, self.tolerance)
+        if ties is not None and not _failed(ties.differences):
+            reason = f"rounding flipped {ties.flipped_share:.2%} of the near ties; the floats that decide them agree"
+            outputs = {name: ties.differences[name] for name in base.outputs}
+            return replace(base, reason=reason, outputs=outputs, flipped_share=ties.flipped_share)
+        if self.tolerance != Tolerance():  # the user has said how much is too much
+            return None
+        noise, failed = own_noise(self.original, self.feeds, self.expected, self.provider), _failed(base.outputs)
+        if not all(_is_within(difference, noise[name]) for name, difference in failed.items()):
+            return None
+        name = max(failed, key=lambda name: failed[name].relative_error)
+        reason = (
+            f"output {name!r} differs ({failed[name]}), but rounding alone moves the original as far ({noise[name]})"
+        )
+        return replace(base, status="skipped", reason=reason)
+
+
+def _failed(differences: dict[str, Difference]) -> dict[str, Difference]:
+    return {name: difference for name, difference in differences.items() if not difference.passed}
+
+
+def _is_within(difference: Difference, noise: Difference) -> bool:
+    if difference.mismatch is not None:
+        return noise.mismatch is not None
+    return difference.max_abs_error <= _NOISE_MARGIN * noise.max_abs_error

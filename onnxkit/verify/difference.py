@@ -1,0 +1,121 @@
+"""How far one output is from another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxkit.graph.tensors import Array
+from onnxkit.runtime.session import Outputs
+
+_MASK_VALUE = 1e30
+"""Larger numbers stand for minus infinity in masks, and would drown the rest of a tensor if they set its scale."""
+_DEFAULT_RTOL = {"float16": 1e-2, "bfloat16": 5e-2}
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Floats may differ by `atol + rtol * scale`, where the scale is the output's largest magnitude."""
+
+    rtol: float | None = None
+    """None suits the type: 1e-4 for float32 and wider."""
+    atol: float | None = None
+
+    def allows(self, dtype: np.dtype[Any], scale: float) -> float:
+        rtol = _DEFAULT_RTOL.get(dtype.name, 1e-4) if self.rtol is None else self.rtol
+        return (self.atol or 0.0) + rtol * scale
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The worst of each figure over all feeds."""
+
+    passed: bool = True
+    max_abs_error: float = 0.0
+    relative_error: float = 0.0
+    """The largest error, as a share of the output's scale."""
+    relative_l2: float = 0.0
+    cosine: float = 1.0
+    mismatch: str | None = None
+    """A difference that is not a matter of degree, such as another shape."""
+
+    def __str__(self) -> str:
+        return self.mismatch or f"error {self.max_abs_error:.3g}, which is {self.relative_error:.3g} of its scale"
+
+
+def worst(differences: Iterable[Difference]) -> Difference:
+    all_of = [Difference(), *differences]
+    return Difference(
+        all(it.passed for it in all_of),
+        max(it.max_abs_error for it in all_of),
+        max(it.relative_error for it in all_of),
+        max(it.relative_l2 for it in all_of),
+        min(it.cosine for it in all_of),
+        next((it.mismatch for it in all_of if it.mismatch), None),
+    )
+
+
+def compare_runs(expected: Sequence[Outputs], actual: Sequence[Outputs], tolerance: Tolerance) -> dict[str, Difference]:
+    """By the name of each expected output."""
+    pairs = list(zip(expected, actual, strict=True))
+    return {
+        name: worst(
+            compare(want[name], got[name], tolerance) if name in got else _unlike("it is missing")
+            for want, got in pairs
+        )
+        for name in expected[0]
+    }
+
+
+def compare(expected: Any, actual: Any, tolerance: Tolerance) -> Difference:
+    """Tensors, or sequences, maps and optionals of them."""
+    if isinstance(expected, Mapping) and isinstance(actual, Mapping) and expected.keys() == actual.keys():
+        return compare(np.array([*expected.values()]), np.array([actual[key] for key in expected]), tolerance)
+    if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
+        return worst(compare(want, got, tolerance) for want, got in zip(expected, actual, strict=True))
+    if any(item is None or isinstance(item, (list, Mapping)) for item in (expected, actual)):
+        return Difference() if expected is actual else _unlike("it has other members")
+    want, got = np.asarray(expected), np.asarray(actual)
+    if want.shape != got.shape:
+        return _unlike(f"its shape is {list(got.shape)}, not {list(want.shape)}")
+    if _is_inexact(want) and _is_inexact(got):
+        return _compare_floats(want, got, tolerance)
+    if want.dtype != got.dtype and not {want.dtype.kind, got.dtype.kind} <= set("OUS"):
+        return _unlike(f"its type is {got.dtype}, not {want.dtype}")
+    count = int(np.count_nonzero(want != got))
+    return _unlike(f"{count} of its {want.size} elements differ") if count else Difference()
+
+
+def _unlike(mismatch: str) -> Difference:
+    return Difference(passed=False, mismatch=mismatch)
+
+
+def _is_inexact(array: Array) -> bool:
+    return array.dtype.kind == "c" or "float" in array.dtype.name
+
+
+def _compare_floats(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
+    narrower = min(expected.dtype, actual.dtype, key=lambda dtype: dtype.itemsize)
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    want, got = expected.astype(wide).ravel(), actual.astype(wide).ravel()
+    with np.errstate(all="ignore"):
+        if not (ordinary := (np.abs(want) < _MASK_VALUE) & np.isfinite(got)).all():
+            close = np.isclose(got[~ordinary], want[~ordinary], tolerance.allows(narrower, 1), 0, equal_nan=True)
+            if not close.all():
+                return _unlike(f"{np.count_nonzero(~close)} of its elements differ where one is NaN, infinite or huge")
+            want, got = want[ordinary], got[ordinary]
+        if not (error := float(np.abs(got - want).max(initial=0))):
+            return Difference()
+        scale, length = float(np.abs(want).max()), float(np.linalg.norm(want))
+        lengths = length * float(np.linalg.norm(got))
+        return Difference(
+            passed=error <= tolerance.allows(narrower, scale),
+            max_abs_error=error,
+            relative_error=error / scale if scale else math.inf,
+            relative_l2=float(np.linalg.norm(got - want)) / length if length else math.inf,
+            cosine=float(np.vdot(want, got).real) / lengths if 0 < lengths < math.inf else 0.0,
+        )

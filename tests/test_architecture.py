@@ -1,0 +1,42 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import onnxkit
+
+PACKAGE = Path(onnxkit.__file__).parent
+LAYERS = [
+    *("errors", "terminal", "graph", "io", "runtime", "shapes", "targets", "rewrite", "rules", "surgery"),
+    *("verify", "precision", "report", "interop", "options", "pipeline", "testing", "cli"),
+]
+
+
+def imported_layers(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("onnxkit."):
+            yield node.module.split(".")[1]
+
+
+def test_imports_point_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        if not layer.startswith("__"):
+            upward = [name for name in imported_layers(path) if LAYERS.index(name) > LAYERS.index(layer)]
+            assert not upward, f"{path} imports {upward}"
+
+
+def loaded_modules(code):
+    script = f"import sys\ntry:\n    {code}\nfinally:\n    print(*sys.modules)"
+    return set(
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    )
+
+
+def test_help_imports_no_heavy_package():
+    assert not {"onnx", "numpy"} & loaded_modules("import onnxkit.cli; onnxkit.cli.main(['slim', '--help'])")
+
+
+def test_the_library_imports_optional_packages_only_when_they_are_used():
+    loaded = loaded_modules("import onnxkit; [getattr(onnxkit, name) for name in onnxkit.__all__]")
+    assert not {"onnxruntime", "torch", "onnx_graphsurgeon"} & loaded
