@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from onnxkit.errors import OptionError, unknown_name
+from onnxkit.interop.plugins import load_plugins
+from onnxkit.io.load import PathLike
 from onnxkit.rewrite import Rule, RuleSet, Settings
 from onnxkit.rules import DEFAULT_RULES
 from onnxkit.runtime.session import resolve_provider
@@ -28,6 +30,7 @@ class Options:
     opset: int | None = None
     target: str = "onnx"
     rules: Rule | Iterable[Rule] = DEFAULT_RULES
+    plugins: Sequence[PathLike] = ()
     skip: Words = ()
     external_data: bool = False
     verify: bool = True
@@ -38,7 +41,8 @@ class Options:
     strict: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "rules", RuleSet(self.rules))
+        object.__setattr__(self, "rules", RuleSet(self.rules) + load_plugins(self.plugins))
+        object.__setattr__(self, "plugins", ())
         if self.strict and not self.verify:
             raise OptionError("--strict needs verification, so it cannot go with --no-verify")
         for name in ("rtol", "atol"):

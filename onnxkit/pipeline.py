@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from onnxkit.errors import OptionError, VerificationError
 from onnxkit.graph import constants, marks, walk
+from onnxkit.interop.source import as_source
 from onnxkit.io.encode import encode
 from onnxkit.io.load import ModelSource, PathLike, load
 from onnxkit.io.save import require_writable, save, staged, to_proto
@@ -54,13 +55,13 @@ class Result:
         return to_proto(self.model)
 
 
-def slim(model: ModelSource, output: PathLike | None = None, **options: Any) -> Result:
+def slim(model: Any, output: PathLike | None = None, **options: Any) -> Result:
     """The smallest model that computes the same, checked against the original, which is left as it was.
 
-    `model` is a path, a ModelProto or an onnx_ir.Model. The result is also written to `output`, if given.
-    The options mirror the command's flags; docs/library.md lists them.
+    `model` is a path, a ModelProto, an onnx_ir.Model or a graphsurgeon Graph. The result is also written to
+    `output`, if given. The options mirror the command's flags; docs/library.md lists them.
     """
-    job = Job(model, Options.of(options))
+    job = Job(as_source(model), Options.of(options))
     result = job.finish(None if output is None else Path(output))
     if output is not None:
         result.model = load(output)
@@ -155,6 +156,7 @@ class Job:
         if facts is None or facts.premises.nonempty:
             facts = Facts(self.model.graph, Premises(self._options.distinct_dims))
         annotate(facts)
+        self._warnings += advice.rejected_nodes(facts, self._settings.target)
         self._warnings += advice.frozen_dimensions(facts)
 
     def _check(self) -> tuple[str | None, str | None]:

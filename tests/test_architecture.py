@@ -8,7 +8,20 @@ import onnxkit
 PACKAGE = Path(onnxkit.__file__).parent
 LAYERS = [
     *("errors", "terminal", "graph", "io", "runtime", "shapes", "targets", "rewrite", "rules", "surgery"),
-    *("verify", "precision", "report", "interop", "options", "pipeline", "testing", "cli"),
+    *(
+        "verify",
+        "precision",
+        "report",
+        "interop",
+        "options",
+        "pipeline",
+        "quantization",
+        "exporting",
+        "tasks",
+        "config",
+        "testing",
+        "cli",
+    ),
 ]
 
 
@@ -29,7 +42,9 @@ def test_imports_point_one_way():
 def loaded_modules(code):
     script = f"import sys\ntry:\n    {code}\nfinally:\n    print(*sys.modules)"
     return set(
-        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+        .stdout.splitlines()[-1]
+        .split()
     )
 
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import io
+import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
 
-from onnxkit.cli import console, rules, slim
+from onnxkit.cli import commands, console
 from onnxkit.errors import OnnxkitError
 
-_COMMANDS = (slim, rules)
 _EXAMPLES = """examples:
   onnxkit slim model.onnx       write model.slim.onnx, verified against the original
   onnxkit slim --help           the flags of one command
@@ -46,14 +47,15 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         "onnxkit", description="ONNX graph surgery.", epilog=_EXAMPLES, formatter_class=layout
     )
     parser.add_argument("--version", action=console.ShowVersion, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in _COMMANDS:
-        name, summary = module.__name__.rpartition(".")[2], module.SUMMARY
-        command = commands.add_parser(
+    choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in (found.name for found in pkgutil.iter_modules(commands.__path__)):
+        module = importlib.import_module(f"{commands.__name__}.{name}")
+        summary = module.SUMMARY
+        command = choices.add_parser(
             name, help=summary, description=summary, epilog=module.EXAMPLES, formatter_class=layout, allow_abbrev=False
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    if arguments and arguments[0] in commands.choices:  # file names may stand between flags
-        return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    if arguments and arguments[0] in choices.choices:  # file names may stand between flags
+        return choices.choices[arguments[0]].parse_intermixed_args(arguments[1:])
     return parser.parse_args(arguments)

@@ -39,7 +39,12 @@ def add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
     add("--opset", type=int, metavar="N", help="convert to this opset (default: the model's own)")
     add("--target", metavar="NAME", help="onnx (default), onnxruntime or tensorrt: the ops that may be used")
     add("--skip", action="append", metavar="RULE,RULE", help="leave these rules out; `onnxkit rules` lists them")
+    add("--plugin", dest="plugins", action="append", metavar="FILE_OR_MODULE", help="also run the rules defined there")
     add("--external-data", action="store_true", default=None, help="write the weights to OUT.data")
+
+
+def add_precision_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument_group("precision")
 
 
 def add_comparison_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:

@@ -47,7 +47,7 @@ def _attribute_key(attribute: ir.Attr, numbering: _Numbering) -> Hashable:
             return tensor_key(attribute.value)
         case _Kind.GRAPH:
             return _graph_key(attribute.value, numbering)
-    return attribute
+    return id(attribute)
 
 
 def _graph_key(graph: ir.Graph, numbering: _Numbering) -> Hashable:

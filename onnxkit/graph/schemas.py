@@ -101,7 +101,7 @@ def schema(op_type: str, opset: int, domain: str = "") -> Schema | None:
         max_inputs=raw.max_input,
         min_outputs=raw.min_output,
         max_outputs=raw.max_output,
-        attribute_types={name: int(item.type) for name, item in raw.attributes.items()},
+        attribute_types={name: _number(item.type) for name, item in raw.attributes.items()},
         required_attributes=frozenset(name for name, item in raw.attributes.items() if item.required),
         defaults={
             name: ir.serde.deserialize_attribute(item.default_value).value
@@ -109,8 +109,12 @@ def schema(op_type: str, opset: int, domain: str = "") -> Schema | None:
             if item.default_value.type
         },
         allowed_types={item.type_param_str: frozenset(item.allowed_type_strs) for item in raw.type_constraints},
-        has_subgraphs=any(int(item.type) == onnx.AttributeProto.GRAPH for item in raw.attributes.values()),
+        has_subgraphs=any(_number(item.type) == onnx.AttributeProto.GRAPH for item in raw.attributes.values()),
     )
+
+
+def _number(kind: Any) -> int:
+    return int(kind)
 
 
 def understood(node: ir.Node, opset: int) -> Schema | None:

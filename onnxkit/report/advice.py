@@ -14,6 +14,8 @@ from onnxkit.shapes.annotate import spell
 from onnxkit.shapes.fact import Demand
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Atom, exact_quotient, symbols, terms_of
+from onnxkit.targets.audit import rejections
+from onnxkit.targets.target import Target
 
 _MOST_WARNINGS = 5
 
@@ -30,6 +32,11 @@ def hints(model: ir.Model, refusals: Sequence[Refusal]) -> list[str]:
 def unread_inputs(model: ir.Model) -> list[str]:
     unread = (value.name for value in walk.required_inputs(model) if not edges.is_read(value))
     return [f"input {name!r} is no longer read, but must still be fed; --inputs lists those to keep" for name in unread]
+
+
+def rejected_nodes(facts: Facts, target: Target) -> list[str]:
+    """The nodes that a target with a closed list of ops would not take."""
+    return [f"target {target.name} would reject {reason}" for reason in rejections(facts, target)]
 
 
 def frozen_dimensions(facts: Facts) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 from onnxkit.errors import OptionError
 from onnxkit.io.load import PathLike
 from onnxkit.report import table
+from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary
 from onnxkit.rewrite.record import Edit, Refusal
 from onnxkit.verify.comparison import Verification
@@ -30,6 +31,7 @@ class Report:
     hints: list[str] = field(default_factory=list)
     """What other options would gain."""
     seconds: float = 0.0
+    sections: list[Section] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list, repr=False)
     """Why rules left nodes alone."""
     examples: dict[str, Edit] = field(default_factory=dict, repr=False)
@@ -43,7 +45,7 @@ class Report:
         nested = {
             name: asdict(getattr(self, name), dict_factory=_finite) for name in ("before", "after", "verification")
         }
-        return {"format_version": FORMAT_VERSION, **nested, **plain}
+        return {"format_version": FORMAT_VERSION, **nested, **plain, **{it.key: it.data for it in self.sections}}
 
     def save(self, path: PathLike) -> None:
         """Write the report as `.json`."""

@@ -46,6 +46,11 @@ def render(report: Report, colour: bool = False, headers: Sequence[str] = ("befo
     ]
     if report.rules:
         lines += ["", tabulate([(printable(name), count) for name, count in report.rules.items()], ["rule", "applied"])]
+    for section in report.sections:
+        lines += ["", f"{section.title}:", *map(printable, section.lines)]
+        for part in section.tables:
+            cells = [[printable(cell) for cell in row] for row in part.rows]
+            lines += ["", tabulate(cells, part.headers, disable_numparse=True)]
     lines += ["", *(f"hint: {printable(hint)}" for hint in report.hints)]
     lines.append(f"checker: {'passed' if report.checker_passed else _painted('failed', Fore.YELLOW, colour)}")
     return "\n".join([*lines, f"verification: {verdict(report.verification, colour)}", f"time: {report.seconds:.1f} s"])

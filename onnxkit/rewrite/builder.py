@@ -116,12 +116,8 @@ class Builder(Queries):
                 dead.add(node)
                 lost.update(operands := walk.operands(node))
                 pending += operands
-        copies = sum(self.is_returned(old) and not self._can_take_name(new) for old, new in swaps.items())
-        return len(dead) - len(added) - copies
-
-    def _can_take_name(self, value: ir.Value) -> bool:
-        is_own = value.producer() is not None and value.graph in (None, self.node.graph) and not self.is_returned(value)
-        return is_own or self.tensor(value) is not None
+        returned = ((old, new) for old, new in swaps.items() if self.is_returned(old) and self.tensor(new) is None)
+        return len(dead) - len(added) - sum(not self._editor.may_hand_over(new, old) for old, new in returned)
 
     def _make(
         self, domain: str, op_type: str, /, *inputs: Any, outputs: int = 0, _version: int = 1, **keywords: Any
@@ -182,7 +178,7 @@ class Builder(Queries):
 
     def commit(self, swaps: Mapping[ir.Value, ir.Value]) -> list[ir.Node] | None:
         """For the driver: apply a rule's result, and return the new nodes, or None if it changes nothing."""
-        swaps = {old: new for old, new in swaps.items() if old is not new and self.is_used(old)}
+        swaps = {old: new for old, new in swaps.items() if self._editor.would_change(old, new)}
         if not swaps:
             return None
         nodes = self._needed(swaps.values())
@@ -196,7 +192,8 @@ class Builder(Queries):
         needed, weights = set(nodes), self._weights
         self._nodes, self._weights = [node for node in self._nodes if node not in needed], []
         self.discard()
-        return nodes if self._editor.commit(self.node, nodes, weights, swaps) else None
+        self._editor.commit(self.node, nodes, weights, swaps)
+        return nodes
 
     def discard(self) -> None:
         """For the driver: drop whatever is staged."""

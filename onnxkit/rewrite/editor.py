@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxkit.graph import constants, edges, marks, walk
 from onnxkit.graph.names import Names
+from onnxkit.graph.tensors import Tensor
 from onnxkit.rewrite.index import Index
 from onnxkit.shapes.facts import Facts
 
@@ -52,17 +53,37 @@ class Editor:
         producer = value.producer()
         return producer is None or (self._positions_hold and self._positions[producer] < self._positions[node])
 
+    def would_change(self, old: ir.Value, new: ir.Value) -> bool:
+        """An output that only copies a value cannot do without its Identity."""
+        if old is new or not self.is_used(old):
+            return False
+        if edges.use_count(old) or (producer := old.producer()) is None:
+            return edges.use_count(old) > 0
+        is_copy = (producer.op_type, producer.domain, producer.inputs) == ("Identity", "", (new,))
+        return not is_copy or self.may_hand_over(new, old) or self._cheap_copy(new) is not None
+
+    def may_hand_over(self, new: ir.Value, old: ir.Value) -> bool:
+        """Whether the node of `new` can produce `old` in its place."""
+        source = new.producer()
+        return source is not None and source.graph in (old.graph, None) and not self.is_returned(new)
+
+    def _cheap_copy(self, value: ir.Value) -> Tensor | None:
+        tensor = constants.tensor_of(value) if self.facts.opset >= 9 else None  # before that, Constant held only floats
+        is_cheap = tensor is not None and (tensor.size <= _LARGEST_COPY or value.graph is None)
+        return tensor if is_cheap else None
+
     def commit(
         self, root: ir.Node, nodes: list[ir.Node], weights: list[ir.Value], swaps: Mapping[ir.Value, ir.Value]
-    ) -> bool:
-        """Insert staged nodes and constants, and replace each old value by its new one. False if nothing changed."""
+    ) -> None:
+        """Insert staged nodes and constants, and replace each old value by its new one."""
         replaced = [node for old in swaps if (node := old.producer()) is not None]
         anchor = min(replaced or [root], key=self._positions.__getitem__)
         graph, stem = anchor.graph, next(iter(swaps)).name
         assert graph is not None
         self._insert(anchor, nodes, swaps.values(), stem)
         renamed: dict[ir.Value, ir.Value] = {}
-        changed = [self._replace(old, renamed.get(new, new), nodes, renamed) for old, new in swaps.items()]
+        for old, new in swaps.items():
+            self._replace(old, renamed.get(new, new), nodes, renamed)
         for value in weights:
             if edges.is_read(value):
                 graph.initializers[value.name or self.names.fresh(f"{stem}/{_role(self.facts, value)}")] = value
@@ -73,7 +94,6 @@ class Editor:
             self._release(value)
         self._bequeath(nodes, swaps)
         self.queue(inner for node in reversed(nodes) for inner in reversed(_with_bodies(node)))
-        return any(changed)
 
     def _insert(self, anchor: ir.Node, nodes: list[ir.Node], results: Iterable[ir.Value], stem: str | None) -> None:
         position = self._positions[anchor]
@@ -92,42 +112,35 @@ class Editor:
         if nodes and anchor.graph is not None:
             anchor.graph.insert_before(anchor, nodes)
 
-    def _replace(self, old: ir.Value, new: ir.Value, nodes: list[ir.Node], renamed: dict[ir.Value, ir.Value]) -> bool:
+    def _replace(self, old: ir.Value, new: ir.Value, nodes: list[ir.Node], renamed: dict[ir.Value, ir.Value]) -> None:
         self.queue(reversed(list(edges.readers(old))))
-        producer, source = old.producer(), new.producer()
-        if producer is not None and source is not None and source.graph is producer.graph:
-            # Where it can, the old value lives on as the new node's output, so that a name keeps its meaning.
-            is_free = not self.is_returned(new) and new not in renamed.values()
-            if is_free and (self.is_returned(old) or source in nodes):
-                self.queue(edges.readers(new))
-                edges.redirect(new, old)
-                edges.swap_producers(old, new)
-                renamed[new] = old
-                return True
-        was_read = edges.use_count(old) > 0
+        producer = old.producer()
+        # Where it can, the old value lives on as the new node's output, so that a name keeps its meaning.
+        keeps_name = producer is not None and (self.is_returned(old) or new.producer() in nodes)
+        if keeps_name and self.may_hand_over(new, old) and new not in renamed.values():
+            self.queue(edges.readers(new))
+            edges.redirect(new, old)
+            edges.swap_producers(old, new)
+            renamed[new] = old
+            return
         edges.redirect(old, new)
-        if self.is_returned(old):
-            return (producer is not None and self._forward(old, new, producer, nodes)) or was_read
-        if new.name is None and producer is not None:  # a folded value
+        if producer is not None and self.is_returned(old):
+            nodes.append(self._forward(old, new, producer))
+        elif producer is not None and new.name is None:  # a folded value
             new.name, old.name = old.name, ""
-        return was_read
 
-    def _forward(self, output: ir.Value, value: ir.Value, producer: ir.Node, nodes: list[ir.Node]) -> bool:
+    def _forward(self, output: ir.Value, value: ir.Value, producer: ir.Node) -> ir.Node:
         """Give a graph output, which must keep its name, a node that copies the value."""
-        tensor, stand_in = constants.tensor_of(value), ir.Value(name="")
-        is_cheap = tensor is not None and (tensor.size <= _LARGEST_COPY or value.graph is None)
-        if is_cheap and tensor is not None and self.facts.opset >= 9:
+        stand_in = ir.Value(name="")
+        if (tensor := self._cheap_copy(value)) is not None:
             copy = constants.constant_node(stand_in, tensor)
-        elif (producer.op_type, producer.domain, producer.inputs) == ("Identity", "", (value,)):
-            return False
         else:
             copy = ir.Node("", "Identity", [value], outputs=[stand_in], name="")
         self._positions[copy] = self._positions[producer]
         assert producer.graph is not None
         producer.graph.insert_before(producer, copy)
         edges.swap_producers(output, stand_in)
-        nodes.append(copy)
-        return True
+        return copy
 
     def _bequeath(self, nodes: list[ir.Node], swaps: Mapping[ir.Value, ir.Value]) -> None:
         """The last new node takes the name and notes of the first that went, and all take the inherited marks."""

@@ -29,9 +29,9 @@ def _is_integer(array: Array) -> bool:
     return array.dtype.kind in "iu"
 
 
-def _divide(left: Array, right: Array) -> Array:
+def _divide(left: Array, right: Array) -> Any:
     if not _is_integer(left):
-        return np.divide(left, right)  # type: ignore[no-any-return]
+        return np.divide(left, right)
     return (left - np.fmod(left, _nonzero(right))) // right
 
 

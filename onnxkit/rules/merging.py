@@ -21,5 +21,5 @@ def merge_constants(b: Builder, node: ir.Node) -> Replacement:
 @rule()
 def merge_nodes(b: Builder, node: ir.Node) -> Replacement:
     """Nodes with the same op, inputs, attributes and subgraphs become one, unless they may be random or are unknown."""
-    twin = b.earlier_twin() if node.op_type != "Constant" else None
+    twin = b.earlier_twin() if node.op_type not in ("Constant", "Identity") else None
     return None if twin is None else twin.outputs

@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     where("--check", action="store_true", help="write nothing, and exit 1 if a model would change")
     flags.add_interface_flags(parser)
     flags.add_rewrite_flags(parser)
+    flags.add_precision_flags(parser)
     flags.add_verification_flags(parser)
     add = parser.add_argument_group("reporting").add_argument
     add("--report", type=Path, metavar="FILE", help="also write the report to a .json file")
