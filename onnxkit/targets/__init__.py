@@ -3,8 +3,9 @@
 from onnxkit.errors import unknown_name
 from onnxkit.targets.onnxruntime import ONNX, ONNXRUNTIME
 from onnxkit.targets.target import Target
+from onnxkit.targets.tensorrt import TENSORRT
 
-TARGETS = {target.name: target for target in (ONNX, ONNXRUNTIME)}
+TARGETS = {target.name: target for target in (ONNX, ONNXRUNTIME, TENSORRT)}
 
 
 def target_named(name: str) -> Target:

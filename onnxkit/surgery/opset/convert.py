@@ -1,0 +1,166 @@
+"""Walks a model, and swaps each node that differs between the two opsets for its conversion."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from typing import TypeAlias
+
+import onnx
+import onnx_ir as ir
+
+from onnxkit.errors import OptionError
+from onnxkit.graph import constants, edges, marks, schemas, walk
+from onnxkit.graph.clone import Cloner
+from onnxkit.graph.names import Names
+from onnxkit.rewrite.editor import erase
+from onnxkit.rules.dead_code import sweep
+from onnxkit.shapes.facts import Facts
+from onnxkit.surgery.opset import registry
+from onnxkit.surgery.opset.call import Call, InconvertibleError, loses_types, require, require_types
+from onnxkit.surgery.opset.expansions import standard_body
+
+_Swaps: TypeAlias = dict[ir.Value, ir.Value]
+
+NEWEST_LOADABLE = 28
+_WITHOUT_KERNEL_FROM = {
+    **dict.fromkeys((*schemas.RANDOM_OPS, "GlobalLpPool", "MaxRoiPool", "RoiAlign"), 22),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"), 28),
+    **dict.fromkeys(("Optional", "OptionalGetElement", "OptionalHasElement"), 28),
+}
+"""Ops that onnxruntime 1.32 runs only below some opset."""
+_DEPRECATED = {"Upsample": 9, "Scatter": 9, "GroupNormalization": 21}
+"""For each, an opset whose schema has the same arguments as the deprecated one."""
+
+
+def convert_opset(model: ir.Model, opset: int) -> None:
+    """Raises OptionError, naming the op, where there is no conversion. The model is then of no further use."""
+    source = model.opset_imports.get("", opset)
+    if all(root.opset_imports.get("") == opset for root in walk.roots(model)):
+        return
+    if not schemas.OLDEST_OPSET <= opset <= NEWEST_LOADABLE and opset != model.opset_imports.get(""):
+        raise OptionError(
+            f"the opset must be between {schemas.OLDEST_OPSET} and {NEWEST_LOADABLE}, "
+            f"which onnxruntime loads, not {opset}"
+        )
+    if model.ir_version < 4:
+        constants.freeze_initializers(model)
+    for root in walk.roots(model):
+        if not 0 < root.opset_imports.setdefault("", source) <= schemas.NEWEST_OPSET:
+            raise OptionError(f"there is no conversion from opset {root.opset_imports['']}, which is not known")
+        try:
+            _convert_root(root, opset, Names.of(root), is_function=root is not model.graph)
+        except InconvertibleError as error:
+            raise OptionError(f"cannot convert to opset {opset}: {error}") from None
+    model.ir_version = _ir_version(model, may_lower=opset < source)
+
+
+def _convert_root(root: ir.Graph, opset: int, names: Names, is_function: bool = False) -> None:
+    facts = Facts(root, is_function=is_function)
+    # Nothing is edited until all is planned, because facts are inferred on demand, at the old opset.
+    for call, swaps in list(_plans(facts, opset, names)):
+        _commit(call, swaps)
+    root.opset_imports[""] = opset
+    if is_function:
+        constants.lower_initializers(root)
+
+
+def _plans(facts: Facts, opset: int, names: Names) -> Iterator[tuple[Call, _Swaps]]:
+    for node in walk.nodes(facts.root):
+        if node.domain or (schema := _schema_if_affected(node.op_type, facts.opset, opset)) is None:
+            continue
+        try:
+            gone = _WITHOUT_KERNEL_FROM.get(node.op_type, 0)
+            require(not facts.opset < gone <= opset, f"onnxruntime cannot load it from opset {gone} on")
+            require(_is_complete(node, schema), "it lacks a required input, output or attribute")
+            if (plan := _plan(node, schema, facts, opset, names)) is not None:
+                yield plan
+        except InconvertibleError as error:
+            raise InconvertibleError(f"{walk.describe(node)}: {error}") from None
+
+
+@cache
+def _schema_if_affected(op: str, source: int, opset: int) -> schemas.Schema | None:
+    """None for an op that is unknown, or that only gained types."""
+    before, after = schemas.schema(op, source), schemas.schema(op, opset)
+    if before is None and op in _DEPRECATED and onnx.defs.has(op, source):
+        return schemas.schema(op, _DEPRECATED[op])
+    if before is None or after is None or source < _WITHOUT_KERNEL_FROM.get(op, 0) <= opset:
+        return before
+    is_alike = (before.inputs, before.attribute_types) == (after.inputs, after.attribute_types)
+    return (
+        None if is_alike and not loses_types(op, source, opset) and not registry.between(op, source, opset) else before
+    )
+
+
+def _is_complete(node: ir.Node, schema: schemas.Schema) -> bool:
+    given = [value is not None or index in schema.optional_inputs for index, value in enumerate(node.inputs)]
+    has_inputs = len(given) >= schema.required_inputs and all(given)
+    return has_inputs and bool(node.outputs) and schema.required_attributes <= edges.attributes(node).keys()
+
+
+def _plan(node: ir.Node, schema: schemas.Schema, facts: Facts, opset: int, names: Names) -> tuple[Call, _Swaps] | None:
+    call = Call(node, schema, facts, opset, names)
+    try:
+        return (call, dict(zip(node.outputs, results, strict=False))) if (results := _adapted(call)) else None
+    except InconvertibleError:
+        for staged in call.nodes:
+            edges.disconnect(staged)
+        call = Call(node, schema, facts, opset, names)
+        if (call.is_up and schemas.schema(call.op, opset)) or (body := standard_body(call)) is None:
+            raise
+    return call, _inlined(call, body)
+
+
+def _adapted(call: Call) -> list[ir.Value]:
+    """The values that replace the node's outputs; none if it can stay."""
+    call.drop("consumed_inputs")  # a hint about memory, before opset 6
+    for adapter in registry.between(call.op, call.facts.opset, call.opset):
+        if (result := adapter(call)) is not None:
+            return [result]
+    if loses_types(call.node.op_type, call.facts.opset, call.opset):
+        require_types(call)
+    return [] if call.is_unchanged() else call.build()
+
+
+def _inlined(call: Call, body: ir.Graph) -> _Swaps:
+    sweep(body, set())
+    try:
+        _convert_root(body, call.opset, call.names)
+    except InconvertibleError as error:
+        raise InconvertibleError(f"its definition needs {error}") from None
+    stem = call.node.outputs[0].name
+    given = dict(zip(body.inputs, call.node.inputs, strict=True))
+    cloner = Cloner(given, lambda name: call.names.fresh(f"{stem}/{name}"))
+    call.nodes, call.weights = cloner.body(body)
+    results = (call.emit("Identity", cloner.values[value]) for value in body.outputs)
+    return {output: next(results) for output in call.node.outputs if output.name}
+
+
+def _commit(call: Call, swaps: _Swaps) -> None:
+    node, graph = call.node, call.node.graph
+    assert graph is not None
+    for weight in call.weights:
+        graph.initializers.add(weight)
+    for output, result in swaps.items():
+        edges.swap_producers(output, result)
+    graph.insert_before(node, call.nodes)
+    for heir in call.nodes:
+        heir.metadata_props.update(node.metadata_props)
+    erase(node)
+
+
+def _ir_version(model: ir.Model, may_lower: bool) -> int:
+    """A runtime that needs an old opset also refuses a new IR version, so it is lowered where nothing needs it."""
+    imports = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
+    needed = max(4, onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True))
+    graphs = list(walk.graphs(model.graph))
+    values = (value for graph in graphs for value in walk.own_values(graph))
+    has_newer_parts = (
+        any(meta.get(marks.EXTRA_FIELDS) for meta in (model.meta, *(graph.meta for graph in graphs)))
+        or any(function.overload for function in model.functions.values())
+        or any((value.dtype or 0) > ir.DataType.BFLOAT16 for value in values)
+    )
+    if not may_lower or has_newer_parts:
+        return max(model.ir_version, needed)
+    return max(needed, min(model.ir_version, 9) if model.functions else 0)

@@ -1,0 +1,169 @@
+"""Changes of meaning from opset 13 on, which comparing schemas does not show."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.graph import schemas
+from onnxkit.shapes import dims
+from onnxkit.surgery.opset.call import Call, require
+from onnxkit.surgery.opset.registry import at, only
+
+at(19, "Pad", "down")(only("mode", "constant", "reflect", "edge"))
+at(18, "ScatterElements ScatterND", "down")(only("reduction", "none", "add", "mul"))
+at(29, "ScatterElements ScatterND", "down")(only("reduction", "none", "add", "mul", "max", "min"))
+at(29, "HammingWindow", "down")(lambda call: require(False, "its coefficients differ there"))
+at(29, "Gemm", "down")(lambda call: require(len(call.shape()) == 2, "its first input is not a matrix"))
+# These matter only for types that the older versions refuse anyway.
+at(19, "Cast CastLike QuantizeLinear", "down")(lambda call: call.drop("saturate"))
+at(24, "Cast CastLike", "down")(lambda call: call.drop("round_mode"))
+at(27, "Range", "down")(lambda call: call.drop("stash_type"))
+
+
+@at(13, "Softmax LogSoftmax Hardmax")
+def _softmax_axis(call: Call) -> None:
+    """Before opset 13 it works on all the axes from `axis` on, and since then on that one alone."""
+    axis, shape = call.known("axis"), call.facts[call.data].shape
+    if axis == -1 or (axis is not None and shape is not None and all(size == 1 for size in shape[axis:][1:])):
+        call.arguments["axis"] = axis
+    elif call.is_up:
+        rows = call.emit("Flatten", call.data, axis=call.arguments.get("axis"))
+        call.arguments.update(input=rows, axis=-1)
+        literal = 1 if call.opset >= 14 else None
+        call.afterwards = lambda result: call.emit("Reshape", result, call.emit("Shape", call.data), allowzero=literal)
+    else:
+        order, axis = list(range(len(call.shape()))), call.constant("axis")
+        order[axis], order[-1] = order[-1], order[axis]
+        call.arguments.update(input=call.emit("Transpose", call.data, perm=order), axis=len(order) - 1)
+        call.afterwards = lambda result: call.emit("Transpose", result, perm=order)
+
+
+@at(13, "QuantizeLinear DequantizeLinear", "down")
+def _per_tensor(call: Call) -> None:
+    require(call.shape(call.node.inputs[1]) in ((), (1,)), "it has one scale for the whole tensor there")
+    call.drop("axis")
+
+
+@at(21, "QuantizeLinear", "down")
+def _quantized_type(call: Call) -> None:
+    if (dtype := call.constant("output_dtype")) and "y_zero_point" not in call.arguments:
+        shape = dims.static(call.shape(call.node.inputs[1]))
+        require(shape is not None, "the shape of its scale is unknown")
+        call.arguments["y_zero_point"] = np.zeros(shape or (), ir.DataType(dtype).numpy())
+    call.drop("output_dtype")
+
+
+@at(23, "DequantizeLinear", "down")
+def _dequantized_type(call: Call) -> None:
+    if call.constant("output_dtype") == call.facts[call.arguments["x_scale"]].dtype:
+        call.drop("output_dtype")
+
+
+@at(13, "ReduceSum Squeeze", "down")
+@at(18, schemas.REDUCE_OPS - {"ReduceSum"}, "down")
+def _empty_axes(call: Call) -> ir.Value | None:
+    axes = call.arguments.get("axes")
+    if axes is None or call.facts[axes].shape == (0,):
+        call.drop("axes")
+        if call.constant("noop_with_empty_axes"):  # each element is reduced on its own
+            return call.emit(call.op, call.emit("Unsqueeze", call.data, axes=[0]), axes=[0], keepdims=0)
+    call.drop("noop_with_empty_axes")
+    return None
+
+
+@at(14, "BatchNormalization")
+def _batch_statistics(call: Call) -> None:
+    require(sum(bool(value.name) for value in call.node.outputs) == 1, "its training outputs differ there")
+    call.rename("mean", "input_mean")
+    call.rename("var", "input_var")
+
+
+@at(14, "Reshape", "down")
+def _literal_zeros(call: Call) -> None:
+    """Without `allowzero`, a 0 copies the input's size, so the input must have a 0 wherever the target does."""
+    target, shape = call.arguments["shape"], call.facts[call.data].shape
+    if call.constant("allowzero") and not (shape is not None and all(map(dims.is_nonzero, shape))):
+        sizes = call.facts[target].elements
+        if sizes is None:
+            require(False, "the length of its shape is unknown")
+        elif -1 not in sizes and not all(
+            dims.is_nonzero(size) or (shape or ())[axis : axis + 1] == (size,) for axis, size in enumerate(sizes)
+        ):
+            is_nonzero = call.emit("Cast", call.emit("Cast", target, to=ir.DataType.BOOL), to=ir.DataType.INT64)
+            column = call.emit("Reshape", call.data, [-1, *[1] * (len(sizes) - 1)])
+            call.arguments["data"] = call.emit("Expand", column, is_nonzero)
+    call.drop("allowzero")
+
+
+@at(15, "Shape", "down")
+def _shape_range(call: Call) -> None:
+    start, end = call.constant("start"), call.constant("end")
+    call.drop("start", "end")
+    if start or end is not None:
+        ends = [dims.LARGEST_SIZE if end is None else end]
+        call.afterwards = lambda shape: call.emit("Slice", shape, starts=[start], ends=ends)
+
+
+@at(16, "RoiAlign")
+def _pixel_offset(call: Call) -> None:
+    name = "coordinate_transformation_mode"
+    if call.is_up:
+        call.arguments[name] = "output_half_pixel"
+    else:
+        only(name, "output_half_pixel")(call)
+        call.drop(name)
+
+
+@at(18, "Split")
+def _split_count(call: Call) -> None:
+    """Since opset 18 the last part may be shorter."""
+    count = len(call.node.outputs)
+    if "split" in call.arguments:
+        return
+    if call.is_up:
+        call.arguments["num_outputs"] = count
+        return
+    axis, shape = call.constant("axis"), call.facts[call.data].shape
+    call.drop("num_outputs")
+    if shape is not None and isinstance(size := shape[axis], int):
+        most = -(-size // count)
+        call.arguments["split"] = [*[most] * (count - 1), size - most * (count - 1)]
+    else:
+        require(call.opset >= 13, "the size that it splits is not a constant")
+        total = call.size(axis)
+        part = call.emit("Div", call.emit("Add", total, [count - 1]), [count])
+        last = call.emit("Sub", total, call.emit("Mul", part, [count - 1]))
+        call.arguments["split"] = call.emit("Concat", *[part] * (count - 1), last, axis=0)
+
+
+@at(20, "DFT")
+def _dft_axis(call: Call) -> None:
+    call.arguments.setdefault("axis", 1 if call.is_up else -2)
+
+
+@at(20, "GridSample")
+def _sampling_mode(call: Call) -> None:
+    require(call.is_up or len(call.shape()) == 4, "it samples only images there")
+    mode = call.constant("mode").removeprefix("bi")
+    call.arguments["mode"] = mode if call.is_up or mode == "nearest" else f"bi{mode}"
+
+
+@at(21, "GroupNormalization", "up")
+def _per_channel(call: Call) -> None:
+    """The scale and the bias had one element for each group."""
+    channels = call.emit("Div", call.size(1), [call.constant("num_groups")])
+    for name in ("scale", "bias"):
+        repeated = call.emit("Expand", call.emit("Unsqueeze", call.arguments[name], axes=[1]), channels)
+        call.arguments[name] = call.emit("Reshape", repeated, [-1])
+
+
+@at(28, "Mod", "down")
+def _floored_remainder(call: Call) -> None:
+    require(call.constant("fmod") or call.dtype().is_integer(), "it has no floored remainder of floats there")
+
+
+@at(29, "GatherND ScatterND", "down")
+def _wide_indices(call: Call) -> None:
+    if call.facts[indices := call.arguments["indices"]].dtype == ir.DataType.INT32:
+        call.arguments["indices"] = call.emit("Cast", indices, to=ir.DataType.INT64)
