@@ -145,6 +145,13 @@ def sample(tensor: Tensor) -> bytes:
     return np.asarray(tensor.numpy().flat[first : first + count]).tobytes()
 
 
+def head(tensor: Tensor) -> bytes:
+    """The first element, which a tensor shares with its transpose."""
+    if isinstance(tensor, FileTensor):
+        return tensor.file.read(tensor.offset, math.ceil(tensor.dtype.itemsize)).tobytes()
+    return np.asarray(tensor.numpy().flat[:1]).tobytes()
+
+
 def digest(tensor: Tensor) -> bytes:
     """A hash of the exact bytes, so that 0.0 and -0.0 differ."""
     if tensor.dtype == ir.DataType.STRING:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from functools import cached_property
 
 import onnx_ir as ir
 
 from onnxkit.graph import identity, schemas
+from onnxkit.graph.tensors import shape_of
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Dim, Polynomial
 
@@ -79,6 +81,17 @@ class Index:
                     return first
                 self._constants[scope].forget(value)
         return self._constants[graph].first_like(value)
+
+    def constants_like(self, dtype: ir.DataType, shape: tuple[int, ...]) -> list[ir.Value]:
+        return self._constants_by_type.get((dtype, shape), [])
+
+    @cached_property
+    def _constants_by_type(self) -> dict[Hashable, list[ir.Value]]:
+        table = defaultdict(list)
+        for value in self._facts.root.initializers.values():
+            if value.const_value is not None:
+                table[value.const_value.dtype, shape_of(value.const_value)].append(value)
+        return table
 
     def forget_constant(self, value: ir.Value, graph: ir.Graph | None) -> None:
         self._constants[graph].forget(value)

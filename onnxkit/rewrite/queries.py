@@ -171,6 +171,10 @@ class Queries:
         """The first constant with the same type, shape and bytes."""
         return self._editor.index.equal_constant(value, value.graph) if value.is_initializer() else value
 
+    def constants_like(self, dtype: ir.DataType, shape: tuple[int, ...]) -> list[ir.Value]:
+        """The outermost graph's constants of this type and shape."""
+        return self._editor.index.constants_like(dtype, shape)
+
     def earlier_value(self, dtype: ir.DataType | None, shape: Shape | None, elements: Sequence[Dim]) -> ir.Value | None:
         """A value, computed before `node`, that holds these symbolic sizes."""
         holders = self._editor.index.holders((dtype, shape, *elements), self.node.graph)

@@ -3,7 +3,27 @@
 from types import ModuleType
 
 from onnxkit.rewrite import Rule, RuleSet
-from onnxkit.rules import casts, control_flow, dead_code, folding, functions, layout, merging, no_ops, shape_arithmetic
+from onnxkit.rules import (
+    activations,
+    arithmetic,
+    casts,
+    control_flow,
+    dead_code,
+    folding,
+    functions,
+    gemm,
+    layout,
+    linear,
+    logic,
+    merging,
+    no_ops,
+    norms,
+    padding,
+    sequences,
+    shape_arithmetic,
+    sinking,
+    slicing,
+)
 
 
 def rules_in(module: ModuleType) -> RuleSet:
@@ -11,6 +31,11 @@ def rules_in(module: ModuleType) -> RuleSet:
     return RuleSet(item for item in vars(module).values() if isinstance(item, Rule))
 
 
-_FAMILIES = (dead_code, merging, no_ops, casts, shape_arithmetic, folding, layout, control_flow, functions)
+# Fusions come before the algebra that would take their patterns apart.
+_FAMILIES = (
+    *(dead_code, merging, no_ops, casts, shape_arithmetic, folding, control_flow, sequences),
+    *(norms, activations),
+    *(layout, slicing, sinking, logic, linear, arithmetic, gemm, padding, functions),
+)
 
 DEFAULT_RULES = RuleSet(rule for family in _FAMILIES for rule in rules_in(family))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnxkit.graph import schemas
 from onnxkit.rewrite import Builder
 from onnxkit.rules import sizes
-from onnxkit.rules.operands import permutation
+from onnxkit.rules.operands import first, permutation
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.polynomial import Dim, exact_quotient, product
 
@@ -159,3 +160,24 @@ def view_of(b: Builder, source: ir.Value, chain: Sequence[ir.Node]) -> View | No
     for node in chain:
         view = view and view.then(b, node)
     return view
+
+
+def rearranged(b: Builder, value: ir.Value, change: Callable[[View], View | None]) -> ir.Value | None:
+    """The value in another layout, built from wherever above it that takes the fewest nodes."""
+    chain = chain_above(b, value, schemas.VIEW_OPS)
+    sources = [*map(first, chain), value]
+    views = ((source, view_of(b, source, chain[start:])) for start, source in enumerate(sources))
+    return shortest(b, [(source, changed) for source, view in views if view and (changed := change(view))])
+
+
+def shortest(b: Builder, views: Iterable[tuple[ir.Value, View]]) -> ir.Value | None:
+    """Of several views that give the same tensor, the one with the shortest spelling. The first wins a tie."""
+    options = [(_length(option, source), option) for source, view in views for option in view.spellings(b, source)]
+    return min(options, key=lambda pair: pair[0])[1] if options else None
+
+
+def _length(spelling: ir.Value, source: ir.Value) -> int:
+    count = 0
+    while spelling is not source and (node := spelling.producer()) is not None:
+        count, spelling = count + 1, first(node)
+    return count

@@ -1,0 +1,109 @@
+"""Normalisations that exporters spell out. A constant scale and bias that follow are then folded in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.graph.tensors import Array
+from onnxkit.rewrite import Builder, Replacement, op, rule
+from onnxkit.rewrite.pattern import Pattern, Variable
+from onnxkit.rules.activations import needs_opset
+from onnxkit.rules.numbers import uniform
+from onnxkit.rules.operands import first, inputs, sides
+from onnxkit.shapes import dims
+
+_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+"""The fused ops take their statistics in float32, which would lose precision for doubles."""
+
+
+def _mean_square(x: Pattern, axes: Variable, epsilon: Variable) -> Pattern:
+    return op.ReduceMean(x**2 | x * x, axes=axes) + op.scalar(epsilon)
+
+
+def _inverse_root(x: Pattern) -> Pattern:
+    return op.Reciprocal(op.Sqrt(x)) | 1 / op.Sqrt(x) | x**-0.5
+
+
+def _divided_by_root(x: Pattern, mean_square: Pattern) -> Pattern:
+    return x / (op.Sqrt(mean_square) | mean_square**0.5) | x * _inverse_root(mean_square)
+
+
+def _layer_norm(x: Variable, mean_axes: Variable, axes: Variable, epsilon: Variable) -> Pattern:
+    centred = x - op.ReduceMean(x, axes=mean_axes)
+    return _divided_by_root(centred, _mean_square(centred, axes, epsilon))
+
+
+def _folded_layer_norm(
+    x: Variable, mean_axes: Variable, axes: Variable, epsilon: Variable, scale: Variable, bias: Variable
+) -> Pattern:
+    mean = op.ReduceMean(x, axes=mean_axes)
+    mean_square = _mean_square(x - mean, axes, epsilon)
+    factor = op.constant(scale) * _inverse_root(mean_square) | op.constant(scale) / op.Sqrt(mean_square)
+    return x * factor + (op.constant(bias) - mean * factor)
+
+
+def _trailing_shape(b: Builder, x: ir.Value, *axis_lists: Sequence[int] | None) -> list[int] | None:
+    """The sizes of the axes, if every list names the same last axes."""
+    shape = b.shape(x)
+    if not shape or b.dtype(x) not in _TYPES or not all(axis_lists):
+        return None
+    named = {frozenset(axis % len(shape) for axis in axes or ()) for axes in axis_lists}
+    count = len(next(iter(named)))
+    return dims.static(shape[-count:]) if named == {frozenset(range(len(shape) - count, len(shape)))} else None
+
+
+@rule(_layer_norm)
+def fuse_layer_norm(b: Builder, x: ir.Value, mean_axes: list[int], axes: list[int], epsilon: float) -> Replacement:
+    """(x - mean) / sqrt(variance + epsilon) over the last axes is LayerNormalization, from opset 17."""
+    if not (shape := _trailing_shape(b, x, mean_axes, axes)) or 0 in shape:
+        return None
+    if b.opset < 17:
+        return needs_opset(b, 17, "layer norm(s)")
+    return b.LayerNormalization(x, b.constant(np.ones(shape), b.dtype(x)), axis=-len(shape), epsilon=epsilon)
+
+
+@rule(_folded_layer_norm)
+def fuse_keras_layer_norm(
+    b: Builder, x: ir.Value, mean_axes: list[int], axes: list[int], epsilon: float, scale: Array, bias: Array
+) -> Replacement:
+    """x * k + (bias - mean * k), with k = scale / sqrt(variance + epsilon), is LayerNormalization too."""
+    if not (shape := _trailing_shape(b, x, mean_axes, axes)) or 0 in shape:
+        return None
+    fitting = [(1,) * extra + tuple(shape) for extra in range((b.rank(x) or 0) - len(shape) + 1)]
+    if scale.shape not in fitting or bias.shape not in fitting:
+        return None
+    if b.opset < 17:
+        return needs_opset(b, 17, "layer norm(s)")
+    return b.LayerNormalization(x, scale.reshape(shape), bias.reshape(shape), axis=-len(shape), epsilon=epsilon)
+
+
+@rule(lambda x, axes, epsilon: _divided_by_root(x, _mean_square(x, axes, epsilon)))
+def fuse_rms_norm(b: Builder, x: ir.Value, axes: list[int], epsilon: float) -> Replacement:
+    """x / sqrt(mean(x * x) + epsilon) over the last axes is RMSNormalization, from opset 23."""
+    if not (shape := _trailing_shape(b, x, axes)) or 0 in shape:
+        return None
+    if b.opset < 23:
+        centring = b.producer(x, "Sub")
+        is_layer_norm = centring is not None and b.producer(centring.inputs[1], "ReduceMean") is not None
+        return None if is_layer_norm else needs_opset(b, 23, "RMS norm(s)")
+    return b.RMSNormalization(x, b.constant(np.ones(shape), b.dtype(x)), axis=-len(shape), epsilon=epsilon)
+
+
+@rule("Mul", "Add")
+def complete_norm(b: Builder, node: ir.Node) -> Replacement:
+    """A norm without a scale or a bias takes the one that follows it, in any float type and even if it is computed."""
+    for value, other in sides(node):
+        norm = b.sole_producer(value, "LayerNormalization", "RMSNormalization")
+        if norm is None or len(norm.outputs) > 1 or len(inputs(norm)) > 2 or b.dtype(value) != b.dtype(first(norm)):
+            continue
+        x, scale = inputs(norm)
+        if b.shape(other) is None or b.shape(other) != b.shape(scale):
+            continue
+        if node.op_type == "Mul" and uniform(b, scale) == 1:
+            return b.like(norm, x, other)
+        if node.op_type == "Add" and norm.op_type == "LayerNormalization":
+            return b.like(norm, x, scale, other)
+    return None

@@ -1,0 +1,157 @@
+"""Moves layout ops through the ops that do not care about layout, to where they cancel."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from onnxkit.graph import schemas
+from onnxkit.rewrite import Builder, Replacement, rule
+from onnxkit.rules import sizes
+from onnxkit.rules.operands import axis_of, first, inputs, permutation
+from onnxkit.rules.views import rearranged
+from onnxkit.shapes.polynomial import product
+
+_ELEMENTWISE = schemas.UNARY_OPS | schemas.BROADCAST_OPS | {"Clip", "PRelu"}
+_ALONG_AXES = schemas.REDUCE_OPS | {"Concat", "Softmax", "LogSoftmax"}
+_LARGEST_REGION = 48
+
+
+def _data(node: ir.Node) -> list[ir.Value]:
+    return inputs(node)[: 1 if node.op_type == "Clip" or node.op_type in schemas.REDUCE_OPS else None]
+
+
+def _region(b: Builder, top: ir.Value, joins: Callable[[ir.Node], bool], goals: Sequence[str]) -> list[ir.Node]:
+    """The nodes that serve only to compute `top` and that lie below one of the goals, in the graph's order."""
+    reads, pending, found = Counter([top]), [top], []
+    while pending and len(found) < _LARGEST_REGION:
+        value = pending.pop()
+        node = b.producer(value, *_ELEMENTWISE, *_ALONG_AXES) if reads[value] == b.use_count(value) else None
+        if node is not None and node not in found and joins(node):
+            found.append(node)
+            reads.update(_data(node))
+            pending += _data(node)
+    useful: list[ir.Node] = []
+    for node in reversed(found):
+        if any(value.producer() in useful or b.producer(value, *goals) for value in _data(node)):
+            useful.append(node)
+    return useful
+
+
+def _moved(
+    b: Builder,
+    region: list[ir.Node],
+    move: Callable[[ir.Value], ir.Value | None],
+    rebuild: Callable[[ir.Node, list[ir.Value]], ir.Value],
+) -> ir.Value | None:
+    """The region's result in the new layout, if that saves a node. `move` brings a value from outside into it."""
+    done: dict[ir.Value, ir.Value] = {}
+    for node in region:
+        operands = [new for value in _data(node) if (new := done.get(value) or move(value)) is not None]
+        if len(operands) < len(_data(node)):
+            return None
+        done[node.outputs[0]] = rebuild(node, operands)
+    result = done.get(first(b.node))
+    return result if result is not None and b.saves(result) + _folds(b, result) > 0 else None
+
+
+def _folds(b: Builder, value: ir.Value) -> int:
+    """How many of the new nodes are views of constants, which will fold away."""
+    nodes, found = [value.producer()], set()
+    for node in nodes:
+        if node is not None and node.graph is None and node not in found:
+            found.add(node)
+            nodes += [it.producer() for it in inputs(node)]
+    return sum(node.op_type in schemas.VIEW_OPS and b.tensor(node.inputs[0]) is not None for node in found)
+
+
+@rule("Transpose", late=True)
+def cancel_transposes(b: Builder, node: ir.Node) -> Replacement:
+    """A Transpose moves up through elementwise ops, reductions, Softmax and Concat, when it then meets another."""
+    if (perm := permutation(b, node)) is None:
+        return None
+    rank = len(perm)
+
+    def joins(inner: ir.Node) -> bool:
+        if b.rank(inner.outputs[0]) != rank or any(b.rank(value) is None for value in _data(inner)):
+            return False
+        if inner.op_type in schemas.REDUCE_OPS:
+            return b.rank(first(inner)) == rank and bool(b.axes(inner, rank))
+        return inner.op_type in _ELEMENTWISE or (
+            axis_of(b, inner, rank) is not None and (b.opset >= 13 or inner.op_type == "Concat")
+        )
+
+    def move(value: ir.Value) -> ir.Value | None:
+        shape = b.shape(value) or ()
+        if all(size == 1 for size in shape):
+            return value
+        if (tensor := b.tensor(value)) is not None and not b.affords(tensor.nbytes, [value]):
+            return None
+        padded = (1,) * (rank - len(shape)) + shape
+        return rearranged(b, value, lambda view: view.reshaped(padded).transposed(perm))
+
+    def rebuild(inner: ir.Node, operands: list[ir.Value]) -> ir.Value:
+        if inner.op_type in schemas.REDUCE_OPS:
+            return b.like(inner, *operands, axes=sorted(perm.index(axis) for axis in b.axes(inner, rank) or ()))
+        if inner.op_type in _ALONG_AXES:
+            return b.like(inner, *operands, axis=perm.index(axis_of(b, inner, rank) or 0))
+        return b.like(inner, *operands, *inner.inputs[len(operands) :])
+
+    return _moved(b, _region(b, first(node), joins, ["Transpose"]), move, rebuild)
+
+
+@rule(*schemas.RESHAPE_OPS, late=True)
+def cancel_reshapes(b: Builder, node: ir.Node) -> Replacement:
+    """A reshape moves up through elementwise ops, when it then meets another."""
+    old, new = b.shape(first(node)), b.shape(node.outputs[0])
+    if old is None or new is None or product(old) != product(new):
+        return None
+
+    def joins(inner: ir.Node) -> bool:
+        return inner.op_type in _ELEMENTWISE and b.shape(inner.outputs[0]) == old
+
+    def move(value: ir.Value) -> ir.Value | None:
+        if (shape := b.shape(value)) is None:
+            return None
+        if shape == old:
+            tensor = b.tensor(value)
+            is_cheap = tensor is None or b.affords(tensor.nbytes, [value])
+            return rearranged(b, value, lambda view: view.reshaped(new)) if is_cheap else None
+        tail = shape[next((axis for axis, size in enumerate(shape) if size != 1), len(shape)) :]
+        if tail and not tail == old[-len(tail) :] == new[-len(tail) :]:
+            return None
+        return value if len(shape) <= len(new) else sizes.reshape(b, value, tail)
+
+    def rebuild(inner: ir.Node, operands: list[ir.Value]) -> ir.Value:
+        return b.like(inner, *operands, *inner.inputs[len(operands) :])
+
+    result = _moved(b, _region(b, first(node), joins, list(schemas.RESHAPE_OPS)), move, rebuild)
+    return result if result is not None and b.shape(result) == new else None
+
+
+@rule(*schemas.BROADCAST_OPS, "Concat", late=True)
+def transpose_once(b: Builder, node: ir.Node) -> Replacement:
+    """Operands that are all transposed alike are combined first, and transposed once."""
+    transposes = [inner for value in node.inputs if (inner := b.sole_producer(value, "Transpose")) is not None]
+    if len(transposes) < max(2, len(node.inputs)) or (perm := permutation(b, transposes[0])) is None:
+        return None
+    axis = axis_of(b, node, len(perm))
+    if any(permutation(b, inner) != perm for inner in transposes) or (axis is None and node.op_type == "Concat"):
+        return None
+    combined = b.like(node, *map(first, transposes), **({} if axis is None else {"axis": perm[axis]}))
+    return b.Transpose(combined, perm=perm)
+
+
+@rule("Split", late=True)
+def transpose_before_split(b: Builder, node: ir.Node) -> Replacement:
+    """Parts that are all transposed alike are transposed once, before the Split."""
+    transposes = [reader for value in node.outputs if (reader := b.sole_reader(value, "Transpose")) is not None]
+    if len(transposes) < max(2, len(node.outputs)) or (perm := permutation(b, transposes[0])) is None:
+        return None
+    if (axis := axis_of(b, node, len(perm))) is None or any(permutation(b, reader) != perm for reader in transposes):
+        return None
+    attributes = {**b.attributes(node), "axis": perm.index(axis)}
+    parts = b.Split(b.Transpose(first(node), perm=perm), *node.inputs[1:], outputs=len(transposes), **attributes)
+    return {reader.outputs[0]: part for reader, part in zip(transposes, parts, strict=True)}
