@@ -1,0 +1,66 @@
+"""`onnxkit quantize`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from onnxkit.cli import console, flags
+from onnxkit.errors import VerificationError
+
+SUMMARY = "quantise a model as far as an error budget allows"
+EXAMPLES = """examples:
+  onnxkit quantize model.onnx --calibration samples/ --max-error 0.05    write model.quant.onnx
+  onnxkit quantize model.onnx --calibration data.npz --prefer size --save-plan plan.json
+  onnxkit quantize model.onnx --calibration data.npz --plan plan.json
+
+exit codes:
+  0 done; 1 the budget cannot be met; 2 bad input or usage
+"""
+_OWN = ("calibration", "max_error", "prefer", "weights", "activations", "block_sizes", "exclude", "plan", "save_plan")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="the model to read")
+    parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="where to write (default: MODEL.quant.onnx)")
+    add = parser.add_argument_group("quantisation").add_argument
+    add("--calibration", action="append", metavar="DATA", help="an .npz file or a folder of them (default: generated)")
+    add("--max-error", type=float, metavar="E", help="the relative L2 error allowed in each output (default: 0.05)")
+    add("--prefer", choices=("size", "speed"), help="what to spend the budget on (default: speed, then size)")
+    add("--weights", action="append", metavar="8,4", help="the bits that weights may have")
+    add("--activations", action="append", metavar="KINDS", help="among float, dynamic and static")
+    add("--block-sizes", action="append", metavar="SIZES", help="among channel, 32, 64, 128, 256 and 512")
+    add("--exclude", action="append", metavar="A,B", help="leave these layers or ops in float; * matches any text")
+    add("--plan", type=Path, metavar="FILE", help="apply a saved plan in place of the search")
+    add("--save-plan", type=Path, metavar="FILE", help="write each layer's scheme as JSON")
+    flags.add_interface_flags(parser)
+    flags.add_rewrite_flags(parser)
+    flags.add_verification_flags(parser)
+    parser.add_argument("--report", type=Path, metavar="FILE", help="also write the report to a .json or .html file")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from onnxkit.io.save import require_writable
+    from onnxkit.quantization import quantize
+    from onnxkit.report import table
+    from onnxkit.report.report import require_report_format
+    from onnxkit.terminal import printable
+
+    path: Path = arguments.model
+    destination = arguments.output or path.parent / f"{path.name.removesuffix('.onnx')}.quant.onnx"
+    if arguments.report:
+        require_report_format(arguments.report)
+        require_writable(arguments.report)
+    own = {name: value for name in _OWN if (value := getattr(arguments, name)) is not None}
+    try:
+        report = quantize(path, destination, **flags.given_options(arguments) | own).report
+    except VerificationError as error:
+        if arguments.report and error.report is not None:
+            error.report.save(arguments.report)
+        raise
+    for warning in report.warnings:
+        console.say(f"warning: {warning}")
+    print(printable(f"{path} -> {destination}"), table.render(report, console.wants_colour()), sep="\n\n")
+    if arguments.report:
+        report.save(arguments.report)
+    return 0

@@ -1,0 +1,188 @@
+"""Evens out the channels of each layer's input: `x @ W` is `(x / s) @ (s * W)`.
+
+One grid then suits all channels. The division goes into whatever computes `x` where that is possible, and is left
+for the quantised layer to do where it is not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.graph import constants, edges, tensors, walk
+from onnxkit.graph.tensors import Array, shape_of
+from onnxkit.quantization.layers import Layer, by_shared_weight, values_by_name
+from onnxkit.quantization.observation import Observed, Port, input_port
+from onnxkit.quantization.sketch import Sketch
+from onnxkit.terminal import progress
+
+_STRENGTHS = (0.25, 0.5, 0.65, 0.8)
+"""How much of an input's unevenness may move into the weights."""
+_WORTH_FOLDING, _WORTH_A_NODE = 0.95, 0.7
+"""The most that may be left of the predicted squared error."""
+_WIDEST_FACTOR = 256
+_MOST_CHANNELS = 256
+_HOMOGENEOUS = ("Relu", "LeakyRelu")
+_POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
+_NORM_OPERANDS = {
+    "LayerNormalization": (1, 2),
+    "RMSNormalization": (1,),
+    "SimplifiedLayerNormalization": (1,),
+    "com.microsoft::SkipLayerNormalization": (2, 3),
+    "com.microsoft::SkipSimplifiedLayerNormalization": (2,),
+}
+
+
+@dataclass
+class Equalised:
+    folded: int = 0
+    """How many inputs the model now computes evened out."""
+    divisors: dict[Port, Array] = field(default_factory=dict)
+    """For the inputs that a quantised layer has to divide itself."""
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """A constant input of a node, and the axis from the end along which the channels lie."""
+
+    node: ir.Node
+    index: int
+    axis: int
+
+
+def equalise(model: ir.Model, layers: Sequence[Layer], observed: dict[Port, Observed]) -> Equalised:
+    """Edits the model, which computes the same afterwards, and brings `observed` up to date."""
+    sketch, values, result = Sketch(model.graph), values_by_name(model), Equalised()
+    readers: dict[Port, list[Layer]] = {}
+    # A weight with several readers would need a copy for each.
+    own = [group[0] for group in by_shared_weight(layers) if len(group) == 1 and group[0].kind != "embedding"]
+    for layer in own:
+        readers.setdefault(input_port(layer), []).append(layer)
+    shared = {input_port(layer) for layer in layers if layer not in own}
+    editable = {
+        node: layer
+        for layer in own
+        if (node := values[layer.product].producer()) is not None and _holds_alone(node, layer)
+    }
+    with progress("equalising", len(readers), "input") as bar:
+        for port, group in readers.items():
+            bar.update()
+            if port in shared or not observed[port].is_usable:
+                continue
+            factors, remaining = _best_factors(group, observed[port])
+            value, axis = values[port[0]], 1 - len(group[0].shape)
+            passed: list[ir.Value] = []
+            nodes = [node for node, layer in editable.items() if layer in group]
+            is_private = edges.use_count(value) == len(nodes) == len(group)
+            sources = _sources(value, axis, len(factors), editable, passed) if is_private else None
+            if sources is not None and remaining < _WORTH_FOLDING:
+                for operand in sources:
+                    _multiply(sketch, operand, 1 / factors)
+                for node in nodes:
+                    _multiply_inputs(sketch, node, editable[node], factors)
+                for key in observed.keys() & {(it.name, port[1]) for it in passed}:
+                    observed[key] = observed[key].divided(factors)
+                result.folded += 1
+            elif group[0].kind == "matmul" and remaining < _WORTH_A_NODE:
+                result.divisors[port] = factors
+    return result
+
+
+def _holds_alone(node: ir.Node, layer: Layer) -> bool:
+    weight = node.inputs[1]
+    return weight is not None and weight.name == layer.weight_name and edges.use_count(weight) == 1
+
+
+def _best_factors(layers: Sequence[Layer], seen: Observed) -> tuple[Array, float]:
+    """The factors under which 8 bits lose least, and the share of the squared error that they leave."""
+    weights = [np.abs(_by_input_channel(layer.narrowed(_MOST_CHANNELS))) for layer in layers]
+    peaks = [array.max(3) for array in weights]
+    weight_energy = sum(np.square(array).sum((1, 3)).ravel() for array in weights)
+    input_energy = np.square(seen.sample, dtype=np.float64).mean(0)
+    # A channel that was quiet during calibration may not stay so, and must not be amplified.
+    reach = _at_least_typical(np.maximum(seen.high, -seen.low))
+    heft = _at_least_typical(np.max([array.max(1).ravel() for array in peaks], 0))
+
+    def error(factors: Array) -> float:
+        input_step = 2 * (reach / factors).max() / 255
+        total = input_step**2 * (weight_energy * factors**2).sum()
+        for array, whole in zip(peaks, weights, strict=True):
+            grouped = len(array), 1, -1
+            steps = (array * factors.reshape(grouped)).max(2, keepdims=True) / 100
+            total += (
+                steps**2 * (input_energy / factors**2).reshape(grouped).sum(2, keepdims=True)
+            ).sum() * whole.shape[3]
+        return float(total)
+
+    tried = [reach**strength / heft ** (1 - strength) for strength in _STRENGTHS]
+    best = min((np.clip(it / np.median(it), 1 / _WIDEST_FACTOR, _WIDEST_FACTOR) for it in tried), key=error)
+    before = error(np.ones_like(best))
+    return best.astype(np.float32), error(best) / before if before else 1.0
+
+
+def _at_least_typical(sizes: Array) -> Array:
+    return np.maximum(sizes, np.median(sizes) or sizes.max() or 1, dtype=np.float64)
+
+
+def _by_input_channel(layer: Layer) -> Array:
+    """[groups, output channels, input channels, taps]."""
+    return layer.weights().reshape(layer.groups, layer.shape[0] // layer.groups, layer.shape[1], -1)
+
+
+def _sources(
+    value: ir.Value, axis: int, channels: int, layers: dict[ir.Node, Layer], passed: list[ir.Value]
+) -> list[_Operand] | None:
+    """The constants whose scaling scales the value's channels and nothing else. Notes the values on the way."""
+    node = value.producer()
+    if node is None or value.is_graph_output() or value is not node.outputs[0]:
+        return None
+    op, fixed = walk.op_name(node), [it is not None and constants.tensor_of(it) is not None for it in node.inputs]
+
+    def upstream(index: int) -> list[_Operand] | None:
+        source = node.inputs[index]
+        is_private = source is not None and edges.use_count(source) == 1
+        return _sources(source, axis, channels, layers, passed) if source is not None and is_private else None
+
+    def own(*indices: int, axis: int) -> list[_Operand] | None:
+        given = [index for index in indices if index < len(node.inputs) and node.inputs[index] is not None]
+        return [_Operand(node, index, axis) for index in given] if all(fixed[index] for index in given) else None
+
+    found = None
+    if node in layers:
+        layer = layers[node]
+        if layer.shape[0] == channels and axis == 1 - len(layer.shape):
+            bias = own(2, axis=-1)
+            found = None if bias is None else [_Operand(node, 1, -1 if layer.transposed else -len(layer.shape)), *bias]
+    elif op in _NORM_OPERANDS and axis == -1:
+        found = own(*_NORM_OPERANDS[op], axis=-1)
+    elif op in _HOMOGENEOUS or (op in _POOLS and axis < -1):
+        found = upstream(0)
+    elif op == "Mul":
+        found = own(fixed.index(True), axis=axis) if any(fixed) else upstream(0) or upstream(1)
+    elif op == "Add" and any(fixed) and (rest := upstream(1 - fixed.index(True))) is not None:
+        found = [_Operand(node, fixed.index(True), axis), *rest]
+    if found is not None:
+        passed.append(value)
+    return found
+
+
+def _multiply(sketch: Sketch, operand: _Operand, factors: Array) -> None:
+    """`factors` ends at the operand's axis."""
+    spread = factors.reshape(*factors.shape, *[1] * (-operand.axis - 1))
+    old = operand.node.inputs[operand.index]
+    tensor = None if old is None else constants.tensor_of(old)
+    assert old is not None and tensor is not None
+    shape = np.broadcast_shapes(shape_of(tensor), spread.shape)
+    sketch.stem = old.name or ""
+    scaled = tensors.derived(lambda array: array * spread, [tensor], tensor.dtype, shape)
+    edges.set_input(operand.node, operand.index, sketch.weight(scaled, "equalised"))
+    sketch.release(old)
+
+
+def _multiply_inputs(sketch: Sketch, node: ir.Node, layer: Layer, factors: Array) -> None:
+    if layer.groups > 1:
+        factors = np.repeat(factors.reshape(layer.groups, -1), layer.shape[0] // layer.groups, 0)
+    _multiply(sketch, _Operand(node, 1, -2 if layer.transposed else 1 - len(layer.shape)), factors)

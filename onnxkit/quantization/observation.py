@@ -1,0 +1,104 @@
+"""What the layers read and write on the calibration data. The graph itself reduces each tensor, so none is kept."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.graph.tensors import Array
+from onnxkit.io.load import load
+from onnxkit.quantization.calibration import run_named
+from onnxkit.quantization.layers import Layer, values_by_name
+from onnxkit.quantization.sketch import Sketch
+from onnxkit.runtime.session import Feed
+from onnxkit.terminal import progress
+from onnxkit.verify.subject import Subject
+
+Port: TypeAlias = tuple[str, int]
+"""A value's name, and the axis of its channels."""
+
+_SAMPLED_ROWS = 256
+_PERCENTILE = 99.99
+
+
+@dataclass(frozen=True)
+class Observed:
+    """A tensor seen as rows of channels, over all feeds."""
+
+    low: Array
+    high: Array
+    sample: Array
+    """Some of the rows."""
+    rows: float
+    """How many a feed has, on average."""
+
+    @property
+    def is_usable(self) -> bool:
+        return bool(self.rows and np.isfinite(self.low).all() and np.isfinite(self.high).all())
+
+    def divided(self, factors: Array) -> Observed:
+        return replace(self, low=self.low / factors, high=self.high / factors, sample=self.sample / factors)
+
+    def range(self, by_percentile: bool) -> tuple[float, float]:
+        if by_percentile:
+            low, high = np.percentile(self.sample, [100 - _PERCENTILE, _PERCENTILE])
+            return float(low), float(high)
+        return float(self.low.min()), float(self.high.max())
+
+
+def input_port(layer: Layer) -> Port:
+    return layer.input, 1 if layer.kind == "conv" else -1
+
+
+def output_port(layer: Layer) -> Port:
+    return layer.output, 1
+
+
+def observe(
+    model: ir.Model, layers: Iterable[Layer], feeds: Mapping[str, Feed], provider: str | None
+) -> dict[Port, Observed]:
+    """The input of each product, and the output of each convolution."""
+    ports: dict[Port, tuple[int, int]] = {}
+    for layer in layers:
+        if layer.kind != "embedding":
+            ports[input_port(layer)] = layer.input_channels, len(layer.shape)
+        if layer.kind == "conv":
+            ports[output_port(layer)] = layer.shape[0], len(layer.shape)
+    watched = load(model)
+    sketch, values = Sketch(watched.graph), values_by_name(watched)
+    picks = sketch.input(ir.DataType.INT64)
+    taps = {port: _tap(sketch, values[port[0]], port[1], *ports[port], picks) for port in ports}
+    rng, share = np.random.default_rng(0), -(-_SAMPLED_ROWS // len(feeds))
+    seen: dict[Port, Observed] = {}
+    with Subject(watched).opened(provider) as session, progress("calibrating", len(feeds), "feed") as bar:
+        for name, feed in feeds.items():
+            outputs = run_named(session, name, {**feed, picks.name or "": rng.integers(1 << 40, size=share)})
+            for port, names in taps.items():
+                low, high, sample, shape = (outputs[name] for name in names)
+                found = Observed(low[0], high[0], sample, (shape[0] - 1) / len(feeds))
+                seen[port] = _merged(seen[port], found) if port in seen else found
+            bar.update()
+    return seen
+
+
+def _merged(old: Observed, new: Observed) -> Observed:
+    sample = np.concatenate([old.sample, new.sample]) if len(old.sample) < _SAMPLED_ROWS else old.sample
+    return Observed(np.minimum(old.low, new.low), np.maximum(old.high, new.high), sample, old.rows + new.rows)
+
+
+def _tap(sketch: Sketch, value: ir.Value, axis: int, channels: int, rank: int, picks: ir.Value) -> list[str]:
+    """Outputs for the lowest and highest of each channel, some rows, and the shape of all rows."""
+    data = sketch.op("Transpose", value, perm=[0, *range(2, rank), 1]) if axis == 1 else value
+    # A row of zeros, which every grid holds anyway, keeps an empty tensor from failing the reductions.
+    zeros = sketch.once(("zeros", channels), lambda: sketch.constant(np.zeros((1, channels), np.float32), "zeros"))
+    rows = sketch.op("Concat", sketch.op("Reshape", data, sketch.integers(-1, channels)), zeros, axis=0)
+    shape = sketch.op("Shape", rows)
+    sample = sketch.op("Gather", rows, sketch.op("Mod", picks, sketch.op("Gather", shape, sketch.integers(0))))
+    taps = sketch.reduce("ReduceMin", rows, 0), sketch.reduce("ReduceMax", rows, 0), sample, shape
+    if (producer := value.producer()) is not None:  # so that the tensor is freed as early as it is without the tap
+        sketch.place_after(producer)
+    return sketch.append(*taps)
