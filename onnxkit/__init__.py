@@ -11,12 +11,18 @@ from typing import TYPE_CHECKING, Any
 from onnxkit.errors import ModelError, OnnxkitError, OptionError, RuleError, VerificationError
 
 if TYPE_CHECKING:
-    from onnxkit.io.load import load
-    from onnxkit.io.save import save
+    from onnxkit.interop.graphsurgeon import graphsurgeon_pass
+    from onnxkit.interop.source import load
+    from onnxkit.io.save import save, to_proto
     from onnxkit.pipeline import Result, slim
     from onnxkit.report.report import Report
     from onnxkit.rewrite import Builder, Rule, RuleSet, op, rule
     from onnxkit.rules import DEFAULT_RULES
+    from onnxkit.surgery.cut import select_inputs, select_outputs
+    from onnxkit.surgery.input_shapes import fix_shapes
+    from onnxkit.surgery.opset import convert_opset
+    from onnxkit.tasks.bench import bench
+    from onnxkit.tasks.rewriting import apply_rules, explain
 
 __all__ = [
     "DEFAULT_RULES",
@@ -30,24 +36,42 @@ __all__ = [
     "RuleError",
     "RuleSet",
     "VerificationError",
+    "apply_rules",
+    "bench",
+    "convert_opset",
+    "explain",
+    "fix_shapes",
+    "graphsurgeon_pass",
     "load",
     "op",
     "rule",
     "save",
+    "select_inputs",
+    "select_outputs",
     "slim",
+    "to_proto",
 ]
 
+# No name may be that of a submodule, which would take its place once imported.
 _HOMES = {
-    "io.load": ("load",),
-    "io.save": ("save",),
+    "interop.graphsurgeon": ("graphsurgeon_pass",),
+    "interop.source": ("load",),
+    "io.save": ("save", "to_proto"),
     "pipeline": ("Result", "slim"),
     "report.report": ("Report",),
     "rewrite": ("Builder", "Rule", "RuleSet", "op", "rule"),
     "rules": ("DEFAULT_RULES",),
+    "surgery.cut": ("select_inputs", "select_outputs"),
+    "surgery.input_shapes": ("fix_shapes",),
+    "surgery.opset": ("convert_opset",),
+    "tasks.bench": ("bench",),
+    "tasks.rewriting": ("apply_rules", "explain"),
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return import_module("onnxkit.testing")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"onnxkit.{module}"), name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from colorama import Fore, Style
@@ -49,11 +49,17 @@ def render(report: Report, colour: bool = False, headers: Sequence[str] = ("befo
     for section in report.sections:
         lines += ["", f"{section.title}:", *map(printable, section.lines)]
         for part in section.tables:
-            cells = [[printable(cell) for cell in row] for row in part.rows]
-            lines += ["", tabulate(cells, part.headers, disable_numparse=True)]
+            lines += ["", grid(part.headers, part.rows, len(part.headers))]
     lines += ["", *(f"hint: {printable(hint)}" for hint in report.hints)]
     lines.append(f"checker: {'passed' if report.checker_passed else _painted('failed', Fore.YELLOW, colour)}")
     return "\n".join([*lines, f"verification: {verdict(report.verification, colour)}", f"time: {report.seconds:.1f} s"])
+
+
+def grid(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
+    """A plain table, with the first columns to the left and the others to the right."""
+    cells = [row if row == SEPARATING_LINE else [printable(cell) for cell in row] for row in rows]
+    sides = ["left" if index < text_columns else "right" for index in range(len(headers))]
+    return tabulate(cells, [*map(printable, headers)], disable_numparse=True, colalign=sides if cells else None)
 
 
 def verdict(verification: Verification, colour: bool = False) -> str:

@@ -2,49 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias
 
-Operand: TypeAlias = "Pattern | float | Sequence[float] | None"
+import numpy as np
+import onnx
+
+from onnxkit.errors import unknown_name
+from onnxkit.graph import schemas
+from onnxkit.graph.tensors import Array
+
+Operand: TypeAlias = "Pattern | float | Sequence[float] | Array | None"
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Pattern, Operand], Pattern]:
+    return lambda self, other: _call(name, *((other, self) if reflected else (self, other)))
 
 
 class Pattern:
-    """Stands for one value. Arithmetic builds Add, Sub, Mul, Div, Pow and Neg patterns, and `|` alternatives."""
+    """Stands for one value. Python's arithmetic builds the patterns of those ops, and `|` alternatives."""
+
+    __array_ufunc__ = None  # so that `np.sqrt(2) * x` comes here
+
+    __add__, __radd__ = _operator("Add"), _operator("Add", reflected=True)
+    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
+    __mul__, __rmul__ = _operator("Mul"), _operator("Mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", reflected=True)
+    __pow__, __rpow__ = _operator("Pow"), _operator("Pow", reflected=True)
+    __matmul__ = _operator("MatMul")
+
+    def __neg__(self) -> Pattern:
+        return Output(Call("Neg", (self,), {}), 0)
 
     def __or__(self, other: Operand) -> Pattern:
         return Either((self, as_pattern(other)))
 
-    def __add__(self, other: Operand) -> Pattern:
-        return _operator("Add", self, other)
+    def __ror__(self, other: Operand) -> Pattern:
+        return Either((as_pattern(other), self))
 
-    def __radd__(self, other: Operand) -> Pattern:
-        return _operator("Add", other, self)
-
-    def __sub__(self, other: Operand) -> Pattern:
-        return _operator("Sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Pattern:
-        return _operator("Sub", other, self)
-
-    def __mul__(self, other: Operand) -> Pattern:
-        return _operator("Mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Pattern:
-        return _operator("Mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Pattern:
-        return _operator("Div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Pattern:
-        return _operator("Div", other, self)
-
-    def __pow__(self, other: Operand) -> Pattern:
-        return _operator("Pow", self, other)
-
-    def __neg__(self) -> Pattern:
-        return _operator("Neg", self)
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a pattern is neither true nor false; write alternatives with `|`, and conditions in the rule")
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,15 +57,20 @@ class Absent(Pattern):
 
 
 @dataclass(frozen=True, eq=False)
-class Number(Pattern):
-    value: float | Sequence[float]
+class Numbers(Pattern):
+    """A constant with these values. Without an axis, it stands for any scalar that holds the number."""
+
+    values: Array
     rounded: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Capture(Pattern):
     variable: Variable
-    kind: Literal["array", "scalar", "many"]
+    kind: Literal["constant", "scalar", "many"]
+
+    def __post_init__(self) -> None:
+        _require_variable(self.variable, f"op.{self.kind}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +88,10 @@ class Shared(Pattern):
 class Either(Pattern):
     options: tuple[Pattern, ...]
 
+    def __post_init__(self) -> None:
+        if any(map(is_many, self.options)):
+            raise TypeError("op.many stands directly among an op's inputs, and already matches none of them")
+
 
 @dataclass(frozen=True, eq=False)
 class Call:
@@ -92,7 +100,9 @@ class Call:
     op: str
     inputs: tuple[Pattern, ...]
     arguments: Mapping[str, Any]
-    other_attributes: Variable | None
+    other_attributes: Variable | None = None
+    outputs: int = 0
+    """How many the node has, or 0 for any number."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,14 +114,43 @@ class Output(Pattern):
 def as_pattern(operand: Operand) -> Pattern:
     if isinstance(operand, Pattern):
         return operand
-    return Absent() if operand is None else Number(operand)
+    if operand is None:
+        return Absent()
+    if (values := np.asarray(operand)).dtype.kind not in "biuf":
+        hint = "; unpack the outputs of an op that has several" if isinstance(operand, tuple) else ""
+        raise TypeError(f"an input in a pattern is a pattern, numbers or None, not {type(operand).__name__}{hint}")
+    return Numbers(values)
 
 
-def _operator(name: str, *operands: Operand) -> Pattern:
-    return Output(Call(name, tuple(map(as_pattern, operands)), {}, None), 0)
+def is_many(pattern: Pattern) -> bool:
+    return isinstance(pattern, Capture) and pattern.kind == "many"
 
 
-def root_ops(pattern: Pattern) -> frozenset[str]:
+def children(pattern: Pattern) -> Sequence[Pattern]:
+    match pattern:
+        case Output(call):
+            given = (*call.inputs, *call.arguments.values(), call.other_attributes)
+            return [part for part in given if isinstance(part, Pattern)]
+        case Either(options):
+            return options
+        case Named(variable, inner):
+            return variable, inner
+        case Shared(inner) | Capture(inner):
+            return (inner,)
+    return ()
+
+
+def parts(patterns: Iterable[Pattern]) -> Iterator[Pattern]:
+    """The patterns and everything inside them, once each."""
+    pending, seen = list(patterns), set()
+    while pending:
+        if (pattern := pending.pop()) not in seen:
+            seen.add(pattern)
+            pending += children(pattern)
+            yield pattern
+
+
+def root_ops(pattern: object) -> frozenset[str]:
     """The ops at which the pattern can match."""
     match pattern:
         case Output(call):
@@ -123,6 +162,37 @@ def root_ops(pattern: Pattern) -> frozenset[str]:
     raise TypeError("a pattern must end in an op, such as op.Relu(x)")
 
 
+def require_op(name: str, keywords: Iterable[str] = ()) -> None:
+    """A misspelt op or attribute would never match, and nothing would say so."""
+    if "::" in name:
+        return
+    if not onnx.defs.has(name):
+        raise TypeError(str(unknown_name("standard op", name, (it.name for it in onnx.defs.get_all_schemas()))))
+    known: set[str] = set()
+    for opset in range(onnx.defs.onnx_opset_version(), 0, -1):
+        if known.issuperset(keywords):
+            return
+        if schema := schemas.schema(name, opset):
+            known.update(schema.attribute_types, schema.inputs)
+    for keyword in sorted(set(keywords) - known):
+        raise TypeError(str(unknown_name(f"attribute or input of {name}", keyword, sorted(known))))
+
+
+def _require_variable(given: object, taker: str) -> None:
+    if not isinstance(given, Variable):
+        raise TypeError(f"{taker} takes one of the pattern's variables, not {type(given).__name__}")
+
+
+def _call(
+    name: str, /, *inputs: Operand, outputs: int = 0, attributes: Variable | None = None, **arguments: Any
+) -> Any:
+    require_op(name, arguments)
+    if attributes is not None:
+        _require_variable(attributes, "attributes=")
+    call = Call(name, tuple(map(as_pattern, inputs)), arguments, attributes, outputs)
+    return tuple(Output(call, index) for index in range(outputs)) if outputs else Output(call, 0)
+
+
 class Domain:
     """`domain.Name(*inputs, **attributes)` is the pattern for that op.
 
@@ -131,19 +201,12 @@ class Domain:
     """
 
     def __init__(self, name: str) -> None:
-        self._prefix = f"{name}::" if name else ""
+        self._prefix = "" if name in ("", "ai.onnx") else f"{name}::"
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:
         if op_type.startswith("_"):
             raise AttributeError(op_type)
         return partial(_call, self._prefix + op_type)
-
-
-def _call(
-    name: str, /, *inputs: Operand, outputs: int = 0, attributes: Variable | None = None, **arguments: Any
-) -> Any:
-    call = Call(name, tuple(map(as_pattern, inputs)), arguments, attributes)
-    return tuple(Output(call, index) for index in range(outputs)) if outputs else Output(call, 0)
 
 
 class Ops(Domain):
@@ -155,7 +218,7 @@ class Ops(Domain):
 
     def constant(self, variable: Variable) -> Pattern:
         """A constant, which the rule gets as a numpy array."""
-        return Capture(variable, "array")
+        return Capture(variable, "constant")
 
     def scalar(self, variable: Variable) -> Pattern:
         """A constant with one element that adds no axis, which the rule gets as a Python number."""
@@ -163,19 +226,20 @@ class Ops(Domain):
 
     def near(self, number: float) -> Pattern:
         """A mathematical constant, as the tensor's type rounds it. A bare number must match exactly."""
-        return Number(number, rounded=True)
+        return Numbers(np.asarray(number), rounded=True)
 
-    def optional(self, pattern: Pattern) -> Pattern:
+    def optional(self, pattern: Operand) -> Pattern:
         """An input that may be left out. Its variables are then None."""
-        return pattern | None
+        return as_pattern(pattern) | None
 
     def many(self, variable: Variable) -> Pattern:
-        """All remaining inputs, as a list."""
+        """Any number of inputs, as a list."""
         return Capture(variable, "many")
 
-    def named(self, variable: Variable, pattern: Pattern) -> Pattern:
+    def named(self, variable: Variable, pattern: Operand) -> Pattern:
         """Match `pattern`, and also capture its value."""
-        return Named(variable, pattern)
+        _require_variable(variable, "op.named")
+        return Named(variable, as_pattern(pattern))
 
     def shared(self, pattern: Pattern) -> Pattern:
         """Let the nodes of `pattern` have readers outside the match. They then stay in the graph."""

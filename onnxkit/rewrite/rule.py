@@ -12,7 +12,8 @@ import onnx_ir as ir
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.rewrite.builder import Builder
 from onnxkit.rewrite.match import Matcher
-from onnxkit.rewrite.pattern import Pattern, Variable, root_ops
+from onnxkit.rewrite.misses import Misses
+from onnxkit.rewrite.pattern import Pattern, Variable, parts, require_op, root_ops
 
 if TYPE_CHECKING:
     from onnxkit.rewrite.driver import Settings
@@ -66,6 +67,9 @@ class RuleSet:
     def __len__(self) -> int:
         return len(self._rules)
 
+    def __contains__(self, item: object) -> bool:
+        return item in self._rules or item in self._rules.values()
+
     def __getitem__(self, name: str) -> Rule:
         if name not in self._rules:
             raise unknown_name("rule", name, self._rules)
@@ -83,22 +87,27 @@ class RuleSet:
         return f"RuleSet({', '.join(self._rules)})"
 
 
-def rule(*where: str | Callable[..., Any], late: bool = False) -> Callable[[Callable[..., Replacement]], Rule]:
+def rule(
+    *where: str | Callable[..., Any], late: bool = False, name: str | None = None
+) -> Callable[[Callable[..., Replacement]], Rule]:
     """Make a rule of a function, which takes a builder first and returns a replacement, or None to decline.
 
     With a pattern, `@rule(lambda x: op.Neg(op.Neg(x)))`, the function gets the captures that it names.
     With op names, `@rule("Conv", "com.example::Warp")`, or none for every op, it gets the node.
     A `late` rule waits until the others have cleaned the whole graph once.
     """
+    pattern = _described(where[0]) if len(where) == 1 and callable(where[0]) else None
+    ops = frozenset(item for item in where if isinstance(item, str))
+    if pattern is None and not all(isinstance(item, str) for item in where):
+        raise TypeError("@rule takes one pattern, such as `lambda x: op.Relu(x)`, or the names of ops")
+    for op in ops:
+        require_op(op)
 
     def decorate(function: Callable[..., Replacement]) -> Rule:
-        name, doc = function.__name__, inspect.getdoc(function) or ""
-        ops = frozenset(item for item in where if isinstance(item, str))
-        if len(where) == 1 and callable(where[0]):
-            return NodeRule(name, doc, late, *_pattern_rule(where[0], function))
-        if not all(isinstance(item, str) for item in where):
-            raise TypeError("@rule takes one pattern, such as `lambda x: op.Relu(x)`, or the names of ops")
-        return NodeRule(name, doc, late, ops, lambda b: function(b, b.node))
+        label = name or function.__name__, inspect.getdoc(function) or "", late
+        if pattern is None:
+            return NodeRule(*label, ops, lambda b: _explained(b, function(b, b.node)))
+        return NodeRule(*label, root_ops(pattern[0]), _matching(pattern, function))
 
     return decorate
 
@@ -108,27 +117,45 @@ def model_pass(*, late: bool = False) -> Callable[[Callable[[ir.Model, Settings]
     return lambda function: ModelPass(function.__name__, inspect.getdoc(function) or "", late, function)
 
 
-def _pattern_rule(
-    describe: Callable[..., Any], function: Callable[..., Replacement]
-) -> tuple[frozenset[str], Callable[[Builder], Replacement]]:
-    variables = {name: Variable(name) for name in inspect.signature(describe).parameters}
-    described = describe(**variables)
-    results: list[Pattern] = list(described) if isinstance(described, (tuple, list)) else [described]
-    parameters = list(inspect.signature(function).parameters)[1:]
-    if strangers := [name for name in parameters if name not in variables]:
-        raise TypeError(f"{function.__name__} takes {strangers[0]!r}, which is not a variable of its pattern")
+def _described(describe: Callable[..., Any]) -> list[Pattern]:
+    """The pattern of each value that the rule replaces."""
+    described = describe(**{name: Variable(name) for name in inspect.signature(describe).parameters})
+    results = list(described) if isinstance(described, (tuple, list)) else [described]
+    for result in results or [None]:
+        root_ops(result)
+    return results
+
+
+def _matching(results: list[Pattern], function: Callable[..., Replacement]) -> Callable[[Builder], Replacement]:
+    variables = {part.name for part in parts(results) if isinstance(part, Variable)}
+    parameters = list(inspect.signature(function).parameters.values())
+    if not parameters or parameters.pop(0).name in variables - {"b"}:
+        raise TypeError(f"{function.__name__} must take the builder first, and then its pattern's variables")
+    for parameter in parameters:
+        if parameter.name not in variables and parameter.default is parameter.empty:
+            raise TypeError(f"{function.__name__} takes {parameter.name!r}, which its pattern does not capture")
+    wanted = [parameter.name for parameter in parameters if parameter.name in variables]
 
     def apply(b: Builder) -> Replacement:
-        matcher, matched = Matcher(b), False
-        for values, captures in matcher.matches(results):
-            matched = True
-            if (built := function(b, *map(captures.get, parameters))) is not None:
+        misses = Misses() if b.explains else None
+        for values, captures in Matcher(b, misses).matches(results):
+            misses = None
+            if (built := _explained(b, function(b, **{name: captures.get(name) for name in wanted}))) is not None:
                 return built if isinstance(built, Mapping) else pair_up(values, built)
-        if not matched and b.explains:
-            b.decline(matcher.failure)
+        if misses is not None:
+            b.decline(misses.reason())
         return None
 
-    return root_ops(results[0]), apply
+    return apply
+
+
+def _explained(b: Builder, built: Replacement) -> Replacement:
+    """The reason counts only if the rule ends up changing nothing."""
+    if b.explains and built is not None:
+        b.decline("the function returned what is there already")
+    elif b.explains and b.refusal is None:
+        b.decline("the function returned None")
+    return built
 
 
 def pair_up(old: Sequence[ir.Value], built: ir.Value | Sequence[ir.Value | None]) -> dict[ir.Value, ir.Value]:

@@ -1,0 +1,1 @@
+"""What the library does besides `slim`, one module per job."""
