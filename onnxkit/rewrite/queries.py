@@ -151,10 +151,10 @@ class Queries:
         first = next(placed, None)
         return not self.is_returned(value) and all(node is first for node in placed)
 
-    def runs(self, op: str, dtype: ir.DataType | None) -> bool:
-        """Whether this opset has the op, written `domain::Op` if it is not standard, and the target runs it."""
-        exists = "::" in op or schemas.schema(op, self.opset) is not None
-        return exists and self._target.runs(op, dtype, self.opset)
+    def runs(self, op: str, dtype: ir.DataType | None, opset: int | None = None) -> bool:
+        """Whether the opset has the op, written `domain::Op` if it is not standard, and the target runs it."""
+        exists = "::" in op or schemas.schema(op, opset or self.opset) is not None
+        return exists and self._target.runs(op, dtype, opset or self.opset)
 
     def wants(self, feature: str) -> bool:
         """Whether the target lists this kind of rewrite as one that pays."""

@@ -6,6 +6,7 @@ from onnxkit.rewrite import Rule, RuleSet
 from onnxkit.rules import (
     activations,
     arithmetic,
+    attention,
     casts,
     control_flow,
     dead_code,
@@ -19,6 +20,7 @@ from onnxkit.rules import (
     no_ops,
     norms,
     padding,
+    rotary,
     sequences,
     shape_arithmetic,
     sinking,
@@ -34,7 +36,7 @@ def rules_in(module: ModuleType) -> RuleSet:
 # Fusions come before the algebra that would take their patterns apart.
 _FAMILIES = (
     *(dead_code, merging, no_ops, casts, shape_arithmetic, folding, control_flow, sequences),
-    *(norms, activations),
+    *(norms, activations, rotary, attention),
     *(layout, slicing, sinking, logic, linear, arithmetic, gemm, padding, functions),
 )
 

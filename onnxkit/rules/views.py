@@ -34,6 +34,10 @@ class View:
     def of(cls, shape: Shape) -> View:
         return cls(_joined([Run(product(shape), 1)]), shape)
 
+    @classmethod
+    def from_runs(cls, runs: Sequence[Run], shape: Shape) -> View:
+        return cls(_joined(runs), shape)
+
     def reshaped(self, shape: Sequence[Dim]) -> View:
         return View(self.runs, tuple(shape))
 
@@ -58,7 +62,17 @@ class View:
             return None
         if node.op_type == "Transpose":
             return None if (perm := permutation(b, node)) is None else self.transposed(perm)
+        if node.op_type == "Tile":
+            return self._tiled(shape)
         return self.expanded(shape) if node.op_type == "Expand" else self.reshaped(shape)
+
+    def _tiled(self, shape: Shape) -> View | None:
+        counts = [exact_quotient(new, old) for old, new in zip(self.shape, shape, strict=True)]
+        if (axes := self.axes()) is None or None in counts:
+            return None
+        return View.from_runs(
+            [run for count, runs in zip(counts, axes, strict=True) for run in (Run(count or 0, 0), *runs)], shape
+        )
 
     def axes(self) -> list[list[Run]] | None:
         """The runs that make up each axis, or None if an axis would begin in the middle of a step."""
@@ -81,7 +95,9 @@ class View:
         return None if pending else axes
 
     def spellings(self, b: Builder, source: ir.Value) -> Iterator[ir.Value]:
-        """Ways to build a view that repeats nothing, from at most a Reshape, a Transpose and a Reshape."""
+        """Ways to build the view from at most a Reshape, a Transpose and a Reshape. None, if it repeats elements."""
+        if any(run.stride == 0 for run in self.runs):
+            return iter(())
         if len(self.runs) <= 1:
             options = iter([sizes.reshape(b, source, self.shape)])
         else:

@@ -27,4 +27,9 @@ _STANDARD = {
 
 ONNX = Target("onnx", _STANDARD)
 
-ONNXRUNTIME = Target("onnxruntime", _STANDARD, opsets=range(7, 29), best_opset=23)
+ONNXRUNTIME = Target(
+    "onnxruntime",
+    {**_STANDARD, **kernels("com.microsoft::MultiHeadAttention", "float")},
+    opsets=range(7, 29),
+    best_opset=23,
+)

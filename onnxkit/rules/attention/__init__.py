@@ -1,0 +1,5 @@
+"""Attention, recognised by what it computes: `scores` finds a block, and `fusion` builds the op for it."""
+
+from onnxkit.rules.attention.fusion import fuse_attention
+
+__all__ = ["fuse_attention"]
