@@ -10,6 +10,7 @@ from typing import Any
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.interop.plugins import load_plugins
 from onnxkit.io.load import PathLike
+from onnxkit.precision.request import Request
 from onnxkit.rewrite import Rule, RuleSet, Settings
 from onnxkit.rules import DEFAULT_RULES
 from onnxkit.runtime.session import resolve_provider
@@ -33,6 +34,11 @@ class Options:
     plugins: Sequence[PathLike] = ()
     skip: Words = ()
     external_data: bool = False
+    fp16: bool = False
+    bf16: bool = False
+    keep_fp32: Words = ()
+    keep_io_types: bool = False
+    max_error: float | None = None
     verify: bool = True
     feeds: FeedSource | Iterable[FeedSource] = ()
     rtol: float | None = None
@@ -50,7 +56,10 @@ class Options:
                 raise OptionError(f"{name} must be a number that is 0 or more, not {number}")
         if self.provider is not None:
             resolve_provider(self.provider)
+        if not isinstance(self.keep_fp32, str):  # an iterator could be read only once
+            object.__setattr__(self, "keep_fp32", tuple(self.keep_fp32))
         self.settings()
+        self.half_request()
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Options:
@@ -64,6 +73,18 @@ class Options:
     @property
     def edits_interface(self) -> bool:
         return bool(self.outputs or self.inputs or self.input_shapes or self.dims or self.freeze_initializers)
+
+    def half_request(self) -> Request | None:
+        if self.fp16 and self.bf16:
+            raise OptionError("--fp16 cannot go with --bf16")
+        if self.fp16 or self.bf16:
+            return Request.of(
+                "float16" if self.fp16 else "bfloat16", self.keep_fp32, self.keep_io_types, self.max_error
+            )
+        if self.keep_fp32 or self.keep_io_types or self.max_error is not None:
+            flag = "--keep-fp32" if self.keep_fp32 else "--keep-io-types" if self.keep_io_types else "--max-error"
+            raise OptionError(f"{flag} needs --fp16 or --bf16")
+        return None
 
     def settings(self) -> Settings:
         rules = RuleSet(self.rules) - split_names(self.skip, ())

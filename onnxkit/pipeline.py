@@ -1,10 +1,9 @@
-"""`slim`: load, edit the interface, rewrite, write, check, verify, rename, report."""
+"""`slim`: load, edit the interface, rewrite, lower precision, write, check, verify, rename, report."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,21 +19,21 @@ from onnxkit.io.encode import encode
 from onnxkit.io.load import ModelSource, PathLike, load
 from onnxkit.io.save import require_writable, save, staged, to_proto
 from onnxkit.options import Options
+from onnxkit.precision.half import HalfStep
 from onnxkit.report import advice
+from onnxkit.report.precision import precision_section
 from onnxkit.report.report import Report
 from onnxkit.report.summary import Summary, size_on_disk
 from onnxkit.rewrite.driver import rewrite
-from onnxkit.rewrite.record import Record
-from onnxkit.shapes.annotate import annotate, forget_shapes
+from onnxkit.shapes.annotate import annotate
 from onnxkit.shapes.facts import Facts, Premises
 from onnxkit.surgery.cut import select_inputs, select_outputs
 from onnxkit.surgery.input_shapes import fix_shapes
 from onnxkit.surgery.opset import convert_opset
-from onnxkit.verify.blame import accusation, first_wrong_edit
-from onnxkit.verify.checker import Faults, check
 from onnxkit.verify.comparison import Comparison, Verification
 from onnxkit.verify.difference import Tolerance
 from onnxkit.verify.feed_files import read_feeds
+from onnxkit.verify.judge import Judge
 from onnxkit.verify.subject import Subject
 
 
@@ -83,27 +82,34 @@ class Job:
             if destination is not None:
                 require_writable(destination)
             self._before = Summary.of(model, size_on_disk(self._path, model) if self._path else None)
+            request = options.half_request()
+            self._half = request and HalfStep(model, request, self._settings, self._feeds, options.provider)
             self.model = self._at_opset(self._edit_interface(model))
+            if self._half:
+                self._half.mark(self.model)
             self._record = rewrite(self.model, self._settings)
-            self._annotate(self._record)
+            self._judge = Judge(self._reference, self._start, self._settings, self._record.edits)
+            if self._half:
+                self._half.run(self.model, self._record)
+                self._warnings += self._half.conversion.warnings
+            self._annotate(self._record.facts)
 
     @property
     def changed(self) -> bool:
         after = Summary.of(self.model, self._before.size_bytes)
         moves_weights = self._options.external_data and not self.model.meta[marks.EXTERNAL_DATA]
         is_same = replace(after, ir_version=self._before.ir_version) == self._before
-        return bool(self._record.edits or not is_same or (moves_weights and _has_bulk(self.model)))
+        is_edited = self._record.edits or (self._half and self._half.conversion.changed)
+        return bool(is_edited or not is_same or (moves_weights and _has_bulk(self.model)))
 
     def finish(self, destination: Path | None, verify: bool = True) -> Result:
         """Nothing is written to `destination` unless all is well. With `verify` off, even a strict run passes."""
         with walk.collector_paused():
-            fault, new_fault = self._check()
+            fault, new_fault = self._judge.check(self.model)
         with ExitStack() as stack:
             draft = destination and stack.enter_context(staged(self.model, destination, self._options.external_data))
             if new_fault is not None:
-                verification = self._blamed(
-                    Verification("failed", f"the result fails the ONNX checker: {new_fault}"), self._passes_checker
-                )
+                verification = self._judge.rejection(new_fault)
             elif verify and self._options.verify:
                 verification = self._verify(Subject(self.model, draft.path if draft else None))
             else:
@@ -150,8 +156,10 @@ class Job:
         """What the result must compute the same as."""
         return self._edit_interface(load(self._source))
 
-    def _annotate(self, record: Record) -> None:
-        facts = record.facts
+    def _start(self) -> ir.Model:
+        return self._at_opset(self._reference())
+
+    def _annotate(self, facts: Facts | None) -> None:
         # The next run will know only what this graph shows, and must write the same labels.
         if facts is None or facts.premises.nonempty:
             facts = Facts(self.model.graph, Premises(self._options.distinct_dims))
@@ -159,36 +167,19 @@ class Job:
         self._warnings += advice.rejected_nodes(facts, self._settings.target)
         self._warnings += advice.frozen_dimensions(facts)
 
-    def _check(self) -> tuple[str | None, str | None]:
-        """The checker's first complaint, and one that it does not have about the original."""
-        faults = check(self.model)
-        if faults.new_since(self._original_faults) is not None:
-            forget_shapes(self.model.graph)  # onnx's inference differs from the runtimes' in a few corners
-            faults = check(self.model)
-        return faults.first, faults.new_since(self._original_faults)
-
-    def _original_faults(self) -> Faults:
-        return check(self._reference())
-
-    def _passes_checker(self, model: ir.Model) -> bool:
-        forget_shapes(model.graph)
-        return check(model).new_since(self._original_faults) is None
-
     def _verify(self, result: Subject) -> Verification:
         options = self._options
         original = Subject(self._reference(), None if options.edits_interface else self._path)
         tolerance = Tolerance(options.rtol, options.atol)
         comparison = Comparison(original, self._feeds, tolerance, options.provider, options.distinct_dims)
-        verification = comparison.verdict(result)
-        if verification.status != "failed":
-            return verification
-        return self._blamed(verification, lambda model: _agrees(comparison, model))
-
-    def _blamed(self, failure: Verification, is_right: Callable[[ir.Model], bool]) -> Verification:
-        edit = first_wrong_edit(lambda: self._at_opset(self._reference()), self._settings, self._record.edits, is_right)
-        return replace(
-            failure, reason=f"{failure.reason}. {accusation(edit) if edit else 'No rewrite rule is at fault.'}"
-        )
+        if not self._half or self._half.exact is None:
+            return self._judge.verdict(comparison, result)
+        # A half type's tolerance would hide a slightly wrong rewrite, so the rewrites are judged first, in float32.
+        if self._judge.edits or self._before.opsets != self.model.opset_imports:
+            rewrites = self._judge.verdict(comparison, Subject(self._half.exact))
+            if rewrites.status == "failed":
+                return rewrites
+        return self._half.verdict(comparison, result)
 
     def _report(self, verification: Verification, fault: str | None, size: int | None) -> Report:
         record, warnings = self._record, list(self._warnings)
@@ -203,14 +194,10 @@ class Job:
             warnings=warnings,
             hints=advice.hints(self.model, record.refusals),
             seconds=time.perf_counter() - self._started,
+            sections=[precision_section(self._half.conversion, verification)] if self._half else [],
             refusals=record.refusals,
             examples=record.examples,
         )
-
-
-def _agrees(comparison: Comparison, model: ir.Model) -> bool:
-    forget_shapes(model.graph)
-    return comparison.verdict(Subject(model)).status != "failed"
 
 
 def _has_bulk(model: ir.Model) -> bool:

@@ -44,7 +44,19 @@ def add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_precision_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument_group("precision")
+    add = parser.add_argument_group("precision").add_argument
+    add("--fp16", action="store_true", default=None, help="convert to float16, except for what would overflow")
+    add("--bf16", action="store_true", default=None, help="convert to bfloat16")
+    add(
+        "--keep-fp32",
+        action="append",
+        metavar="A,B",
+        help="leave these inputs, outputs, nodes or op types in float32; globs work",
+    )
+    add("--keep-io-types", action="store_true", default=None, help="leave all inputs and outputs in float32")
+    add(
+        "--max-error", type=float, metavar="E", help="keep more nodes in float32 until the relative L2 error is under E"
+    )
 
 
 def add_comparison_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -45,18 +46,24 @@ class Comparison:
         self.expected: list[Outputs] = []
         self.obstacle: str | None = None
         """Why the original does not run."""
-        self._ran_on: str | None = None
+        self.ran_on: str | None = None
         self._seeded_by_name: bool | None = None
         maker = FeedMaker(original.model, distinct_dims)
         for spec in specs:
             maker.checked(spec)
         try:
             with original.opened(provider) as session:
-                self._ran_on, runs = session.provider, maker.find(session, specs)
+                self.ran_on, runs = session.provider, maker.find(session, specs)
         except RunError as error:
             self.obstacle = f"the original does not run: {error}"
             return
         self.feeds, self.expected = [feed for feed, _ in runs], [outputs for _, outputs in runs]
+
+    def within(self, tolerance: Tolerance) -> Comparison:
+        """The same runs of the original, judged by another tolerance."""
+        other = copy.copy(self)
+        other.tolerance = tolerance
+        return other
 
     def differences(self, result: Subject) -> dict[str, Difference]:
         """By output, taken at face value. Raises RunError if the result does not run."""
@@ -77,7 +84,7 @@ class Comparison:
         if self.obstacle is not None:
             return Verification("skipped", self.obstacle)
         shapes = [{name: list(getattr(data, "shape", ())) for name, data in feed.items()} for feed in self.feeds]
-        base = Verification("passed", provider=self._ran_on, feeds=shapes)
+        base = Verification("passed", provider=self.ran_on, feeds=shapes)
         try:
             base = replace(base, outputs=self.differences(result))
         except RunError as error:
@@ -97,7 +104,7 @@ class Comparison:
             reason = f"rounding flipped {ties.flipped_share:.2%} of the near ties; the floats that decide them agree"
             outputs = {name: ties.differences[name] for name in base.outputs}
             return replace(base, reason=reason, outputs=outputs, flipped_share=ties.flipped_share)
-        if self.tolerance != Tolerance():  # the user has said how much is too much
+        if self.tolerance != Tolerance():  # the user, or a half type, has said how much is too much
             return None
         noise, failed = own_noise(self.original, self.feeds, self.expected, self.provider), _failed(base.outputs)
         if not all(_is_within(difference, noise[name]) for name, difference in failed.items()):

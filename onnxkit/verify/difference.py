@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,8 @@ from onnxkit.runtime.session import Outputs
 _MASK_VALUE = 1e30
 """Larger numbers stand for minus infinity in masks, and would drown the rest of a tensor if they set its scale."""
 _DEFAULT_RTOL = {"float16": 1e-2, "bfloat16": 5e-2}
+_CONVERSION_RTOL = {"float16": 2e-2, "bfloat16": 1.5e-1}
+"""A conversion rounds every weight and tensor, where a rewrite of a half model changes a few roundings."""
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,14 @@ class Tolerance:
     rtol: float | None = None
     """None suits the type: 1e-4 for float32 and wider."""
     atol: float | None = None
+    half: str | None = None
+    """The type that the result was converted to, whatever type its outputs have."""
+    relative_l2: float | None = None
+    """An output whose relative L2 error is within this passes too."""
 
     def allows(self, dtype: np.dtype[Any], scale: float) -> float:
-        rtol = _DEFAULT_RTOL.get(dtype.name, 1e-4) if self.rtol is None else self.rtol
-        return (self.atol or 0.0) + rtol * scale
+        default = _CONVERSION_RTOL[self.half] if self.half else _DEFAULT_RTOL.get(dtype.name, 1e-4)
+        return (self.atol or 0.0) + (default if self.rtol is None else self.rtol) * scale
 
 
 @dataclass(frozen=True)
@@ -62,16 +68,24 @@ def worst(differences: Iterable[Difference]) -> Difference:
 def compare_runs(expected: Sequence[Outputs], actual: Sequence[Outputs], tolerance: Tolerance) -> dict[str, Difference]:
     """By the name of each expected output."""
     pairs = list(zip(expected, actual, strict=True))
-    return {
-        name: worst(
-            compare(want[name], got[name], tolerance) if name in got else _unlike("it is missing")
-            for want, got in pairs
-        )
-        for name in expected[0]
-    }
+
+    def of(name: str) -> Iterator[Difference]:
+        # One feed's lone logit may happen to be near zero, which makes a coarse type's error no larger.
+        scale = max(_scale(run[name]) for run in expected) if tolerance.half else 0.0
+        for want, got in pairs:
+            yield compare(want[name], got[name], tolerance, scale) if name in got else _unlike("it is missing")
+
+    return {name: worst(of(name)) for name in expected[0]}
 
 
-def compare(expected: Any, actual: Any, tolerance: Tolerance) -> Difference:
+def _scale(output: Any) -> float:
+    if not isinstance(output, np.ndarray) or output.dtype.kind != "f":
+        return 0.0
+    magnitudes = np.abs(output, dtype=np.float64)
+    return float(magnitudes[magnitudes < _MASK_VALUE].max(initial=0))
+
+
+def compare(expected: Any, actual: Any, tolerance: Tolerance, least_scale: float = 0.0) -> Difference:
     """Tensors, or sequences, maps and optionals of them."""
     if isinstance(expected, Mapping) and isinstance(actual, Mapping) and expected.keys() == actual.keys():
         return compare(np.array([*expected.values()]), np.array([actual[key] for key in expected]), tolerance)
@@ -83,7 +97,7 @@ def compare(expected: Any, actual: Any, tolerance: Tolerance) -> Difference:
     if want.shape != got.shape:
         return _unlike(f"its shape is {list(got.shape)}, not {list(want.shape)}")
     if _is_inexact(want) and _is_inexact(got):
-        return _compare_floats(want, got, tolerance)
+        return _compare_floats(want, got, tolerance, least_scale)
     if want.dtype != got.dtype and not {want.dtype.kind, got.dtype.kind} <= set("OUS"):
         return _unlike(f"its type is {got.dtype}, not {want.dtype}")
     count = int(np.count_nonzero(want != got))
@@ -98,7 +112,7 @@ def _is_inexact(array: Array) -> bool:
     return array.dtype.kind == "c" or "float" in array.dtype.name
 
 
-def _compare_floats(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
+def _compare_floats(expected: Array, actual: Array, tolerance: Tolerance, least_scale: float) -> Difference:
     narrower = min(expected.dtype, actual.dtype, key=lambda dtype: dtype.itemsize)
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64
     want, got = expected.astype(wide).ravel(), actual.astype(wide).ravel()
@@ -110,12 +124,13 @@ def _compare_floats(expected: Array, actual: Array, tolerance: Tolerance) -> Dif
             want, got = want[ordinary], got[ordinary]
         if not (error := float(np.abs(got - want).max(initial=0))):
             return Difference()
-        scale, length = float(np.abs(want).max()), float(np.linalg.norm(want))
+        scale, length = max(float(np.abs(want).max()), least_scale), float(np.linalg.norm(want))
         lengths = length * float(np.linalg.norm(got))
+        relative_l2 = float(np.linalg.norm(got - want)) / length if length else math.inf
         return Difference(
-            passed=error <= tolerance.allows(narrower, scale),
+            passed=error <= tolerance.allows(narrower, scale) or relative_l2 <= (tolerance.relative_l2 or 0),
             max_abs_error=error,
             relative_error=error / scale if scale else math.inf,
-            relative_l2=float(np.linalg.norm(got - want)) / length if length else math.inf,
+            relative_l2=relative_l2,
             cosine=float(np.vdot(want, got).real) / lengths if 0 < lengths < math.inf else 0.0,
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,13 +52,16 @@ def with_ties_settled(
     forced: dict[str, str] = {}
     decisions: dict[str, str] = {}
     for node in [node for node in after.graph if _decides(facts, node)]:
-        floats = {index: value for index, value in enumerate(node.inputs) if value and _is_computed_float(facts, value)}
-        if not floats or not all(value.name in known for value in floats.values()):
+        floats = {index: value for index, value in enumerate(node.inputs) if value and _is_varying_float(facts, value)}
+        sources = {index: _counterpart(value, known) for index, value in floats.items()}
+        if not floats or None in sources.values():
             continue
         if node.outputs[-1].name in known:
             decisions[node.outputs[-1].name or ""] = _expose_copy(after.graph, node, names)
-        for index, value in floats.items():
-            stand_in = ir.Value(name=names.fresh("forced"), type=ir.TensorType(facts[value].dtype or ir.DataType.FLOAT))
+        for index, value in sources.items():
+            assert value is not None
+            dtype = facts[floats[index]].dtype or ir.DataType.FLOAT
+            stand_in = ir.Value(name=names.fresh("forced"), type=ir.TensorType(dtype))
             after.graph.inputs.append(stand_in)
             edges.set_input(node, index, stand_in)
             forced[stand_in.name or ""] = value.name or ""
@@ -89,14 +92,26 @@ def _decides(facts: Facts, node: ir.Node) -> bool:
     return node.op_type != "Cast" or (dtype is not None and not dtype.is_floating_point())
 
 
-def _is_computed_float(facts: Facts, value: ir.Value) -> bool:
+def _is_varying_float(facts: Facts, value: ir.Value) -> bool:
     dtype = facts[value].dtype
     return (
         dtype is not None
         and dtype.is_floating_point()
-        and value.producer() is not None
+        and value.const_value is None
         and constants.tensor_of(value) is None
     )
+
+
+def _counterpart(value: ir.Value, known: Collection[str | None]) -> ir.Value | None:
+    """The value, or one that differs from it only by Casts, under a name that the original has too."""
+    near = [value]
+    for value in near:
+        if value.name in known:
+            return value
+        casts = (node for node in (value.producer(), *edges.readers(value)) if node and node.op_type == "Cast")
+        ends = (it for node in casts for it in (*node.inputs, *node.outputs) if it and it not in near)
+        near += [it for it in ends if it.graph is value.graph and it.dtype and it.dtype.is_floating_point()]
+    return None
 
 
 def _expose(graph: ir.Graph, value: ir.Value) -> None:

@@ -1,0 +1,97 @@
+"""Half precision as a step after the exact rewrites, and on its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxkit.io.load import load
+from onnxkit.precision.converter import Conversion, Converter
+from onnxkit.precision.request import Request
+from onnxkit.precision.selection import Selection, unmark
+from onnxkit.rewrite import RuleSet, Settings
+from onnxkit.rewrite.driver import rewrite
+from onnxkit.rewrite.record import Record
+from onnxkit.rules import casts, dead_code, functions, rules_in
+from onnxkit.surgery.words import Words
+from onnxkit.targets import target_named
+from onnxkit.verify.comparison import Comparison, Verification
+from onnxkit.verify.feed_files import FeedSource, read_feeds
+from onnxkit.verify.feeds import FeedSpec
+from onnxkit.verify.half import half_verdict
+from onnxkit.verify.subject import Subject
+
+
+def to_half(
+    model: ir.Model,
+    dtype: str = "float16",
+    *,
+    keep_fp32: Words = (),
+    keep_io_types: bool = False,
+    max_error: float | None = None,
+    feeds: FeedSource | Sequence[FeedSource] = (),
+    target: str = "onnx",
+    provider: str | None = None,
+) -> Conversion:
+    """Convert a model to `float16` or `bfloat16` in place. `slim` does the same after its rewrites, and verifies it."""
+    request = Request.of(dtype, keep_fp32, keep_io_types, max_error)
+    tidying = Settings(RuleSet([*rules_in(casts), dead_code.remove_dead_nodes]), target_named(target))
+    step = HalfStep(model, request, tidying, read_feeds(feeds), provider)
+    step.mark(model)
+    step.run(model, rewrite(model, tidying))
+    return step.conversion
+
+
+class HalfStep:
+    """Made from the input model, on which names are resolved. `mark` goes before the rewrites and `run` after."""
+
+    def __init__(
+        self, model: ir.Model, request: Request, settings: Settings, feeds: Sequence[FeedSpec], provider: str | None
+    ) -> None:
+        self._request, self._settings, self._feeds, self._provider = request, settings, feeds, provider
+        self._selection = None if request.is_met_by(model) else Selection(model, request.keep_fp32)
+        self.conversion = Conversion(request.half.name)
+        self.exact: ir.Model | None = None
+        """The model as it was just before the conversion, if that changed it."""
+
+    def mark(self, model: ir.Model) -> None:
+        if self._selection is not None:
+            self._selection.mark(model)
+
+    def run(self, model: ir.Model, record: Record) -> None:
+        """`record` is that of the rewrites, and takes in the further ones that the conversion makes possible."""
+        if self._selection is None:
+            self._request.stamp(model)
+            return
+        try:
+            # A function has one body for all its calls, and each call needs its own choice of types.
+            if sum(functions._inline(model, function) for function in functions._inlinable(model)):
+                self._rewrite(model, record)
+            exact = load(model)
+            converter = Converter(model, self._request, self._selection, self._settings, self._feeds, self._provider)
+            self.conversion = converter.run()
+        finally:
+            unmark(model)
+        if self.conversion.changed:
+            self.exact = exact
+            self._rewrite(model, record)
+            self._request.stamp(model)
+
+    def _rewrite(self, model: ir.Model, record: Record) -> None:
+        further = rewrite(model, self._settings)
+        record.counts += further.counts
+        record.edits += further.edits
+        record.facts = further.facts
+
+    def verdict(self, comparison: Comparison, result: Subject) -> Verification:
+        half, limit = self._request.half, self._request.max_error
+        tolerance = replace(comparison.tolerance, half=half.name, relative_l2=limit)
+        verification = half_verdict(comparison.within(tolerance), result, half.dtype)
+        if verification.status != "failed":
+            return verification
+        advice = "--max-error 0.01 keeps the nodes at fault in float32, and --rtol allows more error"
+        return replace(
+            verification, reason=f"{verification.reason}. The conversion to {half.name} is at fault: {advice}."
+        )

@@ -1,0 +1,123 @@
+"""Which of a node's float32 inputs and outputs can change type, according to its schema and the target."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnxkit.graph import edges, schemas, walk
+from onnxkit.shapes.facts import Facts
+from onnxkit.targets.target import Target
+
+Types = Mapping[ir.Value, ir.DataType | None]
+"""The element type of each value, sequences and optionals included."""
+
+YIELDS_INDICES = "it yields shapes, indices or positions"
+TAKES_ANY_TYPE = frozenset({"Cast", "Shape", "Size"})
+_EXACT_OPERANDS = frozenset({"scales", "roi", "indices", "depth", "split", "start", "limit", "delta"})
+_RETYPED_OPS = frozenset({"Cast", "Constant", "ConstantOfShape", "SequenceEmpty", "Optional"})
+"""An attribute sets their type. Other such ops generate data, which few runtimes can do in half precision."""
+_TYPE_ATTRIBUTES = frozenset({"dtype", "output_dtype", "output_datatype", "to", "sparse_value"})
+_RUNTIME_OPS: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
+    "SimplifiedLayerNormalization": ((), (1,)),
+    "com.microsoft::SkipLayerNormalization": ((), (1, 2)),
+    "com.microsoft::SkipSimplifiedLayerNormalization": ((), (1, 2)),
+    "com.microsoft::GroupQueryAttention": ((12, 13), ()),
+    **{
+        f"com.microsoft::{op}": ((), ())
+        for op in (
+            *("Attention", "MultiHeadAttention", "RotaryEmbedding", "EmbedLayerNormalization", "FusedMatMul"),
+            *("Gelu", "BiasGelu", "FastGelu", "QuickGelu"),
+        )
+    },
+}
+"""onnxruntime's own ops have no schema in onnx. These take half types, but for the inputs and outputs listed."""
+
+
+@dataclass(frozen=True)
+class Ports:
+    """The float32 inputs and outputs that change type together. The others stay."""
+
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+    obstacle: str | None = None
+    """Why none can."""
+
+
+def schema_of(facts: Facts, node: ir.Node) -> schemas.Schema | None:
+    found = schemas.schema(node.op_type, facts.opsets.get(node.domain, 0), node.domain)
+    return found if found is not None and found.fits(node) else None
+
+
+def output_variable(schema: schemas.Schema, index: int) -> str:
+    formals = schema.raw.outputs
+    return formals[min(index, len(formals) - 1)].type_str
+
+
+def exact_operands(facts: Facts, node: ir.Node) -> list[int]:
+    """The inputs that are positions, sizes or quantisation scales, for which a near value will not do."""
+    if (schema := schema_of(facts, node)) is None or not schema.inputs:
+        return []
+    names = [schema.inputs[min(index, len(schema.inputs) - 1)] for index in range(len(node.inputs))]
+    return [index for index, name in enumerate(names) if name in _EXACT_OPERANDS or name.endswith("_scale")]
+
+
+def ports(facts: Facts, types: Types, node: ir.Node, half: ir.DataType, target: Target) -> Ports:
+    op, schema = walk.op_name(node), schema_of(facts, node)
+    inputs = [index for index, value in enumerate(node.inputs) if value and types[value] == ir.DataType.FLOAT]
+    outputs = [index for index, value in enumerate(node.outputs) if value.name and types[value] == ir.DataType.FLOAT]
+    if op in TAKES_ANY_TYPE:
+        inputs = []
+    elif any(value is not None and types[value] is None for value in node.inputs):
+        return Ports(obstacle="an operand's type is unknown")
+    if not _target_runs(target, op, half, facts.opset):
+        return Ports(obstacle=f"target {target.name} does not run it in {half.name.lower()}")
+    if schema is None and op in _RUNTIME_OPS:
+        fixed_inputs, fixed_outputs = _RUNTIME_OPS[op]
+        inputs, outputs = (
+            [it for it in inputs if it not in fixed_inputs],
+            [it for it in outputs if it not in fixed_outputs],
+        )
+    elif schema is None or op == "BitCast" or walk.subgraphs(node):
+        return Ports(obstacle="the op is unknown" if schema is None else "it depends on the exact type")
+    elif op in schemas.RANDOM_OPS or _has_fixed_type(node):
+        return Ports(obstacle="it generates data")
+    elif exact := [index for index in exact_operands(facts, node) if index in inputs]:
+        if "Quantize" in op or op == "Range":
+            return Ports(obstacle="quantisation needs exact scales" if op != "Range" else YIELDS_INDICES)
+        inputs, outputs = _allowed(schema, op, [index for index in inputs if index not in exact], outputs, half)
+    else:
+        inputs, outputs = _allowed(schema, op, inputs, outputs, half)
+    if any(types[value] is None and edges.is_read(value) for value in node.outputs):
+        return Ports(obstacle="a result's type is unknown")
+    if not inputs and not outputs:
+        return Ports(obstacle=f"the op takes no {half.name.lower()} at opset {facts.opset}")
+    return Ports(tuple(inputs), tuple(outputs))
+
+
+def _has_fixed_type(node: ir.Node) -> bool:
+    given = _TYPE_ATTRIBUTES.intersection(edges.attributes(node))
+    return "sparse_value" in given or (bool(given) and node.op_type not in _RETYPED_OPS)
+
+
+def _allowed(
+    schema: schemas.Schema, op: str, inputs: list[int], outputs: list[int], half: ir.DataType
+) -> tuple[list[int], list[int]]:
+    def takes_half(variable: str) -> bool:
+        return any(f"tensor({half.name.lower()})" in it for it in schema.allowed_types.get(variable, ()))
+
+    inputs = [index for index in inputs if takes_half(schema.type_variable(index))]
+    changing = {schema.type_variable(index) for index in inputs}
+    # A sequence and its elements have a variable each, although they share a type.
+    follows_anyway = op in _RETYPED_OPS or "Sequence" in op or "Optional" in op
+    variables = {index: output_variable(schema, index) for index in outputs}
+    return inputs, [index for index, it in variables.items() if it in changing or (follows_anyway and takes_half(it))]
+
+
+def _target_runs(target: Target, op: str, half: ir.DataType, opset: int) -> bool:
+    """A table that names the type nowhere, as onnxruntime's names no bfloat16, leaves the choice to the schemas."""
+    if target.runs(op, half, opset) or not target.runs(op, ir.DataType.FLOAT, opset):
+        return True
+    return not any(half in (kernel.dtypes or ()) for kernel in target.kernels.values())

@@ -1,0 +1,105 @@
+"""Verifies a half precision model as the runtime runs it, and as hardware that really rounds would."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxkit.graph import edges, tensors, walk
+from onnxkit.graph.names import Names
+from onnxkit.graph.retype import retype_attributes, with_element
+from onnxkit.graph.tensors import Tensor
+from onnxkit.io.load import load
+from onnxkit.runtime.session import REFERENCE, RunError
+from onnxkit.shapes.facts import Facts
+from onnxkit.verify.comparison import Comparison, Verification
+from onnxkit.verify.difference import Difference, worst
+from onnxkit.verify.subject import Subject
+
+_FLOAT = ir.DataType.FLOAT
+
+
+def half_verdict(comparison: Comparison, result: Subject, half: ir.DataType) -> Verification:
+    """The worse of the two runs. One of them may be impossible, and then the reason says so."""
+    rounded = comparison.verdict(Subject(with_rounding(result.model, half)))
+    if comparison.obstacle is not None or (rounded.status == "failed" and rounded.outputs):
+        return rounded
+    name = half.name.lower()
+    # The reference evaluator ignores `stash_type`, and so overflows where the specification forbids it.
+    native = None if rounded.provider == REFERENCE else comparison.verdict(result)
+    if native is None or (not native.outputs and half == ir.DataType.BFLOAT16):
+        note = f"{rounded.provider} cannot run it in {name}, so it ran in float32 with {name} rounding between nodes"
+        return _noted(rounded, note)
+    if native.status == "failed":
+        return native
+    if not rounded.outputs:
+        return _noted(
+            native, f"overflow may be hidden, since the model does not run with {name} rounding between nodes"
+        )
+    outputs = {name: worst([difference, native.outputs[name]]) for name, difference in rounded.outputs.items()}
+    return replace(native if native.reason else rounded, outputs=outputs)
+
+
+def half_differences(comparison: Comparison, result: Subject, half: ir.DataType) -> dict[str, Difference]:
+    """The worse of the two runs, taken at face value. A result that runs in neither way is a mismatch."""
+    runs, failure = [], ""
+    for subject in (Subject(with_rounding(result.model, half)), result)[: 1 if comparison.ran_on == REFERENCE else 2]:
+        try:
+            runs.append(comparison.differences(subject))
+        except RunError as error:
+            failure = str(error)
+    return {
+        name: worst(run[name] for run in runs) if runs else Difference(passed=False, mismatch=failure)
+        for name in comparison.expected[0]
+    }
+
+
+def _noted(verification: Verification, note: str) -> Verification:
+    return replace(verification, reason="; ".join(filter(None, [verification.reason, note])))
+
+
+def with_rounding(model: ir.Model, half: ir.DataType) -> ir.Model:
+    """A float32 copy that rounds each half tensor. onnxruntime's CPU provider skips that between most nodes."""
+    model = load(model)
+    facts, names = Facts(model.graph), Names.of(model.graph)
+    values = [value for graph in walk.graphs(model.graph) for value in walk.own_values(graph)]
+    halves = [value for value in values if (facts[value].dtype or value.dtype) == half]
+    rounded = [value for value in halves if facts[value].container is None and value.const_value is None]
+    for node in walk.nodes(model.graph):
+        retype_attributes(node, half, _FLOAT, _widened)
+    for value in halves:
+        value.type = with_element(value.type, _FLOAT) if value.type else None
+        if value.const_value is not None:
+            value.const_value = _widened(value.const_value)
+    for value in rounded:
+        _round(value, half, names)
+    return model
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensors.derived(lambda array: array, [tensor], _FLOAT, tensors.shape_of(tensor))
+
+
+def _round(value: ir.Value, half: ir.DataType, names: Names) -> None:
+    """A node's result keeps its name, so that it can be compared with the original's."""
+    graph, producer = value.graph, value.producer()
+    assert graph is not None
+    if producer is None and (not edges.use_count(value) or not len(graph)):
+        return
+    other = ir.Value(name=names.fresh(f"{value.name}/rounding"), type=ir.TensorType(_FLOAT))
+    if producer is None:
+        edges.redirect(value, other)
+        graph.insert_before(graph[0], list(_casts(value, other, half, names)))
+    else:
+        narrow, widen = _casts(value, other, half, names)
+        graph.insert_after(producer, [narrow, widen])
+        edges.swap_producers(value, other)
+        edges.set_input(narrow, 0, other)
+
+
+def _casts(source: ir.Value, result: ir.Value, half: ir.DataType, names: Names) -> Iterator[ir.Node]:
+    between = ir.Value(name=names.fresh(f"{source.name}/half"))
+    for value, output, dtype in ((source, between, half), (between, result, _FLOAT)):
+        yield ir.Node("", "Cast", [value], [ir.AttrInt64("to", dtype.value)], outputs=[output], name="")
