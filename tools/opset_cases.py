@@ -52,7 +52,7 @@ def fault(model, feed, expected):
             else:
                 np.testing.assert_equal(found, wanted)
     except Exception as error:  # noqa: BLE001 (onnxruntime's errors have no common base)
-        return " ".join(str(error).split())[:220]
+        return " ".join(str(error).split())[-220:]
     return None
 
 

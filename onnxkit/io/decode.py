@@ -15,6 +15,7 @@ from google.protobuf.message import Message
 
 from onnxkit.errors import ModelError
 from onnxkit.graph import marks, walk
+from onnxkit.io.encode import NODE_EXTRAS
 from onnxkit.io.text import decode_metadata, identifier, text
 from onnxkit.io.types import decode_type
 from onnxkit.io.weights import WeightReader
@@ -49,7 +50,8 @@ def decode(proto: onnx.ModelProto, weights: WeightReader) -> ir.Model:
         functions=[_RootDecoder(weights, proto.ir_version).function(item) for item in proto.functions],
         metadata_props=decode_metadata(proto.metadata_props),
     )
-    _keep_extra_fields(model, proto, _MODEL_FIELDS)
+    if extra := _extra_fields(proto, _MODEL_FIELDS):
+        model.meta[marks.EXTRA_FIELDS] = extra
     model.meta[marks.EXTERNAL_DATA] = weights.data_files
     return model
 
@@ -58,11 +60,10 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {"" if item.domain == "ai.onnx" else identifier(item.domain): item.version for item in imports}
 
 
-def _keep_extra_fields(holder: ir.Model | ir.Graph | ir.Node, proto: Message, decoded: Sequence[str]) -> None:
+def _extra_fields(proto: Message, decoded: Sequence[str]) -> bytes:
     for field in decoded:
         proto.ClearField(field)
-    if extra := proto.SerializeToString():
-        holder.meta[marks.EXTRA_FIELDS] = extra
+    return proto.SerializeToString()
 
 
 def _training_names(proto: onnx.ModelProto, weights: WeightReader) -> set[str]:
@@ -90,6 +91,7 @@ class _RootDecoder:
         self._scopes: list[dict[str, ir.Value]] = []
         self._pinned: set[ir.Value] = set()
         self._not_yet_produced: set[ir.Value] = set()
+        self._node_extras: dict[ir.Node, bytes] = {}
         self._sorted = True
 
     def main_graph(self, proto: onnx.GraphProto, training_names: set[str]) -> ir.Graph:
@@ -116,7 +118,7 @@ class _RootDecoder:
         return ir.Function(*names, graph=self._finish(body), attributes=parameters)
 
     def _finish(self, root: ir.Graph) -> ir.Graph:
-        root.meta[marks.PINNED] = self._pinned
+        root.meta[marks.PINNED], root.meta[NODE_EXTRAS] = self._pinned, self._node_extras
         if not self._sorted:
             try:
                 root.sort()
@@ -134,9 +136,15 @@ class _RootDecoder:
             self._pinned.add(scope.get(self._sparse(sparse).values.name) or self._define(sparse.values.name))
         nodes = self._nodes(proto.node)
         outputs = [self._output(info.name, nodes) for info in proto.output]
-        self._annotate(info for info in proto.value_info if info.name in scope and scope[info.name].type is None)
+        fed = set(inputs)
         self._annotate(
-            (info for info, value in zip(proto.output, outputs, strict=True) if value not in inputs),
+            info
+            for info in proto.value_info
+            if (value := scope.get(info.name)) is not None and (value.type is None or value not in fed)
+            if value.const_value is None or info.doc_string or info.metadata_props
+        )
+        self._annotate(
+            (info for info, value in zip(proto.output, outputs, strict=True) if value not in fed),
             {info.name: value for info, value in zip(proto.output, outputs, strict=True)},
         )
         annotated = [
@@ -155,7 +163,8 @@ class _RootDecoder:
             doc_string=text(proto.doc_string) or None,
             metadata_props=decode_metadata(proto.metadata_props),
         )
-        _keep_extra_fields(graph, proto, _GRAPH_FIELDS)
+        if extra := _extra_fields(proto, _GRAPH_FIELDS):
+            graph.meta[marks.EXTRA_FIELDS] = extra
         return graph
 
     def _define(self, name: str) -> ir.Value:
@@ -190,6 +199,8 @@ class _RootDecoder:
         return nodes[-1].outputs[0]
 
     def _lookup(self, name: str, reader: str) -> ir.Value:
+        if (value := self._scopes[-1].get(name)) is not None and value not in self._not_yet_produced:
+            return value
         for scope in reversed(self._scopes):
             # Until a subgraph assigns a name that it shares with an outer value, the name means the outer one.
             if (value := scope.get(name)) is not None and value not in self._not_yet_produced:
@@ -201,17 +212,18 @@ class _RootDecoder:
         raise ModelError(f"tensor {name!r}, read by {reader}, is not defined")
 
     def _nodes(self, protos: Sequence[onnx.NodeProto]) -> list[ir.Node]:
-        outputs = [[self._define(name) if name else ir.Value(name="") for name in node.output] for node in protos]
+        protos = protos[:]  # here and below, because slicing a repeated field is several times faster than iterating
+        outputs = [[self._define(name) if name else ir.Value(name="") for name in node.output[:]] for node in protos]
         self._not_yet_produced.update(value for values in outputs for value in values)
         return [self._node(proto, values) for proto, values in zip(protos, outputs, strict=True)]
 
     def _node(self, proto: onnx.NodeProto, outputs: list[ir.Value]) -> ir.Node:
-        op_type = identifier(proto.op_type)
+        op_type, attributes = identifier(proto.op_type), proto.attribute
         node = ir.Node(
             identifier(proto.domain),
             op_type,
-            [self._lookup(name, f"a {op_type} node") if name else None for name in proto.input],
-            [self._attribute(attribute) for attribute in proto.attribute],
+            [self._lookup(name, op_type) if name else None for name in proto.input[:]],
+            [self._attribute(attribute) for attribute in attributes[:]] if attributes else (),
             overload=identifier(proto.overload),
             outputs=outputs,
             name=text(proto.name),
@@ -219,10 +231,10 @@ class _RootDecoder:
             metadata_props=decode_metadata(proto.metadata_props),
         )
         self._not_yet_produced.difference_update(outputs)
-        if proto.device_configurations:
+        if is_sharded := bool(proto.device_configurations):
             self._pinned.update(value for value in (*node.inputs, *outputs) if value is not None)
-        if proto.device_configurations or self._nodes_may_be_newer:
-            _keep_extra_fields(node, proto, _NODE_FIELDS)
+        if (is_sharded or self._nodes_may_be_newer) and (extra := _extra_fields(proto, _NODE_FIELDS)):
+            self._node_extras[node] = extra
         return node
 
     def _attribute(self, proto: onnx.AttributeProto) -> ir.Attr:

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_ir as ir
 
-from onnxkit.graph import marks
+from onnxkit.graph import marks, walk
 from onnxkit.graph.edges import attributes
 from onnxkit.graph.tensors import Tensor, shape_of
 from onnxkit.io import wire
 from onnxkit.io.text import encode_metadata
 from onnxkit.io.types import encode_type
+
+NODE_EXTRAS = "onnxkit.node_extras"
+"""In a root graph's `meta`: by node, the serialised fields that the IR drops. A store on each node would be slow."""
 
 _Kind = ir.AttributeType
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
@@ -60,6 +63,8 @@ def make_external(proto: onnx.TensorProto, **where: str | int) -> None:
 
 def encode(model: ir.Model) -> Skeleton:
     encoder = _Encoder()
+    for root in walk.roots(model):
+        encoder.node_extras.update(root.meta.get(NODE_EXTRAS, {}))
     proto = encoder.skeleton.proto
     proto.MergeFromString(model.meta.get(marks.EXTRA_FIELDS, b""))
     proto.ir_version = model.ir_version
@@ -106,6 +111,7 @@ def _is_described(value: ir.Value) -> bool:
 class _Encoder:
     def __init__(self) -> None:
         self.skeleton = Skeleton()
+        self.node_extras: dict[ir.Node, bytes] = {}
 
     def graph(self, proto: onnx.GraphProto, graph: ir.Graph) -> None:
         proto.MergeFromString(graph.meta.get(marks.EXTRA_FIELDS, b""))
@@ -119,6 +125,10 @@ class _Encoder:
         for value in graph.initializers.values():
             if value.const_value is not None:
                 self._tensor(proto.initializer.add(), value.const_value, value.name)
+                if (value.doc_string or value.metadata_props) and not (
+                    value.is_graph_input() or value.is_graph_output()
+                ):
+                    _encode_value(proto.value_info.add(), value)
         self._body(proto, graph)
         for node in graph:
             for value in node.outputs:
@@ -148,24 +158,25 @@ class _Encoder:
         if graph.doc_string:
             proto.doc_string = graph.doc_string
         encode_metadata(proto.metadata_props, graph.metadata_props)
+        add = proto.node.add
         for node in graph:
-            encoded = proto.node.add(
-                op_type=node.op_type,
-                input=_names(node.inputs),
-                output=_names(node.outputs),
-                name=node.name or None,
-                domain=node.domain or None,
-                overload=node.overload or None,
-                doc_string=node.doc_string or None,
-            )
+            encoded = add(op_type=node.op_type, input=_names(node.inputs), output=_names(node.outputs))
+            if name := node.name:
+                encoded.name = name
+            if domain := node.domain:
+                encoded.domain = domain
+            if overload := node.overload:
+                encoded.overload = overload
+            if node.doc_string:
+                encoded.doc_string = node.doc_string
             for attribute in attributes(node).values():
                 self.attribute(encoded.attribute.add(), attribute)
             if metadata := node.metadata_props:
                 encode_metadata(encoded.metadata_props, metadata)
             for configuration in node.device_configurations:
                 encoded.device_configurations.append(ir.serde.serialize_node_device_configuration(configuration))
-            if extra := node.meta.get(marks.EXTRA_FIELDS):
-                encoded.MergeFromString(extra)
+            if node in self.node_extras:
+                encoded.MergeFromString(self.node_extras[node])
 
     def attribute(self, proto: onnx.AttributeProto, attribute: ir.Attr) -> None:
         proto.name, value = attribute.name, attribute.value

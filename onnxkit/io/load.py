@@ -21,6 +21,9 @@ from onnxkit.io.weights import WeightReader
 PathLike: TypeAlias = str | os.PathLike[str]
 ModelSource: TypeAlias = PathLike | onnx.ModelProto | ir.Model
 
+SOURCE = "onnxkit.source"
+"""In a model's `meta`: the file that it was loaded from."""
+
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a torch checkpoint; unpack it, or export it to ONNX",
@@ -51,12 +54,14 @@ def load(source: ModelSource) -> ir.Model:
             return decode(copy, WeightReader(None))
         path = Path(source)
         try:
-            return decode(read_skeleton(path), WeightReader(path))
+            model = decode(read_skeleton(path), WeightReader(path))
         except ModelError as error:
             _reject_pointer_data(path)
             raise type(error)(f"cannot load {path}: {error}") from None
         except OSError as error:
             raise ModelError(f"cannot load {path}: {error.strerror}") from error
+        model.meta[SOURCE] = path.resolve()
+        return model
 
 
 def read_skeleton(path: Path) -> onnx.ModelProto:
@@ -111,6 +116,8 @@ def _reject_other_formats(head: bytes) -> None:
         raise ModelError("it is an HTML page, not a model; download the raw file")
     if head[4:8] == b"ORTM":
         raise ModelError("it is in onnxruntime's .ort format, not ONNX")
+    if head[5:10] == b'\0\0\0{"':
+        raise ModelError("it is a safetensors file, which holds only weights; export the model to ONNX")
     for magic, description in _OTHER_FORMATS.items():
         if head.startswith(magic):
             raise ModelError(f"it is {description}")
@@ -163,6 +170,5 @@ def from_skeleton(proto: onnx.ModelProto, skeleton: Skeleton) -> ir.Model:
 def _copy(model: ir.Model) -> ir.Model:
     skeleton = encode(model)
     copy = from_skeleton(skeleton.without_data(), skeleton)
-    if marks.EXTERNAL_DATA in model.meta:
-        copy.meta[marks.EXTERNAL_DATA] = model.meta[marks.EXTERNAL_DATA]
+    copy.meta.update({key: model.meta[key] for key in (marks.EXTERNAL_DATA, SOURCE) if key in model.meta})
     return copy

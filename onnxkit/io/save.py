@@ -6,7 +6,7 @@ import itertools
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -17,7 +17,7 @@ import onnx_ir as ir
 from onnxkit.errors import ModelError
 from onnxkit.graph import marks, walk
 from onnxkit.io.encode import encode
-from onnxkit.io.load import PathLike, data_locations
+from onnxkit.io.load import SOURCE, PathLike, data_locations
 from onnxkit.io.write import SingleFile, WithDataFile, lay_out
 
 
@@ -45,9 +45,10 @@ def require_writable(destination: Path) -> None:
 @contextmanager
 def staged(model: ir.Model, destination: Path, external_data: bool = False) -> Iterator[Draft]:
     """Write the model under temporary names, which vanish unless the draft is published."""
-    with Draft(destination).cleaning_up() as draft:
+    data_files = {file.path for file in model.meta.get(marks.EXTERNAL_DATA, {}).values()}
+    with Draft(destination, model.meta.get(SOURCE), data_files).cleaning_up() as draft:
         with walk.collector_paused():
-            draft.write(lay_out(model, external_data or bool(model.meta.get(marks.EXTERNAL_DATA))))
+            draft.write(lay_out(model, external_data or bool(data_files)))
         yield draft
 
 
@@ -58,8 +59,10 @@ class Draft:
     size: int
     """The bytes that the published files will take."""
 
-    def __init__(self, destination: Path) -> None:
-        self._destination = destination
+    def __init__(self, destination: Path, source: Path | None = None, data_files: Collection[Path] = ()) -> None:
+        """`source` and `data_files` are those that the model was loaded from."""
+        self._destination, self._data_files = destination, data_files
+        self._is_in_place = source == Path(os.path.realpath(destination))
         self._temporaries: list[Path] = []
         self._data: tuple[WithDataFile, Path, str] | None = None
 
@@ -68,6 +71,8 @@ class Draft:
         try:
             if self._destination.exists() and not self._destination.is_file():
                 raise ModelError(f"cannot write {self._destination}: it is not a regular file")
+            if Path(os.path.realpath(self._destination)) in self._data_files:
+                raise ModelError(f"cannot write {self._destination}: it holds the weights of the input")
             yield self
         except OSError as error:
             raise ModelError(f"cannot write {self._destination}: {error.strerror or error}") from error
@@ -86,7 +91,8 @@ class Draft:
         if isinstance(layout, SingleFile):
             self.path, self.size = self.temporary(layout.write), layout.size
             return
-        data, location = self.temporary(layout.write_data), _data_location(self._destination)
+        location = _data_location(self._destination, () if self._is_in_place else self._data_files)
+        data = self.temporary(layout.write_data)
         self._data = layout, data, location
         self.path = self._model_file(layout, data.name)
         self.size = layout.data_size + len(layout.message(location))
@@ -94,50 +100,49 @@ class Draft:
     def publish(self) -> None:
         """Give the files their names."""
         if self._data is None:
-            _replace(self.path, self._destination)
+            self._replace(self.path, self._destination)
             return
         layout, data, location = self._data
         final_model, final_data = self._model_file(layout, location), self._destination.parent / location
         if not (self._destination.exists() and final_data.exists()):
-            _replace(data, final_data)
-            _replace(final_model, self._destination)
+            self._replace(data, final_data)
+            self._replace(final_model, self._destination)
             return
         # Two files cannot be swapped at once, so the draft stands in, with its own data, while they are.
         # It takes a copy: onnx refuses a data file that has a second hard link.
-        with data.open("rb") as source:
-            copy = self.temporary(lambda file: shutil.copyfileobj(source, file, 4 << 20))
-        _flush(data)
+        shutil.copyfile(data, copy := self.temporary(lambda file: None))
+        self._flush(data)
         self._temporaries.remove(data)
-        _replace(self.path, self._destination)
-        _replace(copy, final_data)
-        _replace(final_model, self._destination)
+        self._replace(self.path, self._destination)
+        self._replace(copy, final_data)
+        self._replace(final_model, self._destination)
         data.unlink()
 
     def _model_file(self, layout: WithDataFile, location: str) -> Path:
         return self.temporary(lambda file: file.write(layout.message(location)))
 
+    def _flush(self, path: Path) -> None:
+        """In place, a power cut could leave neither the old model nor the new. Any other output can be made again."""
+        if self._is_in_place:
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
 
-def _flush(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
-
-
-def _replace(source: Path, target: Path) -> None:
-    if target.exists():
-        _flush(source)  # or a power cut could leave neither the old file nor the new one
-        if not target.is_symlink():
+    def _replace(self, source: Path, target: Path) -> None:
+        self._flush(source)
+        if target.exists() and not target.is_symlink():
             shutil.copymode(target, source)
-    source.replace(target)
+        source.replace(target)
 
 
-def _data_location(destination: Path) -> str:
+def _data_location(destination: Path, taken: Collection[Path]) -> str:
     """The data file that the destination has now, or `DESTINATION.data`, unless another model needs it."""
     folder = destination.parent
     current = data_locations(destination)
     kept = [name for name in current if len(current) == 1 and _is_own_data_file(folder, name)]
     numbered = (f"{destination.name}.{number}.data" for number in itertools.count(1))
     candidates = itertools.chain(kept, [f"{destination.name}.data"], numbered)
-    return next(name for name in candidates if not _is_needed(folder / name, destination))
+    free = (name for name in candidates if Path(os.path.realpath(folder / name)) not in taken)
+    return next(name for name in free if not _is_needed(folder / name, destination))
 
 
 def _is_own_data_file(folder: Path, location: str) -> bool:
@@ -147,8 +152,8 @@ def _is_own_data_file(folder: Path, location: str) -> bool:
 
 
 def _is_needed(data: Path, destination: Path) -> bool:
-    if not data.exists():
-        return False
+    if not data.is_file():
+        return data.exists()
     others = (path for path in destination.parent.iterdir() if path.name != destination.name and _may_be_model(path))
     entry = data.parent.resolve() / data.name
     for other in others:

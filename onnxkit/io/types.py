@@ -43,8 +43,9 @@ def decode_type(proto: onnx.TypeProto) -> ir.TypeAndShape:
 
 
 def _decode_shape(proto: onnx.TensorShapeProto) -> ir.Shape:
-    dims = [dim.dim_value if dim.HasField("dim_value") else text(dim.dim_param) or None for dim in proto.dim]
-    return ir.Shape(dims, [text(dim.denotation) or None for dim in proto.dim])
+    given = proto.dim[:]
+    dims = [dim.dim_value if dim.HasField("dim_value") else text(dim.dim_param) or None for dim in given]
+    return ir.Shape(dims, [text(dim.denotation) or None for dim in given])
 
 
 def encode_type(proto: onnx.TypeProto, value: ir.Value | ir.TypeAndShape) -> None:

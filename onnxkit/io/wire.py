@@ -29,6 +29,9 @@ _LEADS_TO_TENSORS = {
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 10: "tensor", 6: "graph", 11: "graph"},
 }
+_MOST_MODEL_FIELDS = 1 << 20
+"""Some files of raw numbers parse as an endless run of tiny fields."""
+_WINDOW_BYTES, _LONGEST_HEADER = 4096, 20
 _TOKEN = struct.Struct("<16sQQB")
 _NONCE = os.urandom(16)  # so that no file can hold a token
 
@@ -101,45 +104,49 @@ def too_deep() -> ModelError:
 
 
 def _large_fields(source: BinaryIO, kind: str, start: int, end: int) -> list[_Field]:
-    fields = _fields(source, start, end)
     if kind != "tensor":
-        wanted = _LEADS_TO_TENSORS[kind]
-        return [field for field in fields if field.end - field.body >= BULK_BYTES and field.number in wanted]
+        fields = _fields(source, start, end, BULK_BYTES, _MOST_MODEL_FIELDS if kind == "model" else end)
+        return [field for field in fields if field.number in _LEADS_TO_TENSORS[kind]]
     # Repeated floats may come in several runs; those are left for protobuf to join.
-    payloads = [field for field in fields if field.number in _PAYLOADS]
+    payloads = [field for field in _fields(source, start, end, 0, end) if field.number in _PAYLOADS]
     return [field for field in payloads if len(payloads) == 1 and field.end - field.body >= BULK_BYTES]
 
 
-def _fields(source: BinaryIO, position: int, end: int) -> Iterator[_Field]:
-    """The fields of one message. Only a delimited field has a body."""
-    open_groups = 0
-    while position < end:
-        source.seek(position)
-        head = source.read(20)
-        key, used = _read_varint(head, 0, position)
-        wire_type, body = key & 7, None
+def _fields(source: BinaryIO, position: int, end: int, shortest: int, most: int) -> Iterator[_Field]:
+    """The fields of one message whose body has at least `shortest` bytes. Only a delimited field has a body."""
+    open_groups, window, window_start = 0, b"", position
+    for _ in range(most):
+        if position == end:
+            return
+        if position + _LONGEST_HEADER > window_start + len(window):
+            window_start, window = source.seek(position), source.read(_WINDOW_BYTES)
+        key, index = _read_varint(window, position - window_start, position)
+        wire_type, length = key & 7, 0
         if wire_type == _DELIMITED:
-            length, used = _read_varint(head, used, position)
-            body, used = position + used, used + length
+            length, index = _read_varint(window, index, position)
         elif wire_type == _VARINT:
-            used = _read_varint(head, used, position)[1]
+            index = _read_varint(window, index, position)[1]
         elif wire_type in (_FIXED32, _FIXED64):
-            used += 4 if wire_type == _FIXED32 else 8
+            index += 4 if wire_type == _FIXED32 else 8
         elif wire_type in (_GROUP_START, _GROUP_END):
             open_groups += 1 if wire_type == _GROUP_START else -1
         if wire_type > _FIXED32 or key < 8 or open_groups < 0:
             raise ModelError(f"it is corrupt or not an ONNX model: byte {position} starts no protobuf field")
-        if position + used > end:
+        if (following := window_start + index + length) > end:
             raise ModelError(
-                f"it is truncated or corrupt: the field at byte {position} needs {used} bytes, "
+                f"it is truncated or corrupt: the field at byte {position} needs {following - position} bytes, "
                 f"and only {end - position} are left"
             )
-        if not open_groups:
-            yield _Field(key >> 3, position, position + used if body is None else body, position + used)
-        position += used
+        if length >= shortest and not open_groups:
+            yield _Field(key >> 3, position, following - length, following)
+        position = following
+    if position < end:
+        raise ModelError(f"it is not an ONNX model: it has more than {most} top-level fields")
 
 
 def _read_varint(data: bytes, index: int, position: int) -> tuple[int, int]:
+    if index < len(data) and data[index] < 0x80:
+        return data[index], index + 1
     value = 0
     for count, byte in enumerate(data[index : index + 10]):
         value |= (byte & 0x7F) << (7 * count)

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import onnx_ir as ir
 
 from onnxkit.errors import ModelError
-from onnxkit.graph.tensors import Chunk, Tensor, chunks
+from onnxkit.graph.tensors import Chunk, FileTensor, Tensor, chunks
 from onnxkit.io import wire
 from onnxkit.io.encode import Skeleton, encode, make_external
 from onnxkit.terminal import progress
@@ -40,13 +40,14 @@ class SingleFile:
         _write(file, self._chunks(), self.size)
 
     def _chunks(self) -> Iterator[Chunk]:
+        buffer = _new_buffer()
         for piece in self._pieces:
             if isinstance(piece, bytes):
                 yield piece
             elif isinstance(piece, wire.Span):
                 yield self._skeleton[piece.start : piece.start + piece.nbytes]
             else:
-                yield from chunks(piece)  # type: ignore[arg-type]
+                yield from _streamed(piece, buffer)  # type: ignore[arg-type]
 
 
 class WithDataFile:
@@ -74,10 +75,10 @@ class WithDataFile:
         _write(file, self._chunks(), self.data_size)
 
     def _chunks(self) -> Iterator[Chunk]:
-        position = 0
+        position, buffer = 0, _new_buffer()
         for (_, tensor), offset in zip(self._skeleton.hollow, self._offsets, strict=True):
             yield bytes(offset - position)
-            yield from chunks(tensor)
+            yield from _streamed(tensor, buffer)
             position = offset + tensor.nbytes
 
 
@@ -87,6 +88,26 @@ def lay_out(model: ir.Model, external_data: bool) -> SingleFile | WithDataFile:
         return single
     split = WithDataFile(model)
     return split if split.data_size else SingleFile(model)
+
+
+def _new_buffer() -> memoryview:
+    """Copying through one buffer that stays in the processor's cache is twice as fast as through fresh ones."""
+    return memoryview(bytearray(1 << 20))
+
+
+def _streamed(tensor: Tensor, buffer: memoryview) -> Iterator[Chunk]:
+    """Each chunk is valid only until the next is asked for."""
+    if not isinstance(tensor, FileTensor):
+        yield from chunks(tensor)
+        return
+    tensor.file.read(0, 0)  # which fails if the file has changed
+    with tensor.file.path.open("rb") as source:
+        source.seek(tensor.offset)
+        for start in range(0, tensor.nbytes, len(buffer)):
+            chunk = buffer[: tensor.nbytes - start]
+            if source.readinto(chunk) != len(chunk):
+                raise ModelError(f"{tensor.file.path} shrank while it was being read")
+            yield chunk
 
 
 def _write(file: BinaryIO, pieces: Iterator[Chunk], size: int) -> None:

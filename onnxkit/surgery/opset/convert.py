@@ -16,19 +16,12 @@ from onnxkit.graph.names import Names
 from onnxkit.rewrite.editor import erase
 from onnxkit.rules.dead_code import sweep
 from onnxkit.shapes.facts import Facts
-from onnxkit.surgery.opset import registry
+from onnxkit.surgery.opset import loadable, registry
 from onnxkit.surgery.opset.call import Call, InconvertibleError, loses_types, require, require_types
 from onnxkit.surgery.opset.expansions import standard_body
 
 _Swaps: TypeAlias = dict[ir.Value, ir.Value]
 
-NEWEST_LOADABLE = 28
-_WITHOUT_KERNEL_FROM = {
-    **dict.fromkeys((*schemas.RANDOM_OPS, "GlobalLpPool", "MaxRoiPool", "RoiAlign"), 22),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"), 28),
-    **dict.fromkeys(("Optional", "OptionalGetElement", "OptionalHasElement"), 28),
-}
-"""Ops that onnxruntime 1.32 runs only below some opset."""
 _DEPRECATED = {"Upsample": 9, "Scatter": 9, "GroupNormalization": 21}
 """For each, an opset whose schema has the same arguments as the deprecated one."""
 
@@ -38,9 +31,9 @@ def convert_opset(model: ir.Model, opset: int) -> None:
     source = model.opset_imports.get("", opset)
     if all(root.opset_imports.get("") == opset for root in walk.roots(model)):
         return
-    if not schemas.OLDEST_OPSET <= opset <= NEWEST_LOADABLE and opset != model.opset_imports.get(""):
+    if not schemas.OLDEST_OPSET <= opset <= loadable.NEWEST_OPSET and opset != model.opset_imports.get(""):
         raise OptionError(
-            f"the opset must be between {schemas.OLDEST_OPSET} and {NEWEST_LOADABLE}, "
+            f"the opset must be between {schemas.OLDEST_OPSET} and {loadable.NEWEST_OPSET}, "
             f"which onnxruntime loads, not {opset}"
         )
     if model.ir_version < 4:
@@ -70,8 +63,7 @@ def _plans(facts: Facts, opset: int, names: Names) -> Iterator[tuple[Call, _Swap
         if node.domain or (schema := _schema_if_affected(node.op_type, facts.opset, opset)) is None:
             continue
         try:
-            gone = _WITHOUT_KERNEL_FROM.get(node.op_type, 0)
-            require(not facts.opset < gone <= opset, f"onnxruntime cannot load it from opset {gone} on")
+            loadable.require_loadable(facts, node, opset)
             require(_is_complete(node, schema), "it lacks a required input, output or attribute")
             if (plan := _plan(node, schema, facts, opset, names)) is not None:
                 yield plan
@@ -85,7 +77,7 @@ def _schema_if_affected(op: str, source: int, opset: int) -> schemas.Schema | No
     before, after = schemas.schema(op, source), schemas.schema(op, opset)
     if before is None and op in _DEPRECATED and onnx.defs.has(op, source):
         return schemas.schema(op, _DEPRECATED[op])
-    if before is None or after is None or source < _WITHOUT_KERNEL_FROM.get(op, 0) <= opset:
+    if before is None or after is None or loadable.enters_gap(op, source, opset):
         return before
     is_alike = (before.inputs, before.attribute_types) == (after.inputs, after.attribute_types)
     return (

@@ -46,8 +46,9 @@ def _no_broadcasting(call: Call) -> None:
 
 
 @at(10, "Dropout")
+@at(12, "Dropout", "down")
 def _dropout_mask(call: Call) -> None:
-    require(not call.uses_output(1), "its mask has another type there")
+    require(not call.uses_output(1), "its mask differs there")
 
 
 @at(12, "Dropout", "down")
@@ -102,9 +103,11 @@ def _required_bias(call: Call) -> None:
 @at(11, "Clip")
 def _clip_bounds(call: Call) -> ir.Value | None:
     bounds = {name: call.arguments[name] for name in ("min", "max") if name in call.arguments}
+    numbers = [call.known(name) for name in bounds]
     if call.is_up:
         call.arguments.update({name: call.like_data(bound) for name, bound in bounds.items()})
-    elif any(call.known(name) is None for name in bounds) or call.dtype() == ir.DataType.DOUBLE:
+    elif None in numbers or np.any(np.diff(np.hstack([-np.inf, *numbers])) < 0) or call.dtype() == ir.DataType.DOUBLE:
+        require(call.opset >= 8, "its bounds would need Max and Min, which do not broadcast there")
         result = call.data
         for name, bound in bounds.items():
             result = call.emit("Max" if name == "min" else "Min", result, bound)

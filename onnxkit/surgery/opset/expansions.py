@@ -11,7 +11,7 @@ from onnxkit.graph import edges, schemas
 from onnxkit.graph.clone import Cloner
 from onnxkit.io.encode import encode_node
 from onnxkit.io.load import load
-from onnxkit.io.types import encode_type
+from onnxkit.io.types import decode_type, encode_type
 from onnxkit.surgery.opset.call import Call, require
 from onnxkit.surgery.opset.registry import at
 
@@ -51,6 +51,8 @@ def standard_body(call: Call) -> ir.Graph | None:
     described = [_described(call, value) for value in node.inputs]
     if (function := _function(call, described)) is None or not function.node:
         return None
+    if any(inner.op_type == "Scan" for inner in function.node):  # onnxruntime needs shapes on its outputs
+        return None
     function.output[:] = [name for name, value in zip(function.output, node.outputs, strict=False) if value.name]
     holder = onnx.helper.make_model(onnx.GraphProto(name="holder"), functions=[function])
     (template,) = load(holder).functions.values()
@@ -66,7 +68,8 @@ def standard_body(call: Call) -> ir.Graph | None:
 def _described(call: Call, value: ir.Value | None) -> ir.Value | None:
     if value is None:
         return None
-    fact = call.facts[value]
+    if (fact := call.facts[value]).container is not None:
+        return ir.Value(name=value.name, type=decode_type(fact.container).type)
     sizes = None if fact.shape is None else ir.Shape([size if isinstance(size, int) else None for size in fact.shape])
     return ir.Value(name=value.name, type=ir.TensorType(fact.dtype) if fact.dtype else None, shape=sizes)
 
@@ -84,6 +87,8 @@ def _function(call: Call, inputs: list[ir.Value | None]) -> onnx.FunctionProto |
     names = ["" if value is None else value.name or "" for value in inputs]
     node = encode_node(call.node, names, [value.name or "" for value in call.node.outputs])
     serialized = node.SerializeToString(), [proto.SerializeToString() for proto in types]
-    return onnx.FunctionProto.FromString(
-        raw.get_context_dependent_function_with_opset_version(min(versions), *serialized)
-    )
+    try:
+        body = raw.get_context_dependent_function_with_opset_version(min(versions), *serialized)
+    except (ValueError, RuntimeError):  # it needs a type or a shape that is not known
+        return None
+    return onnx.FunctionProto.FromString(body)

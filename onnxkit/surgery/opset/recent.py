@@ -158,6 +158,19 @@ def _per_channel(call: Call) -> None:
         call.arguments[name] = call.emit("Reshape", repeated, [-1])
 
 
+@at(22, "AveragePool LpPool MaxPool", "down")
+def _last_window(call: Call) -> None:
+    """Rounding up used to count a window that starts in the padding. Where it adds no other, round down."""
+    if not call.constant("ceil_mode") or call.constant("auto_pad") != "NOTSET":
+        return
+    sizes, results = (dims.static((call.facts[it].shape or ())[2:]) for it in (call.data, call.node.outputs[0]))
+    if sizes and results:
+        span = (np.array(call.constant("kernel_shape")) - 1) * (call.constant("dilations") or 1) + 1
+        padded = np.reshape(call.constant("pads") or [0, 0], (2, -1)).sum(axis=0) + sizes
+        if ((padded - span) // (call.constant("strides") or 1) + 1).tolist() == results:
+            call.drop("ceil_mode")
+
+
 @at(28, "Mod", "down")
 def _floored_remainder(call: Call) -> None:
     require(call.constant("fmod") or call.dtype().is_integer(), "it has no floored remainder of floats there")
