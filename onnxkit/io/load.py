@@ -88,6 +88,8 @@ def data_locations(path: Path) -> set[str]:
         proto = read_skeleton(path)
     except (ModelError, OSError):
         return set()
+    if b"location" not in proto.SerializeToString():  # much quicker than visiting every node
+        return set()
     pending: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
     tensors: list[onnx.TensorProto] = []
     while pending:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Collection, Iterator
@@ -19,6 +20,8 @@ from onnxkit.graph import marks, walk
 from onnxkit.io.encode import encode
 from onnxkit.io.load import SOURCE, PathLike, data_locations
 from onnxkit.io.write import SingleFile, WithDataFile, lay_out
+
+_TEMPORARY = re.compile(r"\.onnxkit-[0-9a-f]+\.tmp")
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -64,6 +67,8 @@ class Draft:
         self._destination, self._data_files = destination, data_files
         self._is_in_place = source == Path(os.path.realpath(destination))
         self._temporaries: list[Path] = []
+        self._locations: set[str] = set()
+        """The data files of the model that is at the destination now."""
         self._data: tuple[WithDataFile, Path, str] | None = None
 
     @contextmanager
@@ -88,10 +93,11 @@ class Draft:
         return path
 
     def write(self, layout: SingleFile | WithDataFile) -> None:
+        self._locations = data_locations(self._destination)
         if isinstance(layout, SingleFile):
             self.path, self.size = self.temporary(layout.write), layout.size
             return
-        location = _data_location(self._destination, () if self._is_in_place else self._data_files)
+        location = _data_location(self._destination, self._locations, () if self._is_in_place else self._data_files)
         data = self.temporary(layout.write_data)
         self._data = layout, data, location
         self.path = self._model_file(layout, data.name)
@@ -99,10 +105,15 @@ class Draft:
 
     def publish(self) -> None:
         """Give the files their names."""
+        folder = self._destination.parent
+        left_by_a_kill = [folder / name for name in self._locations if _TEMPORARY.fullmatch(name)]
         if self._data is None:
             self._replace(self.path, self._destination)
-            return
-        layout, data, location = self._data
+        else:
+            self._publish_pair(*self._data)
+        self._temporaries += [path for path in left_by_a_kill if not _is_needed(path, self._destination)]
+
+    def _publish_pair(self, layout: WithDataFile, data: Path, location: str) -> None:
         final_model, final_data = self._model_file(layout, location), self._destination.parent / location
         if not (self._destination.exists() and final_data.exists()):
             self._replace(data, final_data)
@@ -112,11 +123,13 @@ class Draft:
         # It takes a copy: onnx refuses a data file that has a second hard link.
         shutil.copyfile(data, copy := self.temporary(lambda file: None))
         self._flush(data)
-        self._temporaries.remove(data)
-        self._replace(self.path, self._destination)
-        self._replace(copy, final_data)
-        self._replace(final_model, self._destination)
-        data.unlink()
+        try:
+            self._replace(self.path, self._destination)
+            self._replace(copy, final_data)
+            self._replace(final_model, self._destination)
+        finally:
+            if not self.path.exists() and final_model.exists():  # the draft is still standing in
+                self._temporaries.remove(data)
 
     def _model_file(self, layout: WithDataFile, location: str) -> Path:
         return self.temporary(lambda file: file.write(layout.message(location)))
@@ -134,10 +147,9 @@ class Draft:
         source.replace(target)
 
 
-def _data_location(destination: Path, taken: Collection[Path]) -> str:
+def _data_location(destination: Path, current: Collection[str], taken: Collection[Path]) -> str:
     """The data file that the destination has now, or `DESTINATION.data`, unless another model needs it."""
     folder = destination.parent
-    current = data_locations(destination)
     kept = [name for name in current if len(current) == 1 and _is_own_data_file(folder, name)]
     numbered = (f"{destination.name}.{number}.data" for number in itertools.count(1))
     candidates = itertools.chain(kept, [f"{destination.name}.data"], numbered)
@@ -148,13 +160,14 @@ def _data_location(destination: Path, taken: Collection[Path]) -> str:
 def _is_own_data_file(folder: Path, location: str) -> bool:
     data = folder / location
     inside = "\0" not in location and data.parent.resolve().is_relative_to(folder.resolve())
-    return inside and data.is_file() and not data.name.startswith(".onnxkit-") and data.suffix != ".onnx"
+    return inside and data.is_file() and not _TEMPORARY.fullmatch(data.name) and data.suffix != ".onnx"
 
 
 def _is_needed(data: Path, destination: Path) -> bool:
     if not data.is_file():
         return data.exists()
-    others = (path for path in destination.parent.iterdir() if path.name != destination.name and _may_be_model(path))
+    nearby = (path for folder in {destination.parent, data.parent} for path in folder.iterdir())
+    others = (path for path in nearby if path not in (destination, data) and _may_be_model(path))
     entry = data.parent.resolve() / data.name
     for other in others:
         for location in data_locations(other):
@@ -166,7 +179,7 @@ def _is_needed(data: Path, destination: Path) -> bool:
 
 def _may_be_model(path: Path) -> bool:
     """Go by the first field, `ir_version`, and not by the name: `model.onnx.bak` is a model too."""
-    if not path.is_file() or path.name.startswith(".onnxkit-") or not os.access(path, os.R_OK):
+    if not path.is_file() or _TEMPORARY.fullmatch(path.name) or not os.access(path, os.R_OK):
         return False
     with path.open("rb") as file:
         return file.read(1) == b"\x08"
