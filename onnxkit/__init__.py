@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onnxkit.interop.source import load
     from onnxkit.io.save import save, to_proto
     from onnxkit.pipeline import Result, slim
+    from onnxkit.quantization import quantize
     from onnxkit.report.report import Report
     from onnxkit.rewrite import Builder, Rule, RuleSet, op, rule
     from onnxkit.rules import DEFAULT_RULES
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from onnxkit.surgery.input_shapes import fix_shapes
     from onnxkit.surgery.opset import convert_opset
     from onnxkit.tasks.bench import bench
+    from onnxkit.tasks.compare import compare
+    from onnxkit.tasks.inspect import inspect
     from onnxkit.tasks.rewriting import apply_rules, explain
 
 __all__ = [
@@ -38,12 +41,15 @@ __all__ = [
     "VerificationError",
     "apply_rules",
     "bench",
+    "compare",
     "convert_opset",
     "explain",
     "fix_shapes",
     "graphsurgeon_pass",
+    "inspect",
     "load",
     "op",
+    "quantize",
     "rule",
     "save",
     "select_inputs",
@@ -58,6 +64,7 @@ _HOMES = {
     "interop.source": ("load",),
     "io.save": ("save", "to_proto"),
     "pipeline": ("Result", "slim"),
+    "quantization": ("quantize",),
     "report.report": ("Report",),
     "rewrite": ("Builder", "Rule", "RuleSet", "op", "rule"),
     "rules": ("DEFAULT_RULES",),
@@ -65,6 +72,8 @@ _HOMES = {
     "surgery.input_shapes": ("fix_shapes",),
     "surgery.opset": ("convert_opset",),
     "tasks.bench": ("bench",),
+    "tasks.compare": ("compare",),
+    "tasks.inspect": ("inspect",),
     "tasks.rewriting": ("apply_rules", "explain"),
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import io
+import os
 import pkgutil
 import signal
 import sys
@@ -15,6 +16,7 @@ from onnxkit.errors import OnnxkitError
 
 _EXAMPLES = """examples:
   onnxkit slim model.onnx       write model.slim.onnx, verified against the original
+  onnxkit inspect model.onnx    its inputs, outputs, ops, parameters and FLOPs
   onnxkit slim --help           the flags of one command
 """
 
@@ -31,12 +33,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         with showing_progress():
             code: int = options.run(options)
+        sys.stdout.flush()
         return code
     except OnnxkitError as error:
         return console.fail(error)
     except KeyboardInterrupt:
         console.say("interrupted")
         return 130
+    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     finally:
         signal.signal(signal.SIGTERM, previous)
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import sys
+import traceback
+from pathlib import Path
 from typing import Any
 
-from onnxkit.errors import OnnxkitError, VerificationError
+from onnxkit.errors import ModelError, OnnxkitError, RuleError, VerificationError
 
 
 def say(message: str) -> None:
@@ -16,10 +19,26 @@ def say(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-def fail(error: OnnxkitError, prefix: str = "") -> int:
+def show(line: str) -> None:
+    from onnxkit.terminal import printable
+
+    print(printable(line), flush=True)
+
+
+def fail(error: OnnxkitError, model: str | Path = "") -> int:
     """Show the error, and return the exit code for it."""
-    say(f"error: {prefix}{error}")
+    is_named = not model or (isinstance(error, ModelError) and str(model) in str(error))
+    say(f"error: {'' if is_named else f'{model}: '}{error}{_line_at_fault(error)}")
     return 1 if isinstance(error, VerificationError) else 2
+
+
+def _line_at_fault(error: OnnxkitError) -> str:
+    """Where a user's rule or plugin raised: the first line on the way there that is not ours or Python's."""
+    if error.__cause__ is None or not isinstance(error, RuleError):
+        return ""
+    ours = (str(Path(__file__).parents[1]) + os.sep, str(Path(importlib.__file__).parent), "<")
+    frames = traceback.extract_tb(error.__cause__.__traceback__)
+    return next((f" ({it.filename}, line {it.lineno})" for it in frames if not it.filename.startswith(ours)), "")
 
 
 def wants_colour() -> bool:

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from onnxkit.errors import OptionError
+from onnxkit.errors import OptionError, RuleError
 from onnxkit.io.load import PathLike
 from onnxkit.rewrite import Rule, RuleSet
 from onnxkit.rules import DEFAULT_RULES
@@ -34,7 +34,7 @@ def _rules_of(plugin: str) -> list[Rule]:
     try:
         namespace = _namespace(plugin)
     except Exception as error:  # it is the user's code, so anything can happen
-        raise OptionError(f"cannot load the plugin {plugin}: {type(error).__name__}: {error}") from error
+        raise RuleError(f"cannot load the plugin {plugin}: {type(error).__name__}: {error}") from error
     found = (RuleSet(item) for item in namespace.values() if isinstance(item, (Rule, RuleSet)))
     if not (rules := [rule for group in found for rule in group if rule not in DEFAULT_RULES]):
         raise OptionError(f"the plugin {plugin} defines no rule; decorate a function with @onnxkit.rule(...)")

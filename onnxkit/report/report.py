@@ -10,7 +10,7 @@ from typing import Any
 
 from onnxkit.errors import OptionError
 from onnxkit.io.load import PathLike
-from onnxkit.report import table
+from onnxkit.report import page, table
 from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary
 from onnxkit.rewrite.record import Edit, Refusal
@@ -48,7 +48,7 @@ class Report:
         return {"format_version": FORMAT_VERSION, **nested, **plain, **{it.key: it.data for it in self.sections}}
 
     def save(self, path: PathLike) -> None:
-        """Write the report as `.json`."""
+        """Write the report as `.json` or `.html`."""
         write_reports(Path(path), {"": self})
 
 
@@ -58,15 +58,18 @@ def _finite(items: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def require_report_format(path: Path) -> None:
-    if path.suffix.lower() != ".json":
-        raise OptionError(f"a report is a .json file, not {path.name!r}")
+    if path.suffix.lower() not in (".json", ".html", ".htm"):
+        raise OptionError(f"a report is a .json or .html file, not {path.name!r}")
 
 
 def write_reports(path: Path, reports: dict[str, Report], several: bool = False) -> None:
     """The report of one model, or, for several, a list of reports that each name their `model`."""
     require_report_format(path)
-    listed = [{"model": name, **report.to_dict()} for name, report in reports.items()]
-    text = json.dumps(listed if several else next(iter(reports.values())).to_dict(), indent=2) + "\n"
+    if path.suffix.lower() == ".json":
+        listed = [{"model": name, **report.to_dict()} for name, report in reports.items()]
+        text = json.dumps(listed if several else next(iter(reports.values())).to_dict(), indent=2) + "\n"
+    else:
+        text = page.render(reports)
     try:
         path.write_text(text, encoding="utf-8")
     except OSError as error:

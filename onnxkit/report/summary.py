@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxkit.graph import marks, walk
 from onnxkit.io.types import encode_type
 from onnxkit.io.write import SingleFile
+from onnxkit.report.weights import bytes_by_type, type_name
 
 _STANDARD_DOMAINS = ("", "ai.onnx.ml", "ai.onnx.preview.training", "ai.onnx.preview")
 
@@ -49,6 +50,8 @@ class Summary:
     """With the data files."""
     inputs: list[Port]
     outputs: list[Port]
+    weight_bytes: dict[str, int] = field(default_factory=dict, compare=False)
+    """By element type."""
 
     @classmethod
     def of(cls, model: ir.Model, size_bytes: int | None = None) -> Summary:
@@ -65,6 +68,7 @@ class Summary:
                 Port.of(value) for value in model.graph.inputs if model.ir_version >= 4 or not value.is_initializer()
             ],
             outputs=[Port.of(value) for value in model.graph.outputs],
+            weight_bytes=bytes_by_type(model),
         )
 
 
@@ -76,14 +80,9 @@ def size_on_disk(path: Path, model: ir.Model) -> int:
 def _spelled(proto: onnx.TypeProto) -> str:
     match kind := proto.WhichOneof("value"):
         case "tensor_type" | "sparse_tensor_type":
-            return ("sparse " if kind == "sparse_tensor_type" else "") + _element(getattr(proto, kind).elem_type)
+            return ("sparse " if kind == "sparse_tensor_type" else "") + type_name(getattr(proto, kind).elem_type)
         case "sequence_type" | "optional_type":
             return f"{kind.removesuffix('_type')}({_spelled(getattr(proto, kind).elem_type)})"
         case "map_type":
-            return f"map({_element(proto.map_type.key_type)}, {_spelled(proto.map_type.value_type)})"
+            return f"map({type_name(proto.map_type.key_type)}, {_spelled(proto.map_type.value_type)})"
     return "unknown"
-
-
-def _element(number: int) -> str:
-    dtype = ir.DataType._value2member_map_.get(number)
-    return "unknown" if dtype is None else {"FLOAT": "float32", "DOUBLE": "float64"}.get(dtype.name, dtype.name.lower())

@@ -16,6 +16,8 @@ from onnxkit.verify.difference import worst
 if TYPE_CHECKING:
     from onnxkit.report.report import Report
 
+RULE = SEPARATING_LINE
+"""A row that draws a line."""
 _MOST_PORTS = 8
 _STATUS_COLOURS = {"passed": Fore.GREEN, "skipped": Fore.YELLOW, "failed": Fore.RED}
 
@@ -25,17 +27,17 @@ def render(report: Report, colour: bool = False, headers: Sequence[str] = ("befo
     rows: list[Sequence[str] | str] = [
         *port_rows([before, after]),
         ["opset", *map(spell_opsets, (before, after))],
-        SEPARATING_LINE,
+        RULE,
     ]
     for op in sorted(before.op_counts | after.op_counts):
         counts = before.op_counts.get(op, 0), after.op_counts.get(op, 0)
         rows.append([printable(op), *map(str, counts), _change(f"{counts[1] - counts[0]:+}", *counts, colour)])
-    rows.append(SEPARATING_LINE)
+    rows.append(RULE)
     for label, old, new, spell in (
         ("nodes", before.nodes, after.nodes, str),
         ("size", before.size_bytes, after.size_bytes, spell_bytes),
     ):
-        rows.append([label, spell(old), spell(new), _change(f"{new / max(old, 1) - 1:+.1%}", old, new, colour)])
+        rows.append([label, spell(old), spell(new), _change(spell_change(old, new), old, new, colour)])
     lines = [
         tabulate(
             rows,
@@ -57,9 +59,14 @@ def render(report: Report, colour: bool = False, headers: Sequence[str] = ("befo
 
 def grid(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
     """A plain table, with the first columns to the left and the others to the right."""
-    cells = [row if row == SEPARATING_LINE else [printable(cell) for cell in row] for row in rows]
+    cells = [row if row == RULE else [printable(cell) for cell in row] for row in rows]
     sides = ["left" if index < text_columns else "right" for index in range(len(headers))]
     return tabulate(cells, [*map(printable, headers)], disable_numparse=True, colalign=sides if cells else None)
+
+
+def changes(report: Report) -> str:
+    before, after = report.before, report.after
+    return f"{before.nodes} -> {after.nodes} nodes, {spell_bytes(before.size_bytes)} -> {spell_bytes(after.size_bytes)}"
 
 
 def verdict(verification: Verification, colour: bool = False) -> str:
@@ -95,6 +102,15 @@ def spell_bytes(count: float) -> str:
             break
         count /= 1000
     return f"{count:.{0 if unit == 'B' else 2}f} {unit}"
+
+
+def spell_count(count: int) -> str:
+    power = min(max(len(str(count)) - 1, 0) // 3, 5)
+    return f"{count / 1000**power:.2f} {' kMGTP'[power]}" if power else str(count)
+
+
+def spell_change(old: int, new: int) -> str:
+    return f"{(new - old) / max(old, 1):+.1%}"
 
 
 def _change(text: str, old: int, new: int, colour: bool) -> str:

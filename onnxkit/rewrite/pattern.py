@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn, Protocol, TypeAlias, overload
 
 import numpy as np
 import onnx
@@ -193,6 +193,16 @@ def _call(
     return tuple(Output(call, index) for index in range(outputs)) if outputs else Output(call, 0)
 
 
+class OpPattern(Protocol):
+    """What `op.Name` is."""
+
+    @overload
+    def __call__(self, *inputs: Operand, outputs: int, **attributes: Any) -> tuple[Pattern, ...]: ...
+    @overload
+    def __call__(self, *inputs: Operand, **attributes: Any) -> Pattern: ...
+    def __call__(self, *inputs: Operand, **attributes: Any) -> Any: ...
+
+
 class Domain:
     """`domain.Name(*inputs, **attributes)` is the pattern for that op.
 
@@ -203,7 +213,7 @@ class Domain:
     def __init__(self, name: str) -> None:
         self._prefix = "" if name in ("", "ai.onnx") else f"{name}::"
 
-    def __getattr__(self, op_type: str) -> Callable[..., Any]:
+    def __getattr__(self, op_type: str) -> OpPattern:
         if op_type.startswith("_"):
             raise AttributeError(op_type)
         return partial(_call, self._prefix + op_type)

@@ -6,10 +6,11 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxkit.cli import console, flags
+from onnxkit.cli import console, flags, reporting
 from onnxkit.errors import OnnxkitError, OptionError, VerificationError
 
 if TYPE_CHECKING:
+    from onnxkit.options import Options
     from onnxkit.report.report import Report
 
 SUMMARY = "make models smaller and faster, and verify the result"
@@ -34,28 +35,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_rewrite_flags(parser)
     flags.add_precision_flags(parser)
     flags.add_verification_flags(parser)
-    add = parser.add_argument_group("reporting").add_argument
-    add("--report", type=Path, metavar="FILE", help="also write the report to a .json file")
+    add = reporting.add_report_flag(parser).add_argument
+    add("--brief", action="store_true", help="print one line for each model, and no table")
     add("--verbose", action="store_true", help="say why rules left nodes alone")
     add("--skip-lfs-pointers", action="store_true", help="pass over Git LFS files that were never fetched")
+    add = parser.add_argument_group("settings").add_mutually_exclusive_group().add_argument
+    add("--config", type=Path, metavar="FILE", help="default: the nearest onnxkit.toml or pyproject.toml")
+    add("--no-config", action="store_true", help="read no settings file")
 
 
 def run(arguments: argparse.Namespace) -> int:
     models: list[Path] = list(dict.fromkeys(arguments.models))
     _check_usage(arguments, models)
     from onnxkit.io.load import LfsPointerError
-    from onnxkit.io.save import require_writable
-    from onnxkit.options import Options
-    from onnxkit.report.report import require_report_format, write_reports
+    from onnxkit.report.report import write_reports
 
-    Options.of(flags.given_options(arguments))
-    if arguments.report:
-        require_report_format(arguments.report)
-        require_writable(arguments.report)
+    options = _options(arguments, models)
+    reporting.prepare(arguments.report)
     codes, reports = [0], dict[str, "Report"]()
     for path in models:
         try:
-            code, reports[str(path)] = _slim(path, arguments)
+            code, reports[str(path)] = _slim(path, options[path], arguments)
             codes.append(code)
         except OnnxkitError as error:
             if isinstance(error, LfsPointerError) and arguments.skip_lfs_pointers:
@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
                 continue
             if isinstance(error, VerificationError) and error.report is not None:
                 reports[str(path)] = error.report
-            codes.append(console.fail(error, "" if str(path) in str(error) else f"{path}: "))
+            codes.append(console.fail(error, path))
     if arguments.report and reports:
         write_reports(arguments.report, reports, several=len(models) > 1)
     return max(codes)
@@ -78,22 +78,37 @@ def _check_usage(arguments: argparse.Namespace, models: list[Path]) -> None:
         raise OptionError(f"-o names one file, but there are {len(models)} models")
 
 
+def _options(arguments: argparse.Namespace, models: list[Path]) -> dict[Path, Options]:
+    """For all models at once, so that a wrong setting stops the run before any file changes."""
+    from onnxkit.config import Config
+    from onnxkit.options import Options
+
+    if arguments.no_config:
+        config = Config(Path.cwd())
+    else:
+        config = Config.read(arguments.config) if arguments.config else Config.find(Path.cwd())
+    given = flags.given_options(arguments)
+    return {path: Options.of(config.options_for(path, given)) for path in models}
+
+
 def _destination(path: Path, arguments: argparse.Namespace) -> Path | None:
     if arguments.check or arguments.in_place:
         return path if arguments.in_place else None
+    if arguments.output:
+        return Path(arguments.output)
     stem = path.stem if path.suffix.lower() == ".onnx" else path.name
-    destination: Path = arguments.output or path.parent / f"{stem}.slim.onnx"
+    destination = path.parent / f"{stem}.slim.onnx"
+    if destination.exists() and any(other.exists() and destination.samefile(other) for other in arguments.models):
+        raise OptionError(f"its result would overwrite {destination}, which is an input too")
     return destination
 
 
-def _slim(path: Path, arguments: argparse.Namespace) -> tuple[int, Report]:
-    from onnxkit.options import Options
+def _slim(path: Path, options: Options, arguments: argparse.Namespace) -> tuple[int, Report]:
     from onnxkit.pipeline import Job
     from onnxkit.report import table
-    from onnxkit.terminal import printable
 
     destination = _destination(path, arguments)
-    job = Job(path, Options.of(flags.given_options(arguments)), destination)
+    job = Job(path, options, destination)
     leaves_file = arguments.check or (arguments.in_place and not job.changed)
     result = job.finish(None if leaves_file else destination, verify=not leaves_file)
     report = result.report
@@ -102,12 +117,12 @@ def _slim(path: Path, arguments: argparse.Namespace) -> tuple[int, Report]:
     for refusal in report.refusals if arguments.verbose else ():
         console.say(str(refusal))
     if leaves_file:
-        change = (
-            f"would change ({report.before.nodes} nodes to {report.after.nodes})"
-            if result.changed
-            else "is slim already"
-        )
-        print(printable(f"{path} {change}"))
+        console.show(f"{path} would change: {table.changes(report)}" if result.changed else f"{path} is slim already")
         return int(result.changed), report
-    print(printable(f"{path} -> {destination}"), table.render(report, console.wants_colour()), sep="\n\n", flush=True)
+    heading = str(path) if destination == path else f"{path} -> {destination}"
+    if arguments.brief:
+        console.show(f"{heading}: {table.changes(report)}, verification {report.verification.status}")
+    else:
+        console.show(heading)
+        print(f"\n{table.render(report, console.wants_colour())}", flush=True)
     return 0, report

@@ -1,0 +1,18 @@
+# Both run serially: one model is in memory at a time, and models may share a data file.
+- id: onnxkit-slim
+  name: onnxkit slim
+  description: Slim ONNX models in place. A model that cannot be verified is left as it is.
+  entry: onnxkit slim --in-place --strict --brief --skip-lfs-pointers
+  language: python
+  additional_dependencies: ["onnxruntime>=1.32"]
+  files: (?i)\.onnx$
+  require_serial: true
+
+- id: onnxkit-check
+  name: onnxkit check
+  description: Fail if an ONNX model is not slim. Changes nothing.
+  entry: onnxkit slim --check --skip-lfs-pointers
+  language: python
+  additional_dependencies: ["onnxruntime>=1.32"]
+  files: (?i)\.onnx$
+  require_serial: true

@@ -1,0 +1,44 @@
+"""`onnxkit bench`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+SUMMARY = "measure the latency of models, which take turns"
+EXAMPLES = """examples:
+  onnxkit bench model.onnx model.slim.onnx
+  onnxkit bench model.onnx --batch 1,8,32 --provider cpu,cuda
+  onnxkit bench model.onnx --feed input_ids:1,128        set the other sizes
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", nargs="+", metavar="MODEL", help="the models to run; speed-ups are over the first")
+    add("--batch", action="extend", type=batch_sizes, default=[], metavar="1,8", help="the batch sizes to try")
+    add("--provider", action="append", default=[], metavar="NAME,NAME", help="onnxruntime providers (default: cpu)")
+    add("--feed", action="append", default=[], help="data or sizes: FILE.npz, NAME:FILE.npy or NAME:2,77")
+    add("--runs", type=int, default=30, metavar="N", help="timed runs of each model (default: 30)")
+    add("--warmup", type=int, default=3, metavar="N", help="runs before those, which do not count (default: 3)")
+    add("--json", action="store_true", help="print JSON")
+
+
+def batch_sizes(word: str) -> list[int]:
+    return [int(part) for part in word.split(",")]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from onnxkit.surgery.words import split_names
+    from onnxkit.tasks.bench import bench
+
+    result = bench(
+        arguments.models,
+        batch_sizes=arguments.batch,
+        providers=split_names(arguments.provider, ()),
+        feeds=arguments.feed,
+        runs=arguments.runs,
+        warmup=arguments.warmup,
+    )
+    print(json.dumps(result.to_dict(), indent=2) if arguments.json else result)
+    return 0

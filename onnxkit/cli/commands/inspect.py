@@ -1,0 +1,71 @@
+"""`onnxkit inspect`."""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import TYPE_CHECKING
+
+from onnxkit.cli import console, flags
+from onnxkit.errors import OnnxkitError
+
+if TYPE_CHECKING:
+    from onnxkit.tasks.inspect import Inspection
+
+SUMMARY = "show what models consist of, without reading their weights"
+EXAMPLES = """examples:
+  onnxkit inspect model.onnx model.slim.onnx      side by side
+  onnxkit inspect model.onnx --dim sequence=512   count FLOPs at this size
+  onnxkit inspect model.onnx --csv > nodes.csv
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="the models to read")
+    form = parser.add_mutually_exclusive_group().add_argument
+    form("--json", action="store_true", help="print JSON: an object, or a list of them for several models")
+    form("--csv", action="store_true", help="print CSV, with a row per node")
+    add = parser.add_argument_group("the sizes at which FLOPs are counted").add_argument
+    add("--input-shape", action="append", type=flags.input_shape, metavar="NAME:1,3,224,224", help="an input's shape")
+    add("--dim", action="append", type=flags.dimensions, metavar="NAME=SIZE", help="a named dimension")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from onnxkit.tasks.inspect import inspect, side_by_side
+
+    shapes = {name: shape for given in arguments.input_shape or () for name, shape in given.items()}
+    dims = {name: size for given in arguments.dim or () for name, size in given.items()}
+    code, found, paths = 0, {}, dict.fromkeys(arguments.models)
+    for path in paths:
+        try:
+            found[path] = inspect(path, input_shapes=shapes, dims=dims)
+        except OnnxkitError as error:
+            code = console.fail(error, path)
+    if found and arguments.json:
+        listed = [{"model": path, **inspection.to_dict()} for path, inspection in found.items()]
+        print(json.dumps(listed if len(paths) > 1 else listed[0], indent=2))
+    elif found and arguments.csv:
+        _print_csv(found)
+    elif found:
+        print(side_by_side(found))
+    return code
+
+
+def _print_csv(inspections: Mapping[str, Inspection]) -> None:
+    from onnxkit.tasks.inspect import NodeRow
+    from onnxkit.terminal import printable
+
+    def cell(value: object) -> object:
+        """A spreadsheet would run a name that starts like a formula."""
+        if not isinstance(value, str):
+            return value
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["model", *(item.name for item in fields(NodeRow))])
+    for path, inspection in inspections.items():
+        writer.writerows(map(cell, (path, *vars(row).values())) for row in inspection.node_rows)
