@@ -16,9 +16,10 @@ def split_names(words: Words, known: Collection[str]) -> list[str]:
     for word in [words] if isinstance(words, str) else words:
         parts = word.split(",")
         while parts:
-            length = next((count for count in range(len(parts), 0, -1) if ",".join(parts[:count]) in known), 0)
-            names.append(",".join(parts[:length]) if length else parts[0].strip())
-            del parts[: length or 1]
+            longest_first = (",".join(parts[:count]) for count in range(len(parts), 0, -1))
+            spellings = (name for joined in longest_first for name in (joined, joined.strip()))
+            names.append(next((name for name in spellings if name in known), parts[0].strip()))
+            del parts[: names[-1].count(",") + 1]
     return list(dict.fromkeys(filter(None, names)))
 
 

@@ -43,7 +43,7 @@ def rejections(facts: Facts, target: Target) -> list[str]:
 
 def _causes(facts: Facts, target: Target, node: ir.Node) -> Iterator[str]:
     if (op := walk.op_name(node)) not in target.kernels:
-        yield "unless a plugin or a local function provides it" if node.domain else ""
+        yield "unless a plugin provides it" if node.domain else ""
         return
     dtype = None if (data := data_input(node)) is None else facts[data].dtype
     if dtype is not None and not target.runs(op, dtype, facts.opset):
