@@ -14,7 +14,7 @@ from onnxkit.rewrite.record import NodeSketch
 
 MOST_NODES = 14
 _MOST_INPUTS = 6
-_LONGEST_LABEL = 22
+_LONGEST_LABEL = 18
 _LETTER, _HEIGHT, _ROW, _GAP = 7.3, 24, 50, 14
 
 

@@ -6,8 +6,8 @@ import inspect
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.errors import OptionError
+from onnxkit.errors import ModelError, OptionError
 from onnxkit.graph import walk
 from onnxkit.report import table
-from onnxkit.runtime.session import Feed, Session, resolve_provider
+from onnxkit.runtime.session import Feed, RunError, Session, resolve_provider
 from onnxkit.tasks.subjects import subject_of
 from onnxkit.terminal import progress
 from onnxkit.verify.feed_files import FeedSource, read_feeds
@@ -119,7 +119,9 @@ def bench(
         entries: list[tuple[str, Session]] = []
         for name, model in contestants.items():
             if name in subjects:
-                entries += [(name, stack.enter_context(subjects[name].opened(it, True))) for it in wanted or [None]]
+                with _naming(name):
+                    sessions = (subjects[name].opened(provider, optimize=True) for provider in wanted or [None])
+                    entries += [(name, stack.enter_context(session)) for session in sessions]
             else:
                 entries.append((name, _Torch(model) if _is_torch_module(model) else _Function(model)))
         base = _base_feeds(subjects, dict(entries), specs)
@@ -142,9 +144,20 @@ def _named(models: Any) -> dict[str, Any]:
     return named
 
 
+@contextmanager
+def _naming(model: str) -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        raise ModelError(f"{model} does not run: {error}") from error
+
+
 def _measure(
     entries: Sequence[tuple[str, Session, Feed]], batch: int | None, runs: int, warmup: int
 ) -> Iterable[Measurement]:
+    for name, session, feed in entries if batch else ():
+        with _naming(f"{name}, with a batch of {batch},"):
+            session.run(feed)
     calls = {str(index): partial(session.run, feed) for index, (_, session, feed) in enumerate(entries)}
     timings = list(time_in_turns(calls, runs=runs, warmup=warmup).values())
     for (name, session, feed), timing in zip(entries, timings, strict=True):
@@ -166,7 +179,12 @@ def _base_feeds(
     for name, subject in subjects.items():
         inputs = {value.name for value in walk.required_inputs(subject.model)}
         earlier = [feed for feed in feeds.values() if feed.keys() == inputs]
-        feeds[name] = FeedMaker(subject.model).find(sessions[name], earlier[:1] or specs)[0][0]
+        maker = FeedMaker(subject.model)
+        with _naming(name):
+            try:
+                feeds[name] = maker.find(sessions[name], earlier[:1] or specs)[0][0]
+            except OptionError:  # the names are the same, but not the shapes
+                feeds[name] = maker.find(sessions[name], specs)[0][0]
     return feeds
 
 

@@ -1,0 +1,103 @@
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from onnxkit.config import Config
+from onnxkit.options import Options
+
+
+def batch(name):
+    size = onnx.load(name).graph.input[0].type.tensor_type.shape.dim[0]
+    return size.dim_value or size.dim_param
+
+
+def options(text, model="model.onnx", **flags):
+    Path("onnxkit.toml").write_text(text, encoding="utf-8")
+    return Config.find(Path.cwd()).options_for(Path(model), flags)
+
+
+def test_overrides_and_flags_win_in_that_order(cli, write):
+    write("a.onnx"), write("edge/b.onnx")
+    Path("pyproject.toml").write_text(
+        '[tool.onnxkit]\ndims = { n = 2 }\n[[tool.onnxkit.overrides]]\nfiles = "edge/*.onnx"\ndims.n = 3\n'
+    )
+    for flags, sizes in (("", [2, 3]), ("--dim n=4", [4, 4]), ("--no-config", ["n", "n"])):
+        assert cli(f"slim a.onnx edge/b.onnx {flags}").code == 0
+        assert [batch("a.slim.onnx"), batch("edge/b.slim.onnx")] == sizes
+
+
+def test_paths_are_relative_to_the_file(cli, write, monkeypatch):
+    write("deep/model.onnx")
+    np.save("x.npy", np.ones((5, 32)))
+    Path("mine.py").write_text("import onnxkit\nprobe = onnxkit.rule('Tanh', name='probe')(lambda b, node: None)")
+    Path("onnxkit.toml").write_text('plugins = "mine.py"\n[[overrides]]\nfiles = ["deep/"]\nfeeds = ["x:x.npy"]')
+    Path("deep/pyproject.toml").write_text("[tool.other]")
+    monkeypatch.chdir("deep")
+    assert cli("slim model.onnx --skip probe --report report.json").code == 0
+    assert '"x":[5,32]' in "".join(Path("report.json").read_text().split())
+
+
+def test_the_search_ends_at_the_root_of_the_repository(cli, monkeypatch):
+    Path("onnxkit.toml").write_text("opset = 21")
+    Path("inner/.git").mkdir(parents=True)
+    assert Config.find(Path("inner").absolute()).options_for(Path("m.onnx"), {}) == {}
+
+
+@pytest.mark.parametrize(
+    ("glob", "model", "matches"),
+    [
+        ("*.onnx", "a/b/m.onnx", True),
+        ("a/*.onnx", "a/m.onnx", True),
+        ("a/*.onnx", "a/b/m.onnx", False),
+        ("./a/**/*.onnx", "a/m.onnx", True),
+        ("a/**", "a/b/m.onnx", True),
+        ("/m.onnx", "a/m.onnx", False),
+        ("a/m.onnx", "b/../a/m.onnx", True),
+    ],
+)
+def test_globs(cli, glob, model, matches):
+    assert bool(options(f'[[overrides]]\nfiles = "{glob}"\nopset = 21', model)) == matches
+
+
+def test_a_flag_displaces_a_setting_that_it_excludes(cli):
+    assert options("strict = true", verify=False) == {"verify": False}
+    assert options("fp16 = true", bf16=True) == {"bf16": True}
+
+
+def test_every_switch_of_the_library_is_a_setting(cli):
+    switches = {item.name: True for item in fields(Options) if isinstance(item.default, bool)}
+    assert options("\n".join(f"{name.replace('_', '-')} = true" for name in switches)) == switches
+
+
+def test_values_are_read_as_editors_save_them(cli):
+    text = '\ufeffrtol = 1\r\ninput_shapes.x = [1, "n"]\r\nskip = "größe"\r\n'
+    assert options(text) == {"rtol": 1, "input_shapes": {"x": [1, "n"]}, "skip": "größe"}
+    assert options("[tool.onnxkit]\nopset = 21") == {"opset": 21}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("opsett = 21", "no setting is named 'opsett'; did you mean 'opset'"),
+        ("no-verify = true", "did you mean 'verify'"),
+        ('[[overrides]]\nfiles = "other.onnx"\nplugin = "x"', "did you mean 'plugins'"),
+        ('opset = "21"', "opset must be a whole number, not '21'"),
+        ("opset = true", "opset must be a whole number"),
+        ('strict = "false"', "strict must be true or false"),
+        ("skip = [1]", "a list in which each item is a string"),
+        ('dims = "n=1"', "a table in which each value is a whole number"),
+        ("[[overrides]]\nopset = 21", "an override needs `files`"),
+        ('[overrides."*.onnx"]\nopset = 21', "double brackets"),
+        ("external_data = true\nexternal-data = false", "set twice"),
+        ("opset 21", "line 1"),
+    ],
+)
+def test_a_wrong_setting_is_exit_2(cli, write, text, message):
+    Path("onnxkit.toml").write_text(text)
+    run = cli("slim", write())
+    assert run.code == 2
+    assert "onnxkit.toml" in run.err
+    assert message in run.err
