@@ -31,9 +31,9 @@ def cli(tmp_path, monkeypatch, capsys):
 def write(tmp_path):
     """Saves a model, by default one that slims from three nodes to two."""
 
-    def save(name="model.onnx", text=WASTEFUL, opset=17, **how):
+    def save(name="model.onnx", text=WASTEFUL):
         (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        onnx.save(parse(text, opset, {"com.example": 1} if "com.example" in text else None), path, **how)
+        onnx.save(parse(text, domains={"com.example": 1} if "com.example" in text else None), path)
         return path
 
     return save

@@ -18,7 +18,10 @@ def files():
 
 @pytest.fixture
 def models(cli, write):
-    write("with space.onnx"), write("external.onnx", save_as_external_data=True, location="weights.bin")
+    model = onnx.load(write("with space.onnx"))
+    weight = model.graph.initializer[0]
+    weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight), weight.name))
+    onnx.save(model, "external.onnx", save_as_external_data=True, location="weights.bin")
     return "with space.onnx", "external.onnx"
 
 

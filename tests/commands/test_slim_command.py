@@ -35,7 +35,9 @@ def test_the_table_shows_what_changed(cli, write):
         assert any(row.startswith(start) for row in run.rows), start
 
 
-@pytest.mark.parametrize(("terminal", "no_color", "coloured"), [(True, "", True), (True, "1", False), (False, "", False)])
+@pytest.mark.parametrize(
+    ("terminal", "no_color", "coloured"), [(True, "", True), (True, "1", False), (False, "", False)]
+)
 def test_colour_is_for_terminals(cli, write, monkeypatch, terminal, no_color, coloured):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
     monkeypatch.setenv("NO_COLOR", no_color)

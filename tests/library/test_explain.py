@@ -40,7 +40,9 @@ def test_the_nearest_miss_comes_first():
     ],
 )
 def test_the_function_s_reason_is_given(function, reason):
-    assert [it.reason for it in onnxkit.explain(onnxkit.rule("Relu")(function), model("y = Relu(x)")).misses] == [reason]
+    assert [it.reason for it in onnxkit.explain(onnxkit.rule("Relu")(function), model("y = Relu(x)")).misses] == [
+        reason
+    ]
 
 
 def test_a_model_without_the_op_says_so():
@@ -54,7 +56,7 @@ def test_other_rules_may_clear_the_way():
 
 
 def test_a_failed_assertion_says_why():
-    wrong = onnxkit.rule(lambda x: op.Relu(x), name="wrong")(lambda b, x: b.Abs(x))
+    wrong = onnxkit.rule(lambda x: op.Relu(x), name="wrong")(lambda b, x: b.Exp(x))
     with pytest.raises(AssertionError, match=r"did not fire\n.*'t' comes from Tanh, not Sigmoid"):
         assert_rewrites(fuse_swish, model("t = Tanh(x) y = Mul(x, t)"))
     with pytest.raises(AssertionError, match=r"output 'y' differs.*rule wrong"):
