@@ -82,9 +82,10 @@ class Converter:
         protect_roles(plan)
         protect_magnitudes(plan, ranges.peaks)
         protect_ranges(plan, ranges)
+        plan.close_gaps()
         if self._request.max_error is not None:
             self._limit_error(plan, self._request.max_error)
-        plan.save_casts()
+        plan.place_casts()
         self._describe(plan, asked_for)
         apply(plan)
         return self._outcome
@@ -115,7 +116,7 @@ class Converter:
             trial = Plan(Units(model := load(self._model), units.half, self._settings.target))
             pairs = enumerate(zip(units, trial.units, strict=True))
             trial.keep((copy for index, (unit, copy) in pairs if index in further or unit in plan.kept), "")
-            trial.save_casts()
+            trial.place_casts()
             apply(trial)
             bar.update()
             return _error(half_differences(comparison, Subject(model), units.half.dtype), floats)

@@ -91,7 +91,8 @@ class HalfStep:
         verification = half_verdict(comparison.within(tolerance), result, half.dtype)
         if verification.status != "failed":
             return verification
-        advice = "--max-error 0.01 keeps the nodes at fault in float32, and --rtol allows more error"
+        flags = "--max-error 0.01" if self._request.keep_io_types else "--max-error 0.01 or --keep-io-types"
+        advice = f"{flags} keeps more in float32, and --rtol allows more error"
         return replace(
             verification, reason=f"{verification.reason}. The conversion to {half.name} is at fault: {advice}."
         )

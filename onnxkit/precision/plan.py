@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxkit.precision.units import MOVES, Unit, Units
 
+_SAVES_CASTS = "it would only add Casts"
 _SMALLEST_WEIGHT = 1024
 """Elements. Halving less saves no more than a Cast costs."""
 
@@ -38,15 +39,18 @@ class Plan:
     def is_half(self, unit: Unit | None) -> bool:
         return unit is not None and unit not in self.kept
 
-    def save_casts(self) -> None:
-        """Keep the regions whose conversion would only add Casts."""
+    def place_casts(self) -> None:
+        """Give each region that only moves data the type that needs fewer Casts."""
         for region in self._regions(lambda unit: unit.op in MOVES):
             if self._casts(region, is_half=False) < self._casts(region, is_half=True):
-                self.keep(region, "it would only add Casts")
+                self.keep(region, _SAVES_CASTS)
+
+    def close_gaps(self) -> None:
+        """Keep the regions that lie wholly between float32 nodes, which would be a round trip."""
         for region in self._regions(lambda unit: True):
             border = [unit for unit in self._neighbours(region) if unit not in region]
             if border and all(unit.node is not None and unit in self.kept for unit in border):
-                self.keep(region, "it would only add Casts")
+                self.keep(region, _SAVES_CASTS)
 
     def _regions(self, belongs: Callable[[Unit], bool]) -> Iterator[dict[Unit, None]]:
         """Connected sets of half nodes that hold no weight."""

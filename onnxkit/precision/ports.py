@@ -20,6 +20,7 @@ _EXACT_OPERANDS = frozenset({"scales", "roi", "indices", "depth", "split", "star
 _RETYPED_OPS = frozenset({"Cast", "Constant", "ConstantOfShape", "SequenceEmpty", "Optional"})
 """An attribute sets their type. Other such ops generate data, which few runtimes can do in half precision."""
 _TYPE_ATTRIBUTES = frozenset({"dtype", "output_dtype", "output_datatype", "to", "sparse_value"})
+_CONTAINERS = {"sequence_type": "seq({})", "optional_type": "optional({})"}
 _RUNTIME_OPS: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
     "SimplifiedLayerNormalization": ((), (1,)),
     "com.microsoft::SkipLayerNormalization": ((), (1, 2)),
@@ -87,10 +88,10 @@ def ports(facts: Facts, types: Types, node: ir.Node, half: ir.DataType, target: 
     elif exact := [index for index in exact_operands(facts, node) if index in inputs]:
         if "Quantize" in op or op == "Range":
             return Ports(obstacle="quantisation needs exact scales" if op != "Range" else YIELDS_INDICES)
-        inputs, outputs = _allowed(schema, op, [index for index in inputs if index not in exact], outputs, half)
+        inputs, outputs = _allowed(facts, schema, node, [it for it in inputs if it not in exact], outputs, half)
     else:
-        inputs, outputs = _allowed(schema, op, inputs, outputs, half)
-    if any(types[value] is None and edges.is_read(value) for value in node.outputs):
+        inputs, outputs = _allowed(facts, schema, node, inputs, outputs, half)
+    if any(edges.is_read(value) and types[value] is None for value in node.outputs):
         return Ports(obstacle="a result's type is unknown")
     if not inputs and not outputs:
         return Ports(obstacle=f"the op takes no {half.name.lower()} at opset {facts.opset}")
@@ -102,18 +103,24 @@ def _has_fixed_type(node: ir.Node) -> bool:
     return "sparse_value" in given or (bool(given) and node.op_type not in _RETYPED_OPS)
 
 
-def _allowed(
-    schema: schemas.Schema, op: str, inputs: list[int], outputs: list[int], half: ir.DataType
-) -> tuple[list[int], list[int]]:
-    def takes_half(variable: str) -> bool:
-        return any(f"tensor({half.name.lower()})" in it for it in schema.allowed_types.get(variable, ()))
+def takes(facts: Facts, schema: schemas.Schema, variable: str, value: ir.Value | None, half: ir.DataType) -> bool:
+    """Whether a type variable allows the value in the half type. It may allow a tensor, but no sequence of them."""
+    spelled, container = "{}", None if value is None else facts[value].container
+    while container is not None and (kind := container.WhichOneof("value")) in _CONTAINERS:
+        spelled, container = spelled.format(_CONTAINERS[kind]), getattr(container, kind).elem_type
+    return spelled.format(f"tensor({half.name.lower()})") in schema.allowed_types.get(variable, ())
 
-    inputs = [index for index in inputs if takes_half(schema.type_variable(index))]
-    changing = {schema.type_variable(index) for index in inputs}
+
+def _allowed(
+    facts: Facts, schema: schemas.Schema, node: ir.Node, inputs: list[int], outputs: list[int], half: ir.DataType
+) -> tuple[list[int], list[int]]:
+    own_inputs = [it for it in inputs if takes(facts, schema, schema.type_variable(it), node.inputs[it], half)]
+    own_outputs = [it for it in outputs if takes(facts, schema, output_variable(schema, it), node.outputs[it], half)]
     # A sequence and its elements have a variable each, although they share a type.
-    follows_anyway = op in _RETYPED_OPS or "Sequence" in op or "Optional" in op
-    variables = {index: output_variable(schema, index) for index in outputs}
-    return inputs, [index for index, it in variables.items() if it in changing or (follows_anyway and takes_half(it))]
+    if node.op_type in _RETYPED_OPS or "Sequence" in node.op_type or "Optional" in node.op_type:
+        return (inputs, outputs) if (own_inputs, own_outputs) == (inputs, outputs) else ([], [])
+    changing = {schema.type_variable(index) for index in own_inputs}
+    return own_inputs, [index for index in own_outputs if output_variable(schema, index) in changing]
 
 
 def _target_runs(target: Target, op: str, half: ir.DataType, opset: int) -> bool:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-Block = Sequence[int]
+Block = list[int]
 
 MOST_TRIALS = 96
 """Each trial converts and runs the model."""
@@ -14,8 +14,8 @@ MOST_TRIALS = 96
 class Search:
     """`error_of` gives the error with some items kept. With all of them kept it must be within the limit."""
 
-    def __init__(self, items: Block, error_of: Callable[[Collection[int]], float], limit: float) -> None:
-        self._items, self._error_of, self._limit = items, error_of, limit
+    def __init__(self, items: Iterable[int], error_of: Callable[[Collection[int]], float], limit: float) -> None:
+        self._items, self._error_of, self._limit = list(items), error_of, limit
         self.errors: dict[frozenset[int], float] = {}
         """Of every trial."""
 

@@ -103,11 +103,8 @@ class Units:
         if not reads and not results:
             return
         if op in CONTROL_FLOW and (schema := ports.schema_of(self.facts, node)) and (op != "Scan" or schema.since > 8):
-            takes_half = f"tensor({self.half.name})" in schema.allowed_types["V"]
-            groups = [group for group in _variables(node) if takes_half and self._is_float(*group)]
-            obstacle = (
-                "an operand's type is unknown" if takes_half else f"the op takes no {self.half.name} at this opset"
-            )
+            groups = [group for group in _variables(node) if self._can_be_half(schema, *group)]
+            obstacle = f"the op takes no such {self.half.name} at opset {self.facts.opset}"
         else:
             free = ports.ports(self.facts, self.types, node, self.half.dtype, self._target)
             group = [Read(node, index) for index in free.inputs], [node.outputs[index] for index in free.outputs]
@@ -119,8 +116,9 @@ class Units:
         if reads or results:
             self._add(node, reads, results, obstacle)
 
-    def _is_float(self, reads: list[Read], results: list[ir.Value]) -> bool:
-        return all(self._floats([value]) for value in (*(read.value for read in reads), *results))
+    def _can_be_half(self, schema: schemas.Schema, reads: list[Read], results: list[ir.Value]) -> bool:
+        values = [*(read.value for read in reads), *results]
+        return all(self._floats([it]) and ports.takes(self.facts, schema, "V", it, self.half.dtype) for it in values)
 
     def _reads(self, reader: ir.Node | ir.Graph, values: Sequence[ir.Value | None]) -> list[Read]:
         return [Read(reader, index) for index, value in enumerate(values) if self._floats([value])]

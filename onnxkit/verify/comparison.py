@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import numpy as np
+
 from onnxkit.runtime.session import Feed, Outputs, RunError
 from onnxkit.verify.difference import Difference, Tolerance, compare_runs
 from onnxkit.verify.feeds import FeedMaker, FeedSpec
-from onnxkit.verify.rounding import own_noise, with_ties_settled
+from onnxkit.verify.rounding import own_noise
 from onnxkit.verify.subject import Subject
+from onnxkit.verify.ties import with_ties_settled
 
 _NOISE_MARGIN = 8
 """A rewrite rounds differently at many nodes, and the noise is measured on only two runs."""
@@ -90,6 +93,8 @@ class Comparison:
         except RunError as error:
             return replace(base, status="failed", reason=f"the result does not run: {error}")
         if not (failed := _failed(base.outputs)):
+            if all(_is_all_nan(output) for run in self.expected for output in run.values()) and base.outputs:
+                return replace(base, status="skipped", reason="both models return only NaN; pass data with --feed")
             return base
         name, difference = next(iter(failed.items()))
         failure = replace(base, status="failed", reason=f"output {name!r} differs: {difference}")
@@ -118,6 +123,12 @@ class Comparison:
 
 def _failed(differences: dict[str, Difference]) -> dict[str, Difference]:
     return {name: difference for name, difference in differences.items() if not difference.passed}
+
+
+def _is_all_nan(output: object) -> bool:
+    return (
+        isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.size > 0 and bool(np.isnan(output).all())
+    )
 
 
 def _is_within(difference: Difference, noise: Difference) -> bool:

@@ -1,0 +1,156 @@
+"""What would overflow or vanish stays float32."""
+
+import numpy as np
+import pytest
+from halving import FLOAT, FLOAT16, Halved
+from models import parse
+
+import onnxkit
+from onnxkit.precision import converter, stages
+from onnxkit.precision.formats import Format
+from onnxkit.precision.ranges import Ranges
+
+
+@pytest.fixture(params=["measured", "without data"])
+def _either_way(request, monkeypatch):
+    if request.param == "without data":
+        monkeypatch.setattr(converter, "measure", lambda *_: Ranges())
+
+
+either_way = pytest.mark.usefixtures("_either_way")
+MASKS = {
+    "product": "off = Sub(one, keep)  bias = Mul(off, low)  s = Add(x, bias)",
+    "where": "on = Cast <to = 9> (keep)  bias = Where(on, zero, low)  s = Add(x, bias)",
+    "fill": "on = Cast <to = 9> (keep)  s = Where(on, x, low)",
+}
+
+
+@either_way
+@pytest.mark.parametrize("form", MASKS)
+@pytest.mark.parametrize("low", ["-3.4028235e38", "-1e9", "-1e4"])
+def test_a_mask_masks_and_a_wholly_masked_row_keeps_its_result(form, low):
+    halved = Halved(f"""g (float[N,3] x, float[N,3] keep) => (float[N,3] y)
+        <float one = {{1}}, float zero = {{0}}, float low = {{{low}}}> {{ {MASKS[form]}  y = Softmax(s) }}""")
+    halved.assert_close(x=[[1.0, 5000, 2], [4, -3, 3]], keep=[[1.0, 0, 1], [0, 0, 0]])
+
+
+def test_a_float32_mask_input_is_not_rounded_to_infinity():
+    halved = Halved(
+        """g (float[N,3] x, float[N,3] bias) => (float[N,3] y) { t = Tanh(x)  s = Add(t, bias)  y = Softmax(s) }""",
+        keep_io_types=True,
+    )
+    halved.assert_close(x=[[1.0, 2, 3]], bias=np.full((1, 3), np.finfo(np.float32).min))
+
+
+@pytest.mark.parametrize(("mask", "dtype"), [("on", FLOAT16), ("bias", FLOAT)])
+def test_attention_is_half_unless_its_mask_is_huge(mask, dtype):
+    halved = Halved(
+        f"""g (float[1,2,4,8] q, float[1,2,4,8] k, bool[1,1,4,4] on) => (float[1,2,4,8] y)
+        <float zero = {{0}}, float low = {{-1e30}}> {{ bias = Where(on, zero, low)
+        y = Attention(q, k, k, {mask}) }}""",
+        23,
+    )
+    assert halved.type_of("Attention") == dtype
+
+
+NORMS = {
+    "rms": "q = Pow(x, two)  m = ReduceMean <axes = [-1]> (q)  v = Add(m, eps)  r = Sqrt(v)  y = Div(x, r)",
+    "rsqrt": "q = Mul(x, x)  m = ReduceMean <axes = [-1]> (q)  v = Add(m, eps)  r = Sqrt(v)  i = Reciprocal(r)"
+    " y = Mul(x, i)",
+    "l2": "n = ReduceL2 <axes = [-1]> (x)  c = Clip(n, eps)  s = Shape(x)  e = Expand(c, s)  y = Div(x, e)",
+    "fused": "y = LayerNormalization <epsilon = 1e-12> (x, ones)",
+}
+
+
+@either_way
+@pytest.mark.parametrize("form", NORMS)
+def test_norms_neither_overflow_nor_divide_by_zero(form):
+    halved = Halved(f"""g (float[N,4] x) => (float[N,4] y)
+        <float two = {{2}}, float eps = {{1e-12}}, float[4] ones = {{1, 1, 1, 1}}> {{ {NORMS[form]} }}""")
+    assert (halved.types["x"], halved.types["y"]) == (FLOAT16, FLOAT16)
+    halved.assert_close(x=[[300.0, -400, 500, 100], [0, 0, 0, 0]])
+
+
+@either_way
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = Abs(x)  b = Add(a, tiny)  y = Log(b)",
+        "a = Mul(x, huge)  t = Tanh(x)  c = Add(a, t)  y = Mul(c, tiny)",
+        "a = Mul(x, tiny)  n = Neg(a)  y = Mul(n, huge)",
+        "e = Exp(x)  s = ReduceSum(e)  y = Div(e, s)",
+        "p = Softmax(x)  y = Log(p)",
+    ],
+)
+def test_extreme_constants_and_exponentials_keep_their_region(body):
+    halved = Halved(f"g (float[N] x) => (float[N] y) <float huge = {{1e9}}, float tiny = {{1e-9}}> {{ {body} }}")
+    halved.assert_close(x=[0.0, 20, -1.5])
+
+
+def test_a_huge_limit_saturates_and_costs_no_cast():
+    halved = Halved("g (float[N] x) => (float[N] y) <float a = {-1}, float b = {3e38}> { y = Clip(x, a, b) }")
+    assert halved.casts == 0
+    halved.assert_close(x=[-2.0, 60000])
+
+
+def test_rounding_keeps_finite_numbers_finite():
+    numbers = np.array([np.finfo(np.float32).min, np.inf, 1], np.float32)
+    for name in ("float16", "bfloat16"):
+        half = Format.named(name)
+        assert half.rounded(numbers).astype(float).tolist() == [-half.largest, np.inf, 1]
+
+
+def test_positions_stay_exact_on_their_way_to_a_sine():
+    halved = Halved("""g (int64[N,1] position, float[N,2] x) => (float[N,2] y) <float[1,2] rates = {1, 0.013}>
+        { p = Cast <to = 1> (position)  a = MatMul(p, rates)  s = Sin(a)  y = Mul(s, x) }""")
+    assert halved.type_of("Mul") == FLOAT16
+    halved.assert_close(position=[[4099], [100001]], x=np.ones((2, 2)))
+
+
+def test_sizes_that_pass_through_floats_stay_exact():
+    halved = Halved("""g (float[N] x) => (float[?] y) <float share = {0.7}, int64[1] zero = {0}>
+        { s = Shape(x)  f = Cast <to = 1> (s)  m = Mul(f, share)  l = Floor(m)  n = Cast <to = 7> (l)
+          t = Tanh(x)  y = Slice(t, zero, n) }""")
+    halved.assert_close(x=np.ones(70001))
+
+
+SQUARED = "g (float[N,4] x, float[N,4] z) => (float[N,4] y) { p = Mul(x, z)  a = Abs(p)  r = Sqrt(a)  y = Neg(r) }"
+
+
+@pytest.mark.parametrize(("size", "reason"), [(1e3, "its values could overflow"), (1e-3, "its values would vanish")])
+def test_the_users_data_shows_what_does_not_fit(size, reason):
+    feed = dict.fromkeys("xz", np.full((2, 4), size, np.float32))
+    halved = Halved(SQUARED, feeds=feed)
+    assert (halved.section["ranges"], list(halved.section["kept"])) == ("user", [reason])
+    assert (halved.type_of("Mul"), halved.type_of("Sqrt"), halved.type_of("Neg")) == (FLOAT, FLOAT, FLOAT16)
+    assert Halved(SQUARED).casts == 0
+
+
+def test_stages_of_any_size_measure_the_same(monkeypatch):
+    feed = dict.fromkeys("xz", np.full((2, 4), 1e3, np.float32))
+    whole = Halved(SQUARED, feeds=feed).proto
+    monkeypatch.setattr(stages, "_MOST_ELEMENTS", 1)
+    assert Halved(SQUARED, feeds=feed).proto == whole
+
+
+def test_ranges_are_measured_inside_nested_bodies():
+    halved = Halved(
+        """g (float[2] x, bool c) => (float[2] y) <int64 n = {2}> { y = If(c) <
+        else_branch = e () => (float[2] b) { b = Neg(x) },
+        then_branch = t () => (float[2] a) { a = Loop(n, c, x) <body = l (int64 i, bool go, float[2] s)
+            => (bool on, float[2] u) { on = Identity(go)  [product] p = Mul(s, x)  u = Sqrt(p) }> }> }""",
+        feeds={"x": np.array([900.0, 1000]), "c": np.array(True)},
+    )
+    assert "Mul 'product'" in halved.section["kept"]["its values could overflow"]
+
+
+def test_an_output_that_overflows_stays_float32_with_a_warning():
+    halved = Halved("g (float[N] x) => (float[N] y) <float k = {1e6}> { y = Mul(x, k) }")
+    assert (halved.types["x"], halved.types["y"]) == (FLOAT16, FLOAT)
+    assert "output 'y' stays float32" in halved.report.warnings[0]
+
+
+def test_verification_sees_the_overflow_that_onnxruntime_hides(monkeypatch):
+    monkeypatch.setattr(converter, "measure", lambda *_: Ranges())
+    with pytest.raises(onnxkit.VerificationError, match=r"NaN, infinite or huge.*conversion to float16 is at fault"):
+        onnxkit.slim(parse(SQUARED), fp16=True, feeds=dict.fromkeys("xz", np.full((2, 4), 1e3)))
