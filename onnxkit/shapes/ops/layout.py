@@ -9,7 +9,7 @@ import numpy as np
 from onnxkit.shapes import dims
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.fact import MOST_CONTENTS, Fact
-from onnxkit.shapes.polynomial import Dim, exact_quotient, product, symbols
+from onnxkit.shapes.polynomial import Dim, atoms, exact_quotient, product, symbols, terms_of
 from onnxkit.shapes.site import Site, infers, known, normalized, normalized_axes, require
 
 
@@ -34,7 +34,9 @@ def _reshape(site: Site) -> Fact:
     if source is None or not others:
         shape[axis] = site.unknown(axis)
     else:
-        site.facts.note_nonzero(site.node, others)  # -1 cannot be worked out from an empty rest
+        # -1 cannot be worked out from an empty rest. With `allowzero` that is invalid too, but onnxruntime guesses.
+        if not site.attribute("allowzero"):
+            site.facts.note_nonzero(site.node, others)
         if exact_quotient(product(source), others) is None:
             site.demand(product(source), "is a multiple of", others)
         shape[axis] = dims.floor_divide(product(source), others)
@@ -63,10 +65,13 @@ def _requested_size(site: Site, source: Shape | None, target: Sequence[Dim], axi
     miscounts = product(target) == product(source) and all(
         dims.at_least(other, 0) and (dims.is_nonzero(other) or not symbols(other) & symbols(size)) for other in others
     )
-    if axis >= len(source) or miscounts:
-        site.facts.note_nonzero(site.node, size)
-        return size
-    return site.unknown(axis)
+    if axis < len(source) and not miscounts:
+        return site.unknown(axis)
+    copied = source[axis] if axis < len(source) else 1
+    for factor in (atom.as_dim() for atom in atoms(size)) if len(terms_of(size)) == 1 else ():
+        if not dims.vanishes_with(copied, factor):
+            site.facts.note_nonzero(site.node, factor)
+    return size
 
 
 @infers("Flatten")
