@@ -1,0 +1,81 @@
+"""Runs the manual's snippets, and holds its tables against the product."""
+
+import re
+import runpy
+import shlex
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import onnx
+import pytest
+import rule_list
+from models import parse
+
+import onnxkit
+from onnxkit.cli import main
+from onnxkit.options import Options
+
+DOCS = Path(__file__).parents[2] / "docs"
+MODEL = """g (float[batch,16] x) => (float[batch,16] logits)
+<float[16,16] u = random, float[16,16] v = random, float one = {1}> {
+    p = MatMul(x, u) q = MatMul(x, v) e = Exp(p) sum = Add(e, one) hidden = Log(sum)
+    copy = Identity(q) logits = Mul(hidden, copy) }"""
+
+
+def text_of(page):
+    return (DOCS / f"{page}.md").read_text(encoding="utf-8")
+
+
+def run_line(line):
+    program, *arguments = shlex.split(line)
+    if program == "pytest":
+        tests = [test for name, test in runpy.run_path(arguments[0]).items() if name.startswith("test_")]
+        assert [test() for test in tests]
+    else:
+        assert (program, main(arguments)) == ("onnxkit", 0), line
+
+
+@pytest.mark.parametrize("page", ["command", "library", "writing-rules", "pre-commit", "migrating"])
+def test_snippets(page, tmp_path, monkeypatch, capsys):
+    """A block that starts with a file's name is saved as that file, and a text block is output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "my_rules", raising=False)
+    for name in ("model.onnx", "model.slim.onnx"):
+        onnx.save(parse(MODEL), name)
+    namespace = {}
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text_of(page), re.M | re.S):
+        if named := re.match(r"# (\S+\.\w+)\n", code):
+            Path(named[1]).write_text(code, encoding="utf-8")
+        if language == "python":
+            exec(code, namespace)
+        elif language == "sh":
+            for line in code.splitlines():
+                run_line(line)
+        elif language == "toml":
+            run_line("onnxkit slim model.onnx")
+        elif language == "text":
+            assert code in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["slim", "inspect", "compare", "bench"])
+def test_every_flag_is_documented(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    flags = set(re.findall(r"--[\w-]+", capsys.readouterr().out.partition("\n\n")[0]))
+    assert flags <= set(re.findall(r"--[\w-]+", text_of("command").partition(f"## {command}\n")[2].split("\n## ")[0]))
+
+
+def test_every_option_and_public_name_is_documented():
+    names = {item.name for item in fields(Options)} | set(onnxkit.__all__) - {"Report", "Result"}
+    assert names <= set(re.findall(r"[`.](\w+)", text_of("library")))
+
+
+def test_the_rules_that_the_manual_names_exist():
+    for word in re.findall(r"`--skip ([a-z_,]+)`", text_of("migrating")):
+        assert all(name in onnxkit.DEFAULT_RULES for name in word.split(","))
+
+
+def test_the_rule_list_is_current():
+    assert text_of("rules") == rule_list.page(), "run `python tools/rule_list.py`"
