@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onnxkit.interop.source import load
     from onnxkit.io.save import save, to_proto
     from onnxkit.pipeline import Result, slim
+    from onnxkit.precision.half import to_half
     from onnxkit.quantization import quantize
     from onnxkit.report.report import Report
     from onnxkit.rewrite import Builder, Rule, RuleSet, op, rule
@@ -55,6 +56,7 @@ __all__ = [
     "select_inputs",
     "select_outputs",
     "slim",
+    "to_half",
     "to_proto",
 ]
 
@@ -64,6 +66,7 @@ _HOMES = {
     "interop.source": ("load",),
     "io.save": ("save", "to_proto"),
     "pipeline": ("Result", "slim"),
+    "precision.half": ("to_half",),
     "quantization": ("quantize",),
     "report.report": ("Report",),
     "rewrite": ("Builder", "Rule", "RuleSet", "op", "rule"),

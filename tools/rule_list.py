@@ -1,12 +1,10 @@
 """Writes docs/rules.md from the rules' docstrings: python tools/rule_list.py"""
 
-import pkgutil
 import re
-from importlib import import_module
 from pathlib import Path
 
 import onnxkit.rules
-from onnxkit import DEFAULT_RULES, Rule
+from onnxkit import DEFAULT_RULES
 
 PAGE = Path(__file__).parents[1] / "docs" / "rules.md"
 HEAD = """# Rules
@@ -17,10 +15,13 @@ These are the built-in rules, in the order in which they are tried. `--skip NAME
 
 
 def families():
-    """For each rule, the module that defines it. One that re-exports it comes earlier in the walk."""
-    found = pkgutil.walk_packages(onnxkit.rules.__path__, "onnxkit.rules.")
-    modules = [import_module(info.name) for info in found]
-    return {item: module for module in modules for item in vars(module).values() if isinstance(item, Rule)}
+    """For each decorated function, the file or folder under onnxkit/rules that defines it."""
+    root = Path(onnxkit.rules.__file__).parent
+    return {
+        name: path.relative_to(root).parts[0].removesuffix(".py")
+        for path in sorted(root.rglob("*.py"))
+        for name in re.findall(r"^(?:@.*|\))\ndef (\w+)", path.read_text(encoding="utf-8"), re.M)
+    }
 
 
 def cell(doc):
@@ -33,7 +34,7 @@ def cell(doc):
 def page():
     homes, lines, last = families(), [HEAD.rstrip()], None
     for rule in DEFAULT_RULES:
-        family = homes[rule].__name__.split(".")[2]
+        family = homes.get(rule.name, last)
         if family != last:
             lines += ["", f"## {family.replace('_', ' ').capitalize()}", "", "| Rule | What it does |", "|---|---|"]
             last = family

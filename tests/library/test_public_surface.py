@@ -1,0 +1,55 @@
+"""What is listed here must keep working in every later release. Add to it; do not change it."""
+
+import inspect
+import pkgutil
+from operator import attrgetter
+
+import pytest
+
+import onnxkit
+
+SIGNATURES = {
+    "apply_rules": "model, rules=, *, target=, distinct_dims=",
+    "bench": "models, *, batch_sizes=, providers=, feeds=, runs=, warmup=",
+    "compare": "original, result, *, layers=, feeds=, rtol=, atol=, provider=, distinct_dims=",
+    "convert_opset": "model, opset",
+    "explain": "rule, model, *, alongside=, opset=, target=, distinct_dims=",
+    "fix_shapes": "model, shapes, sizes, distinct_dims=",
+    "graphsurgeon_pass": "function",
+    "inspect": "model, *, input_shapes=, dims=",
+    "load": "source",
+    "quantize": "model, output=, *, calibration=, max_error=",
+    "rule": "where, *, late=, name=",
+    "save": "model, path, *, external_data=",
+    "select_inputs": "model, names",
+    "select_outputs": "model, names",
+    "slim": "model, output=, options",
+    "testing.assert_declines": "rule, model, *, alongside=, options",
+    "testing.assert_rewrites": "rule, model, *, alongside=, options",
+    "to_half": "model, dtype=, *, keep_fp32=, keep_io_types=, max_error=",
+    "to_proto": "model",
+}
+OTHERS = {
+    *("Builder", "DEFAULT_RULES", "Report", "Result", "Rule", "RuleSet", "op"),
+    *("ModelError", "OnnxkitError", "OptionError", "RuleError", "VerificationError"),
+}
+
+
+def test_the_names():
+    assert set(onnxkit.__all__) == {name for name in SIGNATURES if "." not in name} | OTHERS
+    assert all(getattr(onnxkit, name) is not None for name in onnxkit.__all__)
+
+
+def test_no_name_is_shadowed_by_a_submodule():
+    assert not set(onnxkit.__all__) & {found.name for found in pkgutil.iter_modules(onnxkit.__path__)}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures_only_grow(name):
+    """Positional parameters keep their order, and any new parameter has a default."""
+    positional, _, keywords = (part.split(", ") for part in SIGNATURES[name].partition(", *, "))
+    parameters = inspect.signature(attrgetter(name)(onnxkit)).parameters.values()
+    spelled = [parameter.name + "=" * (parameter.default is not parameter.empty) for parameter in parameters]
+    assert spelled[: len(positional)] == positional
+    assert set(filter(None, keywords)) <= set(spelled)
+    assert all(new.endswith("=") or new == "options" for new in set(spelled) - {*positional, *keywords})
