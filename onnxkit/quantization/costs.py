@@ -13,25 +13,29 @@ from onnxkit.quantization.schemes import FLOAT, Scheme
 
 _INTEGER_PRODUCT = 0.5
 _DYNAMIC_CONV = 3.0
-_BLOCKED_PRODUCT = {8: 1.0, 4: 0.72}
+_BLOCKED_PRODUCT = {8: 1.15, 4: 0.72}
 _PER_BLOCK = 6
 _PER_ELEMENT = 8
 """One pass of an elementwise op."""
 _NODE_BYTES = 400
 
 
-def size_of(layer: Layer, scheme: Scheme) -> int:
+def size_of(layer: Layer, scheme: Scheme, context: Context) -> int:
     if scheme == FLOAT:
         return layer.weight.nbytes
     scales = layer.shape[0] * -(-layer.depth // (scheme.block or layer.depth))
-    return layer.weight.size * scheme.bits // 8 + 4 * scales + _NODE_BYTES
+    evening = context.evening(layer, scheme)
+    floats = scales if evening is None else scales + layer.depth + evening.outliers.size * layer.shape[0]
+    return layer.weight.size * scheme.bits // 8 + 4 * floats + _NODE_BYTES
 
 
 def time_of(layer: Layer, scheme: Scheme, context: Context) -> float:
     if layer.kind == "embedding":
         return 0.0
     inputs, outputs = layer.input_channels, layer.shape[0]
-    elements = inputs * (context.divisor(layer, scheme) is not None)
+    elements = 0
+    if (evening := context.evening(layer, scheme)) is not None:
+        elements = inputs + 4 * outputs * bool(evening.outliers.size)
     if scheme.block and layer.kind == "matmul":
         rate = _BLOCKED_PRODUCT[scheme.bits] + _PER_BLOCK / scheme.block
         # Without integer arithmetic, MatMulNBits widens the whole weight on every call.

@@ -14,17 +14,14 @@ import onnx_ir as ir
 
 from onnxkit.graph import constants, edges, tensors, walk
 from onnxkit.graph.tensors import Array, shape_of
+from onnxkit.quantization.evening import Evening, InputModel
 from onnxkit.quantization.layers import Layer, by_shared_weight, values_by_name
 from onnxkit.quantization.observation import Observed, Port, input_port
 from onnxkit.quantization.sketch import Sketch
 from onnxkit.terminal import progress
 
-_STRENGTHS = (0.25, 0.5, 0.65, 0.8)
-"""How much of an input's unevenness may move into the weights."""
-_WORTH_FOLDING, _WORTH_A_NODE = 0.95, 0.7
-"""The most that may be left of the predicted squared error."""
-_WIDEST_FACTOR = 256
-_MOST_CHANNELS = 256
+_WORTH_FOLDING, _WORTH_A_NODE, _WORTH_OUTLIERS = 0.95, 0.6, 0.4
+"""The most that each remedy may leave of the predicted squared error."""
 _HOMOGENEOUS = ("Relu", "LeakyRelu")
 _POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
 _NORM_OPERANDS = {
@@ -40,8 +37,8 @@ _NORM_OPERANDS = {
 class Equalised:
     folded: int = 0
     """How many inputs the model now computes evened out."""
-    divisors: dict[Port, Array] = field(default_factory=dict)
-    """For the inputs that a quantised layer has to divide itself."""
+    evenings: dict[Port, Evening] = field(default_factory=dict)
+    """For the inputs that a quantised layer has to even out itself."""
 
 
 @dataclass(frozen=True)
@@ -72,64 +69,38 @@ def equalise(model: ir.Model, layers: Sequence[Layer], observed: dict[Port, Obse
             bar.update()
             if port in shared or not observed[port].is_usable:
                 continue
-            factors, remaining = _best_factors(group, observed[port])
-            value, axis = values[port[0]], 1 - len(group[0].shape)
-            passed: list[ir.Value] = []
-            nodes = [node for node, layer in editable.items() if layer in group]
-            is_private = edges.use_count(value) == len(nodes) == len(group)
-            sources = _sources(value, axis, len(factors), editable, passed) if is_private else None
-            if sources is not None and remaining < _WORTH_FOLDING:
-                for operand in sources:
-                    _multiply(sketch, operand, 1 / factors)
-                for node in nodes:
-                    _multiply_inputs(sketch, node, editable[node], factors)
-                for key in observed.keys() & {(it.name, port[1]) for it in passed}:
-                    observed[key] = observed[key].divided(factors)
+            guide, is_matmul = InputModel(group, observed[port]), group[0].kind == "matmul"
+            best = guide.best(with_outliers=False)
+            if is_matmul and (split := guide.best(with_outliers=True)).remaining < _WORTH_OUTLIERS * best.remaining:
+                result.evenings[port] = split
+            elif best.remaining < _WORTH_FOLDING and (passed := _fold(sketch, values[port[0]], group, editable, best)):
+                for key in observed.keys() & {(value.name, port[1]) for value in passed}:
+                    observed[key] = observed[key].times(best.for_input)
                 result.folded += 1
-            elif group[0].kind == "matmul" and remaining < _WORTH_A_NODE:
-                result.divisors[port] = factors
+            elif is_matmul and best.remaining < _WORTH_A_NODE:
+                result.evenings[port] = best
     return result
+
+
+def _fold(
+    sketch: Sketch, value: ir.Value, readers: Sequence[Layer], layers: dict[ir.Node, Layer], evening: Evening
+) -> list[ir.Value]:
+    """Returns the values that are now divided by the factors: none, where the division has nowhere to go."""
+    nodes, passed = [node for node in edges.readers(value) if layers.get(node) in readers], list[ir.Value]()
+    if not edges.use_count(value) == len(set(nodes)) == len(readers):
+        return []
+    if (sources := _sources(value, 1 - len(readers[0].shape), len(evening.factors), layers, passed)) is None:
+        return []
+    for operand in sources:
+        _multiply(sketch, operand, evening.for_input)
+    for node in nodes:
+        _multiply_inputs(sketch, node, layers[node], evening.for_weights)
+    return passed
 
 
 def _holds_alone(node: ir.Node, layer: Layer) -> bool:
     weight = node.inputs[1]
     return weight is not None and weight.name == layer.weight_name and edges.use_count(weight) == 1
-
-
-def _best_factors(layers: Sequence[Layer], seen: Observed) -> tuple[Array, float]:
-    """The factors under which 8 bits lose least, and the share of the squared error that they leave."""
-    weights = [np.abs(_by_input_channel(layer.narrowed(_MOST_CHANNELS))) for layer in layers]
-    peaks = [array.max(3) for array in weights]
-    weight_energy = sum(np.square(array).sum((1, 3)).ravel() for array in weights)
-    input_energy = np.square(seen.sample, dtype=np.float64).mean(0)
-    # A channel that was quiet during calibration may not stay so, and must not be amplified.
-    reach = _at_least_typical(np.maximum(seen.high, -seen.low))
-    heft = _at_least_typical(np.max([array.max(1).ravel() for array in peaks], 0))
-
-    def error(factors: Array) -> float:
-        input_step = 2 * (reach / factors).max() / 255
-        total = input_step**2 * (weight_energy * factors**2).sum()
-        for array, whole in zip(peaks, weights, strict=True):
-            grouped = len(array), 1, -1
-            steps = (array * factors.reshape(grouped)).max(2, keepdims=True) / 100
-            total += (
-                steps**2 * (input_energy / factors**2).reshape(grouped).sum(2, keepdims=True)
-            ).sum() * whole.shape[3]
-        return float(total)
-
-    tried = [reach**strength / heft ** (1 - strength) for strength in _STRENGTHS]
-    best = min((np.clip(it / np.median(it), 1 / _WIDEST_FACTOR, _WIDEST_FACTOR) for it in tried), key=error)
-    before = error(np.ones_like(best))
-    return best.astype(np.float32), error(best) / before if before else 1.0
-
-
-def _at_least_typical(sizes: Array) -> Array:
-    return np.maximum(sizes, np.median(sizes) or sizes.max() or 1, dtype=np.float64)
-
-
-def _by_input_channel(layer: Layer) -> Array:
-    """[groups, output channels, input channels, taps]."""
-    return layer.weights().reshape(layer.groups, layer.shape[0] // layer.groups, layer.shape[1], -1)
 
 
 def _sources(

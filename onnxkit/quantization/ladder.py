@@ -11,6 +11,7 @@ import bisect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TypeAlias
 
 from onnxkit.quantization import costs
@@ -25,6 +26,8 @@ SIZE_WEIGHTS = {None: 0.3, "speed": 0.02, "size": 0.98}
 """By preference, how much a share of the size counts. A share of the time counts for the rest."""
 _MOST_TRIALS = 6
 _CLOSE_ENOUGH = 0.96
+_WORTH_AN_ERROR = 1.01
+"""The rest of a budget is not spent on the last hundredth of the cost."""
 
 
 @dataclass(frozen=True)
@@ -43,19 +46,20 @@ class Step:
     scheme: Scheme
     variance: float
     """The squared error that it adds."""
+    saving: float
 
 
 class Ladder:
     """Rung 0 is the float model, and rung n has taken the first n steps."""
 
     def __init__(self, sensitivities: Sensitivities, context: Context, prefer: str | None) -> None:
-        self._layers = list(sensitivities)
+        self._layers, self._context = list(sensitivities), context
         groups = by_shared_weight(self._layers)
         all_bytes = sum(group[0].weight.nbytes for group in groups)
         all_time = sum(costs.time_of(layer, FLOAT, context) for layer in self._layers) or 1.0
 
         def option(group: list[Layer], scheme: Scheme) -> _Option:
-            size = costs.size_of(group[0], scheme) / all_bytes
+            size = costs.size_of(group[0], scheme, context) / all_bytes
             time = sum(costs.time_of(layer, scheme, context) for layer in group) / all_time
             errors = [0.0 if scheme == FLOAT else sensitivities[layer].get(scheme, math.inf) for layer in group]
             cost = SIZE_WEIGHTS[prefer] * size + (1 - SIZE_WEIGHTS[prefer]) * time
@@ -67,14 +71,21 @@ class Ladder:
             for step in _steps(group, option(group, FLOAT), [option(group, it) for it in sensitivities[group[0]]])
         )
         self.steps = sorted(steps, key=lambda step: step.threshold)
-        self.predicted = [0.0]
+        self.predicted = [math.sqrt(total) for total in accumulate((it.variance for it in self.steps), initial=0.0)]
         """The error at each rung."""
-        for step in self.steps:
-            self.predicted.append(math.sqrt(self.predicted[-1] ** 2 + step.variance))
+        self._costs = list(accumulate((-step.saving for step in self.steps), initial=1.0))
 
     def mix(self, rung: int) -> Mix:
         taken = {layer: step.scheme for step in self.steps[:rung] for layer in step.layers}
         return dict.fromkeys(self._layers, FLOAT) | taken
+
+    def weight_bytes(self, rung: int) -> int:
+        """A float weight is stored once, even where a table and a product both read it."""
+        stored = {
+            layer.weight_name if scheme == FLOAT else layer.sharing: costs.size_of(layer, scheme, self._context)
+            for layer, scheme in self.mix(rung).items()
+        }
+        return sum(stored.values())
 
     def climb(self, budget: float, measure: Callable[[int], float]) -> int:
         """The highest rung found whose measured error is within the budget. Each trial corrects the prediction."""
@@ -84,6 +95,9 @@ class Ladder:
             rung = min(max(bisect.bisect_right(self.predicted, aim) - 1, good + 1), bad - 1)
             if trials >= _MOST_TRIALS // 2 and (not good or bad <= len(self.steps)):  # the prediction is no help
                 rung = (good + bad) // 2
+            rung = next(it for it in range(1, rung + 1) if self._costs[it] <= self._costs[rung] * _WORTH_AN_ERROR)
+            if rung <= good:
+                break
             error, trials = measure(rung), trials + 1
             good, bad = (rung, bad) if error <= budget else (good, rung)
             if _CLOSE_ENOUGH * budget <= error <= budget:
@@ -99,5 +113,5 @@ def _steps(layers: Sequence[Layer], current: _Option, options: Sequence[_Option]
         slopes = [(it.variance - current.variance) / (current.cost - it.cost) for it in cheaper]
         best = cheaper[slopes.index(min(slopes))]
         threshold = max(threshold, math.sqrt(max(min(slopes), 0.0)))
-        yield Step(threshold, layers, best.scheme, max(best.variance - current.variance, 0.0))
+        yield Step(threshold, layers, best.scheme, max(best.variance - current.variance, 0.0), current.cost - best.cost)
         current = best

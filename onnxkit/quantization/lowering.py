@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxkit.graph import tensors
 from onnxkit.graph.tensors import Array
 from onnxkit.quantization import rounding
+from onnxkit.quantization.evening import Evening
 from onnxkit.quantization.layers import Layer
 from onnxkit.quantization.observation import Observed, Port, input_port, output_port
 from onnxkit.quantization.schemes import FLOAT, Scheme
@@ -29,12 +30,12 @@ class Context:
 
     target: str
     observed: Mapping[Port, Observed]
-    divisors: Mapping[Port, Array]
+    evenings: Mapping[Port, Evening]
 
-    def divisor(self, layer: Layer, scheme: Scheme) -> Array | None:
+    def evening(self, layer: Layer, scheme: Scheme) -> Evening | None:
         """8-bit weights alone are too fine to be worth a node that evens out their input."""
         is_fine = scheme.activations == "float" and scheme.bits >= 8 and not scheme.block
-        return None if is_fine or layer.kind != "matmul" else self.divisors.get(input_port(layer))
+        return None if is_fine or layer.kind != "matmul" else self.evenings.get(input_port(layer))
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,24 @@ class Lowering:
         return {"matmul": self._matmul, "conv": self._conv, "embedding": self._embedding}[self.layer.kind](sketch, data)
 
     def _matmul(self, sketch: Sketch, data: ir.Value) -> ir.Value:
+        if (evening := self._evening) is None:
+            return self._product(sketch, data)
+        even = sketch.once(
+            ("even", data), lambda: sketch.op("Mul", data, sketch.constant(evening.for_input, "evening"))
+        )
+        product = self._product(sketch, even)
+        if not evening.outliers.size:
+            return product
+        outliers = sketch.once(
+            ("outliers", data),
+            lambda: sketch.op("Gather", data, sketch.constant(evening.outliers, "outliers"), axis=-1),
+        )
+        return sketch.op(
+            "Add", product, sketch.op("MatMul", outliers, sketch.constant(self._outlier_weights, "weight"))
+        )
+
+    def _product(self, sketch: Sketch, data: ir.Value) -> ir.Value:
         layer, scheme = self.layer, self.scheme
-        if (divisor := self.context.divisor(layer, scheme)) is not None:
-            data = sketch.once(("even", data), lambda: sketch.op("Mul", data, sketch.constant(1 / divisor, "evening")))
         if scheme.block and self.context.target == "onnxruntime":
             return self._matmul_n_bits(sketch, data)
         if scheme.activations == "dynamic-tensor":
@@ -131,8 +147,8 @@ class Lowering:
 
     def _on_grid(self, sketch: Sketch, data: ir.Value, port: Port) -> ir.Value:
         def round_trip() -> ir.Value:
-            seen, divisor = self.context.observed[port], self.context.divisor(self.layer, self.scheme)
-            span = (seen if divisor is None else seen.divided(divisor)).range(by_percentile)
+            seen = self.context.observed[port]
+            span = (seen if self._evening is None else seen.times(self._evening.for_input)).range(by_percentile)
             scale, zero = rounding.activation_grid(*span, symmetric=self.context.target == "tensorrt")
             grid = sketch.constant(scale, "scale"), sketch.constant(zero, "zero_point")
             return sketch.op("DequantizeLinear", sketch.op("QuantizeLinear", data, *grid), *grid)
@@ -197,8 +213,16 @@ class Lowering:
         return stored
 
     def _weights(self) -> Array:
-        divisor = self.context.divisor(self.layer, self.scheme)
-        return self.layer.weights() if divisor is None else self.layer.weights() * divisor
+        return self.layer.weights() if self._evening is None else self.layer.weights() * self._evening.for_weights
+
+    @property
+    def _evening(self) -> Evening | None:
+        return self.context.evening(self.layer, self.scheme)
+
+    @cached_property
+    def _outlier_weights(self) -> Array:
+        assert self._evening is not None
+        return self.layer.weights()[:, self._evening.outliers].T
 
     @cached_property
     def _scales(self) -> Array:

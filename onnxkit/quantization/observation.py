@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -31,6 +31,8 @@ class Observed:
 
     low: Array
     high: Array
+    energy: Array
+    """The sum of squares in a feed, on average."""
     sample: Array
     """Some of the rows."""
     rows: float
@@ -38,10 +40,11 @@ class Observed:
 
     @property
     def is_usable(self) -> bool:
-        return bool(self.rows and np.isfinite(self.low).all() and np.isfinite(self.high).all())
+        return bool(self.rows and np.isfinite(self.energy).all())
 
-    def divided(self, factors: Array) -> Observed:
-        return replace(self, low=self.low / factors, high=self.high / factors, sample=self.sample / factors)
+    def times(self, factors: Array) -> Observed:
+        low, high, sample = self.low * factors, self.high * factors, self.sample * factors
+        return Observed(low, high, self.energy * factors**2, sample, self.rows)
 
     def range(self, by_percentile: bool) -> tuple[float, float]:
         if by_percentile:
@@ -78,8 +81,8 @@ def observe(
         for name, feed in feeds.items():
             outputs = run_named(session, name, {**feed, picks.name or "": rng.integers(1 << 40, size=share)})
             for port, names in taps.items():
-                low, high, sample, shape = (outputs[name] for name in names)
-                found = Observed(low[0], high[0], sample, (shape[0] - 1) / len(feeds))
+                low, high, energy, sample, shape = (outputs[name] for name in names)
+                found = Observed(low[0], high[0], energy[0] / len(feeds), sample, (shape[0] - 1) / len(feeds))
                 seen[port] = _merged(seen[port], found) if port in seen else found
             bar.update()
     return seen
@@ -87,18 +90,19 @@ def observe(
 
 def _merged(old: Observed, new: Observed) -> Observed:
     sample = np.concatenate([old.sample, new.sample]) if len(old.sample) < _SAMPLED_ROWS else old.sample
-    return Observed(np.minimum(old.low, new.low), np.maximum(old.high, new.high), sample, old.rows + new.rows)
+    low, high = np.minimum(old.low, new.low), np.maximum(old.high, new.high)
+    return Observed(low, high, old.energy + new.energy, sample, old.rows + new.rows)
 
 
 def _tap(sketch: Sketch, value: ir.Value, axis: int, channels: int, rank: int, picks: ir.Value) -> list[str]:
-    """Outputs for the lowest and highest of each channel, some rows, and the shape of all rows."""
+    """Outputs for each channel's lowest, highest and sum of squares, some rows, and the shape of all rows."""
     data = sketch.op("Transpose", value, perm=[0, *range(2, rank), 1]) if axis == 1 else value
     # A row of zeros, which every grid holds anyway, keeps an empty tensor from failing the reductions.
     zeros = sketch.once(("zeros", channels), lambda: sketch.constant(np.zeros((1, channels), np.float32), "zeros"))
     rows = sketch.op("Concat", sketch.op("Reshape", data, sketch.integers(-1, channels)), zeros, axis=0)
     shape = sketch.op("Shape", rows)
     sample = sketch.op("Gather", rows, sketch.op("Mod", picks, sketch.op("Gather", shape, sketch.integers(0))))
-    taps = sketch.reduce("ReduceMin", rows, 0), sketch.reduce("ReduceMax", rows, 0), sample, shape
+    taps = *(sketch.reduce(f"Reduce{op}", rows, 0) for op in ("Min", "Max", "SumSquare")), sample, shape
     if (producer := value.producer()) is not None:  # so that the tensor is freed as early as it is without the tap
         sketch.place_after(producer)
     return sketch.append(*taps)

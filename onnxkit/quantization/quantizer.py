@@ -111,7 +111,7 @@ class _Run:
         observed = observe(at_opset(self._model, _PROBE_OPSET), layers, calibration.feeds, provider)
         self._equalised = equalise(self._model, layers, observed)
         self._layers = [layer for layer in find_layers(self._model) if layer.name in names]
-        self._context = Context(options.target, observed, self._equalised.divisors)
+        self._context = Context(options.target, observed, self._equalised.evenings)
         self._trials = Trials(self._model, self._context, runs, provider)
 
     def search(self, menu: Menu, prefer: str | None, budget: float) -> Outcome:

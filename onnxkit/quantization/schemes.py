@@ -53,8 +53,10 @@ def opset_for(layer: Layer, scheme: Scheme, target: str) -> int:
     """The oldest opset in which the scheme can be written."""
     if scheme == FLOAT:
         return 1
-    if layer.kind == "embedding" or (layer.kind == "matmul" and scheme.block and target == "onnxruntime"):
+    if layer.kind == "embedding":
         return 7
+    if layer.kind == "matmul" and scheme.block and target == "onnxruntime":
+        return 11
     if scheme.bits == 4 or (layer.kind == "matmul" and scheme.block):
         return 21
     if scheme.is_static or target == "tensorrt":

@@ -8,11 +8,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from onnxkit.quantization import costs
 from onnxkit.quantization.calibration import Calibration
 from onnxkit.quantization.equalisation import Equalised
 from onnxkit.quantization.ladder import Ladder, Mix
-from onnxkit.quantization.layers import by_shared_weight
 from onnxkit.quantization.plan import plan_of
 from onnxkit.quantization.schemes import FLOAT
 from onnxkit.quantization.sensitivity import Sensitivities
@@ -35,11 +33,11 @@ class Row:
 
 def threshold_rows(ladder: Ladder, tried: Mapping[int, Trial], chosen: int) -> list[Row]:
     """Evenly spaced rungs, and those that were run. The sizes of the others are estimated from the chosen one's."""
-    rest = tried[chosen].size - _weight_bytes(tried[chosen].mix)
+    rest = tried[chosen].size - ladder.weight_bytes(chosen)
     rows = []
     for rung in sorted({*tried, *(math.ceil(len(ladder.steps) * (row + 1) / _ROWS) for row in range(_ROWS))}):
         mix, trial = ladder.mix(rung), tried.get(rung)
-        size, error = (trial.size, _finite(trial.error)) if trial else (rest + _weight_bytes(mix), None)
+        size, error = (trial.size, _finite(trial.error)) if trial else (rest + ladder.weight_bytes(rung), None)
         threshold = ladder.steps[rung - 1].threshold
         rows.append(Row(threshold, _quantised(mix), size, ladder.predicted[rung], error, rung == chosen))
     return rows
@@ -112,15 +110,6 @@ def _cells(row: Row) -> list[str]:
     measured = "" if row.measured_error is None else f"{row.measured_error:.4f}"
     figures = f"{row.threshold:.3g}", str(row.layers), spell_bytes(row.size_bytes), f"{row.predicted_error:.4f}"
     return [*figures, measured, "chosen" * row.chosen]
-
-
-def _weight_bytes(mix: Mix) -> int:
-    """A float weight is stored once, even where a table and a product both read it."""
-    stored = {
-        group[0].weight_name if mix[group[0]] == FLOAT else group[0].sharing: costs.size_of(group[0], mix[group[0]])
-        for group in by_shared_weight(mix)
-    }
-    return sum(stored.values())
 
 
 def _quantised(mix: Mix) -> int:
