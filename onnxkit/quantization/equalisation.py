@@ -131,13 +131,20 @@ def _sources(
         found = own(*_NORM_OPERANDS[op], axis=-1)
     elif op in _HOMOGENEOUS or (op in _POOLS and axis < -1):
         found = upstream(0)
-    elif op == "Mul":
-        found = own(fixed.index(True), axis=axis) if any(fixed) else upstream(0) or upstream(1)
+    elif op == "Mul" and not any(fixed):
+        found = upstream(0) or upstream(1)
+    elif op == "Mul" and _is_per_channel(node.inputs[fixed.index(True)]):
+        found = own(fixed.index(True), axis=axis)
     elif op == "Add" and any(fixed) and (rest := upstream(1 - fixed.index(True))) is not None:
         found = [_Operand(node, fixed.index(True), axis), *rest]
     if found is not None:
         passed.append(value)
     return found
+
+
+def _is_per_channel(value: ir.Value | None) -> bool:
+    """A lone number is likely part of an activation, which the runtime would then no longer recognise."""
+    return value is not None and (tensor := constants.tensor_of(value)) is not None and tensor.size > 1
 
 
 def _multiply(sketch: Sketch, operand: _Operand, factors: Array) -> None:

@@ -87,13 +87,16 @@ class Ladder:
         }
         return sum(stored.values())
 
-    def climb(self, budget: float, measure: Callable[[int], float]) -> int:
-        """The highest rung found whose measured error is within the budget. Each trial corrects the prediction."""
+    def climb(self, budget: float, measure: Callable[[int], float], is_cautious: bool) -> int:
+        """The highest rung found whose measured error is within the budget. Each trial corrects the prediction.
+
+        A cautious climb, which has no fresh data to measure on, never corrects it downwards.
+        """
         good, bad, correction, trials = 0, len(self.steps) + 1, 1.0, 0
         while bad - good > 1 and (trials < _MOST_TRIALS or not good):
-            aim = budget * (1 + _CLOSE_ENOUGH) / 2 / correction if correction else math.inf
-            rung = min(max(bisect.bisect_right(self.predicted, aim) - 1, good + 1), bad - 1)
-            if trials >= _MOST_TRIALS // 2 and (not good or bad <= len(self.steps)):  # the prediction is no help
+            aim = budget * (1 + _CLOSE_ENOUGH) / 2 / max(correction, 1.0 if is_cautious else 1e-3)
+            rung = min(max(bisect.bisect_right(self.predicted, aim) - 1, 1), bad - 1)
+            if bad <= len(self.steps) and (trials >= _MOST_TRIALS // 2 or rung <= good):  # the prediction is no help
                 rung = (good + bad) // 2
             rung = next(it for it in range(1, rung + 1) if self._costs[it] <= self._costs[rung] * _WORTH_AN_ERROR)
             if rung <= good:

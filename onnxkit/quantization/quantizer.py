@@ -121,7 +121,9 @@ class _Run:
             raise OptionError(f"the flags leave no scheme that fits a layer, for the target {target} at opset {opset}")
         probed = at_opset(self._model, _PROBE_OPSET)
         errors = sensitivity.measure(probed, schemes, self._probe_feed(), self._context, self._options.provider)
-        ladder, tried = Ladder(errors, self._context, prefer), dict[int, Trial]()
+        is_cautious = not self._calibration.held_out
+        feared = sensitivity.allowing_for_wider_inputs(errors) if is_cautious else errors
+        ladder, tried = Ladder(feared, self._context, prefer), dict[int, Trial]()
         with progress("confirming", None, "model") as bar:
 
             def measure(rung: int) -> float:
@@ -129,7 +131,7 @@ class _Run:
                 bar.update()
                 return tried[rung].error
 
-            rung = ladder.climb(budget, measure)
+            rung = ladder.climb(budget, measure, is_cautious)
         if not tried:
             raise VerificationError("no scheme that is allowed makes a layer cheaper and keeps the outputs' shapes")
         rung = rung or min(tried, key=lambda rung: tried[rung].error)

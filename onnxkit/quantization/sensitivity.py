@@ -30,6 +30,7 @@ Sensitivities: TypeAlias = dict[Layer, dict[Scheme, float]]
 _MOST_CHANNELS = 128
 _LEAST_GAIN = 1e-3
 """A layer that one feed shows to have no effect may have some on another."""
+_WIDER_INPUTS = 1.5
 _NOTHING, _EVERYTHING = np.array([0]), np.array([np.iinfo(np.int64).max])
 
 
@@ -57,6 +58,14 @@ def measure(
                 found[layer] |= {scheme: gain * size for scheme, size in zip(family, sizes, strict=True)}
             bar.update()
     return {layer: found[layer] for layer in layers}
+
+
+def allowing_for_wider_inputs(found: Sensitivities) -> Sensitivities:
+    """New data has a larger extreme than a few samples do, and that coarsens a grid that all rows share."""
+    return {
+        layer: {scheme: error * (_WIDER_INPUTS if scheme.has_one_range else 1) for scheme, error in errors.items()}
+        for layer, errors in found.items()
+    }
 
 
 def _families(schemes: Sequence[Scheme]) -> list[list[Scheme]]:

@@ -18,6 +18,7 @@ from onnxkit.quantization.lowering import Context, Lowering
 from onnxkit.quantization.schemes import FLOAT, Scheme, opset_for
 from onnxkit.quantization.sketch import Sketch
 from onnxkit.runtime.session import Feed, Outputs, RunError
+from onnxkit.shapes.annotate import forget_shapes
 from onnxkit.surgery.opset import convert_opset
 from onnxkit.verify.difference import Difference, Tolerance, compare, worst
 from onnxkit.verify.subject import Subject
@@ -86,4 +87,6 @@ class Trials:
                 if layer.addend is not None:
                     result = sketch.op("Add", result, values[layer.addend])
                 sketch.replace(values[layer.output], result)
+        # Declared shapes make onnxruntime fuse residuals into norms, with a kernel that is slower than the two ops.
+        forget_shapes(model.graph)
         return model
