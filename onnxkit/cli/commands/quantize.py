@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from onnxkit.cli import console, flags
-from onnxkit.errors import VerificationError
+from onnxkit.cli import flags, one_model
 
 SUMMARY = "quantise a model as far as an error budget allows"
 EXAMPLES = """examples:
@@ -36,31 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_interface_flags(parser)
     flags.add_rewrite_flags(parser)
     flags.add_verification_flags(parser)
-    parser.add_argument("--report", type=Path, metavar="FILE", help="also write the report to a .json or .html file")
+    one_model.add_report_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from onnxkit.io.save import require_writable
     from onnxkit.quantization import quantize
-    from onnxkit.report import table
-    from onnxkit.report.report import require_report_format
-    from onnxkit.terminal import printable
 
     path: Path = arguments.model
     destination = arguments.output or path.parent / f"{path.name.removesuffix('.onnx')}.quant.onnx"
-    if arguments.report:
-        require_report_format(arguments.report)
-        require_writable(arguments.report)
     own = {name: value for name in _OWN if (value := getattr(arguments, name)) is not None}
-    try:
-        report = quantize(path, destination, **flags.given_options(arguments) | own).report
-    except VerificationError as error:
-        if arguments.report and error.report is not None:
-            error.report.save(arguments.report)
-        raise
-    for warning in report.warnings:
-        console.say(f"warning: {warning}")
-    print(printable(f"{path} -> {destination}"), table.render(report, console.wants_colour()), sep="\n\n")
-    if arguments.report:
-        report.save(arguments.report)
-    return 0
+    options = flags.given_options(arguments) | own
+    return one_model.run(lambda: quantize(path, destination, **options).report, arguments, destination)

@@ -1,0 +1,42 @@
+"""What the commands that write one model, `quantize` and `export`, share."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxkit.cli import console
+from onnxkit.errors import VerificationError
+
+if TYPE_CHECKING:
+    from onnxkit.report.report import Report
+
+
+def add_report_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--report", type=Path, metavar="FILE", help="also write the report to a .json or .html file")
+
+
+def run(work: Callable[[], Report], arguments: argparse.Namespace, destination: Path) -> int:
+    """Do the work and show its report. A run that fails verification still writes the report file."""
+    from onnxkit.io.save import require_writable
+    from onnxkit.report import table
+    from onnxkit.report.report import require_report_format
+    from onnxkit.terminal import printable
+
+    if arguments.report:
+        require_report_format(arguments.report)
+        require_writable(arguments.report)
+    try:
+        report = work()
+    except VerificationError as error:
+        if arguments.report and error.report is not None:
+            error.report.save(arguments.report)
+        raise
+    for warning in report.warnings:
+        console.say(f"warning: {warning}")
+    print(printable(f"{arguments.model} -> {destination}"), table.render(report, console.wants_colour()), sep="\n\n")
+    if arguments.report:
+        report.save(arguments.report)
+    return 0

@@ -1,0 +1,37 @@
+"""Between torch's tensors and numpy's arrays. numpy itself has no bfloat16, so that crosses as its bits."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from onnxkit.graph.tensors import Array
+
+
+def is_tensor(item: Any) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(item, torch.Tensor)
+
+
+def to_array(tensor: Any) -> Array:
+    import torch
+
+    tensor = tensor.detach().cpu()
+    array: Array = (
+        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    )
+    return array
+
+
+def to_tensor(array: Array) -> Any:
+    """A copy, which a module is free to change."""
+    import torch
+
+    copy = np.array(array, order="C")
+    return (
+        torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
+        if copy.dtype == ml_dtypes.bfloat16
+        else torch.from_numpy(copy)
+    )

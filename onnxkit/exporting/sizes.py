@@ -1,0 +1,81 @@
+"""Named dynamic axes, and inputs at other sizes than the example's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from onnxkit.errors import OptionError, unknown_name
+from onnxkit.graph.tensors import Array
+from onnxkit.runtime.session import Outputs
+
+DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str] | Sequence[str | None]]
+Arrays: TypeAlias = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Axes:
+    example: Arrays
+    names: dict[str, dict[int, str]]
+    """By input and axis."""
+    sizes: dict[str, int]
+    """In the example, by name."""
+
+    @classmethod
+    def of(cls, example: Arrays, given: DynamicAxes, outputs: Collection[str]) -> Axes:
+        """The axes of outputs follow from those of the inputs, so entries for them are passed over."""
+        names: dict[str, dict[int, str]] = {name: {} for name in example}
+        sizes: dict[str, int] = {}
+        for name, axes in given.items():
+            if name not in example and name not in outputs:
+                raise unknown_name("input", name, example)
+            for axis, label in axes.items() if isinstance(axes, Mapping) else enumerate(axes):
+                if label is None or name not in example:
+                    continue
+                shape = example[name].shape
+                if not isinstance(label, str) or not label.isidentifier():
+                    raise OptionError(f"a dynamic axis needs a name such as 'batch', not {label!r}")
+                if not -len(shape) <= axis < len(shape):
+                    raise OptionError(f"input {name!r} has the shape {list(shape)}, and so no axis {axis}")
+                if sizes.setdefault(label, shape[axis]) != shape[axis]:
+                    raise OptionError(f"axis {label!r} is {shape[axis]} in input {name!r}, but {sizes[label]} before")
+                names[name][axis % len(shape)] = label
+        return cls(example, names, sizes)
+
+    def at(self, sizes: Mapping[str, int]) -> Arrays:
+        """The example, cut or repeated. Floats are jittered, because equal rows would hide a mix-up of rows."""
+        rng, feed = np.random.default_rng(0), {}
+        for name, array in self.example.items():
+            for axis, label in self.names[name].items():
+                if label in sizes:
+                    array = (
+                        array.take(range(sizes[label]), axis, mode="wrap")
+                        if array.size
+                        else _zeros(array, axis, sizes[label])
+                    )
+            if array.dtype.kind == "f" and array.shape != self.example[name].shape:
+                array = (array * rng.uniform(0.8, 1, array.shape)).astype(array.dtype)
+            feed[name] = array
+        return feed
+
+    def for_tracing(self) -> Arrays:
+        """torch takes a size of 0 or 1 for a constant."""
+        return self.at({label: 2 for label, size in self.sizes.items() if size < 2})
+
+    def others(self, run: Callable[[Arrays], Outputs | None]) -> tuple[list[tuple[Arrays, Outputs]], list[str]]:
+        """Runs with each axis larger and smaller, where `run` accepts that, and the axes for which it never does."""
+        runs, unvaried = [], []
+        for label, size in self.sizes.items():
+            before = len(runs)
+            for tried in ((size + 3, 2 * size, size + 1), (1, size // 2, size - 1)):
+                feeds = (self.at({label: other}) for other in dict.fromkeys(tried) if other > 0 and other != size)
+                runs += next(([(feed, outputs)] for feed in feeds if (outputs := run(feed)) is not None), [])
+            unvaried += [label] * (len(runs) == before)
+        return runs, unvaried
+
+
+def _zeros(array: Array, axis: int, size: int) -> Array:
+    return np.zeros((*array.shape[:axis], size, *array.shape[axis + 1 :]), array.dtype)
