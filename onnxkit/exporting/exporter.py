@@ -11,7 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxkit.errors import ModelError, OnnxkitError, VerificationError
+from onnxkit.errors import OnnxkitError, VerificationError
 from onnxkit.exporting.sizes import Arrays, Axes, DynamicAxes
 from onnxkit.io.load import PathLike
 from onnxkit.io.save import require_writable
@@ -61,9 +61,9 @@ def export(
     program = Program(module, method, example_inputs, input_names)
     with program.evaluating():
         names = program.output_names(output_names)
-        axes = _with_saved(Axes.of(program.example, dynamic_axes or {}, names), program.saved_axes())
+        axes = Axes.of(program.example, dynamic_axes or {}, names).including(program.saved_axes())
         traced = program.to_onnx(axes, names)
-        _require_dynamic(traced, axes)
+        axes.name_in(traced)
         runs, unvaried = axes.others(lambda feed: program.run(feed, names)) if settings.verify else ([], [])
         runs.insert(0, (program.example, program.run(program.example, names) or {}))
     result = _slimmed_and_compared(traced, runs, settings)
@@ -73,27 +73,6 @@ def export(
         result.save(path)
         report = replace(report, after=replace(report.after, size_bytes=size_on_disk(Path(path), result.model)))
     return replace(result, report=replace(report, seconds=time.perf_counter() - started))
-
-
-def _with_saved(axes: Axes, saved: Mapping[str, Mapping[int, str]]) -> Axes:
-    """A program's dynamic axes stay so. A name that is given to one goes to all that equal it."""
-    pairs = ((label, axes.names[name].get(axis)) for name in saved for axis, label in saved[name].items())
-    renamed = {label: given for label, given in pairs if given}
-    merged = {
-        name: {axis: renamed.get(label, label) for axis, label in saved.get(name, {}).items()} | given
-        for name, given in axes.names.items()
-    }
-    return Axes.of(axes.example, merged, ())
-
-
-def _require_dynamic(model: ir.Model, axes: Axes) -> None:
-    """Where the code fixes a size, torch's exporter quietly fixes the axis."""
-    for value in model.graph.inputs:
-        for axis, label in axes.names.get(value.name or "", {}).items():
-            if value.shape is not None and isinstance(size := value.shape[axis], int):
-                raise ModelError(
-                    f"axis {label!r} of input {value.name!r} cannot be dynamic: the model fixes it at {size}"
-                )
 
 
 def _slimmed_and_compared(traced: ir.Model, runs: _Runs, options: Options) -> Result:

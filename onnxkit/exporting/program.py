@@ -88,13 +88,14 @@ class Program(torch.nn.Module):
 
     def to_onnx(self, axes: Axes, output_names: Sequence[str]) -> ir.Model:
         """As torch's exporter writes it, without its optimiser, and without the source paths that it notes."""
+        dynamic = tuple(dict.fromkeys(names, torch.export.Dim.AUTO) for names in axes.names.values())
         with blaming("torch cannot export the model"):
             exported = torch.onnx.export(
                 self,
                 self._tensors(axes.for_tracing()),
                 input_names=list(self.example),
                 output_names=list(output_names),
-                dynamic_shapes=(tuple(axes.names.values()),) if axes.sizes else None,
+                dynamic_shapes=(dynamic,) if axes.sizes else None,
                 opset_version=_OPSET,
                 dynamo=True,
                 optimize=False,

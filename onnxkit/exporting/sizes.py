@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
+import onnx_ir as ir
 
-from onnxkit.errors import OptionError, unknown_name
+from onnxkit.errors import ModelError, OptionError, unknown_name
 from onnxkit.graph.tensors import Array
 from onnxkit.runtime.session import Outputs
 
@@ -65,9 +67,37 @@ class Axes:
         """torch takes a size of 0 or 1 for a constant."""
         return self.at({label: 2 for label, size in self.sizes.items() if size < 2})
 
+    def name_in(self, model: ir.Model) -> None:
+        """Put the names in place of torch's symbols, which outputs also have in expressions such as `2*s7`."""
+        labels: dict[str, str] = {}
+        for value in model.graph.inputs:
+            value.shape = shape = ir.Shape(value.shape or ())
+            for axis, label in self.names.get(name := value.name or "", {}).items():
+                if isinstance(size := shape[axis], int):
+                    raise ModelError(
+                        f"axis {label!r} of input {name!r} cannot be dynamic: the model fixes it at {size}"
+                    )
+                labels.setdefault(str(size), label)
+                shape[axis] = label
+        for value in model.graph.outputs:
+            value.shape = value.shape and ir.Shape(
+                size if isinstance(size, int) else re.sub(r"\w+", lambda it: labels.get(it[0], it[0]), str(size))
+                for size in value.shape
+            )
+
+    def including(self, saved: Mapping[str, Mapping[int, str]]) -> Axes:
+        """A program's dynamic axes stay so. A name that is given to one goes to all that equal it."""
+        pairs = ((label, self.names[name].get(axis)) for name in saved for axis, label in saved[name].items())
+        renamed = {label: given for label, given in pairs if given}
+        merged = {
+            name: {axis: renamed.get(label, label) for axis, label in saved.get(name, {}).items()} | given
+            for name, given in self.names.items()
+        }
+        return Axes.of(self.example, merged, ())
+
     def others(self, run: Callable[[Arrays], Outputs | None]) -> tuple[list[tuple[Arrays, Outputs]], list[str]]:
         """Runs with each axis larger and smaller, where `run` accepts that, and the axes for which it never does."""
-        runs, unvaried = [], []
+        runs, unvaried = list[tuple[Arrays, Outputs]](), list[str]()
         for label, size in self.sizes.items():
             before = len(runs)
             for tried in ((size + 3, 2 * size, size + 1), (1, size // 2, size - 1)):

@@ -118,7 +118,7 @@ def _layer(facts: Facts, node: ir.Node, name: str) -> Layer | None:
     if kind == "embedding":
         data, stored = stored, data
     assert data is not None and stored is not None
-    transposed = kind == "matmul" and given.get_int("transB") in (None, 0)
+    transposed = kind == "matmul" and not _is_set(node, "transB")
     if (flipped := _transposed_matrix(stored)) is not None:  # how exporters tie a head to its embedding table
         stored, transposed = flipped, not transposed
     weight = constants.tensor_of(stored)
@@ -130,9 +130,13 @@ def _layer(facts: Facts, node: ir.Node, name: str) -> Layer | None:
     if kind == "conv":
         return _conv(layer, node, third)
     is_scaled = given.get_float("alpha", 1.0) != 1 or (third is not None and given.get_float("beta", 1.0) != 1)
-    if len(weight.shape) != 2 or is_scaled or given.get_int("transA", 0) or given.get_int("axis", 0):
+    if len(weight.shape) != 2 or is_scaled or _is_set(node, "transA") or _is_set(node, "axis"):
         return None
     return replace(layer, addend=None if third is None else third.name)
+
+
+def _is_set(node: ir.Node, attribute: str) -> bool:
+    return attribute in node.attributes and node.attributes[attribute].value != 0
 
 
 def _conv(layer: Layer, node: ir.Node, given_bias: ir.Value | None) -> Layer | None:

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -16,11 +15,6 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
 
 
-class Scores(NamedTuple):
-    logits: torch.Tensor
-    pooled: torch.Tensor
-
-
 class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -30,7 +24,7 @@ class Net(torch.nn.Module):
     def forward(self, x, mask=None, doubled=False):
         y = self.dropout(self.norm(self.linear(x))) * (2 if doubled else 1)
         y = y if mask is None else y * mask[..., None]
-        return Scores(y, y.mean(1))
+        return {"logits": y, "pooled": y.mean(1)}
 
     def embed(self, parts):
         return self.linear(parts["left"] - parts["right"])
@@ -72,7 +66,7 @@ def test_a_module_is_exported_compared_at_other_sizes_and_called_like_itself(tmp
 
     x, mask = torch.randn(3, 2, 8), torch.rand(3, 2)
     outputs, expected = Runner(path)(x, mask=mask), net.eval()(x, mask, True)
-    torch.testing.assert_close(tuple(outputs), tuple(expected))
+    torch.testing.assert_close(tuple(outputs), tuple(expected.values()))
     assert outputs.pooled is outputs["pooled"] is outputs[1]
 
 
