@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-import re
-import secrets
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -17,11 +14,10 @@ import onnx_ir as ir
 
 from onnxkit.errors import ModelError
 from onnxkit.graph import marks, walk
+from onnxkit.io import naming
 from onnxkit.io.encode import encode
 from onnxkit.io.load import SOURCE, PathLike, data_locations
 from onnxkit.io.write import SingleFile, WithDataFile, lay_out
-
-_TEMPORARY = re.compile(r"\.onnxkit-[0-9a-f]+\.tmp")
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -65,7 +61,7 @@ class Draft:
     def __init__(self, destination: Path, source: Path | None = None, data_files: Collection[Path] = ()) -> None:
         """`source` and `data_files` are those that the model was loaded from."""
         self._destination, self._data_files = destination, data_files
-        self._is_in_place = source == Path(os.path.realpath(destination))
+        self._is_in_place = source == naming.real(destination)
         self._temporaries: list[Path] = []
         self._locations: set[str] = set()
         """The data files of the model that is at the destination now."""
@@ -76,7 +72,7 @@ class Draft:
         try:
             if self._destination.exists() and not self._destination.is_file():
                 raise ModelError(f"cannot write {self._destination}: it is not a regular file")
-            if Path(os.path.realpath(self._destination)) in self._data_files:
+            if naming.real(self._destination) in self._data_files:
                 raise ModelError(f"cannot write {self._destination}: it holds the weights of the input")
             yield self
         except OSError as error:
@@ -86,7 +82,7 @@ class Draft:
                 path.unlink(missing_ok=True)
 
     def temporary(self, write: Callable[[BinaryIO], object]) -> Path:
-        path = self._destination.with_name(f".onnxkit-{secrets.token_hex(6)}.tmp")
+        path = self._destination.with_name(naming.temporary_name())
         with path.open("xb") as file:
             self._temporaries.append(path)
             write(file)
@@ -97,7 +93,8 @@ class Draft:
         if isinstance(layout, SingleFile):
             self.path, self.size = self.temporary(layout.write), layout.size
             return
-        location = _data_location(self._destination, self._locations, () if self._is_in_place else self._data_files)
+        preferred, taken = (self._locations, ()) if self._is_in_place else ((), self._data_files)
+        location = naming.data_location(self._destination, preferred, taken)
         data = self.temporary(layout.write_data)
         self._data = layout, data, location
         self.path = self._model_file(layout, data.name)
@@ -106,12 +103,12 @@ class Draft:
     def publish(self) -> None:
         """Give the files their names."""
         folder = self._destination.parent
-        left_by_a_kill = [folder / name for name in self._locations if _TEMPORARY.fullmatch(name)]
+        left_by_a_kill = [folder / name for name in self._locations if naming.is_temporary(name)]
         if self._data is None:
             self._replace(self.path, self._destination)
         else:
             self._publish_pair(*self._data)
-        self._temporaries += [path for path in left_by_a_kill if not _is_needed(path, self._destination)]
+        self._temporaries += [path for path in left_by_a_kill if not naming.is_needed(path, self._destination)]
 
     def _publish_pair(self, layout: WithDataFile, data: Path, location: str) -> None:
         final_model, final_data = self._model_file(layout, location), self._destination.parent / location
@@ -145,41 +142,3 @@ class Draft:
         if target.exists() and not target.is_symlink():
             shutil.copymode(target, source)
         source.replace(target)
-
-
-def _data_location(destination: Path, current: Collection[str], taken: Collection[Path]) -> str:
-    """The data file that the destination has now, or `DESTINATION.data`, unless another model needs it."""
-    folder = destination.parent
-    kept = [name for name in current if len(current) == 1 and _is_own_data_file(folder, name)]
-    numbered = (f"{destination.name}.{number}.data" for number in itertools.count(1))
-    candidates = itertools.chain(kept, [f"{destination.name}.data"], numbered)
-    free = (name for name in candidates if Path(os.path.realpath(folder / name)) not in taken)
-    return next(name for name in free if not _is_needed(folder / name, destination))
-
-
-def _is_own_data_file(folder: Path, location: str) -> bool:
-    data = folder / location
-    inside = "\0" not in location and data.parent.resolve().is_relative_to(folder.resolve())
-    return inside and data.is_file() and not _TEMPORARY.fullmatch(data.name) and data.suffix != ".onnx"
-
-
-def _is_needed(data: Path, destination: Path) -> bool:
-    if not data.is_file():
-        return data.exists()
-    nearby = (path for folder in {destination.parent, data.parent} for path in folder.iterdir())
-    others = (path for path in nearby if path not in (destination, data) and _may_be_model(path))
-    entry = data.parent.resolve() / data.name
-    for other in others:
-        for location in data_locations(other):
-            used = other.parent / location.replace("\0", "")
-            if entry in (used.parent.resolve() / used.name, used.resolve()):
-                return True
-    return False
-
-
-def _may_be_model(path: Path) -> bool:
-    """Go by the first field, `ir_version`, and not by the name: `model.onnx.bak` is a model too."""
-    if not path.is_file() or _TEMPORARY.fullmatch(path.name) or not os.access(path, os.R_OK):
-        return False
-    with path.open("rb") as file:
-        return file.read(1) == b"\x08"

@@ -114,5 +114,10 @@ def _restrictions(facts: Facts, node: ir.Node) -> Iterator[str]:
 
 
 TENSORRT = RestrictedTarget(
-    "tensorrt", _KERNELS, runs_other_standard_ops=False, opsets=range(9, 25), restrictions=_restrictions
+    "tensorrt",
+    _KERNELS,
+    runs_other_standard_ops=False,
+    opsets=range(9, 25),
+    features=frozenset({"plain_attention"}),
+    restrictions=_restrictions,
 )

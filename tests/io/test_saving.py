@@ -64,6 +64,12 @@ def test_in_place_leaves_a_data_file_that_another_model_uses(location, fresh, tm
     assert answer(path) == answer(other) == expected()
 
 
+def test_another_output_gets_its_own_name_for_the_data_file(tmp_path):
+    out = write(tmp_path / "out.onnx", dense(2.0), location="old.bin")
+    assert slim(write(tmp_path / "m.onnx"), "-o", out, "--external-data") == 0
+    assert (data_locations(out), answer(out)) == ({"out.onnx.data"}, expected())
+
+
 def test_the_weights_of_the_input_are_never_overwritten(tmp_path, capsys):
     (tmp_path / "sub").mkdir()
     path = write(tmp_path / "m.onnx", location="sub/out.onnx.data")
