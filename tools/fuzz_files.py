@@ -3,7 +3,8 @@
     python tools/fuzz_files.py [--count N] [--seed N] [--slim] [--keep FOLDER] [MODEL...]
 
 Half of the mutations edit bytes, and half edit fields, which reaches past the parser. With --slim, each file that
-loads also goes through `slim` without verification. Exits 1 on a difference, a traceback or a slow answer.
+loads also goes through `slim` without verification, half of them to another opset. Exits 1 on a difference, a
+traceback or a slow answer.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from onnxkit.io.save import to_proto
 
 SLOWEST_SECONDS = 10
 FIXTURES = Path(__file__).parent.parent / "fixtures"
+OPSETS = (None, 9, None, 11, None, 13, None, 23)
 NUMBERS = (0, 1, -1, 2, 3, 7, 9, 64, 2**31 - 1, -(2**31), 2**63 - 1)
 _NESTED = """<ir_version: 10, opset_import: ["": 17, "local": 1]>
 g (float[n, 16] x, bool c) => (float[n, 16] y) <int64[2] shape = {-1, 16}> {
@@ -96,8 +98,8 @@ def mutate_fields(data, rng):
     return model.SerializeToString()
 
 
-def outcome(path, slim):
-    """`refused`, `loaded` or `slimmed`. Anything else is raised."""
+def outcome(path, slim=False, opset=None):
+    """What became of the file. A fault is raised."""
     try:
         model = onnxkit.load(path)
     except onnxkit.ModelError as error:
@@ -112,9 +114,11 @@ def outcome(path, slim):
     if not slim:
         return "loaded"
     try:
-        onnxkit.slim(path, copy, verify=False)
-    except (onnxkit.ModelError, onnxkit.VerificationError):
+        onnxkit.slim(path, copy, verify=False, opset=opset)
+    except (onnxkit.ModelError, onnxkit.OptionError):
         return "refused"
+    except onnxkit.VerificationError:
+        return "fails the checker in a new way"
     return "slimmed"
 
 
@@ -147,7 +151,7 @@ def main():
             (path := Path(folder, "model.onnx")).write_bytes(mutant(originals, seed))
             started = time.perf_counter()
             try:
-                counts[outcome(path, arguments.slim)] += 1
+                counts[outcome(path, arguments.slim, OPSETS[seed % len(OPSETS)])] += 1
                 assert time.perf_counter() - started < SLOWEST_SECONDS, "it was slow"
             except Exception as error:  # noqa: BLE001 (finding these is the point)
                 frames = traceback.extract_tb((error.__cause__ or error).__traceback__)

@@ -7,5 +7,5 @@ def test_a_mutated_file_is_refused_or_read_as_onnx_reads_it(tmp_path):
     originals, counts = [nested_model()], Counter()
     for seed in range(400):
         (path := tmp_path / "model.onnx").write_bytes(mutant(originals, seed))
-        counts[outcome(path, slim=False)] += 1
+        counts[outcome(path)] += 1
     assert min(counts["loaded"], counts["refused"]) > 80

@@ -64,7 +64,7 @@ def _plans(facts: Facts, opset: int, names: Names) -> Iterator[tuple[Call, _Swap
             continue
         try:
             loadable.require_loadable(facts, node, opset)
-            require(_is_complete(node, schema), "it lacks a required input, output or attribute")
+            require(_is_well_formed(node, schema), "its inputs, outputs or attributes do not fit its schema")
             if (plan := _plan(node, schema, facts, opset, names)) is not None:
                 yield plan
         except InconvertibleError as error:
@@ -85,10 +85,13 @@ def _schema_if_affected(op: str, source: int, opset: int) -> schemas.Schema | No
     )
 
 
-def _is_complete(node: ir.Node, schema: schemas.Schema) -> bool:
+def _is_well_formed(node: ir.Node, schema: schemas.Schema) -> bool:
+    """Looser than `Schema.fits`: attributes may be a function's parameters."""
     given = [value is not None or index in schema.optional_inputs for index, value in enumerate(node.inputs)]
-    has_inputs = len(given) >= schema.required_inputs and all(given)
-    return has_inputs and bool(node.outputs) and schema.required_attributes <= edges.attributes(node).keys()
+    kinds = {name: attribute.type.value for name, attribute in edges.attributes(node).items()}
+    has_inputs = schema.required_inputs <= len(given) <= schema.max_inputs and all(given)
+    has_attributes = schema.required_attributes <= kinds.keys() and kinds.items() <= schema.attribute_types.items()
+    return has_inputs and has_attributes and bool(node.outputs)
 
 
 def _plan(node: ir.Node, schema: schemas.Schema, facts: Facts, opset: int, names: Names) -> tuple[Call, _Swaps] | None:

@@ -1,0 +1,62 @@
+"""Times loading and saving a model, beside onnx's own load and save and a plain copy of the files.
+
+    python tools/file_speed.py MODEL... [--runs 3] [--skip-onnx]
+
+Each run is a fresh process that writes to a new temporary folder. The figures are the best run's, without imports.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import onnx
+
+from onnxkit import load, save
+from onnxkit.io.load import data_locations
+
+
+def copy_files(paths, output):
+    for path in paths:
+        shutil.copyfile(path, output.with_name(path.name))
+
+
+def files_of(path):
+    return [path, *(path.parent / location for location in data_locations(path))]
+
+
+TOOLS = {"onnxkit": (load, save), "onnx": (onnx.load, onnx.save), "copy": (files_of, copy_files)}
+
+
+def measure(tool, path):
+    """Seconds to load, seconds to save, and the peak in MB."""
+    read, write = TOOLS[tool]
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        model = read(path)
+        loaded = time.perf_counter()
+        write(model, Path(folder, "out.onnx"))
+        return loaded - started, time.perf_counter() - loaded, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--skip-onnx", action="store_true", help="it cannot save more than 2 GB in one file")
+    arguments = parser.parse_args()
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        for path in arguments.models:
+            for tool in (name for name in TOOLS if name != "onnx" or not arguments.skip_onnx):
+                runs = [pool.apply(measure, (tool, path)) for _ in range(arguments.runs)]
+                loading, saving, peak = map(min, zip(*runs, strict=True))
+                print(
+                    f"{path.parent.name}\t{tool}\tload {loading:.2f} s\tsave {saving:.2f} s\t{peak:.0f} MB", flush=True
+                )
+
+
+if __name__ == "__main__":
+    main()
