@@ -2,7 +2,8 @@
 
     python tools/file_speed.py MODEL... [--runs 3] [--skip-onnx]
 
-Each run is a fresh process that writes to a new temporary folder. The figures are the best run's, without imports.
+Each run is a fresh process that writes to a new temporary folder. Times are the best run's processor time, user
+and system, without imports, so that other work on the machine hardly shows.
 """
 
 import argparse
@@ -35,11 +36,11 @@ def measure(tool, path):
     """Seconds to load, seconds to save, and the peak in MB."""
     read, write = TOOLS[tool]
     with tempfile.TemporaryDirectory() as folder:
-        started = time.perf_counter()
+        started = time.process_time()
         model = read(path)
-        loaded = time.perf_counter()
+        loaded = time.process_time()
         write(model, Path(folder, "out.onnx"))
-        return loaded - started, time.perf_counter() - loaded, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        return loaded - started, time.process_time() - loaded, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def main():

@@ -160,6 +160,8 @@ def test_a_node_whose_op_only_gained_types_is_not_touched():
         (17, 11, "y = ArgMax <select_last_index = 1> (x)", "ArgMax.*select_last_index"),
         (17, 11, "a = ArgMax(x)  y = Squeeze(x, a)", "Squeeze.*axes is not a constant"),
         (17, 13, "a = Cast <to = 3> (x)  y = Add(a, a)", r"Add.*tensor\(int8\)"),
+        (13, 11, "y = Softmax <axis = -9> (x)", "Softmax.*not valid"),
+        (11, 13, "y = Softmax <axis = 1.5> (x)", "Softmax.*do not fit its schema"),
         (19, 18, 'y = Pad <mode = "wrap"> (x, i)', "Pad.*wrap"),
     ],
 )

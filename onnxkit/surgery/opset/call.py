@@ -19,6 +19,7 @@ from onnxkit.shapes import dims
 from onnxkit.shapes.facts import Facts
 
 _Kind = ir.AttributeType
+_ELEMENT_TYPES = frozenset(onnx.helper.get_all_tensor_dtypes())
 _CONSTANT_ATTRIBUTES = {_Kind.INT: "value_int", _Kind.INTS: "value_ints", _Kind.FLOAT: "value_float"}
 
 
@@ -205,7 +206,7 @@ def require_types(call: Call) -> None:
 def _spelled(proto: onnx.TypeProto | None) -> str:
     """A type as schemas write it; empty when it is not known."""
     kind = None if proto is None else proto.WhichOneof("value")
-    if proto is not None and kind == "tensor_type" and proto.tensor_type.elem_type:
+    if proto is not None and kind == "tensor_type" and proto.tensor_type.elem_type in _ELEMENT_TYPES:
         return f"tensor({onnx.TensorProto.DataType.Name(proto.tensor_type.elem_type).lower()})"
     if kind in ("sequence_type", "optional_type") and (inner := _spelled(getattr(proto, kind).elem_type)):
         return f"{'seq' if kind == 'sequence_type' else 'optional'}({inner})"

@@ -69,6 +69,8 @@ def _plans(facts: Facts, opset: int, names: Names) -> Iterator[tuple[Call, _Swap
                 yield plan
         except InconvertibleError as error:
             raise InconvertibleError(f"{walk.describe(node)}: {error}") from None
+        except (IndexError, ValueError, ZeroDivisionError) as error:  # such as an axis that its input lacks
+            raise InconvertibleError(f"{walk.describe(node)}: its arguments are not valid ({error})") from error
 
 
 @cache
