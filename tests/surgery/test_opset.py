@@ -136,6 +136,25 @@ def test_functions_subgraphs_and_labels_are_kept(condition):
     assert [function.name for function in result.functions] == ["Pool"]
 
 
+@pytest.mark.parametrize(
+    ("source", "opset", "inner"),
+    [
+        (18, 13, "b = ReduceMax(a, axes)"),
+        (13, 11, "b = Hardmax <axis = 1> (a)"),
+        (13, 18, "b = ReduceMax <axes: ints = @absent> (a)"),
+    ],
+)
+def test_a_function_is_inlined_where_only_its_caller_knows_enough(source, opset, inner):
+    header = f'<domain: "local", opset_import: ["": {source}, "local": 1]>'
+    text = f"""{graph("t = local.Outer(x, i)  y = local.Plain(t)", "int64[1] i = {1}")}
+    {header} Outer (p, q) => (r) {{ r = local.Inner(p, q) }}
+    {header} Inner <absent> (a, axes) => (b) {{ {inner} }}
+    {header} Plain (c) => (d) {{ d = Neg(c) }}"""
+    result = converted(model := parse(text, source, {"local": 1}), opset)
+    assert_same(model, result, {"x": X})
+    assert {function.name for function in result.functions} - {"Outer"} == {"Plain"}
+
+
 @pytest.mark.parametrize(("source", "opset", "ir_version"), [(11, 23, 11), (23, 11, 6), (23, 7, 4)])
 def test_the_ir_version_follows(source, opset, ir_version):
     assert converted(parse(graph("y = Relu(x)"), source), opset).ir_version == ir_version

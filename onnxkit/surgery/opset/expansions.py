@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from onnxkit.graph import edges, schemas
+from onnxkit.graph import edges, schemas, walk
 from onnxkit.graph.clone import Cloner
 from onnxkit.io.encode import encode_node
 from onnxkit.io.load import load
@@ -51,11 +51,11 @@ def standard_body(call: Call) -> ir.Graph | None:
     described = [_described(call, value) for value in node.inputs]
     if (function := _function(call, described)) is None or not function.node:
         return None
-    if any(inner.op_type == "Scan" for inner in function.node):  # onnxruntime needs shapes on its outputs
-        return None
     function.output[:] = [name for name, value in zip(function.output, node.outputs, strict=False) if value.name]
     holder = onnx.helper.make_model(onnx.GraphProto(name="holder"), functions=[function])
     (template,) = load(holder).functions.values()
+    if any(inner.op_type == "Scan" for inner in walk.nodes(template.graph)):  # onnxruntime needs its outputs' shapes
+        return None
     defaults = {name: ir.convenience.convert_attribute(name, it) for name, it in call.schema.defaults.items()}
     padded = [*described, *[None] * len(template.inputs)]
     cloner = Cloner(dict(zip(template.inputs, padded, strict=False)), call.names.fresh, {**defaults, **node.attributes})

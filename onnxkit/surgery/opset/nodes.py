@@ -1,0 +1,124 @@
+"""Swaps each node of a graph that differs between two opsets for its conversion."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from typing import TypeAlias
+
+import onnx
+import onnx_ir as ir
+
+from onnxkit.graph import constants, edges, schemas, walk
+from onnxkit.graph.clone import Cloner
+from onnxkit.graph.names import Names
+from onnxkit.rewrite.editor import erase
+from onnxkit.rules.dead_code import sweep
+from onnxkit.shapes.facts import Facts
+from onnxkit.surgery.opset import loadable, registry
+from onnxkit.surgery.opset.call import Call, InconvertibleError, loses_types, require, require_types
+from onnxkit.surgery.opset.expansions import standard_body
+
+_Swaps: TypeAlias = dict[ir.Value, ir.Value]
+
+_DEPRECATED = {"Upsample": 9, "Scatter": 9, "GroupNormalization": 21}
+"""For each, an opset whose schema has the same arguments as the deprecated one."""
+
+
+def convert_root(root: ir.Graph, opset: int, names: Names, is_function: bool = False) -> None:
+    facts = Facts(root, is_function=is_function)
+    # Nothing is edited until all is planned, because facts are inferred on demand, at the old opset.
+    for call, swaps in list(plans(facts, opset, names)):
+        _commit(call, swaps)
+    root.opset_imports[""] = opset
+    if is_function:
+        constants.lower_initializers(root)
+
+
+def plans(facts: Facts, opset: int, names: Names) -> Iterator[tuple[Call, _Swaps]]:
+    for node in walk.nodes(facts.root):
+        if node.domain or (schema := _schema_if_affected(node.op_type, facts.opset, opset)) is None:
+            continue
+        try:
+            loadable.require_loadable(facts, node, opset)
+            require(_is_well_formed(node, schema), "its inputs, outputs or attributes do not fit its schema")
+            if (plan := _plan(node, schema, facts, opset, names)) is not None:
+                yield plan
+        except InconvertibleError as error:
+            raise InconvertibleError(f"{walk.describe(node)}: {error}") from None
+        except (IndexError, ValueError, ZeroDivisionError) as error:  # such as an axis that its input lacks
+            raise InconvertibleError(f"{walk.describe(node)}: its arguments are not valid ({error})") from error
+
+
+@cache
+def _schema_if_affected(op: str, source: int, opset: int) -> schemas.Schema | None:
+    """None for an op that is unknown, or that only gained types."""
+    before, after = schemas.schema(op, source), schemas.schema(op, opset)
+    if before is None and op in _DEPRECATED and onnx.defs.has(op, source):
+        return schemas.schema(op, _DEPRECATED[op])
+    if before is None or after is None or loadable.enters_gap(op, source, opset):
+        return before
+    is_alike = (before.inputs, before.attribute_types) == (after.inputs, after.attribute_types)
+    return (
+        None if is_alike and not loses_types(op, source, opset) and not registry.between(op, source, opset) else before
+    )
+
+
+def _is_well_formed(node: ir.Node, schema: schemas.Schema) -> bool:
+    """Looser than `Schema.fits`: attributes may be a function's parameters."""
+    given = [value is not None or index in schema.optional_inputs for index, value in enumerate(node.inputs)]
+    kinds = {name: attribute.type.value for name, attribute in edges.attributes(node).items()}
+    has_inputs = schema.required_inputs <= len(given) <= schema.max_inputs and all(given)
+    has_attributes = schema.required_attributes <= kinds.keys() and kinds.items() <= schema.attribute_types.items()
+    return has_inputs and has_attributes and bool(node.outputs)
+
+
+def _plan(node: ir.Node, schema: schemas.Schema, facts: Facts, opset: int, names: Names) -> tuple[Call, _Swaps] | None:
+    call = Call(node, schema, facts, opset, names)
+    try:
+        return (call, dict(zip(node.outputs, results, strict=False))) if (results := _adapted(call)) else None
+    except InconvertibleError:
+        for staged in call.nodes:
+            edges.disconnect(staged)
+        call = Call(node, schema, facts, opset, names)
+        if (call.is_up and schemas.schema(call.op, opset)) or (body := standard_body(call)) is None:
+            raise
+    return call, _inlined(call, body)
+
+
+def _adapted(call: Call) -> list[ir.Value]:
+    """The values that replace the node's outputs; none if it can stay."""
+    call.drop("consumed_inputs")  # a hint about memory, before opset 6
+    for adapter in registry.between(call.op, call.facts.opset, call.opset):
+        if (result := adapter(call)) is not None:
+            return [result]
+    if loses_types(call.node.op_type, call.facts.opset, call.opset):
+        require_types(call)
+    return [] if call.is_unchanged() else call.build()
+
+
+def _inlined(call: Call, body: ir.Graph) -> _Swaps:
+    sweep(body, set())
+    try:
+        convert_root(body, call.opset, call.names)
+    except InconvertibleError as error:
+        raise InconvertibleError(f"its definition needs {error}") from None
+    stem = call.node.outputs[0].name
+    given = dict(zip(body.inputs, call.node.inputs, strict=True))
+    cloner = Cloner(given, lambda name: call.names.fresh(f"{stem}/{name}"))
+    call.nodes, call.weights = cloner.body(body)
+    results = (call.emit("Identity", cloner.values[value]) for value in body.outputs)
+    return {output: next(results) for output in call.node.outputs if output.name}
+
+
+def _commit(call: Call, swaps: _Swaps) -> None:
+    node, graph = call.node, call.node.graph
+    assert graph is not None
+    for weight in call.weights:
+        graph.initializers.add(weight)
+    for output, result in swaps.items():
+        edges.swap_producers(output, result)
+    graph.insert_before(node, call.nodes)
+    for heir in call.nodes:
+        heir.metadata_props.update(node.metadata_props)
+    erase(node)
