@@ -234,9 +234,9 @@ def _reshape(g, x):
     if g.chance(0.15):
         parts.reverse()
     entries = [entry for _, entry in parts]
-    if g.chance(0.3):
+    if is_inferred := g.chance(0.3):
         entries[g.rng.integers(len(entries))] = g.constant([-1])
-    allow = {"allowzero": 1} if g.opset >= 14 and g.chance(0.2) else {}
+    allow = {"allowzero": 1} if g.opset >= 14 and not is_inferred and g.chance(0.3) else {}
     return Tensor(g.op("Reshape", x, g.op("Concat", *entries, axis=0), **allow), tuple(size for size, _ in parts))
 
 

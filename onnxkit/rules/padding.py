@@ -31,13 +31,25 @@ def fold_pad(b: Builder, node: ir.Node) -> Replacement:
     if len(own) != len(added) or not _fills_alike(b, node, pad, has_own=any(own)):
         return None
     pads = [mine + theirs for mine, theirs in zip(own, added, strict=True)]
-    if node.op_type != "Conv":
-        kernel, sizes = b.attribute(node, "kernel_shape"), (b.shape(first(pad)) or ())[2:]
-        fits = all(amount < size for amount, size in zip(pads, kernel * 2, strict=False))
-        if not fits or set(b.attribute(node, "dilations", [1])) != {1} or 0 in sizes:
-            return None
+    if node.op_type != "Conv" and not _suits_pool(b, node, pads, b.shape(first(pad))):
+        return None
     counts_padding = {"count_include_pad": 1} if node.op_type == "AveragePool" else {}
     return b.like(node, first(pad), *node.inputs[1:], pads=pads, auto_pad=None, **counts_padding)
+
+
+def _suits_pool(b: Builder, pool: ir.Node, pads: list[int], shape: dims.Shape | None) -> bool:
+    """Runtimes differ on a window that holds only padding, or that overhangs the padded input."""
+    kernel = b.attribute(pool, "kernel_shape")
+    if (
+        shape is None
+        or not len(shape) - 2 == len(kernel) == len(pads) // 2
+        or set(b.attribute(pool, "dilations", [1])) != {1}
+    ):
+        return False
+    return all(
+        size != 0 and max(before, after) < extent and dims.at_least(dims.maximum(size, 1) + before + after, extent)
+        for size, extent, before, after in zip(shape[2:], kernel, pads, pads[len(kernel) :], strict=False)
+    )
 
 
 def _spatial_pads(b: Builder, pad: ir.Node) -> list[int] | None:
