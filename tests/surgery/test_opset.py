@@ -189,6 +189,14 @@ def test_a_refusal_names_the_op_and_the_cause(source, opset, body, message):
         onnxkit.slim(parse(graph(body, ROI), source), opset=opset, verify=False)
 
 
+def test_a_refusal_leaves_the_model_as_it_was():
+    model = onnxkit.load(parse(graph("a = Softmax(x)  y = RandomNormalLike(a)"), 11))
+    before = to_proto(model)
+    with pytest.raises(onnxkit.OptionError):
+        convert_opset(model, 23)
+    assert (to_proto(model), len(model.graph.inputs[0].uses())) == (before, 1)
+
+
 def test_a_target_that_prefers_a_higher_opset_does_without():
     result = onnxkit.slim(parse(graph("y = RoiAlign(x, r, i)", ROI), 17), target="onnxruntime", verify=False)
     assert result.model.opset_imports[""] < 22

@@ -110,6 +110,10 @@ class Call:
         """A node of the wanted opset."""
         return self._emit(op, inputs, arguments, 1).outputs[0]
 
+    def discard(self) -> None:
+        for node in self.nodes:
+            edges.disconnect(node)
+
     def is_unchanged(self) -> bool:
         """Whether the original node is right as it stands."""
         after, given = schemas.schema(self.op, self.opset), self._as_given
@@ -220,6 +224,6 @@ def loses_types(op: str, source: int, opset: int) -> bool:
     if before is None or after is None:
         return True
     kept = after.allowed_types
-    return before is not after and (
+    return before.since != after.since and (
         opset < source or any(not kinds <= kept.get(name, kinds) for name, kinds in before.allowed_types.items())
     )

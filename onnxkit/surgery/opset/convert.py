@@ -6,16 +6,14 @@ import onnx
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
-from onnxkit.graph import constants, edges, marks, schemas, walk
-from onnxkit.graph.names import Names
-from onnxkit.shapes.facts import Facts
+from onnxkit.graph import constants, marks, schemas, walk
 from onnxkit.surgery.opset import loadable
 from onnxkit.surgery.opset.call import InconvertibleError
-from onnxkit.surgery.opset.nodes import convert_root, plans
+from onnxkit.surgery.opset.nodes import Conversion
 
 
 def convert_opset(model: ir.Model, opset: int) -> None:
-    """Raises OptionError, naming the op, where there is no conversion. The model is then of no further use."""
+    """Raises OptionError, naming the op, where there is no conversion. The model then stays at its opset."""
     source = model.opset_imports.get("", opset)
     if all(root.opset_imports.get("") == opset for root in walk.roots(model)):
         return
@@ -30,11 +28,16 @@ def convert_opset(model: ir.Model, opset: int) -> None:
         if not 0 < root.opset_imports.setdefault("", source) <= schemas.NEWEST_OPSET:
             raise OptionError(f"there is no conversion from opset {root.opset_imports['']}, which is not known")
     _inline_stuck_functions(model, opset)
-    for root in walk.roots(model):
-        try:
-            convert_root(root, opset, Names.of(root), is_function=root is not model.graph)
-        except InconvertibleError as error:
-            raise OptionError(f"cannot convert to opset {opset}: {error}") from None
+    conversions: list[Conversion] = []
+    try:
+        for root in walk.roots(model):
+            conversions.append(Conversion(root, opset, is_function=root is not model.graph))
+    except InconvertibleError as error:
+        for conversion in conversions:
+            conversion.discard()
+        raise OptionError(f"cannot convert to opset {opset}: {error}") from error
+    for conversion in conversions:
+        conversion.commit()
     model.ir_version = _ir_version(model, may_lower=opset < source)
 
 
@@ -51,17 +54,14 @@ def _inline_stuck_functions(model: ir.Model, opset: int) -> None:
 
 
 def _converts(model: ir.Model, function: ir.Function, opset: int) -> bool:
-    staged: list[ir.Node] = []
     try:
-        for call, _ in plans(Facts(function.graph, is_function=True), opset, Names()):
-            staged += call.nodes
+        trial = Conversion(function.graph, opset, is_function=True)
     except InconvertibleError:
         return False
-    finally:
-        for node in staged:
-            edges.disconnect(node)
+    trial.discard()
     # A parameter that became an input is read by a Constant node, which cannot do without it.
-    read = {it.ref_attr_name for node in staged if node.op_type == "Constant" for it in node.attributes.values()}
+    readers = (node for node in trial.new_nodes if node.op_type == "Constant")
+    read = {it.ref_attr_name for node in readers for it in node.attributes.values()}
     needed = [name for name, default in function.attributes.items() if name in read and default.value is None]
     calls = (node for node in walk.model_nodes(model) if node.op_identifier() == function.identifier())
     return not needed or all(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import cache
 from typing import TypeAlias
 
@@ -25,29 +24,54 @@ _DEPRECATED = {"Upsample": 9, "Scatter": 9, "GroupNormalization": 21}
 """For each, an opset whose schema has the same arguments as the deprecated one."""
 
 
-def convert_root(root: ir.Graph, opset: int, names: Names, is_function: bool = False) -> None:
-    facts = Facts(root, is_function=is_function)
-    # Nothing is edited until all is planned, because facts are inferred on demand, at the old opset.
-    for call, swaps in list(plans(facts, opset, names)):
-        _commit(call, swaps)
-    root.opset_imports[""] = opset
-    if is_function:
-        constants.lower_initializers(root)
+class Conversion:
+    """The edits to one graph. None is made until all are planned, because facts are inferred at the old opset."""
 
+    def __init__(self, root: ir.Graph, opset: int, is_function: bool = False, names: Names | None = None) -> None:
+        """Raises InconvertibleError, and leaves the graph as it was, if a node has no conversion."""
+        self._facts, self._opset, self._is_function = Facts(root, is_function=is_function), opset, is_function
+        self._names = names or Names.of(root)
+        self._swaps: dict[Call, _Swaps] = {}
+        for node in walk.nodes(root):
+            if not node.domain and (schema := _schema_if_affected(node.op_type, self._facts.opset, opset)):
+                try:
+                    self._plan(node, schema)
+                except InconvertibleError as error:
+                    self.discard()
+                    raise InconvertibleError(f"{walk.describe(node)}: {error}") from error
 
-def plans(facts: Facts, opset: int, names: Names) -> Iterator[tuple[Call, _Swaps]]:
-    for node in walk.nodes(facts.root):
-        if node.domain or (schema := _schema_if_affected(node.op_type, facts.opset, opset)) is None:
-            continue
+    @property
+    def new_nodes(self) -> list[ir.Node]:
+        return [node for call in self._swaps for node in call.nodes]
+
+    def discard(self) -> None:
+        for call in self._swaps:
+            call.discard()
+
+    def commit(self) -> None:
+        for call, swaps in self._swaps.items():
+            _replace(call, swaps)
+        self._facts.root.opset_imports[""] = self._opset
+        if self._is_function:
+            constants.lower_initializers(self._facts.root)
+
+    def _plan(self, node: ir.Node, schema: schemas.Schema) -> None:
+        loadable.require_loadable(self._facts, node, self._opset)
+        require(_is_well_formed(node, schema), "its inputs, outputs or attributes do not fit its schema")
+        call = Call(node, schema, self._facts, self._opset, self._names)
         try:
-            loadable.require_loadable(facts, node, opset)
-            require(_is_well_formed(node, schema), "its inputs, outputs or attributes do not fit its schema")
-            if (plan := _plan(node, schema, facts, opset, names)) is not None:
-                yield plan
-        except InconvertibleError as error:
-            raise InconvertibleError(f"{walk.describe(node)}: {error}") from None
+            swaps = dict(zip(node.outputs, _adapted(call), strict=False))
+        except InconvertibleError:
+            call.discard()
+            call = Call(node, schema, self._facts, self._opset, self._names)
+            if (call.is_up and schemas.schema(call.op, call.opset)) or (body := standard_body(call)) is None:
+                raise
+            swaps = _inlined(call, body)
         except (IndexError, ValueError, ZeroDivisionError) as error:  # such as an axis that its input lacks
-            raise InconvertibleError(f"{walk.describe(node)}: its arguments are not valid ({error})") from error
+            call.discard()
+            raise InconvertibleError(f"its arguments are not valid ({error})") from error
+        if swaps:
+            self._swaps[call] = swaps
 
 
 @cache
@@ -73,19 +97,6 @@ def _is_well_formed(node: ir.Node, schema: schemas.Schema) -> bool:
     return has_inputs and has_attributes and bool(node.outputs)
 
 
-def _plan(node: ir.Node, schema: schemas.Schema, facts: Facts, opset: int, names: Names) -> tuple[Call, _Swaps] | None:
-    call = Call(node, schema, facts, opset, names)
-    try:
-        return (call, dict(zip(node.outputs, results, strict=False))) if (results := _adapted(call)) else None
-    except InconvertibleError:
-        for staged in call.nodes:
-            edges.disconnect(staged)
-        call = Call(node, schema, facts, opset, names)
-        if (call.is_up and schemas.schema(call.op, opset)) or (body := standard_body(call)) is None:
-            raise
-    return call, _inlined(call, body)
-
-
 def _adapted(call: Call) -> list[ir.Value]:
     """The values that replace the node's outputs; none if it can stay."""
     call.drop("consumed_inputs")  # a hint about memory, before opset 6
@@ -98,20 +109,23 @@ def _adapted(call: Call) -> list[ir.Value]:
 
 
 def _inlined(call: Call, body: ir.Graph) -> _Swaps:
-    sweep(body, set())
-    try:
-        convert_root(body, call.opset, call.names)
-    except InconvertibleError as error:
-        raise InconvertibleError(f"its definition needs {error}") from None
     stem = call.node.outputs[0].name
     given = dict(zip(body.inputs, call.node.inputs, strict=True))
     cloner = Cloner(given, lambda name: call.names.fresh(f"{stem}/{name}"))
-    call.nodes, call.weights = cloner.body(body)
+    sweep(body, set())
+    try:
+        Conversion(body, call.opset, names=call.names).commit()
+        call.nodes, call.weights = cloner.body(body)
+    except InconvertibleError as error:
+        raise InconvertibleError(f"its definition needs {error}") from None
+    finally:
+        for node in list(body):  # a subgraph in it may read the model's values
+            erase(node)
     results = (call.emit("Identity", cloner.values[value]) for value in body.outputs)
     return {output: next(results) for output in call.node.outputs if output.name}
 
 
-def _commit(call: Call, swaps: _Swaps) -> None:
+def _replace(call: Call, swaps: _Swaps) -> None:
     node, graph = call.node, call.node.graph
     assert graph is not None
     for weight in call.weights:
