@@ -70,9 +70,10 @@ class Builder(Queries):
         """The ops of another domain: `b.domain("com.example").Warp(x)`. The model imports it if it does not yet."""
         return _Domain(partial(self._make, name, _version=version))
 
-    def decline(self, reason: str, remedy: str | None = None) -> None:
+    def decline(self, reason: str, remedy: str | None = None) -> ir.Value | None:
         """Return this to say why the rule does not apply. The report counts each `remedy`, as a hint."""
         self.refusal = reason, remedy
+        return None
 
     def constant(self, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
         """A constant, from a number, a list, an array or a tensor. An equal small one is reused."""

@@ -54,7 +54,6 @@ def rewrite(model: ir.Model, settings: Settings) -> Record:
             for root in walk.roots(model):
                 root.sort()
         for function in model.functions.values():
-            constants.lower_initializers(function.graph)
             model.opset_imports.update({**function.opset_imports, **model.opset_imports})
     return driver.record
 
@@ -102,7 +101,11 @@ class _Driver:
         before = self.record.edits, len(self._premises.nonempty)
         self.record.refusals = []
         for root in reversed(walk.roots(self._model)):
-            self._sweep(root, late)
+            try:
+                self._sweep(root, late)
+            finally:
+                if root is not self._model.graph:
+                    constants.lower_initializers(root)
         return before != (self.record.edits, len(self._premises.nonempty))
 
     def _sweep(self, root: ir.Graph, late: bool) -> None:

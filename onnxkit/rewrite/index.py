@@ -87,7 +87,7 @@ class Index:
 
     @cached_property
     def _constants_by_type(self) -> dict[Hashable, list[ir.Value]]:
-        table = defaultdict(list)
+        table: dict[Hashable, list[ir.Value]] = defaultdict(list)
         for value in self._facts.root.initializers.values():
             if value.const_value is not None:
                 table[value.const_value.dtype, shape_of(value.const_value)].append(value)

@@ -28,7 +28,7 @@ def _tanh_argument(x: Pattern) -> Pattern:
     return root * cubic | root * x * bracket | root * (x * bracket)
 
 
-def needs_opset(b: Builder, opset: int, what: str) -> None:
+def needs_opset(b: Builder, opset: int, what: str) -> Replacement:
     """Decline, and have the report say what a later opset would gain."""
     return b.decline(f"it needs opset {opset}", f"{what} would fuse with --opset {opset}")
 
@@ -68,4 +68,5 @@ def fuse_hard_sigmoid(b: Builder, x: ir.Value) -> Replacement:
 @rule(lambda x: x * op.HardSigmoid(x, alpha=1 / 6) | _sixth(x * _relu6(x)) | _sixth(x) * _relu6(x))
 def fuse_hard_swish(b: Builder, x: ir.Value) -> Replacement:
     """x * clip(x + 3, 0, 6) / 6 is HardSwish from opset 14, and x * HardSigmoid(x) before that."""
-    return b.HardSwish(x) if b.opset >= 14 else b.Mul(x, b.HardSigmoid(x, alpha=1 / 6))
+    fused = b.HardSwish(x) if b.opset >= 14 else b.Mul(x, b.HardSigmoid(x, alpha=1 / 6))
+    return fused if b.saves(fused) > 0 else None

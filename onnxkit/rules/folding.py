@@ -6,11 +6,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from onnxkit.graph import schemas, tensors
-from onnxkit.graph.tensors import Array, Tensor
+from onnxkit.graph.tensors import Tensor
 from onnxkit.io.encode import encode_node
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.rules import kernels
@@ -142,18 +141,11 @@ def _by_reference(
 
     inputs = ["" if value is None else f"in{index}" for index, value in enumerate(node.inputs)]
     outputs = [f"out{index}" for index in range(len(node.outputs))]
-    function = onnx.helper.make_function(
-        "",
-        "fold",
-        list(filter(None, inputs)),
-        outputs,
-        [encode_node(node, inputs, outputs)],
-        [onnx.helper.make_opsetid("", b.opset)],
-    )
-    feed = {name: tensor.numpy().copy() for name, tensor in zip(function.input, given, strict=True)}
+    feed = {name: tensor.numpy().copy() for name, tensor in zip(filter(None, inputs), given, strict=True)}
     try:
         with np.errstate(all="ignore"):
-            arrays: Sequence[Array] = ReferenceEvaluator(function).run(None, feed)  # type: ignore[assignment]
+            evaluator = ReferenceEvaluator(encode_node(node, inputs, outputs), opsets={"": b.opset})
+            arrays = evaluator.run(None, feed)
     except RuntimeError:  # how the evaluator reports a case that it does not implement
         return None
     results = [tensors.from_array(np.array(array, order="C")) for array in arrays]

@@ -48,7 +48,7 @@ def fold_scale_and_bias(b: Builder, node: ir.Node) -> Replacement:
 
 @rule("Mul", "Div", late=True)
 def hoist_scale(b: Builder, node: ir.Node) -> Replacement:
-    """A scalar factor travels up through layout ops and matrix products, to a weight or another factor that takes it."""
+    """A scalar factor travels up through layout ops and matrix products, into a weight or another factor."""
     affine = as_affine(b, node)
     if affine is None or affine.scale is None or affine.scale.size != 1:
         return None

@@ -30,7 +30,7 @@ def _stacked(left: Pattern, right: Pattern, axis: Pattern, attributes: Pattern, 
 def fuse_rotary(
     b: Builder, x: ir.Value, cos: ir.Value, sin: ir.Value, low: ir.Value, high: ir.Value, axis: int
 ) -> Replacement:
-    """x * cos + rotate_half(x) * sin is RotaryEmbedding, from opset 23, when both halves of cos and sin are provably equal."""
+    """x * cos + rotate_half(x) * sin is RotaryEmbedding from opset 23, if cos and sin provably have equal halves."""
     if axis not in (-1, 3) or _whole(b, low, high, woven=False) is not x:
         return None
     return _rotary(b, x, _half(b, cos, woven=False), _half(b, sin, woven=False), woven=False)

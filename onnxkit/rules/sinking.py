@@ -25,7 +25,7 @@ def _data(node: ir.Node) -> list[ir.Value]:
 
 def _region(b: Builder, top: ir.Value, joins: Callable[[ir.Node], bool], goals: Sequence[str]) -> list[ir.Node]:
     """The nodes that serve only to compute `top` and that lie below one of the goals, in the graph's order."""
-    reads, pending, found = Counter([top]), [top], []
+    reads, pending, found = Counter([top]), [top], list[ir.Node]()
     while pending and len(found) < _LARGEST_REGION:
         value = pending.pop()
         node = b.producer(value, *_ELEMENTWISE, *_ALONG_AXES) if reads[value] == b.use_count(value) else None

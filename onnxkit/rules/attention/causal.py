@@ -69,10 +69,11 @@ def triangle_of(b: Builder, value: ir.Value, depth: int = _DEEPEST) -> Triangle 
 def _of_array(array: Array) -> Triangle | None:
     if array.ndim < 2 or not array.size or min(array.shape[-2:]) < 2 or array.dtype.kind == "O":
         return None
-    top = array.reshape(-1, array.shape[-1])[0]
+    rows, columns = array.shape[-2:]
+    top = array.reshape(-1, columns)[0]
     offset, numbers = int(np.count_nonzero(top == top[0])) - 1, top[[0, -1]]
-    expected = np.where(np.tri(*array.shape[-2:], offset, dtype=bool), *numbers)
-    return Triangle(*array.shape[-2:], offset, numbers) if (array == expected).all() else None
+    expected = np.where(np.tri(rows, columns, offset, dtype=bool), *numbers)
+    return Triangle(rows, columns, offset, numbers) if (array == expected).all() else None
 
 
 def _of_trilu(b: Builder, node: ir.Node, shape: dims.Shape) -> Triangle | None:

@@ -12,7 +12,7 @@ from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.rules import sizes
 from onnxkit.rules.attention import masks
 from onnxkit.rules.attention.heads import SWAP_HEADS, Layout, Operand, repeated
-from onnxkit.rules.attention.scores import Block, NotAttentionError, find_block
+from onnxkit.rules.attention.scores import Block, NotAttentionError, find_block, leads_to_softmax
 from onnxkit.rules.operands import first, inputs
 from onnxkit.rules.views import View, shortest
 from onnxkit.shapes import dims
@@ -25,7 +25,7 @@ _LONG_SEQUENCE = 512
 
 @rule("Softmax", late=True)
 def fuse_attention(b: Builder, node: ir.Node) -> Replacement:
-    """softmax(scale * Q @ K^T + mask) @ V becomes one op, with the splitting and merging of heads and a key/value cache.
+    """softmax(scale * Q @ K^T + mask) @ V becomes one op, with the split and merge of heads and a key/value cache.
 
     It is the standard Attention op at opsets 23 and 24, or MultiHeadAttention where the target runs that.
     The scores and the probabilities must have no other reader. docs/attention.md lists the spellings.
@@ -39,6 +39,18 @@ def fuse_attention(b: Builder, node: ir.Node) -> Replacement:
         return _Fusion(b, block).best()
     except NotAttentionError as obstacle:
         return b.decline(str(obstacle))
+
+
+@rule("Shape", late=True)
+def measure_before_scores(b: Builder, node: ir.Node) -> Replacement:
+    """Sizes that are read off attention's scores are taken from earlier tensors, so that the block can fuse."""
+    scores, elements = first(node), b.elements(node.outputs[0])
+    can_fuse = b.runs("Attention", b.dtype(scores)) or b.runs(_MULTI_HEAD, b.dtype(scores))
+    if not can_fuse or not elements or not b.producer(scores) or not leads_to_softmax(b, scores):
+        return None
+    carriers = (b.earlier_axis(size) for size in elements if not isinstance(size, int))
+    is_elsewhere = all(found is not None and not leads_to_softmax(b, found[0]) for found in carriers)
+    return sizes.size_list(b, elements) if is_elsewhere else None
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ class Operand:
         grouped: bool = False,
         scaled: bool = True,
     ) -> Operand:
-        """`lead` is the leading shape of the product that reads the value. If `grouped`, repeats of a head are dropped."""
+        """`lead` is the leading shape of the product that reads the value. `grouped` drops repeats of a head."""
         shape = b.shape(value) or ()
         own = (1,) * (len(lead) + 2 - len(shape)) + shape
         batch = own[0] if layout.is_plain else layout.batch
@@ -90,7 +90,7 @@ class Operand:
             if heads and all(run.stride != 0 for run in heads.runs) and (scaled or scale == 1):
                 found.append((source, heads, scale))
         if not found:
-            if own == full or b.producer(value, "Expand") and value.graph is None:
+            if own == full or value.graph is None:
                 raise NotAttentionError(f"the shape of {value.name!r} does not divide into heads")
             return cls.of(b, repeated(b, value, full), lead, layout, transposed=transposed, scaled=scaled)
         _, best, scale = found[0]

@@ -22,6 +22,9 @@ _STEPS = ("MatMul", "Cast", "Mul", "Div", "Add", "Sub", "Where", "Tanh", "Max", 
 class NotAttentionError(Exception):
     """Says why a Softmax is left alone."""
 
+    progress = 0
+    """Of several ways to read the nodes, the one that got furthest gives the best reason."""
+
 
 @dataclass(frozen=True)
 class Mask:
@@ -73,6 +76,18 @@ def find_block(b: Builder, softmax: ir.Node) -> Block:
         raise NotAttentionError("its two products are of different types, or it rounds between them")
     shapes = (*scores.shapes, *(_shape(b, value) for value in passed))
     return Block(replace(scores, shapes=shapes), mixing, zeroes_nan, dtype)
+
+
+def leads_to_softmax(b: Builder, value: ir.Value) -> bool:
+    """Whether the value looks like scores or probabilities, leaving aside the nodes that only measure it."""
+    if b.producer(value, "Softmax"):
+        return True
+    for _ in range(_LONGEST_WALK):
+        readers = [node for node in b.readers(value) if node.op_type != "Shape"] if b.use_count(value) <= 4 else []
+        if len(readers) != 1 or readers[0].op_type not in _STEPS[1:]:
+            return [node.op_type for node in readers] == ["Softmax"]
+        value = readers[0].outputs[0]
+    return False
 
 
 def _shape(b: Builder, value: ir.Value) -> Shape:
@@ -129,8 +144,8 @@ def _stabilisers(b: Builder, value: ir.Value) -> int:
 def _walk_up(b: Builder, value: ir.Value, steps: int, stabilisers: int = 0, readers: int = 1) -> Scores:
     node = b.producer(value, *_STEPS)
     if node is None or not steps:
-        source = value.producer()
-        raise NotAttentionError(f"its scores come from {walk.describe(source) if source else 'no MatMul'}")
+        origin = value.producer()
+        raise NotAttentionError(f"its scores come from {walk.describe(origin) if origin else 'no MatMul'}")
     if b.use_count(value) != readers:
         raise NotAttentionError(f"its scores, {value.name!r}, have another reader")
     if stabilisers:
@@ -139,14 +154,16 @@ def _walk_up(b: Builder, value: ir.Value, steps: int, stabilisers: int = 0, read
         for operand in inputs(node):
             _shape(b, operand)
         return Scores(node, (_shape(b, value),))
-    failure = NotAttentionError(f"its scores pass through {walk.describe(node)}")
+    failures = [NotAttentionError(f"its scores pass through {walk.describe(node)}")]
     for source, other in _roles(b, node):
+        scores = None
         try:
             scores = _walk_up(b, source, steps - 1)
             return _after(b, replace(scores, shapes=(*scores.shapes, _shape(b, value))), node, source, other)
         except NotAttentionError as error:
-            failure = error if source is node.inputs[0] or "MatMul" not in str(error) else failure
-    raise failure
+            error.progress += 1 if scores is None else _LONGEST_WALK
+            failures.append(error)
+    raise max(failures, key=lambda failure: failure.progress)
 
 
 def _roles(b: Builder, node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
