@@ -16,7 +16,7 @@ from onnxkit.verify.rounding import own_noise
 from onnxkit.verify.subject import Subject
 from onnxkit.verify.ties import with_ties_settled
 
-_NOISE_MARGIN = 8
+NOISE_MARGIN = 8
 """A rewrite rounds differently at many nodes, and the noise is measured on only two runs."""
 
 
@@ -72,6 +72,12 @@ class Comparison:
         """By output, taken at face value. Raises RunError if the result does not run."""
         actual = self.comparable(result).run(self.feeds, self.provider)
         return compare_runs(self.expected, actual, self.tolerance)
+
+    def settled(self, result: Subject) -> dict[str, Difference]:
+        """By output, once near ties fall as in the original. Raises RunError if the result does not run."""
+        pinned = self.comparable(result)
+        ties = with_ties_settled(self.original, pinned, self.feeds, self.provider, self.tolerance)
+        return self.differences(result) if ties is None else {name: ties.differences[name] for name in self.expected[0]}
 
     def comparable(self, result: Subject) -> Subject:
         """The result with its randomness pinned as the original's is."""
@@ -134,4 +140,4 @@ def _is_all_nan(output: object) -> bool:
 def _is_within(difference: Difference, noise: Difference) -> bool:
     if difference.mismatch is not None:
         return noise.mismatch is not None
-    return difference.max_abs_error <= _NOISE_MARGIN * noise.max_abs_error
+    return difference.max_abs_error <= NOISE_MARGIN * noise.max_abs_error

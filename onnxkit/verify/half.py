@@ -14,24 +14,33 @@ from onnxkit.graph.tensors import Tensor
 from onnxkit.io.load import load
 from onnxkit.runtime.session import REFERENCE, RunError
 from onnxkit.shapes.facts import Facts
-from onnxkit.verify.comparison import Comparison, Verification
-from onnxkit.verify.difference import Difference, worst
+from onnxkit.verify.comparison import NOISE_MARGIN, Comparison, Verification
+from onnxkit.verify.difference import Difference, Tolerance, worst
+from onnxkit.verify.rounding import with_weights
 from onnxkit.verify.subject import Subject
 
 _FLOAT = ir.DataType.FLOAT
+_LARGEST_EXCUSED = 0.1
+"""A model with a larger relative L2 error is of no use, whatever the cause."""
 
 
 def half_verdict(comparison: Comparison, result: Subject, half: ir.DataType) -> Verification:
     """The worse of the two runs. One of them may be impossible, and then the reason says so."""
-    rounded = comparison.verdict(Subject(with_rounding(result.model, half)))
-    if comparison.obstacle is not None or (rounded.status == "failed" and rounded.outputs):
+    rounded = comparison.verdict(emulation := Subject(with_rounding(result.model, half)))
+    if comparison.obstacle is not None:
         return rounded
+    if rounded.status == "failed" and rounded.outputs:
+        rounded = _ill_conditioned(comparison, emulation, rounded, half) or rounded
+        if rounded.status == "failed":
+            return rounded
     name = half.name.lower()
     # The reference evaluator ignores `stash_type`, and so overflows where the specification forbids it.
     native = None if rounded.provider == REFERENCE else comparison.verdict(result)
     if native is None or (not native.outputs and half == ir.DataType.BFLOAT16):
         note = f"{rounded.provider} cannot run it in {name}, so it ran in float32 with {name} rounding between nodes"
         return _noted(rounded, note)
+    if rounded.status == "skipped" and native.outputs:
+        return rounded
     if native.status == "failed":
         return native
     if not rounded.outputs:
@@ -40,6 +49,29 @@ def half_verdict(comparison: Comparison, result: Subject, half: ir.DataType) -> 
         )
     outputs = {name: worst([difference, native.outputs[name]]) for name, difference in rounded.outputs.items()}
     return replace(native if native.reason else rounded, outputs=outputs)
+
+
+def _ill_conditioned(
+    comparison: Comparison, result: Subject, failure: Verification, half: ir.DataType
+) -> Verification | None:
+    """A moderate error is no fault of the conversion if merely rounding the original's weights causes its like."""
+    if comparison.tolerance != Tolerance(half=half.name.lower()):  # the user has said how much is too much
+        return None
+    try:
+        actual = comparison.settled(result)
+        error = worst(actual.values())
+        if error.passed or error.mismatch or error.relative_l2 > _LARGEST_EXCUSED:
+            return None
+        noise = comparison.settled(with_weights(comparison.original, lambda array: array.astype(half.numpy())))
+    except RunError:  # a probe does not run, so there is no excuse
+        return None
+    if not all(it.passed or it.relative_l2 <= NOISE_MARGIN * noise[name].relative_l2 for name, it in actual.items()):
+        return None
+    reason = (
+        f"the relative L2 error is {error.relative_l2:.2g}, but rounding its weights alone moves the original by "
+        f"{worst(noise.values()).relative_l2:.2g}; --max-error trades size for accuracy"
+    )
+    return replace(failure, status="skipped", reason=reason, outputs=actual)
 
 
 def half_differences(comparison: Comparison, result: Subject, half: ir.DataType) -> dict[str, Difference]:
@@ -100,6 +132,6 @@ def _round(value: ir.Value, half: ir.DataType, names: Names) -> None:
 
 
 def _casts(source: ir.Value, result: ir.Value, half: ir.DataType, names: Names) -> Iterator[ir.Node]:
-    between = ir.Value(name=names.fresh(f"{source.name}/half"))
+    between = ir.Value(name=names.fresh(f"{source.name}/half"), type=ir.TensorType(half))
     for value, output, dtype in ((source, between, half), (between, result, _FLOAT)):
         yield ir.Node("", "Cast", [value], [ir.AttrInt64("to", dtype.value)], outputs=[output], name="")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -22,6 +22,15 @@ def own_noise(
     original: Subject, feeds: Sequence[Feed], expected: Sequence[Outputs], provider: str | None
 ) -> dict[str, Difference]:
     """How far the original moves when its inputs and weights are off by one rounding, or the runtime optimises it."""
+    shaken_feeds = [
+        {name: _shaken(it) if isinstance(it, np.ndarray) else it for name, it in feed.items()} for feed in feeds
+    ]
+    runs = with_weights(original, _shaken).run(shaken_feeds, provider), original.run(feeds, provider, optimize=True)
+    differences = [compare_runs(expected, run, Tolerance()) for run in runs]
+    return {name: worst(each[name] for each in differences) for name in expected[0]}
+
+
+def with_weights(original: Subject, change: Callable[[Array], Array]) -> Subject:
     shaken = load(original.model)
     constants.lift_constant_nodes(shaken.graph)
     for graph in walk.graphs(shaken.graph):
@@ -34,13 +43,8 @@ def own_noise(
                 and tensor.size >= _SMALLEST_WEIGHT
                 and tensor.dtype.is_floating_point()
             ):
-                value.const_value = tensors.derived(_shaken, [tensor], tensor.dtype, tensors.shape_of(tensor))
-    shaken_feeds = [
-        {name: _shaken(it) if isinstance(it, np.ndarray) else it for name, it in feed.items()} for feed in feeds
-    ]
-    runs = Subject(shaken).run(shaken_feeds, provider), original.run(feeds, provider, optimize=True)
-    differences = [compare_runs(expected, run, Tolerance()) for run in runs]
-    return {name: worst(each[name] for each in differences) for name in expected[0]}
+                value.const_value = tensors.derived(change, [tensor], tensor.dtype, tensors.shape_of(tensor))
+    return Subject(shaken)
 
 
 def _shaken(array: Array) -> Array:
