@@ -16,7 +16,7 @@ import numpy as np
 import onnxruntime
 from tabulate import tabulate
 
-HEADERS = ("model", "size", "relative L2 on feed 1", "largest in verification", "verdict", "Casts", "kept", "seconds")
+HEADERS = ("model", "size", "relative L2 on feed 1", "largest in verification", "verdict", "Casts", "kept")
 
 
 def outputs(path, feed):
@@ -49,7 +49,6 @@ def measure(folder, flags):
         report["verification"]["status"],
         report["after"]["op_counts"].get("Cast", 0),
         sum(map(len, report["precision"]["kept"].values())),
-        f"{report['seconds']:.0f}",
     )
 
 
