@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
-from onnxkit.graph import constants, walk
+from onnxkit.graph import constants, schemas, walk
 from onnxkit.graph.names import rename_shadows
 from onnxkit.io.load import load
 from onnxkit.precision.apply import apply
@@ -65,8 +65,11 @@ class Converter:
         self._model, self._request, self._selection = model, request, selection
         self._settings, self._feeds, self._provider = settings, feeds, provider
         self._outcome = Conversion(request.half.name)
-        if request.half.dtype == ir.DataType.BFLOAT16 and model.opset_imports.get("", 0) < _FIRST_BFLOAT16_OPSET:
+        opset = model.opset_imports.get("", _FIRST_BFLOAT16_OPSET)
+        if request.half.dtype == ir.DataType.BFLOAT16 and opset < _FIRST_BFLOAT16_OPSET:
             raise OptionError(f"bfloat16 needs opset {_FIRST_BFLOAT16_OPSET}, and convolutions 22; use --opset 22")
+        if opset < schemas.OLDEST_OPSET:
+            raise OptionError(f"half precision needs opset {schemas.OLDEST_OPSET} or later; use --opset")
 
     def run(self) -> Conversion:
         rename_shadows(self._model.graph)  # ranges go by name

@@ -17,7 +17,7 @@ _SUMS_OF_SQUARES = frozenset({"ReduceL2", "ReduceSumSquare"})
 _UNGUARDED_NORMS = frozenset({"InstanceNormalization", "LpNormalization", "MeanVarianceNormalization", "LRN"})
 """These square their input in its own type. The other norms have a `stash_type` for it."""
 _SHAPES_A_DIVISOR = MOVES | _SUMS | {"Sqrt", "Reciprocal", "Pow"}
-_ADJUSTS_A_DIVISOR = frozenset({"Add", "Mul", "Div", "Max", "Clip"})
+_ADJUSTS_A_DIVISOR = frozenset({"Add", "Sub", "Mul", "Div", "Max", "Clip", "Relu"})
 _NEEDS_EXACT_COUNTS = schemas.COMPARISON_OPS | {"Sin", "Cos", "Tan", "Mod", "Floor", "Ceil", "Round"}
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 
@@ -52,10 +52,10 @@ def _protect_norms(plan: Plan) -> None:
     units, reason = plan.units, "a sum of squares"
     # Nothing bounds an input, and not every runtime honours `stash_type`.
     unbounded = _made_from(units, lambda unit: unit.node is None, _ARITHMETIC)
+    squares = (unit for unit in units if unit.op in _SUMS_OF_SQUARES or (_is_square(unit) and _is_summed(units, unit)))
+    protect_divisor(plan, [value for unit in squares for value in unit.results], reason)
     for unit in units:
-        if unit.op in _SUMS_OF_SQUARES or (_is_square(unit) and _is_summed(units, unit)):
-            protect_divisor(plan, unit.results, reason)
-        elif unit.op in _UNGUARDED_NORMS:
+        if unit.op in _UNGUARDED_NORMS:
             plan.keep([unit], reason)
         elif unit.op.endswith(("LayerNormalization", "RMSNormalization", "GroupNormalization")) and unit.node:
             stashes = unit.node.attributes.get_int("stash_type", 1) == ir.DataType.FLOAT
@@ -68,10 +68,14 @@ def _is_square(unit: Unit) -> bool:
 
 
 def _is_summed(units: Units, unit: Unit) -> bool:
-    """Along an axis, or with another of its kind, as in the magnitude of a complex number."""
+    """Along an axis, or with another square or a sum, as in a complex magnitude or in E[x^2] - E[x]^2."""
+
+    def is_term(value: ir.Value) -> bool:
+        source = units.source.get(value)
+        return source is not None and (source is unit or _is_square(source) or source.op in _SUMS)
+
     return any(
-        reader.op in _SUMS
-        or (reader.op == "Add" and all(it in units.source and units.source[it].op == unit.op for it in reader.operands))
+        reader.op in _SUMS or (reader.op in ("Add", "Sub") and all(map(is_term, reader.operands)))
         for reader in _readers(units, unit.results)
     )
 

@@ -58,6 +58,9 @@ NORMS = {
     "rsqrt": "q = Mul(x, x)  m = ReduceMean <axes = [-1]> (q)  v = Add(m, eps)  r = Sqrt(v)  i = Reciprocal(r)"
     " y = Mul(x, i)",
     "l2": "n = ReduceL2 <axes = [-1]> (x)  c = Clip(n, eps)  s = Shape(x)  e = Expand(c, s)  y = Div(x, e)",
+    "moments": "m = ReduceMean <axes = [-1]> (x)  q = Mul(x, x)  s = ReduceMean <axes = [-1]> (q)  p = Mul(m, m)"
+    " v = Sub(s, p)  e = Add(v, eps)  r = Sqrt(e)  y = Div(x, r)",
+    "complex": "t = Relu(x)  a = Pow(x, two)  b = Pow(t, two)  s = Add(a, b)  y = Sqrt(s)",
     "fused": "y = LayerNormalization <epsilon = 1e-12> (x, ones)",
 }
 
