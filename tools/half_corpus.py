@@ -20,10 +20,8 @@ HEADERS = ("model", "size", "relative L2 on feed 1", "largest in verification", 
 
 
 def outputs(path, feed):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run(None, feed)
+    """With the runtime's own optimiser on, as users have it."""
+    return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, feed)
 
 
 def relative_l2(want, got):
@@ -53,6 +51,7 @@ def measure(folder, flags):
 
 
 def main():
+    onnxruntime.set_default_logger_severity(4)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--models", help="only these, separated by commas")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -13,7 +13,8 @@ from onnxkit.graph import constants, schemas, walk
 from onnxkit.graph.names import rename_shadows
 from onnxkit.io.load import load
 from onnxkit.precision.apply import apply
-from onnxkit.precision.magnitudes import protect_magnitudes
+from onnxkit.precision.magnitudes import hugely_masked, protect_magnitudes
+from onnxkit.precision.masks import narrowing
 from onnxkit.precision.plan import Plan
 from onnxkit.precision.ranges import Ranges, measure, protect_ranges
 from onnxkit.precision.request import Request
@@ -21,7 +22,9 @@ from onnxkit.precision.roles import protect_roles
 from onnxkit.precision.search import MOST_TRIALS, Search
 from onnxkit.precision.selection import Selection
 from onnxkit.precision.units import Units
-from onnxkit.rewrite import Settings
+from onnxkit.rewrite import RuleSet, Settings
+from onnxkit.rewrite.driver import rewrite
+from onnxkit.rules import merging
 from onnxkit.runtime.session import RunError
 from onnxkit.terminal import progress
 from onnxkit.verify.comparison import Comparison
@@ -72,14 +75,13 @@ class Converter:
             raise OptionError(f"half precision needs opset {schemas.OLDEST_OPSET} or later; use --opset")
 
     def run(self) -> Conversion:
-        rename_shadows(self._model.graph)  # ranges go by name
-        constants.lift_constant_nodes(self._model.graph)
-        plan = Plan(Units(self._model, self._request.half, self._settings.target))
         if "" not in self._model.opset_imports:  # nothing in it could cast
             return self._outcome
-        self._selection.keep(plan)
-        ports = [*plan.units.inputs.values(), *plan.units.outputs.values()]
-        plan.keep(ports if self._request.keep_io_types else (), "")
+        plan = self._first_plan()
+        if nodes := hugely_masked(plan):
+            rules = RuleSet([narrowing(nodes), merging.merge_constants, merging.merge_nodes])
+            rewrite(self._model, replace(self._settings, rules=rules))
+            plan = self._first_plan()
         asked_for = set(plan.kept)
         ranges = self._ranges(plan)
         protect_roles(plan)
@@ -92,6 +94,16 @@ class Converter:
         self._describe(plan, asked_for)
         apply(plan)
         return self._outcome
+
+    def _first_plan(self) -> Plan:
+        """It keeps what cannot be half, and what the user wants kept."""
+        rename_shadows(self._model.graph)  # ranges go by name
+        constants.lift_constant_nodes(self._model.graph)
+        plan = Plan(units := Units(self._model, self._request.half, self._settings.target))
+        self._selection.keep(plan)
+        if self._request.keep_io_types:
+            plan.keep([*units.inputs.values(), *units.outputs.values()], "")
+        return plan
 
     def _ranges(self, plan: Plan) -> Ranges:
         if not any(plan.is_half(unit) for unit in plan.units):

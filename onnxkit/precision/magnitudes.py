@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxkit.graph import constants, edges, schemas, tensors
 from onnxkit.graph.tensors import Tensor
 from onnxkit.precision.formats import least, peak
+from onnxkit.precision.masks import MASK_INPUTS
 from onnxkit.precision.plan import Plan
 from onnxkit.precision.roles import protect_divisor
 from onnxkit.precision.units import CONTROL_FLOW, MOVES, Unit
@@ -25,12 +26,25 @@ _KEEPS_MAGNITUDE = (
 )
 _BOUNDED = ("Softmax", "Hardmax", "Sigmoid", "Tanh", "Erf", "Sign", "Sin", "Cos", "Log", "Normalization", "Attention")
 """The ends of the names of ops whose result does not grow with their operands, or their mask."""
-_MASK_INPUTS = {"Attention": 3, "com.microsoft::MultiHeadAttention": 5, "com.microsoft::GroupQueryAttention": 10}
 
 
 def protect_magnitudes(plan: Plan, measured: Collection[str]) -> None:
     """`measured` names the values whose real range is known, so that a mere guess about them is not needed."""
     _Estimate(plan, measured).protect()
+
+
+def hugely_masked(plan: Plan) -> set[ir.Node]:
+    """The fused attention nodes that would be half if their mask fitted."""
+    masks = {
+        unit.node: read.value
+        for unit in plan.units
+        for read in unit.reads
+        if unit.node is not None and plan.is_half(unit) and read.position == MASK_INPUTS.get(unit.op)
+    }
+    if not masks:
+        return set()
+    estimate = _Estimate(plan, ())
+    return {node for node, mask in masks.items() if plan.units.half.may_overflow(estimate.magnitude(mask))}
 
 
 class _Estimate:
@@ -39,9 +53,7 @@ class _Estimate:
     def __init__(self, plan: Plan, measured: Collection[str]) -> None:
         self._plan, self._units, self._half, self._measured = plan, plan.units, plan.units.half, measured
         self._magnitudes: dict[ir.Value, float] = {}
-
-    def protect(self) -> None:
-        units, half = self._units, self._half
+        units = self._units
         for value, unit in units.inputs.items():
             if value.const_value is not None:
                 self._magnitudes[value] = _peak_of(value.const_value)
@@ -51,8 +63,11 @@ class _Estimate:
             for unit in units:
                 if unit.node is not None:
                     self._magnitudes.update(dict.fromkeys(unit.results, self._result(unit, unit.node)))
+
+    def protect(self) -> None:
+        units, half = self._units, self._half
         for value in dict.fromkeys([*units.readers, *units.source]):
-            magnitude = self._magnitude(value)
+            magnitude = self.magnitude(value)
             if (tensor := units.constant(value)) is not None:
                 self._protect_constant(value, tensor)
             elif half.may_overflow(magnitude):
@@ -62,7 +77,7 @@ class _Estimate:
                 self._plan.protect(value, "a tiny constant", at_interface=value.name not in self._measured)
 
     def _protect_constant(self, value: ir.Value, tensor: Tensor) -> None:
-        half, magnitude, readers = self._half, self._magnitude(value), self._units.readers[value]
+        half, magnitude, readers = self._half, self.magnitude(value), self._units.readers[value]
         if half.overflows(magnitude):
             # As a limit, the largest half number does as well.
             needing = (unit for unit in readers if unit.op != "Clip" or unit.operands[0] is value)
@@ -79,7 +94,7 @@ class _Estimate:
             if unit.op in ("Add", "Max", "Clip", "Where"):  # an epsilon, which may be all that the result holds
                 protect_divisor(self._plan, unit.results, "a tiny constant")
 
-    def _magnitude(self, value: ir.Value) -> float:
+    def magnitude(self, value: ir.Value) -> float:
         if value not in self._magnitudes and (tensor := constants.tensor_of(value)) is not None:
             self._magnitudes[value] = _peak_of(tensor) if tensor.dtype.is_floating_point() else 1.0
         return self._magnitudes.get(value, 1.0)
@@ -88,7 +103,7 @@ class _Estimate:
         held = [
             _peak_of(item.value) for item in edges.attributes(node).values() if item.type == ir.AttributeType.TENSOR
         ]
-        operands = [self._magnitude(value) for value in unit.operands]
+        operands = [self.magnitude(value) for value in unit.operands]
         largest = max([*held, *operands], default=1.0)
         match unit.op, operands:
             case "Mul", [left, right]:
@@ -102,7 +117,7 @@ class _Estimate:
             case "Clip", [data, *limits]:
                 return min(data, max(limits)) if len(limits) == 2 else data
             case "Constant", _:
-                return self._magnitude(node.outputs[0])
+                return self.magnitude(node.outputs[0])
             case op, _ if op in _KEEPS_MAGNITUDE:
                 return largest
         is_lost = unit.op.endswith((*_BOUNDED, "Exp")) or all(value.name in self._measured for value in unit.results)
@@ -114,7 +129,7 @@ class _Estimate:
         reached = [value]
         for value in reached:
             for unit in readers.get(value, ()):
-                if any(read.position == _MASK_INPUTS.get(unit.op) and read.value is value for read in unit.reads):
+                if any(read.position == MASK_INPUTS.get(unit.op) and read.value is value for read in unit.reads):
                     return True
                 if unit.op == "Add" and any(it.op == "Softmax" for out in unit.results for it in readers.get(out, ())):
                     return True

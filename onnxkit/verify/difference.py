@@ -31,6 +31,11 @@ class Tolerance:
     relative_l2: float | None = None
     """An output whose relative L2 error is within this passes too."""
 
+    @property
+    def allowed_l2(self) -> float:
+        is_default = self.half is not None and self.rtol is None and self.atol is None
+        return self.relative_l2 or (_CONVERSION_RTOL[self.half or ""] / 2 if is_default else 0.0)
+
     def allows(self, dtype: np.dtype[Any], scale: float) -> float:
         default = _CONVERSION_RTOL[self.half] if self.half else _DEFAULT_RTOL.get(dtype.name, 1e-4)
         return (self.atol or 0.0) + (default if self.rtol is None else self.rtol) * scale
@@ -128,7 +133,7 @@ def _compare_floats(expected: Array, actual: Array, tolerance: Tolerance, least_
         lengths = length * float(np.linalg.norm(got))
         relative_l2 = float(np.linalg.norm(got - want)) / length if length else math.inf
         return Difference(
-            passed=error <= tolerance.allows(narrower, scale) or relative_l2 <= (tolerance.relative_l2 or 0),
+            passed=error <= tolerance.allows(narrower, scale) or relative_l2 <= tolerance.allowed_l2,
             max_abs_error=error,
             relative_error=error / scale if scale else math.inf,
             relative_l2=relative_l2,

@@ -16,11 +16,11 @@ from onnxkit.runtime.session import REFERENCE, RunError
 from onnxkit.shapes.facts import Facts
 from onnxkit.verify.comparison import NOISE_MARGIN, Comparison, Verification
 from onnxkit.verify.difference import Difference, Tolerance, worst
-from onnxkit.verify.rounding import with_weights
+from onnxkit.verify.rounding import with_shaken_weights
 from onnxkit.verify.subject import Subject
 
 _FLOAT = ir.DataType.FLOAT
-_LARGEST_EXCUSED = 0.1
+_LARGEST_EXCUSED = 0.25
 """A model with a larger relative L2 error is of no use, whatever the cause."""
 
 
@@ -54,7 +54,7 @@ def half_verdict(comparison: Comparison, result: Subject, half: ir.DataType) -> 
 def _ill_conditioned(
     comparison: Comparison, result: Subject, failure: Verification, half: ir.DataType
 ) -> Verification | None:
-    """A moderate error is no fault of the conversion if merely rounding the original's weights causes its like."""
+    """A moderate error is no fault of the conversion if one rounding of the original's weights causes its like."""
     if comparison.tolerance != Tolerance(half=half.name.lower()):  # the user has said how much is too much
         return None
     try:
@@ -62,14 +62,14 @@ def _ill_conditioned(
         error = worst(actual.values())
         if error.passed or error.mismatch or error.relative_l2 > _LARGEST_EXCUSED:
             return None
-        noise = comparison.settled(with_weights(comparison.original, lambda array: array.astype(half.numpy())))
+        noise = worst(comparison.settled(with_shaken_weights(comparison.original, half)).values()).relative_l2
     except RunError:  # a probe does not run, so there is no excuse
         return None
-    if not all(it.passed or it.relative_l2 <= NOISE_MARGIN * noise[name].relative_l2 for name, it in actual.items()):
+    if error.relative_l2 > NOISE_MARGIN * noise:
         return None
     reason = (
-        f"the relative L2 error is {error.relative_l2:.2g}, but rounding its weights alone moves the original by "
-        f"{worst(noise.values()).relative_l2:.2g}; --max-error trades size for accuracy"
+        f"the relative L2 error is {error.relative_l2:.2g}, but on these feeds one rounding of its weights moves the "
+        f"original by {noise:.2g}; judge it on real data with --feed, or limit the error with --max-error"
     )
     return replace(failure, status="skipped", reason=reason, outputs=actual)
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
+import onnx_ir as ir
 
 from onnxkit.graph import constants, edges, tensors, walk
 from onnxkit.graph.tensors import Array
@@ -25,12 +27,14 @@ def own_noise(
     shaken_feeds = [
         {name: _shaken(it) if isinstance(it, np.ndarray) else it for name, it in feed.items()} for feed in feeds
     ]
-    runs = with_weights(original, _shaken).run(shaken_feeds, provider), original.run(feeds, provider, optimize=True)
+    runs = with_shaken_weights(original).run(shaken_feeds, provider), original.run(feeds, provider, optimize=True)
     differences = [compare_runs(expected, run, Tolerance()) for run in runs]
     return {name: worst(each[name] for each in differences) for name in expected[0]}
 
 
-def with_weights(original: Subject, change: Callable[[Array], Array]) -> Subject:
+def with_shaken_weights(original: Subject, half: ir.DataType | None = None) -> Subject:
+    """A copy whose weights are off by one step of their own type, or of the half type."""
+    change = _shaken if half is None else partial(_shaken_by, float(np.spacing(np.ones((), half.numpy()))))
     shaken = load(original.model)
     constants.lift_constant_nodes(shaken.graph)
     for graph in walk.graphs(shaken.graph):
@@ -45,6 +49,11 @@ def with_weights(original: Subject, change: Callable[[Array], Array]) -> Subject
             ):
                 value.const_value = tensors.derived(change, [tensor], tensor.dtype, tensors.shape_of(tensor))
     return Subject(shaken)
+
+
+def _shaken_by(share: float, array: Array) -> Array:
+    factors = np.array([1 - share, 1 + share], array.dtype)[np.random.default_rng(0).integers(0, 2, array.shape, "u1")]
+    return np.where(array == np.rint(array), array, array * factors)
 
 
 def _shaken(array: Array) -> Array:

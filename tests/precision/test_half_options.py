@@ -126,6 +126,16 @@ def test_too_large_an_error_fails_and_max_error_mends_it():
     assert halved.report.verification.outputs["y"].relative_l2 < 0.005
 
 
+def test_an_ill_conditioned_model_is_skipped_with_both_figures():
+    text = """g (float[N,32] x) => (float[N,32] y) <float[32,32] w = random, float k = {30}>
+        { m = MatMul(x, w)  s = Mul(m, k)  y = Sin(s) }"""
+    verification = onnxkit.slim(parse(text), fp16=True).report.verification
+    assert verification.status == "skipped"
+    assert "one rounding of its weights" in verification.reason
+    with pytest.raises(onnxkit.VerificationError):
+        onnxkit.slim(parse(text), fp16=True, rtol=0.02)
+
+
 def test_a_generous_max_error_keeps_nothing_and_passes():
     assert Halved(CANCELLING, max_error=2).casts == 0
 

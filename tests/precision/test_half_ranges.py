@@ -42,15 +42,29 @@ def test_a_float32_mask_input_is_not_rounded_to_infinity():
     halved.assert_close(x=[[1.0, 2, 3]], bias=np.full((1, 3), np.finfo(np.float32).min))
 
 
-@pytest.mark.parametrize(("mask", "dtype"), [("on", FLOAT16), ("bias", FLOAT)])
-def test_attention_is_half_unless_its_mask_is_huge(mask, dtype):
+ATTENTION = {
+    "by head": ("2,2,4,8", "Attention(q, k, k, bias)", FLOAT16),
+    "packed": ("2,4,16", "Attention <q_num_heads = 2, kv_num_heads = 2> (q, k, k, bias)", FLOAT16),
+    "onnxruntime": ("2,4,16", 'com.microsoft.MultiHeadAttention <num_heads = 2> (q, k, k, "", "", bias)', FLOAT16),
+    "causal": ("2,2,4,8", "Attention <is_causal = 1> (q, k, k, bias)", FLOAT),
+}
+
+
+@pytest.mark.parametrize("form", ATTENTION)
+@pytest.mark.parametrize("low", ["-3.4028235e38", "-1e30", "-1e9", "-1e4"])
+def test_fused_attention_is_half_and_a_wholly_masked_row_keeps_its_result(form, low):
+    shape, call, dtype = ATTENTION[form]
+    on = np.random.default_rng(0).random((2, 1, 4, 4)) < 0.6
+    on[1, 0, 2] = False
     halved = Halved(
-        f"""g (float[1,2,4,8] q, float[1,2,4,8] k, bool[1,1,4,4] on) => (float[1,2,4,8] y)
-        <float zero = {{0}}, float low = {{-1e30}}> {{ bias = Where(on, zero, low)
-        y = Attention(q, k, k, {mask}) }}""",
+        f"""g (float[{shape}] q, float[{shape}] k, bool[2,1,4,4] on) => (float[{shape}] y)
+        <float zero = {{0}}, float low = {{{low}}}> {{ bias = Where(on, zero, low)  y = {call} }}""",
         23,
+        {"com.microsoft": 1},
+        feeds={"on": on},
     )
-    assert halved.type_of("Attention") == dtype
+    assert halved.type_of(call.replace("(", " ").split()[0].rpartition(".")[2]) == dtype
+    assert halved.report.verification.outputs["y"].relative_l2 < 2e-3
 
 
 NORMS = {
