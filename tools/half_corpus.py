@@ -42,7 +42,7 @@ def measure(folder, flags):
     return (
         folder.name,
         f"{report['after']['size_bytes'] / report['before']['size_bytes']:.3f}",
-        f"{error:.2%}",
+        f"{error:.2%}" if np.isfinite(error) else "another shape",
         f"{max(verified):.2%}" if verified else "",
         report["verification"]["status"],
         report["after"]["op_counts"].get("Cast", 0),

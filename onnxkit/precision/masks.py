@@ -20,7 +20,8 @@ _HIDES = 8000.0
 """A score this far below the best gets the weight 0."""
 _ABSORBS = -5e8
 """In float32, adding an ordinary score to this leaves it as it is."""
-_NEXT_LOWEST = float(np.nextafter(np.finfo(np.float32).min, np.float32(0)))
+_LOWEST = np.finfo(np.float32).min
+_NEXT_LOWEST = np.nextafter(_LOWEST, np.float32(0))
 
 
 def narrowing(nodes: Collection[ir.Node]) -> Rule:
@@ -39,8 +40,8 @@ def narrowing(nodes: Collection[ir.Node]) -> Rule:
         has_head_axis = len(query_shape) == 3 and len(mask_shape) > 2
         if len(query_shape) not in (3, 4) or len(mask_shape) < 2 or (has_head_axis and mask_shape[-3] != 1):
             return None
-        # Runtimes read the very lowest number as -inf, and a row of those must not become NaN.
-        best = b.Max(b.ReduceMax(mask, axes=[-1]), _NEXT_LOWEST)
+        # A row of -inf must stay one. onnxruntime's standard Attention reads the very lowest number as -inf too.
+        best = b.Max(b.ReduceMax(mask, axes=[-1]), float(_LOWEST if node.domain else _NEXT_LOWEST))
         shifted = b.Sub(mask, best)
         hidden = b.constant(-math.inf, ir.DataType.FLOAT)
         operands[position] = b.Where(b.Less(shifted, -_HIDES), hidden, b.Clip(shifted, -_HIDES, 0.0))
