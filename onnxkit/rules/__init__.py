@@ -21,6 +21,7 @@ from onnxkit.rules import (
     norms,
     padding,
     rotary,
+    runtime_ops,
     sequences,
     shape_arithmetic,
     sinking,
@@ -37,7 +38,7 @@ def rules_in(module: ModuleType) -> RuleSet:
 _FAMILIES = (
     *(dead_code, merging, no_ops, casts, shape_arithmetic, folding, control_flow, sequences),
     *(norms, activations, rotary, attention),
-    *(layout, slicing, sinking, logic, linear, arithmetic, gemm, padding, functions),
+    *(layout, slicing, sinking, logic, linear, arithmetic, gemm, padding, runtime_ops, functions),
 )
 
 DEFAULT_RULES = RuleSet(rule for family in _FAMILIES for rule in rules_in(family))

@@ -37,12 +37,25 @@ def uniform(b: Builder, value: ir.Value | None) -> Any:
     for _ in range(_DEEPEST_COPY):
         if (tensor := b.tensor(value)) is not None:
             return _only_number(tensor)
-        if (node := b.producer(value, "ConstantOfShape", *_COPIES)) is None:
+        if (node := b.producer(value, "ConstantOfShape", "GreaterOrEqual", *_COPIES)) is None:
             return None
+        if node.op_type == "GreaterOrEqual":
+            return _is_past_start(b, node) or None
         if node.op_type == "ConstantOfShape":
             return 0.0 if (fill := b.attribute(node, "value")) is None else _only_number(fill)
         value = node.inputs[0]
     return None
+
+
+def _is_past_start(b: Builder, comparison: ir.Node) -> bool:
+    """`arange(n) >= 0`, which is how a mask that hides nothing is often written."""
+    positions, bound = comparison.inputs[0], b.scalar(comparison.inputs[1])
+    while (view := b.producer(positions, *schemas.VIEW_OPS)) is not None:
+        positions = view.inputs[0]
+    if bound is None or (steps := b.producer(positions, "Range")) is None:
+        return False
+    start, delta = b.scalar(steps.inputs[0]), b.scalar(steps.inputs[2])
+    return start is not None and delta is not None and start >= bound and delta > 0
 
 
 def _only_number(tensor: tensors.Tensor) -> Any:

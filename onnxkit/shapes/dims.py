@@ -69,6 +69,18 @@ def is_nonzero(dim: Dim) -> bool:
     return low > 0 or high < 0
 
 
+def never_falls(dim: Dim) -> bool:
+    """Whether the size can only rise as its symbols do."""
+
+    def rises(atom: Atom) -> bool:
+        if atom.function == "floordiv":
+            return isinstance(atom.arguments[1], int) and never_falls(atom.arguments[0])
+        return atom.function in ("", "min", "max") and all(map(never_falls, atom.arguments))
+
+    terms = terms_of(dim).items()
+    return all(not atoms or (factor > 0 and len(atoms) == 1 and rises(atoms[0])) for atoms, factor in terms)
+
+
 def vanishes_with(dim: Dim, cause: Dim) -> bool:
     """Whether `dim` is zero on every run on which `cause` is."""
     if is_nonzero(cause) or dim == cause:

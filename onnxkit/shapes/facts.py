@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -13,10 +14,11 @@ from onnxkit.graph import constants, edges, schemas, walk
 from onnxkit.io.types import encode_type
 from onnxkit.shapes import dims, fallback, ops
 from onnxkit.shapes.fact import MOST_CONTENTS, TRACKED_TYPES, Demand, Fact
-from onnxkit.shapes.polynomial import Atom, Dim, terms_of
+from onnxkit.shapes.polynomial import Atom, Dim, symbols, terms_of
 from onnxkit.shapes.site import INFERENCES, Site, UnknownError
 
 PLACEHOLDERS = frozenset({"", "?", "-1"})
+_LARGEST_MINIMUM = 1 << 20
 _RANGES = {ir.DataType.BOOL: (0, 1), ir.DataType.INT32: (-(2**31), 2**31 - 1), ir.DataType.INT64: (-(2**63), 2**63 - 1)}
 
 
@@ -26,8 +28,8 @@ class Premises:
 
     distinct_dims: bool = False
     """Whether input dimensions may differ although they have the same name."""
-    nonempty: set[str] = field(default_factory=set)
-    """The keys of input sizes at which the model was seen to fail when they are 0."""
+    nonempty: dict[str, int] = field(default_factory=dict)
+    """By the key of an input's size, the value below which the model was seen to fail."""
 
 
 class Facts:
@@ -103,13 +105,23 @@ class Facts:
 
     def note_nonzero(self, node: ir.Node, size: Dim) -> None:
         """The node fails when the size is 0. Runs that fail need not be preserved, so from now on it is not."""
-        if node.graph is not self.root or len(terms := terms_of(size)) != 1:
+        if len(terms := terms_of(size)) == 1:
+            for atom in next(iter(terms)):
+                if atom.low >= 0:
+                    self.note_nonnegative(node, atom.as_dim() - 1)
+
+    def note_nonnegative(self, node: ir.Node, size: Dim) -> None:
+        """The node fails when the size is negative, which may bound the one symbol that it grows with."""
+        if node.graph is not self.root or len(found := symbols(size)) != 1 or dims.at_least(size, 0):
             return
-        for atom in next(iter(terms)):
-            if atom.low == 0 and not atom.function and not atom.is_flag:
-                atom.low = 1
-                if self.origins[atom][0].is_graph_input():
-                    self.premises.nonempty.add(atom.key)
+        (symbol,) = found
+        if symbol.low < 0 or symbol.is_flag or not dims.never_falls(size):
+            return
+        values = range(int(symbol.low), _LARGEST_MINIMUM)
+        if (index := bisect_left(values, 0, key=lambda value: dims.evaluate(size, {symbol: value}))) < len(values):
+            symbol.low = values[index]
+            if index and self.origins[symbol][0].is_graph_input():
+                self.premises.nonempty[symbol.key] = values[index]
 
     def assume(self, values: Iterable[ir.Value], facts: Iterable[Fact]) -> None:
         for value, fact in zip(values, facts, strict=False):
@@ -143,7 +155,7 @@ class Facts:
             label = "" if isinstance(dim, int) else dim.value or ""
             is_shared = label not in PLACEHOLDERS and not self.premises.distinct_dims
             key = repr(label) if is_shared else f"{value.name!r}[{axis}]"
-            symbol = self._symbol(key, value, axis, int(key in self.premises.nonempty), dims.LARGEST_SIZE)
+            symbol = self._symbol(key, value, axis, self.premises.nonempty.get(key, 0), dims.LARGEST_SIZE)
             self._symbols[value, axis] = symbol
             if is_shared:
                 self.labels[symbol] = label

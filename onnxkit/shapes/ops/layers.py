@@ -53,6 +53,8 @@ def _window_counts(site: Site, kernel: list[int]) -> list[Dim]:
             counts.append(site.unknown(axis) if is_dilated_pool else dims.ceil_divide(size, stride))
             continue
         site.demand(room, "is at least", 0)
+        if not is_pool:
+            site.facts.note_nonnegative(site.node, room)
         if site.attribute("ceil_mode"):
             # A window that would start in the far padding is dropped.
             count = dims.minimum(dims.ceil_divide(room, stride) + 1, dims.ceil_divide(size + before, stride))
