@@ -86,9 +86,11 @@ def build(family, attention):
     if kind == "native":
         if attention == "eager":
             raise ValueError("torch's own Transformer has no eager attention")
-        return torch.nn.Transformer(32, 4, 1, 1, 48)
-    config = transformers.AutoConfig.for_model(family, **settings, use_cache=False, initializer_range=0.2)
-    names, inner = list(example(kind, 2, 7)), transformers.AutoModel.from_config(config, attn_implementation=attention)
+        inner = torch.nn.Transformer(32, 4, 1, 1, 48)
+    else:
+        config = transformers.AutoConfig.for_model(family, **settings, use_cache=False, initializer_range=0.2)
+        inner = transformers.AutoModel.from_config(config, attn_implementation=attention)
+    names = list(example(kind, 2, 7))
 
     class LastState(torch.nn.Module):
         def __init__(self):
@@ -96,6 +98,8 @@ def build(family, attention):
             self.inner = inner
 
         def forward(self, *arguments):
+            if kind == "native":
+                return self.inner(*arguments)
             return self.inner(**dict(zip(names, arguments, strict=True))).last_hidden_state
 
     return LastState()
@@ -105,12 +109,7 @@ def export(module, feed, path, dynamo):
     import torch
 
     arguments, axes = tuple(map(torch.from_numpy, feed.values())), [_AXES[name] for name in feed]
-    is_variadic = not isinstance(module, torch.nn.Transformer)
-    dynamic = (
-        {"dynamic_shapes": (tuple(axes),) if is_variadic else axes}
-        if dynamo
-        else {"dynamic_axes": dict(zip(feed, axes, strict=True))}
-    )
+    dynamic = {"dynamic_shapes": (tuple(axes),)} if dynamo else {"dynamic_axes": dict(zip(feed, axes, strict=True))}
     with contextlib.redirect_stdout(io.StringIO()):
         torch.onnx.export(
             module.eval(),

@@ -38,7 +38,7 @@ def fold_pad(b: Builder, node: ir.Node) -> Replacement:
 
 
 def _suits_pool(b: Builder, pool: ir.Node, pads: list[int], shape: dims.Shape | None) -> bool:
-    """Runtimes differ on a window that holds only padding, or that overhangs the padded input."""
+    """Runtimes differ on a window that holds only padding, or that overhangs the input, and refuse an empty one."""
     kernel = b.attribute(pool, "kernel_shape")
     if (
         shape is None
@@ -47,7 +47,7 @@ def _suits_pool(b: Builder, pool: ir.Node, pads: list[int], shape: dims.Shape | 
     ):
         return False
     return all(
-        size != 0 and max(before, after) < extent and dims.at_least(dims.maximum(size, 1) + before + after, extent)
+        dims.is_nonzero(size) and max(before, after) < extent and dims.at_least(size + before + after, extent)
         for size, extent, before, after in zip(shape[2:], kernel, pads, pads[len(kernel) :], strict=False)
     )
 

@@ -20,13 +20,15 @@ KERNEL = "float[4,4,3,3] w = random"
     rewrites(
         "fold_batch_norm",
         IMAGE
-        + f"<float[4,2,3,3] w = random, {NORM}> {{ c = ConvTranspose<group=2>(x, w, g) y = BatchNormalization<epsilon=0.5>(c, g, h, m, v) }}",
+        + f"""<float[4,2,3,3] w = random, {NORM}>
+        {{ c = ConvTranspose<group=2>(x, w, g) y = BatchNormalization<epsilon=0.5>(c, g, h, m, v) }}""",
         "ConvTranspose",
     ),
     rewrites(
         "fold_batch_norm",
         X
-        + f"<float[4,4] w = random, {NORM}> {{ c = Gemm<alpha=2.0, beta=3.0, transB=1>(x, w, g) y = BatchNormalization(c, g, h, m, v) }}",
+        + f"""<float[4,4] w = random, {NORM}>
+        {{ c = Gemm<alpha=2.0, beta=3.0, transB=1>(x, w, g) y = BatchNormalization(c, g, h, m, v) }}""",
         "Gemm",
     ),
     declines(
@@ -37,12 +39,14 @@ KERNEL = "float[4,4,3,3] w = random"
     declines(
         "fold_batch_norm",
         "run-time weight",
-        f"(float[N,4,6] x, float[4,4,1] w) => (float[N,4,6] y) <{NORM}> {{ c = Conv(x, w) y = BatchNormalization(c, g, h, m, v) }}",
+        f"""(float[N,4,6] x, float[4,4,1] w) => (float[N,4,6] y) <{NORM}>
+        {{ c = Conv(x, w) y = BatchNormalization(c, g, h, m, v) }}""",
     ),
     declines(
         "fold_batch_norm",
         "another axis",
-        f"(float[N,4,4] x) => (float[N,4,4] y) <float[4,4] w = random, {NORM}> {{ c = MatMul(x, w) y = BatchNormalization(c, g, h, m, v) }}",
+        f"""(float[N,4,4] x) => (float[N,4,4] y) <float[4,4] w = random, {NORM}>
+        {{ c = MatMul(x, w) y = BatchNormalization(c, g, h, m, v) }}""",
     ),
     rewrites(
         "fold_scale_and_bias",
@@ -76,7 +80,8 @@ KERNEL = "float[4,4,3,3] w = random"
     ),
     rewrites(
         "hoist_scale",
-        "(float[N,4] x) => (float[N,N] y) <float[4,4] w = random, float k = {8}> { a = MatMul(x, w) t = Transpose(a) p = MatMul(x, t) y = Div(p, k) }",
+        """(float[N,4] x) => (float[N,N] y) <float[4,4] w = random, float k = {8}>
+        { a = MatMul(x, w) t = Transpose(a) p = MatMul(x, t) y = Div(p, k) }""",
         "MatMul Transpose MatMul",
     ),
     declines(
@@ -86,13 +91,15 @@ KERNEL = "float[4,4,3,3] w = random"
     ),
     rewrites(
         "merge_operand_scales",
-        "(float[N,4] x, float[4,M] z) => (float[N,M] y) <float k = {0.5}> { a = Mul(x, k) b = Mul(z, k) y = MatMul(a, b) }",
+        """(float[N,4] x, float[4,M] z) => (float[N,M] y) <float k = {0.5}>
+        { a = Mul(x, k) b = Mul(z, k) y = MatMul(a, b) }""",
         "Mul MatMul",
     ),
     declines(
         "merge_operand_scales",
         "float16",
-        "(float16[N,4] x, float16[4,M] z) => (float16[N,M] y) <float16 k = {14336}> { a = Mul(x, k) b = Mul(z, k) y = MatMul(a, b) }",
+        """(float16[N,4] x, float16[4,M] z) => (float16[N,M] y) <float16 k = {14336}>
+        { a = Mul(x, k) b = Mul(z, k) y = MatMul(a, b) }""",
     ),
     rewrites(
         "fold_input_scale",
@@ -152,7 +159,8 @@ PADS = "int64[8] p = {0,0,1,0,0,0,1,1}"
     declines(
         "fold_pad",
         "overhang",
-        f"(float[1,1,1,1] x) => (float[1,1,H,W] y) <{PADS}> {{ a = Pad(x, p) y = AveragePool<kernel_shape=[3,3], strides=[2,2]>(a) }}",
+        f"""(float[1,1,1,1] x) => (float[1,1,H,W] y) <{PADS}>
+        {{ a = Pad(x, p) y = AveragePool<kernel_shape=[3,3], strides=[2,2]>(a) }}""",
     ),
 )
 def test_gemm_and_padding(case):
@@ -182,7 +190,8 @@ def test_a_weight_that_differs_in_one_element_is_not_tied():
 
 
 def steps(first, second, a, b, dtype="float"):
-    return f"({dtype}[N] x) => ({dtype}[N] y) <{dtype} a = {{{a}}}, {dtype} b = {{{b}}}> {{ t = {first}(x, a) y = {second}(t, b) }}"
+    return f"""({dtype}[N] x) => ({dtype}[N] y) <{dtype} a = {{{a}}}, {dtype} b = {{{b}}}>
+    {{ t = {first}(x, a) y = {second}(t, b) }}"""
 
 
 BOUNDS = "<float a = {-1}, float b = {0.5}, float c = {2}, float d = {3}>"

@@ -5,8 +5,10 @@ from models import ops, parse, run
 import onnxkit
 
 LOWEST = float(np.finfo(np.float32).min)
-CONSTANTS = f"""float half = {{0.5}}, float zero = {{0}}, float one = {{1}}, float lowest = {{{LOWEST}}}, float never = {{-inf}},
-    float low = {{-1e9}}, float mild = {{-3}}, int64[4] split = {{0,0,2,4}}, int64[3] merge = {{0,0,8}}, int64[2] middle = {{1,2}},
+CONSTANTS = f"""float half = {{0.5}}, float zero = {{0}}, float one = {{1}}, float lowest = {{{LOWEST}}},
+    float never = {{-inf}},
+    float low = {{-1e9}}, float mild = {{-3}}, int64[4] split = {{0,0,2,4}}, int64[3] merge = {{0,0,8}},
+    int64[2] middle = {{1,2}},
     int64 i0 = {{0}}, int64 i1 = {{1}}, int64[1] a1 = {{1}}, int64[1] a2 = {{2}}, float[2,1,1] per_head = positive"""
 HEADS = """q4 = Reshape(q, split) k4 = Reshape(k, split) v4 = Reshape(v, split)
     qh = Transpose<perm=[0,2,1,3]>(q4) kh = Transpose<perm=[0,2,3,1]>(k4) vh = Transpose<perm=[0,2,1,3]>(v4)"""
@@ -17,7 +19,8 @@ STEPS = "shape = Shape(q) n = Gather(shape, i1) column = Range(i0, n, i1) row = 
 
 def block(scoring="z = Mul(s, half)", mixing="o = MatMul(p, vh)", outputs="", axis=-1, opset=23):
     return parse(
-        f"""g (float[B,S,8] q, float[B,S,8] k, float[B,S,8] v, int64[B,S] mask) => (float[B,S,8] y{outputs}) <{CONSTANTS}>
+        f"""g (float[B,S,8] q, float[B,S,8] k, float[B,S,8] v, int64[B,S] mask) => (float[B,S,8] y{outputs})
+        <{CONSTANTS}>
         {{ {HEADS} s = MatMul(qh, kh) {scoring} p = Softmax<axis={axis}>(z) {mixing} {MERGED} }}""",
         opset,
     )
@@ -55,7 +58,8 @@ def test_the_split_and_merge_of_heads_are_absorbed():
         f"{VISIBLE} f = Cast<to=1>(m) b = Sub(s, f) z = Mul(b, half)",
         f"{VISIBLE} z = Where(seen, s, lowest)",
         f"{VISIBLE} hidden = Not(seen) z = Where(hidden, low, s)",
-        f"{VISIBLE} {STEPS} past = LessOrEqual(column, row) a = Where(past, s, lowest) b = Where(seen, zero, lowest) z = Add(a, b)",
+        f"""{VISIBLE} {STEPS} past = LessOrEqual(column, row) a = Where(past, s, lowest)
+        b = Where(seen, zero, lowest) z = Add(a, b)""",
         f"{VISIBLE} b = Where(seen, zero, never) a = Add(s, b) z = Max(a, lowest)",
         "last = Constant<value_ints=[-1]>() peak = ReduceMax(s, last) z = Sub(s, peak)",
         "z = Cast<to=11>(s)",
@@ -130,7 +134,8 @@ def random_feed(**shapes):
 
 def cached(repeat):
     return parse(
-        f"""g (float[B,4,S,2] q, float[B,2,S,2] k, float[B,2,S,2] v, float[B,2,P,2] pk, float[B,2,P,2] pv, float[B,1,1,T] m)
+        f"""g (float[B,4,S,2] q, float[B,2,S,2] k, float[B,2,S,2] v,
+        float[B,2,P,2] pk, float[B,2,P,2] pv, float[B,1,1,T] m)
         => (float[B,4,S,2] y, float[B,2,L,2] ck, float[B,2,L,2] cv)
         <int64[1] axis = {{{repeat}}}, int64[5] twice = {{1,2,2,1,1}}, int64[4] flat = {{0,4,-1,2}}> {{
         ck = Concat<axis=2>(pk, k) ku = Unsqueeze(ck, axis) ke = Expand(ku, twice) kr = Reshape(ke, flat)
@@ -171,7 +176,8 @@ def test_a_packed_projection_becomes_a_split():
 def test_heads_that_are_folded_into_the_batch_are_found():
     text = """g (float[2,3,8] q, float[2,3,8] v, float[4,3,3] m) => (float[2,3,8] y)
         <int64[4] split = {2,3,2,4}, int64[3] fold = {4,3,4}, int64[4] unfold = {2,2,3,4}, int64[3] merge = {2,3,8}> {
-        q4 = Reshape(q, split) qt = Transpose<perm=[0,2,1,3]>(q4) qf = Reshape(qt, fold) kf = Transpose<perm=[0,2,1]>(qf)
+        q4 = Reshape(q, split) qt = Transpose<perm=[0,2,1,3]>(q4) qf = Reshape(qt, fold)
+        kf = Transpose<perm=[0,2,1]>(qf)
         v4 = Reshape(v, split) vt = Transpose<perm=[0,2,1,3]>(v4) vf = Reshape(vt, fold)
         s = MatMul(qf, kf) z = Add(s, m) p = Softmax(z) f = MatMul(p, vf) o = Reshape(f, unfold)"""
     result = fused(parse(f"{text} {MERGED} }}", 23), random_feed(q=(2, 3, 8), v=(2, 3, 8), m=(4, 3, 3)))

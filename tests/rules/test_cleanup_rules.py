@@ -10,7 +10,8 @@ IMAGE = "(float[N,2,6,6] x) => (float[N,2,H,W] y)"
         "remove_dead_nodes",
         "read in a branch",
         """(float[N] x, bool c) => (float[N] y) { a = Neg(x)
-        y = If(c) <then_branch = t () => (float[N] p) { p = Abs(a) }, else_branch = e () => (float[N] q) { q = Relu(x) }> }""",
+        y = If(c) <then_branch = t () => (float[N] p) { p = Abs(a) }, else_branch = e () => (float[N] q)
+        { q = Relu(x) }> }""",
     ),
     rewrites("drop_unread_outputs", IMAGE + "{ y, i = MaxPool<kernel_shape=[2,2]>(x) }", "MaxPool"),
     declines(
@@ -23,8 +24,10 @@ IMAGE = "(float[N,2,6,6] x) => (float[N,2,H,W] y)"
     rewrites(
         "merge_nodes",
         """(float[N] x, bool c) => (float[N] y) {
-        a = If(c) <then_branch = t () => (float[N] p) { p = Abs(x) }, else_branch = e () => (float[N] q) { q = Relu(x) }>
-        b = If(c) <then_branch = t () => (float[N] r) { r = Abs(x) }, else_branch = e () => (float[N] s) { s = Relu(x) }>
+        a = If(c) <then_branch = t () => (float[N] p) { p = Abs(x) }, else_branch = e () => (float[N] q)
+        { q = Relu(x) }>
+        b = If(c) <then_branch = t () => (float[N] r) { r = Abs(x) }, else_branch = e () => (float[N] s)
+        { s = Relu(x) }>
         y = Add(a, b) }""",
         "If Abs Relu Add",
     ),
@@ -35,8 +38,10 @@ IMAGE = "(float[N,2,6,6] x) => (float[N,2,H,W] y)"
         "merge_nodes",
         "random in a branch",
         """(float[N] x, bool c) => (float[N] y) {
-        a = If(c) <then_branch = t () => (float[N] p) { p = RandomNormalLike(x) }, else_branch = e () => (float[N] q) { q = Relu(x) }>
-        b = If(c) <then_branch = t () => (float[N] r) { r = RandomNormalLike(x) }, else_branch = e () => (float[N] s) { s = Relu(x) }>
+        a = If(c) <then_branch = t () => (float[N] p)
+        { p = RandomNormalLike(x) }, else_branch = e () => (float[N] q) { q = Relu(x) }>
+        b = If(c) <then_branch = t () => (float[N] r)
+        { r = RandomNormalLike(x) }, else_branch = e () => (float[N] s) { s = Relu(x) }>
         y = Sub(a, b) }""",
     ),
     rewrites(
@@ -121,7 +126,8 @@ def test_no_ops(case):
 def cast_chain(
     source, middle, last, names=("float", "uint8", "int8", "", "", "int32", "int64", "", "bool", "float16", "double")
 ):
-    return f"({names[source - 1]}[N] x) => ({names[last - 1]}[N] y) {{ a = Cast<to={middle}>(x) b = Cast<to={last}>(a) y = Identity(b) }}"
+    return f"""({names[source - 1]}[N] x) => ({names[last - 1]}[N] y)
+    {{ a = Cast<to={middle}>(x) b = Cast<to={last}>(a) y = Identity(b) }}"""
 
 
 @cases(
@@ -141,7 +147,8 @@ def test_casts(case):
     case.check()
 
 
-BRANCHES = "<then_branch = t () => (float[N,4] p) <float k = {2}> { p = Mul(x, k) }, else_branch = e () => (float[N,4] q) { q = Abs(x) }>"
+BRANCHES = """<then_branch = t () => (float[N,4] p) <float k = {2}>
+    { p = Mul(x, k) }, else_branch = e () => (float[N,4] q) { q = Abs(x) }>"""
 BODY = "<body = b (int64 i, bool c, float[N,4] s) => (bool d, float[N,4] t) { d = Identity(c) t = Neg(s) }>"
 CHUNKS = "(float[N,5] x) => (float[N,M] y) <int64 two = {2}, int64 last = {-1}> { s = SplitToSequence<axis=1>(x, two) "
 

@@ -5,9 +5,12 @@ from models import ops, parse, slimmed
 
 import onnxkit
 
-CONSTANTS = """float[2,3] f = {-1.5, -0.5, 0.25, 1.5, 2.5, 3}, float[3] g = {2, -3, 0.5}, float k = {0.3}, float top = {2},
-    int64[4] a = {-9, 9, 7, 9007199254740995}, int64[4] b = {4, -4, -2, 1}, int64[1] last = {-1}, int64[1] far = {-99}, int64[1] one = {1},
-    int64[4] pads = {1, 0, 0, 2}, int64[2] two = {2, 1}, int64 zero = {0}, bool[3] flags = {1, 0, 1}, string[2] words = {"ab", "c"}"""
+CONSTANTS = """float[2,3] f = {-1.5, -0.5, 0.25, 1.5, 2.5, 3}, float[3] g = {2, -3, 0.5}, float k = {0.3},
+    float top = {2},
+    int64[4] a = {-9, 9, 7, 9007199254740995}, int64[4] b = {4, -4, -2, 1}, int64[1] last = {-1},
+    int64[1] far = {-99}, int64[1] one = {1},
+    int64[4] pads = {1, 0, 0, 2}, int64[2] two = {2, 1}, int64 zero = {0}, bool[3] flags = {1, 0, 1},
+    string[2] words = {"ab", "c"}"""
 
 
 def folded(expression):
@@ -67,12 +70,14 @@ def test_a_node_that_fails_at_run_time_is_left_to_do_so():
 
 
 def test_a_shared_weight_is_not_copied():
-    text = "g (float[N,3,40] x) => (float[N,3,40] y) <float[40,50] w = random> { t = Transpose(w) a = MatMul(x, w) y = MatMul(a, t) }"
+    text = """g (float[N,3,40] x) => (float[N,3,40] y) <float[40,50] w = random>
+    { t = Transpose(w) a = MatMul(x, w) y = MatMul(a, t) }"""
     assert ops(slimmed(text)) == {"Transpose": 1, "MatMul": 2}
 
 
 def test_a_weight_that_is_sliced_up_is_folded():
-    text = """g (float[N,40] x) => (float[N,50] y) <float[80,50] w = random, int64[1] a = {0}, int64[1] b = {40}, int64[1] c = {80}>
+    text = """g (float[N,40] x) => (float[N,50] y)
+    <float[80,50] w = random, int64[1] a = {0}, int64[1] b = {40}, int64[1] c = {80}>
         { u = Slice(w, a, b) v = Slice(w, b, c) p = MatMul(x, u) q = MatMul(x, v) y = Mul(p, q) }"""
     assert ops(slimmed(text)) == {"MatMul": 2, "Mul": 1}
 

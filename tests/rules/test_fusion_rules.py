@@ -36,10 +36,12 @@ def test_activations(case):
 
 
 def centred(mean_axes, axes):
-    return f"m = ReduceMean<axes={mean_axes}>(x) d = Sub(x, m) p = Mul(d, d) v = ReduceMean<axes={axes}>(p) a = Add(v, eps) r = Sqrt(a) "
+    return f"""m = ReduceMean<axes={mean_axes}>(x) d = Sub(x, m) p = Mul(d, d) v = ReduceMean<axes={axes}>(p)
+    a = Add(v, eps) r = Sqrt(a) """
 
 
-RMS = "k = Constant<value_ints={}>() p = Pow(x, two) v = ReduceMean(p, k) a = Add(v, eps) r = Sqrt(a) i = Reciprocal(r) n = Mul(x, i) "
+RMS = """k = Constant<value_ints={}>() p = Pow(x, two) v = ReduceMean(p, k) a = Add(v, eps) r = Sqrt(a)
+    i = Reciprocal(r) n = Mul(x, i) """
 KERAS = "i = Reciprocal(r) k = Mul(i, g) l = Mul(x, k) q = Mul(m, k) s = Sub(h, q) y = Add(l, s)"
 
 
@@ -69,7 +71,8 @@ def test_norms(case):
 def rotary(body, angles="float[1,1,S,4] t", shape="B,2,S,8"):
     bounds = ", ".join(f"int64[1] i{number} = {{{number}}}" for number in (0, 1, 2, 3, 4, 8))
     return f"""(float[{shape}] x, {angles}) => (float[{shape}] y)
-        <{bounds}, int64[1] last = {{-1}}, int64[5] twice = {{1,1,1,1,2}}, int64[4] merged = {{0,0,0,8}}> {{ {body} }}"""
+        <{bounds}, int64[1] last = {{-1}}, int64[5] twice = {{1,1,1,1,2}}, int64[4] merged = {{0,0,0,8}}>
+        {{ {body} }}"""
 
 
 HALVES = "a = Slice(x, i0, i4, i3) b = Slice(x, i4, i8, i3) "
