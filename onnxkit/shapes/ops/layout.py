@@ -9,7 +9,7 @@ import numpy as np
 from onnxkit.shapes import dims
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.fact import MOST_CONTENTS, Fact
-from onnxkit.shapes.polynomial import Dim, atoms, exact_quotient, product, symbols, terms_of
+from onnxkit.shapes.polynomial import Dim, exact_quotient, product, symbols
 from onnxkit.shapes.site import Site, infers, known, normalized, normalized_axes, require
 
 
@@ -59,19 +59,18 @@ def _requested_size(site: Site, source: Shape | None, target: Sequence[Dim], axi
         return source[axis]
     if axis < len(source) and dims.vanishes_with(source[axis], size):
         return size
+    if axis >= len(source):
+        site.facts.note_nonzero(site.node, size)
+        return size
+    # A copied size changes the count of elements, so the node fails, unless another size is 0 as well.
     others = [other for index, other in enumerate(target) if index != axis]
-    # A copied size changes the count of elements, so the node fails, unless a second size is 0 as well.
-    # That run is given up: see "Assumptions" in docs/guarantees.md.
-    miscounts = product(target) == product(source) and all(
-        dims.at_least(other, 0) and (dims.is_nonzero(other) or not symbols(other) & symbols(size)) for other in others
-    )
-    if axis < len(source) and not miscounts:
+    doubtful = [other for other in others if not dims.at_least(other, 1)]
+    if product(target) != product(source) or not all(dims.at_least(other, 0) for other in doubtful):
         return site.unknown(axis)
-    copied = source[axis] if axis < len(source) else 1
-    for factor in (atom.as_dim() for atom in atoms(size)) if len(terms_of(size)) == 1 else ():
-        if not dims.vanishes_with(copied, factor):
-            site.facts.note_nonzero(site.node, factor)
-    return size
+    if not doubtful and dims.is_nonzero(source[axis]):
+        site.facts.note_nonzero(site.node, size)
+    # Runs on which two unrelated sizes are both 0 are given up: see "Assumptions" in docs/guarantees.md.
+    return site.unknown(axis) if any(symbols(other) & symbols(size) for other in doubtful) else size
 
 
 @infers("Flatten")
