@@ -85,6 +85,8 @@ def ports(facts: Facts, types: Types, node: ir.Node, half: ir.DataType, target: 
         return Ports(obstacle="the op is unknown" if schema is None else "it depends on the exact type")
     elif op in schemas.RANDOM_OPS or _has_fixed_type(node):
         return Ports(obstacle="it generates data")
+    elif op.startswith("Scatter") and node.attributes.get_string("reduction", "none") != "none":
+        return Ports(obstacle="onnxruntime cannot accumulate it in half precision")
     elif exact := [index for index in exact_operands(facts, node) if index in inputs]:
         if "Quantize" in op or op == "Range":
             return Ports(obstacle="quantisation needs exact scales" if op != "Range" else YIELDS_INDICES)

@@ -43,7 +43,8 @@ def measure(
 ) -> Ranges:
     """Raises RunError if the model does not run."""
     recorder, total = _Recorder(model, _divisors(units), provider), Ranges()
-    for feed, _ in FeedMaker(model, distinct_dims).find(recorder, specs):
+    maker = FeedMaker(model, distinct_dims)
+    for feed, _ in maker.given(recorder, specs) if specs else maker.find(recorder):
         total.add(next(ranges for seen, ranges in recorder.runs if seen is feed))
     return total
 

@@ -47,7 +47,9 @@ def run_in_stages(
         for nodes in _stages(facts, feed, last_read):
             done += len(nodes)
             results = [value for node in nodes for value in node.outputs if value.name]
-            floats = [value for value in results if facts[value].dtype == ir.DataType.FLOAT]
+            floats = [
+                value for value in results if facts[value].dtype == ir.DataType.FLOAT and _is_carried(facts, value)
+            ]
             wanted = list(dict.fromkeys([*floats, *(value for value in results if last_read.get(value, -1) >= done)]))
             live.update(_run(facts, model, nodes, live, wanted, provider))
             for value in floats:
@@ -72,10 +74,15 @@ def _stages(facts: Facts, feed: Feed, last_read: dict[ir.Value, float]) -> Itera
             nodes, elements = [], 0
         nodes.append(node)
         elements += needs
-        bound = (value for value in node.outputs if facts[value].dtype not in _CARRIED_TYPES)
+        bound = (value for value in node.outputs if not _is_carried(facts, value))
         joined_until = max([joined_until, *(last_read.get(value, -1) for value in bound)])
     if nodes:
         yield nodes
+
+
+def _is_carried(facts: Facts, value: ir.Value) -> bool:
+    producer = value.producer()
+    return facts[value].dtype in _CARRIED_TYPES and (producer is None or "sparse_value" not in producer.attributes)
 
 
 def _element_count(facts: Facts, value: ir.Value, sizes: dict[Atom, int]) -> int:
@@ -83,6 +90,13 @@ def _element_count(facts: Facts, value: ir.Value, sizes: dict[Atom, int]) -> int
     if shape is None or not all(symbols(dim) <= sizes.keys() for dim in shape):
         return _UNKNOWN_ELEMENTS
     return math.prod(dims.evaluate(dim, sizes) for dim in shape)
+
+
+def _as_input(facts: Facts, value: ir.Value) -> ir.Value:
+    """A runtime needs the rank to expand an op for which it has no kernel."""
+    fact = facts[value]
+    shape = None if fact.shape is None else ir.Shape([it if isinstance(it, int) else None for it in fact.shape])
+    return ir.Value(name=value.name, type=value.type if fact.dtype is None else ir.TensorType(fact.dtype), shape=shape)
 
 
 def _run(
@@ -99,12 +113,12 @@ def _run(
     copies: dict[ir.Value, ir.Value | None] = {}
     inputs, weights, feed = [], [], {}
     for value in dict.fromkeys(value for node in nodes for value in walk.operands(node) if value not in made):
-        tensor, name, dtype = value.const_value, value.name or "", facts[value].dtype
+        tensor, name = value.const_value, value.name or ""
         is_large = tensor is not None and tensor.dtype == ir.DataType.FLOAT and tensor.size >= _SMALLEST_FED_WEIGHT
         if tensor is not None and value not in live and not is_large:
             weights.append(copy := constants.new_constant(tensor, name))
         else:
-            inputs.append(copy := ir.Value(name=name, type=value.type if dtype is None else ir.TensorType(dtype)))
+            inputs.append(copy := _as_input(facts, value))
             if value in live or tensor is not None:
                 feed[name] = live[value] if value in live or tensor is None else tensor.numpy()
         copies[value] = copy

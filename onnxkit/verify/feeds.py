@@ -33,7 +33,7 @@ class FeedMaker:
         """Feeds on which the session runs, with its outputs. Raises RunError if none is found."""
         if specs:
             try:
-                return [self._first_that_runs(session, index, self.checked(spec)) for index, spec in enumerate(specs)]
+                return self.given(session, specs)
             except RunError as error:
                 raise OptionError(f"the original model does not run on the given feed: {error}") from error
         found = [self._first_that_runs(session, 0, {})]
@@ -46,6 +46,10 @@ class FeedMaker:
         if any(dims.static(self._facts[value].shape) is None for value in self._required):
             found += self._if_it_runs(session, iter([next(self._candidates(2, {}), found[0][0])]))
         return found
+
+    def given(self, session: Session, specs: Sequence[FeedSpec]) -> list[tuple[Feed, Outputs]]:
+        """The user's feeds, completed. Raises RunError if the session does not run on one."""
+        return [self._first_that_runs(session, index, self.checked(spec)) for index, spec in enumerate(specs)]
 
     def checked(self, spec: FeedSpec) -> dict[str, Any]:
         """The spec with arrays of the inputs' own types. Raises OptionError if it does not fit the model."""

@@ -86,6 +86,13 @@ def test_random_ops_draw_the_same_numbers():
     assert Halved(text).type_of("Add") == FLOAT16
 
 
+@pytest.mark.parametrize(("reduction", "dtype"), [("none", FLOAT16), ("add", FLOAT)])
+def test_a_scatter_that_accumulates_stays_float32(reduction, dtype):
+    halved = Halved(f"""g (float[4] x, float[2] u) => (float[4] y) <int64[2,1] at = {{1, 3}}>
+        {{ y = ScatterND <reduction = "{reduction}"> (x, at, u) }}""")
+    assert halved.type_of("ScatterND") == dtype
+
+
 def test_a_shared_weight_is_stored_once_and_exactly():
     halved = Halved(
         """g (float[N,32] x) => (float[N,32] y) <float[32,32] w = random>
@@ -163,6 +170,7 @@ def test_an_unknown_op_keeps_float32_and_what_follows_it_does_not():
         """g (float[N,32] x) => (float[N,32] y) <float[32,32] w = random>
         { t = Tanh(x)  u = custom.Op(t)  r = Relu(u)  y = MatMul(r, w) }""",
         domains={"custom": 1},
+        feeds="x:2,32",
         strict=False,
     )
     assert (halved.type_of("Op"), halved.types["w"]) == (FLOAT, FLOAT16)
