@@ -18,9 +18,13 @@ from opset_cases import fault
 import onnxkit
 
 
+def as_arrays(items):
+    return [np.asarray(item) if isinstance(item, np.generic) else item for item in items]
+
+
 def variants(case):
     """The case as given, and with each tensor input as an initializer."""
-    given = [np.asarray(data) if isinstance(data, np.generic) else data for data in case.data_sets[0][0]]
+    given = as_arrays(case.data_sets[0][0])
     feed = dict(zip((info.name for info in case.model.graph.input), given, strict=True))
     yield "as given", case.model, feed
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
@@ -42,7 +46,7 @@ def main(only=""):
     counts = Counter()
     for case in cases:
         for label, model, feed in variants(case):
-            expected = case.data_sets[0][1]
+            expected = as_arrays(case.data_sets[0][1])
             was_right = fault(model, feed, expected) is None
             try:
                 result = onnxkit.slim(model, verify=False)

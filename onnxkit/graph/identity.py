@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -10,6 +12,7 @@ from onnxkit.graph import constants, edges, schemas, tensors
 from onnxkit.graph.tensors import Tensor
 
 _Kind = ir.AttributeType
+_LARGEST_READ_AT_ONCE = 64
 _Numbering = dict[ir.Value | None, Hashable]
 
 
@@ -72,29 +75,45 @@ class EqualTensors:
     def __init__(self) -> None:
         self._first: dict[Hashable, ir.Value | None] = {}
         self._keys: dict[ir.Value, list[Hashable]] = {}
+        self._firsts: set[ir.Value] = set()
 
     def first_like(self, value: ir.Value) -> ir.Value:
         """The earliest constant that was shown here and equals this one, which may be itself."""
         depth = 0
-        while True:
+        while value not in self._firsts:
             key = self._key(value, depth)
             found = self._first.setdefault(key, value)
-            if found is value or (found is not None and depth == 2):
-                return found
-            if found is not None:  # the two look alike so far, so both need a closer look
+            if found is value:
+                self._firsts.add(value)
+            elif found is not None:
+                if isinstance(key, _Exact):
+                    return found
+                # The two look alike so far, so both need a closer look.
                 self._first[key], self._first[self._key(found, depth + 1)] = None, found
             depth += 1
+        return value
 
     def forget(self, value: ir.Value) -> None:
+        self._firsts.discard(value)
         for key in self._keys.pop(value, ()):
             if self._first.get(key) is value:
                 del self._first[key]
 
     def _key(self, value: ir.Value, depth: int) -> Hashable:
+        """By type and shape, then by a sample, and at last by all bytes."""
         tensor, keys = value.const_value, self._keys.setdefault(value, [])
         assert tensor is not None
         if not keys:
-            keys.append((tensor.dtype, tensors.shape_of(tensor)))
+            kind = tensor.dtype, tensors.shape_of(tensor)
+            keys.append(_Exact(kind, tensors.digest(tensor)) if math.prod(kind[1]) <= _LARGEST_READ_AT_ONCE else kind)
         while len(keys) <= depth:
-            keys.append((keys[-1], tensors.sample(tensor) if len(keys) == 1 else tensors.digest(tensor)))
+            keys.append(
+                (keys[0], tensors.sample(tensor)) if len(keys) == 1 else _Exact(keys[0], tensors.digest(tensor))
+            )
         return keys[depth]
+
+
+@dataclass(frozen=True)
+class _Exact:
+    kind: Hashable
+    digest: bytes

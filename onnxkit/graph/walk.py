@@ -80,7 +80,7 @@ def required_inputs(model: ir.Model) -> list[ir.Value]:
 
 
 def op_name(node: ir.Node) -> str:
-    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+    return f"{domain}::{node.op_type}" if (domain := node.domain) else node.op_type
 
 
 def op_counts(model: ir.Model) -> Counter[str]:

@@ -16,7 +16,7 @@ from onnxkit.rewrite.arguments import UnbuildableError
 from onnxkit.rewrite.builder import Builder
 from onnxkit.rewrite.editor import Editor
 from onnxkit.rewrite.record import Edit, NodeSketch, Record, Refusal
-from onnxkit.rewrite.rule import ModelPass, NodeRule, Rule, RuleSet, pair_up
+from onnxkit.rewrite.rule import ModelPass, NodeRule, Replacement, Rule, RuleSet, pair_up
 from onnxkit.shapes.facts import Facts, Premises
 from onnxkit.targets.target import Target
 from onnxkit.terminal import progress
@@ -120,10 +120,7 @@ class _Driver:
         with progress("rewriting", total, "node") as bar:
             while (node := editor.next_node()) is not None:
                 builder.node = node
-                is_understood = bool(node.domain) or facts.schema(node) is not None
-                if not (
-                    is_understood and any(self._try(rule, builder, editor) for rule in rules_for(walk.op_name(node)))
-                ):
+                if not self._visit(rules_for(walk.op_name(node)), builder, editor):
                     editor.index.add_node(node)
                 elif self.record.edits - start > EDITS_PER_NODE * total + _EDIT_ALLOWANCE:
                     raise self._endless()
@@ -134,27 +131,36 @@ class _Driver:
             except ValueError:
                 raise RuleError(f"a rule made a cycle; the last to fire were {self._recent_rules()}") from None
 
-    def _try(self, rule: NodeRule, builder: Builder, editor: Editor) -> bool:
-        node, added = builder.node, None
-        try:
-            if (built := rule.apply(builder)) is not None:
-                swaps = built if isinstance(built, Mapping) else pair_up(node.outputs, built)
-                is_sketched = rule.name not in self.record.examples or self.record.edits + 1 == self._settings.max_edits
-                names = _output_names(swaps) if is_sketched else {}
-                added = builder.commit(swaps)
-        except UnbuildableError as obstacle:
-            builder.decline(str(obstacle))
-        except OnnxkitError:
-            raise
-        except Exception as error:
-            raise _failure(rule, node, error) from error
-        builder.discard()
-        if builder.refusal is not None:
-            if added is None:
-                self.record.refusals.append(Refusal(rule.name, walk.describe(node), *builder.refusal))
-            builder.refusal = None
-        if added is None:
+    def _visit(self, rules: Sequence[NodeRule], builder: Builder, editor: Editor) -> bool:
+        """Try the rules at the builder's node, until one changes the graph."""
+        node = builder.node
+        if not node.domain and builder.schema(node) is None:
             return False
+        for rule in rules:
+            try:
+                if (built := rule.apply(builder)) is not None and self._commit(rule, built, builder, editor):
+                    return True
+            except UnbuildableError as obstacle:
+                builder.decline(str(obstacle))
+            except (OnnxkitError, _EnoughEditsError):
+                raise
+            except Exception as error:
+                raise _failure(rule, node, error) from error
+            builder.discard()
+            if builder.refusal is not None:
+                self.record.refusals.append(Refusal(rule.name, walk.describe(node), *builder.refusal))
+                builder.refusal = None
+        return False
+
+    def _commit(self, rule: NodeRule, built: Replacement, builder: Builder, editor: Editor) -> bool:
+        assert built is not None
+        node, record = builder.node, self.record
+        swaps = built if isinstance(built, Mapping) else pair_up(node.outputs, built)
+        is_sketched = rule.name not in record.examples or record.edits + 1 == self._settings.max_edits
+        names = _output_names(swaps) if is_sketched else {}
+        if (added := builder.commit(swaps)) is None:
+            return False
+        builder.refusal = None
         if node.graph is not None:
             editor.queue([node])
         self._count(_sketch(rule, editor, names, added) if is_sketched else Edit(rule.name), 1)

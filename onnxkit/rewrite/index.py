@@ -75,7 +75,7 @@ class Index:
     def equal_constant(self, value: ir.Value, graph: ir.Graph | None) -> ir.Value:
         """The first constant with the same bytes that nodes in `graph` may read instead."""
         assert value.const_value is not None
-        if value.const_value.size > _LARGEST_LOCAL_CONSTANT:
+        if graph is not self._facts.root and value.const_value.size > _LARGEST_LOCAL_CONSTANT:
             for scope in self._facts.scopes(graph)[:0:-1]:
                 if (first := self._constants[scope].first_like(value)) is not value:
                     return first

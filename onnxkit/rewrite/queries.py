@@ -168,8 +168,9 @@ class Queries:
         return None if twin is self.node else twin
 
     def earlier_constant(self, value: ir.Value) -> ir.Value:
-        """The first constant with the same type, shape and bytes."""
-        return self._editor.index.equal_constant(value, value.graph) if value.is_initializer() else value
+        """The first constant with the same type, shape and bytes. For any other value, that value."""
+        is_constant = value.is_initializer() and not value.is_graph_input() and not self.is_returned(value)
+        return self._editor.index.equal_constant(value, value.graph) if is_constant else value
 
     def constants_like(self, dtype: ir.DataType, shape: tuple[int, ...]) -> list[ir.Value]:
         """The outermost graph's constants of this type and shape."""

@@ -47,7 +47,7 @@ def fuse_tanh_gelu(b: Builder, x: ir.Value) -> Replacement:
 
 @rule(lambda x, alpha: x * op.Sigmoid(x | x * op.scalar(alpha)))
 def fuse_sigmoid_gate(b: Builder, x: ir.Value, alpha: float | None) -> Replacement:
-    """x * sigmoid(alpha * x) is Swish, from opset 24."""
+    """x * sigmoid(alpha * x) is Swish, at the opsets from 24 at which the target runs it."""
     return b.Swish(x, alpha=alpha) if b.opset >= 24 else None
 
 

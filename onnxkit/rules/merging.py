@@ -11,10 +11,8 @@ from onnxkit.rewrite import Builder, Replacement, rule
 def merge_constants(b: Builder, node: ir.Node) -> Replacement:
     """Constants with the same type, shape and bytes become one. A default for an input is not a constant."""
     for value in node.inputs:
-        if value is not None and value.const_value is not None and b.tensor(value) is not None:
-            first = b.earlier_constant(value)
-            if first is not value and not b.is_returned(value):
-                return {value: first}
+        if value is not None and value.const_value is not None and (first := b.earlier_constant(value)) is not value:
+            return {value: first}
     return None
 
 

@@ -13,7 +13,7 @@ _SIGNED = f"{_REAL} int32 int64"
 _NUMBERS = f"{_SIGNED} int8 int16 uint8 uint16 uint32 uint64"
 
 _STANDARD = {
-    **kernels("Conv ConvTranspose AveragePool MaxPool Gelu HardSigmoid HardSwish Swish RotaryEmbedding", _SINGLE),
+    **kernels("Conv ConvTranspose AveragePool MaxPool Gelu HardSigmoid HardSwish RotaryEmbedding", _SINGLE),
     **kernels("Gemm Reciprocal Sqrt Softmax Relu Clip LayerNormalization RMSNormalization", _REAL),
     **kernels("Neg MatMul Pow Min Max Range ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd", _SIGNED),
     **kernels("Add Sub Mul Div Abs Less Greater LessOrEqual GreaterOrEqual", _NUMBERS),
@@ -21,6 +21,7 @@ _STANDARD = {
     **kernels("Where", f"{_SIGNED} int8 uint8 uint32 string"),
     **kernels("Pad", f"{_SIGNED} int8 uint8 uint32 uint64 bool"),
     **kernels("Expand Tile", f"{_NUMBERS} bool string"),
+    **kernels("Swish", _SINGLE, opsets=range(24, 25)),
     # At later opsets the runtime expands Attention into its parts, which is slower than not fusing.
     **kernels("Attention", _SINGLE, opsets=range(23, 25)),
 }

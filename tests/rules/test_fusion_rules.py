@@ -24,6 +24,7 @@ RELU6 = "a = Add(x, three) c = Clip(a, zero, {}) "
     rewrites("fuse_tanh_gelu", graph(TANH + "k = Mul(x, half) y = Mul(k, a)"), "Gelu", 20),
     declines("fuse_tanh_gelu", "another input", graph(TANH + "k = Mul(g, half) y = Mul(k, a)"), 20),
     rewrites("fuse_sigmoid_gate", graph("m = Mul(x, two) s = Sigmoid(m) y = Mul(s, x)"), "Swish", 24),
+    declines("fuse_sigmoid_gate", "no kernel", graph("s = Sigmoid(x) y = Mul(s, x)"), 25),
     declines("fuse_sigmoid_gate", "old opset", graph("s = Sigmoid(x) y = Mul(s, x)"), 23),
     rewrites("fuse_hard_sigmoid", graph(RELU6.format("six") + "y = Div(c, six)"), "HardSigmoid"),
     declines("fuse_hard_sigmoid", "another bound", graph(RELU6.format("three") + "y = Div(c, six)")),
