@@ -118,7 +118,9 @@ def outcome(path, slim=False, opset=None):
     except (onnxkit.ModelError, onnxkit.OptionError):
         return "refused"
     except onnxkit.VerificationError:
-        return "fails the checker in a new way"
+        if _passes_checker(path):
+            raise
+        return "invalid before and after"
     return "slimmed"
 
 
@@ -126,6 +128,14 @@ def _parses(path):
     try:
         onnx.ModelProto.FromString(path.read_bytes())
     except DecodeError:
+        return False
+    return True
+
+
+def _passes_checker(path):
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
         return False
     return True
 

@@ -73,7 +73,7 @@ CASES = [
     (21, "10 13 23", "q = QuantizeLinear <output_dtype = 3> (x, s)  y = DequantizeLinear(q, s)", "float s = {0.1}"),
     (15, "9 13", "y = Shape <start = -3, end = 3> (x)", ""),
     (17, "9 11 13", "y = LayerNormalization <axis = -1, epsilon = 0.01> (x, s, s)", "float[6] s = random"),
-    (24, "11 17", 'a = Gelu <approximate = "tanh"> (x)  b = HardSwish(a)  c = Swish(b)  y = Gelu(c)', ""),
+    (24, "11 17 25", 'a = Gelu <approximate = "tanh"> (x)  b = HardSwish(a)  c = Swish(b)  y = Gelu(c)', ""),
     (23, "13 18", "a = RMSNormalization(x, s)  y = Attention <is_causal = 1> (a, x, x)", "float[6] s = random"),
     (14, "11", "a = Trilu(x, k)  y = Trilu <upper = 0> (a)", "int64 k = {-2}"),
     (13, "11", "s = Shape(x)  m = Constant <value_ints = [3]> ()  p = Pow(x, m)  a = Max(s, m)  y = Expand(m, a)", ""),
@@ -172,6 +172,7 @@ def test_a_node_whose_op_only_gained_types_is_not_touched():
     [
         (17, 22, "y = RandomNormalLike(x)", "RandomNormalLike.*onnxruntime cannot load it from opset 22"),
         (17, 23, "y = RoiAlign(x, r, i)", "RoiAlign.*onnxruntime cannot load it"),
+        (29, 23, "y = Bernoulli(x)", "Bernoulli.*onnxruntime cannot load it"),
         (17, 29, "y = Relu(x)", "between 7 and 28"),
         (17, 6, "y = Relu(x)", "between 7 and 28"),
         (17, 13, "y = RoiAlign(x, r, i)", "RoiAlign.*half_pixel"),

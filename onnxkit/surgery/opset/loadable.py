@@ -1,37 +1,33 @@
-"""Where onnxruntime 1.32 has no kernel for an op that it runs at other opsets."""
+"""Where onnxruntime 1.32 cannot load an op that it runs at other opsets."""
 
 from __future__ import annotations
 
-import onnx_ir as ir
-
 from onnxkit.graph.schemas import RANDOM_OPS
-from onnxkit.shapes.facts import Facts
-from onnxkit.surgery.opset.call import require
+from onnxkit.surgery.opset.call import Call, require
 from onnxkit.targets.target import kernels
 
 NEWEST_OPSET = 28
 
+_END = NEWEST_OPSET + 1
 _GAPS = {
-    **kernels(f"{' '.join(RANDOM_OPS)} GlobalLpPool MaxRoiPool RoiAlign", opsets=range(22, 1 << 10)),
-    **kernels("QuantizeLinear DequantizeLinear DynamicQuantizeLinear", opsets=range(28, 1 << 10)),
-    **kernels("Optional OptionalGetElement OptionalHasElement", opsets=range(28, 1 << 10)),
+    **kernels(f"{' '.join(RANDOM_OPS)} GlobalLpPool MaxRoiPool RoiAlign", opsets=range(22, _END)),
+    **kernels("Swish", opsets=range(25, _END)),
+    **kernels("QuantizeLinear DequantizeLinear DynamicQuantizeLinear", opsets=range(28, _END)),
+    **kernels("Optional OptionalGetElement OptionalHasElement", opsets=range(28, _END)),
     **kernels("Max Min MaxPool", "double", range(7, 8)),
     **kernels("DepthToSpace", "int8 uint8", range(7, 11)),
     **kernels("GridSample", "double", range(16, 20)),
 }
 
 
-def enters_gap(op: str, source: int, opset: int) -> bool:
-    """Whether the op, for some type, loads at the first opset and not at the second."""
-    gap = _GAPS[op].opsets or () if op in _GAPS else ()
-    return opset in gap and source not in gap
+def has_gap(op: str, opset: int) -> bool:
+    """Whether the op does not load at this opset, for some type or for all."""
+    return op in _GAPS and opset in (_GAPS[op].opsets or ())
 
 
-def require_loadable(facts: Facts, node: ir.Node, opset: int) -> None:
-    if enters_gap(node.op_type, facts.opset, opset):
-        dtypes, data = _GAPS[node.op_type].dtypes, next(iter(node.inputs), None)
-        is_spared = dtypes is not None and (data is None or facts[data].dtype not in dtypes)
-        first = (_GAPS[node.op_type].opsets or [opset])[0]
-        require(
-            is_spared, f"onnxruntime cannot load it {'for this type there' if dtypes else f'from opset {first} on'}"
-        )
+def require_loadable(call: Call) -> None:
+    if not has_gap(call.op, call.opset):
+        return
+    gap = _GAPS[call.op]
+    require(gap.dtypes, f"onnxruntime cannot load it from opset {min(gap.opsets or ())} on")
+    require(call.facts[call.data].dtype not in (gap.dtypes or ()), "onnxruntime cannot load it for this type there")

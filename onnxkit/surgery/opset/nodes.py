@@ -56,7 +56,6 @@ class Conversion:
             constants.lower_initializers(self._facts.root)
 
     def _plan(self, node: ir.Node, schema: schemas.Schema) -> None:
-        loadable.require_loadable(self._facts, node, self._opset)
         require(_is_well_formed(node, schema), "its inputs, outputs or attributes do not fit its schema")
         call = Call(node, schema, self._facts, self._opset, self._names)
         try:
@@ -64,7 +63,7 @@ class Conversion:
         except InconvertibleError:
             call.discard()
             call = Call(node, schema, self._facts, self._opset, self._names)
-            if (call.is_up and schemas.schema(call.op, call.opset)) or (body := standard_body(call)) is None:
+            if (body := standard_body(call)) is None:
                 raise
             swaps = _inlined(call, body)
         except (IndexError, ValueError, ZeroDivisionError) as error:  # such as an axis that its input lacks
@@ -80,7 +79,7 @@ def _schema_if_affected(op: str, source: int, opset: int) -> schemas.Schema | No
     before, after = schemas.schema(op, source), schemas.schema(op, opset)
     if before is None and op in _DEPRECATED and onnx.defs.has(op, source):
         return schemas.schema(op, _DEPRECATED[op])
-    if before is None or after is None or loadable.enters_gap(op, source, opset):
+    if before is None or after is None or loadable.has_gap(op, opset):
         return before
     is_alike = (before.inputs, before.attribute_types) == (after.inputs, after.attribute_types)
     return (
@@ -99,6 +98,7 @@ def _is_well_formed(node: ir.Node, schema: schemas.Schema) -> bool:
 
 def _adapted(call: Call) -> list[ir.Value]:
     """The values that replace the node's outputs; none if it can stay."""
+    loadable.require_loadable(call)
     call.drop("consumed_inputs")  # a hint about memory, before opset 6
     for adapter in registry.between(call.op, call.facts.opset, call.opset):
         if (result := adapter(call)) is not None:
@@ -121,8 +121,12 @@ def _inlined(call: Call, body: ir.Graph) -> _Swaps:
     finally:
         for node in list(body):  # a subgraph in it may read the model's values
             erase(node)
-    results = (call.emit("Identity", cloner.values[value]) for value in body.outputs)
-    return {output: next(results) for output in call.node.outputs if output.name}
+    swaps: _Swaps = {}
+    for output, value in zip((it for it in call.node.outputs if it.name), body.outputs, strict=True):
+        result = cloner.values[value] or value
+        is_its_own = result.producer() in call.nodes and result not in swaps.values()
+        swaps[output] = result if is_its_own else call.emit("Identity", result)
+    return swaps
 
 
 def _replace(call: Call, swaps: _Swaps) -> None:
@@ -131,6 +135,7 @@ def _replace(call: Call, swaps: _Swaps) -> None:
     for weight in call.weights:
         graph.initializers.add(weight)
     for output, result in swaps.items():
+        edges.redirect(result, output)
         edges.swap_producers(output, result)
     graph.insert_before(node, call.nodes)
     for heir in call.nodes:
