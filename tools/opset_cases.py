@@ -63,7 +63,7 @@ def converted(model, opset):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--opsets", default="7,9,10,11,13,17,18,21,23,28")
+    parser.add_argument("--opsets", default="7,9,10,11,13,17,18,21,23,25,28")
     parser.add_argument("--only", default="")
     parser.add_argument("--refusals", action="store_true", help="also list why conversions were refused")
     arguments = parser.parse_args()
