@@ -121,6 +121,14 @@ def size_of(path: Path) -> int:
     return size_on_disk(path, onnxkit.load(path))
 
 
+def timed_once(write: Callable[[Path], object], output: Path) -> str:
+    if not (note := output.with_suffix(".time")).exists():
+        wall, cpu = time.perf_counter(), time.process_time()
+        write(output)
+        note.write_text(f"{time.perf_counter() - wall:.0f} s ({time.process_time() - cpu:.0f} s)")
+    return note.read_text()
+
+
 def measure(corpus: Path, word: str, only: str, scratch: Path) -> Iterator[list[str]]:
     name, _, text = word.partition(":")
     source, (data, test) = corpus / name / "model.onnx", feeds_of(corpus / name, bool(text))
@@ -129,9 +137,8 @@ def measure(corpus: Path, word: str, only: str, scratch: Path) -> Iterator[list[
     for index, (label, write) in enumerate(contestants(name, source, data)):
         if only not in label:
             continue
-        wall, cpu = time.perf_counter(), time.process_time()
-        write(output := scratch / f"{index}.onnx")
-        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+        output = scratch / f"{name}-{text or 'feed'}-{index}.onnx"
+        took = timed_once(write, output)
         session = open_session(output, optimize=True)
         actual = session.run(test)
         error = max(np.linalg.norm(actual[key] - want) / np.linalg.norm(want) for key, want in expected.items())
@@ -143,7 +150,7 @@ def measure(corpus: Path, word: str, only: str, scratch: Path) -> Iterator[list[
             f"{size_of(output) / size_of(source):.2f}",
             f"{speed:.2f}",
             f"{error:.3f}",
-            f"{wall:.0f} s ({cpu:.0f} s)",
+            took,
         )
         yield [f"`{name}`{', text' * bool(text)}", label, *figures]
 
@@ -153,12 +160,13 @@ def main() -> None:
     parser.add_argument("corpus", type=Path)
     parser.add_argument("models", nargs="+", metavar="MODEL[:text]")
     parser.add_argument("--only", default="", help="the rows whose label holds this")
+    parser.add_argument("--keep", type=Path, help="a folder for the models; those that it has are only measured again")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     print("| Model | Quantiser | Size | Speed | Error | Time (CPU) |\n|---|---|--:|--:|--:|--:|")
     for word in arguments.models:
         with tempfile.TemporaryDirectory() as scratch:
-            for row in measure(arguments.corpus, word, arguments.only, Path(scratch)):
+            for row in measure(arguments.corpus, word, arguments.only, arguments.keep or Path(scratch)):
                 print("|", " | ".join(row), "|", flush=True)
 
 

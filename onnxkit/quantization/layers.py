@@ -12,12 +12,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.graph import constants, edges, walk
-from onnxkit.graph.tensors import Array, Tensor, shape_of
+from onnxkit.graph.tensors import Array, Tensor, row_blocks, shape_of
 from onnxkit.shapes.facts import Facts
 
 Kind: TypeAlias = Literal["matmul", "conv", "embedding"]
 
-FEWEST_WEIGHTS = 1024
+FEWEST_WEIGHTS = 256
 """Below this, the added nodes outweigh what is saved."""
 _KINDS: dict[str, Kind] = {"MatMul": "matmul", "Gemm": "matmul", "Conv": "conv", "Gather": "embedding"}
 
@@ -74,6 +74,9 @@ class Layer:
         array = self.weight.numpy()
         return array.T if self.transposed else array
 
+    def has_finite_weights(self) -> bool:
+        return all(np.isfinite(rows).all() for _, rows in row_blocks(self.weight))
+
     def narrowed(self, most: int) -> Layer:
         """With evenly spaced output channels alone, which round as they do in the whole layer."""
         if self.kind == "embedding" or self.groups > 1 or self.shape[0] <= most:
@@ -91,7 +94,7 @@ def find_layers(model: ir.Model) -> list[Layer]:
         for node in model.graph
         if node.op_type in _KINDS and facts.schema(node) is not None
     )
-    return [layer for layer in found if layer is not None]
+    return [layer for layer in found if layer is not None and layer.has_finite_weights()]
 
 
 def count_nested_layers(model: ir.Model) -> int:

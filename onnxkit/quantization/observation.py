@@ -103,6 +103,4 @@ def _tap(sketch: Sketch, value: ir.Value, axis: int, channels: int, rank: int, p
     shape = sketch.op("Shape", rows)
     sample = sketch.op("Gather", rows, sketch.op("Mod", picks, sketch.op("Gather", shape, sketch.integers(0))))
     taps = *(sketch.reduce(f"Reduce{op}", rows, 0) for op in ("Min", "Max", "SumSquare")), sample, shape
-    if (producer := value.producer()) is not None:  # so that the tensor is freed as early as it is without the tap
-        sketch.place_after(producer)
-    return sketch.append(*taps)
+    return sketch.tap(value, *taps)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import importlib.util
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -31,7 +32,7 @@ from onnxkit.quantization.summary import Outcome, Row, threshold_rows
 from onnxkit.quantization.trials import Trial, Trials, at_opset
 from onnxkit.report.report import Report
 from onnxkit.report.summary import Summary
-from onnxkit.runtime.session import Feed
+from onnxkit.runtime.session import REFERENCE, Feed
 from onnxkit.surgery.words import Words, split_names
 from onnxkit.terminal import progress
 from onnxkit.verify.checker import check
@@ -97,6 +98,8 @@ class _Run:
         self, source: Any, options: Options, data: Data | None, exclude: Words, planned: Mapping[str, Scheme] | None
     ) -> None:
         self._options, provider = options, options.provider
+        if provider == REFERENCE or importlib.util.find_spec("onnxruntime") is None:
+            raise OptionError("quantisation measures its error in onnxruntime, which comes with the cpu or gpu extra")
         job = Job(as_source(source), options)
         maker = FeedMaker(job.model, options.distinct_dims)
         given = None if data is None else read_calibration(data, job.model, maker)
@@ -117,6 +120,8 @@ class _Run:
     def search(self, menu: Menu, prefer: str | None, budget: float) -> Outcome:
         opset, target = self._highest_opset(), self._options.target
         offered = {layer: menu.schemes(layer, target, opset) for layer in self._layers if self._was_seen(layer)}
+        if not offered:
+            raise OptionError("on the calibration data, every layer's input is empty, infinite or NaN")
         if not (schemes := {layer: found for layer, found in offered.items() if found}):
             raise OptionError(f"the flags leave no scheme that fits a layer, for the target {target} at opset {opset}")
         probed = at_opset(self._model, _PROBE_OPSET)
@@ -173,6 +178,11 @@ class _Run:
         elif budget is not None and trial.error > budget:
             what = "the mildest mix" if outcome.rows else "the plan"
             failure = f"the error budget of {budget:g} cannot be met: {what} has an error of {trial.error:.3g}"
+            failure += "; the model draws random numbers, which count as error" * bool(
+                Subject(trial.model).random_outputs
+            )
+        elif not math.isfinite(trial.error):
+            failure = "under the plan, an output changes its shape or is not finite"
         warnings = list(slimmed.warnings)
         if self._calibration.is_generated:
             warnings.append("calibrated on generated feeds, so the error on real data may differ; pass --calibration")
@@ -225,7 +235,7 @@ def _wanted(layers: Sequence[Layer], exclude: Words, planned: Mapping[str, Schem
     if not layers:
         raise ModelError(
             "there is nothing to quantise: the main graph has no MatMul, Gemm, Conv or embedding table "
-            f"with {FEWEST_WEIGHTS} or more constant float32 weights"
+            f"with {FEWEST_WEIGHTS} or more constant, finite float32 weights"
         )
     known = {layer.name: layer for layer in layers}
     for name in (name for name in planned or () if name not in known):

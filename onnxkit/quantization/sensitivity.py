@@ -82,23 +82,20 @@ class _Probe:
         self._outputs = [value.name or "" for value in model.graph.outputs]
         sketch, values = Sketch(self.model.graph), values_by_name(self.model)
         self._errors: dict[Layer, str] = {}
-        self._taps: dict[Layer, tuple[str, ...]] = {}
+        self._taps: dict[str, tuple[str, ...]] = {}
         for layer in layers:
             error, output = sketch.input(ir.DataType.FLOAT), values[layer.output]
             sketch.replace(output, sketch.op("Add", output, error))
             self._errors[layer] = error.name or ""
             self._feed[error.name or ""] = np.zeros((), np.float32)
-        for layer in layers:
-            count, data = sketch.input(ir.DataType.INT64), values[layer.input]
+        for name in dict.fromkeys(layer.input for layer in layers):
+            count, data = sketch.input(ir.DataType.INT64), values[name]
             elements = sketch.op("Slice", sketch.op("Reshape", data, sketch.integers(-1)), sketch.integers(0), count)
-            taps = elements, sketch.op("Shape", data)
-            if (producer := data.producer()) is not None:
-                sketch.place_after(producer)
-            self._taps[layer] = count.name or "", *sketch.append(*taps)
+            self._taps[name] = count.name or "", *sketch.tap(data, elements, sketch.op("Shape", data))
             self._feed[count.name or ""] = _NOTHING
 
     def run(self, session: Session, tapped: Layer, error: tuple[Layer, Array] | None = None) -> tuple[Outputs, Array]:
-        count, elements, shape = self._taps[tapped]
+        count, elements, shape = self._taps[tapped.input]
         added = {} if error is None else {self._errors[error[0]]: error[1]}
         outputs = session.run({**self._feed, count: _EVERYTHING, **added})
         return {name: outputs[name] for name in self._outputs}, outputs[elements].reshape(outputs[shape])

@@ -16,7 +16,7 @@ from onnxkit.rewrite.editor import erase
 
 
 class Sketch:
-    """Collects nodes until `replace` or `append` gives them a place."""
+    """Collects nodes until `replace`, `append` or `tap` gives them a place."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self.graph, self.opset = graph, graph.opset_imports[""]
@@ -71,8 +71,18 @@ class Sketch:
         self.graph.outputs.extend(outputs)
         return [value.name or "" for value in outputs]
 
-    def place_after(self, node: ir.Node) -> None:
-        self.graph.insert_after(node, self._take())
+    def tap(self, value: ir.Value, *summaries: ir.Value) -> list[str]:
+        """Return these functions of the value from the graph too, and have its readers wait for them.
+
+        Left to itself, onnxruntime computes them last, and holds every tapped tensor until then.
+        """
+        if value.producer() is not None:
+            zero = self.integers(0)
+            nothings = [self.op("Slice", self.op("Shape", summary), zero, zero) for summary in summaries]
+            self.replace(
+                value, self.op("Reshape", value, self.op("Concat", self.op("Shape", value), *nothings, axis=0))
+            )
+        return self.append(*summaries)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Let the node that makes `new` make `old`, and drop whatever nothing reads any more."""
@@ -87,7 +97,8 @@ class Sketch:
         self.release(new)
 
     def release(self, value: ir.Value) -> None:
-        if edges.is_read(value) or constants.tensor_of(value) is None is value.producer():
+        """Drop the value if nothing reads it, and in turn whatever only its node read."""
+        if edges.is_read(value) or value.is_graph_input():
             return
         if (node := value.producer()) is None:
             self.graph.initializers.pop(value.name or "", None)
