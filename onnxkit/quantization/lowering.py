@@ -227,8 +227,7 @@ class Lowering:
     @cached_property
     def _scales(self) -> Array:
         scheme = self.scheme
-        is_integer_product = scheme.activations != "float" and not scheme.block
-        if is_integer_product and scheme.bits == 8 and self.context.target != "tensorrt":
+        if scheme.bits == 8 and scheme.activations != "float" and not scheme.block:
             return rounding.unsaturating_scales(self._weights())
         return rounding.weight_scales(self._weights(), scheme.bits, scheme.block)
 

@@ -165,7 +165,7 @@ def test_a_model_without_weights_is_refused():
 
 def test_a_table_with_infinite_entries_is_left_alone():
     model = build(
-        "g (int64[N] x) => (float[N,32] y) <float[64,64] t, float[64,32] w> { e = Gather(t, x)  [it] y = MatMul(e, w) }",
+        "g (int64[N] x) => (float[N,32] y) <float[64,64] t, float[64,32] w> { e = Gather(t, x) [it] y = MatMul(e, w) }",
         t=lambda it: np.where(np.arange(64)[:, None] == 63, -np.inf, it),
     )
     found = section(quantize(model, calibration={"x": np.arange(6)}, **FEW))

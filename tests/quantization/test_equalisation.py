@@ -38,7 +38,8 @@ def test_scales_move_exactly_and_save_the_quiet_channels(case):
 @pytest.mark.parametrize("group", [1, 2, 48])
 def test_scales_move_between_convolutions(group):
     model = build(
-        f"g (float[1,48,9,9] x) => (float[1,48,4,4] y) <float[48,48,1,1] u, float[48] b, float[48,{48 // group},5,5] w> {{"
+        f"g (float[1,48,9,9] x) => (float[1,48,4,4] y)"
+        f"<float[48,48,1,1] u, float[48] b, float[48,{48 // group},5,5] w> {{"
         f"a = Conv(x, u, b)  r = Relu(a)  p = MaxPool<kernel_shape=[2,2]>(r)  [last] y = Conv<group={group}>(p, w) }}",
         u=lambda it: it * UNEVEN[:, None, None, None],
         w=lambda it: it / np.repeat(UNEVEN.reshape(group, -1), 48 // group, 0)[..., None, None],
