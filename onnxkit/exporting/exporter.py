@@ -62,9 +62,8 @@ def export(
     with program.evaluating():
         names = program.output_names(output_names)
         axes = Axes.of(program.example, dynamic_axes or {}, names).including(program.saved_axes())
-        traced = program.to_onnx(axes, names)
-        axes.name_in(traced)
-        runs, unvaried = axes.others(lambda feed: program.run(feed, names)) if settings.verify else ([], [])
+        traced, bounds = program.to_onnx(axes, names)
+        runs, unvaried = axes.others(lambda feed: program.run(feed, names), bounds) if settings.verify else ([], [])
         runs.insert(0, (program.example, program.run(program.example, names) or {}))
     result = _slimmed_and_compared(traced, runs, settings)
     warnings = [f"torch accepted no other size of axis {label!r}, so none was compared" for label in unvaried]

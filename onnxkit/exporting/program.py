@@ -18,8 +18,9 @@ import torch
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.exporting.arrays import is_tensor, to_array, to_tensor
 from onnxkit.exporting.nesting import leaves, with_leaves
-from onnxkit.exporting.sizes import Arrays, Axes
+from onnxkit.exporting.sizes import Arrays, Axes, Bounds
 from onnxkit.graph import walk
+from onnxkit.graph.names import Names
 
 _OPSET = 20
 
@@ -86,15 +87,16 @@ class Program(torch.nn.Module):
             for name, tensor in zip(self.example, filter(is_tensor, held), strict=False)
         }
 
-    def to_onnx(self, axes: Axes, output_names: Sequence[str]) -> ir.Model:
-        """As torch's exporter writes it, without its optimiser, and without the source paths that it notes."""
+    def to_onnx(self, axes: Axes, output_names: Sequence[str]) -> tuple[ir.Model, Bounds]:
+        """As torch's exporter writes it, without its optimiser, and without the source paths that it notes.
+
+        The bounds are those that the traced path through the code puts on each named axis.
+        """
         dynamic = tuple(dict.fromkeys(names, torch.export.Dim.AUTO) for names in axes.names.values())
         with blaming("torch cannot export the model"):
             exported = torch.onnx.export(
                 self,
                 self._tensors(axes.for_tracing()),
-                input_names=list(self.example),
-                output_names=list(output_names),
                 dynamic_shapes=(dynamic,) if axes.sizes else None,
                 opset_version=_OPSET,
                 dynamo=True,
@@ -106,7 +108,12 @@ class Program(torch.nn.Module):
         for graph in (graph for root in walk.roots(model) for graph in walk.graphs(root)):
             for holder in (graph, *graph, *walk.own_values(graph)):
                 holder.metadata_props.clear()
-        return model
+        _rename_ports(model, [*self.example, *output_names])
+        assert exported.exported_program is not None
+        ranges = exported.exported_program.range_constraints
+        return model, axes.name_in(
+            model, {str(size): (float(it.lower), float(it.upper)) for size, it in ranges.items()}
+        )
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -130,6 +137,20 @@ class Program(torch.nn.Module):
         call = inspect.BoundArguments(self._call.signature, filled)
         function = self.model if self._method == "forward" else getattr(self.model, self._method)  # hooks run too
         return [(name, item) for name, item in leaves("", function(*call.args, **call.kwargs)) if is_tensor(item)]
+
+
+def _rename_ports(model: ir.Model, wanted: Sequence[str]) -> None:
+    """torch would not mind that an inner value is called `embedding` too."""
+    values = [value for graph in walk.graphs(model.graph) for value in walk.own_values(graph)]
+    names = Names([*wanted, *(value.name for value in values)])
+    for value in values:
+        if value.name and value.name in wanted:
+            value.name = names.fresh(value.name)
+    for index, value in enumerate(model.graph.outputs):  # it may also be an input, a weight or another output
+        model.graph.outputs[index] = copy = ir.Value(type=value.type, shape=value.shape)
+        model.graph.append(ir.node("Identity", [value], outputs=[copy]))
+    for value, name in zip((*model.graph.inputs, *model.graph.outputs), wanted, strict=True):
+        value.name = name
 
 
 def _module_and_method(source: Any, method: str | None) -> tuple[torch.nn.Module, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,11 @@ from onnxkit.runtime.session import Outputs
 
 DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str] | Sequence[str | None]]
 Arrays: TypeAlias = dict[str, Array]
+Bounds: TypeAlias = dict[str, tuple[float, float]]
+"""The least and greatest size of each axis."""
+
+_ANY = (0, math.inf)
+_FARTHEST_BOUND, _MOST_ELEMENTS = 1024, 1 << 22
 
 
 @dataclass(frozen=True)
@@ -67,15 +73,17 @@ class Axes:
         """torch takes a size of 0 or 1 for a constant."""
         return self.at({label: 2 for label, size in self.sizes.items() if size < 2})
 
-    def name_in(self, model: ir.Model) -> None:
-        """Put the names in place of torch's symbols, which outputs also have in expressions such as `2*s7`."""
-        labels: dict[str, str] = {}
+    def name_in(self, model: ir.Model, by_symbol: Bounds) -> Bounds:
+        """Put the names in place of torch's symbols, also in an output's `2*s7`, and return the bounds by name."""
+        labels, bounds = dict[str, str](), Bounds()
         for value in model.graph.inputs:
             value.shape = shape = ir.Shape(value.shape or ())
             for axis, label in self.names.get(name := value.name or "", {}).items():
-                if isinstance(size := shape[axis], int):
+                size = shape[axis]
+                low, high = bounds[label] = (size, size) if isinstance(size, int) else by_symbol.get(str(size), _ANY)
+                if low == high:
                     raise ModelError(
-                        f"axis {label!r} of input {name!r} cannot be dynamic: the model fixes it at {size}"
+                        f"axis {label!r} of input {name!r} cannot be dynamic: the model fixes it at {low:.0f}"
                     )
                 labels.setdefault(str(size), label)
                 shape[axis] = label
@@ -84,6 +92,7 @@ class Axes:
                 size if isinstance(size, int) else re.sub(r"\w+", lambda it: labels.get(it[0], it[0]), str(size))
                 for size in value.shape
             )
+        return bounds
 
     def including(self, saved: Mapping[str, Mapping[int, str]]) -> Axes:
         """A program's dynamic axes stay so. A name that is given to one goes to all that equal it."""
@@ -95,16 +104,28 @@ class Axes:
         }
         return Axes.of(self.example, merged, ())
 
-    def others(self, run: Callable[[Arrays], Outputs | None]) -> tuple[list[tuple[Arrays, Outputs]], list[str]]:
+    def others(
+        self, run: Callable[[Arrays], Outputs | None], bounds: Bounds
+    ) -> tuple[list[tuple[Arrays, Outputs]], list[str]]:
         """Runs with each axis larger and smaller, where `run` accepts that, and the axes for which it never does."""
         runs, unvaried = list[tuple[Arrays, Outputs]](), list[str]()
         for label, size in self.sizes.items():
             before = len(runs)
-            for tried in ((size + 3, 2 * size, size + 1), (1, size // 2, size - 1)):
+            for tried in ((size + 3, 2 * size, size + 1), (1, size // 2, size - 1), *self._past(label, bounds)):
                 feeds = (self.at({label: other}) for other in dict.fromkeys(tried) if other > 0 and other != size)
                 runs += next(([(feed, outputs)] for feed in feeds if (outputs := run(feed)) is not None), [])
             unvaried += [label] * (len(runs) == before)
         return runs, unvaried
+
+    def _past(self, label: str, bounds: Bounds) -> list[tuple[int]]:
+        """The sizes at which the code takes another path than the traced one, where they are cheap to run."""
+        low, high = bounds.get(label, _ANY)
+        per_size = sum(array.size for array in self.example.values()) / max(self.sizes[label], 1)
+        return [
+            (int(it),)
+            for it in (low - 1, high + 1)
+            if 1 < it <= _FARTHEST_BOUND + 1 and it * per_size <= _MOST_ELEMENTS
+        ]
 
 
 def _zeros(array: Array, axis: int, size: int) -> Array:

@@ -147,8 +147,7 @@ class Lowering:
 
     def _on_grid(self, sketch: Sketch, data: ir.Value, port: Port) -> ir.Value:
         def round_trip() -> ir.Value:
-            seen = self.context.observed[port]
-            span = (seen if self._evening is None else seen.times(self._evening.for_input)).range(by_percentile)
+            span = self._seen(port).range(by_percentile)
             scale, zero = rounding.activation_grid(*span, symmetric=self.context.target == "tensorrt")
             grid = sketch.constant(scale, "scale"), sketch.constant(zero, "zero_point")
             return sketch.op("DequantizeLinear", sketch.op("QuantizeLinear", data, *grid), *grid)
@@ -226,10 +225,19 @@ class Lowering:
 
     @cached_property
     def _scales(self) -> Array:
-        scheme = self.scheme
-        if scheme.bits == 8 and scheme.activations != "float" and not scheme.block:
-            return rounding.unsaturating_scales(self._weights())
-        return rounding.weight_scales(self._weights(), scheme.bits, scheme.block)
+        scheme, weights = self.scheme, self._weights()
+        if scheme.bits == 4:
+            energy = self._seen(input_port(self.layer)).energy if self.layer.kind == "matmul" else None
+            return rounding.nibble_scales(
+                weights, scheme.block, energy, self.context.target != "tensorrt" and not scheme.is_static
+            )
+        if scheme.activations == "float" or scheme.block:
+            return rounding.byte_scales(weights, scheme.block)
+        return rounding.unsaturating_scales(weights)
+
+    def _seen(self, port: Port) -> Observed:
+        seen = self.context.observed[port]
+        return seen if self._evening is None else seen.times(self._evening.for_input)
 
     def _along_channels(self, array: Array) -> Array:
         return array.reshape(-1, *[1] * (len(self.layer.shape) - 2))

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxkit.graph.tensors import Array
 
-_SHRINKS = (1.0, 0.92, 0.84, 0.76)
+_SHRINKS = (1.0, 0.94, 0.86, 0.76)
 """With 16 levels, clipping a few weights pays for finer steps."""
 _TINY = np.float32(1e-30)
 
@@ -19,15 +19,25 @@ def in_blocks(weights: Array, block: int | None) -> Array:
     return rows.reshape(len(rows), -1, block or rows.shape[1])
 
 
-def weight_scales(weights: Array, bits: int, block: int | None) -> Array:
+def byte_scales(weights: Array, block: int | None) -> Array:
     """[channels, blocks, 1]."""
+    return _positive(np.abs(in_blocks(weights, block)).max(-1, keepdims=True) / 127)
+
+
+def nibble_scales(weights: Array, block: int | None, energy: Array | None, may_be_negative: bool) -> Array:
+    """The scales with the least squared error, where each weight counts by the `energy` of its input channel.
+
+    The levels run from -8 to 7, so a negative scale gives the longer side to a block whose extreme is positive.
+    """
     blocks = in_blocks(weights, block)
     highest, lowest = blocks.max(-1, keepdims=True), blocks.min(-1, keepdims=True)
-    if bits == 8:
-        return _positive(np.maximum(highest, -lowest) / 127)
-    widest = _positive(np.maximum(highest / 7, lowest / -8))
-    tried = np.stack([widest * np.float32(shrink) for shrink in _SHRINKS])
-    errors = [np.square(levels(blocks, scales, bits) * scales - blocks).sum(-1, keepdims=True) for scales in tried]
+    signs = np.where(may_be_negative & (highest > -lowest), np.float32(-1), np.float32(1))
+    short, long = np.where(signs < 0, -lowest, highest), np.where(signs < 0, highest, -lowest)
+    tried = np.stack([signs * _positive(np.maximum(short / 7, long / 8)) * np.float32(it) for it in _SHRINKS])
+    counts = 1 if energy is None else in_blocks((energy + np.median(energy))[None], block)
+    errors = [
+        (np.square(levels(blocks, scales, 4) * scales - blocks) * counts).sum(-1, keepdims=True) for scales in tried
+    ]
     return np.take_along_axis(tried, np.argmin(errors, 0)[None], 0)[0]  # type: ignore[no-any-return]
 
 

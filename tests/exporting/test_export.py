@@ -82,10 +82,17 @@ def test_a_method_with_nested_inputs_in_half_precision():
 
 
 def test_a_branch_on_a_size_is_caught_and_nothing_is_written(tmp_path):
-    branching = Function(lambda x: x + 1 if x.shape[0] < 4 else x - 1)
-    with pytest.raises(onnxkit.VerificationError, match=r"differs from torch's at x \[5, 3\]"):
+    branching = Function(lambda x: x + 1 if x.shape[0] < 40 else x - 1)
+    with pytest.raises(onnxkit.VerificationError, match=r"differs from torch's at x \[40, 3\]"):
         export(branching, torch.randn(2, 3), tmp_path / "out.onnx", dynamic_axes={"x": {0: "batch"}})
     assert not list(tmp_path.iterdir())
+
+
+def test_outputs_may_repeat_and_take_the_names_of_inner_values():
+    aliasing = Function(lambda x: (y := x.relu().tanh(), y, x))
+    report = export(aliasing, torch.randn(2, 3), output_names=["relu", "again", "same"]).report
+    assert [port.name for port in (*report.after.inputs, *report.after.outputs)] == ["x", "relu", "again", "same"]
+    assert report.verification.status == "passed"
 
 
 def test_an_axis_that_the_model_fixes_is_refused():
