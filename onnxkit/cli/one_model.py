@@ -7,27 +7,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxkit.cli import console
+from onnxkit.cli import console, reporting
 from onnxkit.errors import VerificationError
 
 if TYPE_CHECKING:
     from onnxkit.report.report import Report
 
 
-def add_report_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--report", type=Path, metavar="FILE", help="also write the report to a .json or .html file")
-
-
 def run(work: Callable[[], Report], arguments: argparse.Namespace, destination: Path) -> int:
     """Do the work and show its report. A run that fails verification still writes the report file."""
-    from onnxkit.io.save import require_writable
     from onnxkit.report import table
-    from onnxkit.report.report import require_report_format
     from onnxkit.terminal import printable
 
-    if arguments.report:
-        require_report_format(arguments.report)
-        require_writable(arguments.report)
+    reporting.prepare(arguments.report)
     try:
         report = work()
     except VerificationError as error:

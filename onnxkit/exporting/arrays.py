@@ -19,10 +19,9 @@ def to_array(tensor: Any) -> Array:
     import torch
 
     tensor = tensor.detach().cpu()
-    array: Array = (
-        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-    )
-    return array
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16).numpy()).view(ml_dtypes.bfloat16)
+    return np.asarray(tensor.numpy())
 
 
 def to_tensor(array: Array) -> Any:
@@ -30,8 +29,6 @@ def to_tensor(array: Array) -> Any:
     import torch
 
     copy = np.array(array, order="C")
-    return (
-        torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
-        if copy.dtype == ml_dtypes.bfloat16
-        else torch.from_numpy(copy)
-    )
+    if copy.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(copy)

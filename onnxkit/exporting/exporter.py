@@ -75,13 +75,14 @@ def export(
 
 
 def _slimmed_and_compared(traced: ir.Model, runs: _Runs, options: Options) -> Result:
+    is_halved = options.fp16 or options.bf16
     if not options.feeds and not options.edits_interface:
-        options = replace(options, feeds=[runs[0][0]])
+        options = replace(options, feeds=[feed for feed, _ in (runs if is_halved else runs[:1])])
     result = Job(traced, options).finish(None)
     if not options.verify:
         return result
     # A result that is meant to differ from torch is held against the traced model, and that against torch.
-    is_altered = options.edits_interface or options.fp16 or options.bf16
+    is_altered = options.edits_interface or is_halved
     verification = _against_torch(traced if is_altered else result.model, runs, options)
     is_final = not is_altered or verification.status == "failed"
     report = replace(

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from models import parse
 
 import onnxkit
 from onnxkit.cli import main
@@ -158,3 +159,9 @@ def test_the_command_refuses_what_is_no_model(model, message, tmp_path, monkeypa
     (tmp_path / "junk.pt2").write_text("junk")
     assert main(["export", model]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_bfloat16_crosses_between_torch_and_the_runtime():
+    x = torch.randn(2, 3).bfloat16()
+    runner = Runner(parse("g (bfloat16[2,3] x) => (bfloat16[3,2] y) { y = Transpose(x) }"))
+    assert torch.equal(runner(x), x.T)

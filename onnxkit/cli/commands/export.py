@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxkit.cli import flags, one_model
+from onnxkit.cli import flags, one_model, reporting
 
 if TYPE_CHECKING:
     from onnxkit.report.report import Report
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_rewrite_flags(parser)
     flags.add_precision_flags(parser)
     flags.add_verification_flags(parser)
-    one_model.add_report_flag(parser)
+    reporting.add_report_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

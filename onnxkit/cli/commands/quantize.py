@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from onnxkit.cli import flags, one_model
+from onnxkit.cli import flags, one_model, reporting
 
 SUMMARY = "quantise a model as far as an error budget allows"
 EXAMPLES = """examples:
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_interface_flags(parser)
     flags.add_rewrite_flags(parser)
     flags.add_verification_flags(parser)
-    one_model.add_report_flag(parser)
+    reporting.add_report_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
