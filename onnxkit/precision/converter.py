@@ -124,7 +124,6 @@ class Converter:
         )
         if comparison.obstacle is not None:
             raise OptionError(f"--max-error cannot be met, because {comparison.obstacle}")
-
         floats = {value.name for value in units.outputs}
 
         def error_of(further: Collection[int]) -> float:

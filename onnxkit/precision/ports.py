@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -41,8 +41,8 @@ _RUNTIME_OPS: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
 class Ports:
     """The float32 inputs and outputs that change type together. The others stay."""
 
-    inputs: tuple[int, ...] = ()
-    outputs: tuple[int, ...] = ()
+    inputs: Sequence[int] = ()
+    outputs: Sequence[int] = ()
     obstacle: str | None = None
     """Why none can."""
 
@@ -75,29 +75,38 @@ def ports(facts: Facts, types: Types, node: ir.Node, half: ir.DataType, target: 
         return Ports(obstacle="an operand's type is unknown")
     if not _target_runs(target, op, half, facts.opset):
         return Ports(obstacle=f"target {target.name} does not run it in {half.name.lower()}")
-    if schema is None and op in _RUNTIME_OPS:
-        fixed_inputs, fixed_outputs = _RUNTIME_OPS[op]
-        inputs, outputs = (
-            [it for it in inputs if it not in fixed_inputs],
-            [it for it in outputs if it not in fixed_outputs],
-        )
-    elif schema is None or op == "BitCast" or walk.subgraphs(node):
-        return Ports(obstacle="the op is unknown" if schema is None else "it depends on the exact type")
-    elif op in schemas.RANDOM_OPS or _has_fixed_type(node):
-        return Ports(obstacle="it generates data")
-    elif op.startswith("Scatter") and node.attributes.get_string("reduction", "none") != "none":
-        return Ports(obstacle="onnxruntime cannot accumulate it in half precision")
-    elif exact := [index for index in exact_operands(facts, node) if index in inputs]:
-        if "Quantize" in op or op == "Range":
-            return Ports(obstacle="quantisation needs exact scales" if op != "Range" else YIELDS_INDICES)
-        inputs, outputs = _allowed(facts, schema, node, [it for it in inputs if it not in exact], outputs, half)
-    else:
-        inputs, outputs = _allowed(facts, schema, node, inputs, outputs, half)
     if any(edges.is_read(value) and types[value] is None for value in node.outputs):
-        return Ports(obstacle="a result's type is unknown")
+        return Ports(obstacle="a result's type is unknown" if schema else "the op is unknown")
+    if schema is None:
+        if op not in _RUNTIME_OPS:
+            return Ports(obstacle="the op is unknown")
+        fixed_inputs, fixed_outputs = _RUNTIME_OPS[op]
+        return Ports(_without(inputs, fixed_inputs), _without(outputs, fixed_outputs))
+    exact = [index for index in exact_operands(facts, node) if index in inputs]
+    if obstacle := _obstacle(node, has_exact_operands=bool(exact)):
+        return Ports(obstacle=obstacle)
+    inputs, outputs = _allowed(facts, schema, node, _without(inputs, exact), outputs, half)
     if not inputs and not outputs:
         return Ports(obstacle=f"the op takes no {half.name.lower()} at opset {facts.opset}")
-    return Ports(tuple(inputs), tuple(outputs))
+    return Ports(inputs, outputs)
+
+
+def _without(positions: Sequence[int], fixed: Sequence[int]) -> list[int]:
+    return [index for index in positions if index not in fixed]
+
+
+def _obstacle(node: ir.Node, has_exact_operands: bool) -> str | None:
+    """Why a node must stay float32 although its schema would allow a half type."""
+    op = node.op_type
+    if op == "BitCast" or walk.subgraphs(node):
+        return "it depends on the exact type"
+    if has_exact_operands and ("Quantize" in op or op == "Range"):
+        return YIELDS_INDICES if op == "Range" else "quantisation needs exact scales"
+    if op in schemas.RANDOM_OPS or _has_fixed_type(node):
+        return "it generates data"
+    if op.startswith("Scatter") and node.attributes.get_string("reduction", "none") != "none":
+        return "onnxruntime cannot accumulate it in half precision"
+    return None
 
 
 def _has_fixed_type(node: ir.Node) -> bool:
