@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from onnxkit.errors import ModelError, OnnxkitError, OptionError, RuleError, VerificationError
 
 if TYPE_CHECKING:
+    from onnxkit.exporting import Runner, export
     from onnxkit.interop.graphsurgeon import graphsurgeon_pass
     from onnxkit.interop.source import load
     from onnxkit.io.save import save, to_proto
@@ -39,12 +40,14 @@ __all__ = [
     "Rule",
     "RuleError",
     "RuleSet",
+    "Runner",
     "VerificationError",
     "apply_rules",
     "bench",
     "compare",
     "convert_opset",
     "explain",
+    "export",
     "fix_shapes",
     "graphsurgeon_pass",
     "inspect",
@@ -62,6 +65,7 @@ __all__ = [
 
 # No name may be that of a submodule, which would take its place once imported.
 _HOMES = {
+    "exporting": ("Runner", "export"),
     "interop.graphsurgeon": ("graphsurgeon_pass",),
     "interop.source": ("load",),
     "io.save": ("save", "to_proto"),

@@ -9,11 +9,13 @@ import pytest
 import onnxkit
 
 SIGNATURES = {
+    "Runner": "model, providers=",
     "apply_rules": "model, rules=, *, target=, distinct_dims=",
     "bench": "models, *, batch_sizes=, providers=, feeds=, runs=, warmup=",
     "compare": "original, result, *, layers=, feeds=, rtol=, atol=, provider=, distinct_dims=",
     "convert_opset": "model, opset",
     "explain": "rule, model, *, alongside=, opset=, target=, distinct_dims=",
+    "export": "module, example_inputs=, path=, *, method=, dynamic_axes=, input_names=, output_names=",
     "fix_shapes": "model, shapes, sizes, distinct_dims=",
     "graphsurgeon_pass": "function",
     "inspect": "model, *, input_shapes=, dims=",
