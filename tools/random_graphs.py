@@ -35,7 +35,7 @@ def require_same(expected, actual):
 
 
 def require_true_facts(proto, feeds):
-    """Expose every tensor, and compare it with what inference claims."""
+    """Expose every tensor, and compare it with what inference claims. Says for each feed whether one is empty."""
     model = onnxkit.load(proto)
     facts = Facts(model.graph)
     values = [value for value in walk.own_values(model.graph) if facts[value].dtype and not value.is_initializer()]
@@ -43,8 +43,10 @@ def require_true_facts(proto, feeds):
     exposed.graph.output.extend(
         onnx.ValueInfoProto(name=it.name) for it in values if it.producer() and not it.is_graph_output()
     )
+    has_empty = []
     for feed, outputs in zip(feeds, run(exposed, feeds), strict=True):
         arrays, sizes = {**feed, **outputs}, {}
+        has_empty.append(not all(array.size for array in arrays.values()))
         for value in values:
             fact, array = facts[value], arrays[value.name]
             assert fact.dtype.numpy() == array.dtype, f"{value.name} is {array.dtype}, not {fact.dtype}"
@@ -60,6 +62,7 @@ def require_true_facts(proto, feeds):
                     assert dims.evaluate(claim, sizes) == real, (
                         f"{value.name}: {claim} is {real}, with {fact.shape} {array.shape}"
                     )
+    return has_empty
 
 
 def check(seed):
@@ -69,11 +72,11 @@ def check(seed):
     if not runs:
         return Counter()
     feeds = [feed for feed, _ in runs]
-    require_true_facts(model, feeds)
+    has_empty = require_true_facts(model, feeds)
     result = onnxkit.slim(model, verify=False)
     slimmed = result.to_proto()
-    for (feed, expected), actual in zip(runs, run(slimmed, feeds), strict=True):
-        if "fuse_attention" in result.report.rules and not all(array.size for array in feed.values()):
+    for (feed, expected), actual, is_empty in zip(runs, run(slimmed, feeds), has_empty, strict=True):
+        if "fuse_attention" in result.report.rules and is_empty:
             continue  # onnxruntime's Attention refuses empty tensors
         assert actual is not None, f"the result does not run on {[(name, array.shape) for name, array in feed.items()]}"
         require_same(expected, actual)

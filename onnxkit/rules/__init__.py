@@ -17,6 +17,7 @@ from onnxkit.rules import (
     linear,
     logic,
     merging,
+    narrowing,
     no_ops,
     norms,
     padding,
@@ -38,7 +39,7 @@ def rules_in(module: ModuleType) -> RuleSet:
 _FAMILIES = (
     *(dead_code, merging, no_ops, casts, shape_arithmetic, folding, control_flow, sequences),
     *(norms, activations, rotary, attention),
-    *(layout, slicing, sinking, logic, linear, arithmetic, gemm, padding, runtime_ops, functions),
+    *(layout, slicing, sinking, narrowing, logic, linear, arithmetic, gemm, padding, runtime_ops, functions),
 )
 
 DEFAULT_RULES = RuleSet(rule for family in _FAMILIES for rule in rules_in(family))

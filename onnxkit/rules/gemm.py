@@ -81,7 +81,7 @@ def unwrap_gemm(b: Builder, node: ir.Node) -> Replacement:
 
 @rule("MatMul", "Gemm", late=True)
 def share_tied_weight(b: Builder, node: ir.Node) -> Replacement:
-    """A large weight that is stored a second time, transposed, is read from the first through Gemm's `transB`."""
+    """A large weight that is stored a second time, transposed, is read from the first through `transB`."""
     data, copy, *bias = inputs(node)
     tensor, shape, result = b.tensor(copy), b.shape(data), b.shape(node.outputs[0])
     if tensor is None or len(tensor.shape) != 2 or tensor.size < _SMALLEST_TIED_WEIGHT or not b.is_exclusive(copy):
@@ -96,6 +96,8 @@ def share_tied_weight(b: Builder, node: ir.Node) -> Replacement:
         return None
     if node.op_type == "Gemm":
         return b.like(node, data, original, *bias, transB=int(not b.attribute(node, "transB")))
+    if len(shape) > 2 and b.runs("com.microsoft::FusedMatMul", tensor.dtype):
+        return b.domain("com.microsoft").FusedMatMul(data, original, transB=1)
     rows = data if len(shape) == 2 else b.Flatten(data, axis=len(shape) - 1)
     return sizes.reshape(b, b.Gemm(rows, original, 0.0 if b.opset < 11 else None, transB=1), result)
 

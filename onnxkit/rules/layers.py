@@ -38,6 +38,8 @@ class Layer:
             return None
         if scale is not None and not b.affords(tensor.nbytes, [self.weight]):
             return None
+        if old is not None and not np.isfinite(old).all():
+            return None
         bias = None if old is None else old.astype(np.float64) * self.bias_factor * (1 if scale is None else scale)
         if shift is not None:
             if bias is not None and not may_cancel and cancels(bias, bias + shift):

@@ -48,11 +48,27 @@ def _biased(b: Builder, value: ir.Value, width: tuple[object, ...]) -> tuple[ir.
     return None
 
 
+@rule("LayerNormalization", late=True)
+def shield_residual(b: Builder, node: ir.Node) -> Replacement:
+    """The residual Add before a LayerNormalization becomes a Sum.
+
+    onnxruntime would otherwise fuse the two as it loads the model, into a kernel that is slower than they are.
+    """
+    residual = b.sole_producer(node.inputs[0], "Add") if b.wants("unfused_residuals") else None
+    if (
+        residual is None
+        or any(b.rank(value) != 3 for value in inputs(residual))
+        or b.dtype(first(node)) != ir.DataType.FLOAT
+    ):
+        return None
+    return {first(node): b.Sum(*residual.inputs)}
+
+
 @rule("MatMul", late=True)
 def pack_projections(b: Builder, node: ir.Node) -> Replacement:
     """Products of one tensor with several weights, such as Q, K and V, become one product and a Split."""
     x = first(node)
-    if not b.wants("packed projections") or not 1 < b.use_count(x) <= 2 * _MOST_PROJECTIONS:
+    if not b.wants("packed_projections") or not 1 < b.use_count(x) <= 2 * _MOST_PROJECTIONS:
         return None
     products = [it for it in b.readers(x, "MatMul") if it.inputs[0] is x and _is_own_matrix(b, it.inputs[1])]
     if not 1 < len(products) <= _MOST_PROJECTIONS or node not in products:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
@@ -11,49 +10,18 @@ from onnxkit.graph import schemas
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.rules import sizes
 from onnxkit.rules.operands import axis_of, first, inputs, permutation
+from onnxkit.rules.regions import ELEMENTWISE_OPS, data_inputs, rebuilt, region_above
 from onnxkit.rules.views import rearranged
 from onnxkit.shapes.polynomial import product
 
-_ELEMENTWISE = schemas.UNARY_OPS | schemas.BROADCAST_OPS | {"Clip", "PRelu"}
-_ALONG_AXES = schemas.REDUCE_OPS | {"Concat", "Softmax", "LogSoftmax"}
-_LARGEST_REGION = 48
+_ALONG_AN_AXIS = ("Concat", "Softmax", "LogSoftmax")
 
 
-def _data(node: ir.Node) -> list[ir.Value]:
-    return inputs(node)[: 1 if node.op_type == "Clip" or node.op_type in schemas.REDUCE_OPS else None]
+def _reads(b: Builder, ops: Collection[str]) -> Callable[[ir.Node], bool]:
+    return lambda node: any(b.producer(value, *ops) for value in data_inputs(node))
 
 
-def _region(b: Builder, top: ir.Value, joins: Callable[[ir.Node], bool], goals: Sequence[str]) -> list[ir.Node]:
-    """The nodes that serve only to compute `top` and that lie below one of the goals, in the graph's order."""
-    reads, pending, found = Counter([top]), [top], list[ir.Node]()
-    while pending and len(found) < _LARGEST_REGION:
-        value = pending.pop()
-        node = b.producer(value, *_ELEMENTWISE, *_ALONG_AXES) if reads[value] == b.use_count(value) else None
-        if node is not None and node not in found and joins(node):
-            found.append(node)
-            reads.update(_data(node))
-            pending += _data(node)
-    useful: list[ir.Node] = []
-    for node in reversed(found):
-        if any(value.producer() in useful or b.producer(value, *goals) for value in _data(node)):
-            useful.append(node)
-    return useful
-
-
-def _moved(
-    b: Builder,
-    region: list[ir.Node],
-    move: Callable[[ir.Value], ir.Value | None],
-    rebuild: Callable[[ir.Node, list[ir.Value]], ir.Value],
-) -> ir.Value | None:
-    """The region's result in the new layout, if that saves a node. `move` brings a value from outside into it."""
-    done: dict[ir.Value, ir.Value] = {}
-    for node in region:
-        operands = [new for value in _data(node) if (new := done.get(value) or move(value)) is not None]
-        if len(operands) < len(_data(node)):
-            return None
-        done[node.outputs[0]] = rebuild(node, operands)
-    result = done.get(first(b.node))
+def _if_smaller(b: Builder, result: ir.Value | None) -> ir.Value | None:
     return result if result is not None and b.saves(result) + _folds(b, result) > 0 else None
 
 
@@ -75,13 +43,13 @@ def cancel_transposes(b: Builder, node: ir.Node) -> Replacement:
     rank = len(perm)
 
     def joins(inner: ir.Node) -> bool:
-        if b.rank(inner.outputs[0]) != rank or any(b.rank(value) is None for value in _data(inner)):
+        if b.rank(inner.outputs[0]) != rank or any(b.rank(value) is None for value in data_inputs(inner)):
             return False
         if inner.op_type in schemas.REDUCE_OPS:
             return b.rank(first(inner)) == rank and bool(b.axes(inner, rank))
-        return inner.op_type in _ELEMENTWISE or (
-            axis_of(b, inner, rank) is not None and (b.opset >= 13 or inner.op_type == "Concat")
-        )
+        if inner.op_type in _ALONG_AN_AXIS:  # Softmax flattened its input before opset 13
+            return axis_of(b, inner, rank) is not None and (b.opset >= 13 or inner.op_type == "Concat")
+        return inner.op_type in ELEMENTWISE_OPS
 
     def move(value: ir.Value) -> ir.Value | None:
         shape = b.shape(value) or ()
@@ -92,14 +60,13 @@ def cancel_transposes(b: Builder, node: ir.Node) -> Replacement:
         padded = (1,) * (rank - len(shape)) + shape
         return rearranged(b, value, lambda view: view.reshaped(padded).transposed(perm))
 
-    def rebuild(inner: ir.Node, operands: list[ir.Value]) -> ir.Value:
+    def moved_axes(inner: ir.Node) -> dict[str, object]:
         if inner.op_type in schemas.REDUCE_OPS:
-            return b.like(inner, *operands, axes=sorted(perm.index(axis) for axis in b.axes(inner, rank) or ()))
-        if inner.op_type in _ALONG_AXES:
-            return b.like(inner, *operands, axis=perm.index(axis_of(b, inner, rank) or 0))
-        return b.like(inner, *operands, *inner.inputs[len(operands) :])
+            return {"axes": sorted(perm.index(axis) for axis in b.axes(inner, rank) or ())}
+        return {"axis": perm.index(axis_of(b, inner, rank) or 0)} if inner.op_type in _ALONG_AN_AXIS else {}
 
-    return _moved(b, _region(b, first(node), joins, ["Transpose"]), move, rebuild)
+    region = region_above(b, first(node), joins, _reads(b, ["Transpose"]))
+    return _if_smaller(b, rebuilt(b, region, move, moved_axes))
 
 
 @rule(*schemas.RESHAPE_OPS, late=True)
@@ -110,7 +77,7 @@ def cancel_reshapes(b: Builder, node: ir.Node) -> Replacement:
         return None
 
     def joins(inner: ir.Node) -> bool:
-        return inner.op_type in _ELEMENTWISE and b.shape(inner.outputs[0]) == old
+        return inner.op_type in ELEMENTWISE_OPS and b.shape(inner.outputs[0]) == old
 
     def move(value: ir.Value) -> ir.Value | None:
         if (shape := b.shape(value)) is None:
@@ -124,10 +91,7 @@ def cancel_reshapes(b: Builder, node: ir.Node) -> Replacement:
             return None
         return value if len(shape) <= len(new) else sizes.reshape(b, value, tail)
 
-    def rebuild(inner: ir.Node, operands: list[ir.Value]) -> ir.Value:
-        return b.like(inner, *operands, *inner.inputs[len(operands) :])
-
-    result = _moved(b, _region(b, first(node), joins, list(schemas.RESHAPE_OPS)), move, rebuild)
+    result = _if_smaller(b, rebuilt(b, region_above(b, first(node), joins, _reads(b, schemas.RESHAPE_OPS)), move))
     return result if result is not None and b.shape(result) == new else None
 
 

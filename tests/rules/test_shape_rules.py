@@ -298,3 +298,37 @@ BACKWARDS = "int64[1] back = {-1}, int64[1] front = {-9223372036854775807}"
 )
 def test_slicing(case):
     case.check()
+
+
+TOKENS = "float[N,5,4] x, float[N,5,4] z"
+DENSE = "p = MatMul(x, w) a = Add(p, z) n = LayerNormalization<axis=2>(a, g)"
+WEIGHTS = "float[4,4] w = random, float[4] g = random, int64 last = {-1}"
+
+
+@cases(
+    rewrites(
+        "take_rows_early",
+        graph(TOKENS, "float[N,4] y", f"{DENSE} y = Gather<axis=1>(n, last)", WEIGHTS),
+        "Gather Gather MatMul Add LayerNormalization",
+    ),
+    rewrites(
+        "take_rows_early",
+        graph(TOKENS, "float[N,1,4] y", f"{DENSE} y = Slice(n, i0, i1, i1)", WEIGHTS),
+        "Slice Slice MatMul Add LayerNormalization",
+    ),
+    declines(
+        "take_rows_early", "a column", graph(TOKENS, "float[N,5] y", f"{DENSE} y = Gather<axis=2>(n, last)", WEIGHTS)
+    ),
+    declines(
+        "take_rows_early",
+        "all rows are used",
+        graph(TOKENS, "float[N,4] y, float[N,5,4] a", f"{DENSE} y = Gather<axis=1>(n, last)", WEIGHTS),
+    ),
+    declines(
+        "take_rows_early",
+        "rows mix",
+        graph(TOKENS, "float[N,4] y", "p = MatMul(x, w) s = Softmax<axis=1>(p) y = Gather<axis=1>(s, last)", WEIGHTS),
+    ),
+)
+def test_narrowing(case):
+    case.check()

@@ -70,7 +70,10 @@ class _Fusion:
         if self._key.shape[1] != self._value.shape[1]:
             self._key, self._value = self._keys_and_values(grouped=False)
         self._total = self._value.shape[2]
-        self._cache = self._split_off_cache()
+        self._is_plain = b.wants("plain_attention")  # four axes, no cache and no cap
+        if self._is_plain and block.scores.softcap is not None:
+            raise NotAttentionError("the target's Attention does not cap scores")
+        self._cache = None if self._is_plain else self._split_off_cache()
         self._query = Operand.of(b, self._scaled_query(), self._lead(block.scores.product), self._layout)
         if not all(isinstance(it.shape[3], int) and it.shape[3] > 0 for it in (self._query, self._key, self._value)):
             raise NotAttentionError("the size of its heads is not a known number")
@@ -142,7 +145,7 @@ class _Fusion:
     def best(self) -> dict[ir.Value, ir.Value]:
         """With the heads split inside the op or before it, whichever leaves fewer nodes."""
         b, operands = self._b, (self._query, self._key, self._value)
-        forms = [[operand.flat(b) for operand in operands]]
+        forms = [] if self._is_plain else [[operand.flat(b) for operand in operands]]
         forms += [[operand.by_head(b) for operand in operands]] if self._is_standard else []
         built = (
             self._fused(self._broadcast(tensors)) for form in forms if len(tensors := list(filter(None, form))) == 3

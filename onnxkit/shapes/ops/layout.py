@@ -23,6 +23,7 @@ def _reshaped(site: Site, shape: Sequence[Dim]) -> Fact:
 @infers("Reshape")
 def _reshape(site: Site) -> Fact:
     source, target = site.input(0).shape, site.sizes("shape")
+    require(not any(dims.at_least(-2, size) for size in target))
     shape = [_requested_size(site, source, target, axis) for axis in range(len(target))]
     if -1 not in target:
         if source is not None:

@@ -26,6 +26,14 @@ def _embed_layer_normalization(site: Site) -> Fact:
     return Fact(site.input(2).dtype, (*site.shape(0), site.shape(2, min_rank=2)[1]))
 
 
+@infers("FusedMatMul", domain=MICROSOFT)
+def _fused_matmul(site: Site) -> Fact:
+    left, right = site.shape(0, min_rank=2), site.shape(1, min_rank=2)
+    require(not site.attribute("transBatchA") and not site.attribute("transBatchB"))
+    rows, columns = left[-1 if site.attribute("transA") else -2], right[-2 if site.attribute("transB") else -1]
+    return Fact(site.dtype, (*site.broadcast(left[:-2], right[:-2]), rows, columns))
+
+
 @infers("MatMulNBits", domain=MICROSOFT)
 def _matmul_n_bits(site: Site) -> Fact:
     return Fact(site.dtype, (*site.shape(0, min_rank=1)[:-1], known(site.attribute("N"))))
