@@ -102,7 +102,7 @@ def _table(path: Path) -> Any:
 
 def _globs(files: object) -> list[str]:
     globs = [files] if isinstance(files, str) else files
-    if not isinstance(globs, list) or not globs or not all(isinstance(glob, str) for glob in globs):
+    if not isinstance(globs, list) or not globs or not all(glob and isinstance(glob, str) for glob in globs):
         raise OptionError('an override needs `files`: a glob such as "models/*.onnx", or a list of them')
     return [glob.replace("\\", "/") for glob in globs]
 

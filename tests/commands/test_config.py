@@ -90,6 +90,7 @@ def test_values_are_read_as_editors_save_them(cli):
         ("skip = [1]", "a list in which each item is a string"),
         ('dims = "n=1"', "a table in which each value is a whole number"),
         ("[[overrides]]\nopset = 21", "an override needs `files`"),
+        ('[[overrides]]\nfiles = ""', "an override needs `files`"),
         ('[overrides."*.onnx"]\nopset = 21', "double brackets"),
         ("external_data = true\nexternal-data = false", "set twice"),
         ("opset 21", "line 1"),
