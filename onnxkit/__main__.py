@@ -1,5 +1,5 @@
 import sys
 
-from onnxkit.cli import main
+from onnxkit.cli import launch
 
-sys.exit(main())
+sys.exit(launch())

@@ -55,3 +55,8 @@ def test_help_imports_no_heavy_package():
 def test_the_library_imports_optional_packages_only_when_they_are_used():
     loaded = loaded_modules("import onnxkit; [getattr(onnxkit, name) for name in onnxkit.__all__]")
     assert not {"onnxruntime", "torch", "onnx_graphsurgeon"} & loaded
+
+
+def test_the_command_leaves_sympy_unloaded_until_onnx_ir_needs_it():
+    start = "import onnxkit.cli; onnxkit.cli.main(['rules']); assert 'sympy' not in sys.modules"
+    assert "sympy" in loaded_modules(f"{start}; import onnx_ir; assert (onnx_ir.SymbolicDim('n') + 1).value == 'n + 1'")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -11,7 +12,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from onnxkit.cli import commands, console
+from onnxkit.cli import commands, console, startup
 from onnxkit.errors import OnnxkitError
 
 _EXAMPLES = """examples:
@@ -29,6 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(sys.argv[1:] if arguments is None else list(arguments))
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files are removed
     try:
+        startup.import_library()
         from onnxkit.terminal import showing_progress
 
         with showing_progress():
@@ -45,6 +47,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def launch() -> int:
+    """`main` for a process of its own, which need not take its graphs apart before it exits."""
+    code = main()
+    gc.freeze()
+    return code
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import onnx_ir as ir
@@ -14,6 +15,7 @@ from onnxkit.rewrite.builder import Builder
 from onnxkit.rewrite.match import Matcher
 from onnxkit.rewrite.misses import Misses
 from onnxkit.rewrite.pattern import Pattern, Variable, parts, require_op, root_ops
+from onnxkit.rewrite.screen import Screen
 
 if TYPE_CHECKING:
     from onnxkit.rewrite.driver import Settings
@@ -136,7 +138,11 @@ def _matching(results: list[Pattern], function: Callable[..., Replacement]) -> C
             raise TypeError(f"{function.__name__} takes {parameter.name!r}, which its pattern does not capture")
     wanted = [parameter.name for parameter in parameters if parameter.name in variables]
 
+    screen = cache(lambda: Screen(results[0]))
+
     def apply(b: Builder) -> Replacement:
+        if not b.explains and not screen().passes(b.node):
+            return None
         misses = Misses() if b.explains else None
         for values, captures in Matcher(b, misses).matches(results):
             misses = None
