@@ -22,8 +22,8 @@ _NEEDS_EXACT_COUNTS = schemas.COMPARISON_OPS | {"Sin", "Cos", "Tan", "Mod", "Flo
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 
 
-def protect_roles(plan: Plan) -> None:
-    _protect_indices(plan)
+def protect_statistics(plan: Plan) -> None:
+    """Protect the sums and counts that data is divided by."""
     _protect_norms(plan)
     units = plan.units
     for unit in units:
@@ -111,7 +111,7 @@ def _made_from(units: Units, is_origin: Callable[[Unit], bool], ops: frozenset[s
     return found
 
 
-def _protect_indices(plan: Plan) -> None:
+def protect_indices(plan: Plan) -> None:
     """Protect arithmetic that serves only to yield indices, and positions on their way to a sine or a comparison."""
     units, reason = plan.units, ports.YIELDS_INDICES
     counts = _made_from(units, lambda unit: _is_count(units, unit), _ARITHMETIC | {"MatMul", "Einsum"})
