@@ -78,7 +78,7 @@ class HalfStep:
             self.exact = exact
             self._rewrite(model, record)
         # A second run must not look for names that the rewrites have removed.
-        if self.conversion.changed or (self._request.keep_fp32 and record.edits):
+        if self.conversion.changed or self._request.keep_fp32:
             self._request.stamp(model)
 
     def _rewrite(self, model: ir.Model, record: Record) -> None:
