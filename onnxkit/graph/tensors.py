@@ -6,6 +6,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -66,6 +67,29 @@ class FileTensor(ir.LazyTensor):
             proto = onnx.TensorProto(data_type=self.dtype, dims=shape, raw_data=data.tobytes())
             return ir.serde.deserialize_tensor(proto)
         return ir.Tensor(data.view(self.dtype.numpy()).reshape(shape), self.dtype)
+
+
+class InlineTensor(ir.TensorProtoTensor):
+    """A small tensor that is held as protobuf. Rules ask about it often, so it is decoded once."""
+
+    @cached_property
+    def shape(self) -> ir.Shape:
+        return super().shape
+
+    @cached_property
+    def dtype(self) -> ir.DataType:
+        return super().dtype
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.raw.dims)
+
+    @cached_property
+    def _array(self) -> Array:
+        return super().numpy()
+
+    def numpy(self) -> Array:
+        return self._array if self.size <= _LARGEST_EAGER else super().numpy()
 
 
 class ComputedTensor(ir.LazyTensor):

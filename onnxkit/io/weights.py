@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxkit.errors import ModelError
-from onnxkit.graph.tensors import DataFile, FileTensor, Tensor
+from onnxkit.graph.tensors import DataFile, FileTensor, InlineTensor, Tensor
 from onnxkit.io import wire
 from onnxkit.io.text import decode_metadata, text
 
@@ -38,7 +38,7 @@ class WeightReader:
             _require_length(proto, payload.length if fits else 0, length, "bytes")
         else:
             _check_inline_data(proto, dtype, length)
-            return ir.serde.deserialize_tensor(proto)
+            return ir.serde.deserialize_tensor(proto) if dtype == _Type.STRING else InlineTensor(proto)
         tensor = FileTensor(file, offset, dtype, proto.dims)
         tensor.name, tensor.doc_string = proto.name, text(proto.doc_string)
         tensor.metadata_props.update(decode_metadata(proto.metadata_props) or {})

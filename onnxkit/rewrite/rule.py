@@ -108,7 +108,9 @@ def rule(
     def decorate(function: Callable[..., Replacement]) -> Rule:
         label = name or function.__name__, inspect.getdoc(function) or "", late
         if pattern is None:
-            return NodeRule(*label, ops, lambda b: _explained(b, function(b, b.node)))
+            return NodeRule(
+                *label, ops, lambda b: _explained(b, function(b, b.node)) if b.explains else function(b, b.node)
+            )
         return NodeRule(*label, root_ops(pattern[0]), _matching(pattern, function))
 
     return decorate
