@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -141,15 +141,13 @@ class Job:
         return model
 
     def _at_opset(self, model: ir.Model) -> ir.Model:
-        best = self._settings.target.best_opset
         if self._options.opset is not None:
             convert_opset(model, self._options.opset)
-        elif best is not None and model.opset_imports.get("", best) < best:
-            try:
-                convert_opset(raised := load(model), best)
-            except OptionError:  # the target only prefers that opset
-                return model
-            return raised
+            return model
+        for opset in self._settings.target.preferred_opsets:
+            if model.opset_imports.get("", opset) < opset:
+                with suppress(OptionError):  # a refusal leaves the model at its opset
+                    convert_opset(model, opset)
         return model
 
     def _reference(self) -> ir.Model:
@@ -161,7 +159,7 @@ class Job:
 
     def _annotate(self, facts: Facts | None) -> None:
         # The next run will know only what this graph shows, and must write the same labels.
-        if facts is None or facts.premises.nonempty:
+        if facts is None or facts.premises.minimums:
             facts = Facts(self.model.graph, Premises(self._options.distinct_dims))
         annotate(facts)
         self._warnings += advice.rejected_nodes(facts, self._settings.target)

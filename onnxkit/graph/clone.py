@@ -25,7 +25,7 @@ class Cloner:
     def body(self, graph: ir.Graph) -> tuple[list[ir.Node], list[ir.Value]]:
         """Copies of the graph's nodes and initializers, which belong to no graph yet."""
         weights = [self.values.get(value) or self._value(value) for value in graph.initializers.values()]
-        return [self._node(node) for node in graph], weights
+        return [self.node(node) for node in graph], weights
 
     def _value(self, value: ir.Value) -> ir.Value:
         name = value.name and self._fresh_name(value.name)
@@ -33,7 +33,7 @@ class Cloner:
         self.values[value] = copy
         return copy
 
-    def _node(self, node: ir.Node) -> ir.Node:
+    def node(self, node: ir.Node) -> ir.Node:
         inputs = [value and self.values.get(value, value) for value in node.inputs]
         given = [copy for item in edges.attributes(node).values() if (copy := self._attribute(item)) is not None]
         return ir.Node(

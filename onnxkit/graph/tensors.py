@@ -73,11 +73,11 @@ class InlineTensor(ir.TensorProtoTensor):
     """A small tensor that is held as protobuf. Rules ask about it often, so it is decoded once."""
 
     @cached_property
-    def shape(self) -> ir.Shape:
+    def shape(self) -> ir.Shape:  # type: ignore[override]
         return super().shape
 
     @cached_property
-    def dtype(self) -> ir.DataType:
+    def dtype(self) -> ir.DataType:  # type: ignore[override]
         return super().dtype
 
     @cached_property

@@ -67,7 +67,7 @@ class HalfStep:
             return
         try:
             # A function has one body for all its calls, and each call needs its own choice of types.
-            if sum(functions._inline(model, function) for function in functions._inlinable(model)):
+            if functions.inline_all(model):
                 self._rewrite(model, record)
             exact = load(model)
             converter = Converter(model, self._request, self._selection, self._settings, self._feeds, self._provider)

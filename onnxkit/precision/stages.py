@@ -123,7 +123,7 @@ def _run(
                 feed[name] = live[value] if value in live or tensor is None else tensor.numpy()
         copies[value] = copy
     cloner = Cloner(copies, lambda name: name)
-    body = [cloner._node(node) for node in nodes]
+    body = [cloner.node(node) for node in nodes]
     outputs = [copies[value] or value for value in wanted]
     for value in (value for node in body for value in node.outputs):
         value.shape = None

@@ -98,7 +98,7 @@ class _Driver:
         return False
 
     def _round(self, late: bool) -> bool:
-        before = self.record.edits, dict(self._premises.nonempty)
+        before = self.record.edits, dict(self._premises.minimums)
         self.record.refusals = []
         for root in reversed(walk.roots(self._model)):
             try:
@@ -106,7 +106,7 @@ class _Driver:
             finally:
                 if root is not self._model.graph:
                     constants.lower_initializers(root)
-        return before != (self.record.edits, self._premises.nonempty)
+        return before != (self.record.edits, self._premises.minimums)
 
     def _sweep(self, root: ir.Graph, late: bool) -> None:
         names, is_main = rename_shadows(root), root is self._model.graph

@@ -31,11 +31,15 @@ def inline_functions(model: ir.Model, settings: Settings) -> int:
     if inlined or _size_if_flat(model, candidates) > _MOST_GROWTH * (size := walk.op_counts(model).total()):
         return inlined
     trial = load(model)
-    for function in _inlinable(trial):
-        _inline(trial, function)
+    inline_all(trial)
     rules = RuleSet(rule for rule in settings.rules if isinstance(rule, NodeRule)) + remove_dead_nodes
     rewrite(trial, replace(settings, rules=rules, max_edits=None))
-    return sum(_inline(model, function) for function in candidates) if walk.op_counts(trial).total() < size else 0
+    return inline_all(model) if walk.op_counts(trial).total() < size else 0
+
+
+def inline_all(model: ir.Model) -> int:
+    """Inline every function that can be, and count the calls."""
+    return sum(_inline(model, function) for function in _inlinable(model))
 
 
 def _calls(model: ir.Model, function: ir.Function) -> list[tuple[ir.Graph, ir.Node]]:

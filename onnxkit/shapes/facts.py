@@ -28,7 +28,7 @@ class Premises:
 
     distinct_dims: bool = False
     """Whether input dimensions may differ although they have the same name."""
-    nonempty: dict[str, int] = field(default_factory=dict)
+    minimums: dict[str, int] = field(default_factory=dict)
     """By the key of an input's size, the value below which the model was seen to fail."""
 
 
@@ -121,7 +121,7 @@ class Facts:
         if (index := bisect_left(values, 0, key=lambda value: dims.evaluate(size, {symbol: value}))) < len(values):
             symbol.low = values[index]
             if index and self.origins[symbol][0].is_graph_input():
-                self.premises.nonempty[symbol.key] = values[index]
+                self.premises.minimums[symbol.key] = values[index]
 
     def assume(self, values: Iterable[ir.Value], facts: Iterable[Fact]) -> None:
         for value, fact in zip(values, facts, strict=False):
@@ -155,7 +155,7 @@ class Facts:
             label = "" if isinstance(dim, int) else dim.value or ""
             is_shared = label not in PLACEHOLDERS and not self.premises.distinct_dims
             key = repr(label) if is_shared else f"{value.name!r}[{axis}]"
-            symbol = self._symbol(key, value, axis, self.premises.nonempty.get(key, 0), dims.LARGEST_SIZE)
+            symbol = self._symbol(key, value, axis, self.premises.minimums.get(key, 0), dims.LARGEST_SIZE)
             self._symbols[value, axis] = symbol
             if is_shared:
                 self.labels[symbol] = label

@@ -30,7 +30,7 @@ ONNX = Target("onnx", _STANDARD)
 
 ONNXRUNTIME = Target(
     "onnxruntime",
-    {**_STANDARD, **kernels("com.microsoft::MultiHeadAttention", "float")},
+    {**_STANDARD, **kernels("com.microsoft::MultiHeadAttention", _SINGLE)},
     opsets=range(7, 29),
-    best_opset=23,
+    preferred_opsets=(23, 21),
 )

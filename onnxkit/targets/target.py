@@ -24,8 +24,8 @@ class Target:
     runs_other_standard_ops: bool = True
     opsets: range = range(1, 1 << 10)
     """The opsets that it loads."""
-    best_opset: int | None = None
-    """The opset that models are raised to, where they can be, when the user names none."""
+    preferred_opsets: tuple[int, ...] = ()
+    """Unless the user names an opset, a model is raised to the first of these that it converts to."""
     features: frozenset[str] = frozenset()
     """Rewrites that need no new op, but pay only on some runtimes."""
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
-from onnxkit.graph import walk
+from onnxkit.graph import edges
 from onnxkit.shapes import dims
 from onnxkit.shapes.fact import Demand
 from onnxkit.shapes.facts import Facts
-from onnxkit.shapes.polynomial import Atom, Dim, lone_atom, product, symbols
+from onnxkit.shapes.polynomial import Atom, Dim, lone_atom, product, symbols, terms_of
 
 Sizes = dict[Atom, int]
 
@@ -73,15 +73,11 @@ class SizeChooser:
     def _cache_totals(self) -> dict[Atom, Dim]:
         """Lengths that are a cache's plus the new tokens', by their name or because a mask must cover both."""
         facts = self._facts
-        sums: list[Dim] = []
-        for node in walk.nodes(facts.root):
-            shapes = [facts[value].shape or () for value in node.outputs]
-            if node.op_type == "Concat" and node.inputs and node.inputs[0] in facts.root.inputs and len(shapes[0]) >= 3:
-                sums += [
-                    size
-                    for size in shapes[0]
-                    if not lone_atom(size) and symbols(size) and symbols(size) <= set(self._symbols)
-                ]
+        # A cache is an input that some node, a Concat or a fused attention op, makes longer.
+        inputs = (value for value in facts.root.inputs if len(facts[value].shape or ()) >= 3)
+        grown = (output for value in inputs for node in edges.readers(value) for output in node.outputs[-1:])
+        sizes = (size for output in grown for size in facts[output].shape or ())
+        sums = [size for size in sizes if len(terms_of(size)) > 1 and symbols(size) <= set(self._symbols)]
         totals: dict[Atom, Dim] = {}
         by_label = {label: symbol for symbol, label in facts.labels.items()}
         for symbol in self._symbols:

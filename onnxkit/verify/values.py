@@ -86,8 +86,7 @@ class ValueMaker:
         if "mask" in self._name and shape and self._table_rows in (None, 2):
             return _padded_mask(shape, feed, rng)
         if is_float:
-            is_setting = np.prod(shape) <= 4 and len(shape) <= 1
-            return rng.uniform(0.5, 1, shape) if is_setting or style is not Style.VARIED else rng.standard_normal(shape)
+            return _floats(shape, feed, style, rng)
         if self._table_rows is not None:
             return rng.integers(0, self._table_rows, shape)
         if self._is_target:
@@ -103,6 +102,17 @@ class ValueMaker:
         return (
             rng.integers(1, 4, shape) if len(shape) < 2 else rng.integers(0, 2 if style is Style.POSITIVE else 4, shape)
         )
+
+
+def _floats(shape: tuple[int, ...], feed: int, style: Style, rng: np.random.Generator) -> Array:
+    """A few numbers are often settings, such as a temperature, so only every other feed makes some negative."""
+    is_setting = len(shape) <= 1 and np.prod(shape) <= 4
+    if style is Style.VARIED and not is_setting:
+        return rng.standard_normal(shape)
+    numbers = np.array(rng.uniform(0.5, 1, shape))
+    if style is Style.VARIED and feed % 2:
+        numbers.reshape(-1)[::2] *= -1
+    return numbers
 
 
 def _padded_mask(shape: tuple[int, ...], feed: int, rng: np.random.Generator) -> Array:

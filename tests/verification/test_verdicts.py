@@ -197,3 +197,9 @@ def test_outputs_that_are_all_nan_prove_nothing():
     verification = onnxkit.slim(parse(original)).report.verification
     assert verification.status == "skipped"
     assert "NaN" in verification.reason
+
+
+def test_a_few_floats_are_also_fed_as_negative_numbers():
+    wrong = onnxkit.rule("Relu", name="wrong")(lambda b, node: b.Abs(node.inputs[0]))
+    with pytest.raises(onnxkit.VerificationError, match="--skip wrong"):
+        onnxkit.slim(parse("g (float[3] x) => (float[3] y) { y = Relu(x) }"), rules=wrong)
