@@ -20,6 +20,9 @@ from onnxkit.runtime.session import CPU, Feed, Outputs
 from onnxkit.shapes.facts import Facts
 from onnxkit.verify.feeds import FeedMaker, FeedSpec
 
+_ADJUSTS_SCORES = ("Add", "Sub", "Mul", "Div", "Where", "Reshape")
+_SHARP_SCORES = 16
+"""From here on, float16 numbers are 1/64 apart, and a Softmax turns that into a like share of each weight."""
 _DIVISOR_INPUTS = {"Div": 1, "Mod": 1, "Reciprocal": 0, "Log": 0}
 
 
@@ -58,6 +61,22 @@ def protect_ranges(plan: Plan, ranges: Ranges) -> None:
             plan.protect(value, "its values could overflow", at_interface=half.overflows(largest))
         elif half.vanishes(largest) or half.vanishes(ranges.leasts.get(value.name or "", 0)):
             plan.protect(value, "its values would vanish", at_interface=half.vanishes(largest))
+    for unit in plan.units:
+        path = _scores(plan.units, unit.operands[0]) if unit.op == "Softmax" and unit.operands else []
+        # A mask or a late scale makes some of them larger than the scores that count.
+        if min((ranges.peaks.get(value.name or "", 0) for value in path), default=0) >= _SHARP_SCORES:
+            for value in path:
+                plan.protect(value, "large attention scores")
+
+
+def _scores(units: Units, value: ir.Value, steps: int = 8) -> list[ir.Value]:
+    """The values from a product of two computed tensors down to this one."""
+    if (unit := units.source.get(value)) is None or not steps:
+        return []
+    if unit.op == "MatMul":
+        return [value] if all(units.constant(operand) is None for operand in unit.operands) else []
+    paths = (_scores(units, operand, steps - 1) for operand in unit.operands if unit.op in _ADJUSTS_SCORES)
+    return next(([*path, value] for path in paths if path), [])
 
 
 def _divisors(units: Units) -> set[str]:

@@ -47,7 +47,7 @@ def rebuilt(
     bring_in: Callable[[ir.Value], ir.Value | None],
     changes: Callable[[ir.Node], dict[str, object]] = lambda node: {},
 ) -> ir.Value | None:
-    """The region's last value in the new form. `bring_in` converts an outer value, and `changes` gives new attributes."""
+    """The region's last value in the new form. `bring_in` converts outer values, and `changes` gives attributes."""
     done: dict[ir.Value, ir.Value] = {}
     for node in region:
         operands = [new for value in data_inputs(node) if (new := done.get(value) or bring_in(value)) is not None]

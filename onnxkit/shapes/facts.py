@@ -61,6 +61,12 @@ class Facts:
             fact = self._facts[value]
         return fact
 
+    def infer_all(self) -> Facts:
+        """Demands are noted as nodes are inferred, so whoever wants all of them calls this first."""
+        for value in (value for node in self.root for value in node.outputs if value not in self._facts):
+            self._derive(value)
+        return self
+
     def schema(self, node: ir.Node) -> schemas.Schema | None:
         """The schema of a standard node whose meaning is certain."""
         if node not in self._schemas:

@@ -85,10 +85,7 @@ def _update_outputs(model: ir.Model) -> None:
     for value in model.graph.outputs:
         if not value.is_graph_input():
             describe(facts, value, keep_names=True)
-    for node in model.graph:
-        for value in node.outputs:
-            facts[value]
-    if facts.contradictions:
+    if facts.infer_all().contradictions:
         demand = facts.contradictions[0]
         needs = f"{demand.left} {demand.relation} {demand.right}"
         raise OptionError(f"the model cannot run at these sizes: {walk.describe(demand.node)} needs that {needs}")

@@ -24,7 +24,7 @@ _MOST_ELEMENTS = 1 << 26
 
 class SizeChooser:
     def __init__(self, facts: Facts) -> None:
-        self._facts = facts
+        self._facts = facts.infer_all()
         self._shapes = [facts[value].shape or () for value in facts.root.inputs if not value.is_initializer()]
         self._symbols = list(
             dict.fromkeys(atom for shape in self._shapes for size in shape if (atom := lone_atom(size)))

@@ -171,3 +171,10 @@ def test_verification_sees_the_overflow_that_onnxruntime_hides(monkeypatch):
     monkeypatch.setattr(converter, "measure", lambda *_: Ranges())
     with pytest.raises(onnxkit.VerificationError, match=r"NaN, infinite or huge.*conversion to float16 is at fault"):
         onnxkit.slim(parse(SQUARED), fp16=True, feeds=dict.fromkeys("xz", np.full((2, 4), 1e3)))
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(1, FLOAT16), (6, FLOAT)])
+def test_large_attention_scores_are_not_rounded(size, dtype):
+    feed = {"q": np.full((3, 4), size, np.float32), "k": np.linspace(0.9, 1, 12, dtype=np.float32).reshape(4, 3)}
+    text = "g (float[3,4] q, float[4,3] k) => (float[3,4] y) { s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, q) }"
+    assert Halved(text, feeds=feed).type_of("Softmax") == dtype
