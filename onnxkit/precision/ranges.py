@@ -20,7 +20,8 @@ from onnxkit.runtime.session import CPU, Feed, Outputs
 from onnxkit.shapes.facts import Facts
 from onnxkit.verify.feeds import FeedMaker, FeedSpec
 
-_ADJUSTS_SCORES = ("Add", "Sub", "Mul", "Div", "Where", "Reshape")
+_ADJUSTS_SCORES = ("Add", "Sub", "Mul", "Div", "Where", "Reshape", "Neg")
+_MOST_FACTORS = 32
 _SHARP_SCORES = 16
 """From here on, float16 numbers are 1/64 apart, and a Softmax turns that into a like share of each weight."""
 _DIVISOR_INPUTS = {"Div": 1, "Mod": 1, "Reciprocal": 0, "Log": 0}
@@ -65,8 +66,18 @@ def protect_ranges(plan: Plan, ranges: Ranges) -> None:
         path = _scores(plan.units, unit.operands[0]) if unit.op == "Softmax" and unit.operands else []
         # A mask or a late scale makes some of them larger than the scores that count.
         if min((ranges.peaks.get(value.name or "", 0) for value in path), default=0) >= _SHARP_SCORES:
-            for value in path:
+            for value in (*path, *_factors(plan.units, path[0])):
                 plan.protect(value, "large attention scores")
+
+
+def _factors(units: Units, product: ir.Value) -> list[ir.Value]:
+    """Queries and keys, up through scales and rotations: rounding one of them moves a score by as much."""
+    found = list(units.source[product].operands)
+    for value in found:
+        unit = units.source.get(value)
+        if unit is not None and (unit.op in MOVES or unit.op in _ADJUSTS_SCORES) and len(found) < _MOST_FACTORS:
+            found += [it for it in unit.operands if it not in found and units.constant(it) is None]
+    return [value for value in found if value in units.source and units.source[value].op not in ("MatMul", "Gemm")]
 
 
 def _scores(units: Units, value: ir.Value, steps: int = 8) -> list[ir.Value]:
