@@ -65,7 +65,13 @@ def fuse_hard_sigmoid(b: Builder, x: ir.Value) -> Replacement:
     return b.HardSigmoid(x, alpha=1 / 6)
 
 
-@rule(lambda x: x * op.HardSigmoid(x, alpha=1 / 6) | _sixth(x * _relu6(x)) | _sixth(x) * _relu6(x))
+@rule(
+    lambda x: (
+        x * (op.HardSigmoid(x, alpha=1 / 6) | op.HardSigmoid(x, alpha=0.1666667))
+        | _sixth(x * _relu6(x))
+        | _sixth(x) * _relu6(x)
+    )
+)
 def fuse_hard_swish(b: Builder, x: ir.Value) -> Replacement:
     """x * clip(x + 3, 0, 6) / 6 is HardSwish from opset 14, and x * HardSigmoid(x) before that."""
     fused = b.HardSwish(x) if b.opset >= 14 else b.Mul(x, b.HardSigmoid(x, alpha=1 / 6))

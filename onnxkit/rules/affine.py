@@ -18,6 +18,7 @@ _LARGEST_OPERAND = 1 << 16
 _LARGEST_SHIFT = 2.0**15
 """A larger one may be there to round, or to mask."""
 _CANCELLATION = 16
+_SWAMPING = 2.0**13
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,13 @@ def _batch_norm(b: Builder, node: ir.Node) -> Affine | None:
 
 
 def cancels(first_shift: Array, total: Array) -> bool:
-    """Whether a shift is mostly taken back, as in `(x + 12582912) - 12582912`, which rounds x on purpose."""
+    """Whether a shift is mostly taken back, as in `(x + 12582912) - 12582912`, which rounds x on purpose.
+
+    Or whether one shift is lost beside the other, as the epsilon of `(x - 1) + 1e-8` would be.
+    """
+    smaller = min(np.abs(first_shift).max(), np.abs(total - first_shift).max())
+    if 0 < smaller < np.abs(total).max() / _SWAMPING:
+        return True
     before, after = np.abs(first_shift), np.abs(total)
     overall = before.max() > _CANCELLATION * after.max()
     return bool(overall or (before > _CANCELLATION * np.maximum(after, 1)).any())

@@ -11,7 +11,7 @@ from onnxkit.graph import schemas
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.rules import sizes
 from onnxkit.rules.affine import as_affine, cancels
-from onnxkit.rules.numbers import WIDE_FLOATS, is_tame, uniform
+from onnxkit.rules.numbers import WIDE_FLOATS, is_rounded_later, is_tame, uniform
 from onnxkit.rules.operands import first, inputs, sides
 from onnxkit.shapes import dims
 
@@ -22,7 +22,7 @@ _STEPS = ("Add", "Sub", "Mul", "Div", "Neg")
 def merge_constant_steps(b: Builder, node: ir.Node) -> Replacement:
     """Two constant shifts, or two constant factors, become one.
 
-    Only in float32 or wider, and not where the constants cancel or could overflow.
+    Only in float32 or wider, and not where the constants cancel or could overflow, or the result is rounded.
     """
     inner_node = next(filter(None, (b.sole_producer(value, *_STEPS) for value in node.inputs)), None)
     outer = None if inner_node is None else as_affine(b, node)
@@ -37,7 +37,9 @@ def merge_constant_steps(b: Builder, node: ir.Node) -> Replacement:
         is_safe = not cancels(inner.shift, merged)
     else:
         return None
-    if not is_safe or not b.affords(int(merged.size * dtype.itemsize), (*inner.constants, *outer.constants)):
+    if not is_safe or is_rounded_later(b, node.outputs[0]):
+        return None
+    if not b.affords(int(merged.size * dtype.itemsize), (*inner.constants, *outer.constants)):
         return None
     return build(inner.value, b.constant(merged, dtype))
 
@@ -57,14 +59,20 @@ def merge_integer_steps(b: Builder, node: ir.Node) -> Replacement:
 
 @rule(lambda x, y: x * (op.Reciprocal(y) | 1 / y))
 def divide_directly(b: Builder, x: ir.Value, y: ir.Value) -> Replacement:
-    """x * (1 / y) is x / y, in float32 or wider."""
-    return b.Div(x, y) if b.dtype(x) in WIDE_FLOATS else None
+    """x * (1 / y) is x / y, in float32 or wider, unless the result is rounded."""
+    return b.Div(x, y) if b.dtype(x) in WIDE_FLOATS and not is_rounded_later(b, b.node.outputs[0]) else None
 
 
 @rule(lambda x: op.Neg(op.shared(-x)))
 def cancel_negations(b: Builder, x: ir.Value) -> Replacement:
     """-(-x) is x."""
     return x
+
+
+@rule(lambda x: x * -1)
+def negate_directly(b: Builder, x: ir.Value) -> Replacement:
+    """x * -1 is -x, which other rules recognise."""
+    return b.Neg(x)
 
 
 @rule("Add", "Sub")
@@ -77,12 +85,14 @@ def absorb_negation(b: Builder, node: ir.Node) -> Replacement:
 
 
 def _bounds(b: Builder, node: ir.Node) -> tuple[float, float] | None:
-    """Of a Relu or a Clip, where the lower is not above the upper."""
+    """Of a Relu or a Clip, where the lower is not above the upper. Clip's are the type's limits unless given."""
     if node.op_type == "Relu":
         return 0, math.inf
+    if (dtype := b.dtype(first(node))) is None:
+        return None
     low, high = (
         b.attribute(node, name, limit) if b.input(node, name) is None else b.scalar(b.input(node, name))
-        for name, limit in (("min", -math.inf), ("max", math.inf))
+        for name, limit in (("min", dtype.min), ("max", dtype.max))
     )
     return (low, high) if low is not None and high is not None and low <= high else None
 
@@ -97,9 +107,8 @@ def merge_clips(b: Builder, node: ir.Node) -> Replacement:
     ranges = [found for it in (inner, node) if (found := _bounds(b, it)) is not None]
     if len(ranges) < 2 or (low := max(it[0] for it in ranges)) > (high := min(it[1] for it in ranges)):
         return None
-    if b.opset < 11:
-        return b.Clip(first(inner), min=float(low), max=float(high))
-    return b.Clip(first(inner), None if low == -math.inf else low, None if high == math.inf else high)
+    number = int if (dtype := b.dtype(first(inner))) and dtype.is_integer() else float
+    return b.Clip(first(inner), min=number(low), max=number(high))
 
 
 @rule(*schemas.BROADCAST_OPS)

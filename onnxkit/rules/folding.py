@@ -64,9 +64,13 @@ def _is_affordable(b: Builder, node: ir.Node, counts: Sequence[int]) -> bool:
     dtype, source = b.dtype(node.outputs[0]), node.inputs[0]
     if dtype is None or source is None or (tensor := b.tensor(source)) is None:
         return False
-    width = max(map(len, tensor.numpy().flat), default=0) + 2 if tensor.dtype == _Type.STRING else dtype.itemsize
-    size = int(sum(counts) * width)
+    size = int(sum(counts) * (_longest_string(b, node) if dtype == _Type.STRING else dtype.itemsize))
     return b.affords(size, node.inputs) or (node.op_type == "Slice" and _is_sliced_up(b, source, tensor))
+
+
+def _longest_string(b: Builder, node: ir.Node) -> int:
+    texts = (tensor for tensor in map(b.tensor, node.inputs) if tensor is not None and tensor.dtype == _Type.STRING)
+    return 2 + max((len(text) for tensor in texts for text in tensor.numpy().flat), default=0)
 
 
 def _is_sliced_up(b: Builder, weight: ir.Value, tensor: Tensor) -> bool:
@@ -136,6 +140,9 @@ def _by_reference(
     # The evaluator knows only the present meaning of Softmax, and of OneHot's negative indices.
     is_current = b.opset >= 13 or node.op_type not in ("Softmax", "LogSoftmax", "OneHot")
     if not (is_small and has_bounded_result and is_current) or any(np.isnan(it.numpy()).any() for it in given):
+        return None
+    has_float_indices = node.op_type == "OneHot" and given[0].dtype.is_floating_point()
+    if has_float_indices or b.attribute(node, "sorted") == 0 or not len(given[0].shape):  # runtimes differ on these
         return None
     from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 

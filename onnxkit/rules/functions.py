@@ -39,7 +39,8 @@ def inline_functions(model: ir.Model, settings: Settings) -> int:
 
 def inline_all(model: ir.Model) -> int:
     """Inline every function that can be, and count the calls."""
-    return sum(_inline(model, function) for function in _inlinable(model))
+    inlined = sum(_inline(model, function) for function in _inlinable(model))
+    return inlined and inlined + inline_all(model)
 
 
 def _calls(model: ir.Model, function: ir.Function) -> list[tuple[ir.Graph, ir.Node]]:
@@ -60,9 +61,18 @@ def _inlinable(model: ir.Model) -> list[ir.Function]:
     versions = {(domain, version) for root in walk.roots(model) for domain, version in root.opset_imports.items()}
     disputed = {domain for domain, count in Counter(domain for domain, _ in versions).items() if count > 1}
     called = {node.op_identifier() for node in walk.model_nodes(model)} if ordered else set()
+    called -= {node.op_identifier() for node in walk.model_nodes(model) if _may_fall_back_on_default(model, node)}
     # A runtime may have a kernel of its own for a function in a standard or vendor domain.
     local = (function for function in ordered if function.domain not in ("", "ai.onnx.ml", "com.microsoft"))
     return [it for it in local if it.identifier() in called and disputed.isdisjoint(it.opset_imports)]
+
+
+def _may_fall_back_on_default(model: ir.Model, call: ir.Node) -> bool:
+    """Such a call passes on an attribute that its own caller may leave out, so it must wait until that is inlined."""
+    if (function := model.functions.get(call.op_identifier())) is None:
+        return False
+    defaults = {name for name, parameter in function.attributes.items() if parameter.value is not None}
+    return any(given.is_ref() and name in defaults for name, given in call.attributes.items())
 
 
 def _length(graph: ir.Graph) -> int:

@@ -9,7 +9,7 @@ from onnxkit.graph import tensors
 from onnxkit.graph.tensors import Tensor
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.rules import sizes
-from onnxkit.rules.operands import first, inputs, keeps_shape, permutation, sides
+from onnxkit.rules.operands import first, inputs, keeps_shape, permutation, reads_quantized, sides
 from onnxkit.rules.views import rearranged
 from onnxkit.shapes import dims
 from onnxkit.shapes.polynomial import product
@@ -21,7 +21,7 @@ _MOST_LOOKALIKES = 8
 def _is_matrix_product(b: Builder, node: ir.Node) -> bool:
     """Runtimes leave a Gemm's result unset when the inner size is 0, so that must be ruled out."""
     left, right = (b.shape(value) for value in inputs(node)[:2])
-    if left is None or right is None or len(left) != 2 or len(right) != 2:
+    if left is None or right is None or len(left) != 2 or len(right) != 2 or reads_quantized(b, node):
         return False
     return node.op_type == "Gemm" or dims.is_nonzero(left[1]) or dims.is_nonzero(right[0])
 

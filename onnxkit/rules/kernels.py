@@ -79,6 +79,8 @@ def _slice(call: Call, array: Array, *bounds: Array) -> Array:
 
 def _clip(call: Call, array: Array, *bounds: Array) -> Array:
     low, high = call.attributes.get("min"), call.attributes.get("max")
+    if any(bound != bound for bound in (low, high)):
+        raise ValueError("runtimes differ on a bound that is NaN")
     if np.isinf(array.astype(np.float64)).any() and None in (low, high):
         raise ValueError("runtimes differ on whether a missing bound is finite")
     array = array if low is None else np.maximum(array, np.asarray(low, array.dtype))

@@ -36,7 +36,7 @@ class Layer:
         tensor, old = b.tensor(self.weight), b.array(self.bias)
         if tensor is None or (old is None) != (self.bias is None) or (shift is not None and not self.takes_bias):
             return None
-        if scale is not None and not b.affords(tensor.nbytes, [self.weight]):
+        if scale is not None and (not b.affords(tensor.nbytes, [self.weight]) or overflows(tensor, scale)):
             return None
         if old is not None and not np.isfinite(old).all():
             return None
@@ -45,6 +45,8 @@ class Layer:
             if bias is not None and not may_cancel and cancels(bias, bias + shift):
                 return None
             bias = shift if bias is None else bias + shift
+        if bias is not None and bias.size > self.channels and not b.affords(bias.nbytes, [self.bias]):
+            return None
         weight = self.weight if scale is None else b.constant(self._scaled(tensor, scale))
         return self.rebuild(weight, None if bias is None else b.constant(bias, tensor.dtype))
 
@@ -52,6 +54,14 @@ class Layer:
         factors = scale.astype(tensor.dtype.numpy())
         shape = tensors.shape_of(tensor)
         return tensors.derived(lambda array: self.scale_weight(array, factors), [tensor], tensor.dtype, shape)
+
+
+def overflows(weight: Tensor, scale: Array) -> bool:
+    """The weight is read only if the scale could enlarge it."""
+    if (largest := float(np.abs(scale).max())) <= 1:
+        return False
+    array = weight.numpy()
+    return not max(float(array.max()), -float(array.min())) * largest < weight.dtype.max
 
 
 def layer_of(b: Builder, value: ir.Value) -> Layer | None:

@@ -66,6 +66,18 @@ def skip_overwritten_reshape(b: Builder, node: ir.Node) -> Replacement:
     return b.Reshape(first(inner), target, **b.attributes(node)) if inner and copies_nothing else None
 
 
+@rule(*schemas.RESHAPE_OPS)
+def choose_keepdims(b: Builder, node: ir.Node) -> Replacement:
+    """A reshape that only drops or restores the axes of a reduction becomes its `keepdims`."""
+    reduction = b.sole_producer(node.inputs[0], *schemas.REDUCE_OPS)
+    shape = None if reduction is None else b.shape(first(reduction))
+    if reduction is None or shape is None or not (axes := b.axes(reduction, len(shape))):
+        return None
+    keeps = not b.attribute(reduction, "keepdims")
+    flipped = tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keeps or axis not in axes)
+    return b.like(reduction, *reduction.inputs, keepdims=int(keeps)) if flipped == b.shape(node.outputs[0]) else None
+
+
 @rule("Gather", "Expand")
 def reshape_in_disguise(b: Builder, node: ir.Node) -> Replacement:
     """A Gather of the only element on an axis, or an Expand that only adds axes, is a reshape that can join a chain."""

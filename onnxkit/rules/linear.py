@@ -8,8 +8,8 @@ import onnx_ir as ir
 from onnxkit.graph import schemas, tensors
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.rules.affine import AFFINE_OPS, Affine, as_affine
-from onnxkit.rules.layers import layer_of
-from onnxkit.rules.numbers import is_tame
+from onnxkit.rules.layers import layer_of, overflows
+from onnxkit.rules.numbers import is_rounded_later, is_tame
 from onnxkit.rules.operands import first, inputs
 
 _LONGEST_PATH = 8
@@ -50,7 +50,7 @@ def fold_scale_and_bias(b: Builder, node: ir.Node) -> Replacement:
 def hoist_scale(b: Builder, node: ir.Node) -> Replacement:
     """A scalar factor travels up through layout ops and matrix products, into a weight or another factor."""
     affine = as_affine(b, node)
-    if affine is None or affine.scale is None or affine.scale.size != 1:
+    if affine is None or affine.scale is None or affine.scale.size != 1 or is_rounded_later(b, node.outputs[0]):
         return None
     return _scaled(b, affine.value, affine.scale.item(), _LONGEST_PATH)
 
@@ -108,6 +108,8 @@ def fold_input_scale(b: Builder, node: ir.Node) -> Replacement:
         if not is_plain_conv or affine.along(1, len(shape), shape[1]) is None:
             return None
         scale = scale.reshape(-1, *[1] * (len(shape) - 2))
+    if not tensor.size or overflows(tensor, scale):
+        return None
     factors = scale.astype(tensor.dtype.numpy())
     scaled = tensors.derived(lambda array: array * factors, [tensor], tensor.dtype, shape)
     return b.like(node, affine.value, b.constant(scaled), *node.inputs[2:])

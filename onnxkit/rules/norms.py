@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx_ir as ir
 
 from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Builder, Replacement, op, rule
+from onnxkit.rewrite.builder import Op
 from onnxkit.rewrite.pattern import Pattern, Variable
 from onnxkit.rules.activations import needs_opset
 from onnxkit.rules.numbers import uniform
@@ -17,6 +19,7 @@ from onnxkit.shapes import dims
 
 _TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 """The fused ops take their statistics in float32, which would lose precision for doubles."""
+_MOST_ONES = 1 << 13
 
 
 def _mean_square(x: Pattern, axes: Variable, epsilon: Variable) -> Pattern:
@@ -27,13 +30,15 @@ def _inverse_root(x: Pattern) -> Pattern:
     return op.Reciprocal(op.Sqrt(x)) | 1 / op.Sqrt(x) | x**-0.5
 
 
-def _divided_by_root(x: Pattern, mean_square: Pattern) -> Pattern:
-    return x / (op.Sqrt(mean_square) | mean_square**0.5) | x * _inverse_root(mean_square)
+def _divided_by_root(x: Pattern, mean_square: Pattern, gain: Variable) -> Pattern:
+    """A constant gain may come before the division."""
+    root, inverse, scale = op.Sqrt(mean_square) | mean_square**0.5, _inverse_root(mean_square), op.constant(gain)
+    return (x | x * scale) / root | (x | x * scale) * inverse | x * (inverse * scale | scale / root)
 
 
-def _layer_norm(x: Variable, mean_axes: Variable, axes: Variable, epsilon: Variable) -> Pattern:
+def _layer_norm(x: Variable, mean_axes: Variable, axes: Variable, epsilon: Variable, gain: Variable) -> Pattern:
     centred = x - op.ReduceMean(x, axes=mean_axes)
-    return _divided_by_root(centred, _mean_square(centred, axes, epsilon))
+    return _divided_by_root(centred, _mean_square(centred, axes, epsilon), gain)
 
 
 def _folded_layer_norm(
@@ -55,14 +60,26 @@ def _trailing_shape(b: Builder, x: ir.Value, *axis_lists: Sequence[int] | None) 
     return dims.static(shape[-count:]) if named == {frozenset(range(len(shape) - count, len(shape)))} else None
 
 
+def _normalized(b: Builder, norm: Op, x: ir.Value, shape: list[int], epsilon: float, gain: Array | None) -> Replacement:
+    """The op needs a scale of the whole shape. Ones stand in for it until the real one is folded in."""
+    follower = b.sole_reader(b.node.outputs[0], "Mul")
+    is_scaled = follower is not None and any(b.shape(value) == tuple(shape) for value in inputs(follower))
+    if not is_scaled and math.prod(shape) > _MOST_ONES:
+        return b.decline("it would need a large scale of ones")
+    result = norm(x, b.constant(np.ones(shape), b.dtype(x)), axis=-len(shape), epsilon=epsilon)
+    return result if gain is None else b.Mul(result, gain)
+
+
 @rule(_layer_norm)
-def fuse_layer_norm(b: Builder, x: ir.Value, mean_axes: list[int], axes: list[int], epsilon: float) -> Replacement:
+def fuse_layer_norm(
+    b: Builder, x: ir.Value, mean_axes: list[int], axes: list[int], epsilon: float, gain: Array | None
+) -> Replacement:
     """(x - mean) / sqrt(variance + epsilon) over the last axes is LayerNormalization, from opset 17."""
     if not (shape := _trailing_shape(b, x, mean_axes, axes)) or 0 in shape:
         return None
     if b.opset < 17:
         return needs_opset(b, 17, "layer norm(s)")
-    return b.LayerNormalization(x, b.constant(np.ones(shape), b.dtype(x)), axis=-len(shape), epsilon=epsilon)
+    return _normalized(b, b.LayerNormalization, x, shape, epsilon, gain)
 
 
 @rule(_folded_layer_norm)
@@ -80,8 +97,8 @@ def fuse_keras_layer_norm(
     return b.LayerNormalization(x, scale.reshape(shape), bias.reshape(shape), axis=-len(shape), epsilon=epsilon)
 
 
-@rule(lambda x, axes, epsilon: _divided_by_root(x, _mean_square(x, axes, epsilon)))
-def fuse_rms_norm(b: Builder, x: ir.Value, axes: list[int], epsilon: float) -> Replacement:
+@rule(lambda x, axes, epsilon, gain: _divided_by_root(x, _mean_square(x, axes, epsilon), gain))
+def fuse_rms_norm(b: Builder, x: ir.Value, axes: list[int], epsilon: float, gain: Array | None) -> Replacement:
     """x / sqrt(mean(x * x) + epsilon) over the last axes is RMSNormalization, from opset 23."""
     if not (shape := _trailing_shape(b, x, axes)) or 0 in shape:
         return None
@@ -89,7 +106,7 @@ def fuse_rms_norm(b: Builder, x: ir.Value, axes: list[int], epsilon: float) -> R
         centring = b.producer(x, "Sub")
         is_layer_norm = centring is not None and b.producer(centring.inputs[1], "ReduceMean") is not None
         return None if is_layer_norm else needs_opset(b, 23, "RMS norm(s)")
-    return b.RMSNormalization(x, b.constant(np.ones(shape), b.dtype(x)), axis=-len(shape), epsilon=epsilon)
+    return _normalized(b, b.RMSNormalization, x, shape, epsilon, gain)
 
 
 @rule("Mul", "Add")

@@ -36,6 +36,11 @@ def keeps_shape(b: Builder, value: ir.Value, other: ir.Value) -> bool:
     return smaller == () or (shape is not None and smaller is not None and dims.fits_into(smaller, shape))
 
 
+def reads_quantized(b: Builder, node: ir.Node) -> bool:
+    """Runtimes pick an integer kernel by the op that stands right after a DequantizeLinear, so that op must stay."""
+    return any(b.producer(value, "DequantizeLinear") for value in node.inputs)
+
+
 def axis_of(b: Builder, node: ir.Node, rank: int | None) -> int | None:
     """The node's `axis`, counted from the front."""
     axis = b.attribute(node, "axis")

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxkit.graph import schemas
 from onnxkit.rewrite import Builder
-from onnxkit.rules.operands import inputs
+from onnxkit.rules.operands import inputs, reads_quantized
 
 ELEMENTWISE_OPS = schemas.UNARY_OPS | schemas.BROADCAST_OPS | {"Clip", "PRelu"}
 
@@ -31,6 +31,8 @@ def region_above(
         value = pending.pop()
         node = b.producer(value) if reads[value] == b.use_count(value) else None
         if node is not None and not node.domain and len(node.outputs) == 1 and node not in found and joins(node):
+            if reads_quantized(b, node):
+                continue
             found.append(node)
             reads.update(data_inputs(node))
             pending += data_inputs(node)

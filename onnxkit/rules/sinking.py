@@ -101,6 +101,8 @@ def transpose_once(b: Builder, node: ir.Node) -> Replacement:
     transposes = [inner for value in node.inputs if (inner := b.sole_producer(value, "Transpose")) is not None]
     if len(transposes) < max(2, len(node.inputs)) or (perm := permutation(b, transposes[0])) is None:
         return None
+    if b.readers(node.outputs[0], "QuantizeLinear"):
+        return None
     axis = axis_of(b, node, len(perm))
     if any(permutation(b, inner) != perm for inner in transposes) or (axis is None and node.op_type == "Concat"):
         return None

@@ -42,6 +42,7 @@ class Facts:
         self.demands: list[Demand] = []
         self.contradictions: list[Demand] = []
         """Demands on plain numbers that do not hold, so that no run succeeds."""
+        self._broken_bodies: set[ir.Graph | None] = set()
         self.origins: dict[Atom, tuple[ir.Value, int | None]] = {}
         """The value that each symbol was made for, and the axis; no axis for one of its elements."""
         self.labels: dict[Atom, str] = {}
@@ -81,6 +82,13 @@ class Facts:
             graph = self.owners[graph].graph if graph in self.owners else None
         return chain
 
+    def always_fails(self, body: ir.Graph | None) -> bool:
+        """Whether the sizes in this subgraph, or in one around it, contradict each other."""
+        scopes = self.scopes(body)[:-1]
+        for value in self.owners[scopes[-1]].outputs if scopes else ():
+            self._derive(value)
+        return not self._broken_bodies.isdisjoint(scopes)
+
     def input_named(self, node: ir.Node, name: str) -> ir.Value | None:
         schema, inputs = self.schema(node), node.inputs
         index = schema.inputs.index(name) if schema and name in schema.inputs else len(inputs)
@@ -102,12 +110,12 @@ class Facts:
         return self._symbol((value, axis), value, axis, 0, dims.LARGEST_SIZE).as_dim()
 
     def note(self, demand: Demand) -> None:
-        if demand.node.graph is not self.root:
-            return
+        is_in_root = demand.node.graph is self.root
         if not isinstance(demand.left, int) or not isinstance(demand.right, int):
-            self.demands.append(demand)
+            self.demands += [demand] if is_in_root else []
         elif not demand.holds(demand.left, demand.right):
-            self.contradictions.append(demand)
+            self.contradictions += [demand] if is_in_root else []
+            self._broken_bodies.update([] if is_in_root else [demand.node.graph])
 
     def note_nonzero(self, node: ir.Node, size: Dim) -> None:
         """The node fails when the size is 0. Runs that fail need not be preserved, so from now on it is not."""
@@ -136,6 +144,7 @@ class Facts:
     def forget(self, graph: ir.Graph) -> None:
         """Drop what was inferred inside a subgraph from an assumption that did not hold."""
         for inner in walk.graphs(graph):
+            self._broken_bodies.discard(inner)
             for value in walk.own_values(inner):
                 self._facts.pop(value, None)
 
@@ -153,6 +162,12 @@ class Facts:
         return Fact(
             dtype, tuple(dim if isinstance(dim, int) and dim >= 0 else self.size_of(value, axis) for axis, dim in sizes)
         )
+
+    def without_sizes(self, value: ir.Value) -> Fact:
+        """The declared type and rank."""
+        fact = self.declared(value)
+        shape = fact.shape and tuple(self.size_of(value, axis) for axis in range(len(fact.shape)))
+        return Fact(fact.dtype, shape, container=fact.container)
 
     def _input_fact(self, value: ir.Value) -> Fact:
         for axis, dim in enumerate(value.shape or ()):
@@ -198,7 +213,7 @@ class Facts:
         if value.is_graph_input() and value.graph in self.owners and self.owners[value.graph].outputs:
             self[self.owners[value.graph].outputs[0]]  # inferring a Loop settles its body's inputs
         if value not in self._facts:
-            self.assume([value], [self.declared(value)])
+            self.assume([value], [self.without_sizes(value) if value.graph in self.owners else self.declared(value)])
 
     def _infer(self, node: ir.Node) -> None:
         schema = self.schema(node)

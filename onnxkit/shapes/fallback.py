@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import onnx
@@ -9,6 +10,7 @@ import onnx_ir as ir
 
 from onnxkit.graph import constants, edges, schemas, walk
 from onnxkit.io.encode import encode_node
+from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.fact import MOST_CONTENTS, Fact
 from onnxkit.shapes.polynomial import Dim
 
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from onnxkit.shapes.facts import Facts
 
 _SIZES_UNRELIABLE = frozenset(
-    "AveragePool ConvTranspose LpPool MaxPool MaxUnpool Range Resize Slice STFT Squeeze Upsample".split()  # noqa: SIM905
+    "AveragePool ConvTranspose Einsum LpPool MaxPool MaxUnpool Range Resize Slice STFT Squeeze Upsample".split()  # noqa: SIM905
 )
 """In corner cases onnx and the runtimes disagree about these. Where the functions here give up, only ranks count."""
 _FAILURES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
@@ -26,10 +28,23 @@ def infer(facts: Facts, node: ir.Node) -> list[Fact]:
     """A fact for each output. What the model declares is used only where nothing can be inferred."""
     schema = schemas.schema(node.op_type, facts.opsets.get(node.domain, 0), node.domain)
     if schema is None or not schema.raw.has_type_and_shape_inference_function or walk.subgraphs(node):
-        return [facts.declared(value) for value in node.outputs]
+        return [_as_declared(facts, node, value) for value in node.outputs]
     symbolic: list[Dim] = []
     types = _output_types(facts, node, schema, symbolic)
     return [_fact(facts, node, value, types.get(f"out{index}"), symbolic) for index, value in enumerate(node.outputs)]
+
+
+def _as_declared(facts: Facts, node: ir.Node, value: ir.Value) -> Fact:
+    """Sizes that were stored before the inputs became dynamic are stale, and show it by being too definite."""
+    fact = facts.declared(value)
+    if fact.shape is None:
+        return fact
+
+    def freedom(shape: Shape | None) -> float:
+        return math.inf if shape is None else sum(not isinstance(size, int) for size in shape)
+
+    needed = max((freedom(facts[operand].shape) for operand in walk.operands(node)), default=0)
+    return fact if freedom(fact.shape) >= needed else facts.without_sizes(value)
 
 
 def _output_types(

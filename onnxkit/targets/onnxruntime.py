@@ -28,9 +28,16 @@ _STANDARD = {
 
 ONNX = Target("onnx", _STANDARD)
 
+# Only what measured no slower than the standard ops is listed; docs/attention.md has the figures.
+_OWN = {
+    **kernels("com.microsoft::MultiHeadAttention com.microsoft::SkipSimplifiedLayerNormalization", _SINGLE),
+    **kernels("com.microsoft::FusedMatMul", _SINGLE),
+}
+
 ONNXRUNTIME = Target(
     "onnxruntime",
-    {**_STANDARD, **kernels("com.microsoft::MultiHeadAttention", _SINGLE)},
+    {**_STANDARD, **_OWN},
     opsets=range(7, 29),
     preferred_opsets=(23, 21),
+    features=frozenset({"packed_projections", "unfused_residuals"}),
 )

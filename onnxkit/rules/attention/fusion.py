@@ -78,7 +78,10 @@ class _Fusion:
         if not all(isinstance(it.shape[3], int) and it.shape[3] > 0 for it in (self._query, self._key, self._value)):
             raise NotAttentionError("the size of its heads is not a known number")
         past, queries = self._cache.length if self._cache else 0, self._query.shape[2]
-        self._is_causal = self._key.shape[2] == queries and masks.is_causal(b, block.scores.masks, queries, past)
+        is_square = self._key.shape[2] == queries and len({product(shape[:-2]) for shape in block.scores.shapes}) == 1
+        self._is_causal = is_square and masks.is_causal(b, block.scores.masks, queries, past)
+        if block.scores.masks and self._key.shape[2] != self._value.shape[2]:
+            raise NotAttentionError("its keys and values are not provably as many")
         self._mask = None if self._is_causal else self._full_mask()
 
     def _lead(self, matmul: ir.Node) -> dims.Shape:
@@ -106,6 +109,8 @@ class _Fusion:
         b = self._b
         keys, values = self._key.cache(b), self._value.cache(b)
         if keys is None or values is None or keys[0] is values[0] or keys[1].shape[:3] != values[1].shape[:3]:
+            return None
+        if not self._is_standard and keys[1].shape != values[1].shape:
             return None
         if keys[1].shape[0] != self._layout.batch:  # the cache would have to be broadcast too
             return None

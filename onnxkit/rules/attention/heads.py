@@ -123,7 +123,7 @@ class Operand:
             return None
         present, (past, new) = concat.outputs[0], inputs(concat)
         shapes = [shape[:2] + shape[3:] for it in (past, new) if (shape := b.shape(it))]
-        if b.use_count(present) - b.is_returned(present) != 1 or shapes != [self.shape[:2] + self.shape[3:]] * 2:
+        if not _serves_one_product(b, present) or shapes != [self.shape[:2] + self.shape[3:]] * 2:
             return None
         layout = Layout(self.shape[0], self.shape[1], True)  # type: ignore[arg-type]
         return concat, replace(Operand.of(b, new, self.shape[:2], layout, scaled=False), scale=self.scale)
@@ -132,6 +132,15 @@ class Operand:
         """The node whose output is this operand as it stands."""
         same = (source for source, view in self.views if len(view.runs) <= 1 and b.shape(source) == view.shape)
         return next(filter(None, (b.producer(source, op_type) for source in same)), None)
+
+
+def _serves_one_product(b: Builder, value: ir.Value) -> bool:
+    """Whether the value, and each view of it, has one reader on the way to a MatMul. It may also be returned."""
+    readers = b.readers(value) if b.use_count(value) - b.is_returned(value) == 1 else []
+    node = next(iter(readers), None)
+    while node is not None and node.op_type != "MatMul":
+        node = b.sole_reader(node.outputs[0])
+    return node is not None
 
 
 def repeated(b: Builder, value: ir.Value, shape: Shape) -> ir.Value:

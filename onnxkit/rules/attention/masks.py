@@ -24,7 +24,7 @@ _HIDES = -1e4
 _ABSORBS = -1e30
 """In float32, adding a score to this leaves it as it is."""
 _MOVES = schemas.VIEW_OPS | {"Expand", "Tile", "Slice", "Gather", "GatherElements", "Trilu"}
-_ORDINARY = ("MatMul", "Gemm", "Conv", "Sigmoid", "Tanh", "Log", "Range")
+_ORDINARY = ("Sigmoid", "Tanh", "Log", "Range")
 _DEEPEST = 10
 
 
@@ -56,17 +56,19 @@ class MaskBuilder:
         b, total = self._b, None
         for mask in masks:
             if mask.kind == "add":
-                term = self._by_head(self._raised(self._typed(mask.value)), mask)
+                if b.dtype(mask.value) != self._dtype:
+                    raise NotAttentionError("its mask is of a wider type than its queries")
+                term = self._by_head(mask.value, mask)
                 term = term if mask.number == 1 else b.Mul(term, mask.number)
                 total = term if total is None else b.Add(total, term)
             elif mask.kind == "floor":
                 if mask.number > _ABSORBS:
                     raise NotAttentionError(f"its scores are clipped at {mask.number}")
-                total = total and b.Max(total, max(mask.number, self._next_lowest))
+                total = total and b.Max(total, max(mask.number, self._lowest))
             else:
                 choices = [total or self._number(0), self._number(self._fill(mask, is_alone=len(masks) == 1))]
                 total = b.Where(self._by_head(mask.value, mask), *choices[:: 1 if mask.kind == "keep" else -1])
-        return total
+        return total and self._raised(total)
 
     def _number(self, number: float) -> ir.Value:
         return self._b.constant(number, self._dtype)
@@ -76,17 +78,10 @@ class MaskBuilder:
         if mask.number == -math.inf:
             return mask.number
         if self._lowest <= mask.number <= _ABSORBS:
-            return max(mask.number, self._next_lowest)
+            return mask.number
         if is_alone and self._lowest < _ABSORBS < mask.number <= _HIDES:
             return _ABSORBS
         raise NotAttentionError(f"its mask sets scores to {mask.number:g}, which adding a mask cannot do")
-
-    def _typed(self, value: ir.Value) -> ir.Value:
-        cast = self._b.producer(value, "Cast")
-        for option in (value, *([first(cast)] if cast else ())):
-            if self._b.dtype(option) == self._dtype:
-                return option
-        raise NotAttentionError("its mask is of a wider type than its queries")
 
     def _raised(self, value: ir.Value) -> ir.Value:
         b = self._b
@@ -108,7 +103,9 @@ class MaskBuilder:
         if (array := b.array(value)) is not None:
             magnitudes = np.abs(array.astype(np.float64))
             return bool(((magnitudes > -self._lowest / 2**10) & (magnitudes < math.inf)).any())
-        node = b.producer(value, *_ORDINARY, *_MOVES, "Add", "Sub", "Mul", "Div", "Neg", "Cast", "Where", "Concat")
+        node = b.producer(
+            value, *_ORDINARY, *_MOVES, "Add", "Sub", "Mul", "Div", "Neg", "Cast", "Where", "Concat", "MatMul"
+        )
         if node is None or not depth:
             return True
         operands = () if node.op_type in _ORDINARY else inputs(node)[: 1 if node.op_type in _MOVES else None]

@@ -12,7 +12,7 @@ from onnxkit.graph import schemas, walk
 from onnxkit.rewrite import Builder
 from onnxkit.rules.casts import holds_all
 from onnxkit.rules.numbers import uniform
-from onnxkit.rules.operands import axis_of, first, inputs, keeps_shape, sides
+from onnxkit.rules.operands import axis_of, first, inputs, keeps_shape, reads_quantized, sides
 from onnxkit.shapes.dims import Shape
 
 _LONGEST_WALK = 24
@@ -70,6 +70,10 @@ def find_block(b: Builder, softmax: ir.Node) -> Block:
         raise NotAttentionError("it does not run along the last axis of a matrix")
     mixing, zeroes_nan, passed = _walk_down(b, softmax.outputs[0])
     scores = _walk_up(b, first(softmax), _LONGEST_WALK, _stabilisers(b, first(softmax)))
+    if any(b.tensor(node.inputs[1]) is not None for node in (scores.product, mixing)):
+        raise NotAttentionError("its keys or values are weights")
+    if any(reads_quantized(b, node) for node in (scores.product, mixing)):
+        raise NotAttentionError("its products are quantised")
     dtype = b.dtype(scores.product.outputs[0])
     types = {b.dtype(value) for value in passed}
     if dtype is None or b.dtype(mixing.outputs[0]) != dtype or not all(it and holds_all(it, dtype) for it in types):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxkit.shapes import dims
 from onnxkit.shapes.fact import Fact
 from onnxkit.shapes.polynomial import Dim, symbols
-from onnxkit.shapes.site import Site, infers, normalized, require
+from onnxkit.shapes.site import Site, infers, require
 
 _DEEPEST_OPTIMISM = 3
 """Each attempt at a loop infers the loops inside it again, so deep nests start from knowing nothing."""
@@ -68,25 +68,17 @@ def _settle(
         assumed = widened
 
 
-def _stacked(site: Site, output: int, fact: Fact, axis: int) -> Fact:
-    """With no iteration, runtimes fill in only the sizes that are numbers."""
+def _stacked(site: Site, output: int, fact: Fact) -> Fact:
+    """With no iteration, a runtime makes up the sizes of a stacked output, so only its rank is known."""
     if fact.shape is None:
         return Fact(fact.dtype)
-    sizes: list[Dim | None] = [*fact.shape]
-    sizes.insert(normalized(axis, len(sizes) + 1), None)
-    shape = (size if isinstance(size, int) else site.unknown(index, output) for index, size in enumerate(sizes))
-    return Fact(fact.dtype, tuple(shape))
+    return Fact(fact.dtype, site.unknown_shape(len(fact.shape) + 1, output))
 
 
-def _results(
-    site: Site, body: ir.Graph, carried: Sequence[ir.Value], slices: Sequence[ir.Value], axes: list[int]
-) -> list[Fact]:
-    require(len(carried) + len(slices) == len(site.node.outputs) and len(axes) == len(slices))
-    finals = [
-        _outside(site, body, out, site.facts[value]) for value, out in zip(carried, site.node.outputs, strict=False)
-    ]
-    numbered = enumerate(zip(slices, axes, strict=True), start=len(carried))
-    return [*finals, *(_stacked(site, output, site.facts[value], axis) for output, (value, axis) in numbered)]
+def _results(site: Site, body: ir.Graph, carried: Sequence[ir.Value], slices: Sequence[ir.Value]) -> list[Fact]:
+    require(len(carried) + len(slices) == len(site.node.outputs))
+    finals = [_outside(site, body, out, site.facts[it]) for it, out in zip(carried, site.node.outputs, strict=False)]
+    return [*finals, *(_stacked(site, output, site.facts[it]) for output, it in enumerate(slices, start=len(carried)))]
 
 
 @infers("Loop")
@@ -100,8 +92,7 @@ def _loop(site: Site) -> list[Fact]:
     fixed[condition] = Fact(ir.DataType.BOOL)
     carried = {value: (site.input(2 + index), body.outputs[1 + index]) for index, value in enumerate(states)}
     _settle(site, body, fixed, carried)
-    slices = body.outputs[1 + count :]
-    return _results(site, body, states, slices, [0] * len(slices))
+    return _results(site, body, states, body.outputs[1 + count :])
 
 
 @infers("Scan")
@@ -118,4 +109,4 @@ def _scan(site: Site) -> list[Fact]:
         fixed[body.inputs[index]] = Fact(whole.dtype, shape)
     states, slices = body.inputs[:count], body.outputs[count:]
     _settle(site, body, fixed, {value: (site.input(index), body.outputs[index]) for index, value in enumerate(states)})
-    return _results(site, body, states, slices, site.ints("scan_output_axes", [0] * len(slices)))
+    return _results(site, body, states, slices)

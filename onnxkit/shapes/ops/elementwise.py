@@ -82,7 +82,7 @@ def _mapped(function: Callable[..., Dim], dtype: ir.DataType | None, site: Site,
     return np.array(results, object).reshape(together.shape)
 
 
-@infers(*schemas.BROADCAST_OPS, *schemas.UNARY_OPS)
+@infers(*schemas.BROADCAST_OPS, *schemas.UNARY_OPS, "PRelu")
 def _elementwise(site: Site) -> Fact:
     op_type, count = site.node.op_type, len(site.inputs)
     is_test = op_type in schemas.COMPARISON_OPS or op_type in ("IsNaN", "IsInf")
@@ -111,7 +111,7 @@ def _identity(site: Site) -> Fact:
     return site.input(0)
 
 
-@infers("Softmax", "LogSoftmax", "Hardmax", "Clip", "PRelu", "CumSum", "Trilu", "Dropout")
+@infers("Softmax", "LogSoftmax", "Hardmax", "Clip", "CumSum", "Trilu", "Dropout")
 @infers("ScatterND", "ScatterElements", "RotaryEmbedding")
 @infers("BatchNormalization", "InstanceNormalization", "GroupNormalization", "LayerNormalization", "LpNormalization")
 def like_first_input(site: Site) -> Fact:

@@ -21,6 +21,21 @@ def _matmul(site: Site) -> Fact:
     return Fact(site.dtype, (*site.broadcast(left[:-2], right[:-2]), *left[-2:-1], *columns))
 
 
+@infers("Einsum")
+def _einsum(site: Site) -> Fact:
+    terms, arrow, result = site.attribute("equation").replace(" ", "").partition("->")
+    require(arrow and terms.count(",") + 1 == len(site.inputs))
+    sizes: dict[str, dims.Shape] = {}
+    for index, term in enumerate(terms.split(",")):
+        shape, labels = site.shape(index), term.replace("...", ".")
+        spare = len(shape) - len(labels.replace(".", ""))
+        require(spare == 0 or (spare > 0 and labels.count(".") == 1))
+        for label in labels:
+            count = spare if label == "." else 1
+            sizes[label], shape = site.broadcast(sizes.get(label, ()), shape[:count]), shape[count:]
+    return Fact(site.dtype, tuple(size for label in result.replace("...", ".") for size in known(sizes.get(label))))
+
+
 @infers("Gemm")
 def _gemm(site: Site) -> Fact:
     left, right = site.shape(0), site.shape(1)
