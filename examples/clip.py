@@ -15,7 +15,6 @@ import torch
 import transformers
 
 import onnxkit
-from onnxkit.exporting import Runner, export
 
 
 class Towers(torch.nn.Module):
@@ -59,7 +58,7 @@ def ids_of(name, config, labels):
 def convert(tower, name, data, axes, folder, max_error):
     """The files of the tower, in float and quantised."""
     exact, small = folder / f"{tower.__name__}.onnx", folder / f"{tower.__name__}.quant.onnx"
-    exported = export(tower, data, exact, dynamic_axes={name: axes}, output_names=["embedding"]).report
+    exported = onnxkit.export(tower, data, exact, dynamic_axes={name: axes}, output_names=["embedding"]).report
     quantised = onnxkit.quantize(exact, small, calibration={name: data.numpy()}, max_error=max_error).report
     print(
         f"{tower.__name__} tower: {exported.before.nodes} nodes slimmed to {exported.after.nodes}; "
@@ -100,7 +99,7 @@ def main(words=None):
     print(f"\nprobabilities from torch, by image and label:\n{expected.numpy().round(4)}")
     differences = {}
     for kind, image, text in zip(("float", "quantised"), images, texts, strict=True):
-        similarity = Runner(image)(pixels) @ Runner(text)(ids).T
+        similarity = onnxkit.Runner(image)(pixels) @ onnxkit.Runner(text)(ids).T
         probabilities = (clip.logit_scale.exp() * similarity).softmax(-1)
         differences[kind] = (probabilities - expected).abs().max().item()
         print(

@@ -23,7 +23,6 @@ from onnxruntime import quantization as peer
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import onnxkit
-from onnxkit.quantization import quantize
 from onnxkit.quantization.layers import find_layers
 from onnxkit.report.summary import size_on_disk
 from onnxkit.runtime.session import open_session
@@ -70,23 +69,19 @@ def feeds_of(folder: Path, with_text: bool) -> tuple[list[Feed], Feed]:
 
 
 def contestants(name: str, source: Path, data: list[Feed]) -> Iterator[tuple[str, Callable[[Path], object]]]:
-    yield "onnxkit, budget 0.05", partial(quantize, source, calibration=data, max_error=0.05)
+    yield "onnxkit, budget 0.05", partial(onnxkit.quantize, source, calibration=data, max_error=0.05)
     yield "onnxruntime, dynamic", partial(peer_dynamic, source)
     yield "onnxruntime, dynamic, 7 bits per channel", partial(peer_dynamic, source, per_channel=True, reduce_range=True)
     if name == "resnet":
         yield "onnxruntime, static, 7 bits per channel", partial(peer_static, source, data)
     if name == "llama":
-        yield (
-            "onnxkit, 4-bit mix, budget 0.15",
-            partial(quantize, source, calibration=data, max_error=0.15, prefer="size"),
-        )
         yield "onnxkit, all 4-bit, blocks of 32", partial(four_bits_throughout, source, data)
         yield "onnxruntime, 4-bit, blocks of 32", partial(peer_four_bits, source)
 
 
 def four_bits_throughout(source: Path, data: list[Feed], output: Path) -> None:
     layers = {layer.name: "int4/32/float" for layer in find_layers(onnxkit.slim(source, verify=False).model)}
-    quantize(source, output, calibration=data, plan={"format_version": 1, "layers": layers})
+    onnxkit.quantize(source, output, calibration=data, plan={"format_version": 1, "layers": layers})
 
 
 def prepared(source: Path) -> onnx.ModelProto:
@@ -134,6 +129,7 @@ def measure(corpus: Path, word: str, only: str, scratch: Path) -> Iterator[list[
     source, (data, test) = corpus / name / "model.onnx", feeds_of(corpus / name, bool(text))
     original = open_session(source, optimize=True)
     expected = original.run(test)
+    runs = 150 if name == "minilm" else 15  # its runs are short, and so noisier
     for index, (label, write) in enumerate(contestants(name, source, data)):
         if only not in label:
             continue
@@ -143,7 +139,7 @@ def measure(corpus: Path, word: str, only: str, scratch: Path) -> Iterator[list[
         actual = session.run(test)
         error = max(np.linalg.norm(actual[key] - want) / np.linalg.norm(want) for key, want in expected.items())
         timings = time_in_turns(
-            {"old": partial(original.run, test), "new": partial(session.run, test)}, runs=15, warmup=1
+            {"old": partial(original.run, test), "new": partial(session.run, test)}, runs=runs, warmup=1
         )
         speed = timings["old"].min_ms / timings["new"].min_ms
         figures = (
