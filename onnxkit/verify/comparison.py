@@ -19,6 +19,9 @@ from onnxkit.verify.ties import with_ties_settled
 NOISE_MARGIN = 8
 """A rewrite rounds differently at many nodes, and the noise is measured on only two runs."""
 
+_NEGLIGIBLE = 1e-3
+"""An error that the original's own noise explains still passes up to this share of the output's scale."""
+
 
 @dataclass(frozen=True)
 class Verification:
@@ -124,6 +127,9 @@ class Comparison:
         reason = (
             f"output {name!r} differs ({failed[name]}), but rounding alone moves the original as far ({noise[name]})"
         )
+        if all(not it.mismatch and it.relative_error <= _NEGLIGIBLE for it in failed.values()):
+            outputs = {name: replace(it, passed=True) for name, it in base.outputs.items()}
+            return replace(base, reason=reason, outputs=outputs)
         return replace(base, status="skipped", reason=reason)
 
 

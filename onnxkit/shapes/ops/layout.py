@@ -66,7 +66,7 @@ def _requested_size(site: Site, source: Shape | None, target: Sequence[Dim], axi
     # A copied size changes the count of elements, so the node fails, unless another size is 0 as well.
     others = [other for index, other in enumerate(target) if index != axis]
     doubtful = [other for other in others if not dims.at_least(other, 1)]
-    if product(target) != product(source) or not all(dims.at_least(other, 0) for other in doubtful):
+    if 0 in source or product(target) != product(source) or not all(dims.at_least(other, 0) for other in doubtful):
         return site.unknown(axis)
     if not doubtful and dims.is_nonzero(source[axis]):
         site.facts.note_nonzero(site.node, size)
