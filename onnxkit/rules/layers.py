@@ -61,7 +61,7 @@ def overflows(weight: Tensor, scale: Array) -> bool:
     if (largest := float(np.abs(scale).max())) <= 1:
         return False
     array = weight.numpy()
-    return not max(float(array.max()), -float(array.min())) * largest < weight.dtype.max
+    return not max(float(array.max()), -float(array.min())) * largest < float(weight.dtype.max)
 
 
 def layer_of(b: Builder, value: ir.Value) -> Layer | None:
