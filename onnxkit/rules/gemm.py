@@ -49,7 +49,7 @@ def transpose_into_gemm(b: Builder, node: ir.Node) -> Replacement:
     operands, flags = list(node.inputs), {}
     for index, name in enumerate(("transA", "transB")):
         inner = b.sole_producer(operands[index], "Transpose")
-        if inner is not None and permutation(b, inner) == [1, 0] and not b.producer(first(inner), "DequantizeLinear"):
+        if inner is not None and permutation(b, inner) == [1, 0] and not reads_quantized(b, inner):
             operands[index], flags[name] = first(inner), int(not b.attribute(node, name))
     return b.Gemm(*operands, **{**b.attributes(node), **flags}) if flags else None
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxkit.graph import schemas
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.rules import sizes
-from onnxkit.rules.operands import first, inputs, permutation
+from onnxkit.rules.operands import first, input_if_same_shape, inputs, permutation
 from onnxkit.rules.views import chain_above, view_of
 from onnxkit.shapes import dims
 
@@ -22,7 +22,7 @@ def remove_idle_view(b: Builder, node: ir.Node) -> Replacement:
         if perm is None or moving != sorted(moving):
             return None
         return node.inputs[0] if shape is None or shape == b.shape(node.outputs[0]) else None
-    return node.inputs[0] if shape is not None and shape == b.shape(node.outputs[0]) else None
+    return input_if_same_shape(b, node)
 
 
 @rule(*schemas.VIEW_OPS)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.rules.numbers import ignores_zero_sign, uniform
-from onnxkit.rules.operands import axis_of, first, inputs, keeps_shape, sides
+from onnxkit.rules.operands import axis_of, input_if_same_shape, inputs, keeps_shape, sides
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False, "Xor": False}
 
@@ -37,8 +37,7 @@ def remove_single_part(b: Builder, node: ir.Node) -> Replacement:
 @rule("Expand", "Tile")
 def remove_idle_repeat(b: Builder, node: ir.Node) -> Replacement:
     """Expand and Tile go when they keep the shape."""
-    shape = b.shape(first(node))
-    return node.inputs[0] if shape is not None and shape == b.shape(node.outputs[0]) else None
+    return input_if_same_shape(b, node)
 
 
 @rule("Pad")
@@ -68,8 +67,7 @@ def remove_neutral_operand(b: Builder, node: ir.Node) -> Replacement:
 @rule("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd")
 def remove_idle_reduction(b: Builder, node: ir.Node) -> Replacement:
     """A sum, mean, extreme or product over axes of size 1 that keeps them goes."""
-    shape = b.shape(first(node))
-    return node.inputs[0] if shape is not None and shape == b.shape(node.outputs[0]) else None
+    return input_if_same_shape(b, node)
 
 
 @rule("MaxPool", "AveragePool")

@@ -36,6 +36,12 @@ def keeps_shape(b: Builder, value: ir.Value, other: ir.Value) -> bool:
     return smaller == () or (shape is not None and smaller is not None and dims.fits_into(smaller, shape))
 
 
+def input_if_same_shape(b: Builder, node: ir.Node) -> ir.Value | None:
+    """The first input, if the result provably has its shape."""
+    shape = b.shape(first(node))
+    return node.inputs[0] if shape is not None and shape == b.shape(node.outputs[0]) else None
+
+
 def reads_quantized(b: Builder, node: ir.Node) -> bool:
     """Runtimes pick an integer kernel by the op that stands right after a DequantizeLinear, so that op must stay."""
     return any(b.producer(value, "DequantizeLinear") for value in node.inputs)
