@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -17,7 +18,7 @@ from onnxkit.runtime.session import resolve_provider
 from onnxkit.surgery.input_shapes import Size
 from onnxkit.surgery.words import Words, split_names
 from onnxkit.targets import target_named
-from onnxkit.verify.feed_files import FeedSource
+from onnxkit.verify.feed_files import FeedSource, feed_paths
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,15 +41,17 @@ class Options:
     keep_io_types: bool = False
     max_error: float | None = None
     verify: bool = True
-    feeds: FeedSource | Iterable[FeedSource] = ()
+    feeds: Iterable[FeedSource] = ()
     rtol: float | None = None
     atol: float | None = None
     provider: str | None = None
     strict: bool = False
 
     def __post_init__(self) -> None:
+        for name in ("feeds", "plugins", "outputs", "inputs", "skip"):  # an iterator could be read only once
+            given = getattr(self, name)
+            object.__setattr__(self, name, (given,) if isinstance(given, (str, os.PathLike, Mapping)) else tuple(given))
         object.__setattr__(self, "rules", RuleSet(self.rules) + load_plugins(self.plugins))
-        object.__setattr__(self, "plugins", ())
         if self.strict and not self.verify:
             raise OptionError("--strict needs verification, so it cannot go with --no-verify")
         for name in ("rtol", "atol"):
@@ -73,6 +76,11 @@ class Options:
     @property
     def edits_interface(self) -> bool:
         return bool(self.outputs or self.inputs or self.input_shapes or self.dims or self.freeze_initializers)
+
+    @property
+    def files(self) -> list[PathLike]:
+        """Those that the options name."""
+        return [*self.plugins, *feed_paths(self.feeds)]
 
     def half_request(self) -> Request | None:
         if self.fp16 and self.bf16:

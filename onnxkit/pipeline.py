@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -15,8 +14,9 @@ import onnx_ir as ir
 from onnxkit.errors import OptionError, VerificationError
 from onnxkit.graph import constants, marks, walk
 from onnxkit.interop.source import as_source
+from onnxkit.io.clashes import require_apart
 from onnxkit.io.encode import encode
-from onnxkit.io.load import ModelSource, PathLike, load
+from onnxkit.io.load import ModelSource, PathLike, files_of, load, path_of
 from onnxkit.io.save import require_writable, save, staged, to_proto
 from onnxkit.options import Options
 from onnxkit.precision.half import HalfStep
@@ -28,7 +28,7 @@ from onnxkit.rewrite.driver import rewrite
 from onnxkit.shapes.annotate import annotate
 from onnxkit.shapes.facts import Facts, Premises
 from onnxkit.surgery.cut import select_inputs, select_outputs
-from onnxkit.surgery.input_shapes import fix_shapes
+from onnxkit.surgery.input_shapes import dimension_names, fix_shapes, fixed_already
 from onnxkit.surgery.opset import convert_opset
 from onnxkit.verify.comparison import Comparison, Verification
 from onnxkit.verify.difference import Tolerance
@@ -60,7 +60,9 @@ def slim(model: Any, output: PathLike | None = None, **options: Any) -> Result:
     `model` is a path, a ModelProto, an onnx_ir.Model or a graphsurgeon Graph. The result is also written to
     `output`, if given. The options mirror the command's flags; docs/library.md lists them.
     """
-    job = Job(as_source(model), Options.of(options))
+    source, settings = as_source(model), Options.of(options)
+    require_apart([(path_of(source), output)], settings.files)
+    job = Job(source, settings)
     result = job.finish(None if output is None else Path(output))
     if output is not None:
         result.model = load(output)
@@ -73,12 +75,13 @@ class Job:
     def __init__(self, source: ModelSource, options: Options, destination: Path | None = None) -> None:
         self._started = time.perf_counter()
         self._source, self._options = source, options
-        self._path = Path(source) if isinstance(source, (str, os.PathLike)) else None
+        self._path = path_of(source)
         self._feeds = read_feeds(options.feeds)
         self._settings = options.settings()
         self._warnings: list[str] = []
         with walk.collector_paused():
             model = load(source)
+            self.files = files_of(model)
             if destination is not None:
                 require_writable(destination)
             self._before = Summary.of(model, size_on_disk(self._path, model) if self._path else None)
@@ -114,6 +117,8 @@ class Job:
                 verification = self._verify(Subject(self.model, draft.path if draft else None))
             else:
                 verification = Verification("skipped", "it was turned off" if verify else "nothing changed")
+            for file in self.files:  # or the verdict is about another model
+                file.require_unchanged()
             report = self._report(verification, fault, draft.size if draft else None)
             if verification.status == "failed":
                 raise VerificationError(verification.reason, report)
@@ -122,7 +127,7 @@ class Job:
                     f"--strict, and the result could not be verified: {verification.reason}", report
                 )
             if draft:
-                draft.publish()
+                draft.publish(self.files)
         return Result(self.model, report, self.changed, self._options.external_data)
 
     def _edit_interface(self, model: ir.Model) -> ir.Model:
@@ -132,12 +137,21 @@ class Job:
         if options.outputs:
             unread = advice.unread_inputs(model)
             select_outputs(model, options.outputs)
+        dims = dict(options.dims)
         if options.inputs:
+            # The sizes of the new inputs follow from those of the old ones, whose names go with them.
+            early = {name: dims.pop(name) for name in dimension_names(model) if name in dims}
+            if early:
+                fix_shapes(model, {}, early)
             select_inputs(model, options.inputs)
         elif options.outputs:
             self._warnings += [text for text in advice.unread_inputs(model) if text not in (*unread, *self._warnings)]
-        if options.input_shapes or options.dims:
-            fix_shapes(model, options.input_shapes, options.dims, options.distinct_dims)
+        for name in fixed_already(model, dims, is_cut=bool(options.inputs)):
+            del dims[name]
+            text = f"no input dimension is named {name!r}, so it is taken to be fixed already"
+            self._warnings += [text] if dimension_names(model) and text not in self._warnings else []
+        if options.input_shapes or dims:
+            fix_shapes(model, options.input_shapes, dims, options.distinct_dims)
         return model
 
     def _at_opset(self, model: ir.Model) -> ir.Model:

@@ -7,7 +7,7 @@ import onnxkit
 
 PACKAGE = Path(onnxkit.__file__).parent
 LAYERS = [
-    *("errors", "terminal", "graph", "io", "runtime", "shapes", "targets", "rewrite", "rules", "surgery"),
+    *("errors", "terminal", "graph", "io", "runtime", "shapes", "targets", "rewrite", "analysis", "rules", "surgery"),
     *(
         "verify",
         "precision",

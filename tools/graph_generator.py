@@ -11,7 +11,7 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-OPSETS = (9, 11, 12, 13, 14, 15, 17, 18, 20, 21, 23, 24)
+OPSETS = (9, 10, 11, 12, 13, 14, 15, 17, 18, 20, 21, 23, 24)
 _SETTINGS = {"N": (5, 7, 11), "M": (13, 17, 19)}
 _FED_SIZES = (
     {"N": 5, "M": 3},
@@ -81,6 +81,7 @@ class Graph:
     def __init__(self, rng, opset, tensors, prefix="v"):
         self.rng, self.opset, self.tensors, self.prefix = rng, opset, list(tensors), prefix
         self.nodes, self.weights, self.count = [], [], 0
+        self.functions = []
 
     def pick(self, options):
         options = list(options)
@@ -496,6 +497,7 @@ def _use_size(g, x):
 
 def _body(g, x, inputs=(), first_outputs=()):
     inner = Graph(g.rng, g.opset, [*g.tensors, x], g.fresh() + "_")
+    inner.functions = g.functions
     inner.grow(g.rng.integers(4))
     result = inner.op("Identity", [it for it in inner.tensors if it.shape == x.shape][-1])
     outputs = [
@@ -523,6 +525,108 @@ def _branch(g, x):
     return Tensor(g.op("Loop", g.constant(g.pick([0, 1, 2])), g.constant(True, bool), x, body=body), x.shape)
 
 
+@idiom(2)
+def _untaken_branch(g, x):
+    """Its sizes are impossible, which shows only once they are folded."""
+    if not x.rank or len(g.prefix) > 8 or g.opset < 11:
+        return None
+    count = g.op("Shape", g.op("Concat", g.weight(50), g.weight(47), axis=0))
+    inner = Graph(g.rng, g.opset, [], g.fresh() + "_")
+    small, minus = inner.weight(3), inner.op("Neg", count)
+    failing = g.pick(
+        [
+            lambda: inner.op("TopK", small, count, outputs=2)[0],
+            lambda: inner.op("ConstantOfShape", minus),
+            lambda: inner.op("Reshape", small, count),
+            lambda: inner.op("Reshape", small, minus),
+            lambda: inner.op("Expand", small, count),
+            lambda: inner.op("Tile", small, minus),
+            lambda: inner.op("Gather", small, count),
+            lambda: inner.op("Add", small, inner.op("ConstantOfShape", count)),
+            lambda: inner.op("MatMul", small, inner.op("ConstantOfShape", count)),
+            lambda: inner.op("Pad", small, inner.op("Concat", minus, minus, axis=0)),
+            lambda: inner.op("Slice", small, minus, count, count),
+            lambda: inner.op("CumSum", small, inner.op("Squeeze", count)),
+        ]
+    )()
+    result = inner.op("Add", x, inner.op("ReduceMax", failing, keepdims=0))
+    outputs = [helper.make_tensor_value_info(result, TensorProto.FLOAT, None)]
+    never = g.op("Greater", g.op("ReduceSum", g.op("Sin", "y"), keepdims=0), g.number(1e6))
+    untaken = helper.make_graph(inner.nodes, inner.prefix, [], outputs, inner.weights)
+    return Tensor(g.op("If", never, then_branch=untaken, else_branch=_body(g, x)), x.shape)
+
+
+@idiom(2)
+def _rounding_after_scales(g, x):
+    """Whole numbers from an input, so that the scaled ones land exactly on the steps of the rounding."""
+    source = g.pick(it for it in g.tensors[:2] if it.shape == x.shape)
+    if source is None:
+        return None
+    divisor = g.pick([3, 7, 9, 41, 49])
+    name = g.op("Mul", g.op("Floor", g.op("Mul", source, g.number(20))), g.number(divisor))
+    name = g.op("Div", g.op("Abs", name), g.number(divisor))
+    for _ in range(g.rng.integers(1, 4)):
+        if (depth := x.rank and x.static(-1)) and g.chance(0.3):
+            name = g.op("MatMul", name, g.constant(np.ones((depth, depth)), np.float32))
+        elif g.chance():
+            name = g.op(g.pick(["Mul", "Mul", "Add"]), name, g.number(2, 3, 5))
+        else:
+            name = g.op(g.pick(["Relu", "Abs", "Neg", "Identity"]), name)
+    if g.chance(0.3):
+        name = _call(g, name, lambda inner, u, o: inner.op("Floor", u), "")
+    elif g.chance():
+        name = g.op(g.pick(["Floor", "Ceil"]), name)
+    else:
+        name = g.op("Cast", name, to=TensorProto.INT32) if g.chance() else g.op("Less", name, g.number(6, 30))
+        name = g.op("Cast", name, to=TensorProto.FLOAT)
+    return Tensor(g.op("Add", x, g.op("Sin", name)), x.shape)
+
+
+def _call(g, x, build, *optional):
+    """Defines a function of `u` and the optional `o`, and calls it once for each of `optional`."""
+    inner = Graph(g.rng, g.opset, [], "f")
+    result = build(inner, "u", "o")
+    nodes = [helper.make_node("Constant", [], [it.name], value=it) for it in inner.weights] + inner.nodes
+    imports = [helper.make_opsetid("", g.opset)]
+    g.functions.append(helper.make_function("local", op_type := g.fresh(), ["u", "o"], [result], nodes, imports))
+    for given in optional:
+        g.nodes.append(helper.make_node(op_type, [x, given] if given else [x], [g.fresh()], domain="local"))
+        x = g.nodes[-1].output[0]
+    return x
+
+
+@idiom(2)
+def _omitted_input(g, x):
+    options = []
+    if g.opset >= 11:
+        options.append((lambda inner, u, o: inner.op("Clip", u, o), lambda: g.number(-0.5, 0)))
+    if g.opset >= 13 and x.rank and (size := x.static(0)) and size % 2 == 0:
+
+        def swap_parts(inner, u, o):
+            return inner.op("Concat", *inner.op("Split", u, o, outputs=2)[::-1], axis=0)
+
+        options += [(swap_parts, lambda: g.constant([1, size - 1]))] * (g.opset < 18)
+    if g.opset >= 13:
+
+        def add_sum(inner, u, o):
+            return inner.op("Add", u, inner.op("ReduceSum", inner.op("Tanh", u), o))
+
+        options += [(add_sum, lambda: g.constant([0]))] * bool(x.rank)
+    if not options:
+        return None
+    build, given = g.pick(options)
+    return Tensor(_call(g, x.name, build, *["", given()][:: g.pick([1, -1])]), x.shape)
+
+
+@idiom()
+def _resize(g, x):
+    if x.rank != 4 or g.opset != 10:
+        return None
+    scales = [1, 1, g.pick([1.1, 2, 0.6, 1]), g.pick([0.5, 0.6, 1.05, 2])]
+    shape = tuple(_each(lambda n, k=k: int(n * np.float32(k)), size) for size, k in zip(x.shape, scales, strict=True))
+    return Tensor(g.op("Resize", x, g.constant(scales, np.float32)), shape) if min(map(min, shape)) else None
+
+
 def generate(seed):
     """A model, and feeds of which it may reject some."""
     rng = np.random.default_rng(seed)
@@ -538,7 +642,8 @@ def generate(seed):
     inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, sizes) for name, sizes in declared.items()]
     outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * rank) for name, rank in names.items()]
     graph = helper.make_graph(g.nodes, f"seed {seed}", inputs, outputs, g.weights)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", g.opset)], ir_version=10)
+    imports = [helper.make_opsetid("", g.opset), *[helper.make_opsetid("local", 1)] * bool(g.functions)]
+    model = helper.make_model(graph, opset_imports=imports, ir_version=10, functions=g.functions)
     feeds = [
         {
             name: np.asarray(rng.standard_normal([sizes.get(it, it) for it in shape]), np.float32)

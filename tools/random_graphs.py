@@ -3,7 +3,7 @@
     python tools/random_graphs.py COUNT [FIRST_SEED] [--show]
 
 For each seed: the outputs are the same at several sizes, 0 and 1 among them; every inferred shape and
-content is the real one; and a second slim changes no byte.
+content is the real one; and a second slim changes no byte. A third of the graphs go to another opset.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from collections import Counter
 
 import numpy as np
 import onnx
-from graph_generator import generate, run
+from graph_generator import OPSETS, generate, run
 
 import onnxkit
 from onnxkit.graph import walk
@@ -73,7 +73,11 @@ def check(seed):
         return Counter()
     feeds = [feed for feed, _ in runs]
     has_empty = require_true_facts(model, feeds)
-    result = onnxkit.slim(model, verify=False)
+    opset = None if seed % 3 else int(np.random.default_rng(seed).choice(OPSETS))
+    try:
+        result = onnxkit.slim(model, verify=False, opset=opset)
+    except onnxkit.OptionError:  # some op has no conversion
+        result = onnxkit.slim(model, verify=False)
     slimmed = result.to_proto()
     for (feed, expected), actual, is_empty in zip(runs, run(slimmed, feeds), has_empty, strict=True):
         if "fuse_attention" in result.report.rules and is_empty:

@@ -11,6 +11,7 @@ import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from onnxkit.cli import commands, console, startup
 from onnxkit.errors import OnnxkitError
@@ -28,7 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     options = _parse(sys.argv[1:] if arguments is None else list(arguments))
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files are removed
+    # These end the run as Ctrl-C does, so that temporary files are removed. Under nohup, SIGHUP stays ignored.
+    stops = (it for it in signal.Signals if it.name in ("SIGTERM", "SIGHUP") and signal.getsignal(it) != signal.SIG_IGN)
+    previous = {number: signal.signal(number, signal.default_int_handler) for number in stops}
     try:
         startup.import_library()
         from onnxkit.terminal import showing_progress
@@ -40,13 +43,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OnnxkitError as error:
         return console.fail(error)
     except KeyboardInterrupt:
-        console.say("interrupted")
+        with suppress(OSError):  # after a hang-up there is no terminal
+            console.say("interrupted")
         return 130
     except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def launch() -> int:

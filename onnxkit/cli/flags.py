@@ -99,9 +99,9 @@ def input_shape(word: str) -> dict[str, list[int | str | None]]:
 
 def dimensions(word: str) -> dict[str, int]:
     pairs = [part.rpartition("=") for part in (word.split(",") if word.count("=") > 1 else [word])]
-    if not all(name and size.strip().isdecimal() for name, _, size in pairs):
+    if not all(name.strip() and size.strip().isdecimal() for name, _, size in pairs):
         raise argparse.ArgumentTypeError(f"expected NAME=SIZE, such as batch=1, not {word!r}")
-    return {name: int(size) for name, _, size in pairs}
+    return {name.strip(): int(size) for name, _, size in pairs}
 
 
 class _Merge(argparse.Action):

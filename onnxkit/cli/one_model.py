@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxkit.cli import console, reporting
+from onnxkit.cli import console
 from onnxkit.errors import VerificationError
 
 if TYPE_CHECKING:
@@ -19,7 +19,6 @@ def run(work: Callable[[], Report], arguments: argparse.Namespace, destination: 
     from onnxkit.report import table
     from onnxkit.terminal import printable
 
-    reporting.prepare(arguments.report)
     try:
         report = work()
     except VerificationError as error:

@@ -13,7 +13,8 @@ import onnx_ir as ir
 
 from onnxkit.errors import OnnxkitError, VerificationError
 from onnxkit.exporting.sizes import Arrays, Axes, DynamicAxes
-from onnxkit.io.load import PathLike
+from onnxkit.io.clashes import require_apart
+from onnxkit.io.load import PathLike, path_of
 from onnxkit.io.save import require_writable
 from onnxkit.options import Options
 from onnxkit.pipeline import Job, Result
@@ -57,6 +58,7 @@ def export(
     from onnxkit.exporting.program import Program
 
     if path is not None:
+        require_apart([(None, path)], [path_of(module), *settings.files])
         require_writable(Path(path))
     program = Program(module, method, example_inputs, input_names)
     with program.evaluating():

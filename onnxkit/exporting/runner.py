@@ -52,7 +52,7 @@ class Runner:
         files = ExitStack()
         weakref.finalize(self, files.close)
         wanted = _first_installed([providers] if isinstance(providers, str) else list(providers))
-        self._session = files.enter_context(subject.opened(wanted, optimize=True))
+        self._session = files.enter_context(subject.opened(wanted, as_deployed=True))
         self.provider = self._session.provider
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:

@@ -12,6 +12,9 @@ EXTRA_FIELDS = "onnxkit.extra_fields"
 PINNED = "onnxkit.pinned"
 """On a root graph: the values that those extra fields name. They keep their names, and are never constants."""
 
+FUNCTIONS = "onnxkit.functions"
+"""On the main graph: the identifiers of the model's functions."""
+
 EXTERNAL_DATA = "onnxkit.external_data"
 """On a model: the data files that it was loaded with, by `location`."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,25 +34,38 @@ class DataFile:
 
     path: Path
     size: int
-    modified: int
+    stamp: tuple[int, ...]
+    """A copy can keep a file's size and date, but not its inode and the time at which that last changed."""
 
     @classmethod
     def at(cls, path: Path) -> DataFile:
         status = path.stat()
-        return cls(path.resolve(), status.st_size, status.st_mtime_ns)
+        return cls(path.resolve(), status.st_size, _stamp(status))
+
+    def is_unchanged(self) -> bool:
+        try:
+            return _stamp(self.path.stat()) == self.stamp
+        except OSError:
+            return False
+
+    def require_unchanged(self) -> None:
+        if not self.is_unchanged():
+            raise ModelError(f"{self.path} changed after the model was loaded from it; load the model again")
 
     def read(self, offset: int, length: int) -> Array:
         try:
-            if DataFile._stamp(self.path) != (self.size, self.modified):
-                raise ModelError(f"{self.path} changed after the model was loaded from it; load the model again")
-            return np.fromfile(self.path, np.uint8, length, offset=offset)
+            data = np.fromfile(self.path, np.uint8, length, offset=offset)
         except OSError as error:
             raise ModelError(f"cannot read the weights in {self.path}: {error.strerror}") from error
+        except ValueError:  # it is too short now
+            self.require_unchanged()
+            raise
+        self.require_unchanged()
+        return data
 
-    @staticmethod
-    def _stamp(path: Path) -> tuple[int, int]:
-        status = path.stat()
-        return status.st_size, status.st_mtime_ns
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
 
 
 class FileTensor(ir.LazyTensor):

@@ -33,6 +33,11 @@ def nodes(graph: ir.Graph) -> Iterator[ir.Node]:
         yield node
 
 
+def with_bodies(node: ir.Node) -> list[ir.Node]:
+    """The nodes of its subgraphs, and then the node."""
+    return [*(inner for body in subgraphs(node) for inner in nodes(body)), node]
+
+
 def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
     """The graph, then every graph inside it."""
     yield graph

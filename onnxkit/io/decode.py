@@ -15,6 +15,7 @@ from google.protobuf.message import Message
 
 from onnxkit.errors import ModelError
 from onnxkit.graph import marks, walk
+from onnxkit.graph.functions import CallGraph
 from onnxkit.io.encode import NODE_EXTRAS
 from onnxkit.io.text import decode_metadata, identifier, text
 from onnxkit.io.types import decode_type
@@ -53,6 +54,8 @@ def decode(proto: onnx.ModelProto, weights: WeightReader) -> ir.Model:
     if extra := _extra_fields(proto, _MODEL_FIELDS):
         model.meta[marks.EXTRA_FIELDS] = extra
     model.meta[marks.EXTERNAL_DATA] = weights.data_files
+    graph.meta[marks.FUNCTIONS] = model.functions.keys()
+    CallGraph(model).require_bounded()
     return model
 
 

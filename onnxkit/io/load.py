@@ -22,9 +22,9 @@ PathLike: TypeAlias = str | os.PathLike[str]
 ModelSource: TypeAlias = PathLike | onnx.ModelProto | ir.Model
 
 SOURCE = "onnxkit.source"
-"""In a model's `meta`: the file that it was loaded from."""
+"""In a model's `meta`: the DataFile that it was loaded from."""
 
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a torch checkpoint; unpack it, or export it to ONNX",
     b"\x80\x02": "a pickle or a torch checkpoint; export it to ONNX",
@@ -54,14 +54,24 @@ def load(source: ModelSource) -> ir.Model:
             return decode(copy, WeightReader(None))
         path = Path(source)
         try:
-            model = decode(read_skeleton(path), WeightReader(path))
+            weights = WeightReader(path)  # first, so that a change while the file is read is noticed
+            model = decode(read_skeleton(path), weights)
         except ModelError as error:
             _reject_pointer_data(path)
             raise type(error)(f"cannot load {path}: {error}") from None
         except OSError as error:
             raise ModelError(f"cannot load {path}: {error.strerror}") from error
-        model.meta[SOURCE] = path.resolve()
+        model.meta[SOURCE] = weights.own_file
         return model
+
+
+def path_of(source: object) -> Path | None:
+    return Path(source) if isinstance(source, (str, os.PathLike)) else None
+
+
+def files_of(model: ir.Model) -> list[DataFile]:
+    """The files that the model was loaded from, as they were then."""
+    return [*filter(None, [model.meta.get(SOURCE)]), *model.meta.get(marks.EXTERNAL_DATA, {}).values()]
 
 
 def read_skeleton(path: Path) -> onnx.ModelProto:
@@ -112,7 +122,7 @@ def _read(file: BinaryIO, piece: wire.Piece) -> bytes:
 def _reject_other_formats(head: bytes) -> None:
     if not head:
         raise ModelError("it is empty")
-    if head.startswith(_LFS_POINTER):
+    if head.startswith(LFS_POINTER):
         raise LfsPointerError("it is a Git LFS pointer; fetch the model with `git lfs pull`")
     if head.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
         raise ModelError("it is an HTML page, not a model; download the raw file")
@@ -131,7 +141,7 @@ def _reject_pointer_data(path: Path) -> None:
         data = path.parent / location
         if Path(location).name == location and os.path.isfile(data):  # noqa: PTH113 (it tolerates a NUL)
             with data.open("rb") as file:
-                if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                if file.read(len(LFS_POINTER)) == LFS_POINTER:
                     message = f"cannot load {path}: data file {location!r} is a Git LFS pointer; run `git lfs pull`"
                     raise LfsPointerError(message) from None
 

@@ -11,6 +11,18 @@ from pathlib import Path
 
 from onnxkit.io.load import data_locations
 
+_NOT_UTF8 = re.compile("[\ud800-\udfff]")
+
+
+def is_utf8(name: str) -> bool:
+    return _NOT_UTF8.search(name) is None
+
+
+def may_be_data_file(path: Path, destination: Path) -> bool:
+    """Whether `data_location` could choose this path for a model at the destination."""
+    is_named = re.fullmatch(rf"{re.escape(destination.name)}(\.\d+)?\.data", path.name) is not None
+    return is_named and real(path.parent) == real(destination.parent)
+
 
 def temporary_name() -> str:
     return f".onnxkit-{secrets.token_hex(6)}.tmp"
@@ -29,8 +41,8 @@ def data_location(destination: Path, preferred: Collection[str], taken: Collecti
     """The preferred name, if there is just one, or else `DESTINATION.data`, unless another model needs that file."""
     folder = destination.parent
     kept = [name for name in preferred if len(preferred) == 1 and _is_own_data_file(folder, name)]
-    numbered = (f"{destination.name}.{number}.data" for number in itertools.count(1))
-    candidates = itertools.chain(kept, [f"{destination.name}.data"], numbered)
+    stem = _NOT_UTF8.sub("_", destination.name)  # a model stores the name as text
+    candidates = itertools.chain(kept, [f"{stem}.data"], (f"{stem}.{number}.data" for number in itertools.count(1)))
     return next(it for it in candidates if real(folder / it) not in taken and not is_needed(folder / it, destination))
 
 

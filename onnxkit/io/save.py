@@ -14,9 +14,11 @@ import onnx_ir as ir
 
 from onnxkit.errors import ModelError
 from onnxkit.graph import marks, walk
+from onnxkit.graph.tensors import DataFile
 from onnxkit.io import naming
 from onnxkit.io.encode import encode
 from onnxkit.io.load import SOURCE, PathLike, data_locations
+from onnxkit.io.locking import locked
 from onnxkit.io.write import SingleFile, WithDataFile, lay_out
 
 
@@ -35,6 +37,13 @@ def save(model: ir.Model, path: PathLike, *, external_data: bool = False) -> Non
         draft.publish()
 
 
+def write_text(path: Path, text: str) -> None:
+    """Write a report or a plan atomically."""
+    with Draft(path).cleaning_up() as draft:
+        draft.path = draft.temporary(lambda file: file.write(text.encode()))
+        draft.publish()
+
+
 def require_writable(destination: Path) -> None:
     """Fail now, and not after all the work, when nothing can be written to `destination`."""
     with Draft(destination).cleaning_up() as draft:
@@ -45,7 +54,8 @@ def require_writable(destination: Path) -> None:
 def staged(model: ir.Model, destination: Path, external_data: bool = False) -> Iterator[Draft]:
     """Write the model under temporary names, which vanish unless the draft is published."""
     data_files = {file.path for file in model.meta.get(marks.EXTERNAL_DATA, {}).values()}
-    with Draft(destination, model.meta.get(SOURCE), data_files).cleaning_up() as draft:
+    source = model.meta.get(SOURCE)
+    with Draft(destination, source and source.path, data_files).cleaning_up() as draft:
         with walk.collector_paused():
             draft.write(lay_out(model, external_data or bool(data_files)))
         yield draft
@@ -60,7 +70,7 @@ class Draft:
 
     def __init__(self, destination: Path, source: Path | None = None, data_files: Collection[Path] = ()) -> None:
         """`source` and `data_files` are those that the model was loaded from."""
-        self._destination, self._data_files = destination, data_files
+        self._destination, self._source, self._data_files = destination, source, data_files
         self._is_in_place = source == naming.real(destination)
         self._temporaries: list[Path] = []
         self._locations: set[str] = set()
@@ -93,21 +103,26 @@ class Draft:
         if isinstance(layout, SingleFile):
             self.path, self.size = self.temporary(layout.write), layout.size
             return
-        preferred, taken = (self._locations, ()) if self._is_in_place else ((), self._data_files)
+        preferred, taken = (
+            (self._locations, ()) if self._is_in_place else ((), [*self._data_files, *filter(None, [self._source])])
+        )
         location = naming.data_location(self._destination, preferred, taken)
         data = self.temporary(layout.write_data)
         self._data = layout, data, location
         self.path = self._model_file(layout, data.name)
         self.size = layout.data_size + len(layout.message(location))
 
-    def publish(self) -> None:
-        """Give the files their names."""
+    def publish(self, inputs: Collection[DataFile] = ()) -> None:
+        """Give the files their names, unless one of `inputs` has changed: it may be a newer model."""
         folder = self._destination.parent
         left_by_a_kill = [folder / name for name in self._locations if naming.is_temporary(name)]
-        if self._data is None:
-            self._replace(self.path, self._destination)
-        else:
-            self._publish_pair(*self._data)
+        with locked(folder):  # or another run's weights could land between this one's two renames
+            for file in inputs:
+                file.require_unchanged()
+            if self._data is None:
+                self._replace(self.path, self._destination)
+            else:
+                self._publish_pair(*self._data)
         self._temporaries += [path for path in left_by_a_kill if not naming.is_needed(path, self._destination)]
 
     def _publish_pair(self, layout: WithDataFile, data: Path, location: str) -> None:

@@ -24,7 +24,7 @@ class WeightReader:
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
-        self._own_file = DataFile.at(path) if path else None
+        self.own_file = DataFile.at(path) if path else None
         self.data_files: dict[str, DataFile] = {}
 
     def read(self, proto: onnx.TensorProto) -> Tensor:
@@ -32,8 +32,8 @@ class WeightReader:
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             file, offset = self._locate(proto, length)
         elif proto.HasField("raw_data") and (payload := wire.Payload.from_token(proto.raw_data)):
-            assert self._own_file is not None
-            file, offset = self._own_file, payload.offset
+            assert self.own_file is not None
+            file, offset = self.own_file, payload.offset
             fits = dtype != _Type.STRING and dtype in _FIELD_TYPES.get(payload.field, (dtype,))
             _require_length(proto, payload.length if fits else 0, length, "bytes")
         else:

@@ -100,7 +100,7 @@ def _streamed(tensor: Tensor, buffer: memoryview) -> Iterator[Chunk]:
     if not isinstance(tensor, FileTensor):
         yield from chunks(tensor)
         return
-    tensor.file.read(0, 0)  # which fails if the file has changed
+    tensor.file.require_unchanged()
     with tensor.file.path.open("rb") as source:
         source.seek(tensor.offset)
         for start in range(0, tensor.nbytes, len(buffer)):
@@ -108,6 +108,7 @@ def _streamed(tensor: Tensor, buffer: memoryview) -> Iterator[Chunk]:
             if source.readinto(chunk) != len(chunk):
                 raise ModelError(f"{tensor.file.path} shrank while it was being read")
             yield chunk
+    tensor.file.require_unchanged()
 
 
 def _write(file: BinaryIO, pieces: Iterator[Chunk], size: int) -> None:

@@ -18,7 +18,7 @@ from onnxkit.precision.masks import narrowing
 from onnxkit.precision.plan import Plan
 from onnxkit.precision.ranges import Ranges, measure, protect_ranges
 from onnxkit.precision.request import Request
-from onnxkit.precision.roles import protect_indices, protect_statistics
+from onnxkit.precision.roles import protect_indices, protect_phases, protect_statistics
 from onnxkit.precision.search import MOST_TRIALS, Search
 from onnxkit.precision.selection import Selection
 from onnxkit.precision.units import Units
@@ -87,6 +87,7 @@ class Converter:
         protect_statistics(plan)
         protect_magnitudes(plan, ranges.peaks)
         protect_indices(plan)
+        protect_phases(plan)
         protect_ranges(plan, ranges)
         plan.close_gaps()
         if self._request.max_error is not None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from onnxkit.graph.functions import inline_all
 from onnxkit.io.load import load
 from onnxkit.precision.converter import Conversion, Converter
 from onnxkit.precision.request import Request
@@ -14,7 +15,7 @@ from onnxkit.precision.selection import Selection, unmark
 from onnxkit.rewrite import RuleSet, Settings
 from onnxkit.rewrite.driver import rewrite
 from onnxkit.rewrite.record import Record
-from onnxkit.rules import casts, dead_code, functions, rules_in
+from onnxkit.rules import casts, dead_code, rules_in
 from onnxkit.surgery.words import Words
 from onnxkit.targets import target_named
 from onnxkit.verify.comparison import Comparison, Verification
@@ -67,7 +68,7 @@ class HalfStep:
             return
         try:
             # A function has one body for all its calls, and each call needs its own choice of types.
-            if functions.inline_all(model):
+            if inline_all(model):
                 self._rewrite(model, record)
             exact = load(model)
             converter = Converter(model, self._request, self._selection, self._settings, self._feeds, self._provider)

@@ -15,7 +15,7 @@ from onnxkit.precision.plan import Plan
 from onnxkit.precision.roles import protect_divisor
 from onnxkit.precision.units import CONTROL_FLOW, MOVES, Unit
 
-_MASK = 1e30
+_MASK = 1e27
 _MOST_SETTINGS = 8
 """Each element of a constant this short is taken to matter. In a weight, those that vanish beside the rest do not."""
 _KEEPS_MAGNITUDE = (

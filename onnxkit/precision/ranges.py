@@ -111,6 +111,9 @@ class _Recorder:
         self._facts = Facts(self._model.graph)
         self.runs: list[tuple[Feed, Ranges]] = []
 
+    def close(self) -> None:
+        pass
+
     def run(self, feed: Feed) -> Outputs:
         ranges = Ranges(feeds=1)
 

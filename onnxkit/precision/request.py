@@ -34,6 +34,15 @@ class Request:
         words = [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32
         return cls(Format.named(dtype), tuple(words), keep_io_types, max_error)
 
+    @classmethod
+    def stamped_on(cls, model: ir.Model) -> Request | None:
+        """How the model was converted, if it was."""
+        try:
+            stamp = json.loads(model.metadata_props.get(_STAMP, ""))
+            return cls.of(stamp["dtype"], stamp["keep_fp32"], stamp["keep_io_types"], stamp["max_error"])
+        except (ValueError, KeyError, TypeError, OptionError):  # it has none, or someone else's
+            return None
+
     def is_met_by(self, model: ir.Model) -> bool:
         return model.metadata_props.get(_STAMP) == self._stamp(model)
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxkit.graph import schemas, walk
 from onnxkit.precision import ports
 from onnxkit.precision.plan import Plan
-from onnxkit.precision.units import MOVES, Unit, Units
+from onnxkit.precision.units import CONTROL_FLOW, MOVES, Unit, Units
 
 _ARITHMETIC = MOVES | schemas.UNARY_OPS | schemas.BROADCAST_OPS | schemas.REDUCE_OPS | {"Range", "CumSum", "Clip"}
 _SUMS = frozenset({"ReduceMean", "ReduceSum", "CumSum", "GlobalAveragePool", "AveragePool"})
@@ -19,6 +19,10 @@ _UNGUARDED_NORMS = frozenset({"InstanceNormalization", "LpNormalization", "MeanV
 _SHAPES_A_DIVISOR = MOVES | _SUMS | {"Sqrt", "Reciprocal", "Pow"}
 _ADJUSTS_A_DIVISOR = frozenset({"Add", "Sub", "Mul", "Div", "Max", "Clip", "Relu"})
 _NEEDS_EXACT_COUNTS = schemas.COMPARISON_OPS | {"Sin", "Cos", "Tan", "Mod", "Floor", "Ceil", "Round"}
+_ACCUMULATES = frozenset({"CumSum", "ReduceSum", "Loop", "Scan"})
+_WAVES = frozenset({"Sin", "Cos", "Tan"})
+_PERIODIC = _WAVES | {"Mod", "Floor", "Round"}
+_CARRIES_PHASE = (_ARITHMETIC | CONTROL_FLOW | {"Resize", "Upsample"}) - _WAVES
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 
 
@@ -131,6 +135,24 @@ def protect_indices(plan: Plan) -> None:
             plan.keep([unit], reason)
             serving.add(unit)
             exact.update(unit.operands)
+
+
+def protect_phases(plan: Plan) -> None:
+    """Protect a running sum on its way to a periodic function, and its terms: their roundings add up to whole turns."""
+    units = plan.units
+    sums = [value for unit in units if unit.op in _ACCUMULATES for value in unit.results]
+    reached = set(sums)
+    for value in sums:
+        for unit in (unit for unit in units.readers.get(value, ()) if unit.op in _CARRIES_PHASE):
+            sums += (fresh := [it for it in unit.results if it not in reached])
+            reached.update(fresh)
+    phases = [value for unit in units if unit.op in _PERIODIC for value in unit.operands if value in reached]
+    reached = set(phases)
+    for value in phases:
+        plan.protect(value, "an accumulated phase", at_interface=True)
+        if (source := units.source.get(value)) is not None and source.op in _CARRIES_PHASE:
+            phases += (fresh := [it for it in source.operands if it in units.source and it not in reached])
+            reached.update(fresh)
 
 
 def _indices_read_by(units: Units, node: ir.Node) -> list[ir.Value]:

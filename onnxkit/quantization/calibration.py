@@ -13,10 +13,10 @@ import onnx_ir as ir
 
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
-from onnxkit.io.load import PathLike
+from onnxkit.io.load import PathLike, path_of
 from onnxkit.runtime.session import Feed, Outputs, RunError, Session
 from onnxkit.verify.difference import Tolerance, compare
-from onnxkit.verify.feed_files import read_arrays
+from onnxkit.verify.feed_files import is_resource_fork, read_arrays
 from onnxkit.verify.feeds import FeedMaker
 
 Data: TypeAlias = PathLike | Feed | Iterable[PathLike | Feed]
@@ -67,6 +67,11 @@ def read_calibration(data: Data, model: ir.Model, maker: FeedMaker) -> dict[str,
     if not feeds:
         raise OptionError("the calibration data holds no feed")
     return feeds
+
+
+def calibration_files(data: object) -> list[Path]:
+    paths = filter(None, map(path_of, data if isinstance(data, list) else [data]))
+    return [file for path in paths for file in _files(path)]
 
 
 def run_named(session: Session, name: str, feed: Feed) -> Outputs:
@@ -122,7 +127,8 @@ def _named_feeds(data: Data) -> Iterator[tuple[str, Any]]:
 
 
 def _files(path: Path) -> list[Path]:
-    found = [file for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.suffix.lower() == ".npz"]
+    listed = [file for file in sorted(path.iterdir()) if not is_resource_fork(file)] if path.is_dir() else [path]
+    found = [file for file in listed if file.suffix.lower() == ".npz"]
     if not found:
         raise OptionError(f"calibration data is an .npz file or a folder that holds some, and {path} is neither")
     return found

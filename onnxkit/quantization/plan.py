@@ -9,6 +9,7 @@ from typing import Any
 
 from onnxkit.errors import OptionError
 from onnxkit.io.load import PathLike
+from onnxkit.io.save import write_text
 from onnxkit.quantization.ladder import Mix
 from onnxkit.quantization.schemes import Scheme, scheme_named
 
@@ -20,10 +21,7 @@ def plan_of(mix: Mix) -> dict[str, Any]:
 
 
 def write_plan(mix: Mix, path: Path) -> None:
-    try:
-        path.write_text(json.dumps(plan_of(mix), indent=2) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise OptionError(f"cannot write {path}: {error.strerror}") from error
+    write_text(path, json.dumps(plan_of(mix), indent=2) + "\n")
 
 
 def read_plan(source: PathLike | Mapping[str, Any]) -> dict[str, Scheme]:

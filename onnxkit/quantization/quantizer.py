@@ -5,8 +5,9 @@ from __future__ import annotations
 import fnmatch
 import importlib.util
 import math
+import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,21 @@ import numpy as np
 
 from onnxkit.errors import ModelError, OptionError, VerificationError, unknown_name
 from onnxkit.interop.source import as_source
-from onnxkit.io.load import PathLike, load
+from onnxkit.io.clashes import require_apart
+from onnxkit.io.load import PathLike, load, path_of
 from onnxkit.io.save import require_writable, staged
 from onnxkit.options import Options
 from onnxkit.pipeline import Job, Result
 from onnxkit.quantization import costs, sensitivity
-from onnxkit.quantization.calibration import Calibration, Data, batch_size, part, read_calibration, run_named
+from onnxkit.quantization.calibration import (
+    Calibration,
+    Data,
+    batch_size,
+    calibration_files,
+    part,
+    read_calibration,
+    run_named,
+)
 from onnxkit.quantization.equalisation import equalise
 from onnxkit.quantization.ladder import SIZE_WEIGHTS, Ladder, Mix
 from onnxkit.quantization.layers import FEWEST_WEIGHTS, Layer, count_nested_layers, find_layers
@@ -77,10 +87,19 @@ def quantize(
     if options.get("fp16") or options.get("bf16"):
         raise OptionError("quantisation works on float32, so it cannot go with fp16 or bf16")
     planned = None if plan is None else read_plan(plan)
+    settings = Options.of(options)
+    if (
+        calibration is not None
+        and not isinstance(calibration, (str, os.PathLike, Mapping))
+        and isinstance(calibration, Iterable)
+    ):
+        calibration = list(calibration)
+    reads = [*settings.files, path_of(plan), *calibration_files(calibration)]
+    require_apart([(path_of(model), output)], reads, [save_plan])
     for path in (output, save_plan):
         if path is not None:
             require_writable(Path(path))
-    run = _Run(model, Options.of(options), calibration, exclude, planned)
+    run = _Run(model, settings, calibration, exclude, planned)
     if planned is None:
         outcome = run.search(menu, prefer, max_error or _DEFAULT_BUDGET)
     else:
@@ -101,6 +120,7 @@ class _Run:
         if provider == REFERENCE or importlib.util.find_spec("onnxruntime") is None:
             raise OptionError("quantisation measures its error in onnxruntime, which comes with the cpu or gpu extra")
         job = Job(as_source(source), options)
+        self._files = job.files
         maker = FeedMaker(job.model, options.distinct_dims)
         given = None if data is None else read_calibration(data, job.model, maker)
         every = find_layers(job.model)
@@ -160,7 +180,7 @@ class _Run:
             raise VerificationError(report.verification.reason, report)
         if destination is not None:
             with staged(model, destination, external_data) as draft:
-                draft.publish()
+                draft.publish(self._files)
             model, report = load(destination), replace(report, after=replace(report.after, size_bytes=draft.size))
         return Result(model, replace(report, seconds=time.perf_counter() - started), True, external_data)
 

@@ -10,9 +10,9 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from onnxkit.graph import constants, edges, walk
+from onnxkit.graph.erase import erase
 from onnxkit.graph.names import Names
 from onnxkit.graph.tensors import Tensor
-from onnxkit.rewrite.editor import erase
 
 
 class Sketch:

@@ -93,7 +93,8 @@ class Outcome:
         count, held_out = data["calibration_feeds"], data["held_out_error"]
         lines = [
             f"{self.candidates} layers could be quantised, and {data['quantized_layers']} were",
-            f"error: {self.trial.error:.3g}" + ("" if self.budget is None else f", for a budget of {self.budget:g}"),
+            f"the error is {self.trial.error:.3g}"
+            + ("" if self.budget is None else f", for a budget of {self.budget:g}"),
             f"calibrated on {count} {'generated ' * data['generated_feeds']}feed{'s' * (count != 1)}; "
             + (
                 "too little data to hold any out"

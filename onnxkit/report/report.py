@@ -10,6 +10,7 @@ from typing import Any
 
 from onnxkit.errors import OptionError
 from onnxkit.io.load import PathLike
+from onnxkit.io.save import write_text
 from onnxkit.report import page, table
 from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary
@@ -70,7 +71,4 @@ def write_reports(path: Path, reports: dict[str, Report], several: bool = False)
         text = json.dumps(listed if several else next(iter(reports.values())).to_dict(), indent=2) + "\n"
     else:
         text = page.render(reports)
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise OptionError(f"cannot write {path}: {error.strerror}") from error
+    write_text(path, text)

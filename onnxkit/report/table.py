@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -18,17 +19,15 @@ if TYPE_CHECKING:
 
 RULE = SEPARATING_LINE
 """A row that draws a line."""
+WIDTH = 80
+_LONGEST_HEADER = 20
 _MOST_PORTS = 8
 _STATUS_COLOURS = {"passed": Fore.GREEN, "skipped": Fore.YELLOW, "failed": Fore.RED}
 
 
 def render(report: Report, colour: bool = False, headers: Sequence[str] = ("before", "after")) -> str:
     before, after = report.before, report.after
-    rows: list[Sequence[str] | str] = [
-        *port_rows([before, after]),
-        ["opset", *map(spell_opsets, (before, after))],
-        RULE,
-    ]
+    rows: list[Sequence[str] | str] = []
     for op in sorted(before.op_counts | after.op_counts):
         counts = before.op_counts.get(op, 0), after.op_counts.get(op, 0)
         rows.append([printable(op), *map(str, counts), _change(f"{counts[1] - counts[0]:+}", *counts, colour)])
@@ -39,12 +38,14 @@ def render(report: Report, colour: bool = False, headers: Sequence[str] = ("befo
     ):
         rows.append([label, spell(old), spell(new), _change(spell_change(old, new), old, new, colour)])
     lines = [
+        interface([before, after], headers, [["opset", *map(spell_opsets, (before, after))]]),
+        "",
         tabulate(
             rows,
-            ["", *map(printable, headers), "change"],
+            ["", *(_ending(header, _LONGEST_HEADER) for header in headers), "change"],
             disable_numparse=True,
             colalign=("left", "right", "right", "right"),
-        )
+        ),
     ]
     if report.rules:
         lines += ["", tabulate([(printable(name), count) for name, count in report.rules.items()], ["rule", "applied"])]
@@ -54,7 +55,29 @@ def render(report: Report, colour: bool = False, headers: Sequence[str] = ("befo
             lines += ["", grid(part.headers, part.rows, len(part.headers))]
     lines += ["", *(f"hint: {printable(hint)}" for hint in report.hints)]
     lines.append(f"checker: {'passed' if report.checker_passed else _painted('failed', Fore.YELLOW, colour)}")
-    return "\n".join([*lines, f"verification: {verdict(report.verification, colour)}", f"time: {report.seconds:.1f} s"])
+    status, *details = _verdict_parts(report.verification, colour)
+    lines += [f"verification: {status}", *(f"  {line}" for line in details)]
+    return "\n".join([*lines, f"time: {report.seconds:.1f} s"])
+
+
+def interface(summaries: Sequence[Summary], headers: Sequence[str], further: Sequence[list[str]] = ()) -> str:
+    """The inputs and outputs, with a column for each model if that fits, and otherwise one below the other."""
+    rows = [*port_rows(summaries), *further]
+    wide = grid(["", *headers], rows, 1 + len(headers)) if rows else ""
+    if max(map(len, wide.splitlines()), default=0) <= WIDTH:
+        return wide
+    lines = []
+    for label, *cells in rows:
+        if len(set(cells)) > 1:
+            lines += [label, *(f"  {printable(header)}: {cell}" for header, cell in zip(headers, cells, strict=True))]
+        else:
+            lines.append(": ".join([label, *cells[:1]]))
+    return "\n".join(textwrap.fill(line, WIDTH, subsequent_indent="    ", break_on_hyphens=False) for line in lines)
+
+
+def _ending(text: str, length: int) -> str:
+    text = printable(text)
+    return text if len(text) <= length else "..." + text[3 - length :]
 
 
 def grid(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
@@ -69,13 +92,18 @@ def changes(report: Report) -> str:
     return f"{before.nodes} -> {after.nodes} nodes, {spell_bytes(before.size_bytes)} -> {spell_bytes(after.size_bytes)}"
 
 
-def verdict(verification: Verification, colour: bool = False) -> str:
-    parts = [_painted(verification.status, _STATUS_COLOURS[verification.status], colour)]
+def verdict(verification: Verification) -> str:
+    return "; ".join(_verdict_parts(verification, colour=False))
+
+
+def _verdict_parts(verification: Verification, colour: bool) -> list[str]:
+    status, reason = _painted(verification.status, _STATUS_COLOURS[verification.status], colour), verification.reason
     if verification.outputs and not (total := worst(verification.outputs.values())).mismatch:
-        parts.append(f"largest error {total.max_abs_error:.2g} ({total.relative_error:.2g} of the output's scale)")
-    if verification.provider:
-        parts.append(f"{len(verification.feeds)} feed{'s' * (len(verification.feeds) != 1)} on {verification.provider}")
-    return ", ".join(parts) + (f"; {printable(verification.reason)}" if verification.reason else "")
+        status += f", largest error {total.max_abs_error:.2g} ({total.relative_error:.2g} of the output's scale)"
+    if not verification.provider:
+        return [f"{status}; {printable(reason)}" if reason else status]
+    feeds = f"{len(verification.feeds)} feed{'s' * (len(verification.feeds) != 1)} on {verification.provider}"
+    return [status, feeds, *([printable(reason)] if reason else [])]
 
 
 def port_rows(summaries: Sequence[Summary]) -> Iterator[list[str]]:

@@ -12,9 +12,10 @@ import onnx_ir as ir
 
 from onnxkit.graph import constants, schemas, walk
 from onnxkit.graph.clone import Cloner
+from onnxkit.graph.erase import erase
 from onnxkit.graph.tensors import from_array
 from onnxkit.rewrite.arguments import UnbuildableError, arrange, literal_type
-from onnxkit.rewrite.editor import Editor, erase
+from onnxkit.rewrite.editor import Editor
 from onnxkit.rewrite.queries import Queries
 from onnxkit.targets.target import Target, data_input
 

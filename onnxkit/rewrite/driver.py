@@ -12,12 +12,14 @@ import onnx_ir as ir
 from onnxkit.errors import OnnxkitError, RuleError
 from onnxkit.graph import constants, walk
 from onnxkit.graph.names import rename_shadows
+from onnxkit.rewrite.analyses import Analyses
 from onnxkit.rewrite.arguments import UnbuildableError
 from onnxkit.rewrite.builder import Builder
 from onnxkit.rewrite.editor import Editor
 from onnxkit.rewrite.record import Edit, NodeSketch, Record, Refusal
 from onnxkit.rewrite.rule import ModelPass, NodeRule, Replacement, Rule, RuleSet, pair_up
 from onnxkit.shapes.facts import Facts, Premises
+from onnxkit.shapes.polynomial import TooComplexError
 from onnxkit.targets.target import Target
 from onnxkit.terminal import progress
 
@@ -99,7 +101,7 @@ class _Driver:
 
     def _round(self, late: bool) -> bool:
         before = self.record.edits, dict(self._premises.minimums)
-        self.record.refusals = []
+        self.record.refusals, self._analyses = [], Analyses(self._model)
         for root in reversed(walk.roots(self._model)):
             try:
                 self._sweep(root, late)
@@ -112,7 +114,7 @@ class _Driver:
         names, is_main = rename_shadows(root), root is self._model.graph
         constants.lift_constant_nodes(root)
         self.record.facts = facts = Facts(root, self._premises if is_main else None, is_function=not is_main)
-        editor = Editor(facts, names)
+        editor = Editor(facts, names, self._analyses)
         builder = Builder(editor, self._settings.target, self._settings.explains)
         rules = [rule for rule in self._settings.rules if isinstance(rule, NodeRule) and (late or not rule.late)]
         rules_for = cache(lambda op: [rule for rule in rules if op in rule.ops or not rule.ops])
@@ -145,6 +147,8 @@ class _Driver:
                     return True
             except UnbuildableError as obstacle:
                 builder.decline(str(obstacle))
+            except TooComplexError:
+                builder.decline("its sizes are too complex to reason about")
             except (OnnxkitError, _EnoughEditsError):
                 raise
             except Exception as error:

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxkit.graph import constants, edges, marks, walk
+from onnxkit.graph.erase import erase
 from onnxkit.graph.names import Names
 from onnxkit.graph.tensors import Tensor
+from onnxkit.rewrite.analyses import Analyses
 from onnxkit.rewrite.index import Index
 from onnxkit.shapes.facts import Facts
 
@@ -17,7 +19,8 @@ _LARGEST_COPY = 1024
 
 
 class Editor:
-    def __init__(self, facts: Facts, names: Names) -> None:
+    def __init__(self, facts: Facts, names: Names, analyses: Analyses) -> None:
+        self.analyses = analyses
         self.facts, self.names, self.index = facts, names, Index(facts)
         self.pinned = marks.pinned(facts.root)
         self.pending = list(walk.nodes(facts.root))
@@ -93,12 +96,13 @@ class Editor:
         for value in [*(value for node in replaced for value in node.outputs), *swaps, *swaps.values()]:
             self._release(value)
         self._bequeath(nodes, swaps)
-        self.queue(inner for node in reversed(nodes) for inner in reversed(_with_bodies(node)))
+        self.analyses.committed([inner for node in nodes for inner in walk.with_bodies(node)], swaps)
+        self.queue(inner for node in reversed(nodes) for inner in reversed(walk.with_bodies(node)))
 
     def _insert(self, anchor: ir.Node, nodes: list[ir.Node], results: Iterable[ir.Value], stem: str | None) -> None:
         position = self._positions[anchor]
         for node in nodes:
-            for inner in _with_bodies(node):
+            for inner in walk.with_bodies(node):
                 self._positions[inner] = position
                 self.facts.owners.update(dict.fromkeys(walk.subgraphs(inner), inner))
             for value in node.outputs:
@@ -177,18 +181,6 @@ class Editor:
             if node not in self._queued:
                 self._queued.add(node)
                 self.pending.append(node)
-
-
-def erase(node: ir.Node) -> None:
-    """Remove a node, and with it the reads of its subgraphs."""
-    for inner in _with_bodies(node):
-        edges.disconnect(inner)
-        if inner.graph is not None:
-            edges.unlink(inner)
-
-
-def _with_bodies(node: ir.Node) -> list[ir.Node]:
-    return [*(inner for body in walk.subgraphs(node) for inner in walk.nodes(body)), node]
 
 
 def _role(facts: Facts, constant: ir.Value) -> str:

@@ -8,13 +8,16 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from onnxkit.graph import identity, schemas
+from onnxkit.graph import edges, identity, schemas
 from onnxkit.graph.tensors import shape_of
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Dim, Polynomial
 
 _LARGEST_LOCAL_CONSTANT = 1024
 """A subgraph keeps its own copy of a smaller constant, because shape inference cannot read an outer one."""
+
+
+_FUSED_AFTER = schemas.UNARY_OPS | {"Add", "Mul", "Clip", "BatchNormalization"}
 
 
 class Index:
@@ -59,7 +62,7 @@ class Index:
         for axis, size in enumerate(fact.shape or ()):
             if type(size) is Polynomial:
                 known = self._carriers.get((graph, size))
-                if known is None or known[0].graph is None:
+                if (known is None or known[0].graph is None) and not _is_inside_kernel(value):
                     self._carriers[graph, size] = value, axis
 
     def holders(self, contents: Hashable, graph: ir.Graph | None) -> Iterator[ir.Value]:
@@ -95,3 +98,13 @@ class Index:
 
     def forget_constant(self, value: ir.Value, graph: ir.Graph | None) -> None:
         self._constants[graph].forget(value)
+
+
+def _is_inside_kernel(value: ir.Value) -> bool:
+    """Whether a runtime may fuse the value away, as between a Conv and its Relu. A Shape on it would prevent that."""
+    if (node := value.producer()) is None or value.is_graph_output():
+        return False
+    readers = [reader.op_type for reader, _ in zip(edges.readers(value), range(2), strict=False)]
+    if "QuantizeLinear" in (node.op_type, *readers):
+        return True
+    return len(readers) == 1 and readers[0] in _FUSED_AFTER

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxkit.graph import constants, edges, schemas, walk
 from onnxkit.graph.tensors import Array, Tensor
+from onnxkit.rewrite.analyses import A
 from onnxkit.rewrite.editor import Editor
 from onnxkit.shapes import dims
 from onnxkit.shapes.dims import Shape
@@ -154,7 +155,11 @@ class Queries:
     def runs(self, op: str, dtype: ir.DataType | None, opset: int | None = None) -> bool:
         """Whether the opset has the op, written `domain::Op` if it is not standard, and the target runs it."""
         exists = "::" in op or schemas.schema(op, opset or self.opset) is not None
-        return exists and self._target.runs(op, dtype, opset or self.opset)
+        return exists and op not in self._target.avoided and self._target.runs(op, dtype, opset or self.opset)
+
+    def analysis(self, kind: Callable[[ir.Model], A]) -> A:
+        """An analysis of the whole model, which is made once a round."""
+        return self._editor.analyses.get(kind)
 
     def wants(self, feature: str) -> bool:
         """Whether the target lists this kind of rewrite as one that pays."""

@@ -10,6 +10,7 @@ from onnxkit.rules import (
     casts,
     control_flow,
     dead_code,
+    failing_branches,
     folding,
     functions,
     gemm,
@@ -40,6 +41,7 @@ _FAMILIES = (
     *(dead_code, merging, no_ops, casts, shape_arithmetic, folding, control_flow, sequences),
     *(norms, activations, rotary, attention),
     *(layout, slicing, sinking, narrowing, logic, linear, arithmetic, gemm, padding, runtime_ops, functions),
+    failing_branches,
 )
 
 DEFAULT_RULES = RuleSet(rule for family in _FAMILIES for rule in rules_in(family))

@@ -6,6 +6,7 @@ import math
 
 import onnx_ir as ir
 
+from onnxkit.analysis.rounding import regroups
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.rewrite.pattern import Pattern
 
@@ -34,18 +35,21 @@ def needs_opset(b: Builder, opset: int, what: str) -> Replacement:
 
 
 @rule(lambda x: _halved_product(x, op.Erf(x / op.near(math.sqrt(2)) | x * op.near(math.sqrt(0.5)))))
+@regroups
 def fuse_gelu(b: Builder, x: ir.Value) -> Replacement:
     """0.5 * x * (1 + erf(x / sqrt(2))) is Gelu, from opset 20."""
     return b.Gelu(x) if b.opset >= 20 else needs_opset(b, 20, "Gelu activation(s)")
 
 
 @rule(lambda x: _halved_product(x, op.Tanh(_tanh_argument(x))))
+@regroups
 def fuse_tanh_gelu(b: Builder, x: ir.Value) -> Replacement:
     """0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3))) is the approximate Gelu, from opset 20."""
     return b.Gelu(x, approximate="tanh") if b.opset >= 20 else needs_opset(b, 20, "Gelu activation(s)")
 
 
 @rule(lambda x, alpha: x * op.Sigmoid(x | x * op.scalar(alpha)))
+@regroups
 def fuse_sigmoid_gate(b: Builder, x: ir.Value, alpha: float | None) -> Replacement:
     """x * sigmoid(alpha * x) is Swish, at the opsets from 24 at which the target runs it."""
     return b.Swish(x, alpha=alpha) if b.opset >= 24 else None
@@ -60,6 +64,7 @@ def _sixth(pattern: Pattern) -> Pattern:
 
 
 @rule(lambda x: _sixth(_relu6(x)))
+@regroups
 def fuse_hard_sigmoid(b: Builder, x: ir.Value) -> Replacement:
     """clip(x + 3, 0, 6) / 6 is HardSigmoid."""
     return b.HardSigmoid(x, alpha=1 / 6)
@@ -72,6 +77,7 @@ def fuse_hard_sigmoid(b: Builder, x: ir.Value) -> Replacement:
         | _sixth(x) * _relu6(x)
     )
 )
+@regroups
 def fuse_hard_swish(b: Builder, x: ir.Value) -> Replacement:
     """x * clip(x + 3, 0, 6) / 6 is HardSwish from opset 14, and x * HardSigmoid(x) before that."""
     fused = b.HardSwish(x) if b.opset >= 14 else b.Mul(x, b.HardSigmoid(x, alpha=1 / 6))

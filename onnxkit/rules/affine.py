@@ -92,14 +92,18 @@ def _batch_norm(b: Builder, node: ir.Node) -> Affine | None:
     return Affine(value, scale, beta - mean * scale, tuple(statistics))
 
 
-def cancels(first_shift: Array, total: Array) -> bool:
+def cancels(first: Array, second: Array) -> bool:
     """Whether a shift is mostly taken back, as in `(x + 12582912) - 12582912`, which rounds x on purpose.
 
-    Or whether one shift is lost beside the other, as the epsilon of `(x - 1) + 1e-8` would be.
+    Or whether one of the two is lost beside the other throughout.
     """
-    smaller = min(np.abs(first_shift).max(), np.abs(total - first_shift).max())
-    if 0 < smaller < np.abs(total).max() / _SWAMPING:
+    before, after = np.abs(first), np.abs(first + second)
+    if 0 < min(before.max(), np.abs(second).max()) < after.max() / _SWAMPING:
         return True
-    before, after = np.abs(first_shift), np.abs(total)
     overall = before.max() > _CANCELLATION * after.max()
     return bool(overall or (before > _CANCELLATION * np.maximum(after, 1)).any())
+
+
+def swamps(first: Array, second: Array) -> bool:
+    """Whether the second shift is lost in some channel, as the epsilon of `(x - 1) + 1e-8` would be."""
+    return bool(((second != 0) & (np.abs(second) < np.abs(first) / _SWAMPING)).any())

@@ -7,11 +7,12 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis.rounding import regroups
 from onnxkit.graph import schemas
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.rules import sizes
-from onnxkit.rules.affine import as_affine, cancels
-from onnxkit.rules.numbers import WIDE_FLOATS, is_rounded_later, is_tame, uniform
+from onnxkit.rules.affine import as_affine, cancels, swamps
+from onnxkit.rules.numbers import WIDE_FLOATS, is_tame, uniform
 from onnxkit.rules.operands import first, inputs, sides
 from onnxkit.shapes import dims
 
@@ -19,10 +20,11 @@ _STEPS = ("Add", "Sub", "Mul", "Div", "Neg")
 
 
 @rule(*_STEPS)
+@regroups
 def merge_constant_steps(b: Builder, node: ir.Node) -> Replacement:
     """Two constant shifts, or two constant factors, become one.
 
-    Only in float32 or wider, and not where the constants cancel or could overflow, or the result is rounded.
+    Only in float32 or wider, and not where the constants cancel or could overflow.
     """
     inner_node = next(filter(None, (b.sole_producer(value, *_STEPS) for value in node.inputs)), None)
     outer = None if inner_node is None else as_affine(b, node)
@@ -34,12 +36,10 @@ def merge_constant_steps(b: Builder, node: ir.Node) -> Replacement:
         is_safe = is_tame(merged, dtype)
     elif inner.scale is None and outer.scale is None and inner.shift is not None and outer.shift is not None:
         merged, build = inner.shift + outer.shift, b.Add
-        is_safe = not cancels(inner.shift, merged)
+        is_safe = not cancels(inner.shift, outer.shift) and not swamps(inner.shift, outer.shift)
     else:
         return None
-    if not is_safe or is_rounded_later(b, node.outputs[0]):
-        return None
-    if not b.affords(int(merged.size * dtype.itemsize), (*inner.constants, *outer.constants)):
+    if not is_safe or not b.affords(int(merged.size * dtype.itemsize), (*inner.constants, *outer.constants)):
         return None
     return build(inner.value, b.constant(merged, dtype))
 
@@ -58,9 +58,10 @@ def merge_integer_steps(b: Builder, node: ir.Node) -> Replacement:
 
 
 @rule(lambda x, y: x * (op.Reciprocal(y) | 1 / y))
+@regroups
 def divide_directly(b: Builder, x: ir.Value, y: ir.Value) -> Replacement:
-    """x * (1 / y) is x / y, in float32 or wider, unless the result is rounded."""
-    return b.Div(x, y) if b.dtype(x) in WIDE_FLOATS and not is_rounded_later(b, b.node.outputs[0]) else None
+    """x * (1 / y) is x / y, in float32 or wider."""
+    return b.Div(x, y) if b.dtype(x) in WIDE_FLOATS else None
 
 
 @rule(lambda x: op.Neg(op.shared(-x)))
@@ -109,6 +110,20 @@ def merge_clips(b: Builder, node: ir.Node) -> Replacement:
         return None
     number = int if (dtype := b.dtype(first(inner))) and dtype.is_integer() else float
     return b.Clip(first(inner), min=number(low), max=number(high))
+
+
+@rule(
+    lambda x, low, high: (
+        op.Max(op.Min(x, op.scalar(high)), op.scalar(low))
+        | op.Min(op.Max(x, op.scalar(low)) | op.Relu(x), op.scalar(high))
+        | op.Relu(op.Min(x, op.scalar(high)))
+    )
+)
+def fuse_clip(b: Builder, x: ir.Value, low: float | None, high: float) -> Replacement:
+    """Min and Max, or Min and Relu, with scalar limits in the right order are one Clip."""
+    low = 0 if low is None else low
+    has_exact_limits = b.opset >= 11 or b.dtype(x) != ir.DataType.DOUBLE  # they were float32 attributes
+    return b.Clip(x, min=low, max=high) if low <= high and has_exact_limits else None
 
 
 @rule(*schemas.BROADCAST_OPS)

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis.rounding import is_rounded_later
 from onnxkit.graph import schemas, tensors
 from onnxkit.graph.tensors import Tensor
-from onnxkit.io.encode import encode_node
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.rules import kernels
+from onnxkit.rules.runtime_folding import by_runtime, range_length
 from onnxkit.shapes import dims
 
 _Type = ir.DataType
@@ -23,22 +24,20 @@ _PLAIN_TYPES = frozenset(
 _FORMER_ATTRIBUTES = ("axes", "starts", "ends", "steps", "pads", "min", "max", "constant_value")
 _CANNOT_FAIL = schemas.VIEW_OPS | {"Slice", "Concat", "Add", "Sub", "Mul", "Div", "Neg", "Cast"}
 """On floats of proved shapes, that is. Large results of these are computed only as they are written."""
-_BY_REFERENCE = frozenset(
-    "ArgMax ArgMin Compress Einsum EyeLike GatherElements GatherND Gemm IsInf LogSoftmax NonZero OneHot "  # noqa: SIM905
-    "ScatterElements ScatterND Softmax TopK".split()
-)
-"""Rarer ops, on which onnx's reference evaluator agrees with the runtimes."""
-_LARGEST_REFERENCE_INPUT = 1 << 16
+_NEVER_FOLDED = frozenset({"Constant", "Identity", "Dropout", "Shape", "Size", "CastLike"})
+"""Other rules remove these."""
 _LARGEST_PRODUCT = 1 << 32
 _UNDEFINED = (ValueError, IndexError, TypeError, OverflowError)
 
 
-@rule(*kernels.MOVES, *kernels.ARITHMETIC, *_BY_REFERENCE, "Split")
+@rule()
 def fold_constants(b: Builder, node: ir.Node) -> Replacement:
     """A node whose inputs are all constant becomes a constant, unless that would grow the file.
 
-    Random ops, quantisation and unknown ops are never folded.
+    Random ops, quantisation and unknown ops are never folded. Layers and rarer ops need onnxruntime to fold.
     """
+    if not node.inputs or b.tensor(node.inputs[0]) is None or not _is_foldable(b, node):
+        return None
     sources = [b.tensor(value) for value in node.inputs if value is not None]
     given = [tensor for tensor in sources if tensor is not None]
     if len(given) < len(sources):
@@ -58,6 +57,14 @@ def fold_constants(b: Builder, node: ir.Node) -> Replacement:
     if results is None or not _is_affordable(b, node, [tensor.size for tensor in results]):
         return None
     return [b.constant(tensor) for tensor in results]
+
+
+def _is_foldable(b: Builder, node: ir.Node) -> bool:
+    schema, op = b.schema(node), node.op_type
+    is_quantised = op.startswith("QLinear") or op.endswith(("Linear", "Integer"))
+    if schema is None or schema.has_subgraphs or is_quantised:
+        return False
+    return op not in _NEVER_FOLDED and op not in schemas.RANDOM_OPS
 
 
 def _is_affordable(b: Builder, node: ir.Node, counts: Sequence[int]) -> bool:
@@ -84,14 +91,24 @@ def _is_sliced_up(b: Builder, weight: ir.Value, tensor: Tensor) -> bool:
     return len(shapes) == b.use_count(weight) and sum(map(math.prod, shapes)) <= tensor.size
 
 
+def _needs_runtime(b: Builder, node: ir.Node, given: list[Tensor]) -> bool:
+    """Also where a kernel here would round otherwise than the runtime's, and the last digit matters."""
+    op, dtype = node.op_type, b.dtype(node.outputs[0])
+    if op != "Split" and op not in kernels.MOVES and op not in kernels.ARITHMETIC:
+        return True
+    if dtype is None or not dtype.is_floating_point():
+        return False
+    if op == "Range":  # the runtime adds step by step
+        return not all(float(it.numpy().item()).is_integer() and abs(it.numpy().item()) < 2**11 for it in given)
+    return op in kernels.INEXACT and is_rounded_later(b, node.outputs[0])
+
+
 def _evaluate(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[int] | None]) -> list[Tensor] | None:
-    if node.op_type in _BY_REFERENCE:
-        return _by_reference(b, node, given, shapes)
+    if _needs_runtime(b, node, given):
+        return by_runtime(b, node, given, shapes)
     dtype, shape, schema = b.dtype(node.outputs[0]), shapes[0], b.schema(node)
     if node.op_type == "Range" and shape is None:
-        start, limit, delta = (tensor.numpy().item() for tensor in given)
-        shape = [max(0, math.ceil((limit - start) / delta))] if delta else None
-        shape = shape if shape and _is_affordable(b, node, shape) else None
+        shape = None if (length := range_length(given)) is None or not _is_affordable(b, node, [length]) else [length]
     if dtype is None or shape is None or schema is None or None in shapes[1:]:
         return None
     if node.op_type == "Split":
@@ -130,34 +147,3 @@ def _split(tensor: Tensor, axis: int, shapes: list[list[int]]) -> list[Tensor] |
         return tensors.derived(lambda array: np.split(array, ends, axis)[index], [tensor], tensor.dtype, shapes[index])
 
     return [part(index) for index in range(len(shapes))]
-
-
-def _by_reference(
-    b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[int] | None]
-) -> list[Tensor] | None:
-    is_small = sum(tensor.size for tensor in given) <= _LARGEST_REFERENCE_INPUT and all(tensor.size for tensor in given)
-    has_bounded_result = None not in shapes or node.op_type in ("NonZero", "Compress")
-    # The evaluator knows only the present meaning of Softmax, and of OneHot's negative indices.
-    is_current = b.opset >= 13 or node.op_type not in ("Softmax", "LogSoftmax", "OneHot")
-    if not (is_small and has_bounded_result and is_current) or any(np.isnan(it.numpy()).any() for it in given):
-        return None
-    has_float_indices = node.op_type == "OneHot" and given[0].dtype.is_floating_point()
-    if has_float_indices or b.attribute(node, "sorted") == 0 or not len(given[0].shape):  # runtimes differ on these
-        return None
-    from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
-
-    inputs = ["" if value is None else f"in{index}" for index, value in enumerate(node.inputs)]
-    outputs = [f"out{index}" for index in range(len(node.outputs))]
-    feed = {name: tensor.numpy().copy() for name, tensor in zip(filter(None, inputs), given, strict=True)}
-    try:
-        with np.errstate(all="ignore"):
-            evaluator = ReferenceEvaluator(encode_node(node, inputs, outputs), opsets={"": b.opset})
-            arrays = evaluator.run(None, feed)
-    except RuntimeError:  # how the evaluator reports a case that it does not implement
-        return None
-    results = [tensors.from_array(np.array(array, order="C")) for array in arrays]
-    expected = zip(results, node.outputs, shapes, strict=True)
-    fits = all(
-        it.dtype == b.dtype(value) and shape in (None, list(tensors.shape_of(it))) for it, value, shape in expected
-    )
-    return results if fits else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis.rounding import regroups
 from onnxkit.graph import tensors
 from onnxkit.graph.tensors import Tensor
 from onnxkit.rewrite import Builder, Replacement, rule
@@ -27,6 +28,7 @@ def _is_matrix_product(b: Builder, node: ir.Node) -> bool:
 
 
 @rule("Add")
+@regroups
 def fuse_gemm(b: Builder, node: ir.Node) -> Replacement:
     """A product of two matrices plus a bias that does not enlarge it is a Gemm, for the types that Gemm runs on."""
     for result, bias in sides(node):
@@ -55,6 +57,7 @@ def transpose_into_gemm(b: Builder, node: ir.Node) -> Replacement:
 
 
 @rule("Reshape", late=True)
+@regroups
 def unwrap_gemm(b: Builder, node: ir.Node) -> Replacement:
     """A Gemm between a flattening and its undoing is a MatMul and an Add, when that saves a node."""
     gemm, shape = b.sole_producer(node.inputs[0], "Gemm"), b.shape(node.outputs[0])

@@ -177,3 +177,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "ReduceMin": _reduction(np.min),
     "ReduceL2": _reduction(lambda array, axes: np.sqrt(np.sum(array * array, axes))),
 }
+
+
+INEXACT = frozenset({*_ROUNDED_ONCE, "Pow", "MatMul", "ReduceSum", "ReduceProd", "ReduceMean", "ReduceL2"})
+"""On floats, the last digit of these depends on the kernel."""

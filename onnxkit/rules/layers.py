@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis.rounding import is_trained
 from onnxkit.graph import tensors
 from onnxkit.graph.tensors import Array, Tensor
 from onnxkit.rewrite import Builder
-from onnxkit.rules.affine import cancels
+from onnxkit.rules.affine import cancels, swamps
 from onnxkit.rules.operands import first, inputs, sides
 
 _NORMS = ("LayerNormalization", "RMSNormalization", "BatchNormalization", "InstanceNormalization")
@@ -42,7 +43,10 @@ class Layer:
             return None
         bias = None if old is None else old.astype(np.float64) * self.bias_factor * (1 if scale is None else scale)
         if shift is not None:
-            if bias is not None and not may_cancel and cancels(bias, bias + shift):
+            if bias is not None and not may_cancel and cancels(bias, shift):
+                return None
+            # Only designed weights give the exact zero that such an epsilon is there for.
+            if bias is not None and not may_cancel and swamps(bias, shift) and not is_trained(tensor):
                 return None
             bias = shift if bias is None else bias + shift
         if bias is not None and bias.size > self.channels and not b.affords(bias.nbytes, [self.bias]):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis.rounding import regroups
 from onnxkit.graph import schemas, tensors
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.rules.affine import AFFINE_OPS, Affine, as_affine
 from onnxkit.rules.layers import layer_of, overflows
-from onnxkit.rules.numbers import is_rounded_later, is_tame
+from onnxkit.rules.numbers import is_tame
 from onnxkit.rules.operands import first, inputs
 
 _LONGEST_PATH = 8
@@ -29,6 +30,7 @@ def _into_layer(b: Builder, node: ir.Node, may_cancel: bool) -> ir.Value | None:
 
 
 @rule("BatchNormalization")
+@regroups
 def fold_batch_norm(b: Builder, node: ir.Node) -> Replacement:
     """BatchNormalization goes into the Conv, ConvTranspose or Gemm before it, in float32 or wider.
 
@@ -38,6 +40,7 @@ def fold_batch_norm(b: Builder, node: ir.Node) -> Replacement:
 
 
 @rule("Mul", "Div", "Add", "Sub", "Neg")
+@regroups
 def fold_scale_and_bias(b: Builder, node: ir.Node) -> Replacement:
     """A constant scale or bias per channel goes into the convolution, matrix product or norm before it.
 
@@ -47,10 +50,11 @@ def fold_scale_and_bias(b: Builder, node: ir.Node) -> Replacement:
 
 
 @rule("Mul", "Div", late=True)
+@regroups
 def hoist_scale(b: Builder, node: ir.Node) -> Replacement:
     """A scalar factor travels up through layout ops and matrix products, into a weight or another factor."""
     affine = as_affine(b, node)
-    if affine is None or affine.scale is None or affine.scale.size != 1 or is_rounded_later(b, node.outputs[0]):
+    if affine is None or affine.scale is None or affine.scale.size != 1:
         return None
     return _scaled(b, affine.value, affine.scale.item(), _LONGEST_PATH)
 
@@ -76,6 +80,7 @@ def _scaled(b: Builder, value: ir.Value, factor: float, steps: int) -> ir.Value 
 
 
 @rule("MatMul", late=True)
+@regroups
 def merge_operand_scales(b: Builder, node: ir.Node) -> Replacement:
     """Scalar factors on both operands of a MatMul become one."""
     left, right = (_scale_before(b, value) for value in inputs(node))
@@ -92,6 +97,7 @@ def _scale_before(b: Builder, value: ir.Value) -> Affine | None:
 
 
 @rule("Conv", "MatMul", "Gemm", late=True)
+@regroups
 def fold_input_scale(b: Builder, node: ir.Node) -> Replacement:
     """A scalar factor on a layer's input goes into its weights, and so does one per channel before a plain Conv.
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis.rounding import regroups
 from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.rewrite.builder import Op
@@ -71,6 +72,7 @@ def _normalized(b: Builder, norm: Op, x: ir.Value, shape: list[int], epsilon: fl
 
 
 @rule(_layer_norm)
+@regroups
 def fuse_layer_norm(
     b: Builder, x: ir.Value, mean_axes: list[int], axes: list[int], epsilon: float, gain: Array | None
 ) -> Replacement:
@@ -83,6 +85,7 @@ def fuse_layer_norm(
 
 
 @rule(_folded_layer_norm)
+@regroups
 def fuse_keras_layer_norm(
     b: Builder, x: ir.Value, mean_axes: list[int], axes: list[int], epsilon: float, scale: Array, bias: Array
 ) -> Replacement:
@@ -97,7 +100,63 @@ def fuse_keras_layer_norm(
     return b.LayerNormalization(x, scale.reshape(shape), bias.reshape(shape), axis=-len(shape), epsilon=epsilon)
 
 
+def _moment(x: Pattern, axes: Variable, keepdims: Variable, count: Variable) -> Pattern:
+    return op.ReduceMean(x, axes=axes, keepdims=keepdims) | op.ReduceSum(x, axes=axes, keepdims=keepdims) / op.scalar(
+        count
+    )
+
+
+def _widened(statistic: Pattern, name: Variable) -> Pattern:
+    """With the axes that a reduction dropped put back."""
+    target, attributes = Variable(f"{name.name} target"), Variable(f"{name.name} attributes")
+    restored = op.Reshape(statistic, target, attributes=attributes) | op.Unsqueeze(statistic, axes=target)
+    return op.named(name, statistic | restored)
+
+
+def _flax_layer_norm(
+    x: Variable,
+    axes: Variable,
+    keepdims: Variable,
+    count: Variable,
+    square_count: Variable,
+    epsilon: Variable,
+    gain: Variable,
+    centre: Variable,
+    spread: Variable,
+) -> Pattern:
+    mean = _moment(x, axes, keepdims, count)
+    difference = _moment(x * x | x**2, axes, keepdims, square_count) - (mean * mean | mean**2)
+    variance = op.Max(difference, 0) | op.Relu(difference) | difference
+    return _divided_by_root(x - _widened(mean, centre), _widened(variance, spread) + op.scalar(epsilon), gain)
+
+
+@rule(_flax_layer_norm)
+@regroups
+def fuse_flax_layer_norm(
+    b: Builder,
+    x: ir.Value,
+    axes: list[int],
+    count: float | None,
+    square_count: float | None,
+    epsilon: float,
+    gain: Array | None,
+    centre: ir.Value,
+    spread: ir.Value,
+) -> Replacement:
+    """Flax's layer norm, whose variance is max(mean(x * x) - mean(x) ** 2, 0), is LayerNormalization too."""
+    if not (shape := _trailing_shape(b, x, axes)) or 0 in shape:
+        return None
+    if not {count, square_count} <= {None, math.prod(shape)}:
+        return None
+    if not b.shape(centre) == b.shape(spread) == (*(b.shape(x) or ())[: -len(shape)], *[1] * len(shape)):
+        return None
+    if b.opset < 17:
+        return needs_opset(b, 17, "layer norm(s)")
+    return _normalized(b, b.LayerNormalization, x, shape, epsilon, gain)
+
+
 @rule(lambda x, axes, epsilon, gain: _divided_by_root(x, _mean_square(x, axes, epsilon), gain))
+@regroups
 def fuse_rms_norm(b: Builder, x: ir.Value, axes: list[int], epsilon: float, gain: Array | None) -> Replacement:
     """x / sqrt(mean(x * x) + epsilon) over the last axes is RMSNormalization, from opset 23."""
     if not (shape := _trailing_shape(b, x, axes)) or 0 in shape:

@@ -30,9 +30,6 @@ _PASSES_ZERO_SIGN = (
     | {"AveragePool", "GlobalAveragePool", "Resize", "RMSNormalization", "RotaryEmbedding", "GatherND"}
 )
 _LONGEST_SIGN_SEARCH = 400
-_ROUNDS = ("Floor", "Ceil", "Round", "Mod", "Range", "Resize", "Upsample")
-_KEEPS_DIGITS = _COPIES | {"Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Clip", "Concat", "Cast"}
-_NEARBY = 16
 
 
 def uniform(b: Builder, value: ir.Value | None) -> Any:
@@ -100,19 +97,6 @@ def _passes_zero_sign(b: Builder, node: ir.Node, value: ir.Value) -> bool:
     if node.op_type == "Pow":
         return (b.scalar(node.inputs[1]) or -1) > 0
     return node.op_type in _PASSES_ZERO_SIGN and b.dtype(node.outputs[0]) != ir.DataType.STRING
-
-
-def is_rounded_later(b: Builder, value: ir.Value) -> bool:
-    """Whether the value soon becomes a whole number, which a difference in its last digit can change by one."""
-    reached = [value]
-    for value in reached:
-        for node in b.readers(value) if b.use_count(value) <= _NEARBY else ():
-            dtype = b.dtype(node.outputs[0]) if node.outputs else None
-            if node.op_type in _ROUNDS or (node.op_type == "Cast" and dtype and not dtype.is_floating_point()):
-                return True
-            if node.op_type in _KEEPS_DIGITS and len(reached) < _NEARBY:
-                reached += node.outputs
-    return False
 
 
 def is_tame(array: Any, dtype: ir.DataType) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis.rounding import regroups
 from onnxkit.graph import tensors
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.rules.operands import first, inputs, sides
@@ -15,6 +16,7 @@ _MOST_PROJECTIONS = 4
 
 
 @rule(*_SKIP_NORMS, late=True)
+@regroups
 def fuse_skip_norm(b: Builder, node: ir.Node) -> Replacement:
     """A residual Add and the norm that reads it become onnxruntime's skip-norm, with the bias before them."""
     total, scale, *shift = inputs(node)

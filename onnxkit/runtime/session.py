@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import importlib.util
+import math
+import re
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onnxkit.errors import OnnxkitError, unknown_name
@@ -22,10 +27,20 @@ Outputs: TypeAlias = dict[str, Any]
 
 REFERENCE = "onnx.reference"
 CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+_OUT_OF_MEMORY = re.compile("bad.alloc|failed to allocate|out of memory|cannot allocate|ALLOC_FAILED", re.IGNORECASE)
 
 
 class RunError(OnnxkitError):
     """The runtime could not load or run a model."""
+
+
+class ResourceError(RunError):
+    """A run took too long or too much memory, which says nothing about what it would have computed."""
+
+
+class DeadlineError(ResourceError):
+    pass
 
 
 class Session(Protocol):
@@ -34,12 +49,34 @@ class Session(Protocol):
 
     def run(self, feed: Feed) -> Outputs: ...
 
+    def close(self) -> None:
+        """Give its memory back now, whoever still refers to it."""
 
-def open_session(path: Path, provider: str | None = None, *, optimize: bool = False) -> Session:
-    """`optimize` turns the runtime's own optimiser on, as it is for users. Comparisons leave it off."""
-    if provider == REFERENCE or (provider is None and importlib.util.find_spec("onnxruntime") is None):
-        return _Reference(path)
-    return _Onnxruntime(path, resolve_provider(provider or CPU), optimize)
+
+def has_onnxruntime() -> bool:
+    return importlib.util.find_spec("onnxruntime") is not None
+
+
+def open_session(
+    source: Path | onnx.ModelProto,
+    provider: str | None = None,
+    *,
+    optimize: bool = False,
+    as_deployed: bool = False,
+    deadline: float | None = None,
+) -> Session:
+    """`optimize` turns the runtime's own optimiser on. Comparisons leave it off.
+
+    `as_deployed` leaves everything as users have it, for timing. `deadline` is in seconds, for each run.
+    """
+    if provider == REFERENCE or (provider is None and not has_onnxruntime()):
+        return _Reference(source, deadline)
+    return _Onnxruntime(source, resolve_provider(provider or CPU), optimize or as_deployed, as_deployed, deadline)
+
+
+def run_once(model: onnx.ModelProto, feed: Feed) -> Outputs:
+    with closing(open_session(model)) as session:
+        return session.run(feed)
 
 
 def resolve_provider(name: str) -> str:
@@ -47,7 +84,7 @@ def resolve_provider(name: str) -> str:
     if name == REFERENCE:
         return name
     available: list[str] = []
-    if importlib.util.find_spec("onnxruntime") is not None:
+    if has_onnxruntime():
         import onnxruntime
 
         available = onnxruntime.get_available_providers()
@@ -69,38 +106,72 @@ def on_disk(model: ir.Model) -> Iterator[Path]:
 def _reporting_failure() -> Iterator[None]:
     try:
         yield
+    except RunError:
+        raise
     except Exception as error:  # the runtimes' errors have no common base
-        raise RunError(" ".join(str(error).split())[:400] or type(error).__name__) from error
+        message = " ".join(str(error).split())
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(message):
+            raise ResourceError("it ran out of memory") from error
+        raise RunError(message[:400] or type(error).__name__) from error
+
+
+def _too_slow(deadline: float | None) -> DeadlineError:
+    return DeadlineError(f"a run did not end within {deadline:g} s, so a Loop may never end on this data")
 
 
 class _Onnxruntime:
-    def __init__(self, path: Path, provider: str, optimize: bool) -> None:
+    def __init__(
+        self, source: Path | onnx.ModelProto, provider: str, optimize: bool, as_deployed: bool, deadline: float | None
+    ) -> None:
         import onnxruntime
 
+        self._runtime, self._as_deployed, self._deadline = onnxruntime, as_deployed, deadline
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
+            # Outputs that lie in an arena keep all of it alive, and it grows by doubling.
+            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        if provider in (CUDA, "TensorrtExecutionProvider"):
+            onnxruntime.preload_dlls()  # or it misses the libraries that pip installed, and falls back to the CPU
+        providers = list(dict.fromkeys([provider, CPU]))
+        # TF32 keeps 10 bits of each factor, which is an error above the tolerance.
+        settings = [{"use_tf32": "0"} if name == CUDA and not as_deployed else {} for name in providers]
         with _reporting_failure():
-            providers = list(dict.fromkeys([provider, CPU]))
-            self._session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=0)
-        self._value_type = onnxruntime.OrtValue
+            model = source if isinstance(source, Path) else source.SerializeToString()
+            self._session = onnxruntime.InferenceSession(model, options, providers, settings, enable_fallback=0)
         self.provider: str = self._session.get_providers()[0]
 
+    def close(self) -> None:
+        self._session = None
+
     def run(self, feed: Feed) -> Outputs:
-        outputs = self._session.get_outputs()
+        if self._as_deployed:
+            return self._run(feed, None)
+        # Python handles signals only between its own instructions, so this thread waits and another one runs.
+        options = self._runtime.RunOptions()
+        with ThreadPoolExecutor(1) as worker:
+            try:
+                return worker.submit(self._run, feed, options).result(self._deadline)
+            except TimeoutError:
+                raise _too_slow(self._deadline) from None
+            finally:
+                options.terminate = True
+
+    def _run(self, feed: Feed, options: Any) -> Outputs:
+        session, outputs = self._session, self._session.get_outputs()
         with _reporting_failure():
-            if any(_is_beyond_numpy(item.type) for item in (*self._session.get_inputs(), *outputs)):
-                values = self._session.run_with_ort_values(None, {name: self._wrap(it) for name, it in feed.items()})
+            if any(_is_beyond_numpy(item.type) for item in (*session.get_inputs(), *outputs)):
+                values = session.run_with_ort_values(None, {name: self._wrap(it) for name, it in feed.items()}, options)
                 results = [_unwrap(value) for value in values]
             else:
-                results = self._session.run(None, dict(feed))
+                results = session.run(None, dict(feed), options)
         return {item.name: result for item, result in zip(outputs, results, strict=True)}
 
     def _wrap(self, array: Any) -> Any:
         dtype = ir.DataType.from_numpy(array.dtype)
-        return self._value_type.ortvalue_from_numpy_with_onnx_type(
+        return self._runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(
             np.array(array, order="C").view(f"u{array.itemsize}"), dtype.value
         )
 
@@ -117,14 +188,32 @@ def _unwrap(value: Any) -> Any:
 class _Reference:
     provider = REFERENCE
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, source: Path | onnx.ModelProto, deadline: float | None) -> None:
         from onnx.reference import ReferenceEvaluator
 
-        proto = to_proto(load(path))
+        self._deadline, self._end = deadline, math.inf
+        is_late = self._is_late
+
+        class Evaluator(ReferenceEvaluator):
+            """Each body gets an evaluator of the same class, so every iteration of a Loop comes by here."""
+
+            def run(self, *arguments: Any, **named: Any) -> Any:
+                if is_late():
+                    raise _too_slow(deadline)
+                return super().run(*arguments, **named)
+
+        proto = to_proto(load(source)) if isinstance(source, Path) else source
         with _reporting_failure():
-            self._evaluator = ReferenceEvaluator(proto)
+            self._evaluator: Any = Evaluator(proto)
+
+    def _is_late(self) -> bool:
+        return time.monotonic() > self._end
+
+    def close(self) -> None:
+        self._evaluator = None
 
     def run(self, feed: Feed) -> Outputs:
+        self._end = time.monotonic() + (self._deadline or math.inf)
         with _reporting_failure(), np.errstate(all="ignore"):
             results = self._evaluator.run(None, dict(feed))
         return dict(zip(self._evaluator.output_names, results, strict=True))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cache
 
 import onnx_ir as ir
 
 from onnxkit.graph import walk
 from onnxkit.io.types import decode_type
+from onnxkit.shapes.fact import Fact
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Atom, Dim
 
@@ -16,16 +18,15 @@ _LONGEST_LABEL = 80
 
 def annotate(facts: Facts) -> None:
     """Replace the stored type and shape of each intermediate value. An output keeps its own, unless that is wrong."""
-    for value in facts.root.outputs:
-        if value.producer() is not None and _contradicts(value.shape, facts[value].shape):
-            describe(facts, value, keep_names=True)
+    computed = (value for value in facts.root.outputs if value.producer() is not None)
+    describe(facts, [value for value in computed if _contradicts(value.shape, facts[value].shape)], keep_names=True)
     labels = _Labels(facts)
     shape_for = cache(lambda shape: ir.Shape([labels.of(size) for size in shape], frozen=True))
     values = [value for node in walk.nodes(facts.root) for value in node.outputs if value.name]
     for value, fact in [(value, facts[value]) for value in values]:
         if value.is_graph_output():
             continue
-        if fact.dtype is None:
+        if fact.dtype is None or (value.graph is not facts.root and facts.always_fails(value.graph)):
             value.shape = None
             continue
         if type(value.type) is not ir.TensorType or value.type.dtype != fact.dtype:
@@ -46,9 +47,14 @@ def forget_shapes(root: ir.Graph) -> None:
             value.shape = None
 
 
-def describe(facts: Facts, value: ir.Value, keep_names: bool = False) -> None:
-    """Give an input or output its inferred type. With `keep_names`, only numbers replace what it declares."""
-    fact = facts[value]
+def describe(facts: Facts, values: Iterable[ir.Value], keep_names: bool = False) -> None:
+    """Give inputs or outputs their inferred types. With `keep_names`, only numbers replace what they declare."""
+    labels = _Labels(facts, name_unknowns=False)
+    for value in values:
+        _describe(value, facts[value], labels, keep_names)
+
+
+def _describe(value: ir.Value, fact: Fact, labels: _Labels, keep_names: bool) -> None:
     if fact.dtype is None:
         if value.type is None and fact.container is not None:
             value.type = decode_type(fact.container).type
@@ -56,7 +62,6 @@ def describe(facts: Facts, value: ir.Value, keep_names: bool = False) -> None:
     value.type = ir.TensorType(fact.dtype)
     if fact.shape is None:
         return
-    labels = _Labels(facts, name_unknowns=False)
     sizes: list[int | str | ir.SymbolicDim | None] = [labels.of(size) for size in fact.shape]
     if keep_names and value.shape is not None and len(value.shape) == len(sizes):
         pairs = zip(sizes, value.shape, strict=True)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import TypeAlias
 
 from onnxkit.shapes.polynomial import (
@@ -206,17 +207,18 @@ _FUNCTIONS: dict[str, Callable[..., int]] = {
 
 def evaluate(dim: Dim, sizes: Mapping[Atom, int]) -> int:
     """The size on a run, given the value of each of its symbols."""
-    known = dict(sizes)
+    return dim if isinstance(dim, int) else _evaluated(dim, ChainMap({}, sizes))  # type: ignore[arg-type]
 
-    def of_atom(atom: Atom) -> int:
-        if atom not in known:
-            known[atom] = _FUNCTIONS[atom.function](*map(of_dim, atom.arguments))
-        return known[atom]
 
-    def of_dim(dim: Dim) -> int:
-        return sum(factor * math.prod(map(of_atom, atoms)) for atoms, factor in terms_of(dim).items())
-
-    return of_dim(dim)
+def _evaluated(dim: Dim, known: MutableMapping[Atom, int]) -> int:
+    total = 0
+    for atoms, factor in terms_of(dim).items():
+        for atom in atoms:
+            if atom not in known:
+                known[atom] = _FUNCTIONS[atom.function](*(_evaluated(it, known) for it in atom.arguments))
+            factor *= known[atom]
+        total += factor
+    return total
 
 
 def static(shape: Iterable[Dim] | None) -> list[int] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -17,7 +18,8 @@ from onnxkit.shapes.fact import MOST_CONTENTS, TRACKED_TYPES, Demand, Fact
 from onnxkit.shapes.polynomial import Atom, Dim, symbols, terms_of
 from onnxkit.shapes.site import INFERENCES, Site, UnknownError
 
-PLACEHOLDERS = frozenset({"", "?", "-1"})
+PLACEHOLDERS = frozenset({"", "?", "-1", "None"})
+"""What exporters write for a size that they do not know. Two of them need not be equal."""
 _LARGEST_MINIMUM = 1 << 20
 _RANGES = {ir.DataType.BOOL: (0, 1), ir.DataType.INT32: (-(2**31), 2**31 - 1), ir.DataType.INT64: (-(2**63), 2**63 - 1)}
 
@@ -42,7 +44,8 @@ class Facts:
         self.demands: list[Demand] = []
         self.contradictions: list[Demand] = []
         """Demands on plain numbers that do not hold, so that no run succeeds."""
-        self._broken_bodies: set[ir.Graph | None] = set()
+        self.failing: defaultdict[ir.Graph | None, dict[ir.Node, None]] = defaultdict(dict)
+        """By subgraph, the nodes whose operands do not fit them. The model may still run, by never getting there."""
         self.origins: dict[Atom, tuple[ir.Value, int | None]] = {}
         """The value that each symbol was made for, and the axis; no axis for one of its elements."""
         self.labels: dict[Atom, str] = {}
@@ -87,7 +90,7 @@ class Facts:
         scopes = self.scopes(body)[:-1]
         for value in self.owners[scopes[-1]].outputs if scopes else ():
             self._derive(value)
-        return not self._broken_bodies.isdisjoint(scopes)
+        return any(self.failing.get(scope) for scope in scopes)
 
     def input_named(self, node: ir.Node, name: str) -> ir.Value | None:
         schema, inputs = self.schema(node), node.inputs
@@ -115,7 +118,11 @@ class Facts:
             self.demands += [demand] if is_in_root else []
         elif not demand.holds(demand.left, demand.right):
             self.contradictions += [demand] if is_in_root else []
-            self._broken_bodies.update([] if is_in_root else [demand.node.graph])
+            self.note_failure(demand.node)
+
+    def note_failure(self, node: ir.Node) -> None:
+        if node.graph is not None and node.graph is not self.root:
+            self.failing[node.graph][node] = None
 
     def note_nonzero(self, node: ir.Node, size: Dim) -> None:
         """The node fails when the size is 0. Runs that fail need not be preserved, so from now on it is not."""
@@ -144,7 +151,7 @@ class Facts:
     def forget(self, graph: ir.Graph) -> None:
         """Drop what was inferred inside a subgraph from an assumption that did not hold."""
         for inner in walk.graphs(graph):
-            self._broken_bodies.discard(inner)
+            self.failing.pop(inner, None)
             for value in walk.own_values(inner):
                 self._facts.pop(value, None)
 
@@ -174,7 +181,8 @@ class Facts:
             if isinstance(dim, int) and dim >= 0:
                 continue
             label = "" if isinstance(dim, int) else dim.value or ""
-            is_shared = label not in PLACEHOLDERS and not self.premises.distinct_dims
+            # A stored default has its own size, whatever the inputs that share its name are fed.
+            is_shared = label not in PLACEHOLDERS and not self.premises.distinct_dims and not value.is_initializer()
             key = repr(label) if is_shared else f"{value.name!r}[{axis}]"
             symbol = self._symbol(key, value, axis, self.premises.minimums.get(key, 0), dims.LARGEST_SIZE)
             self._symbols[value, axis] = symbol

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 import onnx
 import onnx_ir as ir
 
-from onnxkit.graph import constants, edges, schemas, walk
+from onnxkit.graph import constants, edges, marks, schemas, walk
+from onnxkit.graph.tensors import Tensor, from_array
 from onnxkit.io.encode import encode_node
+from onnxkit.shapes import dims
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.fact import MOST_CONTENTS, Fact
 from onnxkit.shapes.polynomial import Dim
@@ -35,16 +36,26 @@ def infer(facts: Facts, node: ir.Node) -> list[Fact]:
 
 
 def _as_declared(facts: Facts, node: ir.Node, value: ir.Value) -> Fact:
-    """Sizes that were stored before the inputs became dynamic are stale, and show it by being too definite."""
+    """Stored sizes may date from before the inputs were resized, so they count only where the operands bear them out.
+
+    That is an assumption, which is made for an op whose meaning is nowhere in the model or the standard.
+    """
     fact = facts.declared(value)
     if fact.shape is None:
         return fact
+    is_defined = not node.domain or node.op_identifier() in facts.root.meta.get(marks.FUNCTIONS, ())
+    operands = [(facts[it].shape, constants.tensor_of(it) is not None) for it in walk.operands(node)]
+    data = [shape for shape, is_weight in operands if not is_weight]
+    widths = {size for shape, is_weight in operands if is_weight for size in shape or ()} - {1}
 
-    def freedom(shape: Shape | None) -> float:
-        return math.inf if shape is None else sum(not isinstance(size, int) for size in shape)
+    def is_borne_out(declared: Shape, shape: Shape | None) -> bool:
+        if shape is None or len(shape) != len(declared):
+            return False
+        pairs = [(size, given) for size, given in zip(declared, shape, strict=True) if isinstance(size, int)]
+        return all(size == given or (size in widths and isinstance(given, int)) for size, given in pairs)
 
-    needed = max((freedom(facts[operand].shape) for operand in walk.operands(node)), default=0)
-    return fact if freedom(fact.shape) >= needed else facts.without_sizes(value)
+    is_trusted = not is_defined and (not data or is_borne_out(fact.shape, data[0]))
+    return fact if is_trusted else facts.without_sizes(value)
 
 
 def _output_types(
@@ -58,7 +69,7 @@ def _output_types(
         item.type == ir.AttributeType.TENSOR and item.value.size > 1 << 16 for item in edges.attributes(node).values()
     ):
         return {}
-    tensors = {name: constants.tensor_of(value) for name, value in given.items()}
+    tensors = {name: constants.tensor_of(value) or _proved(facts[value]) for name, value in given.items()}
     data = {
         name: ir.serde.serialize_tensor(tensor)
         for name, tensor in tensors.items()
@@ -71,7 +82,15 @@ def _output_types(
         proto = encode_node(node, inputs, outputs)
         return onnx.shape_inference.infer_node_outputs(schema.raw, proto, types, data, opset_imports=opsets)
     except _FAILURES:
+        facts.note_failure(node)
         return {}
+
+
+def _proved(fact: Fact) -> Tensor | None:
+    """The tensor that folding will make of a value."""
+    if fact.contents is None or fact.dtype is None or dims.static(fact.elements) is None:
+        return None
+    return from_array(fact.contents.astype(fact.dtype.numpy()))
 
 
 def _type(fact: Fact, symbolic: list[Dim]) -> onnx.TypeProto:

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnxkit.errors import OptionError
 from onnxkit.graph import constants, edges, marks, walk
-from onnxkit.rules.dead_code import sweep
+from onnxkit.graph.erase import sweep
 from onnxkit.shapes.annotate import describe
 from onnxkit.shapes.facts import Facts
 from onnxkit.surgery.words import Words, resolve_names
@@ -15,9 +15,7 @@ from onnxkit.surgery.words import Words, resolve_names
 def select_outputs(model: ir.Model, names: Words) -> None:
     """Make these tensors the outputs, in this order, and remove what they do not need. The inputs stay."""
     chosen, facts = _tensors(model, names), Facts(model.graph)
-    for value in chosen:
-        if not value.is_graph_output() and not value.is_graph_input():
-            _give_type(facts, value)
+    _give_types(facts, [value for value in chosen if not value.is_graph_output() and not value.is_graph_input()])
     model.graph.outputs[:] = chosen
     sweep(model.graph, marks.pinned(model.graph))
 
@@ -28,8 +26,7 @@ def select_inputs(model: ir.Model, names: Words) -> None:
     if model.ir_version < 4:
         constants.freeze_initializers(model)
     facts, fresh = Facts(graph), [value for value in chosen if not value.is_graph_input()]
-    for value in fresh:
-        _give_type(facts, value)
+    _give_types(facts, fresh)
     for value in fresh:
         if value.is_graph_output():
             raise OptionError(f"{value.name!r} is an output, so it cannot become an input")
@@ -51,7 +48,7 @@ def _tensors(model: ir.Model, names: Words) -> list[ir.Value]:
     return [values[name] for name in chosen]
 
 
-def _give_type(facts: Facts, value: ir.Value) -> None:
-    describe(facts, value)
-    if value.type is None:
+def _give_types(facts: Facts, values: list[ir.Value]) -> None:
+    describe(facts, values)
+    for value in (value for value in values if value.type is None):
         raise OptionError(f"the type of {value.name!r} cannot be inferred, so it cannot be an input or an output")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import TypeAlias
@@ -29,10 +30,10 @@ def fix_shapes(
     """
     graph = model.graph
     inputs = {value.name or "": value for value in graph.inputs}
-    labels = dict.fromkeys(dim.value for value in graph.inputs for dim in value.shape or () if not isinstance(dim, int))
+    labels = dimension_names(model)
     for label in sizes:
         if label not in labels:
-            raise unknown_name("input dimension", label, filter(None, labels))
+            raise unknown_name("input dimension", label, labels)
     bound, overrides_numbers = {label: _size(label, size) for label, size in sizes.items()}, False
     for name, shape in shapes.items():
         if name not in inputs:
@@ -40,9 +41,7 @@ def fix_shapes(
         overrides_numbers |= _set_shape(inputs[name], shape, None if distinct_dims else bound)
     for value in (*graph.inputs, *graph.outputs):
         if value.shape is not None:
-            value.shape = ir.Shape(
-                [dim if isinstance(dim, int) else bound.get(dim.value or "", dim) for dim in value.shape]
-            )
+            value.shape = ir.Shape([_bound(value, axis, bound) for axis in range(len(value.shape))])
     if overrides_numbers:  # so whatever else was declared for the old numbers is stale
         carried = (value for body in walk.graphs(graph) if body is not graph for value in body.inputs)
         for value in (*carried, *(value for node in walk.nodes(graph) for value in node.outputs)):
@@ -50,11 +49,37 @@ def fix_shapes(
     _update_outputs(model)
 
 
+def dimension_names(model: ir.Model) -> dict[str, None]:
+    sizes = (size for value in model.graph.inputs for size in value.shape or ())
+    return dict.fromkeys(size.value for size in sizes if not isinstance(size, int) and size.value)
+
+
+def fixed_already(model: ir.Model, sizes: Mapping[str, int], is_cut: bool) -> list[str]:
+    """The names that an earlier run may have replaced by their sizes. One that is near a name in use is a typo.
+
+    After a cut, the inputs' sizes are only derived from those.
+    """
+    names = dimension_names(model)
+    numbers = {size for value in model.graph.inputs for size in value.shape or () if isinstance(size, int)}
+    gone = (name for name, size in sizes.items() if name not in names and (is_cut or size in numbers))
+    others = [name.lower() for name in names if name not in sizes]
+    return [name for name in gone if not difflib.get_close_matches(name.lower(), others, cutoff=0.85)]
+
+
+def _bound(value: ir.Value, axis: int, sizes: Mapping[str, int]) -> int | ir.SymbolicDim:
+    """A stored default must still fit its input."""
+    assert value.shape is not None
+    old = value.shape[axis]
+    new = old if isinstance(old, int) else sizes.get(old.value or "", old)
+    return old if value.const_value is not None and shape_of(value.const_value)[axis:][:1] != (new,) else new
+
+
 def _set_shape(value: ir.Value, shape: Sequence[Size], bound: dict[str, int] | None) -> bool:
     """True if a size that was a number changed. Numbers for named dimensions are added to `bound`."""
     if isinstance(value.type, VerbatimType):
         raise OptionError(f"input {value.name!r} is not a tensor, so it has no shape to set")
     shape = [size if size is None or isinstance(size, str) else _size(value.name or "", size, -1) for size in shape]
+    shape = [None if size in PLACEHOLDERS else size for size in shape]
     old = list(value.shape) if value.shape is not None else [ir.SymbolicDim(None)] * len(shape)
     if len(old) != len(shape):
         raise OptionError(f"input {value.name!r} has {len(old)} axes, but {len(shape)} sizes were given")
@@ -82,9 +107,7 @@ def _size(name: str, size: int, least: int = 0) -> int:
 
 def _update_outputs(model: ir.Model) -> None:
     facts = Facts(model.graph)
-    for value in model.graph.outputs:
-        if not value.is_graph_input():
-            describe(facts, value, keep_names=True)
+    describe(facts, [value for value in model.graph.outputs if not value.is_graph_input()], keep_names=True)
     if facts.infer_all().contradictions:
         demand = facts.contradictions[0]
         needs = f"{demand.left} {demand.relation} {demand.right}"

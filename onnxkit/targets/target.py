@@ -29,6 +29,9 @@ class Target:
     features: frozenset[str] = frozenset()
     """Rewrites that need no new op, but pay only on some runtimes."""
 
+    avoided: frozenset[str] = frozenset()
+    """Ops that it takes, and that rules leave unfused all the same."""
+
     def runs(self, op: str, dtype: ir.DataType | None, opset: int) -> bool:
         """`dtype` is the type of the data that the op works on. An unknown one runs only where all do."""
         if (kernel := self.kernels.get(op)) is None:

@@ -104,6 +104,8 @@ def _restrictions(facts: Facts, node: ir.Node) -> Iterator[str]:
         yield "with more than one output"
     if op in ("AveragePool", "LpPool", "MaxPool") and set(facts.sizes_argument(node, "dilations") or ()) - {1}:
         yield "with dilations"
+    if op == "Attention":
+        yield "unless it has a fused kernel for the block"
     if op == "Attention" and any(node.inputs[4:]):
         yield "with a key/value cache"
     if op == "TopK" and max(dims.static(facts.sizes_argument(node, "K")) or [0]) > _LARGEST_TOP_K:
@@ -118,6 +120,8 @@ TENSORRT = RestrictedTarget(
     _KERNELS,
     runs_other_standard_ops=False,
     opsets=range(9, 25),
-    features=frozenset({"plain_attention"}),
+    # The parser lets TensorRT decompose Attention only under an attribute that the checker and onnxruntime refuse,
+    # so a block with no fused kernel would not build. Spelled out, it always builds, and is fused where it can be.
+    avoided=frozenset({"Attention"}),
     restrictions=_restrictions,
 )

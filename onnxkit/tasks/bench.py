@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -18,15 +18,23 @@ import onnx_ir as ir
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.graph import walk
 from onnxkit.report import table
-from onnxkit.runtime.session import Feed, RunError, Session, resolve_provider
+from onnxkit.runtime.session import Feed, RunError, resolve_provider
+from onnxkit.shapes.facts import PLACEHOLDERS
 from onnxkit.tasks.subjects import subject_of
 from onnxkit.terminal import progress
 from onnxkit.verify.feed_files import FeedSource, read_feeds
-from onnxkit.verify.feeds import FeedMaker, FeedSpec
+from onnxkit.verify.feeds import FeedMaker, FeedSpec, narrowed
 from onnxkit.verify.subject import Subject
 
 FORMAT_VERSION = 1
 _TURNS = 5
+_MOST_INPUT_BYTES = 2**31
+
+
+class _Contestant(Protocol):
+    provider: str
+
+    def run(self, feed: Feed) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -69,20 +77,25 @@ class Measurement(Timing):
     """The one that really ran, or `torch` or `python`."""
     inputs: dict[str, list[int]]
     batch_size: int | None
-    speedup: float
-    """Over the first model, at the same batch size and on the first provider."""
+    speedup: float | None
+    """Over the first model, at the same batch size and on the first provider. None if their input sizes differ."""
 
 
 @dataclass(frozen=True)
 class Benchmark:
     measurements: list[Measurement]
 
+    @property
+    def warnings(self) -> list[str]:
+        unlike = dict.fromkeys(row.model for row in self.measurements if row.speedup is None)
+        return [f"{name} does not take the first model's input sizes, so it has no speed-up" for name in unlike]
+
     def __str__(self) -> str:
         rows = [
             [
                 *(row.model, row.provider.removesuffix("ExecutionProvider"), _spell_inputs(row.inputs)),
                 *(f"{number:.3f}" for number in (row.median_ms, row.spread_ms, row.min_ms)),
-                f"{row.speedup:.2f}x",
+                "-" if row.speedup is None else f"{row.speedup:.2f}x",
             ]
             for row in self.measurements
         ]
@@ -116,15 +129,15 @@ def bench(
         raise OptionError("with no ONNX model to make up data for, bench needs a feed of arrays")
     measurements: list[Measurement] = []
     with ExitStack() as stack:
-        entries: list[tuple[str, Session]] = []
+        base = _base_feeds(subjects, specs, wanted[0] if wanted else None)
+        entries: list[tuple[str, _Contestant]] = []
         for name, model in contestants.items():
             if name in subjects:
                 with _naming(name):
-                    sessions = (subjects[name].opened(provider, optimize=True) for provider in wanted or [None])
+                    sessions = (subjects[name].opened(provider, as_deployed=True) for provider in wanted or [None])
                     entries += [(name, stack.enter_context(session)) for session in sessions]
             else:
                 entries.append((name, _Torch(model) if _is_torch_module(model) else _Function(model)))
-        base = _base_feeds(subjects, dict(entries), specs)
         for batch in batches or [None]:
             sized = {name: _at_batch(name, subjects[name].model, feed, batch) for name, feed in base.items()}
             common = next(iter(sized.values())) if sized else specs[0]
@@ -153,7 +166,7 @@ def _naming(model: str) -> Iterator[None]:
 
 
 def _measure(
-    entries: Sequence[tuple[str, Session, Feed]], batch: int | None, runs: int, warmup: int
+    entries: Sequence[tuple[str, _Contestant, Feed]], batch: int | None, runs: int, warmup: int
 ) -> Iterable[Measurement]:
     for name, session, feed in entries if batch else ():
         with _naming(f"{name}, with a batch of {batch},"):
@@ -167,24 +180,30 @@ def _measure(
             provider=session.provider,
             inputs={key: list(getattr(data, "shape", ())) for key, data in feed.items()},
             batch_size=batch,
-            speedup=timings[0].median_ms / timing.median_ms,
+            speedup=timings[0].median_ms / timing.median_ms if _same_sizes(entries[0][2], feed) else None,
         )
 
 
-def _base_feeds(
-    subjects: Mapping[str, Subject], sessions: Mapping[str, Session], specs: Sequence[FeedSpec]
-) -> dict[str, Feed]:
-    """Models with the same inputs get the same data."""
+def _same_sizes(first: Feed, second: Feed) -> bool:
+    """Inputs pair up by name, or else in order."""
+    pairs = [(first[name], second[name]) for name in first if name in second]
+    pairs = pairs or list(zip(first.values(), second.values(), strict=False))
+    return all(getattr(one, "size", None) == getattr(other, "size", None) for one, other in pairs)
+
+
+def _base_feeds(subjects: Mapping[str, Subject], specs: Sequence[FeedSpec], provider: str | None) -> dict[str, Feed]:
+    """Models with the same inputs get the same data, at the sizes that any of them is fixed at."""
     feeds: dict[str, Feed] = {}
+    models = [subject.model for subject in subjects.values()]
     for name, subject in subjects.items():
         inputs = {value.name for value in walk.required_inputs(subject.model)}
         earlier = [feed for feed in feeds.values() if feed.keys() == inputs]
-        maker = FeedMaker(subject.model)
-        with _naming(name):
+        with _naming(name), subject.opened(provider, optimize=True) as session:
             try:
-                feeds[name] = maker.find(sessions[name], earlier[:1] or specs)[0][0]
+                maker = FeedMaker(narrowed(subject.model, models))
+                feeds[name] = maker.find(session, earlier[:1] or specs)[0][0]
             except OptionError:  # the names are the same, but not the shapes
-                feeds[name] = maker.find(sessions[name], specs)[0][0]
+                feeds[name] = FeedMaker(subject.model).find(session, specs)[0][0]
     return feeds
 
 
@@ -200,9 +219,11 @@ def _at_batch(name: str, model: ir.Model, feed: Feed, batch: int | None) -> Feed
     resized = dict(feed)
     for key, shape in shapes.items():
         for axis, size in enumerate(shape):
-            is_named = not isinstance(size, int) and str(size.value or "").isidentifier()
+            is_named = not isinstance(size, int) and (size.value or "") not in PLACEHOLDERS
             if key and size in dynamic and (axis == 0 or is_named):
-                resized[key] = np.take(resized[key], range(batch), axis, mode="wrap")
+                if resized[key].nbytes // max(1, resized[key].shape[axis]) * batch > _MOST_INPUT_BYTES:
+                    raise OptionError(f"with a batch of {batch}, input {key!r} would take more than 2 GiB")
+                resized[key] = np.take(resized[key], np.arange(batch), axis, mode="wrap")
     return resized
 
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxkit.graph import walk
 from onnxkit.io.load import load
 from onnxkit.options import Options
+from onnxkit.precision.request import Request
 from onnxkit.report.report import Report
 from onnxkit.report.section import Section, Table
 from onnxkit.runtime.session import Feed, RunError
@@ -20,6 +21,7 @@ from onnxkit.verify.checker import check
 from onnxkit.verify.comparison import Comparison
 from onnxkit.verify.difference import Difference, Tolerance, compare_runs
 from onnxkit.verify.feed_files import FeedSource, read_feeds
+from onnxkit.verify.half import half_verdict
 from onnxkit.verify.subject import Subject
 
 _TENSORS_PER_RUN = 256
@@ -46,11 +48,19 @@ def compare(
     Options(rtol=rtol, atol=atol, provider=provider)  # which checks them
     first, second = subject_of(original), subject_of(result)
     faults = {"original": check(first.model).first, "result": check(second.model).first}
-    comparison = Comparison(first, read_feeds(feeds), Tolerance(rtol, atol), provider, distinct_dims)
+    conversion = Request.stamped_on(second.model)
+    if conversion is not None and Request.stamped_on(first.model) == conversion:
+        conversion = None
+    tolerance = (
+        Tolerance(rtol, atol, conversion.half.name, conversion.max_error) if conversion else Tolerance(rtol, atol)
+    )
+    comparison = Comparison(first, read_feeds(feeds), tolerance, provider, distinct_dims, [second.model])
     return Report(
         before=summary_of(first),
         after=summary_of(second),
-        verification=comparison.verdict(second),
+        verification=half_verdict(comparison, second, conversion.half.dtype)
+        if conversion
+        else comparison.verdict(second),
         checker_passed=not any(faults.values()),
         warnings=[f"the {side} fails the ONNX checker: {fault}" for side, fault in faults.items() if fault],
         sections=[_layers(comparison, second)] if layers and comparison.feeds else [],

@@ -135,8 +135,6 @@ def side_by_side(inspections: Mapping[str, Inspection]) -> str:
 
     ops = sorted({op for model in models for op in model.op_counts})
     rows = [
-        *table.port_rows(models),
-        table.RULE,
         row("producer", lambda model: model.producer or "-"),
         row("IR version", lambda model: model.ir_version),
         row("opset", table.spell_opsets),
@@ -150,7 +148,7 @@ def side_by_side(inspections: Mapping[str, Inspection]) -> str:
         row("FLOPs", lambda model: "at least " * bool(model.uncounted_nodes) + table.spell_count(model.flops)),
         row("checker", lambda model: "failed" if model.checker_error else "passed"),
     ]
-    parts = [table.grid(["", *inspections], rows)]
+    parts = [table.interface(models, list(inspections)), table.grid(["", *inspections], rows)]
     for name, model in inspections.items():
         parts += _details(f"{name}: " if len(models) > 1 else "", model)
     return "\n\n".join(parts)

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
+import onnx_ir as ir
 
-from onnxkit.runtime.session import Feed, Outputs, RunError
-from onnxkit.verify.difference import Difference, Tolerance, compare_runs
-from onnxkit.verify.feeds import FeedMaker, FeedSpec
+from onnxkit.runtime.session import DeadlineError, Feed, Outputs, ResourceError, RunError
+from onnxkit.verify.difference import Difference, Tolerance, compare_defined_rows, compare_runs
+from onnxkit.verify.emulation import half_type, with_rounding
+from onnxkit.verify.feeds import FeedMaker, FeedSpec, narrowed
 from onnxkit.verify.rounding import own_noise
 from onnxkit.verify.subject import Subject
 from onnxkit.verify.ties import with_ties_settled
@@ -45,7 +47,9 @@ class Comparison:
         tolerance: Tolerance | None = None,
         provider: str | None = None,
         distinct_dims: bool = False,
+        rivals: Sequence[ir.Model] = (),
     ) -> None:
+        """Made-up feeds also take the sizes that the inputs of `rivals` are fixed at."""
         self.tolerance, self.provider = tolerance or Tolerance(), provider
         self.original, self._unseeded = original, original
         self.feeds: list[Feed] = []
@@ -54,14 +58,15 @@ class Comparison:
         """Why the original does not run."""
         self.ran_on: str | None = None
         self._seeded_by_name: bool | None = None
-        maker = FeedMaker(original.model, distinct_dims)
+        maker = FeedMaker(narrowed(original.model, rivals), distinct_dims)
         for spec in specs:
             maker.checked(spec)
         try:
             with original.opened(provider) as session:
                 self.ran_on, runs = session.provider, maker.find(session, specs)
         except RunError as error:
-            self.obstacle = f"the original does not run: {error}"
+            advice = "; real data, given with --feed, may help" * (isinstance(error, DeadlineError) and not specs)
+            self.obstacle = f"the original does not run: {error}{advice}"
             return
         self.feeds, self.expected = [feed for feed, _ in runs], [outputs for _, outputs in runs]
 
@@ -99,8 +104,11 @@ class Comparison:
         base = Verification("passed", provider=self.ran_on, feeds=shapes)
         try:
             base = replace(base, outputs=self.differences(result))
+        except MemoryError:
+            return replace(base, status="skipped", reason="there is too little memory to compare the outputs")
         except RunError as error:
-            return replace(base, status="failed", reason=f"the result does not run: {error}")
+            is_fault = isinstance(error, DeadlineError) or not isinstance(error, ResourceError)
+            return replace(base, status="failed" if is_fault else "skipped", reason=f"the result does not run: {error}")
         if not (failed := _failed(base.outputs)):
             if all(_is_all_nan(output) for run in self.expected for output in run.values()) and base.outputs:
                 return replace(base, status="skipped", reason="both models return only NaN; pass data with --feed")
@@ -120,6 +128,9 @@ class Comparison:
             return replace(base, reason=reason, outputs=outputs, flipped_share=ties.flipped_share)
         if self.tolerance != Tolerance():  # the user, or a half type, has said how much is too much
             return None
+        if (defined := self._where_defined(result)) is not None and not _failed(defined):
+            reason = "left out are the rows, such as wholly masked ones, that depend on where half precision is rounded"
+            return replace(base, reason=reason, outputs=defined)
         noise, failed = own_noise(self.original, self.feeds, self.expected, self.provider), _failed(base.outputs)
         if not all(_is_within(difference, noise[name]) for name, difference in failed.items()):
             return None
@@ -131,6 +142,14 @@ class Comparison:
             outputs = {name: replace(it, passed=True) for name, it in base.outputs.items()}
             return replace(base, reason=reason, outputs=outputs)
         return replace(base, status="skipped", reason=reason)
+
+    def _where_defined(self, result: Subject) -> dict[str, Difference] | None:
+        """For a half model, without the rows in which a runtime that widens it and one that does not disagree."""
+        if (half := half_type(self.original.model)) is None:
+            return None
+        rounded = Subject(with_rounding(self.original.model, half)).run(self.feeds, self.provider)
+        actual = result.run(self.feeds, self.provider)
+        return compare_defined_rows(self.expected, rounded, actual, self.tolerance)
 
 
 def _failed(differences: dict[str, Difference]) -> dict[str, Difference]:

@@ -83,6 +83,27 @@ def compare_runs(expected: Sequence[Outputs], actual: Sequence[Outputs], toleran
     return {name: worst(of(name)) for name in expected[0]}
 
 
+def compare_defined_rows(
+    expected: Sequence[Outputs], also_right: Sequence[Outputs], actual: Sequence[Outputs], tolerance: Tolerance
+) -> dict[str, Difference] | None:
+    """Leave out the rows in which two right runs disagree. None if that is most of some output."""
+    kept = [dict(run) for run in expected], [dict(run) for run in actual]
+    for name in expected[0]:
+        shares = []
+        for want, other, got in zip(kept[0], also_right, kept[1], strict=True):
+            array = want[name]
+            if not isinstance(array, np.ndarray) or array.ndim < 2 or not array.size or not _is_inexact(array):
+                continue
+            if array.shape == np.shape(other[name]) == np.shape(got.get(name, 0)):
+                allowed = tolerance.allows(array.dtype, _scale(array))
+                rows = np.isclose(other[name], array.astype(np.float64), 0, allowed).all(-1)
+                want[name], got[name] = array[rows], got[name][rows]
+                shares.append(rows.mean())
+        if shares and np.mean(shares) < 0.5:
+            return None
+    return compare_runs(*kept, tolerance)
+
+
 def _scale(output: Any) -> float:
     if not isinstance(output, np.ndarray) or output.dtype.kind != "f":
         return 0.0

@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph import walk
-from onnxkit.runtime.session import Feed, Outputs, RunError, Session
+from onnxkit.io.load import load
+from onnxkit.runtime.session import Feed, Outputs, ResourceError, RunError, Session
 from onnxkit.shapes import dims
 from onnxkit.shapes.facts import Facts, Premises
 from onnxkit.shapes.polynomial import lone_atom
-from onnxkit.verify.sizes import SizeChooser, Sizes
+from onnxkit.verify.sizes import MOST_ELEMENTS, SizeChooser, Sizes
 from onnxkit.verify.values import Style, ValueMaker
 
 FeedSpec: TypeAlias = Mapping[str, Any]
@@ -34,11 +35,15 @@ class FeedMaker:
         if specs:
             try:
                 return self.given(session, specs)
+            except ResourceError:
+                raise
             except RunError as error:
                 raise OptionError(f"the original model does not run on the given feed: {error}") from error
         found = [self._first_that_runs(session, 0, {})]
         try:
             found.append(self._first_that_runs(session, 1, {}))
+        except ResourceError:
+            return found
         except RunError:  # it takes only the sizes that worked, so the data at least is new
             shapes = {name: data.shape for name, data in found[0][0].items() if isinstance(data, np.ndarray)}
             found += self._if_it_runs(session, self._candidates(1, shapes))
@@ -86,6 +91,9 @@ class FeedMaker:
             fixed.update({atom: size for dim, size in pairs if (atom := lone_atom(dim))})
         guesses = self._sizes.candidates(index, fixed)
         first = [sizes for sizes, _ in zip(guesses, range(2), strict=False)]
+        if not first:
+            advice = "give them as arrays, in an .npz file" if spec else "pass --feed"
+            raise RunError(f"its inputs would have over {MOST_ELEMENTS:,} elements, too many to make up; {advice}")
         for style in Style:
             yield from (self._feed(index, sizes, style, spec) for sizes in first)
         for sizes in guesses:
@@ -116,6 +124,32 @@ class FeedMaker:
         return tuple(size if isinstance(size, int) and size >= 0 else 2 for size in value.shape)
 
 
+def narrowed(model: ir.Model, rivals: Sequence[ir.Model]) -> ir.Model:
+    """The model with each dynamic size fixed that a rival has fixed, so that its feeds suit them all."""
+    fixed = {
+        (value.name, len(value.shape), axis): size
+        for rival in reversed(rivals)
+        for value in walk.required_inputs(rival)
+        if value.shape is not None
+        for axis, size in enumerate(value.shape)
+        if isinstance(size, int) and size >= 0
+    }
+    if not fixed:
+        return model
+    facts = Facts((model := load(model)).graph)
+    shapes = {value: shape for value in walk.required_inputs(model) if (shape := facts[value].shape)}
+    numbers = {
+        size: fixed[key]
+        for value, shape in shapes.items()
+        for axis, size in enumerate(shape)
+        if not isinstance(size, int) and (key := (value.name, len(shape), axis)) in fixed
+    }
+    for value, shape in shapes.items():
+        pairs = zip(shape, value.shape or (), strict=True)
+        value.shape = ir.Shape([old if isinstance(size, int) else numbers.get(size, old) for size, old in pairs])
+    return model
+
+
 def _best_run(session: Session, feeds: Iterator[Feed]) -> tuple[Feed, Outputs]:
     """The first feed that runs. NaN hides differences, so a few more are tried in the hope of avoiding it."""
     failure: RunError | None = None
@@ -125,11 +159,14 @@ def _best_run(session: Session, feeds: Iterator[Feed]) -> tuple[Feed, Outputs]:
             runs.append((feed, session.run(feed)))
         except RunError as error:
             failure = failure or error
+            if isinstance(error, ResourceError):  # the later feeds are larger, or would take as long
+                failure = error
+                break
             continue
         if not _nan_share(runs[-1][1]) or len(runs) == 3:
             break
     if not runs:
-        raise failure or RunError("its inputs are too large to make up; pass --feed")
+        raise failure or RunError("no feed was found")
     return min(runs, key=lambda run: _nan_share(run[1]))
 
 

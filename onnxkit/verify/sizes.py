@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 
@@ -9,7 +10,7 @@ from onnxkit.graph import edges
 from onnxkit.shapes import dims
 from onnxkit.shapes.fact import Demand
 from onnxkit.shapes.facts import Facts
-from onnxkit.shapes.polynomial import Atom, Dim, lone_atom, product, symbols, terms_of
+from onnxkit.shapes.polynomial import Atom, Dim, lone_atom, symbols, terms_of
 
 Sizes = dict[Atom, int]
 
@@ -19,7 +20,7 @@ _LADDER = ((7, 12, 1), (32, 64, 96), (128, 256, 192), (224, 448, 320), (640, 960
 _FIRST_IMAGE_RUNG = 1
 _SEARCHED = (*range(1, 1281), 1500, 2048, 3000, 4096, 16000)
 _MOST_REPAIRS = 24
-_MOST_ELEMENTS = 1 << 26
+MOST_ELEMENTS = 1 << 26
 
 
 class SizeChooser:
@@ -38,7 +39,7 @@ class SizeChooser:
         for rung in range(len(_LADDER)):
             for plain in (False, True):
                 sizes = self._repaired({**self._guess(feed, rung, plain), **fixed}, set(fixed))
-                if sizes not in seen and self._element_count(sizes) <= _MOST_ELEMENTS:
+                if sizes not in seen and self._element_count(sizes) <= MOST_ELEMENTS:
                     seen.append(sizes)
                     yield sizes
 
@@ -63,7 +64,7 @@ class SizeChooser:
         return sizes
 
     def _element_count(self, sizes: Sizes) -> int:
-        return sum(dims.evaluate(product(shape), sizes) for shape in self._shapes)
+        return sum(math.prod(dims.evaluate(size, sizes) for size in shape) for shape in self._shapes)
 
     def _input_demands(self) -> list[Demand]:
         own = set(self._symbols)
@@ -77,7 +78,8 @@ class SizeChooser:
         inputs = (value for value in facts.root.inputs if len(facts[value].shape or ()) >= 3)
         grown = (output for value in inputs for node in edges.readers(value) for output in node.outputs[-1:])
         sizes = (size for output in grown for size in facts[output].shape or ())
-        sums = [size for size in sizes if len(terms_of(size)) > 1 and symbols(size) <= set(self._symbols)]
+        own = set(self._symbols)
+        sums = [size for size in sizes if len(terms_of(size)) > 1 and symbols(size) <= own]
         totals: dict[Atom, Dim] = {}
         by_label = {label: symbol for symbol, label in facts.labels.items()}
         for symbol in self._symbols:

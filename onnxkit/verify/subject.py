@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,11 @@ import onnx_ir as ir
 
 from onnxkit.graph import schemas, walk
 from onnxkit.io.load import load
+from onnxkit.io.naming import is_utf8
 from onnxkit.runtime.session import Feed, Outputs, Session, on_disk, open_session
+
+LOOP_SECONDS = 30.0
+"""The deadline for a run of a model that has a Loop. Any other model ends by itself."""
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,13 @@ class Subject:
     """Where exactly this model is stored already, if it is."""
 
     @contextmanager
-    def opened(self, provider: str | None, optimize: bool = False) -> Iterator[Session]:
+    def opened(self, provider: str | None, optimize: bool = False, as_deployed: bool = False) -> Iterator[Session]:
+        has_loop = any(node.op_type == "Loop" for node in walk.model_nodes(self.model))
+        deadline = LOOP_SECONDS if has_loop else None
         with ExitStack() as stack:
-            yield open_session(self.path or stack.enter_context(on_disk(self.model)), provider, optimize=optimize)
+            path = self.path if self.path and is_utf8(str(self.path)) else stack.enter_context(on_disk(self.model))
+            session = open_session(path, provider, optimize=optimize, as_deployed=as_deployed, deadline=deadline)
+            yield stack.enter_context(closing(session))
 
     def run(self, feeds: Sequence[Feed], provider: str | None, optimize: bool = False) -> list[Outputs]:
         with self.opened(provider, optimize) as session:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from halving import FLOAT, FLOAT16, Halved
-from models import parse
+from models import parse, run
 
 import onnxkit
 from onnxkit.precision import converter, stages
@@ -178,3 +178,14 @@ def test_large_attention_scores_are_not_rounded(size, dtype):
     feed = {"q": np.full((3, 4), size, np.float32), "k": np.linspace(0.9, 1, 12, dtype=np.float32).reshape(4, 3)}
     text = "g (float[3,4] q, float[4,3] k) => (float[3,4] y) { s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, q) }"
     assert Halved(text, feeds=feed).type_of("Softmax") == dtype
+
+
+@pytest.mark.parametrize("keep_io_types", [True, False])
+def test_a_running_sum_that_feeds_a_sine_stays_float32(keep_io_types):
+    text = """g (float[1,T,1] pitch) => (float[1,T,1] y)
+        <float[2] harmonics = {4.1e-5, 3.7e-4}, int64 axis = {1}, float tau = {6.2831853}, float[2,1] w = {0.3, 0.4}> {
+        step = Mul(pitch, harmonics) turns = CumSum(step, axis) phase = Mul(turns, tau)
+        waves = Sin(phase) mixed = MatMul(waves, w) y = Tanh(mixed) }"""
+    feed = {"pitch": np.full((1, 12000, 1), 220.3, np.float32)}
+    result = onnxkit.slim(parse(text), fp16=True, keep_io_types=keep_io_types)
+    np.testing.assert_allclose(run(result.to_proto(), feed)["y"], run(parse(text), feed)["y"], atol=5e-3)

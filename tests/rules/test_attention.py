@@ -182,3 +182,92 @@ def test_heads_that_are_folded_into_the_batch_are_found():
         s = MatMul(qf, kf) z = Add(s, m) p = Softmax(z) f = MatMul(p, vf) o = Reshape(f, unfold)"""
     result = fused(parse(f"{text} {MERGED} }}", 23), random_feed(q=(2, 3, 8), v=(2, 3, 8), m=(4, 3, 3)))
     assert "Transpose" not in ops(result)
+
+
+BY_HEAD = "kt = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, kt) z = Add(s, m) p = Softmax<axis=-1>(z) y = MatMul(p, v)"
+
+
+def test_keys_that_are_joined_with_an_empty_memory_are_no_cache():
+    text = """g (float[B,2,S,4] q, float[B,2,S,4] a, float[B,2,S,4] b, float[B,2,N,4] c, float[B,2,N,4] d)
+        => (float[B,2,S,4] y) <float m = {0.5}> { k = Concat<axis=2>(a, c) v = Concat<axis=2>(b, d)"""
+    full, empty = (1, 2, 3, 4), (1, 2, 0, 4)
+    fused(parse(f"{text} {BY_HEAD} }}", 23), random_feed(q=full, a=full, b=full, c=empty, d=empty))
+
+
+@pytest.mark.parametrize(("queries", "mask"), [(3, (2, 2, 3, 5)), (3, (1, 1, 1, 5)), (1, (2, 1, 3, 5))])
+def test_a_mask_of_unproved_sizes_does_not_keep_the_scores(queries, mask):
+    text = "g (float[B,2,S,4] q, float[B,2,L,4] k, float[B,2,L,4] v, float[A,N,R,L] m) => (float[C,2,T,4] y)"
+    feed = random_feed(q=(2, 2, queries, 4), k=(2, 2, 5, 4), v=(2, 2, 5, 4), m=mask)
+    assert "MatMul" not in ops(fused(parse(f"{text} {{ {BY_HEAD} }}", 23), feed))
+
+
+@pytest.mark.parametrize(("opset", "target"), [(23, "onnx"), (23, "onnxruntime"), (25, "onnxruntime")])
+@pytest.mark.parametrize("frames", ["L", 600])
+def test_cached_cross_attention_does_not_copy_its_keys(opset, target, frames):
+    text = f"""g (float[B,S,8] x, float[B,2,{frames},4] k, float[B,2,{frames},4] v) => (float[B,S,8] y) <{CONSTANTS}> {{
+        q4 = Reshape(x, split) q = Transpose<perm=[0,2,1,3]>(q4) kt = Transpose<perm=[0,1,3,2]>(k)
+        s = MatMul(q, kt) p = Softmax(s) o = MatMul(p, v) {MERGED} }}"""
+    result = fused(parse(text, opset), random_feed(x=(2, 1, 8), k=(2, 2, 600, 4), v=(2, 2, 600, 4)), target=target)
+    assert [value.name for value in attention_node(result).inputs[1:3]] == ["k", "v"]
+
+
+def einsum_block(scoring, mixing):
+    return parse(
+        f"""g (float[B,S,8] q, float[B,S,8] k, float[B,S,8] v, int64[B,S] mask) => (float[B,S,8] y) <{CONSTANTS}> {{
+        q4 = Reshape(q, split) k4 = Reshape(k, split) v4 = Reshape(v, split) qs = Mul(q4, half) s = {scoring}
+        {VISIBLE} z = Where(seen, s, lowest) p = Softmax(z) {mixing} }}""",
+        23,
+    )
+
+
+@pytest.mark.parametrize(
+    "scoring", ['Einsum<equation="...qhd,...khd->...hqk">(qs, k4)', 'Einsum<equation="bkhd,bqhd->bhqk">(k4, qs)']
+)
+@pytest.mark.parametrize(
+    "mixing",
+    [
+        'o = Einsum<equation="bhqk,bkhd->bqhd">(p, v4) y = Reshape(o, merge)',
+        'o = Einsum<equation="bkhd,bhqk->bqhd">(v4, p) y = Reshape(o, merge)',
+        f'o = Einsum<equation="bhqk,bkhd->bhqd">(p, v4) {MERGED}',
+    ],
+)
+def test_attention_by_einsum_fuses(scoring, mixing):
+    assert not {"Einsum", "Transpose", "Reshape"} & ops(fused(einsum_block(scoring, mixing))).keys()
+
+
+@pytest.mark.parametrize("equation", ["bhkq,bkhd->bqhd", "bhqk,bqhd->bqhd", "bhqq,bqhd->bqhd"])
+def test_an_einsum_that_does_not_mix_along_the_softmax_stays(equation):
+    mixing = f'o = Einsum<equation="{equation}">(p, v4) y = Reshape(o, merge)'
+    model = einsum_block('Einsum<equation="bqhd,bkhd->bhqk">(qs, k4)', mixing)
+    assert ops(onnxkit.slim(model, feeds=[hard_feed()], strict=True))["Einsum"] == 2
+
+
+@pytest.mark.parametrize(
+    "scoring",
+    [
+        "z = Where(seen, s, lowest)",
+        "z = Where(seen, s, low)",
+        "f = Cast<to=1>(m) g = Sub(one, f) b = Mul(g, lowest) z = Add(b, s)",
+    ],
+)
+def test_masks_stay_above_what_cuda_reads_as_minus_infinity(scoring):
+    result = fused(block(f"{VISIBLE} {scoring}"))
+    result.model.graph.outputs[:] = [mask := attention_node(result).inputs[3]]
+    assert -1e30 < run(result.to_proto(), hard_feed())[mask.name].min() < -1e20
+
+
+def test_attention_stays_spelled_out_for_tensorrt():
+    report = onnxkit.slim(block(), target="tensorrt", verify=False).report
+    assert (report.after.op_counts["Softmax"], report.hints) == (1, [])
+
+
+def test_rows_that_a_float16_mask_hides_wholly_do_not_fail_verification():
+    text = """g (float16[B,2,S,8] q, float16[B,2,S,8] k, float16[B,2,S,8] v, int64[B,S] mask) => (float16[B,2,S,8] y)
+        <float open = {0}, float hidden = {-65504}, int64[2] middle = {1,2}, int64 i0 = {0}, int64 i1 = {1},
+        int64[1] a1 = {1}> { zero = Cast<to=10>(open) fill = Cast<to=10>(hidden)
+        e = Unsqueeze(mask, middle) real = Cast<to=9>(e) shape = Shape(mask) n = Gather(shape, i1)
+        at = Range(i0, n, i1) row = Unsqueeze(at, a1) early = LessOrEqual(at, row) seen = And(early, real)
+        m = Where(seen, zero, fill)"""
+    result = onnxkit.slim(parse(f"{text} {BY_HEAD} }}", 23), strict=True)
+    assert ops(result)["Attention"] == 1
+    assert "wholly masked" in result.report.verification.reason

@@ -89,3 +89,30 @@ def test_a_large_fold_is_computed_as_it_is_written(tmp_path):
     onnxkit.slim(model, tmp_path / "out.onnx")
     (saved,) = onnx.load(tmp_path / "out.onnx").graph.initializer
     np.testing.assert_array_equal(onnx.numpy_helper.to_array(saved), -weight.T)
+
+
+@pytest.mark.parametrize(
+    ("node", "opset"),
+    [
+        ('Resize<mode="cubic">(table, , scales)', 17),
+        ("Resize(table, scales)", 10),
+        ("Conv(table, kernel)", 17),
+        ("AveragePool<kernel_shape=[2,2]>(table)", 17),
+        ("GlobalMaxPool(table)", 17),
+        ("LayerNormalization(table, gain)", 17),
+        ("InstanceNormalization(table, pair, pair)", 17),
+        ("Softmax<axis=1>(table)", 11),
+        ("HardSwish(table)", 17),
+    ],
+)
+def test_a_layer_on_constants_is_folded(node, opset):
+    text = f"""g (float[1] x) => (float[a,b,c,d] y) <float[1,2,7,7] table = random, float[2,2,3,3] kernel = random,
+        float[4] scales = {{1, 1, 0.59, 0.59}}, float[7] gain = random, float[2] pair = random>
+        {{ k = {node} y = Add(x, k) }}"""
+    assert ops(slimmed(text, opset)) == {"Add": 1}
+
+
+def test_a_resize_that_would_grow_the_file_stays():
+    text = """g (float[1] x) => (float[a,b,c,d] y) <float[1,2,7,7] table = random, float[4] scales = {1, 1, 9.1, 9.1}>
+        { k = Resize(table, , scales) y = Add(x, k) }"""
+    assert ops(slimmed(text)) == {"Resize": 1, "Add": 1}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 
+from onnxkit.cli import console
+
 SUMMARY = "measure the latency of models, which take turns"
 EXAMPLES = """examples:
   onnxkit bench model.onnx model.slim.onnx
@@ -40,5 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         runs=arguments.runs,
         warmup=arguments.warmup,
     )
+    for warning in result.warnings:
+        console.say(f"warning: {warning}")
     print(json.dumps(result.to_dict(), indent=2) if arguments.json else result)
     return 0

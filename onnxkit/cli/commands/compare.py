@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     from onnxkit.report.report import write_reports
     from onnxkit.tasks.compare import compare
 
-    reporting.prepare(arguments.report)
+    reporting.prepare(arguments.report, [(arguments.original, None), (arguments.result, None)])
     options = flags.given_options(arguments)
     strict, paths = options.pop("strict"), (arguments.original, arguments.result)
     report = compare(*paths, layers=arguments.layers, **options)

@@ -35,7 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--example", type=Path, metavar="FILE.npz", help="example inputs by parameter name (default: a program's own)")
     add("--method", metavar="NAME", help="export this method (default: forward)")
     add("--axis", action="append", type=_axes, default=[], metavar="INPUT:0=batch,1=length", help="name dynamic axes")
-    add("--output-names", type=lambda word: word.split(","), metavar="A,B", help="what to call the outputs")
+    add(
+        "--output-names",
+        type=lambda word: [name.strip() for name in word.split(",")],
+        metavar="A,B",
+        help="what to call the outputs",
+    )
     flags.add_interface_flags(parser)
     flags.add_rewrite_flags(parser)
     flags.add_precision_flags(parser)
@@ -46,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from onnxkit.exporting import export
     from onnxkit.exporting.exporter import require_torch
+    from onnxkit.options import Options
     from onnxkit.verify.feed_files import read_arrays
 
     require_torch()
@@ -61,12 +67,19 @@ def run(arguments: argparse.Namespace) -> int:
         own = {"method": arguments.method, "dynamic_axes": axes, "output_names": arguments.output_names}
         return export(locate(arguments.model), example, destination, **own, **flags.given_options(arguments)).report
 
+    reads = [
+        arguments.model,
+        arguments.model.rpartition(":")[0],
+        arguments.example,
+        *Options.of(flags.given_options(arguments)).files,
+    ]
+    reporting.prepare(arguments.report, [(None, destination)], reads)
     return one_model.run(work, arguments, destination)
 
 
 def _axes(word: str) -> tuple[str, dict[int, str]]:
     name, _, rest = word.rpartition(":")
-    pairs = [part.partition("=") for part in rest.split(",")]
+    pairs = [part.strip().partition("=") for part in rest.split(",")]
     if not name or not all(axis.removeprefix("-").isdecimal() and label for axis, _, label in pairs):
         raise argparse.ArgumentTypeError(f"expected INPUT:0=batch,1=length, not {word!r}")
     return name, {int(axis): label for axis, _, label in pairs}

@@ -45,4 +45,5 @@ def run(arguments: argparse.Namespace) -> int:
     destination = arguments.output or path.parent / f"{path.name.removesuffix('.onnx')}.quant.onnx"
     own = {name: value for name in _OWN if (value := getattr(arguments, name)) is not None}
     options = flags.given_options(arguments) | own
+    reporting.prepare(arguments.report, [(path, destination)], [arguments.plan], [arguments.save_plan])
     return one_model.run(lambda: quantize(path, destination, **options).report, arguments, destination)

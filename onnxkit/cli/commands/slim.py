@@ -47,15 +47,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     models: list[Path] = list(dict.fromkeys(arguments.models))
     _check_usage(arguments, models)
+    from onnxkit.io.clashes import require_apart
     from onnxkit.io.load import LfsPointerError
     from onnxkit.report.report import write_reports
 
     options = _options(arguments, models)
-    reporting.prepare(arguments.report)
-    codes, reports = [0], dict[str, "Report"]()
+    reads = [arguments.config, *(file for each in options.values() for file in each.files)]
+    reporting.prepare(arguments.report, [(path, arguments.output) for path in models], reads)
+    codes, reports, written = [0], dict[str, "Report"](), list[Path | None]()
     for path in models:
         try:
-            code, reports[str(path)] = _slim(path, options[path], arguments)
+            if (destination := _destination(path, arguments)) not in (None, path):
+                require_apart([(path, destination)], [*(it for it in models if it != path), *written])
+                written.append(destination)
+            code, reports[str(path)] = _slim(path, destination, options[path], arguments)
             codes.append(code)
         except OnnxkitError as error:
             if isinstance(error, LfsPointerError) and arguments.skip_lfs_pointers:
@@ -97,17 +102,13 @@ def _destination(path: Path, arguments: argparse.Namespace) -> Path | None:
     if arguments.output:
         return Path(arguments.output)
     stem = path.stem if path.suffix.lower() == ".onnx" else path.name
-    destination = path.parent / f"{stem}.slim.onnx"
-    if destination.exists() and any(other.exists() and destination.samefile(other) for other in arguments.models):
-        raise OptionError(f"its result would overwrite {destination}, which is an input too")
-    return destination
+    return path.parent / f"{stem}.slim.onnx"
 
 
-def _slim(path: Path, options: Options, arguments: argparse.Namespace) -> tuple[int, Report]:
+def _slim(path: Path, destination: Path | None, options: Options, arguments: argparse.Namespace) -> tuple[int, Report]:
     from onnxkit.pipeline import Job
     from onnxkit.report import table
 
-    destination = _destination(path, arguments)
     job = Job(path, options, destination)
     leaves_file = arguments.check or (arguments.in_place and not job.changed)
     result = job.finish(None if leaves_file else destination, verify=not leaves_file)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxkit.analysis.rounding import regroups
 from onnxkit.graph import schemas
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.rules import sizes
@@ -24,6 +25,7 @@ _LONG_SEQUENCE = 512
 
 
 @rule("Softmax", late=True)
+@regroups
 def fuse_attention(b: Builder, node: ir.Node) -> Replacement:
     """softmax(scale * Q @ K^T + mask) @ V becomes one op, with the split and merge of heads and a key/value cache.
 
@@ -64,17 +66,14 @@ class _Fusion:
     def __init__(self, b: Builder, block: Block) -> None:
         self._b, self._block = b, block
         self._layout = Layout.of(b, block)
-        self._tail = self._views_below(block.mixing.outputs[0])
+        self._tail = [*block.reordering, *self._views_below(block.result)]
         self._is_standard = b.runs("Attention", block.dtype)
         self._key, self._value = self._keys_and_values(grouped=self._is_standard)
         if self._key.shape[1] != self._value.shape[1]:
             self._key, self._value = self._keys_and_values(grouped=False)
         self._total = self._value.shape[2]
-        self._is_plain = b.wants("plain_attention")  # four axes, no cache and no cap
-        if self._is_plain and block.scores.softcap is not None:
-            raise NotAttentionError("the target's Attention does not cap scores")
-        self._cache = None if self._is_plain else self._split_off_cache()
         self._query = Operand.of(b, self._scaled_query(), self._lead(block.scores.product), self._layout)
+        self._cache = self._split_off_cache()
         if not all(isinstance(it.shape[3], int) and it.shape[3] > 0 for it in (self._query, self._key, self._value)):
             raise NotAttentionError("the size of its heads is not a known number")
         past, queries = self._cache.length if self._cache else 0, self._query.shape[2]
@@ -82,6 +81,8 @@ class _Fusion:
         self._is_causal = is_square and masks.is_causal(b, block.scores.masks, queries, past)
         if block.scores.masks and self._key.shape[2] != self._value.shape[2]:
             raise NotAttentionError("its keys and values are not provably as many")
+        self._mask_shape: dims.Shape = (1, 1, 1, 1)
+        """Before the mask is expanded to the queries and the keys."""
         self._mask = None if self._is_causal else self._full_mask()
 
     def _lead(self, matmul: ir.Node) -> dims.Shape:
@@ -114,6 +115,9 @@ class _Fusion:
             return None
         if keys[1].shape[0] != self._layout.batch:  # the cache would have to be broadcast too
             return None
+        # A step appends one key for each query. Anything else may be empty, which only the past may be.
+        if keys[1].shape[2] != self._query.shape[2]:
+            return None
         self._key, self._value = keys[1], values[1]
         return _Cache(keys[0], values[0], (b.shape(first(keys[0])) or ())[2])
 
@@ -125,7 +129,8 @@ class _Fusion:
             return None
         if (shape := b.shape(mask)) is None:
             raise NotAttentionError("the shape of its mask is unknown")
-        rows, columns = (1, 1, *shape)[-2:]
+        self._mask_shape = (1, 1, 1, 1, *shape)[-4:]
+        rows, columns = self._mask_shape[2:]
         queries = self._query.shape[2]
         if dims.broadcast(rows, queries) == rows and columns == self._total:
             return (
@@ -148,25 +153,38 @@ class _Fusion:
         return value
 
     def best(self) -> dict[ir.Value, ir.Value]:
-        """With the heads split inside the op or before it, whichever leaves fewer nodes."""
+        """With the heads split inside the op or before it, whichever copies no memory and leaves fewer nodes."""
         b, operands = self._b, (self._query, self._key, self._value)
-        forms = [] if self._is_plain else [[operand.flat(b) for operand in operands]]
-        forms += [[operand.by_head(b) for operand in operands]] if self._is_standard else []
-        built = (
-            self._fused(self._broadcast(tensors)) for form in forms if len(tensors := list(filter(None, form))) == 3
-        )
-        options = [swaps for outputs in built if (swaps := self._swaps(outputs)) is not None]
+        forms = [[operand.flat(b) for operand in operands]]
+        if self._is_standard:
+            forms.append([operand.by_head(b) for operand in operands])
+        elif self._cache is None and self._is_cross and self._key.shape == self._value.shape:
+            forms.append([forms[0][0], self._key.by_head(b), self._value.by_head(b)])
+        complete = (tensors for form in forms if len(tensors := list(filter(None, form))) == 3)
+        options = [
+            (self._is_cross and any(map(_is_new_copy, tensors[1:])), swaps)
+            for tensors in complete
+            if (swaps := self._swaps(self._fused(self._broadcast(tensors)))) is not None
+        ]
         if not options:
             raise NotAttentionError("its heads cannot be arranged as a fused op takes them")
-        return max(options, key=b.saves)
+        _, swaps = min(options, key=lambda option: (option[0], -b.saves(option[1])))
+        if not self._block.inner.isdisjoint(read for node in _new_nodes(swaps.values()) for read in node.inputs):
+            raise NotAttentionError("a size that it needs shows only in its scores")
+        return swaps
+
+    @property
+    def _is_cross(self) -> bool:
+        """The keys may then far outnumber the queries, as an encoder's do for one decoded token."""
+        return self._key.shape[2] != self._query.shape[2]
 
     def _broadcast(self, tensors: list[ir.Value]) -> list[ir.Value]:
         """MatMul broadcasts a batch of 1 and a fused op does not, so sizes that may differ are expanded."""
         b, result = self._b, []
-        shapes = [b.shape(value) or () for value in (*tensors, *([self._mask] if self._mask else ()))]
+        shapes = [*(b.shape(value) or () for value in tensors), self._mask_shape]
         for index, value in enumerate(tensors):
             wanted = [(0, shape[0]) for shape in shapes]
-            wanted += [(len(shapes[0]) - 2, shapes[3][2])] if self._mask and index == 0 else []
+            wanted += [(len(shapes[0]) - 2, shapes[3][2])] if index == 0 else []
             for axis, size in wanted:
                 own = b.shape(value) or ()
                 if dims.broadcast(own[axis], size) != own[axis]:
@@ -220,6 +238,7 @@ class _Fusion:
     def _swaps(self, outputs: Sequence[ir.Value]) -> dict[ir.Value, ir.Value] | None:
         """The result replaces the last of the layout ops below the block that it can."""
         b, result, old = self._b, outputs[0], self._block.mixing.outputs[0]
+        replaceable = {self._block.result, *(node.outputs[0] for node in self._tail[len(self._block.reordering) :])}
         presents = (
             dict(zip((self._cache.keys.outputs[0], self._cache.values.outputs[0]), outputs[1:], strict=True))
             if self._cache
@@ -236,7 +255,24 @@ class _Fusion:
         steps = [(old, view and view.reshaped(wanted))]
         for node in self._tail if product(shape) == product(wanted) else ():
             steps.append((node.outputs[0], steps[-1][1] and steps[-1][1].then(b, node)))
+        if len(steps) > (index := len(self._block.reordering)):
+            steps[index] = self._block.result, steps[index][1]
         for value, last in reversed(steps):
-            if last is not None and (spelled := shortest(b, [(result, last)])) is not None:
+            if value in replaceable and last is not None and (spelled := shortest(b, [(result, last)])) is not None:
                 return {value: spelled, **presents}
         return None
+
+
+def _new_nodes(values: Iterable[ir.Value | None]) -> list[ir.Node]:
+    """Those that the builder has staged to compute the values."""
+    found: dict[ir.Node, None] = {}
+    pending = list(values)
+    for value in pending:
+        if value is not None and (node := value.producer()) is not None and node.graph is None and node not in found:
+            found[node] = None
+            pending += node.inputs
+    return list(found)
+
+
+def _is_new_copy(value: ir.Value) -> bool:
+    return any(node.op_type == "Transpose" for node in _new_nodes([value]))

@@ -23,6 +23,8 @@ _HIDES = -1e4
 """A score this far below the others gets the weight 0. See "Assumptions" in docs/guarantees.md."""
 _ABSORBS = -1e30
 """In float32, adding a score to this leaves it as it is."""
+_LEAST_KEPT, _SHRINK = -(2.0**90), 2.0**-32
+"""`max(m, m * _SHRINK + _LEAST_KEPT)` keeps minus infinity and all above -1.2e27, and puts the rest above -1e29."""
 _MOVES = schemas.VIEW_OPS | {"Expand", "Tile", "Slice", "Gather", "GatherElements", "Trilu"}
 _ORDINARY = ("Sigmoid", "Tanh", "Log", "Range")
 _DEEPEST = 10
@@ -43,12 +45,14 @@ def is_causal(b: Builder, masks: Sequence[Mask], queries: Dim, past: Dim) -> boo
 class MaskBuilder:
     """A fused op reads the type's lowest number as minus infinity, and gives zeros for a row of those.
 
-    Unfused, such a row gives the mean of the values. So the next number up takes its place.
+    Unfused, such a row gives the mean of the values. So in float16 the next number up takes its place.
+    onnxruntime's CUDA kernels draw that line at -1e30, so in wider types huge numbers move above it, in their order.
     """
 
     def __init__(self, b: Builder, layout: Layout, dtype: ir.DataType) -> None:
         self._b, self._layout, self._dtype = b, layout, dtype
         self._lowest = float(ml_dtypes.finfo(dtype.numpy()).min)  # type: ignore[no-untyped-call]
+        self._is_narrow = self._lowest > _ABSORBS
         self._next_lowest = float(np.nextafter(np.array(self._lowest, dtype.numpy()), np.zeros((), dtype.numpy())))
 
     def additive(self, masks: Sequence[Mask]) -> ir.Value | None:
@@ -88,12 +92,16 @@ class MaskBuilder:
         if not self._may_be_lowest(value, _DEEPEST):
             return value
         if (array := b.array(value)) is not None and b.affords(array.nbytes, [value]):
-            return b.constant(np.where(array == self._lowest, self._next_lowest, array), self._dtype)
+            if self._is_narrow:
+                return b.constant(np.where(array == self._lowest, self._next_lowest, array), self._dtype)
+            return b.constant(np.maximum(array, array * _SHRINK + _LEAST_KEPT), self._dtype)
         if (node := b.producer(value, "Where")) is not None and all(b.scalar(it) is not None for it in node.inputs[1:]):
             return b.Where(first(node), *map(self._raised, inputs(node)[1:]))
         if (node := b.producer(value, "Expand", *schemas.VIEW_OPS)) is not None:
             return b.like(node, self._raised(first(node)), *node.inputs[1:])
-        return b.Where(b.Equal(value, self._lowest), self._number(self._next_lowest), value)
+        if self._is_narrow:
+            return b.Where(b.Equal(value, self._lowest), self._number(self._next_lowest), value)
+        return b.Max(value, b.Add(b.Mul(value, _SHRINK), _LEAST_KEPT))
 
     def _may_be_lowest(self, value: ir.Value, depth: int) -> bool:
         """False for what is made of ordinary numbers only, as a position bias is."""
@@ -102,7 +110,7 @@ class MaskBuilder:
             return False
         if (array := b.array(value)) is not None:
             magnitudes = np.abs(array.astype(np.float64))
-            return bool(((magnitudes > -self._lowest / 2**10) & (magnitudes < math.inf)).any())
+            return bool(((magnitudes > -max(self._lowest / 2**10, _LEAST_KEPT)) & (magnitudes < math.inf)).any())
         node = b.producer(
             value, *_ORDINARY, *_MOVES, "Add", "Sub", "Mul", "Div", "Neg", "Cast", "Where", "Concat", "MatMul"
         )

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxkit.graph import schemas, walk
 from onnxkit.rewrite import Builder
+from onnxkit.rules.attention.einsum import as_matmul
 from onnxkit.rules.casts import holds_all
 from onnxkit.rules.numbers import uniform
 from onnxkit.rules.operands import axis_of, first, inputs, keeps_shape, reads_quantized, sides
@@ -46,6 +47,7 @@ class Scores:
     product: ir.Node
     shapes: tuple[Shape, ...]
     """Each shape that the scores have on their way."""
+    values: tuple[ir.Value, ...]
     scale: float = 1.0
     softcap: float | None = None
     masks: tuple[Mask, ...] = ()
@@ -58,8 +60,13 @@ class Block:
     scores: Scores
     mixing: ir.Node
     """The product of the probabilities and the values."""
+    result: ir.Value
+    """What the graph computes from those two: `mixing`, or an Einsum that is `mixing` and then `reordering`."""
+    reordering: tuple[ir.Node, ...]
     zeroes_nan: bool
     dtype: ir.DataType
+    inner: frozenset[ir.Value]
+    """The scores and the probabilities, at every step."""
 
 
 def find_block(b: Builder, softmax: ir.Node) -> Block:
@@ -68,8 +75,11 @@ def find_block(b: Builder, softmax: ir.Node) -> Block:
         raise NotAttentionError("the rank of its input is unknown")
     if rank < 2 or axis_of(b, softmax, rank) != rank - 1:
         raise NotAttentionError("it does not run along the last axis of a matrix")
-    mixing, zeroes_nan, passed = _walk_down(b, softmax.outputs[0])
+    last, zeroes_nan, passed = _walk_down(b, softmax.outputs[0])
     scores = _walk_up(b, first(softmax), _LONGEST_WALK, _stabilisers(b, first(softmax)))
+    if not (spelled := [last] if last.op_type == "MatMul" else as_matmul(b, last, left=passed[-1])):
+        raise NotAttentionError(f"{walk.describe(last)} is no product of its probabilities with values")
+    mixing, *reordering = spelled
     if any(b.tensor(node.inputs[1]) is not None for node in (scores.product, mixing)):
         raise NotAttentionError("its keys or values are weights")
     if any(reads_quantized(b, node) for node in (scores.product, mixing)):
@@ -79,7 +89,8 @@ def find_block(b: Builder, softmax: ir.Node) -> Block:
     if dtype is None or b.dtype(mixing.outputs[0]) != dtype or not all(it and holds_all(it, dtype) for it in types):
         raise NotAttentionError("its two products are of different types, or it rounds between them")
     shapes = (*scores.shapes, *(_shape(b, value) for value in passed))
-    return Block(replace(scores, shapes=shapes), mixing, zeroes_nan, dtype)
+    inner = frozenset((*scores.values, *passed, last.outputs[0]))
+    return Block(replace(scores, shapes=shapes), mixing, last.outputs[0], tuple(reordering), zeroes_nan, dtype, inner)
 
 
 def leads_to_softmax(b: Builder, value: ir.Value) -> bool:
@@ -113,7 +124,9 @@ def _walk_down(b: Builder, value: ir.Value) -> tuple[ir.Node, bool, list[ir.Valu
             continue
         if not b.is_exclusive(value):
             raise NotAttentionError("its probabilities have another reader")
-        node = b.sole_reader(value, "MatMul", "Cast", *schemas.RESHAPE_OPS)
+        node = b.sole_reader(value, "MatMul", "Einsum", "Cast", *schemas.RESHAPE_OPS)
+        if node is not None and node.op_type == "Einsum":
+            return node, zeroes_nan, passed
         if node is None or node.inputs[0] is not value:
             break
         if node.op_type == "MatMul":
@@ -146,7 +159,7 @@ def _stabilisers(b: Builder, value: ir.Value) -> int:
 
 
 def _walk_up(b: Builder, value: ir.Value, steps: int, stabilisers: int = 0, readers: int = 1) -> Scores:
-    node = b.producer(value, *_STEPS)
+    node = b.producer(value, "Einsum", *_STEPS)
     if node is None or not steps:
         origin = value.producer()
         raise NotAttentionError(f"its scores come from {walk.describe(origin) if origin else 'no MatMul'}")
@@ -154,16 +167,21 @@ def _walk_up(b: Builder, value: ir.Value, steps: int, stabilisers: int = 0, read
         raise NotAttentionError(f"its scores, {value.name!r}, have another reader")
     if stabilisers:
         return _walk_up(b, first(node), steps - 1, readers=2)
+    if node.op_type == "Einsum":
+        if len(spelled := as_matmul(b, node)) != 1:
+            raise NotAttentionError(f"{walk.describe(node)} is no product of queries with keys")
+        node = spelled[0]
     if node.op_type == "MatMul":
         for operand in inputs(node):
             _shape(b, operand)
-        return Scores(node, (_shape(b, value),))
+        return Scores(node, (_shape(b, value),), (value,))
     failures = [NotAttentionError(f"its scores pass through {walk.describe(node)}")]
     for source, other in _roles(b, node):
         scores = None
         try:
             scores = _walk_up(b, source, steps - 1)
-            return _after(b, replace(scores, shapes=(*scores.shapes, _shape(b, value))), node, source, other)
+            further = replace(scores, shapes=(*scores.shapes, _shape(b, value)), values=(*scores.values, value))
+            return _after(b, further, node, source, other)
         except NotAttentionError as error:
             error.progress += 1 if scores is None else _LONGEST_WALK
             failures.append(error)

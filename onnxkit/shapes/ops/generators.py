@@ -31,7 +31,8 @@ def _size(site: Site) -> Fact:
 
 @infers("ConstantOfShape")
 def _constant_of_shape(site: Site) -> Fact:
-    fill, sizes = site.attribute("value"), enumerate(site.sizes("input"))
+    fill, sizes = site.attribute("value"), list(enumerate(site.sizes("input")))
+    require(not any(isinstance(size, int) and size < 0 for _, size in sizes))
     shape = tuple(size if dims.at_least(size, 0) else site.unknown(axis) for axis, size in sizes)
     if fill is None:
         return Fact(ir.DataType.FLOAT, shape)

@@ -101,6 +101,7 @@ def _top_k(site: Site) -> list[Fact]:
     counts = [site.attribute("k")] if site.since < 10 else site.sizes("K")
     require(len(counts) == 1)
     site.demand(shape[axis], "is at least", counts[0])
+    site.demand(counts[0], "is at least", 0)
     shape[axis] = counts[0] if dims.at_least(counts[0], 0) else site.unknown(axis)
     return [Fact(site.dtype, tuple(shape)), Fact(ir.DataType.INT64, tuple(shape))]
 

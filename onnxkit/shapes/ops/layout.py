@@ -112,8 +112,7 @@ def _transpose(site: Site) -> Fact:
 @infers("Expand")
 def _expand(site: Site) -> Fact:
     source, target = site.shape(), site.sizes("shape")
-    shape = site.broadcast(source, tuple(target))
-    shape = tuple(size if dims.at_least(size, 0) else site.unknown(axis) for axis, size in enumerate(shape))
+    shape = _natural(site, site.broadcast(source, tuple(target)))
     contents, sizes = site.input(0).contents, dims.static(shape)
     if contents is None or sizes is None or contents.size != 1 or max(sizes, default=0) ** len(sizes) > MOST_CONTENTS:
         return Fact(site.dtype, shape)
@@ -138,6 +137,8 @@ def _pad(site: Site) -> Fact:
 
 
 def _natural(site: Site, shape: Sequence[Dim]) -> Shape:
+    if any(isinstance(size, int) and size < 0 for size in shape):
+        site.facts.note_failure(site.node)
     return tuple(size if dims.at_least(size, 0) else site.unknown(axis) for axis, size in enumerate(shape))
 
 
@@ -172,6 +173,8 @@ def _split(site: Site) -> list[Fact]:
         site.demand(shape[axis], "equals", sum(sizes))
     else:
         chunk = dims.ceil_divide(shape[axis], count)
+        if site.since < 18:
+            site.demand(shape[axis], "is a multiple of", count)
         last = shape[axis] - chunk * (count - 1) if site.since >= 18 else chunk
         sizes = [*[chunk] * (count - 1), last if dims.at_least(last, 0) else site.unknown(axis, count - 1)]
     contents, lengths = site.input(0).contents, dims.static(sizes)

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxkit.errors import OptionError
 from onnxkit.graph import constants, marks, schemas, walk
+from onnxkit.graph.functions import CallGraph
 from onnxkit.surgery.opset import loadable
 from onnxkit.surgery.opset.call import InconvertibleError
 from onnxkit.surgery.opset.nodes import Conversion
@@ -29,9 +30,10 @@ def convert_opset(model: ir.Model, opset: int) -> None:
             raise OptionError(f"there is no conversion from opset {root.opset_imports['']}, which is not known")
     _inline_stuck_functions(model, opset)
     conversions: list[Conversion] = []
+    optional = CallGraph(model).optional_inputs()
     try:
         for root in walk.roots(model):
-            conversions.append(Conversion(root, opset, is_function=root is not model.graph))
+            conversions.append(Conversion(root, opset, optional=optional, is_function=root is not model.graph))
     except InconvertibleError as error:
         for conversion in conversions:
             conversion.discard()
@@ -42,20 +44,21 @@ def convert_opset(model: ir.Model, opset: int) -> None:
 
 
 def _inline_stuck_functions(model: ir.Model, opset: int) -> None:
-    """A conversion may depend on a type, a rank or a parameter that only a function's callers know."""
-    while stuck := [function for function in model.functions.values() if not _converts(model, function, opset)]:
-        from onnx_ir.passes.common import InlinePass  # slow to import, and seldom needed
-
-        try:
-            if not InlinePass(stuck.__contains__)(model).modified:
-                return
-        except (ValueError, ir.passes.PreconditionError):  # converting will name the node that is stuck
+    """A conversion may depend on a type, a rank, a parameter or an omitted input that only the callers know."""
+    while True:
+        graph = CallGraph(model)
+        optional, inlinable = graph.optional_inputs(), graph.inlinable()
+        stuck = [it for it in graph.callees_first() if graph.calls[it] and not _converts(graph, it, opset, optional)]
+        # One that cannot be inlined yet may be waiting for its callers.
+        roots = {root for function in set(stuck).difference(inlinable) for root, _ in graph.calls[function]}
+        wanted = {*stuck, *(function for function in inlinable if function.graph in roots)}
+        if not graph.inline(function for function in inlinable if function in wanted):
             return
 
 
-def _converts(model: ir.Model, function: ir.Function, opset: int) -> bool:
+def _converts(graph: CallGraph, function: ir.Function, opset: int, optional: set[ir.Value]) -> bool:
     try:
-        trial = Conversion(function.graph, opset, is_function=True)
+        trial = Conversion(function.graph, opset, optional=optional, is_function=True)
     except InconvertibleError:
         return False
     trial.discard()
@@ -63,10 +66,8 @@ def _converts(model: ir.Model, function: ir.Function, opset: int) -> bool:
     readers = (node for node in trial.new_nodes if node.op_type == "Constant")
     read = {it.ref_attr_name for node in readers for it in node.attributes.values()}
     needed = [name for name, default in function.attributes.items() if name in read and default.value is None]
-    calls = (node for node in walk.model_nodes(model) if node.op_identifier() == function.identifier())
-    return not needed or all(
-        name in it.attributes and not it.attributes[name].is_ref() for it in calls for name in needed
-    )
+    calls = (call for _, call in graph.calls[function])
+    return all(name in it.attributes and not it.attributes[name].is_ref() for it in calls for name in needed)
 
 
 def _ir_version(model: ir.Model, may_lower: bool) -> int:

@@ -51,6 +51,15 @@ def _dropout_mask(call: Call) -> None:
     require(not call.uses_output(1), "its mask differs there")
 
 
+@at(12, "Dropout", "up")
+def _cleared_mask(call: Call) -> list[ir.Value] | None:
+    """Outside training, onnxruntime's mask was false throughout, and is now true."""
+    if not call.uses_output(1):
+        return None
+    cleared = call.emit("ConstantOfShape", call.emit("Shape", call.data), value=np.zeros(1, bool))
+    return [call.emit("Identity", call.data), cleared]
+
+
 @at(12, "Dropout", "down")
 def _dropout_mode(call: Call) -> None:
     require(not call.constant("training_mode"), "it has no training mode there")

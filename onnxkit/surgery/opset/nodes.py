@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from functools import cache
 from typing import TypeAlias
 
@@ -10,9 +11,8 @@ import onnx_ir as ir
 
 from onnxkit.graph import constants, edges, schemas, walk
 from onnxkit.graph.clone import Cloner
+from onnxkit.graph.erase import erase, sweep
 from onnxkit.graph.names import Names
-from onnxkit.rewrite.editor import erase
-from onnxkit.rules.dead_code import sweep
 from onnxkit.shapes.facts import Facts
 from onnxkit.surgery.opset import loadable, registry
 from onnxkit.surgery.opset.call import Call, InconvertibleError, loses_types, require, require_types
@@ -27,18 +27,31 @@ _DEPRECATED = {"Upsample": 9, "Scatter": 9, "GroupNormalization": 21}
 class Conversion:
     """The edits to one graph. None is made until all are planned, because facts are inferred at the old opset."""
 
-    def __init__(self, root: ir.Graph, opset: int, is_function: bool = False, names: Names | None = None) -> None:
-        """Raises InconvertibleError, and leaves the graph as it was, if a node has no conversion."""
+    def __init__(
+        self,
+        root: ir.Graph,
+        opset: int,
+        is_function: bool = False,
+        names: Names | None = None,
+        optional: Set[ir.Value] = frozenset(),
+    ) -> None:
+        """Raises InconvertibleError, and leaves the graph as it was, if a node has no conversion.
+
+        `optional` holds the inputs of a function that may be left out.
+        """
         self._facts, self._opset, self._is_function = Facts(root, is_function=is_function), opset, is_function
         self._names = names or Names.of(root)
         self._swaps: dict[Call, _Swaps] = {}
         for node in walk.nodes(root):
-            if not node.domain and (schema := _schema_if_affected(node.op_type, self._facts.opset, opset)):
-                try:
+            try:
+                if not node.domain and (schema := _schema_if_affected(node.op_type, self._facts.opset, opset)):
+                    require(optional.isdisjoint(node.inputs), "some calls of its function leave out its input")
                     self._plan(node, schema)
-                except InconvertibleError as error:
-                    self.discard()
-                    raise InconvertibleError(f"{walk.describe(node)}: {error}") from error
+                elif not node.domain:
+                    loadable.require_not_retired(node, self._facts.opset, opset)
+            except InconvertibleError as error:
+                self.discard()
+                raise InconvertibleError(f"{walk.describe(node)}: {error}") from error
 
     @property
     def new_nodes(self) -> list[ir.Node]:
@@ -102,7 +115,7 @@ def _adapted(call: Call) -> list[ir.Value]:
     call.drop("consumed_inputs")  # a hint about memory, before opset 6
     for adapter in registry.between(call.op, call.facts.opset, call.opset):
         if (result := adapter(call)) is not None:
-            return [result]
+            return result if isinstance(result, list) else [result]
     if loses_types(call.node.op_type, call.facts.opset, call.opset):
         require_types(call)
     return [] if call.is_unchanged() else call.build()

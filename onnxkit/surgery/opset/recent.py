@@ -30,13 +30,33 @@ def _softmax_axis(call: Call) -> None:
     elif call.is_up:
         rows = call.emit("Flatten", call.data, axis=call.arguments.get("axis"))
         call.arguments.update(input=rows, axis=-1)
-        literal = 1 if call.opset >= 14 else None
-        call.afterwards = lambda result: call.emit("Reshape", result, call.emit("Shape", call.data), allowzero=literal)
+        call.afterwards = lambda result: _shaped_like_data(call, result, axis)
     else:
         order, axis = list(range(len(call.shape()))), call.constant("axis")
         order[axis], order[-1] = order[-1], order[axis]
         call.arguments.update(input=call.emit("Transpose", call.data, perm=order), axis=len(order) - 1)
         call.afterwards = lambda result: call.emit("Transpose", result, perm=order)
+
+
+def _shaped_like_data(call: Call, rows: ir.Value, axis: int | None) -> ir.Value:
+    target, shape = call.emit("Shape", call.data), call.facts[call.data].shape
+    if call.opset >= 14:
+        return call.emit("Reshape", rows, target, allowzero=1)
+    # A 0 copies the size of the rows, which is right for the first axis if they were cut there.
+    is_safe = shape is not None and all(map(dims.is_nonzero, shape[axis == 1 :]))
+    return call.emit("Reshape", rows if is_safe else _with_zeros_of(call, rows, target, len(shape or ())), target)
+
+
+def _with_zeros_of(call: Call, data: ir.Value, target: ir.Value, rank: int) -> ir.Value:
+    """The data with a size of 0 wherever the target has one, so that a Reshape without `allowzero` copies that.
+
+    `rank` is the length of the target, or 0 if that is unknown.
+    """
+    is_nonzero = call.emit("Cast", call.emit("Cast", target, to=ir.DataType.BOOL), to=ir.DataType.INT64)
+    if rank:
+        return call.emit("Expand", call.emit("Reshape", data, [-1, *[1] * (rank - 1)]), is_nonzero)
+    ones = call.emit("Expand", [1], call.emit("Sub", call.emit("Shape", target), [1]))
+    return call.emit("Expand", call.emit("Reshape", data, call.emit("Concat", [-1], ones, axis=0)), is_nonzero)
 
 
 @at(13, "QuantizeLinear DequantizeLinear", "down")
@@ -90,9 +110,7 @@ def _literal_zeros(call: Call) -> None:
         elif -1 not in sizes and not all(
             dims.is_nonzero(size) or (shape or ())[axis : axis + 1] == (size,) for axis, size in enumerate(sizes)
         ):
-            is_nonzero = call.emit("Cast", call.emit("Cast", target, to=ir.DataType.BOOL), to=ir.DataType.INT64)
-            column = call.emit("Reshape", call.data, [-1, *[1] * (len(sizes) - 1)])
-            call.arguments["data"] = call.emit("Expand", column, is_nonzero)
+            call.arguments["data"] = _with_zeros_of(call, call.data, target, len(sizes))
     call.drop("allowzero")
 
 

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from onnxkit.surgery.opset.call import Call, require
 
-Adapter: TypeAlias = Callable[[Call], ir.Value | None]
-"""Edits the call, or returns the value that replaces its output."""
+Adapter: TypeAlias = Callable[[Call], ir.Value | list[ir.Value] | None]
+"""Edits the call, or returns the values that replace its outputs."""
 
 _ADAPTERS: list[tuple[int, frozenset[str], str, Adapter]] = []
 

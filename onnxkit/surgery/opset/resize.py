@@ -31,10 +31,19 @@ def _explicit_rounding(call: Call) -> None:
     elif scales is not None and max(scales) <= 1:
         call.arguments["nearest_mode"] = "ceil"
     else:
-        shrinking, growing = (call.emit(op, call.arguments["scales"], 1.0) for op in ("Min", "Max"))
-        modes = {_COORDINATES: "asymmetric", "nearest_mode": "ceil"}
-        shrunk = call.emit("Resize", call.data, _EMPTY, shrinking, **modes)
-        call.arguments.update(X=shrunk, scales=growing, nearest_mode="floor")
+        _shrink_then_grow(call)
+
+
+def _shrink_then_grow(call: Call) -> None:
+    """onnxruntime only copies when a Resize keeps the shape, as one by 1.1 may. A spare axis makes both change it."""
+    scales = call.arguments["scales"]
+    shrinking, growing = (call.emit(op, scales, 1.0) for op in ("Min", "Max"))
+    spare = call.emit("Sub", 2.0, call.emit("Floor", call.emit("ReduceMin", shrinking)))  # 1 if nothing shrinks
+    lifted, factors = call.emit("Unsqueeze", call.data, axes=[0]), call.emit("Concat", spare, shrinking, axis=0)
+    shrunk = call.emit("Resize", lifted, _EMPTY, factors, **{_COORDINATES: "asymmetric", "nearest_mode": "ceil"})
+    factors = call.emit("Concat", call.emit("Reciprocal", spare), growing, axis=0)
+    call.arguments.update(X=shrunk, scales=factors, nearest_mode="floor")
+    call.afterwards = lambda result: call.emit("Squeeze", result, axes=[0])
 
 
 @at(11, "Resize", "down")

@@ -1,0 +1,42 @@
+"""Keeps the files that a run writes off those that it reads, and off each other."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from pathlib import Path
+
+from onnxkit.errors import OptionError
+from onnxkit.io import naming
+from onnxkit.io.load import PathLike, data_locations
+
+
+def require_apart(
+    models: Iterable[tuple[PathLike | None, PathLike | None]] = (),
+    reads: Iterable[PathLike | None] = (),
+    writes: Iterable[PathLike | None] = (),
+) -> None:
+    """`models` pairs each source with its destination, which may be the source itself. The others are further files."""
+    pairs = [(Path(source) if source else None, Path(result) if result else None) for source, result in models]
+    further = [Path(path) for path in writes if path]
+    inputs = [Path(path) for path in reads if path]
+    results = [(source, result) for source, result in pairs if result is not None]
+    for path in (path for path in (*inputs, *further) for _, it in results if naming.may_be_data_file(path, it)):
+        raise OptionError(f"{path} is where the result's weights may go; give it another name")
+    sources = [source for source, _ in pairs if source is not None]
+    if further or len(pairs) > 1:  # saving a model already spares its own weights
+        inputs += [source.parent / name for source in sources for name in data_locations(source) if "\0" not in name]
+    taken = {_identity(path): f"{path}, which is an input too" for path in (*sources, *inputs)}
+    for source, path in (*results, *((None, path) for path in further)):
+        key = _identity(path)
+        if key in taken and (source is None or _identity(source) != key):
+            raise OptionError(f"writing {path} would overwrite {taken[key]}")
+        taken[key] = f"{path}, which is an output too"
+
+
+def _identity(path: Path) -> Hashable:
+    """Equal for two names of one file, whether it exists yet or not."""
+    try:
+        status = path.stat()
+    except OSError:
+        return naming.real(path)
+    return status.st_dev, status.st_ino
