@@ -11,23 +11,24 @@ from typing import TYPE_CHECKING, Any
 from onnxkit.errors import ModelError, OnnxkitError, OptionError, RuleError, VerificationError
 
 if TYPE_CHECKING:
-    from onnxkit.exporting import Runner, export
+    from onnxkit.api.bench import bench
+    from onnxkit.api.compare import compare
+    from onnxkit.api.export import export
+    from onnxkit.api.half import to_half
+    from onnxkit.api.inspect import inspect
+    from onnxkit.api.rewriting import apply_rules, explain
+    from onnxkit.api.runner import Runner
     from onnxkit.interop.graphsurgeon import graphsurgeon_pass
     from onnxkit.interop.source import load
     from onnxkit.io.save import save, to_proto
+    from onnxkit.passes.edit.cut import select_inputs, select_outputs
+    from onnxkit.passes.edit.input_shapes import fix_shapes
+    from onnxkit.passes.opset import convert_opset
+    from onnxkit.passes.quantize import quantize
     from onnxkit.pipeline import Result, slim
-    from onnxkit.precision.half import to_half
-    from onnxkit.quantization import quantize
     from onnxkit.report.report import Report
     from onnxkit.rewrite import Builder, Rule, RuleSet, op, rule
     from onnxkit.rules import DEFAULT_RULES
-    from onnxkit.surgery.cut import select_inputs, select_outputs
-    from onnxkit.surgery.input_shapes import fix_shapes
-    from onnxkit.surgery.opset import convert_opset
-    from onnxkit.tasks.bench import bench
-    from onnxkit.tasks.compare import compare
-    from onnxkit.tasks.inspect import inspect
-    from onnxkit.tasks.rewriting import apply_rules, explain
 
 __all__ = [
     "DEFAULT_RULES",
@@ -65,23 +66,24 @@ __all__ = [
 
 # No name may be that of a submodule, which would take its place once imported.
 _HOMES = {
-    "exporting": ("Runner", "export"),
+    "api.export": ("export",),
+    "api.runner": ("Runner",),
     "interop.graphsurgeon": ("graphsurgeon_pass",),
     "interop.source": ("load",),
     "io.save": ("save", "to_proto"),
     "pipeline": ("Result", "slim"),
-    "precision.half": ("to_half",),
-    "quantization": ("quantize",),
+    "api.half": ("to_half",),
+    "passes.quantize": ("quantize",),
     "report.report": ("Report",),
     "rewrite": ("Builder", "Rule", "RuleSet", "op", "rule"),
     "rules": ("DEFAULT_RULES",),
-    "surgery.cut": ("select_inputs", "select_outputs"),
-    "surgery.input_shapes": ("fix_shapes",),
-    "surgery.opset": ("convert_opset",),
-    "tasks.bench": ("bench",),
-    "tasks.compare": ("compare",),
-    "tasks.inspect": ("inspect",),
-    "tasks.rewriting": ("apply_rules", "explain"),
+    "passes.edit.cut": ("select_inputs", "select_outputs"),
+    "passes.edit.input_shapes": ("fix_shapes",),
+    "passes.opset": ("convert_opset",),
+    "api.bench": ("bench",),
+    "api.compare": ("compare",),
+    "api.inspect": ("inspect",),
+    "api.rewriting": ("apply_rules", "explain"),
 }
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from onnxkit.api.half import HalfStep
+from onnxkit.api.options import Options
 from onnxkit.errors import OptionError, VerificationError
 from onnxkit.graph import constants, marks, walk
 from onnxkit.interop.source import as_source
@@ -18,23 +20,21 @@ from onnxkit.io.clashes import require_apart
 from onnxkit.io.encode import encode
 from onnxkit.io.load import ModelSource, PathLike, files_of, load, path_of
 from onnxkit.io.save import require_writable, save, staged, to_proto
-from onnxkit.options import Options
-from onnxkit.precision.half import HalfStep
+from onnxkit.passes.edit.cut import select_inputs, select_outputs
+from onnxkit.passes.edit.input_shapes import dimension_names, fix_shapes, fixed_already
+from onnxkit.passes.half.summary import precision_section
+from onnxkit.passes.opset import convert_opset
 from onnxkit.report import advice
-from onnxkit.report.precision import precision_section
 from onnxkit.report.report import Report
 from onnxkit.report.summary import Summary, size_on_disk
 from onnxkit.rewrite.driver import rewrite
 from onnxkit.shapes.annotate import annotate
-from onnxkit.shapes.facts import Facts, Premises
-from onnxkit.surgery.cut import select_inputs, select_outputs
-from onnxkit.surgery.input_shapes import dimension_names, fix_shapes, fixed_already
-from onnxkit.surgery.opset import convert_opset
-from onnxkit.verify.comparison import Comparison, Verification
+from onnxkit.shapes.facts import Assumptions, Facts
 from onnxkit.verify.difference import Tolerance
-from onnxkit.verify.feed_files import read_feeds
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.feeds.files import read_feeds
 from onnxkit.verify.judge import Judge
-from onnxkit.verify.subject import Subject
+from onnxkit.verify.reference import Comparison, Verification
 
 
 @dataclass
@@ -114,7 +114,7 @@ class Job:
             if new_fault is not None:
                 verification = self._judge.rejection(new_fault)
             elif verify and self._options.verify:
-                verification = self._verify(Subject(self.model, draft.path if draft else None))
+                verification = self._verify(Executable(self.model, draft.path if draft else None))
             else:
                 verification = Verification("skipped", "it was turned off" if verify else "nothing changed")
             for file in self.files:  # or the verdict is about another model
@@ -173,22 +173,22 @@ class Job:
 
     def _annotate(self, facts: Facts | None) -> None:
         # The next run will know only what this graph shows, and must write the same labels.
-        if facts is None or facts.premises.minimums:
-            facts = Facts(self.model.graph, Premises(self._options.distinct_dims))
+        if facts is None or facts.assumptions.minimums:
+            facts = Facts(self.model.graph, Assumptions(self._options.distinct_dims))
         annotate(facts)
         self._warnings += advice.rejected_nodes(facts, self._settings.target)
         self._warnings += advice.frozen_dimensions(facts)
 
-    def _verify(self, result: Subject) -> Verification:
+    def _verify(self, result: Executable) -> Verification:
         options = self._options
-        original = Subject(self._reference(), None if options.edits_interface else self._path)
+        original = Executable(self._reference(), None if options.edits_interface else self._path)
         tolerance = Tolerance(options.rtol, options.atol)
         comparison = Comparison(original, self._feeds, tolerance, options.provider, options.distinct_dims)
         if not self._half or self._half.exact is None:
             return self._judge.verdict(comparison, result)
         # A half type's tolerance would hide a slightly wrong rewrite, so the rewrites are judged first, in float32.
         if self._judge.edits or self._before.opsets != self.model.opset_imports:
-            rewrites = self._judge.verdict(comparison, Subject(self._half.exact))
+            rewrites = self._judge.verdict(comparison, Executable(self._half.exact))
             if rewrites.status == "failed":
                 return rewrites
         return self._half.verdict(comparison, result)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from onnxkit.api.rewriting import explain, parsed
 from onnxkit.errors import VerificationError
 from onnxkit.pipeline import Result, slim
 from onnxkit.rewrite import Rule, RuleSet
-from onnxkit.tasks.rewriting import explain, parsed
 
 __all__ = ["assert_declines", "assert_rewrites"]
 __tracebackhide__ = True  # so that pytest points at the test

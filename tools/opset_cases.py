@@ -19,7 +19,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 from onnxkit import OptionError, load
 from onnxkit.io.save import to_proto
-from onnxkit.surgery.opset import convert_opset
+from onnxkit.passes.opset import convert_opset
 
 SESSION_OPTIONS = onnxruntime.SessionOptions()
 SESSION_OPTIONS.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

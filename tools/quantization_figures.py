@@ -23,10 +23,10 @@ from onnxruntime import quantization as peer
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import onnxkit
-from onnxkit.quantization.layers import find_layers
+from onnxkit.api.bench import time_in_turns
+from onnxkit.passes.quantize.layers import find_layers
 from onnxkit.report.summary import size_on_disk
 from onnxkit.runtime.session import open_session
-from onnxkit.tasks.bench import time_in_turns
 
 Feed = dict[str, np.ndarray]
 

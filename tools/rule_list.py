@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-import onnxkit.rules
-from onnxkit import DEFAULT_RULES
+from onnxkit.rules import FAMILIES, rules_in
 
 PAGE = Path(__file__).parents[1] / "docs" / "rules.md"
 HEAD = """# Rules
@@ -12,16 +11,6 @@ HEAD = """# Rules
 These are the built-in rules, in the order in which they are tried. `--skip NAME` leaves one out, and
 `onnxkit rules NAME --explain MODEL` says why one does not apply. `python tools/rule_list.py` writes this page.
 """
-
-
-def families():
-    """For each decorated function, the file or folder under onnxkit/rules that defines it."""
-    root = Path(onnxkit.rules.__file__).parent
-    return {
-        name: path.relative_to(root).parts[0].removesuffix(".py")
-        for path in sorted(root.rglob("*.py"))
-        for name in re.findall(r"^(?:@.*|\))\ndef (\w+)", path.read_text(encoding="utf-8"), re.M)
-    }
 
 
 def cell(doc):
@@ -32,13 +21,11 @@ def cell(doc):
 
 
 def page():
-    homes, lines, last = families(), [HEAD.rstrip()], None
-    for rule in DEFAULT_RULES:
-        family = homes.get(rule.name, last)
-        if family != last:
-            lines += ["", f"## {family.replace('_', ' ').capitalize()}", "", "| Rule | What it does |", "|---|---|"]
-            last = family
-        lines.append(f"| `{rule.name}` | {cell(rule.doc)} |")
+    lines = [HEAD.rstrip()]
+    for family in FAMILIES:
+        title = family.replace(".", ": ").replace("_", " ").capitalize()
+        lines += ["", f"## {title}", "", "| Rule | What it does |", "|---|---|"]
+        lines += [f"| `{rule.name}` | {cell(rule.doc)} |" for rule in rules_in(family)]
     return "\n".join(lines) + "\n"
 
 

@@ -83,7 +83,7 @@ def add_verification_flags(parser: argparse.ArgumentParser) -> None:
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The library options that flags set."""
-    from onnxkit.options import Options
+    from onnxkit.api.options import Options
 
     found = {item.name: getattr(arguments, item.name, None) for item in fields(Options)}
     return {name: value for name, value in found.items() if value is not None}

@@ -17,7 +17,7 @@ from onnxkit.io.load import from_skeleton
 from onnxkit.rewrite.driver import Settings
 from onnxkit.rewrite.rule import ModelPass, Rule
 from onnxkit.shapes.annotate import annotate
-from onnxkit.shapes.facts import Facts, Premises
+from onnxkit.shapes.facts import Assumptions, Facts
 
 
 def graphsurgeon_pass(function: Callable[[Any], Any]) -> Rule:
@@ -29,7 +29,7 @@ def graphsurgeon_pass(function: Callable[[Any], Any]) -> Rule:
     name = getattr(function, "__name__", None) or getattr(function, "func", type(function)).__name__
 
     def run(model: ir.Model, settings: Settings) -> int:
-        annotate(Facts(model.graph, Premises(settings.distinct_dims)))
+        annotate(Facts(model.graph, Assumptions(settings.distinct_dims)))
         skeleton = encode(model)
         if not _edit(skeleton, function):
             return 0

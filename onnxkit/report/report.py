@@ -15,7 +15,7 @@ from onnxkit.report import page, table
 from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary
 from onnxkit.rewrite.record import Edit, Refusal
-from onnxkit.verify.comparison import Verification
+from onnxkit.verify.reference import Verification
 
 FORMAT_VERSION = 1
 

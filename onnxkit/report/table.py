@@ -11,8 +11,8 @@ from tabulate import SEPARATING_LINE, tabulate
 
 from onnxkit.report.summary import Summary
 from onnxkit.terminal import printable
-from onnxkit.verify.comparison import Verification
 from onnxkit.verify.difference import worst
+from onnxkit.verify.reference import Verification
 
 if TYPE_CHECKING:
     from onnxkit.report.report import Report

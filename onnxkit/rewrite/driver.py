@@ -18,7 +18,7 @@ from onnxkit.rewrite.builder import Builder
 from onnxkit.rewrite.editor import Editor
 from onnxkit.rewrite.record import Edit, NodeSketch, Record, Refusal
 from onnxkit.rewrite.rule import ModelPass, NodeRule, Replacement, Rule, RuleSet, pair_up
-from onnxkit.shapes.facts import Facts, Premises
+from onnxkit.shapes.facts import Assumptions, Facts
 from onnxkit.shapes.polynomial import TooComplexError
 from onnxkit.targets.target import Target
 from onnxkit.terminal import progress
@@ -65,7 +65,7 @@ class _Driver:
 
     def __init__(self, model: ir.Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
-        self._premises = Premises(settings.distinct_dims)
+        self._assumptions = Assumptions(settings.distinct_dims)
         self._recent: deque[str] = deque(maxlen=MOST_ROUNDS)
         self.record = Record()
 
@@ -100,7 +100,7 @@ class _Driver:
         return False
 
     def _round(self, late: bool) -> bool:
-        before = self.record.edits, dict(self._premises.minimums)
+        before = self.record.edits, dict(self._assumptions.minimums)
         self.record.refusals, self._analyses = [], Analyses(self._model)
         for root in reversed(walk.roots(self._model)):
             try:
@@ -108,12 +108,12 @@ class _Driver:
             finally:
                 if root is not self._model.graph:
                     constants.lower_initializers(root)
-        return before != (self.record.edits, self._premises.minimums)
+        return before != (self.record.edits, self._assumptions.minimums)
 
     def _sweep(self, root: ir.Graph, late: bool) -> None:
         names, is_main = rename_shadows(root), root is self._model.graph
         constants.lift_constant_nodes(root)
-        self.record.facts = facts = Facts(root, self._premises if is_main else None, is_function=not is_main)
+        self.record.facts = facts = Facts(root, self._assumptions if is_main else None, is_function=not is_main)
         editor = Editor(facts, names, self._analyses)
         builder = Builder(editor, self._settings.target, self._settings.explains)
         rules = [rule for rule in self._settings.rules if isinstance(rule, NodeRule) and (late or not rule.late)]

@@ -95,7 +95,7 @@ class Editor:
         self.erased = []
         for value in [*(value for node in replaced for value in node.outputs), *swaps, *swaps.values()]:
             self._release(value)
-        self._bequeath(nodes, swaps)
+        self._inherit_metadata(nodes, swaps)
         self.analyses.committed([inner for node in nodes for inner in walk.with_bodies(node)], swaps)
         self.queue(inner for node in reversed(nodes) for inner in reversed(walk.with_bodies(node)))
 
@@ -146,7 +146,7 @@ class Editor:
         edges.swap_producers(output, stand_in)
         return copy
 
-    def _bequeath(self, nodes: list[ir.Node], swaps: Mapping[ir.Value, ir.Value]) -> None:
+    def _inherit_metadata(self, nodes: list[ir.Node], swaps: Mapping[ir.Value, ir.Value]) -> None:
         """The last new node takes the name and notes of the first that went, and all take the inherited marks."""
         if not self.erased:
             return

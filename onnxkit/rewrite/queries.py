@@ -102,7 +102,7 @@ class Queries:
     def producer(self, value: ir.Value | None, *ops: str) -> ir.Node | None:
         """The node that computes the value, if it is one of these ops, well formed, and in the same graph."""
         node = None if value is None else value.producer()
-        return node if node is not None and self._is_at_hand(node, ops) else None
+        return node if node is not None and self._is_local_match(node, ops) else None
 
     def sole_producer(self, value: ir.Value | None, *ops: str) -> ir.Node | None:
         """Like `producer`, for a node that dies with the value's only reader."""
@@ -114,12 +114,12 @@ class Queries:
     def readers(self, value: ir.Value, *ops: str) -> list[ir.Node]:
         """The nodes of these ops, in the same graph, that read the value."""
         readers = dict.fromkeys(edges.readers(value))
-        return [node for node in readers if node.graph is not None and self._is_at_hand(node, ops)]
+        return [node for node in readers if node.graph is not None and self._is_local_match(node, ops)]
 
     def sole_reader(self, value: ir.Value, *ops: str) -> ir.Node | None:
         return next(iter(self.readers(value, *ops)), None) if self.is_exclusive(value) else None
 
-    def _is_at_hand(self, node: ir.Node, ops: Sequence[str]) -> bool:
+    def _is_local_match(self, node: ir.Node, ops: Sequence[str]) -> bool:
         if ops and walk.op_name(node) not in ops:
             return False
         return node.graph in (self.node.graph, None) and (bool(node.domain) or self.schema(node) is not None)

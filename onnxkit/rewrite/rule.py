@@ -12,10 +12,10 @@ import onnx_ir as ir
 
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.rewrite.builder import Builder
-from onnxkit.rewrite.match import Matcher
-from onnxkit.rewrite.misses import Misses
-from onnxkit.rewrite.pattern import Pattern, Variable, parts, require_op, root_ops
-from onnxkit.rewrite.screen import Screen
+from onnxkit.rewrite.pattern.language import Pattern, Variable, parts, require_op, root_ops
+from onnxkit.rewrite.pattern.match import Matcher
+from onnxkit.rewrite.pattern.misses import Misses
+from onnxkit.rewrite.pattern.prefilter import OpPrefilter
 
 if TYPE_CHECKING:
     from onnxkit.rewrite.driver import Settings
@@ -140,10 +140,10 @@ def _matching(results: list[Pattern], function: Callable[..., Replacement]) -> C
             raise TypeError(f"{function.__name__} takes {parameter.name!r}, which its pattern does not capture")
     wanted = [parameter.name for parameter in parameters if parameter.name in variables]
 
-    screen = cache(lambda: Screen(results[0]))
+    prefilter = cache(lambda: OpPrefilter(results[0]))
 
     def apply(b: Builder) -> Replacement:
-        if not b.explains and not screen().passes(b.node):
+        if not b.explains and not prefilter().passes(b.node):
             return None
         misses = Misses() if b.explains else None
         for values, captures in Matcher(b, misses).matches(results):

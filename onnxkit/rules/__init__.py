@@ -1,47 +1,42 @@
-"""The built-in rules, one file per family."""
+"""The built-in rules. They use only what a user's rule can."""
 
-from types import ModuleType
+from importlib import import_module
 
 from onnxkit.rewrite import Rule, RuleSet
-from onnxkit.rules import (
-    activations,
-    arithmetic,
-    attention,
-    casts,
-    control_flow,
-    dead_code,
-    failing_branches,
-    folding,
-    functions,
-    gemm,
-    layout,
-    linear,
-    logic,
-    merging,
-    narrowing,
-    no_ops,
-    norms,
-    padding,
-    rotary,
-    runtime_ops,
-    sequences,
-    shape_arithmetic,
-    sinking,
-    slicing,
+
+FAMILIES = (
+    "cleanup.dead_code",
+    "cleanup.merging",
+    "cleanup.no_ops",
+    "cleanup.casts",
+    "shape.shape_arithmetic",
+    "cleanup.folding",
+    "cleanup.control_flow",
+    "cleanup.sequences",
+    # Fusions come before the algebra that would take their patterns apart.
+    "fusion.norms",
+    "fusion.activations",
+    "fusion.rotary",
+    "fusion.attention",
+    "shape.layout",
+    "shape.slicing",
+    "shape.sinking",
+    "shape.slice_pushdown",
+    "algebra.logic",
+    "algebra.linear",
+    "algebra.arithmetic",
+    "algebra.gemm",
+    "algebra.padding",
+    "fusion.runtime_ops",
+    "cleanup.functions",
+    "cleanup.failing_branches",
 )
+"""The modules that hold the rules, in the order in which those are tried."""
 
 
-def rules_in(module: ModuleType) -> RuleSet:
-    """The rules that a module holds, in the order in which it defines them."""
-    return RuleSet(item for item in vars(module).values() if isinstance(item, Rule))
+def rules_in(family: str) -> RuleSet:
+    """In the order in which the module defines them."""
+    return RuleSet(item for item in vars(import_module(f"{__name__}.{family}")).values() if isinstance(item, Rule))
 
 
-# Fusions come before the algebra that would take their patterns apart.
-_FAMILIES = (
-    *(dead_code, merging, no_ops, casts, shape_arithmetic, folding, control_flow, sequences),
-    *(norms, activations, rotary, attention),
-    *(layout, slicing, sinking, narrowing, logic, linear, arithmetic, gemm, padding, runtime_ops, functions),
-    failing_branches,
-)
-
-DEFAULT_RULES = RuleSet(rule for family in _FAMILIES for rule in rules_in(family))
+DEFAULT_RULES = RuleSet(rule for family in FAMILIES for rule in rules_in(family))

@@ -14,9 +14,9 @@ import onnx_ir as ir
 from onnxkit.graph import constants, edges, schemas, walk
 from onnxkit.io.types import encode_type
 from onnxkit.shapes import dims, fallback, ops
+from onnxkit.shapes.context import INFERENCES, InferenceContext, UnknownError
 from onnxkit.shapes.fact import MOST_CONTENTS, TRACKED_TYPES, Demand, Fact
 from onnxkit.shapes.polynomial import Atom, Dim, symbols, terms_of
-from onnxkit.shapes.site import INFERENCES, Site, UnknownError
 
 PLACEHOLDERS = frozenset({"", "?", "-1", "None"})
 """What exporters write for a size that they do not know. Two of them need not be equal."""
@@ -25,7 +25,7 @@ _RANGES = {ir.DataType.BOOL: (0, 1), ir.DataType.INT32: (-(2**31), 2**31 - 1), i
 
 
 @dataclass
-class Premises:
+class Assumptions:
     """What inference takes for granted about the inputs."""
 
     distinct_dims: bool = False
@@ -37,8 +37,8 @@ class Premises:
 class Facts:
     """`facts[value]` stays true while the graph is edited, because edits keep what each value holds."""
 
-    def __init__(self, root: ir.Graph, premises: Premises | None = None, *, is_function: bool = False) -> None:
-        self.root, self.premises = root, premises or Premises()
+    def __init__(self, root: ir.Graph, assumptions: Assumptions | None = None, *, is_function: bool = False) -> None:
+        self.root, self.assumptions = root, assumptions or Assumptions()
         self.opsets = root.opset_imports
         self.opset = self.opsets.get("", 0)
         self.demands: list[Demand] = []
@@ -142,7 +142,7 @@ class Facts:
         if (index := bisect_left(values, 0, key=lambda value: dims.evaluate(size, {symbol: value}))) < len(values):
             symbol.low = values[index]
             if index and self.origins[symbol][0].is_graph_input():
-                self.premises.minimums[symbol.key] = values[index]
+                self.assumptions.minimums[symbol.key] = values[index]
 
     def assume(self, values: Iterable[ir.Value], facts: Iterable[Fact]) -> None:
         for value, fact in zip(values, facts, strict=False):
@@ -182,9 +182,9 @@ class Facts:
                 continue
             label = "" if isinstance(dim, int) else dim.value or ""
             # A stored default has its own size, whatever the inputs that share its name are fed.
-            is_shared = label not in PLACEHOLDERS and not self.premises.distinct_dims and not value.is_initializer()
+            is_shared = label not in PLACEHOLDERS and not self.assumptions.distinct_dims and not value.is_initializer()
             key = repr(label) if is_shared else f"{value.name!r}[{axis}]"
-            symbol = self._symbol(key, value, axis, self.premises.minimums.get(key, 0), dims.LARGEST_SIZE)
+            symbol = self._symbol(key, value, axis, self.assumptions.minimums.get(key, 0), dims.LARGEST_SIZE)
             self._symbols[value, axis] = symbol
             if is_shared:
                 self.labels[symbol] = label
@@ -229,7 +229,7 @@ class Facts:
         found: Sequence[Fact] = ()
         if inference is not None and (schema is not None or node.domain == ops.MICROSOFT):
             try:
-                result = inference(Site(self, node, schema))
+                result = inference(InferenceContext(self, node, schema))
                 found = [result] if isinstance(result, Fact) else result
             except (UnknownError, ArithmeticError):
                 found = ()

@@ -7,19 +7,19 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxkit.runtime.session import REFERENCE, RunError
-from onnxkit.verify.comparison import NOISE_MARGIN, Comparison, Verification
 from onnxkit.verify.difference import Difference, Tolerance, worst
 from onnxkit.verify.emulation import with_rounding
-from onnxkit.verify.rounding import with_shaken_weights
-from onnxkit.verify.subject import Subject
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.noise import with_shaken_weights
+from onnxkit.verify.reference import NOISE_MARGIN, Comparison, Verification
 
 _LARGEST_EXCUSED = 0.25
 """A model with a larger relative L2 error is of no use, whatever the cause."""
 
 
-def half_verdict(comparison: Comparison, result: Subject, half: ir.DataType) -> Verification:
+def half_verdict(comparison: Comparison, result: Executable, half: ir.DataType) -> Verification:
     """The worse of the two runs. One of them may be impossible, and then the reason says so."""
-    rounded = comparison.verdict(emulation := Subject(with_rounding(result.model, half)))
+    rounded = comparison.verdict(emulation := Executable(with_rounding(result.model, half)))
     if comparison.obstacle is not None:
         return rounded
     if rounded.status == "failed" and rounded.outputs:
@@ -45,7 +45,7 @@ def half_verdict(comparison: Comparison, result: Subject, half: ir.DataType) -> 
 
 
 def _ill_conditioned(
-    comparison: Comparison, result: Subject, failure: Verification, half: ir.DataType
+    comparison: Comparison, result: Executable, failure: Verification, half: ir.DataType
 ) -> Verification | None:
     """A moderate error is no fault of the conversion if one rounding of the original's weights causes its like."""
     if comparison.tolerance != Tolerance(half=half.name.lower()):  # the user has said how much is too much
@@ -67,10 +67,12 @@ def _ill_conditioned(
     return replace(failure, status="skipped", reason=reason, outputs=actual)
 
 
-def half_differences(comparison: Comparison, result: Subject, half: ir.DataType) -> dict[str, Difference]:
+def half_differences(comparison: Comparison, result: Executable, half: ir.DataType) -> dict[str, Difference]:
     """The worse of the two runs, taken at face value. A result that runs in neither way is a mismatch."""
     runs, failure = [], ""
-    for subject in (Subject(with_rounding(result.model, half)), result)[: 1 if comparison.ran_on == REFERENCE else 2]:
+    for subject in (Executable(with_rounding(result.model, half)), result)[
+        : 1 if comparison.ran_on == REFERENCE else 2
+    ]:
         try:
             runs.append(comparison.differences(subject))
         except RunError as error:

@@ -11,8 +11,8 @@ from onnxkit.rewrite.driver import Settings
 from onnxkit.shapes.annotate import forget_shapes
 from onnxkit.verify.blame import accusation, first_wrong_edit
 from onnxkit.verify.checker import Faults, check
-from onnxkit.verify.comparison import Comparison, Verification
-from onnxkit.verify.subject import Subject
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.reference import Comparison, Verification
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ class Judge:
         failure = Verification("failed", f"the result fails the ONNX checker: {new_fault}")
         return self._blamed(failure, lambda model: check(model).new_since(self._original_faults) is None)
 
-    def verdict(self, comparison: Comparison, result: Subject) -> Verification:
+    def verdict(self, comparison: Comparison, result: Executable) -> Verification:
         verification = comparison.verdict(result)
         if verification.status != "failed":
             return verification
-        return self._blamed(verification, lambda model: comparison.verdict(Subject(model)).status != "failed")
+        return self._blamed(verification, lambda model: comparison.verdict(Executable(model)).status != "failed")
 
     def _original_faults(self) -> Faults:
         return check(self.original())

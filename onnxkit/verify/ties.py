@@ -14,7 +14,7 @@ from onnxkit.io.load import load
 from onnxkit.runtime.session import Feed
 from onnxkit.shapes.facts import Facts
 from onnxkit.verify.difference import Difference, Tolerance, compare_runs
-from onnxkit.verify.subject import Subject
+from onnxkit.verify.executable import Executable
 
 _DECIDING_OPS = schemas.COMPARISON_OPS | {
     "TopK",
@@ -40,7 +40,7 @@ class Ties:
 
 
 def with_ties_settled(
-    original: Subject, result: Subject, feeds: Sequence[Feed], provider: str | None, tolerance: Tolerance
+    original: Executable, result: Executable, feeds: Sequence[Feed], provider: str | None, tolerance: Tolerance
 ) -> Ties | None:
     """Make the result decide as the original did, and compare the floats behind that too. None if nothing decides."""
     before = load(original.model)
@@ -50,9 +50,9 @@ def with_ties_settled(
         return None
     for name in (*probe.floats, *probe.forced.values(), *probe.decisions):
         _expose(before.graph, known[name])
-    expected = Subject(before).run(feeds, provider)
+    expected = Executable(before).run(feeds, provider)
     forcing = [{name: run[source] for name, source in probe.forced.items()} for run in expected]
-    actual = Subject(probe.model).run([{**a, **b} for a, b in zip(feeds, forcing, strict=True)], provider)
+    actual = Executable(probe.model).run([{**a, **b} for a, b in zip(feeds, forcing, strict=True)], provider)
     compared = [*(value.name or "" for value in original.model.graph.outputs), *probe.floats]
     differences = compare_runs([{name: run[name] for name in compared} for run in expected], actual, tolerance)
     runs = zip(expected, actual, strict=True)

@@ -5,8 +5,8 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxkit.config import Config
-from onnxkit.options import Options
+from onnxkit.api.options import Options
+from onnxkit.cli.config import Config
 
 
 def batch(name):

@@ -6,7 +6,7 @@ import onnx
 import pytest
 import yaml
 
-from onnxkit.verify.comparison import Comparison
+from onnxkit.verify.reference import Comparison
 
 MANIFEST = Path(__file__).parents[2] / ".pre-commit-hooks.yaml"
 HOOKS = {hook["id"]: hook["entry"].removeprefix("onnxkit ") for hook in yaml.safe_load(MANIFEST.read_text())}

@@ -14,7 +14,7 @@ import pytest
 from models import parse, run
 
 import onnxkit
-from onnxkit.verify import subject
+from onnxkit.verify import executable
 
 COMMAND = [sys.executable, "-m", "onnxkit"]
 ENDLESS = """g (float x) => (float y) <bool yes = {1}, float one = {1}, float zero = {0}> {
@@ -76,7 +76,7 @@ def test_a_run_that_is_inside_the_runtime_can_be_stopped(tmp_path, name):
 
 @pytest.mark.parametrize("provider", ["cpu", "onnx.reference"])
 def test_a_loop_that_never_ends_is_skipped(monkeypatch, provider):
-    monkeypatch.setattr(subject, "LOOP_SECONDS", 0.3)
+    monkeypatch.setattr(executable, "LOOP_SECONDS", 0.3)
     verification = onnxkit.slim(parse(ENDLESS), provider=provider).report.verification
     assert verification.status == "skipped"
     assert "did not end within 0.3 s" in verification.reason

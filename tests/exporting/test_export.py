@@ -9,8 +9,9 @@ import pytest
 from models import parse
 
 import onnxkit
+from onnxkit.api.export import export
+from onnxkit.api.runner import Runner
 from onnxkit.cli import main
-from onnxkit.exporting import Runner, export
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")

@@ -5,8 +5,8 @@ import pytest
 from models import parse
 
 import onnxkit
+from onnxkit.api.runner import Runner
 from onnxkit.cli import main
-from onnxkit.exporting import Runner
 
 MODEL = parse(
     "g (float[N] x, float[N] y) => (float[N] sum, float[N] difference) { sum = Add(x, y) difference = Sub(x, y) }"

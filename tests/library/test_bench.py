@@ -3,7 +3,7 @@ import pytest
 from models import parse
 
 from onnxkit import OptionError
-from onnxkit.tasks.bench import Timing, bench, time_in_turns
+from onnxkit.api.bench import Timing, bench, time_in_turns
 
 RELU = parse("g (float[n,3] x) => (float[n,3] y) { y = Relu(x) }")
 

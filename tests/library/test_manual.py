@@ -13,8 +13,8 @@ import rule_list
 from models import parse
 
 import onnxkit
+from onnxkit.api.options import Options
 from onnxkit.cli import main
-from onnxkit.options import Options
 
 DOCS = Path(__file__).parents[2] / "docs"
 MODEL = """g (float[batch,16] x) => (float[batch,16] logits)

@@ -6,9 +6,10 @@ from halving import FLOAT, FLOAT16, Halved
 from models import parse, run
 
 import onnxkit
-from onnxkit.precision import converter, stages
-from onnxkit.precision.formats import Format
-from onnxkit.precision.ranges import Ranges
+from onnxkit.passes.half import converter
+from onnxkit.passes.half.formats import Format
+from onnxkit.passes.half.ranges import Ranges
+from onnxkit.verify import stages
 
 
 @pytest.fixture(params=["measured", "without data"])

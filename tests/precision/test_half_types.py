@@ -7,7 +7,7 @@ from halving import FLOAT, FLOAT16, Halved
 from models import parse, run
 
 import onnxkit
-from onnxkit.precision.half import to_half
+from onnxkit.api.half import to_half
 
 LAYER = """g (float[N,32] x) => (float[N,32] y) <float[32,32] w = random, float[32] b = random>
     { p = MatMul(x, w)  r = Relu(p)  y = Add(r, b) }"""

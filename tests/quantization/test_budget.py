@@ -7,7 +7,7 @@ from quantizable import MLP, build, error, feeds, normal, planned, section
 
 import onnxkit
 from onnxkit.cli import main
-from onnxkit.quantization import quantize
+from onnxkit.passes.quantize import quantize
 
 DATA = feeds(32, 64)
 FEW = {"activations": "dynamic", "block_sizes": "channel"}

@@ -18,7 +18,7 @@ FOLDABLE = {
 DYNAMIC = "int8/channel/dynamic-tensor"
 
 
-def equalised(model, data, scheme="float"):
+def equalized(model, data, scheme="float"):
     """With slimming's own folding off, and with every layer but the last in float."""
     names = [node.name or node.output[0] for node in model.graph.node if node.op_type in ("MatMul", "Gemm", "Conv")]
     return planned(model, data, dict.fromkeys(names, "float") | {"last": scheme}, rules=[])
@@ -28,11 +28,11 @@ def equalised(model, data, scheme="float"):
 def test_scales_move_exactly_and_save_the_quiet_channels(case):
     body, edits = FOLDABLE[case]
     model, data = build(f"{HEAD}<{MATRICES}> {{ {body}  [last] y = MatMul(n, w) }}", **edits), feeds(64, 48)
-    exact = equalised(model, data)
+    exact = equalized(model, data)
     assert section(exact)["equalized_inputs"] == 1
     assert exact.report.after.nodes == exact.report.before.nodes
     assert error(model, exact, data[0]) < 1e-5
-    assert error(model, equalised(model, data, DYNAMIC), data[0]) < 0.2
+    assert error(model, equalized(model, data, DYNAMIC), data[0]) < 0.2
 
 
 @pytest.mark.parametrize("group", [1, 2, 48])
@@ -45,10 +45,10 @@ def test_scales_move_between_convolutions(group):
         w=lambda it: it / np.repeat(UNEVEN.reshape(group, -1), 48 // group, 0)[..., None, None],
     )
     data = feeds(1, 48, 9, 9)
-    exact = equalised(model, data)
+    exact = equalized(model, data)
     assert section(exact)["equalized_inputs"] == 1
     assert error(model, exact, data[0]) < 1e-5
-    assert error(model, equalised(model, data, "int8/channel/static-minmax"), data[0]) < 0.2
+    assert error(model, equalized(model, data, "int8/channel/static-minmax"), data[0]) < 0.2
 
 
 @pytest.mark.parametrize(
@@ -65,10 +65,10 @@ def test_scales_move_between_convolutions(group):
 )
 def test_a_scale_that_would_reach_something_else_stays_with_the_quantised_layer(body):
     model, data = build(f"{HEAD}<{MATRICES}> {{ {body} }}", **COLUMNS), feeds(64, 48)
-    exact = equalised(model, data)
+    exact = equalized(model, data)
     assert section(exact)["equalized_inputs"] == 0
     assert error(model, exact, data[0]) == 0
-    assert error(model, equalised(model, data, DYNAMIC), data[0]) < 0.2
+    assert error(model, equalized(model, data, DYNAMIC), data[0]) < 0.2
 
 
 def test_a_channel_that_is_large_on_both_sides_stays_in_float():
@@ -81,6 +81,6 @@ def test_a_channel_that_is_large_on_both_sides_stays_in_float():
     for feed in data:
         feed["x"][:, 7] = 0
         feed["x"][0, 7] = 300
-    result = equalised(model, data, DYNAMIC)
+    result = equalized(model, data, DYNAMIC)
     assert ops(result)["MatMul"] == ops(result)["MatMulInteger"] == 1
     assert error(model, result, {"x": np.where(spike > 1, 0, data[0]["x"])}) < 0.02

@@ -7,9 +7,9 @@ from models import ops, run
 from quantizable import MLP, build, error, feeds, normal, planned, section
 
 import onnxkit
-from onnxkit.quantization import rounding
-from onnxkit.quantization.layers import find_layers
-from onnxkit.quantization.schemes import Menu
+from onnxkit.passes.quantize import rounding
+from onnxkit.passes.quantize.layers import find_layers
+from onnxkit.passes.quantize.schemes import SchemeSpace
 
 IDS = {"x": np.array([[0, 5, -1], [39, 7, 7]])}
 LAYERS = {
@@ -38,7 +38,7 @@ def test_each_scheme_is_valid_and_as_accurate_as_its_bits(form, target):
     text, shape = LAYERS[form]
     model, feed = build(f"g {text}", opset=11), {"x": normal(*shape)} if shape else IDS
     (layer,) = find_layers(onnxkit.load(model))
-    schemes = Menu().schemes(layer, target, 21)
+    schemes = SchemeSpace().schemes(layer, target, 21)
     assert schemes or (form, target) == ("table", "tensorrt")
     for scheme in schemes if target != "onnxruntime" else [it for it in schemes if it.block]:
         result = planned(model, feed, {"it": str(scheme)}, target=target, verify=False)

@@ -5,7 +5,7 @@ from models import parse, run
 
 import onnxkit
 from onnxkit.io.save import to_proto
-from onnxkit.surgery.opset import convert_opset
+from onnxkit.passes.opset import convert_opset
 
 X = np.random.default_rng(0).normal(size=(2, 4, 5, 6)).astype(np.float32)
 SCALES = "float[4] s = {1, 1, 1.7, 2}, float[4] mixed = {1, 1, 0.7, 1.5}, float[0] none = {}"

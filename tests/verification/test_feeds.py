@@ -5,9 +5,9 @@ import pytest
 from models import parse
 
 import onnxkit
-from onnxkit.verify.comparison import Comparison
-from onnxkit.verify.feed_files import read_feeds
-from onnxkit.verify.subject import Subject
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.feeds.files import read_feeds
+from onnxkit.verify.reference import Comparison
 
 TEXT = """g (int64[B,S] ids, int64[B,S] attention_mask) => (float[B,S,2] y)
     <float[50,2] table = random, int64[1] last = {-1}>
@@ -15,7 +15,7 @@ TEXT = """g (int64[B,S] ids, int64[B,S] attention_mask) => (float[B,S,2] y)
 
 
 def feeds(text, given=()):
-    comparison = Comparison(Subject(onnxkit.load(parse(text))), read_feeds(given))
+    comparison = Comparison(Executable(onnxkit.load(parse(text))), read_feeds(given))
     assert comparison.obstacle is None
     return comparison.feeds
 

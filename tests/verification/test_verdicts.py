@@ -11,8 +11,8 @@ import onnxkit
 from onnxkit import op
 from onnxkit.cli import main
 from onnxkit.rewrite import model_pass
-from onnxkit.verify.comparison import Comparison
-from onnxkit.verify.subject import Subject
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.reference import Comparison
 
 CLUTTERED = """g (float[N,4] x) => (float[N,4] y) { a = Identity(x)  [rectify] r = Relu(a)  b = Identity(r)
     [squash] t = Tanh(b)  c = Cast <to = 1> (t)  y = Sub(c, x) }"""
@@ -25,7 +25,7 @@ def drop_relu(b, x):
 
 
 def verdict(original, result, opset=17, **options):
-    first, second = (Subject(onnxkit.load(parse(text, opset))) for text in (original, result))
+    first, second = (Executable(onnxkit.load(parse(text, opset))) for text in (original, result))
     return Comparison(first, **options).verdict(second)
 
 

@@ -31,8 +31,8 @@ def batch_sizes(word: str) -> list[int]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from onnxkit.surgery.words import split_names
-    from onnxkit.tasks.bench import bench
+    from onnxkit.api.bench import bench
+    from onnxkit.graph.select import split_names
 
     result = bench(
         arguments.models,

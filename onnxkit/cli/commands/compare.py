@@ -28,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from onnxkit.api.compare import compare
     from onnxkit.report import table
     from onnxkit.report.report import write_reports
-    from onnxkit.tasks.compare import compare
 
     reporting.prepare(arguments.report, [(arguments.original, None), (arguments.result, None)])
     options = flags.given_options(arguments)

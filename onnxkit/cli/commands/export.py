@@ -49,13 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from onnxkit.exporting import export
-    from onnxkit.exporting.exporter import require_torch
-    from onnxkit.options import Options
-    from onnxkit.verify.feed_files import read_arrays
+    from onnxkit.api.export import export, require_torch
+    from onnxkit.api.options import Options
+    from onnxkit.verify.feeds.files import read_arrays
 
     require_torch()
-    from onnxkit.exporting.locating import default_output, locate
+    from onnxkit.interop.torch.locating import default_output, locate
 
     destination = arguments.output or default_output(arguments.model)
     axes: dict[str, dict[int, str]] = {}

@@ -14,7 +14,7 @@ from onnxkit.cli import console, flags
 from onnxkit.errors import OnnxkitError
 
 if TYPE_CHECKING:
-    from onnxkit.tasks.inspect import Inspection
+    from onnxkit.api.inspect import Inspection
 
 SUMMARY = "show what models consist of, without reading their weights"
 EXAMPLES = """examples:
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from onnxkit.tasks.inspect import inspect, side_by_side
+    from onnxkit.api.inspect import inspect, side_by_side
 
     shapes = {name: shape for given in arguments.input_shape or () for name, shape in given.items()}
     dims = {name: size for given in arguments.dim or () for name, size in given.items()}
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _print_csv(inspections: Mapping[str, Inspection]) -> None:
-    from onnxkit.tasks.inspect import NodeRow
+    from onnxkit.api.inspect import NodeRow
     from onnxkit.terminal import printable
 
     def cell(value: object) -> object:

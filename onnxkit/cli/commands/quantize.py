@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from onnxkit.quantization import quantize
+    from onnxkit.passes.quantize import quantize
 
     path: Path = arguments.model
     destination = arguments.output or path.parent / f"{path.name.removesuffix('.onnx')}.quant.onnx"

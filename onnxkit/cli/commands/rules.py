@@ -26,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from onnxkit.api.rewriting import explain
     from onnxkit.interop.plugins import load_plugins
     from onnxkit.rules import DEFAULT_RULES
-    from onnxkit.tasks.rewriting import explain
 
     plugins = load_plugins(arguments.plugin)
     every = DEFAULT_RULES + plugins

@@ -10,7 +10,7 @@ from onnxkit.cli import console, flags, reporting
 from onnxkit.errors import OnnxkitError, OptionError, VerificationError
 
 if TYPE_CHECKING:
-    from onnxkit.options import Options
+    from onnxkit.api.options import Options
     from onnxkit.report.report import Report
 
 SUMMARY = "make models smaller and faster, and verify the result"
@@ -85,8 +85,8 @@ def _check_usage(arguments: argparse.Namespace, models: list[Path]) -> None:
 
 def _options(arguments: argparse.Namespace, models: list[Path]) -> dict[Path, Options]:
     """For all models at once, so that a wrong setting stops the run before any file changes."""
-    from onnxkit.config import Config
-    from onnxkit.options import Options
+    from onnxkit.api.options import Options
+    from onnxkit.cli.config import Config
 
     if arguments.no_config:
         config = Config(Path.cwd())

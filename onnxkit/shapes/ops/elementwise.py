@@ -12,9 +12,9 @@ import onnx_ir as ir
 from onnxkit.graph import schemas
 from onnxkit.graph.tensors import Array
 from onnxkit.shapes import dims
+from onnxkit.shapes.context import InferenceContext, UnknownError, infers, known, normalized, normalized_axes, require
 from onnxkit.shapes.fact import MOST_CONTENTS, TRACKED_TYPES, Fact
 from onnxkit.shapes.polynomial import Dim, bounds, exact_quotient, product, symbols
-from onnxkit.shapes.site import Site, UnknownError, infers, known, normalized, normalized_axes, require
 
 _Type = ir.DataType
 
@@ -69,8 +69,10 @@ def _of_small_sizes(size: Dim) -> bool:
     return small_factors and all(symbol.low >= 0 for symbol in symbols(size))
 
 
-def _mapped(function: Callable[..., Dim], dtype: ir.DataType | None, site: Site, count: int) -> Array | None:
-    arrays = [array for index in range(count) if (array := site.input(index).contents) is not None]
+def _mapped(
+    function: Callable[..., Dim], dtype: ir.DataType | None, context: InferenceContext, count: int
+) -> Array | None:
+    arrays = [array for index in range(count) if (array := context.input(index).contents) is not None]
     if dtype not in TRACKED_TYPES or len(arrays) < count:
         return None
     try:
@@ -83,66 +85,66 @@ def _mapped(function: Callable[..., Dim], dtype: ir.DataType | None, site: Site,
 
 
 @infers(*schemas.BROADCAST_OPS, *schemas.UNARY_OPS, "PRelu")
-def _elementwise(site: Site) -> Fact:
-    op_type, count = site.node.op_type, len(site.inputs)
+def _elementwise(context: InferenceContext) -> Fact:
+    op_type, count = context.node.op_type, len(context.inputs)
     is_test = op_type in schemas.COMPARISON_OPS or op_type in ("IsNaN", "IsInf")
-    dtype = _Type.BOOL if is_test else site.input(1 if op_type == "Where" else 0).dtype
-    shapes = [shape for index in range(count) if (shape := site.input(index).shape) is not None]
+    dtype = _Type.BOOL if is_test else context.input(1 if op_type == "Where" else 0).dtype
+    shapes = [shape for index in range(count) if (shape := context.input(index).shape) is not None]
     if len(shapes) < count:
         return Fact(dtype)
-    contents = _mapped(_ARITHMETIC[op_type], dtype, site, count) if op_type in _ARITHMETIC else None
-    return Fact(dtype, site.broadcast(*shapes) if count > 1 else shapes[0], contents)
+    contents = _mapped(_ARITHMETIC[op_type], dtype, context, count) if op_type in _ARITHMETIC else None
+    return Fact(dtype, context.broadcast(*shapes) if count > 1 else shapes[0], contents)
 
 
 @infers("Cast", "CastLike")
-def _cast(site: Site) -> Fact:
-    if site.node.op_type == "CastLike":
-        dtype = site.input(1).dtype
+def _cast(context: InferenceContext) -> Fact:
+    if context.node.op_type == "CastLike":
+        dtype = context.input(1).dtype
     else:
-        dtype = known(_Type._value2member_map_.get(site.attribute("to")))  # type: ignore[assignment]
-    if dtype == site.dtype:
-        return site.input(0)
+        dtype = known(_Type._value2member_map_.get(context.attribute("to")))  # type: ignore[assignment]
+    if dtype == context.dtype:
+        return context.input(0)
     convert = (lambda size: 1 - dims.equal(size, 0)) if dtype == _Type.BOOL else (lambda size: size)
-    return Fact(dtype, site.input(0).shape, _mapped(convert, dtype, site, 1))
+    return Fact(dtype, context.input(0).shape, _mapped(convert, dtype, context, 1))
 
 
 @infers("Identity")
-def _identity(site: Site) -> Fact:
-    return site.input(0)
+def _identity(context: InferenceContext) -> Fact:
+    return context.input(0)
 
 
 @infers("Softmax", "LogSoftmax", "Hardmax", "Clip", "CumSum", "Trilu", "Dropout")
 @infers("ScatterND", "ScatterElements", "RotaryEmbedding")
 @infers("BatchNormalization", "InstanceNormalization", "GroupNormalization", "LayerNormalization", "LpNormalization")
-def like_first_input(site: Site) -> Fact:
-    return Fact(site.dtype, site.input(0).shape)
+def like_first_input(context: InferenceContext) -> Fact:
+    return Fact(context.dtype, context.input(0).shape)
 
 
 @infers("RMSNormalization")
-def _rms_normalization(site: Site) -> Fact:
-    return Fact(site.input(1).dtype, site.input(0).shape)
+def _rms_normalization(context: InferenceContext) -> Fact:
+    return Fact(context.input(1).dtype, context.input(0).shape)
 
 
 @infers(*schemas.REDUCE_OPS)
-def _reduce(site: Site) -> Fact:
-    shape, axes = site.shape(), site.ints("axes", ())
-    if not axes and not site.attribute("noop_with_empty_axes"):
+def _reduce(context: InferenceContext) -> Fact:
+    shape, axes = context.shape(), context.ints("axes", ())
+    if not axes and not context.attribute("noop_with_empty_axes"):
         axes = list(range(len(shape)))
-    result = _reduced(shape, normalized_axes(axes, len(shape)), site.attribute("keepdims"))
-    elements = site.input(0).elements
+    result = _reduced(shape, normalized_axes(axes, len(shape)), context.attribute("keepdims"))
+    elements = context.input(0).elements
     # Runtimes multiply integers in floating point, which is exact for counts of elements.
-    if site.node.op_type == "ReduceProd" and elements and product(result) == 1 and site.dtype == _Type.INT64:
+    if context.node.op_type == "ReduceProd" and elements and product(result) == 1 and context.dtype == _Type.INT64:
         total = product(elements)
         require(_of_small_sizes(total))
-        return Fact.holding(site.dtype, np.full([1] * len(result), total, object))
-    return Fact(site.dtype, result)
+        return Fact.holding(context.dtype, np.full([1] * len(result), total, object))
+    return Fact(context.dtype, result)
 
 
 @infers("ArgMax", "ArgMin")
-def _arg_extreme(site: Site) -> Fact:
-    shape = site.shape()
+def _arg_extreme(context: InferenceContext) -> Fact:
+    shape = context.shape()
     return Fact(
-        _Type.INT64, _reduced(shape, [normalized(site.attribute("axis"), len(shape))], site.attribute("keepdims"))
+        _Type.INT64, _reduced(shape, [normalized(context.attribute("axis"), len(shape))], context.attribute("keepdims"))
     )
 
 

@@ -7,33 +7,33 @@ import onnx_ir as ir
 
 from onnxkit.graph import constants
 from onnxkit.shapes import dims
+from onnxkit.shapes.context import InferenceContext, infers, known, require
 from onnxkit.shapes.fact import MOST_CONTENTS, Fact
 from onnxkit.shapes.polynomial import product
-from onnxkit.shapes.site import Site, infers, known, require
 
 _INT64 = ir.DataType.INT64
 
 
 @infers("Constant")
-def _constant(site: Site) -> Fact:
-    return Fact.of_tensor(known(constants.tensor_of(site.node.outputs[0])))
+def _constant(context: InferenceContext) -> Fact:
+    return Fact.of_tensor(known(constants.tensor_of(context.node.outputs[0])))
 
 
 @infers("Shape")
-def _shape(site: Site) -> Fact:
-    return Fact.holding(_INT64, site.shape()[site.attribute("start", 0) : site.attribute("end")])
+def _shape(context: InferenceContext) -> Fact:
+    return Fact.holding(_INT64, context.shape()[context.attribute("start", 0) : context.attribute("end")])
 
 
 @infers("Size")
-def _size(site: Site) -> Fact:
-    return Fact.holding(_INT64, product(site.shape()))
+def _size(context: InferenceContext) -> Fact:
+    return Fact.holding(_INT64, product(context.shape()))
 
 
 @infers("ConstantOfShape")
-def _constant_of_shape(site: Site) -> Fact:
-    fill, sizes = site.attribute("value"), list(enumerate(site.sizes("input")))
+def _constant_of_shape(context: InferenceContext) -> Fact:
+    fill, sizes = context.attribute("value"), list(enumerate(context.sizes("input")))
     require(not any(isinstance(size, int) and size < 0 for _, size in sizes))
-    shape = tuple(size if dims.at_least(size, 0) else site.unknown(axis) for axis, size in sizes)
+    shape = tuple(size if dims.at_least(size, 0) else context.unknown(axis) for axis, size in sizes)
     if fill is None:
         return Fact(ir.DataType.FLOAT, shape)
     elements, lengths = Fact.of_tensor(fill).elements, dims.static(shape)
@@ -43,13 +43,13 @@ def _constant_of_shape(site: Site) -> Fact:
 
 
 @infers("Range")
-def _range(site: Site) -> Fact:
-    arguments = [size for name in ("start", "limit", "delta") for size in site.sizes(name)]
+def _range(context: InferenceContext) -> Fact:
+    arguments = [size for name in ("start", "limit", "delta") for size in context.sizes(name)]
     require(len(arguments) == 3)
     start, limit, step = arguments
     (delta,) = known(dims.static([step]))
     require(delta)
     length = dims.ceil_divide(dims.maximum(limit - start if delta > 0 else start - limit, 0), abs(delta))
     if isinstance(length, int) and length <= MOST_CONTENTS:
-        return Fact.holding(site.dtype, [start + index * delta for index in range(length)])
-    return Fact(site.dtype, (length,))
+        return Fact.holding(context.dtype, [start + index * delta for index in range(length)])
+    return Fact(context.dtype, (length,))

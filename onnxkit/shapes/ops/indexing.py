@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.shapes import dims
+from onnxkit.shapes.context import InferenceContext, infers, known, normalized, normalized_axes, require
 from onnxkit.shapes.fact import Fact
 from onnxkit.shapes.polynomial import Dim, bounds
-from onnxkit.shapes.site import Site, infers, known, normalized, normalized_axes, require
 
 
 @dataclass(frozen=True)
@@ -48,65 +48,67 @@ def _counted_from_front(bound: Dim, size: Dim) -> Dim | None:
     return bound + size if dims.at_least(-1, bound) else None
 
 
-def slice_windows(site: Site) -> dict[int, Window | None]:
+def slice_windows(context: InferenceContext) -> dict[int, Window | None]:
     """The window on each axis that a Slice names."""
-    shape, starts, ends = site.shape(), site.sizes("starts"), site.sizes("ends")
-    axes = normalized_axes(site.ints("axes", range(len(starts))), len(shape))
-    steps: Sequence[Dim] = site.sizes("steps", [1] * len(starts))
+    shape, starts, ends = context.shape(), context.sizes("starts"), context.sizes("ends")
+    axes = normalized_axes(context.ints("axes", range(len(starts))), len(shape))
+    steps: Sequence[Dim] = context.sizes("steps", [1] * len(starts))
     require(len(starts) == len(ends) == len(axes) == len(steps))
     return {axis: window(shape[axis], *rest) for axis, *rest in zip(axes, starts, ends, steps, strict=True)}
 
 
 @infers("Slice")
-def _slice(site: Site) -> Fact:
-    shape, contents = list(site.shape()), site.input(0).contents
-    for axis, taken in slice_windows(site).items():
-        shape[axis] = site.unknown(axis) if taken is None else taken.length
+def _slice(context: InferenceContext) -> Fact:
+    shape, contents = list(context.shape()), context.input(0).contents
+    for axis, taken in slice_windows(context).items():
+        shape[axis] = context.unknown(axis) if taken is None else taken.length
         if contents is not None and taken and isinstance(taken.first, int) and isinstance(taken.length, int):
             contents = contents.take([taken.first + index * taken.step for index in range(taken.length)], axis)
         else:
             contents = None
-    return Fact(site.dtype, tuple(shape), contents)
+    return Fact(context.dtype, tuple(shape), contents)
 
 
 @infers("Gather")
-def _gather(site: Site) -> Fact:
-    data, index_shape = site.shape(), site.shape(1)
-    axis = normalized(site.attribute("axis"), len(data))
-    contents, indices = site.input(0).contents, dims.static(site.input(1).elements)
+def _gather(context: InferenceContext) -> Fact:
+    data, index_shape = context.shape(), context.shape(1)
+    axis = normalized(context.attribute("axis"), len(data))
+    contents, indices = context.input(0).contents, dims.static(context.input(1).elements)
     if indices:
         needed = max(max(indices) + 1, -min(indices))
-        site.demand(data[axis], "is at least", needed)
+        context.demand(data[axis], "is at least", needed)
         if contents is not None and needed <= contents.shape[axis]:
-            return Fact.holding(site.dtype, contents.take(np.reshape(indices, known(dims.static(index_shape))), axis))
-    return Fact(site.dtype, (*data[:axis], *index_shape, *data[axis + 1 :]))
+            return Fact.holding(
+                context.dtype, contents.take(np.reshape(indices, known(dims.static(index_shape))), axis)
+            )
+    return Fact(context.dtype, (*data[:axis], *index_shape, *data[axis + 1 :]))
 
 
 @infers("GatherElements")
-def _gather_elements(site: Site) -> Fact:
-    return Fact(site.dtype, site.input(1).shape)
+def _gather_elements(context: InferenceContext) -> Fact:
+    return Fact(context.dtype, context.input(1).shape)
 
 
 @infers("GatherND")
-def _gather_nd(site: Site) -> Fact:
-    data, indices = site.shape(), site.shape(1, min_rank=1)
+def _gather_nd(context: InferenceContext) -> Fact:
+    data, indices = context.shape(), context.shape(1, min_rank=1)
     (depth,) = known(dims.static(indices[-1:]))
-    return Fact(site.dtype, (*indices[:-1], *data[site.attribute("batch_dims", 0) + depth :]))
+    return Fact(context.dtype, (*indices[:-1], *data[context.attribute("batch_dims", 0) + depth :]))
 
 
 @infers("TopK")
-def _top_k(site: Site) -> list[Fact]:
-    shape = list(site.shape())
-    axis = normalized(site.attribute("axis"), len(shape))
-    counts = [site.attribute("k")] if site.since < 10 else site.sizes("K")
+def _top_k(context: InferenceContext) -> list[Fact]:
+    shape = list(context.shape())
+    axis = normalized(context.attribute("axis"), len(shape))
+    counts = [context.attribute("k")] if context.since < 10 else context.sizes("K")
     require(len(counts) == 1)
-    site.demand(shape[axis], "is at least", counts[0])
-    site.demand(counts[0], "is at least", 0)
-    shape[axis] = counts[0] if dims.at_least(counts[0], 0) else site.unknown(axis)
-    return [Fact(site.dtype, tuple(shape)), Fact(ir.DataType.INT64, tuple(shape))]
+    context.demand(shape[axis], "is at least", counts[0])
+    context.demand(counts[0], "is at least", 0)
+    shape[axis] = counts[0] if dims.at_least(counts[0], 0) else context.unknown(axis)
+    return [Fact(context.dtype, tuple(shape)), Fact(ir.DataType.INT64, tuple(shape))]
 
 
 @infers("NonZero")
-def _non_zero(site: Site) -> Fact:
-    rank = len(site.input(0).shape or ())
-    return Fact(ir.DataType.INT64, (rank or site.unknown(0), site.unknown(1)))
+def _non_zero(context: InferenceContext) -> Fact:
+    rank = len(context.input(0).shape or ())
+    return Fact(ir.DataType.INT64, (rank or context.unknown(0), context.unknown(1)))

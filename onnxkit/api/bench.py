@@ -1,0 +1,266 @@
+"""Measures latency. The contestants take turns, so that a change in the machine's load hits all of them."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.api.subjects import executable_of
+from onnxkit.errors import ModelError, OptionError
+from onnxkit.graph import walk
+from onnxkit.report import table
+from onnxkit.runtime.session import Feed, RunError, resolve_provider
+from onnxkit.shapes.facts import PLACEHOLDERS
+from onnxkit.terminal import progress
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.feeds.files import FeedSource, read_feeds
+from onnxkit.verify.feeds.maker import FeedMaker, FeedSpec, narrowed
+
+FORMAT_VERSION = 1
+_TURNS = 5
+_MOST_INPUT_BYTES = 2**31
+
+
+class _Contestant(Protocol):
+    provider: str
+
+    def run(self, feed: Feed) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_ms: float
+    spread_ms: float
+    """From the first quartile to the third."""
+    min_ms: float
+    runs: int
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> Timing:
+        least, low, median, high = (1000 * np.percentile(seconds, [0, 25, 50, 75])).tolist()
+        return cls(median, high - low, least, len(seconds))
+
+
+def time_in_turns(calls: Mapping[str, Callable[[], object]], *, runs: int = 30, warmup: int = 3) -> dict[str, Timing]:
+    """Time each call `runs` times, after `warmup` calls that do not count."""
+    if runs < 1 or warmup < 0:
+        raise OptionError(f"runs must be 1 or more and warmup 0 or more, not {runs} and {warmup}")
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
+    with progress("timing", runs * len(calls), "run") as bar:
+        for turn, share in enumerate(np.array_split(range(runs), min(runs, _TURNS))):
+            for name, call in calls.items():
+                # A turn starts with cold caches, and with the last contestant's threads still spinning.
+                for _ in range(min(warmup, 1) if turn else warmup):
+                    call()
+                for _ in share:
+                    start = time.perf_counter()
+                    call()
+                    seconds[name].append(time.perf_counter() - start)
+                bar.update(len(share))
+    return {name: Timing.of(samples) for name, samples in seconds.items()}
+
+
+@dataclass(frozen=True)
+class Measurement(Timing):
+    model: str
+    provider: str
+    """The one that really ran, or `torch` or `python`."""
+    inputs: dict[str, list[int]]
+    batch_size: int | None
+    speedup: float | None
+    """Over the first model, at the same batch size and on the first provider. None if their input sizes differ."""
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    measurements: list[Measurement]
+
+    @property
+    def warnings(self) -> list[str]:
+        unlike = dict.fromkeys(row.model for row in self.measurements if row.speedup is None)
+        return [f"{name} does not take the first model's input sizes, so it has no speed-up" for name in unlike]
+
+    def __str__(self) -> str:
+        rows = [
+            [
+                *(row.model, row.provider.removesuffix("ExecutionProvider"), _spell_inputs(row.inputs)),
+                *(f"{number:.3f}" for number in (row.median_ms, row.spread_ms, row.min_ms)),
+                "-" if row.speedup is None else f"{row.speedup:.2f}x",
+            ]
+            for row in self.measurements
+        ]
+        return table.grid(["model", "provider", "inputs", "median ms", "spread ms", "min ms", "speed-up"], rows, 3)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "measurements": [asdict(row) for row in self.measurements]}
+
+
+def bench(
+    models: Any,
+    *,
+    batch_sizes: Iterable[int] = (),
+    providers: Iterable[str] = (),
+    feeds: FeedSource | Iterable[FeedSource] = (),
+    runs: int = 30,
+    warmup: int = 3,
+) -> Benchmark:
+    """The latency of a model, a list of models, or a dict of them by name, with the runtime's optimiser on.
+
+    A torch module or a function may stand among them. It gets the feed of the first ONNX model:
+    a module as tensors, and a function as one dict of arrays.
+    """
+    contestants, specs = _named(models), read_feeds(feeds)[:1]
+    subjects = {name: executable_of(model) for name, model in contestants.items() if not callable(model)}
+    wanted: list[str | None] = [*dict.fromkeys(map(resolve_provider, providers))]
+    batches: list[int | None] = [*dict.fromkeys(batch_sizes)]
+    if any(size is not None and size < 1 for size in batches):
+        raise OptionError(f"a batch size must be 1 or more, not {batches}")
+    if not subjects and not specs:
+        raise OptionError("with no ONNX model to make up data for, bench needs a feed of arrays")
+    measurements: list[Measurement] = []
+    with ExitStack() as stack:
+        base = _base_feeds(subjects, specs, wanted[0] if wanted else None)
+        entries: list[tuple[str, _Contestant]] = []
+        for name, model in contestants.items():
+            if name in subjects:
+                with _naming(name):
+                    sessions = (subjects[name].opened(provider, as_deployed=True) for provider in wanted or [None])
+                    entries += [(name, stack.enter_context(session)) for session in sessions]
+            else:
+                entries.append((name, _Torch(model) if _is_torch_module(model) else _Function(model)))
+        for batch in batches or [None]:
+            sized = {name: _at_batch(name, subjects[name].model, feed, batch) for name, feed in base.items()}
+            common = next(iter(sized.values())) if sized else specs[0]
+            fed = [(name, session, sized.get(name, common)) for name, session in entries]
+            measurements += _measure(fed, batch, runs, warmup)
+    return Benchmark(measurements)
+
+
+def _named(models: Any) -> dict[str, Any]:
+    if isinstance(models, Mapping):
+        return dict(models)
+    named: dict[str, Any] = {}
+    for number, model in enumerate(models if isinstance(models, (list, tuple)) else [models], 1):
+        is_path = isinstance(model, (str, os.PathLike))
+        name = os.fspath(model) if is_path else getattr(model, "__name__", type(model).__name__)
+        named[f"{name} ({number})" if name in named else name] = model
+    return named
+
+
+@contextmanager
+def _naming(model: str) -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        raise ModelError(f"{model} does not run: {error}") from error
+
+
+def _measure(
+    entries: Sequence[tuple[str, _Contestant, Feed]], batch: int | None, runs: int, warmup: int
+) -> Iterable[Measurement]:
+    for name, session, feed in entries if batch else ():
+        with _naming(f"{name}, with a batch of {batch},"):
+            session.run(feed)
+    calls = {str(index): partial(session.run, feed) for index, (_, session, feed) in enumerate(entries)}
+    timings = list(time_in_turns(calls, runs=runs, warmup=warmup).values())
+    for (name, session, feed), timing in zip(entries, timings, strict=True):
+        yield Measurement(
+            **asdict(timing),
+            model=name,
+            provider=session.provider,
+            inputs={key: list(getattr(data, "shape", ())) for key, data in feed.items()},
+            batch_size=batch,
+            speedup=timings[0].median_ms / timing.median_ms if _same_sizes(entries[0][2], feed) else None,
+        )
+
+
+def _same_sizes(first: Feed, second: Feed) -> bool:
+    """Inputs pair up by name, or else in order."""
+    pairs = [(first[name], second[name]) for name in first if name in second]
+    pairs = pairs or list(zip(first.values(), second.values(), strict=False))
+    return all(getattr(one, "size", None) == getattr(other, "size", None) for one, other in pairs)
+
+
+def _base_feeds(subjects: Mapping[str, Executable], specs: Sequence[FeedSpec], provider: str | None) -> dict[str, Feed]:
+    """Models with the same inputs get the same data, at the sizes that any of them is fixed at."""
+    feeds: dict[str, Feed] = {}
+    models = [subject.model for subject in subjects.values()]
+    for name, subject in subjects.items():
+        inputs = {value.name for value in walk.required_inputs(subject.model)}
+        earlier = [feed for feed in feeds.values() if feed.keys() == inputs]
+        with _naming(name), subject.opened(provider, optimize=True) as session:
+            try:
+                maker = FeedMaker(narrowed(subject.model, models))
+                feeds[name] = maker.find(session, earlier[:1] or specs)[0][0]
+            except OptionError:  # the names are the same, but not the shapes
+                feeds[name] = FeedMaker(subject.model).find(session, specs)[0][0]
+    return feeds
+
+
+def _at_batch(name: str, model: ir.Model, feed: Feed, batch: int | None) -> Feed:
+    """Repeat rows along each dynamic first axis, and along any other axis with the same name."""
+    if batch is None:
+        return feed
+    shapes = {value.name: value.shape for value in model.graph.inputs if value.name in feed and value.shape}
+    firsts = [shape[0] for shape in shapes.values() if len(shape) > 1] or [shape[0] for shape in shapes.values()]
+    dynamic = [size for size in firsts if not isinstance(size, int) or size < 0]
+    if not dynamic and batch not in firsts:
+        raise OptionError(f"{name} has no dynamic batch axis, so it cannot run a batch of {batch}")
+    resized = dict(feed)
+    for key, shape in shapes.items():
+        for axis, size in enumerate(shape):
+            is_named = not isinstance(size, int) and (size.value or "") not in PLACEHOLDERS
+            if key and size in dynamic and (axis == 0 or is_named):
+                if resized[key].nbytes // max(1, resized[key].shape[axis]) * batch > _MOST_INPUT_BYTES:
+                    raise OptionError(f"with a batch of {batch}, input {key!r} would take more than 2 GiB")
+                resized[key] = np.take(resized[key], np.arange(batch), axis, mode="wrap")
+    return resized
+
+
+def _spell_inputs(shapes: Mapping[str, list[int]]) -> str:
+    distinct = list(dict.fromkeys("x".join(map(str, shape)) or "scalar" for shape in shapes.values()))
+    return ", ".join(distinct[:3]) + ", ..." * (len(distinct) > 3)
+
+
+class _Function:
+    provider = "python"
+
+    def __init__(self, function: Callable[[Feed], Any]) -> None:
+        self._function = function
+
+    def run(self, feed: Feed) -> Any:
+        return self._function(feed)
+
+
+def _is_torch_module(model: Any) -> bool:
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+
+
+class _Torch:
+    """Like a session, it starts from arrays on the host and returns when the device is done."""
+
+    provider = "torch"
+
+    def __init__(self, module: Any) -> None:
+        self._torch, self._module = sys.modules["torch"], module
+        self._device = next(module.parameters(), self._torch.empty(0)).device
+        self._parameters = inspect.signature(module.forward).parameters.keys()
+
+    def run(self, feed: Feed) -> Any:
+        torch = self._torch
+        tensors = {name: torch.as_tensor(data, device=self._device) for name, data in feed.items()}
+        with torch.inference_mode():
+            outputs = self._module(**tensors) if tensors.keys() <= self._parameters else self._module(*tensors.values())
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)
+        return outputs

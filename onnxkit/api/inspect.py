@@ -1,0 +1,165 @@
+"""What a model consists of and what it costs, without reading its weights."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxkit.analysis.flops import flops, shape_at
+from onnxkit.api.subjects import executable_of, summary_of
+from onnxkit.graph import walk
+from onnxkit.passes.edit.input_shapes import Size, fix_shapes
+from onnxkit.report import table
+from onnxkit.report.summary import Summary
+from onnxkit.report.weights import Weight, stored_tensors, type_name
+from onnxkit.shapes.annotate import annotate
+from onnxkit.shapes.facts import Facts
+from onnxkit.terminal import printable
+from onnxkit.verify.checker import check
+from onnxkit.verify.feeds.size_solver import Sizes, SizeSolver
+
+FORMAT_VERSION = 1
+_MOST_TENSORS = 5
+_MOST_SHAPES = 3
+_SMALLEST_FEED = 2
+"""The one among verification's feeds that has a batch of one."""
+
+
+@dataclass(frozen=True)
+class NodeRow:
+    graph: str
+    """Empty for the main graph."""
+    name: str
+    op: str
+    inputs: str
+    outputs: str
+    output_types: str
+    parameters: int
+    """The elements of the constants that it reads."""
+    flops: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection(Summary):
+    producer: str
+    parameters: int
+    """The elements of all stored tensors."""
+    flops: int
+    """Of products and convolutions, with each subgraph counted once."""
+    flops_at: dict[str, list[int] | None]
+    """The shapes taken for dynamic inputs."""
+    uncounted_nodes: int
+    """Products and convolutions of unknown size, or inside functions."""
+    largest_tensors: list[Weight]
+    checker_error: str | None
+    node_rows: list[NodeRow] = field(repr=False)
+
+    def __str__(self) -> str:
+        return side_by_side({"": self})
+
+    def to_dict(self) -> dict[str, Any]:
+        found = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "node_rows"}
+        for name in ("inputs", "outputs", "largest_tensors"):
+            found[name] = [*map(asdict, found[name])]
+        return {"format_version": FORMAT_VERSION, **found, "checker_passed": self.checker_error is None}
+
+
+def inspect(
+    model: Any, *, input_shapes: Mapping[str, Sequence[Size]] | None = None, dims: Mapping[str, int] | None = None
+) -> Inspection:
+    """Summarise a model. `input_shapes` and `dims` set the sizes at which FLOPs are counted."""
+    with walk.collector_paused():
+        subject = executable_of(model)
+        copy, summary = subject.model, summary_of(subject)
+        fault, weights = check(copy).first, list(stored_tensors(copy))
+        dynamic = [
+            value for value in walk.required_inputs(copy) if value.shape is not None and _is_dynamic(value.shape)
+        ]
+        if input_shapes or dims:
+            fix_shapes(copy, input_shapes or {}, dims or {})
+        facts = Facts(copy.graph)
+        annotate(facts)
+        sizes = next(SizeSolver(facts).candidates(_SMALLEST_FEED, {}), {})
+        rows = list(_rows(copy, facts, sizes))
+    largest = heapq.nlargest(_MOST_TENSORS, weights, key=lambda named: named[1].nbytes)
+    return Inspection(
+        **vars(summary),
+        producer=" ".join(filter(None, (copy.producer_name, copy.producer_version))),
+        parameters=sum(tensor.size for _, tensor in weights),
+        flops=sum(row.flops or 0 for row in rows),
+        flops_at={value.name or "": shape_at(facts, value, sizes) for value in dynamic},
+        uncounted_nodes=sum(row.flops is None for row in rows),
+        largest_tensors=[Weight.of(*named) for named in largest],
+        checker_error=fault,
+        node_rows=rows,
+    )
+
+
+def _is_dynamic(shape: ir.Shape) -> bool:
+    return not all(isinstance(size, int) and size >= 0 for size in shape)
+
+
+def _rows(model: ir.Model, main: Facts, sizes: Sizes) -> Iterator[NodeRow]:
+    roots = [("", main), *((it.name, Facts(it.graph, is_function=True)) for it in model.functions.values())]
+    elements = {name: tensor.size for name, tensor in stored_tensors(model)}
+    for place, facts in roots:
+        for node in (node for node in walk.nodes(facts.root) if walk.op_name(node) != "Constant"):
+            inputs = ["" if value is None else value.name or "" for value in node.inputs]
+            owner = facts.owners.get(node.graph) if node.graph is not None else None
+            yield NodeRow(
+                graph=place if owner is None else walk.describe(owner),
+                name=node.name or "",
+                op=walk.op_name(node),
+                inputs="; ".join(inputs),
+                outputs="; ".join(value.name or "" for value in node.outputs),
+                output_types="; ".join(map(_spell_type, node.outputs)),
+                parameters=sum(elements.get(name, 0) for name in set(inputs)),
+                flops=flops(node, facts, sizes),
+            )
+
+
+def _spell_type(value: ir.Value) -> str:
+    sizes = ", ".join(str(size if isinstance(size, int) else size.value or "?") for size in value.shape or ())
+    return type_name(value.dtype or -1) + ("" if value.shape is None else f"[{sizes}]")
+
+
+def side_by_side(inspections: Mapping[str, Inspection]) -> str:
+    models = list(inspections.values())
+
+    def row(label: str, spell: Any) -> list[str]:
+        return [label, *(str(spell(model)) for model in models)]
+
+    ops = sorted({op for model in models for op in model.op_counts})
+    rows = [
+        row("producer", lambda model: model.producer or "-"),
+        row("IR version", lambda model: model.ir_version),
+        row("opset", table.spell_opsets),
+        row("non-standard domains", lambda model: ", ".join(model.nonstandard_domains) or "-"),
+        table.RULE,
+        *([op, *(str(model.op_counts.get(op, 0)) for model in models)] for op in ops),
+        *[table.RULE] * bool(ops),
+        row("nodes", lambda model: model.nodes),
+        row("parameters", lambda model: f"{model.parameters:,}"),
+        row("size", lambda model: table.spell_bytes(model.size_bytes)),
+        row("FLOPs", lambda model: "at least " * bool(model.uncounted_nodes) + table.spell_count(model.flops)),
+        row("checker", lambda model: "failed" if model.checker_error else "passed"),
+    ]
+    parts = [table.interface(models, list(inspections)), table.grid(["", *inspections], rows)]
+    for name, model in inspections.items():
+        parts += _details(f"{name}: " if len(models) > 1 else "", model)
+    return "\n\n".join(parts)
+
+
+def _details(prefix: str, model: Inspection) -> Iterator[str]:
+    if tensors := model.largest_tensors:
+        rows = [[it.name, f"{it.type}{it.shape}", table.spell_bytes(it.size_bytes)] for it in tensors]
+        yield table.grid([f"{prefix}largest tensors", "type", "size"], rows, 2)
+    if shapes := [f"{name} {shape}" for name, shape in model.flops_at.items()]:
+        shown = ", ".join(shapes[:_MOST_SHAPES]) + ", ..." * (len(shapes) > _MOST_SHAPES)
+        yield printable(f"{prefix}FLOPs are for {shown}")
+    if model.checker_error:
+        yield printable(f"{prefix}the checker says: {model.checker_error}")

@@ -1,0 +1,99 @@
+"""The options of `slim`. Each mirrors the flag of the same name."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from onnxkit.errors import OptionError, unknown_name
+from onnxkit.graph.select import NameList, split_names
+from onnxkit.interop.plugins import load_plugins
+from onnxkit.io.load import PathLike
+from onnxkit.passes.edit.input_shapes import Size
+from onnxkit.passes.half.request import Request
+from onnxkit.rewrite import Rule, RuleSet, Settings
+from onnxkit.rules import DEFAULT_RULES
+from onnxkit.runtime.session import resolve_provider
+from onnxkit.targets import target_named
+from onnxkit.verify.feeds.files import FeedSource, feed_paths
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    outputs: NameList = ()
+    inputs: NameList = ()
+    input_shapes: Mapping[str, Sequence[Size]] = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    freeze_initializers: bool = False
+    distinct_dims: bool = False
+    opset: int | None = None
+    target: str = "onnx"
+    rules: Rule | Iterable[Rule] = DEFAULT_RULES
+    plugins: Sequence[PathLike] = ()
+    skip: NameList = ()
+    external_data: bool = False
+    fp16: bool = False
+    bf16: bool = False
+    keep_fp32: NameList = ()
+    keep_io_types: bool = False
+    max_error: float | None = None
+    verify: bool = True
+    feeds: Iterable[FeedSource] = ()
+    rtol: float | None = None
+    atol: float | None = None
+    provider: str | None = None
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("feeds", "plugins", "outputs", "inputs", "skip"):  # an iterator could be read only once
+            given = getattr(self, name)
+            object.__setattr__(self, name, (given,) if isinstance(given, (str, os.PathLike, Mapping)) else tuple(given))
+        object.__setattr__(self, "rules", RuleSet(self.rules) + load_plugins(self.plugins))
+        if self.strict and not self.verify:
+            raise OptionError("--strict needs verification, so it cannot go with --no-verify")
+        for name in ("rtol", "atol"):
+            if (number := getattr(self, name)) is not None and not 0 <= number < math.inf:
+                raise OptionError(f"{name} must be a number that is 0 or more, not {number}")
+        if self.provider is not None:
+            resolve_provider(self.provider)
+        if not isinstance(self.keep_fp32, str):  # an iterator could be read only once
+            object.__setattr__(self, "keep_fp32", tuple(self.keep_fp32))
+        self.settings()
+        self.half_request()
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Options:
+        """From keyword arguments. None stands for the default."""
+        known = [item.name for item in fields(cls)]
+        for name in given:
+            if name not in known:
+                raise unknown_name("option", name, known)
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    @property
+    def edits_interface(self) -> bool:
+        return bool(self.outputs or self.inputs or self.input_shapes or self.dims or self.freeze_initializers)
+
+    @property
+    def files(self) -> list[PathLike]:
+        """Those that the options name."""
+        return [*self.plugins, *feed_paths(self.feeds)]
+
+    def half_request(self) -> Request | None:
+        if self.fp16 and self.bf16:
+            raise OptionError("--fp16 cannot go with --bf16")
+        if self.fp16 or self.bf16:
+            return Request.of(
+                "float16" if self.fp16 else "bfloat16", self.keep_fp32, self.keep_io_types, self.max_error
+            )
+        if self.keep_fp32 or self.keep_io_types or self.max_error is not None:
+            flag = "--keep-fp32" if self.keep_fp32 else "--keep-io-types" if self.keep_io_types else "--max-error"
+            raise OptionError(f"{flag} needs --fp16 or --bf16")
+        return None
+
+    def settings(self) -> Settings:
+        rules = RuleSet(self.rules) - split_names(self.skip, ())
+        return Settings(rules, target_named(self.target), self.distinct_dims)

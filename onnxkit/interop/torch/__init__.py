@@ -1,0 +1,1 @@
+"""Traces torch modules, and runs them as the reference for an export."""

@@ -1,0 +1,1 @@
+"""The steps of a pipeline. Each states what it claims of its result."""

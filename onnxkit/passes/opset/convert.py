@@ -1,0 +1,86 @@
+"""Converts a whole model: its graph, its functions and its IR version."""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+
+from onnxkit.errors import OptionError
+from onnxkit.graph import constants, marks, schemas, walk
+from onnxkit.graph.functions import CallGraph
+from onnxkit.passes.opset import loadable
+from onnxkit.passes.opset.adapter import InconvertibleError
+from onnxkit.passes.opset.plan import OpsetPlan
+
+
+def convert_opset(model: ir.Model, opset: int) -> None:
+    """Raises OptionError, naming the op, where there is no conversion. The model then stays at its opset."""
+    source = model.opset_imports.get("", opset)
+    if all(root.opset_imports.get("") == opset for root in walk.roots(model)):
+        return
+    if not schemas.OLDEST_OPSET <= opset <= loadable.NEWEST_OPSET and opset != model.opset_imports.get(""):
+        raise OptionError(
+            f"the opset must be between {schemas.OLDEST_OPSET} and {loadable.NEWEST_OPSET}, "
+            f"which onnxruntime loads, not {opset}"
+        )
+    if model.ir_version < 4:
+        constants.freeze_initializers(model)
+    for root in walk.roots(model):
+        if not 0 < root.opset_imports.setdefault("", source) <= schemas.NEWEST_OPSET:
+            raise OptionError(f"there is no conversion from opset {root.opset_imports['']}, which is not known")
+    _inline_stuck_functions(model, opset)
+    conversions: list[OpsetPlan] = []
+    optional = CallGraph(model).optional_inputs()
+    try:
+        for root in walk.roots(model):
+            conversions.append(OpsetPlan(root, opset, optional=optional, is_function=root is not model.graph))
+    except InconvertibleError as error:
+        for conversion in conversions:
+            conversion.discard()
+        raise OptionError(f"cannot convert to opset {opset}: {error}") from error
+    for conversion in conversions:
+        conversion.commit()
+    model.ir_version = _ir_version(model, may_lower=opset < source)
+
+
+def _inline_stuck_functions(model: ir.Model, opset: int) -> None:
+    """A conversion may depend on a type, a rank, a parameter or an omitted input that only the callers know."""
+    while True:
+        graph = CallGraph(model)
+        optional, inlinable = graph.optional_inputs(), graph.inlinable()
+        stuck = [it for it in graph.callees_first() if graph.calls[it] and not _converts(graph, it, opset, optional)]
+        # One that cannot be inlined yet may be waiting for its callers.
+        roots = {root for function in set(stuck).difference(inlinable) for root, _ in graph.calls[function]}
+        wanted = {*stuck, *(function for function in inlinable if function.graph in roots)}
+        if not graph.inline(function for function in inlinable if function in wanted):
+            return
+
+
+def _converts(graph: CallGraph, function: ir.Function, opset: int, optional: set[ir.Value]) -> bool:
+    try:
+        trial = OpsetPlan(function.graph, opset, optional=optional, is_function=True)
+    except InconvertibleError:
+        return False
+    trial.discard()
+    # A parameter that became an input is read by a Constant node, which cannot do without it.
+    readers = (node for node in trial.new_nodes if node.op_type == "Constant")
+    read = {it.ref_attr_name for node in readers for it in node.attributes.values()}
+    needed = [name for name, default in function.attributes.items() if name in read and default.value is None]
+    calls = (call for _, call in graph.calls[function])
+    return all(name in it.attributes and not it.attributes[name].is_ref() for it in calls for name in needed)
+
+
+def _ir_version(model: ir.Model, may_lower: bool) -> int:
+    """A runtime that needs an old opset also refuses a new IR version, so it is lowered where nothing needs it."""
+    imports = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
+    needed = max(4, onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True))
+    graphs = list(walk.graphs(model.graph))
+    values = (value for graph in graphs for value in walk.own_values(graph))
+    has_newer_parts = (
+        any(meta.get(marks.EXTRA_FIELDS) for meta in (model.meta, *(graph.meta for graph in graphs)))
+        or any(function.overload for function in model.functions.values())
+        or any((value.dtype or 0) > ir.DataType.BFLOAT16 for value in values)
+    )
+    if not may_lower or has_newer_parts:
+        return max(model.ir_version, needed)
+    return max(needed, min(model.ir_version, 9) if model.functions else 0)

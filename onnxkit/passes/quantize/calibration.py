@@ -1,0 +1,145 @@
+"""Reads and checks the calibration data, and holds some of it out."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.errors import OptionError
+from onnxkit.graph import walk
+from onnxkit.io.load import PathLike, path_of
+from onnxkit.runtime.session import Feed, Outputs, RunError, Session
+from onnxkit.verify.difference import Tolerance, compare
+from onnxkit.verify.feeds.files import is_resource_fork, read_arrays
+from onnxkit.verify.feeds.maker import FeedMaker
+
+Data: TypeAlias = PathLike | Feed | Iterable[PathLike | Feed]
+
+_HELD_OUT_EVERY = 4
+_FEWEST_SAMPLES_TO_CUT = 8
+_MOST_CHECKED = 16
+"""Of the calibration feeds, and of those held out. Each trial runs them all, and their outputs stay in memory."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    feeds: dict[str, Feed]
+    """By the name that messages use."""
+    held_out: dict[str, Feed]
+    is_generated: bool
+    is_batched: bool
+    """Whether the first axis of every input counts samples that do not affect each other."""
+
+    @classmethod
+    def of(cls, given: dict[str, Feed] | None, session: Session, maker: FeedMaker) -> Calibration:
+        """Without data, feeds are generated."""
+        feeds = given or _generated(session, maker)
+        name, first = next(iter(feeds.items()))
+        is_batched = _is_batch(session, first, run_named(session, name, first))
+        held_out: dict[str, Feed] = {}
+        if len(feeds) >= _HELD_OUT_EVERY:
+            held_out = dict(list(feeds.items())[_HELD_OUT_EVERY - 1 :: _HELD_OUT_EVERY])
+            feeds = {name: feed for name, feed in feeds.items() if name not in held_out}
+        elif given and is_batched and (count := batch_size(first)) >= _FEWEST_SAMPLES_TO_CUT:
+            cut = count - count // _HELD_OUT_EVERY
+            feeds, held_out = {**feeds, name: part(first, 0, cut)}, {f"the end of {name}": part(first, cut, count)}
+        return cls(feeds, held_out, given is None, is_batched)
+
+    @property
+    def checked(self) -> dict[str, Feed]:
+        """The feeds on which a quantised model must meet the budget."""
+        return {name: side[name] for side in (self.feeds, self.held_out) for name in _spread(list(side))}
+
+
+def read_calibration(data: Data, model: ir.Model, maker: FeedMaker) -> dict[str, Feed]:
+    feeds = {}
+    for name, feed in _named_feeds(data):
+        try:
+            feeds[name] = _checked(feed, model, maker)
+        except OptionError as error:
+            raise OptionError(f"{name}: {error}") from None
+    if not feeds:
+        raise OptionError("the calibration data holds no feed")
+    return feeds
+
+
+def calibration_files(data: object) -> list[Path]:
+    paths = filter(None, map(path_of, data if isinstance(data, list) else [data]))
+    return [file for path in paths for file in _files(path)]
+
+
+def run_named(session: Session, name: str, feed: Feed) -> Outputs:
+    try:
+        return session.run(feed)
+    except RunError as error:
+        raise OptionError(f"the model does not run on {name}: {error}") from error
+
+
+def batch_size(feed: Feed) -> int:
+    """The first size that all inputs have in common, or 0."""
+    sizes = {len(data) if isinstance(data, np.ndarray) and data.ndim else 0 for data in feed.values()}
+    return sizes.pop() if len(sizes) == 1 else 0
+
+
+def part(feed: Feed, start: int, stop: int) -> Feed:
+    return {name: data[start:stop] for name, data in feed.items()}
+
+
+def _spread(names: list[str]) -> list[str]:
+    return names[:: max(1, -(-len(names) // _MOST_CHECKED))]
+
+
+def _generated(session: Session, maker: FeedMaker) -> dict[str, Feed]:
+    try:
+        return {f"generated feed {index}": feed for index, (feed, _) in enumerate(maker.find(session))}
+    except RunError as error:
+        raise OptionError(f"the model runs on no generated feed, so it needs --calibration: {error}") from error
+
+
+def _is_batch(session: Session, feed: Feed, outputs: Outputs) -> bool:
+    if batch_size(feed) < 2:
+        return False
+    try:
+        alone = session.run(part(feed, 0, 1))
+    except RunError:
+        return False
+    return batch_size(outputs) == batch_size(feed) and all(
+        compare(outputs[name][:1], alone[name], Tolerance(rtol=1e-3)).passed for name in outputs
+    )
+
+
+def _named_feeds(data: Data) -> Iterator[tuple[str, Any]]:
+    is_one = isinstance(data, (str, os.PathLike, Mapping)) or not isinstance(data, Iterable)
+    sources: Any = [data] if is_one else data
+    for index, source in enumerate(sources):
+        if isinstance(source, Mapping):
+            yield f"calibration feed {index}", source
+        elif isinstance(source, (str, os.PathLike)):
+            yield from ((str(path), read_arrays(path)) for path in _files(Path(source)))
+        else:
+            raise OptionError(f"a calibration feed maps input names to arrays, and is not a {type(source).__name__}")
+
+
+def _files(path: Path) -> list[Path]:
+    listed = [file for file in sorted(path.iterdir()) if not is_resource_fork(file)] if path.is_dir() else [path]
+    found = [file for file in listed if file.suffix.lower() == ".npz"]
+    if not found:
+        raise OptionError(f"calibration data is an .npz file or a folder that holds some, and {path} is neither")
+    return found
+
+
+def _checked(feed: Feed, model: ir.Model, maker: FeedMaker) -> Feed:
+    for value in walk.required_inputs(model):
+        if value.name not in feed and not isinstance(value.type, ir.OptionalType):
+            raise OptionError(f"input {value.name!r} is missing; it holds {', '.join(map(repr, feed)) or 'nothing'}")
+    checked = maker.checked({name: list(data) if isinstance(data, tuple) else data for name, data in feed.items()})
+    for name, data in checked.items():
+        if isinstance(data, np.ndarray) and data.dtype.kind == "f" and np.isnan(data).any():
+            raise OptionError(f"input {name!r} holds NaN")
+    return checked

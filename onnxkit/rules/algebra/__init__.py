@@ -1,0 +1,1 @@
+"""Rules that shorten arithmetic and logic, and fold it into weights."""

@@ -1,0 +1,120 @@
+"""The choice between MatMul and Gemm, by which takes fewer nodes or fewer bytes."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.analysis import size_builder
+from onnxkit.analysis.operands import first, inputs, keeps_shape, permutation, reads_quantized, sides
+from onnxkit.analysis.rounding import regroups
+from onnxkit.analysis.views import rearranged
+from onnxkit.graph import tensors
+from onnxkit.graph.tensors import Tensor
+from onnxkit.rewrite import Builder, Replacement, rule
+from onnxkit.shapes import dims
+from onnxkit.shapes.polynomial import product
+
+_SMALLEST_TIED_WEIGHT = 1 << 14
+_MOST_LOOKALIKES = 8
+
+
+def _is_matrix_product(b: Builder, node: ir.Node) -> bool:
+    """Runtimes leave a Gemm's result unset when the inner size is 0, so that must be ruled out."""
+    left, right = (b.shape(value) for value in inputs(node)[:2])
+    if left is None or right is None or len(left) != 2 or len(right) != 2 or reads_quantized(b, node):
+        return False
+    return node.op_type == "Gemm" or dims.is_nonzero(left[1]) or dims.is_nonzero(right[0])
+
+
+@rule("Add")
+@regroups
+def fuse_gemm(b: Builder, node: ir.Node) -> Replacement:
+    """A product of two matrices plus a bias that does not enlarge it is a Gemm, for the types that Gemm runs on."""
+    for result, bias in sides(node):
+        inner = b.sole_producer(result, "MatMul", "Gemm")
+        if (
+            inner is not None
+            and len(inputs(inner)) == 2
+            and _is_matrix_product(b, inner)
+            and keeps_shape(b, result, bias)
+        ):
+            return b.Gemm(*inputs(inner), bias, **{**b.attributes(inner), "beta": None})
+    return None
+
+
+@rule("MatMul", "Gemm")
+def transpose_into_gemm(b: Builder, node: ir.Node) -> Replacement:
+    """A transposed operand of a product of two matrices becomes Gemm's `transA` or `transB`."""
+    if not _is_matrix_product(b, node) or (b.opset < 11 and node.op_type == "MatMul"):
+        return None
+    operands, flags = list(node.inputs), {}
+    for index, name in enumerate(("transA", "transB")):
+        inner = b.sole_producer(operands[index], "Transpose")
+        if inner is not None and permutation(b, inner) == [1, 0] and not reads_quantized(b, inner):
+            operands[index], flags[name] = first(inner), int(not b.attribute(node, name))
+    return b.Gemm(*operands, **{**b.attributes(node), **flags}) if flags else None
+
+
+@rule("Reshape", late=True)
+@regroups
+def unwrap_gemm(b: Builder, node: ir.Node) -> Replacement:
+    """A Gemm between a flattening and its undoing is a MatMul and an Add, when that saves a node."""
+    gemm, shape = b.sole_producer(node.inputs[0], "Gemm"), b.shape(node.outputs[0])
+    if gemm is None or not shape or b.attribute(gemm, "transA"):
+        return None
+    data, weight, *bias = inputs(gemm)
+    rows, result, tensor = b.shape(data), b.shape(gemm.outputs[0]), b.tensor(weight)
+    if tensor is None or not rows or not result or shape[-1] != result[1] or product(shape[:-1]) != rows[0]:
+        return None
+    if (b.attribute(gemm, "alpha"), b.attribute(gemm, "beta")) != (1, 1) or any(
+        b.rank(it) not in (0, 1) for it in bias
+    ):
+        return None
+    if b.attribute(gemm, "transB"):
+        if not b.affords(tensor.nbytes, [weight]):
+            return None
+        weight = b.constant(tensors.derived(np.transpose, [tensor], tensor.dtype, tensors.shape_of(tensor)[::-1]))
+    if (unflattened := rearranged(b, data, lambda view: view.reshaped((*shape[:-1], rows[1])))) is None:
+        return None
+    rebuilt = b.MatMul(unflattened, weight)
+    rebuilt = b.Add(rebuilt, *bias) if bias else rebuilt
+    return rebuilt if b.saves(rebuilt) > 0 else None
+
+
+@rule("MatMul", "Gemm", late=True)
+def share_tied_weight(b: Builder, node: ir.Node) -> Replacement:
+    """A large weight that is stored a second time, transposed, is read from the first through `transB`."""
+    data, copy, *bias = inputs(node)
+    tensor, shape, result = b.tensor(copy), b.shape(data), b.shape(node.outputs[0])
+    if tensor is None or len(tensor.shape) != 2 or tensor.size < _SMALLEST_TIED_WEIGHT or not b.is_exclusive(copy):
+        return None
+    lookalikes = b.constants_like(tensor.dtype, tensors.shape_of(tensor)[::-1])
+    if len(lookalikes) > _MOST_LOOKALIKES or not shape or result is None or not b.runs("Gemm", tensor.dtype):
+        return None
+    original = next(
+        (it for it in lookalikes if it is not copy and b.is_used(it) and _are_transposes(b.tensor(it), tensor)), None
+    )
+    if original is None:
+        return None
+    if node.op_type == "Gemm":
+        return b.like(node, data, original, *bias, transB=int(not b.attribute(node, "transB")))
+    if len(shape) > 2 and b.runs("com.microsoft::FusedMatMul", tensor.dtype):
+        return b.domain("com.microsoft").FusedMatMul(data, original, transB=1)
+    rows = data if len(shape) == 2 else b.Flatten(data, axis=len(shape) - 1)
+    return size_builder.reshape(b, b.Gemm(rows, original, 0.0 if b.opset < 11 else None, transB=1), result)
+
+
+def _are_transposes(first_tensor: Tensor | None, second: Tensor) -> bool:
+    """Bit for bit. One of the two is in memory, and only if their first elements agree."""
+    if first_tensor is None or tensors.head(first_tensor) != tensors.head(second):
+        return False
+    bits = f"u{int(second.dtype.itemsize)}"
+    whole = first_tensor.numpy().view(bits)
+    blocks = tensors.row_blocks(second)
+    return all(_equal_in_strips(whole[:, start : start + len(rows)], rows.view(bits).T) for start, rows in blocks)
+
+
+def _equal_in_strips(left: tensors.Array, right: tensors.Array) -> bool:
+    """Strips keep the transposed side in the cache."""
+    return all(np.array_equal(left[row : row + 256], right[row : row + 256]) for row in range(0, len(left), 256))

@@ -1,0 +1,1 @@
+"""Rules that remove what is dead, repeated, idle or constant."""

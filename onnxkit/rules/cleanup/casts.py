@@ -1,0 +1,60 @@
+"""Casts that change nothing, and chains of them."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxkit.analysis.operands import first, inputs
+from onnxkit.rewrite import Builder, Replacement, rule
+
+_Type = ir.DataType
+_FLOAT_BITS = {_Type.FLOAT16: (5, 11), _Type.BFLOAT16: (8, 8), _Type.FLOAT: (8, 24), _Type.DOUBLE: (11, 53)}
+"""Of the exponent and of the significand."""
+
+
+def holds_all(wide: ir.DataType, narrow: ir.DataType) -> bool:
+    """Whether every value of one type is a value of the other."""
+    if not all(
+        it in _FLOAT_BITS or it == _Type.BOOL or (it.is_integer() and it.bitwidth >= 8) for it in (wide, narrow)
+    ):
+        return False
+    if narrow == _Type.BOOL or wide == _Type.BOOL:
+        return narrow == _Type.BOOL
+    if narrow in _FLOAT_BITS:
+        return wide in _FLOAT_BITS and all(a >= b for a, b in zip(_FLOAT_BITS[wide], _FLOAT_BITS[narrow], strict=True))
+    digits = narrow.bitwidth - narrow.is_signed()
+    if wide in _FLOAT_BITS:
+        return _FLOAT_BITS[wide][1] >= digits
+    return wide.is_signed() >= narrow.is_signed() and wide.bitwidth - wide.is_signed() >= digits
+
+
+@rule("Cast", "CastLike")
+def remove_idle_cast(b: Builder, node: ir.Node) -> Replacement:
+    """A Cast to the type that its input has goes."""
+    dtype = b.dtype(first(node))
+    return node.inputs[0] if dtype is not None and dtype == b.dtype(node.outputs[0]) else None
+
+
+@rule("CastLike")
+def resolve_cast_like(b: Builder, node: ir.Node) -> Replacement:
+    """CastLike becomes Cast once the type is known."""
+    value, like = inputs(node)
+    dtype = b.dtype(like)
+    return None if dtype is None else b.Cast(value, to=dtype.value, **b.attributes(node))
+
+
+@rule("Cast")
+def merge_casts(b: Builder, node: ir.Node) -> Replacement:
+    """A Cast through a type that holds every value of the source is one Cast. One through a narrower type stays."""
+    if (inner := b.producer(node.inputs[0], "Cast")) is None:
+        return None
+    source, middle, last = (b.dtype(value) for value in (first(inner), first(node), node.outputs[0]))
+    if source is None or middle is None or last is None or not holds_all(middle, source):
+        return None
+    # Out of range, an integer wraps around where a float is undefined, and text spells the two differently.
+    is_same_kind = source.is_floating_point() == middle.is_floating_point()
+    if last == _Type.STRING or not (
+        is_same_kind or last in _FLOAT_BITS or last == _Type.BOOL or holds_all(last, source)
+    ):
+        return None
+    return first(inner) if source == last else b.like(node, first(inner))

@@ -1,0 +1,149 @@
+"""Computes ahead of time what does not depend on the inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.analysis import kernels
+from onnxkit.analysis.rounding import is_rounded_later
+from onnxkit.analysis.runtime_folding import by_runtime, range_length
+from onnxkit.graph import schemas, tensors
+from onnxkit.graph.tensors import Tensor
+from onnxkit.rewrite import Builder, Replacement, rule
+from onnxkit.shapes import dims
+
+_Type = ir.DataType
+_PLAIN_TYPES = frozenset(
+    {_Type.FLOAT, _Type.DOUBLE, _Type.FLOAT16, _Type.BFLOAT16, _Type.BOOL}
+    | {dtype for dtype in _Type if dtype.is_integer() and dtype.bitwidth >= 8}
+)
+_FORMER_ATTRIBUTES = ("axes", "starts", "ends", "steps", "pads", "min", "max", "constant_value")
+_CANNOT_FAIL = schemas.VIEW_OPS | {"Slice", "Concat", "Add", "Sub", "Mul", "Div", "Neg", "Cast"}
+"""On floats of proved shapes, that is. Large results of these are computed only as they are written."""
+_NEVER_FOLDED = frozenset({"Constant", "Identity", "Dropout", "Shape", "Size", "CastLike"})
+"""Other rules remove these."""
+_LARGEST_PRODUCT = 1 << 32
+_UNDEFINED = (ValueError, IndexError, TypeError, OverflowError)
+
+
+@rule()
+def fold_constants(b: Builder, node: ir.Node) -> Replacement:
+    """A node whose inputs are all constant becomes a constant, unless that would grow the file.
+
+    Random ops, quantisation and unknown ops are never folded. Layers and rarer ops need onnxruntime to fold.
+    """
+    if not node.inputs or b.tensor(node.inputs[0]) is None or not _is_foldable(b, node):
+        return None
+    sources = [b.tensor(value) for value in node.inputs if value is not None]
+    given = [tensor for tensor in sources if tensor is not None]
+    if len(given) < len(sources):
+        return None
+    types = [b.dtype(value) for value in node.outputs]
+    if node.op_type not in (*kernels.MOVES, "Split") and not _PLAIN_TYPES.issuperset(
+        [*types, *(it.dtype for it in given)]
+    ):
+        return None
+    shapes = [dims.static(b.shape(value)) for value in node.outputs]
+    if None not in shapes and not _is_affordable(b, node, [math.prod(shape or ()) for shape in shapes]):
+        return None
+    try:
+        results = _evaluate(b, node, given, shapes)
+    except _UNDEFINED:  # the node fails at run time too, or its result is undefined
+        return None
+    if results is None or not _is_affordable(b, node, [tensor.size for tensor in results]):
+        return None
+    return [b.constant(tensor) for tensor in results]
+
+
+def _is_foldable(b: Builder, node: ir.Node) -> bool:
+    schema, op = b.schema(node), node.op_type
+    is_quantised = op.startswith("QLinear") or op.endswith(("Linear", "Integer"))
+    if schema is None or schema.has_subgraphs or is_quantised:
+        return False
+    return op not in _NEVER_FOLDED and op not in schemas.RANDOM_OPS
+
+
+def _is_affordable(b: Builder, node: ir.Node, counts: Sequence[int]) -> bool:
+    dtype, source = b.dtype(node.outputs[0]), node.inputs[0]
+    if dtype is None or source is None or (tensor := b.tensor(source)) is None:
+        return False
+    size = int(sum(counts) * (_longest_string(b, node) if dtype == _Type.STRING else dtype.itemsize))
+    return b.affords(size, node.inputs) or (node.op_type == "Slice" and _is_sliced_up(b, source, tensor))
+
+
+def _longest_string(b: Builder, node: ir.Node) -> int:
+    texts = (tensor for tensor in map(b.tensor, node.inputs) if tensor is not None and tensor.dtype == _Type.STRING)
+    return 2 + max((len(text) for tensor in texts for text in tensor.numpy().flat), default=0)
+
+
+def _is_sliced_up(b: Builder, weight: ir.Value, tensor: Tensor) -> bool:
+    """Whether only Slices read the weight, which together are no larger than it is."""
+    if b.use_count(weight) > 64:
+        return False
+    slices = [
+        node for node in b.readers(weight, "Slice") if all(it is None or b.tensor(it) is not None for it in node.inputs)
+    ]
+    shapes = [shape for node in slices if (shape := dims.static(b.shape(node.outputs[0]))) is not None]
+    return len(shapes) == b.use_count(weight) and sum(map(math.prod, shapes)) <= tensor.size
+
+
+def _needs_runtime(b: Builder, node: ir.Node, given: list[Tensor]) -> bool:
+    """Also where a kernel here would round otherwise than the runtime's, and the last digit matters."""
+    op, dtype = node.op_type, b.dtype(node.outputs[0])
+    if op != "Split" and op not in kernels.MOVES and op not in kernels.ARITHMETIC:
+        return True
+    if dtype is None or not dtype.is_floating_point():
+        return False
+    if op == "Range":  # the runtime adds step by step
+        return not all(float(it.numpy().item()).is_integer() and abs(it.numpy().item()) < 2**11 for it in given)
+    return op in kernels.INEXACT and is_rounded_later(b, node.outputs[0])
+
+
+def _evaluate(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[int] | None]) -> list[Tensor] | None:
+    if _needs_runtime(b, node, given):
+        return by_runtime(b, node, given, shapes)
+    dtype, shape, schema = b.dtype(node.outputs[0]), shapes[0], b.schema(node)
+    if node.op_type == "Range" and shape is None:
+        shape = None if (length := range_length(given)) is None or not _is_affordable(b, node, [length]) else [length]
+    if dtype is None or shape is None or schema is None or None in shapes[1:]:
+        return None
+    if node.op_type == "Split":
+        return _split(given[0], b.attribute(node, "axis"), [part or [] for part in shapes])
+    if node.op_type in schemas.RESHAPE_OPS and given[0].dtype != _Type.STRING:
+        return [tensors.reshaped(given[0], shape)] if math.prod(shape) == given[0].size else None
+    if node.op_type == "MatMul" and given[0].size * math.prod(shape[-1:]) > _LARGEST_PRODUCT:
+        return None
+    names = [*schema.defaults, *b.attributes(node), *(name for name in _FORMER_ATTRIBUTES if b.input(node, name))]
+    call = kernels.KernelArgs({name: b.attribute(node, name) for name in names}, tuple(shape), dtype.numpy())
+    kernel = kernels.MOVES.get(node.op_type) or kernels.ARITHMETIC[node.op_type]
+    if node.op_type in _CANNOT_FAIL and dtype.is_floating_point():
+        _require_compatible(node.op_type, call, given)
+        return [tensors.derived(lambda *arrays: kernel(call, *arrays), given, dtype, shape)]
+    with np.errstate(all="ignore"):
+        array = np.asarray(kernel(call, *(tensor.numpy() for tensor in given)))
+        array = array if dtype == _Type.STRING else array.astype(dtype.numpy())
+    return [tensors.from_array(np.array(array, order="C").reshape(shape))]
+
+
+def _require_compatible(op_type: str, call: kernels.KernelArgs, given: list[Tensor]) -> None:
+    """Find a malformed node now, since a large result is computed only when it is written."""
+    shapes = [tensors.shape_of(tensor) for tensor in given]
+    if op_type in schemas.BROADCAST_OPS:
+        np.broadcast_shapes(*shapes)
+    elif op_type == "Concat" and len({tuple(np.delete(shape, call.attributes["axis"])) for shape in shapes}) > 1:
+        raise ValueError("the parts differ in shape")
+
+
+def _split(tensor: Tensor, axis: int, shapes: list[list[int]]) -> list[Tensor] | None:
+    ends = np.cumsum([shape[axis] for shape in shapes]).tolist()
+    if ends[-1] != tensors.shape_of(tensor)[axis] or tensor.dtype == _Type.STRING:
+        return None
+
+    def part(index: int) -> Tensor:
+        return tensors.derived(lambda array: np.split(array, ends, axis)[index], [tensor], tensor.dtype, shapes[index])
+
+    return [part(index) for index in range(len(shapes))]

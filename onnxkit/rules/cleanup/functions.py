@@ -1,0 +1,40 @@
+"""Inlining of local functions."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnxkit.graph import walk
+from onnxkit.graph.functions import CallGraph, inline_all
+from onnxkit.io.load import load
+from onnxkit.rewrite import Settings, model_pass
+from onnxkit.rewrite.driver import rewrite
+from onnxkit.rewrite.rule import NodeRule, RuleSet
+from onnxkit.rules.cleanup.dead_code import remove_dead_nodes
+
+_MOST_GROWTH = 50
+"""Nested calls can multiply a model's nodes without bound, so no trial starts from more than this multiple."""
+
+
+@model_pass(late=True)
+def inline_functions(model: ir.Model, settings: Settings) -> int:
+    """Local functions are inlined where that leaves fewer nodes, counting what the other rules then remove."""
+    graph = CallGraph(model)
+    if not (candidates := graph.inlinable()):
+        return 0
+
+    def is_shorter_inline(function: ir.Function) -> bool:
+        calls = len(graph.calls[function])
+        length = sum(node.op_type != "Constant" for node in walk.nodes(function.graph))
+        return calls * length < calls + length
+
+    inlined = graph.inline(candidates, is_shorter_inline)
+    if inlined or graph.expanded_size() > _MOST_GROWTH * (size := walk.op_counts(model).total()):
+        return inlined
+    trial = load(model)
+    inline_all(trial)
+    rules = RuleSet(rule for rule in settings.rules if isinstance(rule, NodeRule)) + remove_dead_nodes
+    rewrite(trial, replace(settings, rules=rules, max_edits=None))
+    return inline_all(model) if walk.op_counts(trial).total() < size else 0

@@ -1,0 +1,1 @@
+"""Rules that replace a spelled-out computation by one op."""

@@ -1,0 +1,104 @@
+"""Fusions that pay only on some runtimes, and apply where the target lists them."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.analysis.operands import first, inputs, sides
+from onnxkit.analysis.rounding import regroups
+from onnxkit.analysis.slices import split
+from onnxkit.graph import tensors
+from onnxkit.rewrite import Builder, Replacement, rule
+
+_SKIP_NORMS = {"LayerNormalization": "SkipLayerNormalization", "RMSNormalization": "SkipSimplifiedLayerNormalization"}
+_MOST_PROJECTIONS = 4
+
+
+@rule(*_SKIP_NORMS, late=True)
+@regroups
+def fuse_skip_norm(b: Builder, node: ir.Node) -> Replacement:
+    """A residual Add and the norm that reads it become onnxruntime's skip-norm, with the bias before them."""
+    total, scale, *shift = inputs(node)
+    name, shape, residual = _SKIP_NORMS[node.op_type], b.shape(total), b.producer(total, "Add")
+    if residual is None or not shape or len(shape) != 3 or not b.runs(f"com.microsoft::{name}", b.dtype(total)):
+        return None
+    is_last_axis = b.attribute(node, "axis") in (-1, 2) and all(b.shape(it) == shape[2:] for it in (scale, *shift))
+    if not is_last_axis or len(node.outputs) > 1 or any(b.shape(value) != shape for value in inputs(residual)):
+        return None
+    if b.dtype(scale) != b.dtype(total):
+        return None
+    left, right = inputs(residual)
+    x, skip, bias = next(
+        ((found[0], other, found[1]) for one, other in sides(residual) if (found := _biased(b, one, shape[2:]))),
+        (left, right, None),
+    )
+    beta = [shift[0] if shift else None] if node.op_type == "LayerNormalization" else []
+    fuse, epsilon = getattr(b.domain("com.microsoft"), name), b.attribute(node, "epsilon")
+    if b.is_exclusive(total):
+        return fuse(x, skip, scale, *beta, bias, epsilon=epsilon)  # type: ignore[no-any-return]
+    normalized, mean, deviation, summed = fuse(x, skip, scale, *beta, bias, epsilon=epsilon, outputs=4)
+    mean.name = deviation.name = ""
+    return {node.outputs[0]: normalized, total: summed}
+
+
+def _biased(b: Builder, value: ir.Value, width: tuple[object, ...]) -> tuple[ir.Value, ir.Value] | None:
+    node = b.sole_producer(value, "Add")
+    for source, bias in sides(node) if node else ():
+        if b.tensor(bias) is not None and b.shape(bias) == width and b.shape(source) == b.shape(value):
+            return source, bias
+    return None
+
+
+@rule("LayerNormalization", late=True)
+def shield_residual(b: Builder, node: ir.Node) -> Replacement:
+    """The residual Add before a LayerNormalization becomes a Sum.
+
+    onnxruntime would otherwise fuse the two as it loads the model, into a kernel that is slower than they are.
+    """
+    residual = b.sole_producer(node.inputs[0], "Add") if b.wants("unfused_residuals") else None
+    if (
+        residual is None
+        or any(b.rank(value) != 3 for value in inputs(residual))
+        or b.dtype(first(node)) != ir.DataType.FLOAT
+    ):
+        return None
+    return {first(node): b.Sum(*residual.inputs)}
+
+
+@rule("MatMul", late=True)
+def pack_projections(b: Builder, node: ir.Node) -> Replacement:
+    """Products of one tensor with several weights, such as Q, K and V, become one product and a Split."""
+    x = first(node)
+    if not b.wants("packed_projections") or not 1 < b.use_count(x) <= 2 * _MOST_PROJECTIONS:
+        return None
+    products = [it for it in b.readers(x, "MatMul") if it.inputs[0] is x and _is_own_matrix(b, it.inputs[1])]
+    if not 1 < len(products) <= _MOST_PROJECTIONS or node not in products:
+        return None
+    weights = [tensor for it in products if (tensor := b.tensor(it.inputs[1])) is not None]
+    depths, widths = zip(*map(tensors.shape_of, weights), strict=True)
+    if len(set(depths)) > 1:
+        return None
+    joined = tensors.derived(
+        lambda *arrays: np.concatenate(arrays, 1), weights, weights[0].dtype, (depths[0], sum(widths))
+    )
+    results = [it.outputs[0] for it in products]
+    biases = [_bias_after(b, value, width) for value, width in zip(results, widths, strict=True)]
+    packed = b.MatMul(x, b.constant(joined))
+    if any(biases):
+        parts = [np.zeros(width) if bias is None else bias[1] for bias, width in zip(biases, widths, strict=True)]
+        packed = b.Add(packed, b.constant(np.concatenate(parts), joined.dtype))
+        results = [value if bias is None else bias[0] for value, bias in zip(results, biases, strict=True)]
+    return dict(zip(results, split(b, packed, (b.rank(x) or 0) - 1, list(widths)), strict=True))
+
+
+def _is_own_matrix(b: Builder, weight: ir.Value | None) -> bool:
+    return weight is not None and b.tensor(weight) is not None and b.rank(weight) == 2 and b.is_exclusive(weight)
+
+
+def _bias_after(b: Builder, value: ir.Value, width: int) -> tuple[ir.Value, tensors.Array] | None:
+    node = b.sole_reader(value, "Add")
+    for source, bias in sides(node) if node else ():
+        if node and source is value and b.shape(bias) == (width,) and (array := b.array(bias)) is not None:
+            return node.outputs[0], array
+    return None

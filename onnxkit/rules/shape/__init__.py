@@ -1,0 +1,1 @@
+"""Rules on sizes, layout and slices."""

@@ -1,0 +1,68 @@
+"""Computes only the rows that are used."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxkit.analysis.operands import axis_of, first, inputs
+from onnxkit.analysis.regions import ELEMENTWISE_OPS, rebuilt, region_above
+from onnxkit.analysis.slices import slice_windows
+from onnxkit.graph import schemas
+from onnxkit.rewrite import Builder, Replacement, rule
+from onnxkit.shapes import dims
+
+_NORMS = ("LayerNormalization", "RMSNormalization")
+
+
+@rule("Gather", "Slice", late=True)
+def take_rows_early(b: Builder, node: ir.Node) -> Replacement:
+    """Taking one token moves up through dense layers, norms and elementwise ops that nothing else reads.
+
+    A classifier's last feed-forward layer then runs on the class token alone. It may add one node.
+    """
+    shape = b.shape(first(node))
+    axis = None if shape is None or len(shape) < 2 else _narrowed_axis(b, node, shape)
+    if shape is None or axis is None or axis == len(shape) - 1:
+        return None
+
+    def joins(inner: ir.Node) -> bool:
+        return (b.shape(inner.outputs[0]) or ())[:-1] == shape[:-1] and _works_on_rows(b, inner, len(shape))
+
+    def bring_in(value: ir.Value) -> ir.Value | None:
+        own = b.shape(value)
+        if own is not None and len(own) < len(shape) - axis:
+            return value
+        return (
+            b.like(node, value, *node.inputs[1:])
+            if own and len(own) == len(shape) and own[axis] == shape[axis]
+            else None
+        )
+
+    def on_last_axis(inner: ir.Node) -> dict[str, object]:
+        return (
+            {"axes": [-1]} if inner.op_type in schemas.REDUCE_OPS else {"axis": -1} if inner.op_type in _NORMS else {}
+        )
+
+    region = region_above(b, first(node), joins, lambda inner: inner.op_type == "MatMul")
+    result = rebuilt(b, region, bring_in, on_last_axis)
+    return result if result is not None and b.saves(result) >= -1 else None
+
+
+def _narrowed_axis(b: Builder, node: ir.Node, shape: dims.Shape) -> int | None:
+    """The axis of which the node takes at most one element."""
+    if node.op_type == "Gather":
+        axis = axis_of(b, node, len(shape)) if b.shape(inputs(node)[1]) in ((), (1,)) else None
+    else:
+        windows = slice_windows(b, node) if len(b.sizes(node, "starts") or ()) == 1 else None
+        axis = next((axis for axis, taken in (windows or {}).items() if dims.at_least(1, taken.length)), None)
+    return None if axis is None or shape[axis] == 1 else axis
+
+
+def _works_on_rows(b: Builder, node: ir.Node, rank: int) -> bool:
+    if node.op_type == "MatMul":
+        return b.tensor(node.inputs[1]) is not None and b.rank(inputs(node)[1]) == 2
+    if node.op_type in _NORMS:
+        return axis_of(b, node, rank) == rank - 1 and all(b.rank(value) == 1 for value in inputs(node)[1:])
+    if node.op_type in schemas.REDUCE_OPS:
+        return b.opset >= 11 and b.rank(first(node)) == rank and b.axes(node, rank) == [rank - 1]
+    return node.op_type in ELEMENTWISE_OPS

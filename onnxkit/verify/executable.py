@@ -1,0 +1,69 @@
+"""A model that takes part in a comparison."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.graph import schemas, walk
+from onnxkit.io.load import load
+from onnxkit.io.naming import is_utf8
+from onnxkit.runtime.session import Feed, Outputs, Session, on_disk, open_session
+
+LOOP_SECONDS = 30.0
+"""The deadline for a run of a model that has a Loop. Any other model ends by itself."""
+
+
+@dataclass(frozen=True)
+class Executable:
+    model: ir.Model
+    path: Path | None = None
+    """Where exactly this model is stored already, if it is."""
+
+    @contextmanager
+    def opened(self, provider: str | None, optimize: bool = False, as_deployed: bool = False) -> Iterator[Session]:
+        has_loop = any(node.op_type == "Loop" for node in walk.model_nodes(self.model))
+        deadline = LOOP_SECONDS if has_loop else None
+        with ExitStack() as stack:
+            path = self.path if self.path and is_utf8(str(self.path)) else stack.enter_context(on_disk(self.model))
+            session = open_session(path, provider, optimize=optimize, as_deployed=as_deployed, deadline=deadline)
+            yield stack.enter_context(closing(session))
+
+    def run(self, feeds: Sequence[Feed], provider: str | None, optimize: bool = False) -> list[Outputs]:
+        with self.opened(provider, optimize) as session:
+            return [session.run(self._adapted(feed)) for feed in feeds]
+
+    def _adapted(self, feed: Feed) -> Feed:
+        """The part of a feed that this model takes, in its own float types."""
+        adapted = {value.name or "": feed[value.name or ""] for value in self.model.graph.inputs if value.name in feed}
+        for value in self.model.graph.inputs:
+            if (data := adapted.get(value.name or "")) is not None and value.dtype and value.dtype.is_floating_point():
+                dtype = value.dtype.numpy()
+                converted = (
+                    [np.asarray(it, dtype) for it in data] if isinstance(data, list) else np.asarray(data, dtype)
+                )
+                adapted[value.name or ""] = converted
+        return adapted
+
+    @property
+    def random_outputs(self) -> list[str]:
+        return sorted(node.outputs[0].name or "" for node in _random_nodes(self.model))
+
+    def seeded(self, by_name: bool) -> Executable:
+        """A copy whose random ops draw the same numbers on every load. Without names to go by, all get one seed."""
+        model = load(self.model)
+        for node in _random_nodes(model):
+            seed = 1 + (zlib.crc32((node.outputs[0].name or "").encode()) % (1 << 20) if by_name else 0)
+            is_dropout = node.op_type == "Dropout"
+            node.attributes.add(ir.AttrInt64("seed", seed) if is_dropout else ir.AttrFloat32("seed", float(seed)))
+        return Executable(model)
+
+
+def _random_nodes(model: ir.Model) -> list[ir.Node]:
+    return [node for node in walk.model_nodes(model) if node.outputs and schemas.draws_random_numbers(node)]

@@ -1,0 +1,1 @@
+"""Data to run a model on: read from files, or made up to suit the graph."""

@@ -1,0 +1,194 @@
+"""Finds feeds that a model accepts, with the model itself as the judge."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.errors import OptionError, unknown_name
+from onnxkit.graph import walk
+from onnxkit.io.load import load
+from onnxkit.runtime.session import Feed, Outputs, ResourceError, RunError, Session
+from onnxkit.shapes import dims
+from onnxkit.shapes.facts import Assumptions, Facts
+from onnxkit.shapes.polynomial import lone_atom
+from onnxkit.verify.feeds.size_solver import MOST_ELEMENTS, Sizes, SizeSolver
+from onnxkit.verify.feeds.values import Style, ValueMaker
+
+FeedSpec: TypeAlias = Mapping[str, Any]
+"""By input name, an array to use as it is, or a tuple of sizes for one that is made up. Other inputs are made up."""
+
+
+class FeedMaker:
+    def __init__(self, model: ir.Model, distinct_dims: bool = False) -> None:
+        self._facts = Facts(model.graph, Assumptions(distinct_dims))
+        self._inputs = {value.name or "": value for value in model.graph.inputs}
+        self._required = walk.required_inputs(model)
+        self._sizes = SizeSolver(self._facts)
+        self._values = {value: ValueMaker(self._facts, value) for value in self._inputs.values()}
+
+    def find(self, session: Session, specs: Sequence[FeedSpec] = ()) -> list[tuple[Feed, Outputs]]:
+        """Feeds on which the session runs, with its outputs. Raises RunError if none is found."""
+        if specs:
+            try:
+                return self.given(session, specs)
+            except ResourceError:
+                raise
+            except RunError as error:
+                raise OptionError(f"the original model does not run on the given feed: {error}") from error
+        found = [self._first_that_runs(session, 0, {})]
+        try:
+            found.append(self._first_that_runs(session, 1, {}))
+        except ResourceError:
+            return found
+        except RunError:  # it takes only the sizes that worked, so the data at least is new
+            shapes = {name: data.shape for name, data in found[0][0].items() if isinstance(data, np.ndarray)}
+            found += self._if_it_runs(session, self._candidates(1, shapes))
+        # Sizes of 1 broadcast where others do not.
+        if any(dims.static(self._facts[value].shape) is None for value in self._required):
+            found += self._if_it_runs(session, iter([next(self._candidates(2, {}), found[0][0])]))
+        return found
+
+    def given(self, session: Session, specs: Sequence[FeedSpec]) -> list[tuple[Feed, Outputs]]:
+        """The user's feeds, completed. Raises RunError if the session does not run on one."""
+        return [self._first_that_runs(session, index, self.checked(spec)) for index, spec in enumerate(specs)]
+
+    def checked(self, spec: FeedSpec) -> dict[str, Any]:
+        """The spec with arrays of the inputs' own types. Raises OptionError if it does not fit the model."""
+        checked = {}
+        for name, given in spec.items():
+            if name not in self._inputs:
+                raise unknown_name("input", name, self._inputs)
+            fact = self._facts[self._inputs[name]]
+            if fact.dtype is not None and not isinstance(given, tuple):
+                given = _converted(name, np.asarray(given), fact.dtype)
+            shape = given if isinstance(given, tuple) else getattr(given, "shape", None)
+            if shape is not None and fact.shape is not None and not _fits(shape, fact.shape):
+                raise OptionError(f"input {name!r} has the shape {self._inputs[name].shape}, but is fed {list(shape)}")
+            checked[name] = given
+        return checked
+
+    def _if_it_runs(self, session: Session, feeds: Iterator[Feed]) -> list[tuple[Feed, Outputs]]:
+        try:
+            return [_best_run(session, feeds)]
+        except RunError:
+            return []
+
+    def _first_that_runs(self, session: Session, index: int, spec: FeedSpec) -> tuple[Feed, Outputs]:
+        return _best_run(session, self._candidates(index, spec))
+
+    def _candidates(self, index: int, spec: FeedSpec) -> Iterator[Feed]:
+        if all(not isinstance(spec.get(value.name or "", ()), tuple) for value in self._required):
+            yield spec
+            return
+        fixed: Sizes = {}
+        for name, given in spec.items():
+            shape = given if isinstance(given, tuple) else getattr(given, "shape", ())
+            pairs = zip(self._facts[self._inputs[name]].shape or (), shape, strict=False)
+            fixed.update({atom: size for dim, size in pairs if (atom := lone_atom(dim))})
+        guesses = self._sizes.candidates(index, fixed)
+        first = [sizes for sizes, _ in zip(guesses, range(2), strict=False)]
+        if not first:
+            advice = "give them as arrays, in an .npz file" if spec else "pass --feed"
+            raise RunError(f"its inputs would have over {MOST_ELEMENTS:,} elements, too many to make up; {advice}")
+        for style in Style:
+            yield from (self._feed(index, sizes, style, spec) for sizes in first)
+        for sizes in guesses:
+            yield from (self._feed(index, sizes, style, spec) for style in (Style.VARIED, Style.ONES))
+
+    def _feed(self, index: int, sizes: Sizes, style: Style, spec: FeedSpec) -> Feed:
+        rng = np.random.default_rng(index)
+        shapes = {value: self._shape(value, sizes, style) for value in self._required}
+        shapes.update({self._inputs[name]: given for name, given in spec.items() if isinstance(given, tuple)})
+        length = min((shape[1] for shape in shapes.values() if len(shape) > 1), default=2)
+        feed = {name: given for name, given in spec.items() if not isinstance(given, tuple)}
+        for value, shape in shapes.items():
+            kind = value.type
+            if value.name in feed or (isinstance(kind, ir.OptionalType) and index % 2):
+                continue
+            if not value.dtype:
+                raise RunError(f"no data can be made up for the type of input {value.name!r}; pass --feed")
+            arrays = (self._values[value].make(value.dtype, shape, index, style, length, rng) for _ in range(2))
+            is_list = isinstance(kind.elem_type if isinstance(kind, ir.OptionalType) else kind, ir.SequenceType)
+            feed[value.name or ""] = list(arrays) if is_list else next(arrays)
+        return feed
+
+    def _shape(self, value: ir.Value, sizes: Sizes, style: Style) -> tuple[int, ...]:
+        if (shape := self._facts[value].shape) is not None:
+            return tuple(dims.evaluate(size, sizes) for size in shape)
+        if value.shape is None:
+            return (2,) * style.value
+        return tuple(size if isinstance(size, int) and size >= 0 else 2 for size in value.shape)
+
+
+def narrowed(model: ir.Model, rivals: Sequence[ir.Model]) -> ir.Model:
+    """The model with each dynamic size fixed that a rival has fixed, so that its feeds suit them all."""
+    fixed = {
+        (value.name, len(value.shape), axis): size
+        for rival in reversed(rivals)
+        for value in walk.required_inputs(rival)
+        if value.shape is not None
+        for axis, size in enumerate(value.shape)
+        if isinstance(size, int) and size >= 0
+    }
+    if not fixed:
+        return model
+    facts = Facts((model := load(model)).graph)
+    shapes = {value: shape for value in walk.required_inputs(model) if (shape := facts[value].shape)}
+    numbers = {
+        size: fixed[key]
+        for value, shape in shapes.items()
+        for axis, size in enumerate(shape)
+        if not isinstance(size, int) and (key := (value.name, len(shape), axis)) in fixed
+    }
+    for value, shape in shapes.items():
+        pairs = zip(shape, value.shape or (), strict=True)
+        value.shape = ir.Shape([old if isinstance(size, int) else numbers.get(size, old) for size, old in pairs])
+    return model
+
+
+def _best_run(session: Session, feeds: Iterator[Feed]) -> tuple[Feed, Outputs]:
+    """The first feed that runs. NaN hides differences, so a few more are tried in the hope of avoiding it."""
+    failure: RunError | None = None
+    runs: list[tuple[Feed, Outputs]] = []
+    for feed in feeds:
+        try:
+            runs.append((feed, session.run(feed)))
+        except RunError as error:
+            failure = failure or error
+            if isinstance(error, ResourceError):  # the later feeds are larger, or would take as long
+                failure = error
+                break
+            continue
+        if not _nan_share(runs[-1][1]) or len(runs) == 3:
+            break
+    if not runs:
+        raise failure or RunError("no feed was found")
+    return min(runs, key=lambda run: _nan_share(run[1]))
+
+
+def _nan_share(outputs: Outputs) -> float:
+    floats = (it for it in outputs.values() if isinstance(it, np.ndarray) and it.dtype.kind == "f" and it.size)
+    return sum(float(np.isnan(array).mean()) for array in floats)
+
+
+def _fits(shape: Sequence[int], declared: dims.Shape) -> bool:
+    pairs = zip(shape, declared, strict=False)
+    return len(shape) == len(declared) and all(
+        size >= 0 and (size == dim or not isinstance(dim, int)) for size, dim in pairs
+    )
+
+
+def _converted(name: str, array: Any, dtype: ir.DataType) -> Any:
+    if dtype == ir.DataType.STRING:
+        return array.astype(object)
+    if array.dtype.kind not in "biuf" and array.dtype != dtype.numpy():
+        raise OptionError(f"input {name!r} takes {dtype.name.lower()}, but is fed {array.dtype}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype.numpy(), copy=False)
+    if not dtype.is_floating_point() and not np.array_equal(converted, array):
+        raise OptionError(f"input {name!r} takes {dtype.name.lower()}, which cannot hold the values that it is fed")
+    return converted

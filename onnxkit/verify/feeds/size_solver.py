@@ -1,0 +1,134 @@
+"""Chooses sizes for a model's dynamic input dimensions that fit each other."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+
+from onnxkit.graph import edges
+from onnxkit.shapes import dims
+from onnxkit.shapes.fact import Demand
+from onnxkit.shapes.facts import Facts
+from onnxkit.shapes.polynomial import Atom, Dim, lone_atom, symbols, terms_of
+
+Sizes = dict[Atom, int]
+
+_BATCHES = (2, 3, 1)
+_LENGTHS = ((7, 12, 1), (32, 64, 96), (128, 256, 192), (224, 448, 320), (640, 960, 512), (16000, 24000, 8000))
+"""Lengths to try for each of three feeds, smallest first."""
+_FIRST_IMAGE_ROW = 1
+_SEARCHED = (*range(1, 1281), 1500, 2048, 3000, 4096, 16000)
+_MOST_REPAIRS = 24
+MOST_ELEMENTS = 1 << 26
+
+
+class SizeSolver:
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts.infer_all()
+        self._shapes = [facts[value].shape or () for value in facts.root.inputs if not value.is_initializer()]
+        self._symbols = list(
+            dict.fromkeys(atom for shape in self._shapes for size in shape if (atom := lone_atom(size)))
+        )
+        self._totals = self._cache_totals()
+        self._demands = self._input_demands()
+
+    def candidates(self, feed: int, fixed: Mapping[Atom, int]) -> Iterator[Sizes]:
+        """Guesses for one feed, the likeliest first. The runtime has the last word."""
+        seen: list[Sizes] = []
+        for row in range(len(_LENGTHS)):
+            for plain in (False, True):
+                sizes = self._repaired({**self._guess(feed, row, plain), **fixed}, set(fixed))
+                if sizes not in seen and self._element_count(sizes) <= MOST_ELEMENTS:
+                    seen.append(sizes)
+                    yield sizes
+
+    def _guess(self, feed: int, row: int, plain: bool) -> Sizes:
+        """A plain guess has a batch of one and equal lengths, which a traced model may need."""
+        sizes: Sizes = {}
+        for symbol in self._symbols:
+            value, axis = self._facts.origins[symbol]
+            rank = len(self._facts[value].shape or ())
+            is_image = (
+                rank >= 4
+                and (axis or 0) >= 2
+                and sum(not isinstance(it, int) for it in (self._facts[value].shape or ())[2:]) >= 2
+            )
+            length = _LENGTHS[min(row + is_image * _FIRST_IMAGE_ROW, len(_LENGTHS) - 1)][feed % 3]
+            if axis == 0 and rank > 1:
+                sizes[symbol] = 1 if plain else _BATCHES[feed % 3]
+            elif plain or length == 1:
+                sizes[symbol] = length
+            else:  # different, so that a mix-up of two axes shows
+                sizes[symbol] = length + (len(sizes) % 2 * 32 if length >= 32 else len(sizes) % 4)
+        return sizes
+
+    def _element_count(self, sizes: Sizes) -> int:
+        return sum(math.prod(dims.evaluate(size, sizes) for size in shape) for shape in self._shapes)
+
+    def _input_demands(self) -> list[Demand]:
+        own = set(self._symbols)
+        distinct = {(demand.left, demand.relation, demand.right): demand for demand in self._facts.demands}
+        return [demand for demand in distinct.values() if symbols(demand.left) | symbols(demand.right) <= own]
+
+    def _cache_totals(self) -> dict[Atom, Dim]:
+        """Lengths that are a cache's plus the new tokens', by their name or because a mask must cover both."""
+        facts = self._facts
+        # A cache is an input that some node, a Concat or a fused attention op, makes longer.
+        inputs = (value for value in facts.root.inputs if len(facts[value].shape or ()) >= 3)
+        grown = (output for value in inputs for node in edges.readers(value) for output in node.outputs[-1:])
+        sizes = (size for output in grown for size in facts[output].shape or ())
+        own = set(self._symbols)
+        sums = [size for size in sizes if len(terms_of(size)) > 1 and symbols(size) <= own]
+        totals: dict[Atom, Dim] = {}
+        by_label = {label: symbol for symbol, label in facts.labels.items()}
+        for symbol in self._symbols:
+            value, axis = facts.origins[symbol]
+            terms = re.split(r"\s*\+\s*", facts.labels.get(symbol, ""))
+            if len(terms) > 1 and all(term in by_label or term.isdecimal() for term in terms):
+                totals[symbol] = sum(by_label[term].as_dim() if term in by_label else int(term) for term in terms)
+            elif sums and axis == len(facts[value].shape or ()) - 1 > 0 and symbol not in symbols(sums[0]):
+                is_alone = sum(symbol.as_dim() in shape for shape in self._shapes) == 1
+                if is_alone and "mask" in (value.name or "").lower():
+                    totals[symbol] = sums[0]
+        return totals
+
+    def _repaired(self, sizes: Sizes, fixed: set[Atom]) -> Sizes:
+        """Change the fewest sizes until the graph's demands hold, or no change helps."""
+        for symbol, total in self._totals.items():
+            if symbol not in fixed:
+                sizes[symbol] = dims.evaluate(total, sizes)
+        hopeless: list[Demand] = []
+        for _ in range(_MOST_REPAIRS):
+            broken = self._broken(sizes)
+            if (demand := next((it for it in broken if it not in hopeless), None)) is None:
+                break
+            best = min(self._repairs(demand, sizes, fixed), key=lambda option: len(self._broken(option)), default=None)
+            if best is None or len(self._broken(best)) > len(broken):
+                hopeless.append(demand)
+            else:
+                sizes = best
+        return sizes
+
+    def _broken(self, sizes: Sizes) -> list[Demand]:
+        return [demand for demand in self._demands if not _holds(demand, sizes)]
+
+    def _repairs(self, demand: Demand, sizes: Sizes, fixed: set[Atom]) -> Iterator[Sizes]:
+        involved = symbols(demand.left) | symbols(demand.right)
+        free = [symbol for symbol in reversed(self._symbols) if symbol in involved and symbol not in fixed]
+        lengths = [symbol for symbol in free if self._facts.origins[symbol][1]]
+        for group in [
+            *([lengths] if len(lengths) > 1 and isinstance(demand.right, int) else []),
+            *([it] for it in free),
+        ]:
+            now = sizes[group[0]]
+            sides = [dims.evaluate(side, sizes) for side in (demand.left, demand.right)]
+            # Upwards first, so that the feeds stay different. A size of 1 would satisfy any broadcast, so it is last.
+            searched = sorted({*_SEARCHED, *sides} - {0}, key=lambda size: (size == 1, size < now, abs(size - now)))
+            options = ({**sizes, **dict.fromkeys(group, size)} for size in searched if size > 0)
+            if (found := next((option for option in options if _holds(demand, option)), None)) is not None:
+                yield found
+
+
+def _holds(demand: Demand, sizes: Sizes) -> bool:
+    return demand.holds(dims.evaluate(demand.left, sizes), dims.evaluate(demand.right, sizes))
