@@ -16,28 +16,31 @@ if TYPE_CHECKING:
     from onnxkit.api.export import export
     from onnxkit.api.half import to_half
     from onnxkit.api.inspect import inspect
+    from onnxkit.api.quantize import quantize
     from onnxkit.api.rewriting import apply_rules, explain
     from onnxkit.api.runner import Runner
+    from onnxkit.api.slim import slim
     from onnxkit.interop.graphsurgeon import graphsurgeon_pass
     from onnxkit.interop.source import load
     from onnxkit.io.save import save, to_proto
     from onnxkit.passes.edit.cut import select_inputs, select_outputs
     from onnxkit.passes.edit.input_shapes import fix_shapes
     from onnxkit.passes.opset import convert_opset
-    from onnxkit.passes.quantize import quantize
-    from onnxkit.pipeline import Result, slim
+    from onnxkit.pipeline import Result
     from onnxkit.report.report import Report
-    from onnxkit.rewrite import Builder, Rule, RuleSet, op, rule
+    from onnxkit.rewrite import Builder, Listener, Rewriter, Rule, RuleSet, model_pass, op, rule
     from onnxkit.rules import DEFAULT_RULES
 
 __all__ = [
     "DEFAULT_RULES",
     "Builder",
+    "Listener",
     "ModelError",
     "OnnxkitError",
     "OptionError",
     "Report",
     "Result",
+    "Rewriter",
     "Rule",
     "RuleError",
     "RuleSet",
@@ -53,6 +56,7 @@ __all__ = [
     "graphsurgeon_pass",
     "inspect",
     "load",
+    "model_pass",
     "op",
     "quantize",
     "rule",
@@ -71,11 +75,12 @@ _HOMES = {
     "interop.graphsurgeon": ("graphsurgeon_pass",),
     "interop.source": ("load",),
     "io.save": ("save", "to_proto"),
-    "pipeline": ("Result", "slim"),
+    "pipeline": ("Result",),
+    "api.slim": ("slim",),
     "api.half": ("to_half",),
-    "passes.quantize": ("quantize",),
+    "api.quantize": ("quantize",),
     "report.report": ("Report",),
-    "rewrite": ("Builder", "Rule", "RuleSet", "op", "rule"),
+    "rewrite": ("Builder", "Listener", "Rewriter", "Rule", "RuleSet", "model_pass", "op", "rule"),
     "rules": ("DEFAULT_RULES",),
     "passes.edit.cut": ("select_inputs", "select_outputs"),
     "passes.edit.input_shapes": ("fix_shapes",),

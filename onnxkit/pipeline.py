@@ -1,40 +1,37 @@
-"""`slim`: load, edit the interface, rewrite, lower precision, write, check, verify, rename, report."""
+"""The runner: it loads a model and runs passes, and then checks, verifies, writes and reports. It knows no pass."""
 
 from __future__ import annotations
 
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnx_ir as ir
 
-from onnxkit.api.half import HalfStep
-from onnxkit.api.options import Options
-from onnxkit.errors import OptionError, VerificationError
-from onnxkit.graph import constants, marks, walk
-from onnxkit.interop.source import as_source
-from onnxkit.io.clashes import require_apart
+from onnxkit.errors import VerificationError
+from onnxkit.graph import marks, walk
+from onnxkit.io.copy import copy
 from onnxkit.io.encode import encode
 from onnxkit.io.load import ModelSource, PathLike, files_of, load, path_of
 from onnxkit.io.save import require_writable, save, staged, to_proto
-from onnxkit.passes.edit.cut import select_inputs, select_outputs
-from onnxkit.passes.edit.input_shapes import dimension_names, fix_shapes, fixed_already
-from onnxkit.passes.half.summary import precision_section
-from onnxkit.passes.opset import convert_opset
+from onnxkit.passes import Context, Outcome, Pass
+from onnxkit.passes.stretch import Stretch
 from onnxkit.report import advice
 from onnxkit.report.report import Report
+from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary, size_on_disk
-from onnxkit.rewrite.driver import rewrite
-from onnxkit.shapes.annotate import annotate
-from onnxkit.shapes.facts import Assumptions, Facts
-from onnxkit.verify.difference import Tolerance
+from onnxkit.rewrite.record import Tally
+from onnxkit.shapes.annotate import forget_shapes
+from onnxkit.verify.checker import check
+from onnxkit.verify.claims import Approximate, Exact, Remapped
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.feeds.files import read_feeds
-from onnxkit.verify.judge import Judge
-from onnxkit.verify.reference import Comparison, Verification
+from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.verdicts import Verification
 
 
 @dataclass
@@ -54,163 +51,172 @@ class Result:
         return to_proto(self.model)
 
 
-def slim(model: Any, output: PathLike | None = None, **options: Any) -> Result:
-    """The smallest model that computes the same, checked against the original, which is left as it was.
+@dataclass(frozen=True)
+class Pipeline:
+    passes: Sequence[Pass]
+    conditions: Conditions
+    verify: bool = True
+    strict: bool = False
+    external_data: bool = False
 
-    `model` is a path, a ModelProto, an onnx_ir.Model or a graphsurgeon Graph. The result is also written to
-    `output`, if given. The options mirror the command's flags; docs/library.md lists them.
-    """
-    source, settings = as_source(model), Options.of(options)
-    require_apart([(path_of(source), output)], settings.files)
-    job = Job(source, settings)
-    result = job.finish(None if output is None else Path(output))
-    if output is not None:
-        result.model = load(output)
-    return result
-
-
-class Job:
-    """One run. Making it does the rewriting, and `finish` checks, verifies and writes."""
-
-    def __init__(self, source: ModelSource, options: Options, destination: Path | None = None) -> None:
-        self._started = time.perf_counter()
-        self._source, self._options = source, options
-        self._path = path_of(source)
-        self._feeds = read_feeds(options.feeds)
-        self._settings = options.settings()
-        self._warnings: list[str] = []
+    def start(self, source: ModelSource, destination: Path | None = None) -> Run:
+        """Run the passes on a copy. `destination` is only checked, so that a bad one fails before the work."""
         with walk.collector_paused():
-            model = load(source)
-            self.files = files_of(model)
+            run = Run(self, source)
             if destination is not None:
                 require_writable(destination)
-            self._before = Summary.of(model, size_on_disk(self._path, model) if self._path else None)
-            request = options.half_request()
-            self._half = request and HalfStep(model, request, self._settings, self._feeds, options.provider)
-            self.model = self._at_opset(self._edit_interface(model))
-            if self._half:
-                self._half.mark(self.model)
-            self._record = rewrite(self.model, self._settings)
-            self._judge = Judge(self._reference, self._start, self._settings, self._record.edits)
-            if self._half:
-                self._half.run(self.model, self._record)
-                self._warnings += self._half.conversion.warnings
-            self._annotate(self._record.facts)
+            run.advance()
+        return run
+
+    def run(self, source: ModelSource, output: PathLike | None = None, witness: Witness | None = None) -> Result:
+        destination = None if output is None else Path(output)
+        result = self.start(source, destination).finish(destination, witness=witness)
+        return result if destination is None else replace(result, model=load(destination))
+
+
+Witness = Callable[[Executable, bool], tuple[Verification, Section]]
+"""Judges a model by something other than ONNX. The flag is False if the result is meant to differ from the source."""
+
+
+class Run:
+    """Two phases, because `--check` and `--in-place` need the result before it is verified."""
+
+    def __init__(self, pipeline: Pipeline, source: ModelSource) -> None:
+        self._pipeline, self._source, self._started = pipeline, source, time.perf_counter()
+        self.model, path = load(source), path_of(source)
+        self._files = files_of(self.model)
+        self._before = Summary.of(self.model, size_on_disk(path, self.model) if path else None)
+        self._tally, self._outcomes = Tally(), list[Outcome]()
+        self._edits = 0
+        """How many of the passes it takes to reach the original, which is the source as the user has edited it."""
+        self._context = Context(pipeline.conditions, [self._original], [self._tally])
+        self._stretches = [Stretch(self._replayed)]
+
+    def advance(self) -> None:
+        passes, model, context = self._pipeline.passes, self.model, self._context
+        for step in passes:
+            step.resolve(model)
+        for index, step in enumerate(passes):
+            before = copy(model) if step.is_lossy else None
+            if before is not None and context.claim is None:
+                context.originals[1:] = [partial(Executable, before)]
+            context.tidying = list(takewhile(lambda later: not later.is_lossy, passes[index + 1 :]))
+            self._outcomes.append(outcome := step.run(model, context))
+            if not outcome.changed:
+                continue
+            if isinstance(outcome.claim, Remapped):
+                self._edits, self._stretches = index + 1, [Stretch(self._replayed)]
+            elif isinstance(outcome.claim, Approximate):
+                context.claim = context.claim.then(outcome.claim) if context.claim else outcome.claim
+                self._stretches[-1].end = before
+                self._stretches.append(Stretch(partial(copy, copy(model)), half=context.claim.half))
+            else:
+                self._stretches[-1].passes.append(step)
+        marks.clear(model)
 
     @property
     def changed(self) -> bool:
-        after = Summary.of(self.model, self._before.size_bytes)
-        moves_weights = self._options.external_data and not self.model.meta[marks.EXTERNAL_DATA]
-        is_same = replace(after, ir_version=self._before.ir_version) == self._before
-        is_edited = self._record.edits or (self._half and self._half.conversion.changed)
-        return bool(is_edited or not is_same or (moves_weights and _has_bulk(self.model)))
+        if any(outcome.changed for outcome in self._outcomes):
+            return True
+        after = replace(Summary.of(self.model, self._before.size_bytes), ir_version=self._before.ir_version)
+        moves_weights = self._pipeline.external_data and not self.model.meta[marks.EXTERNAL_DATA]
+        return after != self._before or (moves_weights and bool(encode(self.model).take_all_but_index_lists()))
 
-    def finish(self, destination: Path | None, verify: bool = True) -> Result:
+    def finish(self, destination: Path | None, verify: bool = True, witness: Witness | None = None) -> Result:
         """Nothing is written to `destination` unless all is well. With `verify` off, even a strict run passes."""
-        with walk.collector_paused():
-            fault, new_fault = self._judge.check(self.model)
+        pipeline = self._pipeline
+        fault, verification = self._check()
+        sections = [outcome.section for outcome in self._outcomes if outcome.section is not None]
         with ExitStack() as stack:
-            draft = destination and stack.enter_context(staged(self.model, destination, self._options.external_data))
-            if new_fault is not None:
-                verification = self._judge.rejection(new_fault)
-            elif verify and self._options.verify:
-                verification = self._verify(Executable(self.model, draft.path if draft else None))
-            else:
-                verification = Verification("skipped", "it was turned off" if verify else "nothing changed")
-            for file in self.files:  # or the verdict is about another model
+            draft = destination and stack.enter_context(staged(self.model, destination, pipeline.external_data))
+            result = Executable(self.model, draft.path if draft else None)
+            verification = verification or (
+                self._verify(result) if verify else Verification("skipped", "nothing changed")
+            )
+            if witness is not None and verification.status != "failed":
+                is_same = not self._edits and self._context.claim is None
+                testimony, section = witness(result if is_same else Executable(load(self._source)), is_same)
+                is_final = (
+                    is_same or testimony.status == "failed" or (testimony.status == "skipped" and pipeline.strict)
+                )
+                verification, sections = testimony if is_final else verification, [*sections, section]
+            for file in self._files:  # or the verdict is about another model
                 file.require_unchanged()
-            report = self._report(verification, fault, draft.size if draft else None)
+            report = self._report(verification, fault, draft.size if draft else None, sections)
             if verification.status == "failed":
                 raise VerificationError(verification.reason, report)
-            if verification.status == "skipped" and verify and self._options.strict:
+            if verification.status == "skipped" and verify and pipeline.strict:
                 raise VerificationError(
                     f"--strict, and the result could not be verified: {verification.reason}", report
                 )
             if draft:
-                draft.publish(self.files)
-        return Result(self.model, report, self.changed, self._options.external_data)
+                draft.publish(self._files)
+        return Result(self.model, report, self.changed, pipeline.external_data)
 
-    def _edit_interface(self, model: ir.Model) -> ir.Model:
-        options = self._options
-        if options.freeze_initializers:
-            constants.freeze_initializers(model)
-        if options.outputs:
-            unread = advice.unread_inputs(model)
-            select_outputs(model, options.outputs)
-        dims = dict(options.dims)
-        if options.inputs:
-            # The sizes of the new inputs follow from those of the old ones, whose names go with them.
-            early = {name: dims.pop(name) for name in dimension_names(model) if name in dims}
-            if early:
-                fix_shapes(model, {}, early)
-            select_inputs(model, options.inputs)
-        elif options.outputs:
-            self._warnings += [text for text in advice.unread_inputs(model) if text not in (*unread, *self._warnings)]
-        for name in fixed_already(model, dims, is_cut=bool(options.inputs)):
-            del dims[name]
-            text = f"no input dimension is named {name!r}, so it is taken to be fixed already"
-            self._warnings += [text] if dimension_names(model) and text not in self._warnings else []
-        if options.input_shapes or dims:
-            fix_shapes(model, options.input_shapes, dims, options.distinct_dims)
+    def _replayed(self) -> ir.Model:
+        model = load(self._source)
+        for step in self._pipeline.passes[: self._edits]:
+            step.run(model, Context(self._pipeline.conditions))
         return model
 
-    def _at_opset(self, model: ir.Model) -> ir.Model:
-        if self._options.opset is not None:
-            convert_opset(model, self._options.opset)
-            return model
-        for opset in self._settings.target.preferred_opsets:
-            if model.opset_imports.get("", opset) < opset:
-                with suppress(OptionError):  # a refusal leaves the model at its opset
-                    convert_opset(model, opset)
-        return model
+    def _original(self) -> Executable:
+        return Executable(self._replayed(), None if self._edits else path_of(self._source))
 
-    def _reference(self) -> ir.Model:
-        """What the result must compute the same as."""
-        return self._edit_interface(load(self._source))
+    def _check(self) -> tuple[str | None, Verification | None]:
+        """The checker's first complaint, and a failure if it has one that it does not have about the original."""
+        original = cache(lambda: check(self._replayed()))
+        with walk.collector_paused():
+            if (faults := check(self.model)).new_since(original) is not None:
+                forget_shapes(self.model.graph)  # onnx's inference differs from the runtimes' in a few corners
+                faults = check(self.model)
+        if (fault := faults.new_since(original)) is None:
+            return faults.first, None
 
-    def _start(self) -> ir.Model:
-        return self._at_opset(self._reference())
+        def is_right(model: ir.Model) -> bool:
+            return check(model).new_since(original) is None
 
-    def _annotate(self, facts: Facts | None) -> None:
-        # The next run will know only what this graph shows, and must write the same labels.
-        if facts is None or facts.assumptions.minimums:
-            facts = Facts(self.model.graph, Assumptions(self._options.distinct_dims))
-        annotate(facts)
-        self._warnings += advice.rejected_nodes(facts, self._settings.target)
-        self._warnings += advice.frozen_dimensions(facts)
+        stretch = next(it for it in self._stretches if it.end is None or not is_right(it.end))
+        failure = Verification("failed", f"the result fails the ONNX checker: {fault}")
+        return faults.first, failure.noting(stretch.culprit(self._pipeline.conditions, is_right), ". ")
 
     def _verify(self, result: Executable) -> Verification:
-        options = self._options
-        original = Executable(self._reference(), None if options.edits_interface else self._path)
-        tolerance = Tolerance(options.rtol, options.atol)
-        comparison = Comparison(original, self._feeds, tolerance, options.provider, options.distinct_dims)
-        if not self._half or self._half.exact is None:
-            return self._judge.verdict(comparison, result)
-        # A half type's tolerance would hide a slightly wrong rewrite, so the rewrites are judged first, in float32.
-        if self._judge.edits or self._before.opsets != self.model.opset_imports:
-            rewrites = self._judge.verdict(comparison, Executable(self._half.exact))
-            if rewrites.status == "failed":
-                return rewrites
-        return self._half.verdict(comparison, result)
+        """Each exact stretch against its own start, since a budget would hide a slightly wrong rule. Then the whole."""
+        conditions, claim, (first, *later) = self._pipeline.conditions, self._context.claim or Exact(), self._stretches
+        if not self._pipeline.verify:
+            is_measured = isinstance(claim, Approximate) and claim.quantized_by  # its error is part of the result
+            return (
+                self._context.reference.judge(result, claim)
+                if is_measured
+                else Verification("skipped", "it was turned off")
+            )
+        is_shared = self._context.conditions is conditions and first.end is not None
+        reference = self._context.reference if is_shared else Reference.of(self._original(), conditions)
+        if first.end is None:
+            return first.verdict(reference, result, conditions)
+        verdicts = [first.verdict(reference, Executable(first.end), conditions)] if first.passes else []
+        for stretch in (it for it in later if it.passes and reference.feeds):
+            verdicts.append(stretch.own_verdict(self.model, replace(conditions, feeds=reference.feeds)))
+        failures = (verdict for verdict in verdicts if verdict.status == "failed")
+        return next(failures, None) or self._context.reference.judge(result, claim)
 
-    def _report(self, verification: Verification, fault: str | None, size: int | None) -> Report:
-        record, warnings = self._record, list(self._warnings)
+    def _report(
+        self, verification: Verification, fault: str | None, size: int | None, sections: list[Section]
+    ) -> Report:
+        warnings = [text for outcome in self._outcomes for text in outcome.warnings]
         if fault is not None and verification.status != "failed":
             warnings.append(f"the original fails the ONNX checker, and so does the result: {fault}")
+        refusals = [refusal for outcome in self._outcomes for refusal in outcome.refusals]
         return Report(
             before=self._before,
             after=Summary.of(self.model, size),
             verification=verification,
             checker_passed=fault is None,
-            rules=dict(record.counts.most_common()),
+            rules=dict(self._tally.counts.most_common()),
             warnings=warnings,
-            hints=advice.hints(self.model, record.refusals),
+            hints=advice.hints(self.model, refusals),
             seconds=time.perf_counter() - self._started,
-            sections=[precision_section(self._half.conversion, verification)] if self._half else [],
-            refusals=record.refusals,
-            examples=record.examples,
+            sections=sections,
+            refusals=refusals,
+            examples=self._tally.examples,
+            is_approximate=self._context.claim is not None,
         )
-
-
-def _has_bulk(model: ir.Model) -> bool:
-    return bool(encode(model).take_all_but_index_lists())

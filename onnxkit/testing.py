@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from onnxkit.api.rewriting import explain, parsed
+from onnxkit.api.slim import slim
 from onnxkit.errors import VerificationError
-from onnxkit.pipeline import Result, slim
+from onnxkit.pipeline import Result
 from onnxkit.rewrite import Rule, RuleSet
 
 __all__ = ["assert_declines", "assert_rewrites"]

@@ -7,21 +7,8 @@ import onnxkit
 
 PACKAGE = Path(onnxkit.__file__).parent
 LAYERS = [
-    *("errors", "terminal", "graph", "io", "runtime", "shapes", "targets", "rewrite", "analysis", "rules", "surgery"),
-    *(
-        "verify",
-        "precision",
-        "report",
-        "interop",
-        "options",
-        "pipeline",
-        "quantization",
-        "exporting",
-        "tasks",
-        "config",
-        "testing",
-        "cli",
-    ),
+    *("errors", "terminal", "graph", "io", "runtime", "shapes", "targets", "rewrite", "analysis", "rules"),
+    *("verify", "report", "passes", "pipeline", "interop", "api", "testing", "cli"),
 ]
 
 
@@ -58,5 +45,7 @@ def test_the_library_imports_optional_packages_only_when_they_are_used():
 
 
 def test_the_command_leaves_sympy_unloaded_until_onnx_ir_needs_it():
-    start = "import onnxkit.cli; onnxkit.cli.main(['rules']); assert 'sympy' not in sys.modules"
-    assert "sympy" in loaded_modules(f"{start}; import onnx_ir; assert (onnx_ir.SymbolicDim('n') + 1).value == 'n + 1'")
+    start = "import onnxkit.cli; onnxkit.cli.main(['rules']); assert 'sympy.core' not in sys.modules"
+    assert "sympy.core" in loaded_modules(
+        f"{start}; import onnx_ir; assert (onnx_ir.SymbolicDim('n') + 1).value == 'n + 1'"
+    )

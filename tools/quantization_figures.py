@@ -24,7 +24,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import onnxkit
 from onnxkit.api.bench import time_in_turns
-from onnxkit.passes.quantize.layers import find_layers
+from onnxkit.passes.quantize.candidates import find_layers
 from onnxkit.report.summary import size_on_disk
 from onnxkit.runtime.session import open_session
 

@@ -10,8 +10,7 @@ import onnx_ir as ir
 from onnxkit.graph import walk
 from onnxkit.shapes import dims
 from onnxkit.shapes.facts import Facts
-from onnxkit.shapes.polynomial import symbols
-from onnxkit.verify.feeds.size_solver import Sizes
+from onnxkit.shapes.polynomial import Sizes, symbols
 
 
 class _UnknownSizeError(Exception):

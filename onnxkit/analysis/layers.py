@@ -1,63 +1,128 @@
-"""Nodes whose weights can take in a scale and a shift of each output channel."""
+"""The one model of layers: nodes with a constant weight, and how their channels lie in it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.analysis.affine import cancels, swamps
-from onnxkit.analysis.operands import first, inputs, sides
-from onnxkit.analysis.rounding import is_trained
+from onnxkit.analysis.operands import inputs, permutation
 from onnxkit.graph import tensors
 from onnxkit.graph.tensors import Array, Tensor
 from onnxkit.rewrite import Builder
 
-_NORMS = ("LayerNormalization", "RMSNormalization", "BatchNormalization", "InstanceNormalization")
+Kind: TypeAlias = Literal["matmul", "conv", "deconv", "norm", "embedding"]
+
+NORMS = ("LayerNormalization", "RMSNormalization", "BatchNormalization", "InstanceNormalization")
+_KINDS: dict[str, Kind] = {
+    **{"MatMul": "matmul", "Gemm": "matmul", "Conv": "conv", "ConvTranspose": "deconv", "Gather": "embedding"},
+    **dict.fromkeys(NORMS, "norm"),
+}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layer:
-    """A node, or a MatMul and its Add, with one weight and perhaps a bias for each output channel."""
-
-    axis: int
-    """Of the channels in the output."""
-    channels: int
+    name: str
+    """Its node's, or else its result's."""
+    op: str
+    attributes: Mapping[str, ir.Attr]
+    input: ir.Value
     weight: ir.Value
+    tensor: Tensor
     bias: ir.Value | None
-    scale_weight: Callable[[Array, Array], Array]
-    rebuild: Callable[[ir.Value, ir.Value | None], ir.Value]
-    takes_bias: bool = True
-    bias_factor: float = 1.0
+    result: ir.Value
+    transposed: bool = False
+    """Whether the weight is a matrix that is stored with its output channels last."""
+    groups: int = 1
+    input_rank: int | None = None
 
-    def then(self, b: Builder, scale: Array | None, shift: Array | None, may_cancel: bool = False) -> ir.Value | None:
-        """The layer's output times `scale` plus `shift`, as one layer."""
-        tensor, old = b.tensor(self.weight), b.array(self.bias)
-        if tensor is None or (old is None) != (self.bias is None) or (shift is not None and not self.takes_bias):
-            return None
-        if scale is not None and (not b.affords(tensor.nbytes, [self.weight]) or overflows(tensor, scale)):
-            return None
-        if old is not None and not np.isfinite(old).all():
-            return None
-        bias = None if old is None else old.astype(np.float64) * self.bias_factor * (1 if scale is None else scale)
-        if shift is not None:
-            if bias is not None and not may_cancel and cancels(bias, shift):
-                return None
-            # Only designed weights give the exact zero that such an epsilon is there for.
-            if bias is not None and not may_cancel and swamps(bias, shift) and not is_trained(tensor):
-                return None
-            bias = shift if bias is None else bias + shift
-        if bias is not None and bias.size > self.channels and not b.affords(bias.nbytes, [self.bias]):
-            return None
-        weight = self.weight if scale is None else b.constant(self._scaled(tensor, scale))
-        return self.rebuild(weight, None if bias is None else b.constant(bias, tensor.dtype))
+    @property
+    def kind(self) -> Kind:
+        return _KINDS[self.op]
 
-    def _scaled(self, tensor: Tensor, scale: Array) -> Tensor:
-        factors = scale.astype(tensor.dtype.numpy())
-        shape = tensors.shape_of(tensor)
-        return tensors.derived(lambda array: self.scale_weight(array, factors), [tensor], tensor.dtype, shape)
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the weight, as [output channels, input channels of a group, ...]. A table's rows count as its channels."""
+        stored = tensors.shape_of(self.tensor)
+        if self.kind == "deconv":
+            return stored[1] * self.groups, stored[0] // self.groups, *stored[2:]
+        return stored[:: -1 if self.transposed else 1]
+
+    @property
+    def depth(self) -> int:
+        """How many weights each output channel has."""
+        return math.prod(self.shape[1:])
+
+    @property
+    def input_channels(self) -> int:
+        return self.shape[1] * self.groups
+
+    @property
+    def axis(self) -> int:
+        """Of the channels in the result."""
+        return -1 if self.op in ("MatMul", "LayerNormalization", "RMSNormalization") else 1
+
+    def weights(self) -> Array:
+        """In the layout of `shape`, for any kind but a transposed convolution."""
+        array = self.tensor.numpy()
+        return array.T if self.transposed else array
+
+    def along_outputs(self, factors: Array) -> Array:
+        """One factor for each output channel, arranged to broadcast against the stored weight."""
+        return self._spread(factors, is_grouped=self.kind == "deconv")
+
+    def along_inputs(self, factors: Array) -> Array:
+        return self._spread(factors, is_grouped=self.kind != "deconv")
+
+    def _spread(self, factors: Array, is_grouped: bool) -> Array:
+        """One side's channels lie along the first axis. The other's lie along the second, a group at a time."""
+        stored = tensors.shape_of(self.tensor)
+        rows = factors.reshape(self.groups, -1) if is_grouped else factors.reshape(-1, 1)
+        rows = np.repeat(rows, stored[0] // self.groups, 0) if is_grouped and self.groups > 1 else rows
+        return rows.T if self.transposed else rows.reshape(rows.shape[: len(stored)] + (1,) * (len(stored) - 2))
+
+
+def layer_at(b: Builder, node: ir.Node, through_transpose: bool = False) -> Layer | None:
+    """`through_transpose` takes the Transpose of a constant for a weight: exporters tie a head to its table so."""
+    if (kind := _KINDS.get(node.op_type)) is None or b.schema(node) is None:
+        return None
+    data, weight, *rest = inputs(node)[:: -1 if kind == "embedding" else 1]
+    transposed = kind == "matmul" and not b.attribute(node, "transB")
+    if through_transpose and kind in ("matmul", "embedding") and (flip := b.producer(weight, "Transpose")):
+        weight, transposed = (
+            (inputs(flip)[0], not transposed) if permutation(b, flip) == [1, 0] else (weight, transposed)
+        )
+    if (tensor := b.tensor(weight)) is None or not tensor.size:
+        return None
+    name, result = node.name or node.outputs[0].name or "", node.outputs[0]
+    layer = Layer(
+        name, node.op_type, b.attributes(node), data, weight, tensor, next(iter(rest), None), result, transposed
+    )
+    layer = replace(layer, groups=b.attribute(node, "group", 1), input_rank=b.rank(data))
+    return layer if _is_regular(b, node, layer) else None
+
+
+def _is_regular(b: Builder, node: ir.Node, layer: Layer) -> bool:
+    stored = tensors.shape_of(layer.tensor)
+    if layer.kind in ("conv", "deconv"):
+        return len(stored) >= 3 and layer.groups >= 1 and not stored[0] % layer.groups
+    if layer.kind != "norm":
+        return len(stored) == 2 and not b.attribute(node, "axis")
+    full, is_last = b.shape(layer.input), layer.axis == -1
+    if len(stored) != 1 or len(node.outputs) > 1 or not full or len(full) < 2 - is_last:
+        return False
+    return full[layer.axis] == stored[0] and (not is_last or b.attribute(node, "axis") in (-1, len(full) - 1))
+
+
+def scaled(weight: Tensor, factors: Array) -> Tensor:
+    """Computed only when it is read."""
+    factors = factors.astype(weight.dtype.numpy())
+    shape = np.broadcast_shapes(tensors.shape_of(weight), factors.shape)
+    return tensors.derived(lambda array: array * factors, [weight], weight.dtype, shape)
 
 
 def overflows(weight: Tensor, scale: Array) -> bool:
@@ -66,83 +131,3 @@ def overflows(weight: Tensor, scale: Array) -> bool:
         return False
     array = weight.numpy()
     return not max(float(array.max()), -float(array.min())) * largest < float(weight.dtype.max)
-
-
-def layer_of(b: Builder, value: ir.Value) -> Layer | None:
-    """The layer that computes the value, if nothing else reads it."""
-    node = b.sole_producer(value, "Conv", "ConvTranspose", "Gemm", "MatMul", "Add", *_NORMS)
-    if node is None or value.index() != 0:
-        return None
-    if node.op_type == "Add":
-        return next(filter(None, (_matmul(b, product, bias) for product, bias in sides(node))), None)
-    if node.op_type == "MatMul":
-        return _matmul(b, value, None)
-    if (tensor := b.tensor(node.inputs[1])) is None or not tensor.size or tensor.dtype != b.dtype(value):
-        return None
-    describe = _norm if node.op_type in _NORMS else _gemm if node.op_type == "Gemm" else _convolution
-    return describe(b, node, tensors.shape_of(tensor))
-
-
-def _along(axis: int) -> Callable[[Array, Array], Array]:
-    return lambda weight, scale: weight * scale.reshape(-1, *[1] * (weight.ndim - 1 - axis % weight.ndim))
-
-
-def _bias(node: ir.Node) -> ir.Value | None:
-    return node.inputs[2] if len(node.inputs) > 2 else None
-
-
-def _convolution(b: Builder, node: ir.Node, shape: tuple[int, ...]) -> Layer | None:
-    data, weight, *_ = inputs(node)
-    groups = b.attribute(node, "group")
-    if len(shape) < 3 or groups < 1 or shape[0] % groups:
-        return None
-
-    def scale_transposed(array: Array, scale: Array) -> Array:
-        return array.reshape(groups, -1, *shape[1:]) * scale.reshape(groups, 1, shape[1], *[1] * (len(shape) - 2))
-
-    channels, scale_weight = (shape[0], _along(0)) if node.op_type == "Conv" else (shape[1] * groups, scale_transposed)
-    return Layer(1, channels, weight, _bias(node), scale_weight, lambda *new: b.like(node, data, *new))
-
-
-def _gemm(b: Builder, node: ir.Node, shape: tuple[int, ...]) -> Layer | None:
-    data, weight, *_ = inputs(node)
-    if len(shape) != 2:
-        return None
-    axis = 0 if b.attribute(node, "transB") else 1
-
-    def rebuild(*new: ir.Value | None) -> ir.Value:
-        return b.like(node, data, *new, beta=None)
-
-    return Layer(1, shape[axis], weight, _bias(node), _along(axis), rebuild, bias_factor=b.attribute(node, "beta"))
-
-
-def _matmul(b: Builder, product: ir.Value, bias: ir.Value | None) -> Layer | None:
-    node = b.sole_producer(product, "MatMul")
-    tensor = None if node is None else b.tensor(node.inputs[1])
-    if node is None or tensor is None or len(tensor.shape) != 2 or not tensor.size:
-        return None
-
-    def rebuild(weight: ir.Value, new_bias: ir.Value | None) -> ir.Value:
-        result = b.MatMul(first(node), weight)
-        return result if new_bias is None else b.Add(result, new_bias)
-
-    if bias is not None and (b.tensor(bias) is None or b.rank(bias) not in (0, 1)):
-        return None
-    return Layer(-1, tensors.shape_of(tensor)[1], inputs(node)[1], bias, _along(1), rebuild, bias is not None)
-
-
-def _norm(b: Builder, node: ir.Node, shape: tuple[int, ...]) -> Layer | None:
-    data, weight, *_ = inputs(node)
-    is_last = node.op_type in ("LayerNormalization", "RMSNormalization")
-    full = b.shape(data)
-    if len(shape) != 1 or len(node.outputs) > 1 or not full or len(full) < 2 - is_last:
-        return None
-    if full[-1 if is_last else 1] != shape[0] or (is_last and b.attribute(node, "axis") not in (-1, len(full) - 1)):
-        return None
-
-    def rebuild(*new: ir.Value | None) -> ir.Value:
-        return b.like(node, data, *new, *node.inputs[3:])
-
-    return Layer(
-        -1 if is_last else 1, shape[0], weight, _bias(node), _along(0), rebuild, node.op_type != "RMSNormalization"
-    )

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.graph import constants, edges, schemas, tensors, walk
-from onnxkit.rewrite import Builder, Replacement
+from onnxkit.rewrite import Builder, Edit, Listener, Replacement
 
 _Captures = ParamSpec("_Captures")
 
@@ -66,7 +66,7 @@ def is_trained(weight: tensors.Tensor) -> bool:
     return len(np.unique(sample[sample * 256 != np.rint(sample * 256)])) >= _FEWEST_DISTINCT
 
 
-class RoundedValues:
+class RoundedValues(Listener):
     """A walk upwards from every rounding, through subgraphs and functions, as far as trained layers."""
 
     def __init__(self, model: ir.Model) -> None:
@@ -74,12 +74,13 @@ class RoundedValues:
         self._found: set[ir.Value] = set()
         self._entrances: defaultdict[ir.Value, list[ir.Value]] = defaultdict(list)
         """For each input of a body or a function, the values that it may be given."""
-        self.committed(list(walk.model_nodes(model)), {})
+        self.committed(Edit("", added=[node for root in walk.roots(model) for node in root]))
 
     def __contains__(self, value: ir.Value) -> bool:
         return value in self._found
 
-    def committed(self, nodes: Sequence[ir.Node], swaps: Mapping[ir.Value, ir.Value]) -> None:
+    def committed(self, edit: Edit) -> None:
+        nodes, swaps = [inner for node in edit.added for inner in walk.with_bodies(node)], edit.swaps
         for node in nodes:
             self._note_entrances(node)
         for old in [old for old in swaps if old in self._found]:

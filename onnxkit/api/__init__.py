@@ -1,1 +1,1 @@
-"""What the library does besides `slim`, one module per job."""
+"""The library's functions, one module per job: options in, a list of passes out."""

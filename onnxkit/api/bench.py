@@ -15,11 +15,11 @@ from typing import Any, Protocol
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.api.subjects import executable_of
+from onnxkit.api.sources import executable_of
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.graph import walk
 from onnxkit.report import table
-from onnxkit.runtime.session import Feed, RunError, resolve_provider
+from onnxkit.runtime.session import Feed, RunError, Runtime, resolve_provider
 from onnxkit.shapes.facts import PLACEHOLDERS
 from onnxkit.terminal import progress
 from onnxkit.verify.executable import Executable
@@ -120,26 +120,28 @@ def bench(
     a module as tensors, and a function as one dict of arrays.
     """
     contestants, specs = _named(models), read_feeds(feeds)[:1]
-    subjects = {name: executable_of(model) for name, model in contestants.items() if not callable(model)}
+    executables = {name: executable_of(model) for name, model in contestants.items() if not callable(model)}
     wanted: list[str | None] = [*dict.fromkeys(map(resolve_provider, providers))]
     batches: list[int | None] = [*dict.fromkeys(batch_sizes)]
     if any(size is not None and size < 1 for size in batches):
         raise OptionError(f"a batch size must be 1 or more, not {batches}")
-    if not subjects and not specs:
+    if not executables and not specs:
         raise OptionError("with no ONNX model to make up data for, bench needs a feed of arrays")
     measurements: list[Measurement] = []
     with ExitStack() as stack:
-        base = _base_feeds(subjects, specs, wanted[0] if wanted else None)
+        base = _base_feeds(executables, specs, wanted[0] if wanted else None)
         entries: list[tuple[str, _Contestant]] = []
         for name, model in contestants.items():
-            if name in subjects:
+            if name in executables:
                 with _naming(name):
-                    sessions = (subjects[name].opened(provider, as_deployed=True) for provider in wanted or [None])
+                    sessions = (
+                        executables[name].opened(Runtime(provider), as_deployed=True) for provider in wanted or [None]
+                    )
                     entries += [(name, stack.enter_context(session)) for session in sessions]
             else:
                 entries.append((name, _Torch(model) if _is_torch_module(model) else _Function(model)))
         for batch in batches or [None]:
-            sized = {name: _at_batch(name, subjects[name].model, feed, batch) for name, feed in base.items()}
+            sized = {name: _at_batch(name, executables[name].model, feed, batch) for name, feed in base.items()}
             common = next(iter(sized.values())) if sized else specs[0]
             fed = [(name, session, sized.get(name, common)) for name, session in entries]
             measurements += _measure(fed, batch, runs, warmup)
@@ -191,19 +193,21 @@ def _same_sizes(first: Feed, second: Feed) -> bool:
     return all(getattr(one, "size", None) == getattr(other, "size", None) for one, other in pairs)
 
 
-def _base_feeds(subjects: Mapping[str, Executable], specs: Sequence[FeedSpec], provider: str | None) -> dict[str, Feed]:
+def _base_feeds(
+    executables: Mapping[str, Executable], specs: Sequence[FeedSpec], provider: str | None
+) -> dict[str, Feed]:
     """Models with the same inputs get the same data, at the sizes that any of them is fixed at."""
     feeds: dict[str, Feed] = {}
-    models = [subject.model for subject in subjects.values()]
-    for name, subject in subjects.items():
-        inputs = {value.name for value in walk.required_inputs(subject.model)}
+    models = [executable.model for executable in executables.values()]
+    for name, executable in executables.items():
+        inputs = {value.name for value in walk.required_inputs(executable.model)}
         earlier = [feed for feed in feeds.values() if feed.keys() == inputs]
-        with _naming(name), subject.opened(provider, optimize=True) as session:
+        with _naming(name), executable.opened(Runtime(provider), optimize=True) as session:
             try:
-                maker = FeedMaker(narrowed(subject.model, models))
+                maker = FeedMaker(narrowed(executable.model, models))
                 feeds[name] = maker.find(session, earlier[:1] or specs)[0][0]
             except OptionError:  # the names are the same, but not the shapes
-                feeds[name] = FeedMaker(subject.model).find(session, specs)[0][0]
+                feeds[name] = FeedMaker(executable.model).find(session, specs)[0][0]
     return feeds
 
 

@@ -9,20 +9,20 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxkit.api.options import Options
-from onnxkit.api.subjects import executable_of, summary_of
+from onnxkit.api.sources import executable_of, summary_of
 from onnxkit.graph import walk
-from onnxkit.io.load import load
 from onnxkit.passes.half.request import Request
 from onnxkit.report.report import Report
 from onnxkit.report.section import Section, Table
-from onnxkit.runtime.session import Feed, RunError
+from onnxkit.runtime.session import RunError
 from onnxkit.terminal import progress
 from onnxkit.verify.checker import check
-from onnxkit.verify.difference import Difference, Tolerance, compare_runs
+from onnxkit.verify.claims import Approximate, Exact
+from onnxkit.verify.difference import Difference, compare_runs
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.feeds.files import FeedSource, read_feeds
-from onnxkit.verify.half import half_verdict
-from onnxkit.verify.reference import Comparison
+from onnxkit.verify.feeds.files import FeedSource
+from onnxkit.verify.reference import Reference
+from onnxkit.verify.taps import showing
 
 _TENSORS_PER_RUN = 256
 """All of a model's tensors at once might not fit in memory."""
@@ -39,41 +39,41 @@ def compare(
     atol: float | None = None,
     provider: str | None = None,
     distinct_dims: bool = False,
+    timeout: float | None = None,
 ) -> Report:
     """Run two models on the same feeds. The verdict is in the report's `verification`, and is never raised.
 
     `layers` also compares the tensors that have the same name in both, up to the first that differs.
     """
     started = time.perf_counter()
-    Options(rtol=rtol, atol=atol, provider=provider)  # which checks them
+    given = {"feeds": feeds, "rtol": rtol, "atol": atol, "provider": provider, "timeout": timeout}
+    conditions = Options.of({**given, "distinct_dims": distinct_dims}).conditions()
     first, second = executable_of(original), executable_of(result)
     faults = {"original": check(first.model).first, "result": check(second.model).first}
-    conversion = Request.stamped_on(second.model)
-    if conversion is not None and Request.stamped_on(first.model) == conversion:
-        conversion = None
-    tolerance = (
-        Tolerance(rtol, atol, conversion.half.name, conversion.max_error) if conversion else Tolerance(rtol, atol)
-    )
-    comparison = Comparison(first, read_feeds(feeds), tolerance, provider, distinct_dims, [second.model])
+    claim: Exact | Approximate = Exact()
+    if (conversion := Request.stamped_on(second.model)) is not None and Request.stamped_on(first.model) != conversion:
+        claim = Approximate(conversion.max_error, conversion.half.dtype)
+    reference = Reference.of(first, conditions, [second.model])
     return Report(
         before=summary_of(first),
         after=summary_of(second),
-        verification=half_verdict(comparison, second, conversion.half.dtype)
-        if conversion
-        else comparison.verdict(second),
+        verification=reference.judge(second, claim),
         checker_passed=not any(faults.values()),
         warnings=[f"the {side} fails the ONNX checker: {fault}" for side, fault in faults.items() if fault],
-        sections=[_layers(comparison, second)] if layers and comparison.feeds else [],
+        sections=[_layers(reference, second)] if layers and reference.feeds else [],
         seconds=time.perf_counter() - started,
     )
 
 
-def _layers(comparison: Comparison, result: Executable) -> Section:
+def _layers(reference: Reference, result: Executable) -> Section:
     seen: list[tuple[str, Difference]] = []
     try:
-        result = comparison.comparable(result)
-        ours, theirs = _computed(comparison.original.model), _computed(result.model)
-        for name, difference in _differences(comparison, result, [name for name in ours if name in theirs]):
+        result = reference.comparable(result)
+        assert reference.original is not None
+        ours, theirs = _computed(reference.original.model), _computed(result.model)
+        for name, difference in _differences(
+            reference, [reference.original, result], [name for name in ours if name in theirs]
+        ):
             seen.append((name, difference))
             if not difference.passed:
                 break
@@ -93,26 +93,16 @@ def _layers(comparison: Comparison, result: Executable) -> Section:
     )
 
 
-def _differences(comparison: Comparison, result: Executable, names: list[str]) -> Iterator[tuple[str, Difference]]:
+def _differences(
+    reference: Reference, models: Sequence[Executable], names: list[str]
+) -> Iterator[tuple[str, Difference]]:
     with progress("comparing layers", len(names), "tensor") as bar:
         for start in range(0, len(names), _TENSORS_PER_RUN):
             batch = names[start : start + _TENSORS_PER_RUN]
-            expected, actual = (
-                _tensors(subject, batch, comparison.feeds, comparison.provider)
-                for subject in (comparison.original, result)
-            )
-            differences = compare_runs(expected, actual, comparison.tolerance)
+            expected, actual = (showing(it.model, batch).run(reference.feeds, reference.runtime) for it in models)
+            differences = compare_runs(expected, actual, reference.tolerance)
             yield from ((name, differences[name]) for name in batch)
             bar.update(len(batch))
-
-
-def _tensors(
-    subject: Executable, names: list[str], feeds: Sequence[Feed], provider: str | None
-) -> list[dict[str, Any]]:
-    probe = load(subject.model)
-    values = _computed(probe)
-    probe.graph.outputs.extend([values[name] for name in names if not values[name].is_graph_output()])
-    return Executable(probe).run(feeds, provider)
 
 
 def _computed(model: ir.Model) -> dict[str, ir.Value]:

@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import importlib.util
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
 from onnxkit.api.options import Options
-from onnxkit.errors import OnnxkitError, VerificationError
-from onnxkit.interop.torch.dynamic_axes import Arrays, Axes, DynamicAxes
+from onnxkit.errors import OnnxkitError
+from onnxkit.interop.torch.dynamic_axes import Axes, DynamicAxes
 from onnxkit.io.clashes import require_apart
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.io.save import require_writable
-from onnxkit.pipeline import Job, Result
+from onnxkit.pipeline import Result
 from onnxkit.report.section import Section
-from onnxkit.report.summary import size_on_disk
-from onnxkit.runtime.session import Outputs, RunError
-from onnxkit.verify.difference import Tolerance, compare_runs, worst
+from onnxkit.verify.claims import Exact
+from onnxkit.verify.difference import worst
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.reference import Verification
-
-_Runs = Sequence[tuple[Arrays, Outputs]]
+from onnxkit.verify.reference import Reference
+from onnxkit.verify.verdicts import Verification, spell_feed
 
 
 def require_torch() -> None:
@@ -67,67 +64,24 @@ def export(
         traced, bounds = program.to_onnx(axes, names)
         runs, unvaried = axes.others(lambda feed: program.run(feed, names), bounds) if settings.verify else ([], [])
         runs.insert(0, (program.example, program.run(program.example, names) or {}))
-    result = _slimmed_and_compared(traced, runs, settings)
+    if not settings.feeds and not settings.edits_interface:
+        settings = replace(settings, feeds=[feed for feed, _ in (runs if settings.fp16 or settings.bf16 else runs[:1])])
+    torch = Reference(settings.conditions(), runs, "torch")
+    result = settings.pipeline().run(traced, path, partial(_testimony, torch) if settings.verify else None)
     warnings = [f"torch accepted no other size of axis {label!r}, so none was compared" for label in unvaried]
-    report = replace(result.report, warnings=[*result.report.warnings, *warnings])
-    if path is not None:
-        result.save(path)
-        report = replace(report, after=replace(report.after, size_bytes=size_on_disk(Path(path), result.model)))
-    return replace(result, report=replace(report, seconds=time.perf_counter() - started))
-
-
-def _slimmed_and_compared(traced: ir.Model, runs: _Runs, options: Options) -> Result:
-    is_halved = options.fp16 or options.bf16
-    if not options.feeds and not options.edits_interface:
-        options = replace(options, feeds=[feed for feed, _ in (runs if is_halved else runs[:1])])
-    result = Job(traced, options).finish(None)
-    if not options.verify:
-        return result
-    # A result that is meant to differ from torch is held against the traced model, and that against torch.
-    is_altered = options.edits_interface or is_halved
-    verification = _against_torch(traced if is_altered else result.model, runs, options)
-    is_final = not is_altered or verification.status == "failed"
     report = replace(
-        result.report,
-        verification=verification if is_final else result.report.verification,
-        sections=[*result.report.sections, _section(verification, "traced model" if is_altered else "result")],
+        result.report, warnings=[*result.report.warnings, *warnings], seconds=time.perf_counter() - started
     )
-    if verification.status == "failed" or (verification.status == "skipped" and options.strict):
-        raise VerificationError(verification.reason, report)
     return replace(result, report=report)
 
 
-def _against_torch(model: ir.Model, runs: _Runs, options: Options) -> Verification:
-    subject, tolerance, actual = Executable(model), Tolerance(options.rtol, options.atol), list[Outputs]()
-    shapes = [{name: list(array.shape) for name, array in feed.items()} for feed, _ in runs]
-    if subject.random_outputs:
-        return Verification("skipped", "the model draws random numbers, which differ from torch's")
-    try:
-        with subject.opened(options.provider) as session:
-            actual.extend(session.run(feed) for feed, _ in runs)
-    except RunError as error:
-        # Where not even the example runs, the runtime may only lack a kernel.
-        reason = f"the model does not run at {_spelled(shapes[len(actual)])}, where torch does: {error}"
-        return Verification("failed" if actual else "skipped", reason)
-    expected = [outputs for _, outputs in runs]
-    passed = Verification("passed", None, compare_runs(expected, actual, tolerance), session.provider, shapes)
-    for shape, want, got in zip(shapes, expected, actual, strict=True):
-        for name, difference in compare_runs([want], [got], tolerance).items():
-            if not difference.passed:
-                reason = f"output {name!r} differs from torch's at {_spelled(shape)}: {difference}"
-                return replace(passed, status="failed", reason=reason)
-    return passed
-
-
-def _section(verification: Verification, compared: str) -> Section:
+def _testimony(torch: Reference, model: Executable, is_result: bool) -> tuple[Verification, Section]:
+    """A result that is meant to differ from torch is held against the traced model, and that against torch."""
+    verification, compared = torch.judge(model, Exact()), "result" if is_result else "traced model"
     error = worst(verification.outputs.values()).max_abs_error if verification.status == "passed" else None
     lines = [
         verification.reason or f"the {compared} is within {error:.2g} of torch at",
-        *map(_spelled, verification.feeds),
+        *map(spell_feed, verification.feeds),
     ]
     data = {"status": verification.status, "max_abs_error": error, "feeds": verification.feeds}
-    return Section("export", "comparison with torch", lines, data=data)
-
-
-def _spelled(shapes: Mapping[str, list[int]]) -> str:
-    return ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+    return verification, Section("export", "comparison with torch", lines, data=data)

@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxkit.analysis.flops import flops, shape_at
-from onnxkit.api.subjects import executable_of, summary_of
+from onnxkit.api.sources import executable_of, summary_of
 from onnxkit.graph import walk
 from onnxkit.passes.edit.input_shapes import Size, fix_shapes
 from onnxkit.report import table
@@ -18,6 +18,7 @@ from onnxkit.report.summary import Summary
 from onnxkit.report.weights import Weight, stored_tensors, type_name
 from onnxkit.shapes.annotate import annotate
 from onnxkit.shapes.facts import Facts
+from onnxkit.shapes.polynomial import Sizes
 from onnxkit.terminal import printable
 from onnxkit.verify.checker import check
 from onnxkit.verify.feeds.size_solver import Sizes, SizeSolver
@@ -73,8 +74,8 @@ def inspect(
 ) -> Inspection:
     """Summarise a model. `input_shapes` and `dims` set the sizes at which FLOPs are counted."""
     with walk.collector_paused():
-        subject = executable_of(model)
-        copy, summary = subject.model, summary_of(subject)
+        executable = executable_of(model)
+        copy, summary = executable.model, summary_of(executable)
         fault, weights = check(copy).first, list(stored_tensors(copy))
         dynamic = [
             value for value in walk.required_inputs(copy) if value.shape is not None and _is_dynamic(value.shape)

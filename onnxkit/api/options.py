@@ -6,19 +6,27 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import NameList, split_names
 from onnxkit.interop.plugins import load_plugins
 from onnxkit.io.load import PathLike
+from onnxkit.passes import Pass
+from onnxkit.passes.edit import EditInterface
 from onnxkit.passes.edit.input_shapes import Size
+from onnxkit.passes.half import Half, Restamp
 from onnxkit.passes.half.request import Request
+from onnxkit.passes.opset import ConvertOpset
+from onnxkit.passes.rewrite import Inline, Rewrite
+from onnxkit.pipeline import Pipeline
 from onnxkit.rewrite import Rule, RuleSet, Settings
 from onnxkit.rules import DEFAULT_RULES
-from onnxkit.runtime.session import resolve_provider
+from onnxkit.runtime.session import Runtime, resolve_provider
 from onnxkit.targets import target_named
-from onnxkit.verify.feeds.files import FeedSource, feed_paths
+from onnxkit.verify.difference import Tolerance
+from onnxkit.verify.feeds.files import FeedSource, feed_paths, read_feeds
+from onnxkit.verify.reference import Conditions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,22 +53,28 @@ class Options:
     rtol: float | None = None
     atol: float | None = None
     provider: str | None = None
+    timeout: float | None = None
     strict: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("feeds", "plugins", "outputs", "inputs", "skip"):  # an iterator could be read only once
+        for name in (
+            "feeds",
+            "plugins",
+            "outputs",
+            "inputs",
+            "skip",
+            "keep_fp32",
+        ):  # an iterator could be read only once
             given = getattr(self, name)
             object.__setattr__(self, name, (given,) if isinstance(given, (str, os.PathLike, Mapping)) else tuple(given))
         object.__setattr__(self, "rules", RuleSet(self.rules) + load_plugins(self.plugins))
         if self.strict and not self.verify:
             raise OptionError("--strict needs verification, so it cannot go with --no-verify")
-        for name in ("rtol", "atol"):
+        for name in ("rtol", "atol", "timeout"):
             if (number := getattr(self, name)) is not None and not 0 <= number < math.inf:
                 raise OptionError(f"{name} must be a number that is 0 or more, not {number}")
         if self.provider is not None:
             resolve_provider(self.provider)
-        if not isinstance(self.keep_fp32, str):  # an iterator could be read only once
-            object.__setattr__(self, "keep_fp32", tuple(self.keep_fp32))
         self.settings()
         self.half_request()
 
@@ -72,6 +86,23 @@ class Options:
             if name not in known:
                 raise unknown_name("option", name, known)
         return cls(**{name: value for name, value in given.items() if value is not None})
+
+    def pipeline(self, lossy: Sequence[Pass] = (), shapes: Literal["store", "drop"] = "store") -> Pipeline:
+        """The passes of `slim`, with the lossy ones of another command before half precision."""
+        settings, request = self.settings(), self.half_request()
+        passes: list[Pass] = [
+            EditInterface(self.freeze_initializers, self.outputs, self.inputs, self.input_shapes, self.dims),
+            ConvertOpset(self.opset, settings.target.preferred_opsets),
+            *[Inline()] * bool(request),
+        ]
+        for step in (*lossy, *([Half(request, settings)] if request else [])):
+            passes += [Rewrite(settings), step]
+        passes += [Rewrite(settings, shapes), *([Restamp(request)] if request else [])]
+        return Pipeline(passes, self.conditions(), self.verify, self.strict, self.external_data)
+
+    def conditions(self) -> Conditions:
+        runtime = Runtime(self.provider, self.timeout or Runtime.timeout)
+        return Conditions(read_feeds(self.feeds), runtime, Tolerance(self.rtol, self.atol), self.distinct_dims)
 
     @property
     def edits_interface(self) -> bool:

@@ -15,7 +15,7 @@ from onnxkit.passes.opset import convert_opset
 from onnxkit.rewrite import Rule, RuleSet, Settings
 from onnxkit.rewrite.driver import rewrite
 from onnxkit.rewrite.pattern.misses import progress_of
-from onnxkit.rewrite.record import Refusal
+from onnxkit.rewrite.record import Refusal, Tally
 from onnxkit.rewrite.rule import NodeRule
 from onnxkit.rules import DEFAULT_RULES
 from onnxkit.shapes.annotate import annotate
@@ -32,9 +32,9 @@ def apply_rules(
     """Rewrite a loaded model in place until no rule applies, and count each rule's edits. Nothing is verified."""
     if not isinstance(model, ir.Model):
         raise ModelError(f"apply_rules edits the result of onnxkit.load(...) in place, not a {type(model).__name__}")
-    record = rewrite(model, Settings(RuleSet(rules), target_named(target), distinct_dims))
+    rewrite(model, Settings(RuleSet(rules), target_named(target), distinct_dims), [tally := Tally()])
     annotate(Facts(model.graph, Assumptions(distinct_dims)))
-    return dict(record.counts.most_common())
+    return dict(tally.counts.most_common())
 
 
 @dataclass(frozen=True)
@@ -76,10 +76,11 @@ def explain(
     copy = load(parsed(model))
     if opset is not None:
         convert_opset(copy, opset)
-    record = rewrite(copy, Settings(RuleSet(alongside) + rule, target_named(target), distinct_dims, explains=True))
-    misses = [miss for miss in dict.fromkeys(record.refusals) if miss.rule == rule.name]
+    settings, tally = Settings(RuleSet(alongside) + rule, target_named(target), distinct_dims, explains=True), Tally()
+    refusals = rewrite(copy, settings, [tally]).refusals
+    misses = [miss for miss in dict.fromkeys(refusals) if miss.rule == rule.name]
     misses.sort(key=lambda miss: -progress_of(miss.reason))
-    explanation = Explanation(rule.name, record.counts[rule.name], misses)
+    explanation = Explanation(rule.name, tally.counts[rule.name], misses)
     if misses or explanation.fired:
         return explanation
     if isinstance(rule, NodeRule):

@@ -5,21 +5,18 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.api.sources import executable_of
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph import walk
-from onnxkit.interop.source import as_source
 from onnxkit.interop.torch.arrays import is_tensor, to_array, to_tensor
 from onnxkit.interop.torch.nesting import leaves
-from onnxkit.io.load import load
 from onnxkit.pipeline import Result
-from onnxkit.runtime.session import resolve_provider
-from onnxkit.verify.executable import Executable
+from onnxkit.runtime.session import Runtime, resolve_provider
 
 
 class Outputs(tuple[Any, ...]):
@@ -45,14 +42,13 @@ class Runner:
     """
 
     def __init__(self, model: Any, providers: str | Iterable[str] = ()) -> None:
-        source = as_source(model.model if isinstance(model, Result) else model)
-        subject = Executable(load(source), Path(source) if isinstance(source, (str, Path)) else None)
-        self._inputs = {value.name or "": value for value in subject.model.graph.inputs}
-        self._required = [value.name or "" for value in walk.required_inputs(subject.model)]
+        executable = executable_of(model.model if isinstance(model, Result) else model)
+        self._inputs = {value.name or "": value for value in executable.model.graph.inputs}
+        self._required = [value.name or "" for value in walk.required_inputs(executable.model)]
         files = ExitStack()
         weakref.finalize(self, files.close)
         wanted = _first_installed([providers] if isinstance(providers, str) else list(providers))
-        self._session = files.enter_context(subject.opened(wanted, as_deployed=True))
+        self._session = files.enter_context(executable.opened(Runtime(wanted), as_deployed=True))
         self.provider = self._session.provider
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:

@@ -43,7 +43,7 @@ def add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
     add("--external-data", action="store_true", default=None, help="write the weights to OUT.data")
 
 
-def add_precision_flags(parser: argparse.ArgumentParser) -> None:
+def add_precision_flags(parser: argparse.ArgumentParser, has_own_budget: bool = False) -> None:
     add = parser.add_argument_group("precision").add_argument
     add("--fp16", action="store_true", default=None, help="convert to float16, except for what would overflow")
     add("--bf16", action="store_true", default=None, help="convert to bfloat16")
@@ -54,9 +54,8 @@ def add_precision_flags(parser: argparse.ArgumentParser) -> None:
         help="leave these inputs, outputs, nodes or op types in float32; globs work",
     )
     add("--keep-io-types", action="store_true", default=None, help="leave all inputs and outputs in float32")
-    add(
-        "--max-error", type=float, metavar="E", help="keep more nodes in float32 until the relative L2 error is under E"
-    )
+    if not has_own_budget:
+        add("--max-error", type=float, metavar="E", help="keep nodes in float32 until the relative L2 error is under E")
 
 
 def add_comparison_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -72,6 +71,7 @@ def add_comparison_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     add("--rtol", type=float, help="the error allowed, as a share of an output's scale (default: 1e-4 for float32)")
     add("--atol", type=float, help="the absolute error allowed on top of that")
     add("--provider", metavar="NAME", help="the onnxruntime provider, such as cpu (default) or cuda")
+    add("--timeout", type=float, metavar="SECONDS", help="for each run of a model with a Loop (default: 30)")
     return group
 
 

@@ -5,31 +5,32 @@ from __future__ import annotations
 import gc
 import importlib
 import sys
-from types import ModuleType
-from typing import Any
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import LazyLoader
 
 _FOR_FORMULAS = ("sympy", "onnx_ir._symbolic_shapes")
 """onnx-ir imports these for arithmetic on dimensions, which onnxkit does itself. They take a third of a second."""
 
 
-class _Deferred(ModuleType):
-    """Imports the real module when something is asked of it."""
+class _LazyFinder:
+    """Finds the real modules, and has the standard library run each when it is first used."""
 
-    def __getattr__(self, name: str) -> Any:
-        if sys.modules.get(self.__name__) is self:
-            raise AttributeError(name)
-        return getattr(importlib.import_module(self.__name__), name)
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _FOR_FORMULAS else None
+        if spec is not None and spec.loader is not None:
+            spec.loader = LazyLoader(spec.loader)
+        return spec
 
 
 def import_library() -> None:
-    if "onnx_ir" in sys.modules or "sympy" in sys.modules:
+    if "onnx_ir" in sys.modules:
         return
     gc.disable()
-    sys.modules.update({name: _Deferred(name) for name in _FOR_FORMULAS})
+    sys.meta_path.insert(0, finder := _LazyFinder())
     try:
-        importlib.import_module("onnxkit.pipeline")
+        importlib.import_module("onnxkit.api.options")
     finally:
-        for name in _FOR_FORMULAS:
-            del sys.modules[name]
+        sys.meta_path.remove(finder)
         gc.freeze()  # modules never become garbage, so no collection need look at them
         gc.enable()

@@ -51,6 +51,12 @@ def swap_producers(first: ir.Value, second: ir.Value) -> None:
     first._index, second._index = second._index, first._index
 
 
+def insert_output(node: ir.Node, position: int, value: ir.Value) -> None:
+    node._outputs = (*node._outputs[:position], value, *node._outputs[position:])
+    for index, output in enumerate(node._outputs):
+        output._producer, output._index = node, index
+
+
 def disconnect(node: ir.Node) -> None:
     """Stop the node from reading its inputs."""
     for index, value in enumerate(node._inputs):

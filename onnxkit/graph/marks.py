@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from onnxkit.graph import walk
+
 EXTRA_FIELDS = "onnxkit.extra_fields"
 """On a model, graph or node: serialised protobuf fields that the IR drops, such as `training_info`."""
 
@@ -15,11 +17,15 @@ PINNED = "onnxkit.pinned"
 FUNCTIONS = "onnxkit.functions"
 """On the main graph: the identifiers of the model's functions."""
 
+SOURCE = "onnxkit.source"
+"""On a model: the DataFile that it was loaded from."""
+
+
 EXTERNAL_DATA = "onnxkit.external_data"
 """On a model: the data files that it was loaded with, by `location`."""
 
 INHERITED = "onnxkit.inherited."
-"""The prefix of keys in a node's `metadata_props` that pass to whatever replaces it. Who sets one removes it."""
+"""The prefix of keys in a node's `metadata_props` that pass to whatever replaces it. They go at the end of a run."""
 
 
 def pinned(root: ir.Graph) -> set[ir.Value]:
@@ -33,3 +39,9 @@ def inherit(heirs: Iterable[ir.Node], ancestors: Iterable[ir.Node]) -> None:
     if found:
         for heir in heirs:
             heir.metadata_props.update(found)
+
+
+def clear(model: ir.Model) -> None:
+    for node in walk.model_nodes(model):
+        for key in [key for key in node.metadata_props if key.startswith(INHERITED)]:
+            del node.metadata_props[key]

@@ -22,12 +22,22 @@ class Names:
         values = (value.name for graph in walk.graphs(root) for value in walk.own_values(graph))
         return cls([*values, *(node.name for node in walk.nodes(root))])
 
+    def claim(self, name: str, instead_of: str | None) -> bool:
+        """Take exactly this name, if it is free, and give the other back."""
+        if is_free := bool(name) and name not in self._taken:
+            self._taken.discard(instead_of)
+            self._taken.add(name)
+        return is_free
+
     def fresh(self, wanted: str) -> str:
+        self._taken.add(name := self.unused(wanted))
+        return name
+
+    def unused(self, wanted: str) -> str:
         name = wanted
         while name in self._taken:
             suffix = self._next_suffix[wanted] = self._next_suffix.get(wanted, 0) + 1
             name = f"{wanted}_{suffix}"
-        self._taken.add(name)
         return name
 
 

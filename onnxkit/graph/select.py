@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
 from typing import TypeAlias
 
 from onnxkit.errors import unknown_name
@@ -10,11 +11,11 @@ from onnxkit.errors import unknown_name
 NameList: TypeAlias = str | Iterable[str]
 
 
-def split_names(words: NameList, known: Collection[str]) -> list[str]:
+def split_names(given: NameList, known: Collection[str]) -> list[str]:
     """Split at commas, except within a known name."""
     names: list[str] = []
-    for word in [words] if isinstance(words, str) else words:
-        parts = word.split(",")
+    for argument in [given] if isinstance(given, str) else given:
+        parts = argument.split(",")
         while parts:
             longest_first = (",".join(parts[:count]) for count in range(len(parts), 0, -1))
             spellings = (name for joined in longest_first for name in (joined, joined.strip()))
@@ -23,9 +24,16 @@ def split_names(words: NameList, known: Collection[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-def resolve_names(kind: str, words: NameList, known: Collection[str]) -> list[str]:
-    names = split_names(words, known)
-    for name in names:
-        if name not in known:
+def select(kind: str, given: NameList, known: Collection[str]) -> list[str]:
+    """The known names that the user's stand for. Each must match some."""
+    found: list[str] = []
+    for name in split_names(given, known):
+        if not (matches := matching(name, known)):
             raise unknown_name(kind, name, known)
-    return names
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+def matching(name: str, known: Collection[str]) -> list[str]:
+    """A name that is not known as it stands is a glob."""
+    return [name] if name in known else [it for it in known if fnmatchcase(it, name)]

@@ -12,12 +12,11 @@ import onnx_ir as ir
 from onnxkit.errors import ModelError, RuleError
 from onnxkit.graph.tensors import Array, Tensor
 from onnxkit.interop.round_trip import Keepsakes, copy_of, hide_unsupported, subgraphs
+from onnxkit.io.copy import from_skeleton
 from onnxkit.io.encode import Skeleton, encode
-from onnxkit.io.load import from_skeleton
-from onnxkit.rewrite.driver import Settings
+from onnxkit.rewrite import Rewriter
 from onnxkit.rewrite.rule import ModelPass, Rule
 from onnxkit.shapes.annotate import annotate
-from onnxkit.shapes.facts import Assumptions, Facts
 
 
 def graphsurgeon_pass(function: Callable[[Any], Any]) -> Rule:
@@ -28,11 +27,11 @@ def graphsurgeon_pass(function: Callable[[Any], Any]) -> Rule:
     """
     name = getattr(function, "__name__", None) or getattr(function, "func", type(function)).__name__
 
-    def run(model: ir.Model, settings: Settings) -> int:
-        annotate(Facts(model.graph, Assumptions(settings.distinct_dims)))
-        skeleton = encode(model)
+    def run(rewriter: Rewriter) -> None:
+        annotate(rewriter.facts())
+        skeleton = encode(model := rewriter.model)
         if not _edit(skeleton, function):
-            return 0
+            return
         try:
             edited = from_skeleton(skeleton.proto, skeleton)
         except ModelError as error:
@@ -40,7 +39,7 @@ def graphsurgeon_pass(function: Callable[[Any], Any]) -> Rule:
         model.graph = edited.graph
         model.functions.clear()
         model.functions.update(edited.functions)
-        return 1
+        rewriter.note()
 
     return ModelPass(name, inspect.getdoc(function) or "", True, run)
 

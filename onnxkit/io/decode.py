@@ -16,7 +16,7 @@ from google.protobuf.message import Message
 from onnxkit.errors import ModelError
 from onnxkit.graph import marks, walk
 from onnxkit.graph.functions import CallGraph
-from onnxkit.io.encode import NODE_EXTRAS
+from onnxkit.io.encode import NODE_EXTRAS, NodeExtras
 from onnxkit.io.text import decode_metadata, identifier, text
 from onnxkit.io.types import decode_type
 from onnxkit.io.weights import WeightReader
@@ -94,7 +94,7 @@ class _RootDecoder:
         self._scopes: list[dict[str, ir.Value]] = []
         self._pinned: set[ir.Value] = set()
         self._not_yet_produced: set[ir.Value] = set()
-        self._node_extras: dict[ir.Node, bytes] = {}
+        self._node_extras: NodeExtras = {}
         self._sorted = True
 
     def main_graph(self, proto: onnx.GraphProto, training_names: set[str]) -> ir.Graph:
@@ -237,7 +237,8 @@ class _RootDecoder:
         if is_sharded := bool(proto.device_configurations):
             self._pinned.update(value for value in (*node.inputs, *outputs) if value is not None)
         if (is_sharded or self._nodes_may_be_newer) and (extra := _extra_fields(proto, _NODE_FIELDS)):
-            self._node_extras[node] = extra
+            ports = [["" if it is None else it.name or "" for it in side] for side in (node.inputs, outputs)]
+            self._node_extras[node] = extra, ports
         return node
 
     def _attribute(self, proto: onnx.AttributeProto) -> ir.Attr:

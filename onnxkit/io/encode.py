@@ -15,8 +15,12 @@ from onnxkit.io import wire
 from onnxkit.io.text import encode_metadata
 from onnxkit.io.types import encode_type
 
+NodeExtras = dict[ir.Node, tuple[bytes, list[list[str]]]]
 NODE_EXTRAS = "onnxkit.node_extras"
-"""In a root graph's `meta`: by node, the serialised fields that the IR drops. A store on each node would be slow."""
+"""In a root graph's `meta`: by node, the serialised fields that the IR drops, and the names that its ports had.
+
+A store on each node would be slow.
+"""
 
 _Kind = ir.AttributeType
 _INDEX_TYPES = (ir.DataType.INT64, ir.DataType.INT32)
@@ -91,6 +95,15 @@ def encode_node(node: ir.Node, inputs: Sequence[str], outputs: Sequence[str]) ->
     return proto
 
 
+def _encode_extras(proto: onnx.NodeProto, fields: bytes, old_ports: Sequence[Sequence[str]]) -> None:
+    """A sharding spec names one of the node's inputs or outputs, and follows whatever has taken that place."""
+    proto.MergeFromString(fields)
+    places = zip(old_ports, (proto.input, proto.output), strict=True)
+    renamed = {old: new for before, after in places for old, new in zip(before, after, strict=False)}
+    for spec in (spec for configuration in proto.device_configurations for spec in configuration.sharding_spec):
+        spec.tensor_name = renamed.get(spec.tensor_name, spec.tensor_name)
+
+
 def _names(values: Iterable[ir.Value | None]) -> list[str]:
     return ["" if value is None else value.name or "" for value in values]
 
@@ -111,7 +124,7 @@ def _is_described(value: ir.Value) -> bool:
 class _Encoder:
     def __init__(self) -> None:
         self.skeleton = Skeleton()
-        self.node_extras: dict[ir.Node, bytes] = {}
+        self.node_extras: NodeExtras = {}
 
     def graph(self, proto: onnx.GraphProto, graph: ir.Graph) -> None:
         proto.MergeFromString(graph.meta.get(marks.EXTRA_FIELDS, b""))
@@ -176,7 +189,7 @@ class _Encoder:
             for configuration in node.device_configurations:
                 encoded.device_configurations.append(ir.serde.serialize_node_device_configuration(configuration))
             if node in self.node_extras:
-                encoded.MergeFromString(self.node_extras[node])
+                _encode_extras(encoded, *self.node_extras[node])
 
     def attribute(self, proto: onnx.AttributeProto, attribute: ir.Attr) -> None:
         proto.name, value = attribute.name, attribute.value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias
+from typing import BinaryIO, TypeAlias
 
 import onnx
 import onnx_ir as ir
@@ -12,17 +12,14 @@ from google.protobuf.message import DecodeError
 
 from onnxkit.errors import ModelError
 from onnxkit.graph import marks, walk
-from onnxkit.graph.tensors import DataFile, FileTensor, Tensor, shape_of
+from onnxkit.graph.tensors import DataFile
 from onnxkit.io import wire
+from onnxkit.io.copy import copy
 from onnxkit.io.decode import decode
-from onnxkit.io.encode import Skeleton, encode
 from onnxkit.io.weights import WeightReader
 
 PathLike: TypeAlias = str | os.PathLike[str]
 ModelSource: TypeAlias = PathLike | onnx.ModelProto | ir.Model
-
-SOURCE = "onnxkit.source"
-"""In a model's `meta`: the DataFile that it was loaded from."""
 
 LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
@@ -47,11 +44,11 @@ def load(source: ModelSource) -> ir.Model:
     """
     with walk.collector_paused():
         if isinstance(source, ir.Model):
-            return _copy(source)
+            return copy(source)
         if isinstance(source, onnx.ModelProto):
-            copy = onnx.ModelProto()
-            copy.CopyFrom(source)
-            return decode(copy, WeightReader(None))
+            proto = onnx.ModelProto()
+            proto.CopyFrom(source)
+            return decode(proto, WeightReader(None))
         path = Path(source)
         try:
             weights = WeightReader(path)  # first, so that a change while the file is read is noticed
@@ -61,7 +58,7 @@ def load(source: ModelSource) -> ir.Model:
             raise type(error)(f"cannot load {path}: {error}") from None
         except OSError as error:
             raise ModelError(f"cannot load {path}: {error.strerror}") from error
-        model.meta[SOURCE] = weights.own_file
+        model.meta[marks.SOURCE] = weights.own_file
         return model
 
 
@@ -71,7 +68,7 @@ def path_of(source: object) -> Path | None:
 
 def files_of(model: ir.Model) -> list[DataFile]:
     """The files that the model was loaded from, as they were then."""
-    return [*filter(None, [model.meta.get(SOURCE)]), *model.meta.get(marks.EXTERNAL_DATA, {}).values()]
+    return [*filter(None, [model.meta.get(marks.SOURCE)]), *model.meta.get(marks.EXTERNAL_DATA, {}).values()]
 
 
 def read_skeleton(path: Path) -> onnx.ModelProto:
@@ -144,43 +141,3 @@ def _reject_pointer_data(path: Path) -> None:
                 if file.read(len(LFS_POINTER)) == LFS_POINTER:
                     message = f"cannot load {path}: data file {location!r} is a Git LFS pointer; run `git lfs pull`"
                     raise LfsPointerError(message) from None
-
-
-class _SharedWeights(WeightReader):
-    """Resolves a skeleton's hollow tensors to the tensors that it was encoded from."""
-
-    def __init__(self, skeleton: Skeleton) -> None:
-        super().__init__(None)
-        self._tensors = {f"#{index}": tensor for index, (_, tensor) in enumerate(skeleton.hollow)}
-
-    def read(self, proto: onnx.TensorProto) -> Tensor:
-        if proto.data_location != onnx.TensorProto.EXTERNAL:
-            return super().read(proto)
-        tensor = self._tensors[proto.external_data[0].value]
-        if isinstance(tensor, ir.ExternalTensor):
-            self.data_files[str(tensor.location)] = DataFile.at(Path(tensor.path))
-            file, offset = self.data_files[str(tensor.location)], tensor.offset or 0
-        elif isinstance(tensor, FileTensor):
-            file, offset = tensor.file, tensor.offset
-        else:  # wrapped, because renaming a value renames its tensor
-            return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(shape_of(tensor)), **_labels(tensor))
-        copy = FileTensor(file, offset, tensor.dtype, shape_of(tensor))
-        copy.name, copy.doc_string = tensor.name, tensor.doc_string
-        copy.metadata_props.update(tensor.metadata_props)
-        return copy
-
-
-def _labels(tensor: Tensor) -> dict[str, Any]:
-    return {"name": tensor.name, "doc_string": tensor.doc_string, "metadata_props": dict(tensor.metadata_props)}
-
-
-def from_skeleton(proto: onnx.ModelProto, skeleton: Skeleton) -> ir.Model:
-    """The model for `skeleton.without_data()`, or for a proto that some tool derived from it."""
-    return decode(proto, _SharedWeights(skeleton))
-
-
-def _copy(model: ir.Model) -> ir.Model:
-    skeleton = encode(model)
-    copy = from_skeleton(skeleton.without_data(), skeleton)
-    copy.meta.update({key: model.meta[key] for key in (marks.EXTERNAL_DATA, SOURCE) if key in model.meta})
-    return copy

@@ -17,7 +17,7 @@ from onnxkit.graph import marks, walk
 from onnxkit.graph.tensors import DataFile
 from onnxkit.io import naming
 from onnxkit.io.encode import encode
-from onnxkit.io.load import SOURCE, PathLike, data_locations
+from onnxkit.io.load import PathLike, data_locations
 from onnxkit.io.locking import locked
 from onnxkit.io.write import SingleFile, WithDataFile, lay_out
 
@@ -54,7 +54,7 @@ def require_writable(destination: Path) -> None:
 def staged(model: ir.Model, destination: Path, external_data: bool = False) -> Iterator[Draft]:
     """Write the model under temporary names, which vanish unless the draft is published."""
     data_files = {file.path for file in model.meta.get(marks.EXTERNAL_DATA, {}).values()}
-    source = model.meta.get(SOURCE)
+    source = model.meta.get(marks.SOURCE)
     with Draft(destination, source and source.path, data_files).cleaning_up() as draft:
         with walk.collector_paused():
             draft.write(lay_out(model, external_data or bool(data_files)))

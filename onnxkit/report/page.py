@@ -10,7 +10,7 @@ from onnxkit.report import drawing, table
 from onnxkit.report.markup import Markup, tag
 from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary
-from onnxkit.rewrite.record import Edit, NodeSketch
+from onnxkit.rewrite.record import EditSketch, NodeSketch
 
 if TYPE_CHECKING:
     from onnxkit.report.report import Report
@@ -113,7 +113,7 @@ def _bars(subject: str, before: Mapping[str, int], after: Mapping[str, int], spe
     return _table([subject, "before", "after", legend], rows, kind="chart")
 
 
-def _example(edit: Edit) -> Markup:
+def _example(edit: EditSketch) -> Markup:
     sides = _side("before", edit.removed, "No node went."), _side("after", edit.added, "No node is needed.")
     return tag("figure", tag("figcaption", edit.rule), tag("div", *sides))
 

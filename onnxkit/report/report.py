@@ -14,8 +14,8 @@ from onnxkit.io.save import write_text
 from onnxkit.report import page, table
 from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary
-from onnxkit.rewrite.record import Edit, Refusal
-from onnxkit.verify.reference import Verification
+from onnxkit.rewrite.record import EditSketch, Refusal
+from onnxkit.verify.verdicts import Verification
 
 FORMAT_VERSION = 1
 
@@ -35,7 +35,9 @@ class Report:
     sections: list[Section] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list, repr=False)
     """Why rules left nodes alone."""
-    examples: dict[str, Edit] = field(default_factory=dict, repr=False)
+    examples: dict[str, EditSketch] = field(default_factory=dict, repr=False)
+
+    is_approximate: bool = field(default=False, repr=False)
 
     def __str__(self) -> str:
         return table.render(self)

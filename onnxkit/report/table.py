@@ -12,7 +12,7 @@ from tabulate import SEPARATING_LINE, tabulate
 from onnxkit.report.summary import Summary
 from onnxkit.terminal import printable
 from onnxkit.verify.difference import worst
-from onnxkit.verify.reference import Verification
+from onnxkit.verify.verdicts import Verification
 
 if TYPE_CHECKING:
     from onnxkit.report.report import Report
@@ -53,6 +53,10 @@ def render(report: Report, colour: bool = False, headers: Sequence[str] = ("befo
         lines += ["", f"{section.title}:", *map(printable, section.lines)]
         for part in section.tables:
             lines += ["", grid(part.headers, part.rows, len(part.headers))]
+    if report.is_approximate and (outputs := report.verification.outputs):
+        worst_first = sorted(outputs.items(), key=lambda item: -item[1].relative_l2)[:_MOST_PORTS]
+        errors = [(name, f"{it.relative_l2:.2g}", f"{it.cosine:.6f}") for name, it in worst_first]
+        lines += ["", grid(("output", "relative L2", "cosine"), errors, 3)]
     lines += ["", *(f"hint: {printable(hint)}" for hint in report.hints)]
     lines.append(f"checker: {'passed' if report.checker_passed else _painted('failed', Fore.YELLOW, colour)}")
     status, *details = _verdict_parts(report.verification, colour)

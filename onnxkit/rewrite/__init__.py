@@ -1,8 +1,23 @@
-"""Patterns, the builder and the driver. Nothing here knows what a particular op computes."""
+"""The rewriter, patterns, the builder and the driver. Nothing here knows what a particular op computes."""
 
 from onnxkit.rewrite.builder import Builder
-from onnxkit.rewrite.driver import Settings
+from onnxkit.rewrite.listener import Edit, Listener
 from onnxkit.rewrite.pattern.language import op
+from onnxkit.rewrite.rewriter import Rewriter
 from onnxkit.rewrite.rule import Replacement, Rule, RuleSet, model_pass, rule
+from onnxkit.rewrite.settings import VERBATIM, Settings
 
-__all__ = ["Builder", "Replacement", "Rule", "RuleSet", "Settings", "model_pass", "op", "rule"]
+__all__ = [
+    "VERBATIM",
+    "Builder",
+    "Edit",
+    "Listener",
+    "Replacement",
+    "Rewriter",
+    "Rule",
+    "RuleSet",
+    "Settings",
+    "model_pass",
+    "op",
+    "rule",
+]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.errors import RuleError
 from onnxkit.graph.schemas import Schema
 from onnxkit.graph.tensors import from_array
 
@@ -60,5 +61,5 @@ def literal_type(
     return natural if schema is None or schema.accepts(index, natural) else ir.DataType.FLOAT
 
 
-class UnbuildableError(Exception):
+class UnbuildableError(RuleError):
     """What a rule asked for cannot be built here, so the rule declines."""

@@ -1,26 +1,21 @@
-"""Stages the nodes that a rule builds. They reach the graph only if the rule succeeds."""
+"""Makes nodes and constants. They reach the graph only if an edit needs them."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol, overload
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import constants, schemas, walk
+from onnxkit.graph import constants, schemas
 from onnxkit.graph.clone import Cloner
 from onnxkit.graph.erase import erase
 from onnxkit.graph.tensors import from_array
 from onnxkit.rewrite.arguments import UnbuildableError, arrange, literal_type
-from onnxkit.rewrite.editor import Editor
 from onnxkit.rewrite.queries import Queries
-from onnxkit.targets.target import Target, data_input
 
-_LARGEST_CONE = 256
-"""`saves` stops counting here, so that it takes constant time."""
 _LARGEST_SHARED_CONSTANT = 1024
 
 
@@ -49,15 +44,6 @@ class Builder(Queries):
     an op that it builds, or the target does not run it.
     """
 
-    def __init__(self, editor: Editor, target: Target, explains: bool) -> None:
-        super().__init__(editor, target)
-        self.explains = explains
-        self.refusal: tuple[str, str | None] | None = None
-        self._nodes: list[ir.Node] = []
-        self._weights: list[ir.Value] = []
-        self._twins: dict[Hashable, ir.Node] = {}
-        self._copied: set[ir.Node] = set()
-
     def __getattr__(self, op_type: str) -> Op:
         if not op_type[0].isupper():
             raise AttributeError(f"the builder has no {op_type!r}")
@@ -73,7 +59,7 @@ class Builder(Queries):
 
     def decline(self, reason: str, remedy: str | None = None) -> ir.Value | None:
         """Return this to say why the rule does not apply. The report counts each `remedy`, as a hint."""
-        self.refusal = reason, remedy
+        self._stage.refusal = reason, remedy
         return None
 
     def constant(self, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
@@ -81,50 +67,41 @@ class Builder(Queries):
         if not isinstance(data, (ir.Tensor, ir.LazyTensor, ir.StringTensor, ir.TensorProtoTensor)):
             data = from_array(np.asarray(data, None if dtype is None else dtype.numpy()))
         value = constants.new_constant(data)
-        if data.size <= _LARGEST_SHARED_CONSTANT:
-            first = self._editor.index.equal_constant(value, self.node.graph)
+        if data.size <= _LARGEST_SHARED_CONSTANT and not self._settings.is_verbatim:
+            first = self._editor.index.equal_constant(value, self._stage.graph)
             if first is not value:
-                self._editor.index.forget_constant(value, self.node.graph)
+                self._editor.index.forget_constant(value, self._stage.graph)
                 return first
-        self._weights.append(value)
+        self._stage.weights.append(value)
         return value
 
-    def inline(self, body: ir.Graph, *inputs: ir.Value) -> list[ir.Value]:
-        """Copy a subgraph's nodes into the graph, and return the copies of its outputs."""
-        cloner = Cloner(dict(zip(body.inputs, inputs, strict=True)), self._editor.names.fresh)
+    def inline(
+        self, body: ir.Graph, *inputs: ir.Value | None, name: Callable[[str], str] | None = None
+    ) -> list[ir.Value]:
+        """Copy a subgraph's nodes, and return the copies of its outputs. `name` gives unique names."""
+        given = dict(zip(body.inputs, inputs, strict=True))
+        cloner = Cloner(given, name or self._editor.names.fresh)
         nodes, weights = cloner.body(body)
-        self._nodes += nodes
-        self._weights += weights
-        self._copied.update(nodes)
+        self._stage.nodes += nodes
+        self._stage.weights += weights
+        self._stage.copied.update(nodes)
         return [cloner.values[value] or value for value in body.outputs]
 
     def saves(self, replacement: ir.Value | Mapping[ir.Value, ir.Value]) -> int:
         """How many fewer nodes the graph would have if the rule returned this."""
         swaps = replacement if isinstance(replacement, Mapping) else {self.node.outputs[0]: replacement}
-        added = self._needed(swaps.values())
-        kept = {*swaps.values(), *(value for node in added for value in node.inputs)}
-        staged_reads = Counter(value for node in self._nodes for value in node.inputs)
-        lost: Counter[ir.Value] = Counter()
-        dead: set[ir.Node] = set()
-
-        def dies(value: ir.Value) -> bool:
-            is_unread = self.use_count(value) == lost[value] + staged_reads[value]
-            return value not in kept and (value in swaps or is_unread)
-
-        pending = list(swaps)
-        while pending and len(dead) < _LARGEST_CONE:
-            node = pending.pop().producer()
-            if node is not None and node not in dead and all(map(dies, node.outputs)):
-                dead.add(node)
-                lost.update(operands := walk.operands(node))
-                pending += operands
+        added = self._stage.needed(swaps.values())
         returned = ((old, new) for old, new in swaps.items() if self.is_returned(old) and self.tensor(new) is None)
-        return len(dead) - len(added) - sum(not self._editor.may_hand_over(new, old) for old, new in returned)
+        return (
+            len(self._stage.freed(swaps, added))
+            - len(added)
+            - sum(not self._editor.may_hand_over(new, old) for old, new in returned)
+        )
 
     def _make(
         self, domain: str, op_type: str, /, *inputs: Any, outputs: int = 0, _version: int = 1, **keywords: Any
     ) -> Any:
-        version = self._facts.opsets.get(domain, _version)
+        version = self._facts.opsets.get(domain, _version) if domain else self.opset
         schema = schemas.schema(op_type, version, domain)
         if schema is None and not domain:
             if schemas.schema(op_type, schemas.NEWEST_OPSET) is None:
@@ -133,17 +110,21 @@ class Builder(Queries):
         operands, attributes = arrange(op_type, schema, inputs, keywords)
         values = [self._operand(schema, index, operands) for index in range(len(operands))]
         node = ir.Node(domain, op_type, values, attributes, num_outputs=outputs or 1, name="", version=version)
-        self._nodes.append(node)
-        if not domain and self.schema(node) is None:
-            raise TypeError(f"{op_type} was given the wrong inputs or attributes for opset {self.opset}")
-        if (key := self._editor.index.key(node)) is not None:
-            twin = self._twins.get(key) or self._editor.index.twin(key, self.node.graph)
-            if twin is None:
-                self._twins[key] = node
-            else:
-                erase(self._nodes.pop())
-                node = twin
+        self._stage.nodes.append(node)
+        node = node if self._settings.is_verbatim else self._checked_and_shared(node)
         return tuple(node.outputs) if outputs else node.outputs[0]
+
+    def _checked_and_shared(self, node: ir.Node) -> ir.Node:
+        stage, index = self._stage, self._editor.index
+        if not node.domain and self.schema(node) is None:
+            raise TypeError(f"{node.op_type} was given the wrong inputs or attributes for opset {self.opset}")
+        if (key := index.key(node)) is None:
+            return node
+        if (twin := stage.twins.get(key) or index.twin(key, stage.graph)) is None:
+            stage.twins[key] = node
+            return node
+        erase(stage.nodes.pop())
+        return twin
 
     def _operand(self, schema: schemas.Schema | None, index: int, operands: list[Any]) -> ir.Value | None:
         operand = operands[index]
@@ -152,56 +133,3 @@ class Builder(Queries):
         if isinstance(operand, (int, float, str, list, tuple, range)):
             return self.constant(operand, literal_type(schema, index, operands, self.dtype))
         return self.constant(operand)
-
-    def _needed(self, results: Iterable[ir.Value]) -> list[ir.Node]:
-        wanted, needed = set(results), []
-        for node in reversed(self._nodes):
-            if not wanted.isdisjoint(node.outputs):
-                needed.append(node)
-                wanted.update(walk.operands(node))
-        return needed[::-1]
-
-    def _require_runnable(self, node: ir.Node) -> None:
-        """Ops of a domain that the target says nothing about are the rule author's business."""
-        name, data, schema = walk.op_name(node), data_input(node), self.schema(node)
-        dtype = None if data is None else self.dtype(data)
-        for index, value in enumerate(node.inputs if schema else ()):
-            if value is not None and schema and (given := self.dtype(value)) and not schema.accepts(index, given):
-                raise UnbuildableError(f"{name} does not take {given.name.lower()} at opset {self.opset}")
-        if schema is None or self._target.runs(name, dtype, self.opset) or self._replaces_its_like(node, dtype):
-            return
-        raise UnbuildableError(f"target {self._target.name} does not run {name} on {dtype}")
-
-    def _replaces_its_like(self, node: ir.Node, dtype: ir.DataType | None) -> bool:
-        """A model that has such a node already is no worse off."""
-        nearby = [self.node, *(value.producer() for value in self.node.inputs if value is not None)]
-        alike = (data_input(other) for other in nearby if other is not None and other.op_type == node.op_type)
-        return any(data is not None and self.dtype(data) == dtype for data in alike)
-
-    def commit(self, swaps: Mapping[ir.Value, ir.Value]) -> list[ir.Node] | None:
-        """For the driver: apply a rule's result, and return the new nodes, or None if it changes nothing."""
-        swaps = {old: new for old, new in swaps.items() if self._editor.would_change(old, new)}
-        if not swaps:
-            return None
-        nodes = self._needed(swaps.values())
-        if any(value in swaps for node in nodes for value in node.inputs) or not swaps.keys().isdisjoint(
-            swaps.values()
-        ):
-            raise UnbuildableError("the replacement reads a value that it replaces")
-        for node in nodes:
-            if node not in self._copied:
-                self._require_runnable(node)
-        needed, weights = set(nodes), self._weights
-        self._nodes, self._weights = [node for node in self._nodes if node not in needed], []
-        self.discard()
-        self._editor.commit(self.node, nodes, weights, swaps)
-        return nodes
-
-    def discard(self) -> None:
-        """For the driver: drop whatever is staged."""
-        if self._nodes or self._weights or self._twins:
-            for node in self._nodes:
-                erase(node)
-            for value in self._weights:
-                self._editor.index.forget_constant(value, self.node.graph)
-            self._nodes, self._weights, self._twins, self._copied = [], [], {}, set()

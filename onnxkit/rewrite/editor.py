@@ -1,8 +1,8 @@
-"""Applies edits to one graph, keeps it valid, and queues the nodes that an edit may have helped."""
+"""Applies edits to one graph, keeps it valid, and says which nodes they touch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -10,7 +10,6 @@ from onnxkit.graph import constants, edges, marks, walk
 from onnxkit.graph.erase import erase
 from onnxkit.graph.names import Names
 from onnxkit.graph.tensors import Tensor
-from onnxkit.rewrite.analyses import Analyses
 from onnxkit.rewrite.index import Index
 from onnxkit.shapes.facts import Facts
 
@@ -19,28 +18,15 @@ _LARGEST_COPY = 1024
 
 
 class Editor:
-    def __init__(self, facts: Facts, names: Names, analyses: Analyses) -> None:
-        self.analyses = analyses
-        self.facts, self.names, self.index = facts, names, Index(facts)
+    def __init__(self, facts: Facts, names: Names, touch: Callable[[Sequence[ir.Node]], None]) -> None:
+        self.facts, self.names, self.index, self._touch = facts, names, Index(facts), touch
         self.pinned = marks.pinned(facts.root)
-        self.pending = list(walk.nodes(facts.root))
-        self._positions = {node: position for position, node in enumerate(self.pending)}
+        self._positions = {node: position for position, node in enumerate(walk.nodes(facts.root))}
         self._positions_hold = True
-        self._queued = set(self.pending)
-        self.pending.reverse()
-        self.erased: list[tuple[ir.Node, Sequence[ir.Value | None]]] = []
-        """The nodes that the last edit removed, with the inputs that they had."""
         weights = (value.const_value for value in facts.root.initializers.values())
         self.weight_elements = sum(tensor.size for tensor in weights if tensor is not None)
         for value in facts.root.inputs:
             self.index.add_value(value)
-
-    def next_node(self) -> ir.Node | None:
-        while self.pending:
-            self._queued.discard(node := self.pending.pop())
-            if node.graph is not None:
-                return node
-        return None
 
     def is_returned(self, value: ir.Value) -> bool:
         """Whether something other than a node refers to the value by its name."""
@@ -75,32 +61,63 @@ class Editor:
         is_cheap = tensor is not None and (tensor.size <= _LARGEST_COPY or value.graph is None)
         return tensor if is_cheap else None
 
-    def commit(
-        self, root: ir.Node, nodes: list[ir.Node], weights: list[ir.Value], swaps: Mapping[ir.Value, ir.Value]
-    ) -> None:
+    def replace(self, nodes: list[ir.Node], weights: list[ir.Value], swaps: Mapping[ir.Value, ir.Value]) -> None:
         """Insert staged nodes and constants, and replace each old value by its new one."""
+        first = next(iter(swaps))
         replaced = [node for old in swaps if (node := old.producer()) is not None]
-        anchor = min(replaced or [root], key=self._positions.__getitem__)
-        graph, stem = anchor.graph, next(iter(swaps)).name
+        anchor = min(replaced, key=self._positions.__getitem__, default=None)
+        graph, stem = first.graph if anchor is None else anchor.graph, first.name
         assert graph is not None
-        self._insert(anchor, nodes, swaps.values(), stem)
+        self._place(graph, anchor, nodes, swaps.values(), stem)
         renamed: dict[ir.Value, ir.Value] = {}
         for old, new in swaps.items():
             self._replace(old, renamed.get(new, new), nodes, renamed)
-        for value in weights:
-            if edges.is_read(value):
-                graph.initializers[value.name or self.names.fresh(f"{stem}/{_role(self.facts, value)}")] = value
-            else:
-                self.index.forget_constant(value, graph)
-        self.erased = []
+        self._store(graph, weights, stem)
+        erased: list[ir.Node] = []
         for value in [*(value for node in replaced for value in node.outputs), *swaps, *swaps.values()]:
-            self._release(value)
-        self._inherit_metadata(nodes, swaps)
-        self.analyses.committed([inner for node in nodes for inner in walk.with_bodies(node)], swaps)
-        self.queue(inner for node in reversed(nodes) for inner in reversed(walk.with_bodies(node)))
+            erased += self._release(value)
+        _inherit_metadata(nodes, swaps, erased)
+        self._touch([inner for node in reversed(nodes) for inner in reversed(walk.with_bodies(node))])
 
-    def _insert(self, anchor: ir.Node, nodes: list[ir.Node], results: Iterable[ir.Value], stem: str | None) -> None:
-        position = self._positions[anchor]
+    def interpose(self, nodes: list[ir.Node], weights: list[ir.Value], swaps: Mapping[ir.Value, ir.Value]) -> None:
+        """Like `replace`, for one new value that is computed from the old one."""
+        ((old, new),) = swaps.items()
+        source, reads = old.producer(), [use for use in old.uses() if use.node.graph is not None]
+        self.insert(old.graph, nodes, weights, [new])
+        if source is None:
+            for node, index in reads:
+                edges.set_input(node, index, new)
+        else:  # the new nodes now compute the old value, so that its readers and its name need not change
+            edges.swap_producers(old, new)
+            for node, index in [use for use in old.uses() if use.node in nodes]:
+                edges.set_input(node, index, new)
+            new.name = self.names.fresh(f"{old.name}/before")
+            marks.inherit(nodes, [source])
+        self._touch([use.node for use in reads])
+
+    def insert(
+        self, graph: ir.Graph | None, nodes: list[ir.Node], weights: list[ir.Value], results: Sequence[ir.Value]
+    ) -> None:
+        """Put staged nodes after the last of their operands."""
+        assert graph is not None
+        operands = [value for node in nodes for value in node.inputs if value is not None and value.graph is not None]
+        sources = (node for value in operands if (node := value.producer()) is not None and node.graph is graph)
+        stem = operands[0].name if operands else "constant"
+        self._place(graph, max(sources, key=self._positions.__getitem__, default=None), nodes, (), stem, is_after=True)
+        self._store(graph, weights, stem, results)
+        self._touch(nodes[::-1])
+
+    def _place(
+        self,
+        graph: ir.Graph,
+        anchor: ir.Node | None,
+        nodes: list[ir.Node],
+        results: Iterable[ir.Value],
+        stem: str | None,
+        is_after: bool = False,
+    ) -> None:
+        """Without an anchor, the nodes go first."""
+        position = -1 if anchor is None else self._positions[anchor]
         for node in nodes:
             for inner in walk.with_bodies(node):
                 self._positions[inner] = position
@@ -113,16 +130,27 @@ class Editor:
         for read in (*results, *(value for node in nodes for value in node.inputs)):
             if read is not None and (source := read.producer()) is not None and self._positions[source] > position:
                 self._positions_hold = False
-        if nodes and anchor.graph is not None:
-            anchor.graph.insert_before(anchor, nodes)
+        if nodes and anchor is not None:
+            (graph.insert_after if is_after else graph.insert_before)(anchor, nodes)
+        elif nodes and len(graph):
+            graph.insert_before(graph[0], nodes)
+        else:
+            graph.extend(nodes)
+
+    def _store(self, graph: ir.Graph, weights: list[ir.Value], stem: str | None, kept: Sequence[ir.Value] = ()) -> None:
+        for value in weights:
+            if edges.is_read(value) or value in kept:
+                graph.initializers[value.name or self.names.fresh(f"{stem}/{_role(self.facts, value)}")] = value
+            else:
+                self.index.forget_constant(value, graph)
 
     def _replace(self, old: ir.Value, new: ir.Value, nodes: list[ir.Node], renamed: dict[ir.Value, ir.Value]) -> None:
-        self.queue(reversed(list(edges.readers(old))))
+        self._touch(list(edges.readers(old))[::-1])
         producer = old.producer()
         # Where it can, the old value lives on as the new node's output, so that a name keeps its meaning.
         keeps_name = producer is not None and (self.is_returned(old) or new.producer() in nodes)
         if keeps_name and self.may_hand_over(new, old) and new not in renamed.values():
-            self.queue(edges.readers(new))
+            self._touch(list(edges.readers(new)))
             edges.redirect(new, old)
             edges.swap_producers(old, new)
             renamed[new] = old
@@ -146,45 +174,43 @@ class Editor:
         edges.swap_producers(output, stand_in)
         return copy
 
-    def _inherit_metadata(self, nodes: list[ir.Node], swaps: Mapping[ir.Value, ir.Value]) -> None:
-        """The last new node takes the name and notes of the first that went, and all take the inherited marks."""
-        if not self.erased:
-            return
-        gone = self.erased[0][0]
-        if nodes and not nodes[-1].name:
-            nodes[-1].name, nodes[-1].doc_string = gone.name, gone.doc_string
-            nodes[-1].metadata_props.update(gone.metadata_props)
-        twins = (
-            node for value in swaps.values() if (node := value.producer()) is not None and node.op_type == gone.op_type
-        )
-        marks.inherit(nodes or twins, (node for node, _ in self.erased))
-
-    def _release(self, value: ir.Value) -> None:
+    def _release(self, value: ir.Value) -> list[ir.Node]:
         """Erase what only this value kept alive, now that it may have lost its last reader."""
-        released = [value]
+        released, erased = [value], []
         while released:
             value = released.pop()
             if self.is_used(value):
                 if edges.use_count(value) == 1:
-                    self.queue(edges.readers(value))
+                    self._touch(list(edges.readers(value)))
             elif (node := value.producer()) is not None:
                 if node.graph is not None and not any(map(self.is_used, node.outputs)):
                     released += walk.operands(node)
-                    self.erased.append((node, node.inputs))
+                    erased.append(node)
                     erase(node)
             elif value.is_initializer() and not value.is_graph_input() and value.graph is not None:
                 self.index.forget_constant(value, value.graph)
                 del value.graph.initializers[value.name or ""]
 
-    def queue(self, nodes: Iterable[ir.Node]) -> None:
-        for node in nodes:
-            if node not in self._queued:
-                self._queued.add(node)
-                self.pending.append(node)
+        return erased
+
+
+def _inherit_metadata(nodes: list[ir.Node], swaps: Mapping[ir.Value, ir.Value], erased: list[ir.Node]) -> None:
+    """The last new node takes the name and notes of the first that went, and all take the inherited marks."""
+    if not erased:
+        return
+    gone = erased[0]
+    if nodes and not nodes[-1].name and not (gone.name and any(node.name == gone.name for node in nodes)):
+        nodes[-1].name, nodes[-1].doc_string = gone.name, gone.doc_string
+        nodes[-1].metadata_props.update(gone.metadata_props)
+    twins = (
+        node for value in swaps.values() if (node := value.producer()) is not None and node.op_type == gone.op_type
+    )
+    marks.inherit(nodes or twins, erased)
 
 
 def _role(facts: Facts, constant: ir.Value) -> str:
     """What the constant's first reader calls it, such as `shape`."""
-    reader = next(edges.readers(constant))
+    if (reader := next(edges.readers(constant), None)) is None:
+        return "constant"
     schema, index = facts.schema(reader), reader.inputs.index(constant)
     return schema.inputs[index] if schema and index < len(schema.inputs) else "constant"

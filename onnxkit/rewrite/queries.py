@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 
 from onnxkit.graph import constants, edges, schemas, walk
 from onnxkit.graph.tensors import Array, Tensor
-from onnxkit.rewrite.analyses import A
-from onnxkit.rewrite.editor import Editor
+from onnxkit.rewrite.listener import Listener
+from onnxkit.rewrite.settings import Settings
+from onnxkit.rewrite.stage import Stage
 from onnxkit.shapes import dims
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.polynomial import Dim
-from onnxkit.targets.target import Target
 
+_Analysis = TypeVar("_Analysis", bound=Listener)
 _SMALLEST_BUDGET = 1024
 _ELEMENTS_PER_BUDGET_BYTE = 4096
 
@@ -26,15 +27,16 @@ class Queries:
     node: ir.Node
     """The node at which the rule is being tried."""
 
-    def __init__(self, editor: Editor, target: Target) -> None:
-        self._editor, self._facts, self._target = editor, editor.facts, target
-        self.opset = editor.facts.opset
+    def __init__(self, stage: Stage, settings: Settings, analyses: Callable[[Any], Any]) -> None:
+        self._stage, self._settings, self._analyses = stage, settings, analyses
+        self._editor, self._facts = stage.editor, stage.editor.facts
+        self.opset = settings.opset or self._facts.opset
         """The version of the standard domain."""
 
     @property
     def in_main_graph(self) -> bool:
         """Whether `node` is outside every subgraph and function."""
-        return self.node.graph is self._facts.root and self._facts.trusts_declarations
+        return self._stage.graph is self._facts.root and self._facts.trusts_declarations
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
         return self._facts[value].dtype
@@ -122,7 +124,7 @@ class Queries:
     def _is_local_match(self, node: ir.Node, ops: Sequence[str]) -> bool:
         if ops and walk.op_name(node) not in ops:
             return False
-        return node.graph in (self.node.graph, None) and (bool(node.domain) or self.schema(node) is not None)
+        return node.graph in (self._stage.graph, None) and (bool(node.domain) or self.schema(node) is not None)
 
     def use_count(self, value: ir.Value) -> int:
         """How often the value is read or returned."""
@@ -155,21 +157,34 @@ class Queries:
     def runs(self, op: str, dtype: ir.DataType | None, opset: int | None = None) -> bool:
         """Whether the opset has the op, written `domain::Op` if it is not standard, and the target runs it."""
         exists = "::" in op or schemas.schema(op, opset or self.opset) is not None
-        return exists and op not in self._target.avoided and self._target.runs(op, dtype, opset or self.opset)
+        return (
+            exists
+            and op not in self._settings.target.avoided
+            and self._settings.target.runs(op, dtype, opset or self.opset)
+        )
 
-    def analysis(self, kind: Callable[[ir.Model], A]) -> A:
-        """An analysis of the whole model, which is made once a round."""
-        return self._editor.analyses.get(kind)
+    def analysis(self, kind: Callable[[ir.Model], _Analysis]) -> _Analysis:
+        """An analysis of the whole model. It is made when first asked for, and then listens to the edits."""
+        found: _Analysis = self._analyses(kind)
+        return found
+
+    def always_fails(self, node: ir.Node) -> bool:
+        """Whether the node is in a subgraph, and its operands provably do not fit it."""
+        return self._facts.always_fails(node.graph) and node in self._facts.failing.get(node.graph, ())
+
+    def owner(self, node: ir.Node) -> ir.Node | None:
+        """The If, Loop or Scan in whose body the node stands."""
+        return None if node.graph is None else self._facts.owners.get(node.graph)
 
     def wants(self, feature: str) -> bool:
         """Whether the target lists this kind of rewrite as one that pays."""
-        return feature in self._target.features
+        return feature in self._settings.target.features
 
     def earlier_twin(self) -> ir.Node | None:
         """A node that computes the same as `node`, from the same inputs."""
         index = self._editor.index
         key = index.key(self.node)
-        twin = None if key is None else index.twin(key, self.node.graph)
+        twin = None if key is None else index.twin(key, self._stage.graph)
         return None if twin is self.node else twin
 
     def earlier_constant(self, value: ir.Value) -> ir.Value:
@@ -183,10 +198,10 @@ class Queries:
 
     def earlier_value(self, dtype: ir.DataType | None, shape: Shape | None, elements: Sequence[Dim]) -> ir.Value | None:
         """A value, computed before `node`, that holds these symbolic sizes."""
-        holders = self._editor.index.holders((dtype, shape, *elements), self.node.graph)
+        holders = self._editor.index.holders((dtype, shape, *elements), self._stage.graph)
         return next((value for value in holders if self._editor.precedes(value, self.node)), None)
 
     def earlier_axis(self, size: Dim) -> tuple[ir.Value, int] | None:
         """The first value that has an axis of this symbolic size, and that axis."""
-        carriers = self._editor.index.carriers(size, self.node.graph)
+        carriers = self._editor.index.carriers(size, self._stage.graph)
         return next((pair for pair in carriers if self._editor.precedes(pair[0], self.node)), None)

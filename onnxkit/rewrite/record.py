@@ -1,15 +1,15 @@
-"""What the driver reports about its work."""
+"""What is kept of a rewriter's work once its nodes are gone."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxkit.errors import OnnxkitError
 from onnxkit.graph import walk
-from onnxkit.shapes.facts import Facts
+from onnxkit.rewrite.listener import Edit, Listener
 
 
 @dataclass(frozen=True)
@@ -24,20 +24,25 @@ class NodeSketch:
     """Those of the inputs that are constants."""
 
     @classmethod
-    def of(cls, node: ir.Node, inputs: Sequence[ir.Value | None], outputs: Sequence[str]) -> NodeSketch:
-        given = [value for value in inputs if value is not None]
-        label = walk.describe(node) if node.name or not outputs else f"{walk.op_name(node)} -> {outputs[0]!r}"
+    def of(cls, node: ir.Node) -> NodeSketch:
+        given = [value for value in node.inputs if value is not None]
+        inputs, outputs = (tuple(value.name or "" for value in values) for values in (given, node.outputs))
         fixed = frozenset(value.name or "" for value in given if value.const_value is not None)
-        return cls(walk.op_name(node), label, tuple(value.name or "" for value in given), tuple(outputs), fixed)
+        return cls(walk.op_name(node), walk.describe(node), inputs, outputs, fixed)
 
 
 @dataclass(frozen=True)
-class Edit:
-    """One application of a rule. Both lists are in the graph's order, and empty for a whole-model pass."""
+class EditSketch:
+    """An edit as text. Both lists are in the graph's order, and empty where a pass changed the model directly."""
 
     rule: str
     removed: tuple[NodeSketch, ...] = ()
     added: tuple[NodeSketch, ...] = ()
+
+    def __str__(self) -> str:
+        nodes = [node.description for node in self.removed or self.added]
+        place = f" at {', '.join(nodes[-4:])}" if nodes else ""
+        return f"rule {self.rule}{place}" + (f" and {len(nodes) - 4} more" if len(nodes) > 4 else "")
 
 
 @dataclass(frozen=True)
@@ -53,16 +58,45 @@ class Refusal:
         return f"{self.rule} at {self.node}: {self.reason}"
 
 
-@dataclass
-class Record:
-    counts: Counter[str] = field(default_factory=Counter)
-    edits: int = 0
-    """How many steps a replay can stop after. A whole-model pass is one step."""
-    examples: dict[str, Edit] = field(default_factory=dict)
-    """The first edit of each rule."""
-    last_edit: Edit | None = None
-    """The edit at which a replay was told to stop."""
-    refusals: list[Refusal] = field(default_factory=list)
-    """About the nodes that are left."""
-    facts: Facts | None = None
-    """About the main graph, as it is at the fixed point."""
+class Tally(Listener):
+    """Counts the edits, and keeps the first of each rule."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.edits = 0
+        """How many steps a replay can stop after."""
+        self.examples: dict[str, EditSketch] = {}
+        self._removed: tuple[NodeSketch, ...] = ()
+
+    def proposed(self, edit: Edit) -> None:
+        self._removed = tuple(map(NodeSketch.of, edit.removed)) if self._is_wanted(edit) else ()
+
+    def committed(self, edit: Edit) -> None:
+        if self._is_wanted(edit):
+            self.examples[edit.rule] = EditSketch(edit.rule, self._removed, tuple(map(NodeSketch.of, edit.added)))
+        self.counts[edit.rule] += edit.count
+        self.edits, self._removed = self.edits + 1, ()
+
+    def _is_wanted(self, edit: Edit) -> bool:
+        return edit.rule not in self.examples
+
+
+class StoppedError(OnnxkitError):
+    def __init__(self, last: EditSketch) -> None:
+        self.last = last
+
+
+class StopAfter(Tally):
+    """Raises StoppedError once that many edits are made, so that a wrong one can be found by bisection."""
+
+    def __init__(self, edits: int) -> None:
+        super().__init__()
+        self._limit = edits
+
+    def committed(self, edit: Edit) -> None:
+        super().committed(edit)
+        if self.edits == self._limit:
+            raise StoppedError(self.examples[edit.rule])
+
+    def _is_wanted(self, edit: Edit) -> bool:
+        return self.edits + 1 == self._limit

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
@@ -16,9 +16,7 @@ from onnxkit.rewrite.pattern.language import Pattern, Variable, parts, require_o
 from onnxkit.rewrite.pattern.match import Matcher
 from onnxkit.rewrite.pattern.misses import Misses
 from onnxkit.rewrite.pattern.prefilter import OpPrefilter
-
-if TYPE_CHECKING:
-    from onnxkit.rewrite.driver import Settings
+from onnxkit.rewrite.rewriter import Rewriter
 
 Replacement: TypeAlias = ir.Value | Sequence[ir.Value | None] | Mapping[ir.Value, ir.Value] | None
 """What a rule returns: a value, one per output, a new value for each of any old ones, or None to decline."""
@@ -42,14 +40,15 @@ class NodeRule(Rule):
 
     ops: frozenset[str] = field(repr=False)
     """Empty for every op."""
-    apply: Callable[[Builder], Replacement] = field(repr=False)
+    apply: Callable[[Builder, bool], Replacement] = field(repr=False)
+    """With True, it also says where a pattern fails to match."""
 
 
 @dataclass(frozen=True, eq=False)
 class ModelPass(Rule):
-    """A rule that edits the whole model, and says how many changes it made."""
+    """A rule that edits the whole model."""
 
-    run: Callable[[ir.Model, Settings], int] = field(repr=False)
+    run: Callable[[Rewriter], None] = field(repr=False)
 
 
 class RuleSet:
@@ -108,17 +107,18 @@ def rule(
     def decorate(function: Callable[..., Replacement]) -> Rule:
         label = name or function.__name__, inspect.getdoc(function) or "", late
         if pattern is None:
-            return NodeRule(
-                *label, ops, lambda b: _explained(b, function(b, b.node)) if b.explains else function(b, b.node)
-            )
+            return NodeRule(*label, ops, lambda b, explains: function(b, b.node))
         return NodeRule(*label, root_ops(pattern[0]), _matching(pattern, function))
 
     return decorate
 
 
-def model_pass(*, late: bool = False) -> Callable[[Callable[[ir.Model, Settings], int]], Rule]:
-    """Make a rule that runs before the node rules, or, if `late`, whenever they have nothing left to do."""
-    return lambda function: ModelPass(function.__name__, inspect.getdoc(function) or "", late, function)
+def model_pass(*, late: bool = False, name: str | None = None) -> Callable[[Callable[[Rewriter], None]], Rule]:
+    """Make a rule of a function that edits the whole model through the rewriter that it is given.
+
+    It runs before the node rules, or, if `late`, whenever they have nothing left to do.
+    """
+    return lambda function: ModelPass(name or function.__name__, inspect.getdoc(function) or "", late, function)
 
 
 def _described(describe: Callable[..., Any]) -> list[Pattern]:
@@ -130,7 +130,7 @@ def _described(describe: Callable[..., Any]) -> list[Pattern]:
     return results
 
 
-def _matching(results: list[Pattern], function: Callable[..., Replacement]) -> Callable[[Builder], Replacement]:
+def _matching(results: list[Pattern], function: Callable[..., Replacement]) -> Callable[[Builder, bool], Replacement]:
     variables = {part.name for part in parts(results) if isinstance(part, Variable)}
     parameters = list(inspect.signature(function).parameters.values())
     if not parameters or parameters.pop(0).name in variables - {"b"}:
@@ -142,28 +142,19 @@ def _matching(results: list[Pattern], function: Callable[..., Replacement]) -> C
 
     prefilter = cache(lambda: OpPrefilter(results[0]))
 
-    def apply(b: Builder) -> Replacement:
-        if not b.explains and not prefilter().passes(b.node):
+    def apply(b: Builder, explains: bool) -> Replacement:
+        if not explains and not prefilter().passes(b.node):
             return None
-        misses = Misses() if b.explains else None
+        misses = Misses() if explains else None
         for values, captures in Matcher(b, misses).matches(results):
             misses = None
-            if (built := _explained(b, function(b, **{name: captures.get(name) for name in wanted}))) is not None:
+            if (built := function(b, **{name: captures.get(name) for name in wanted})) is not None:
                 return built if isinstance(built, Mapping) else pair_up(values, built)
         if misses is not None:
             b.decline(misses.reason())
         return None
 
     return apply
-
-
-def _explained(b: Builder, built: Replacement) -> Replacement:
-    """The reason counts only if the rule ends up changing nothing."""
-    if b.explains and built is not None:
-        b.decline("the function returned what is there already")
-    elif b.explains and b.refusal is None:
-        b.decline("the function returned None")
-    return built
 
 
 def pair_up(old: Sequence[ir.Value], built: ir.Value | Sequence[ir.Value | None]) -> dict[ir.Value, ir.Value]:

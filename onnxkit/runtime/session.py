@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -34,6 +35,9 @@ _OUT_OF_MEMORY = re.compile("bad.alloc|failed to allocate|out of memory|cannot a
 class RunError(OnnxkitError):
     """The runtime could not load or run a model."""
 
+    feed = 0
+    """How many feeds it ran before, where that is known."""
+
 
 class ResourceError(RunError):
     """A run took too long or too much memory, which says nothing about what it would have computed."""
@@ -41,6 +45,15 @@ class ResourceError(RunError):
 
 class DeadlineError(ResourceError):
     pass
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where models run."""
+
+    provider: str | None = None
+    timeout: float = 30.0
+    """In seconds, for a run of a model that has a Loop. Any other model ends by itself."""
 
 
 class Session(Protocol):
@@ -116,7 +129,9 @@ def _reporting_failure() -> Iterator[None]:
 
 
 def _too_slow(deadline: float | None) -> DeadlineError:
-    return DeadlineError(f"a run did not end within {deadline:g} s, so a Loop may never end on this data")
+    return DeadlineError(
+        f"a run did not end within {deadline:g} s, so a Loop may never end on this data; --timeout allows longer"
+    )
 
 
 class _Onnxruntime:

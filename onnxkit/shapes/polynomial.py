@@ -36,6 +36,8 @@ class Atom:
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
+Sizes: TypeAlias = dict[Atom, int]
+"""The value of each symbol on one run."""
 Terms: TypeAlias = dict[Monomial, int]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,13 +31,20 @@ class Tolerance:
     relative_l2: float | None = None
     """An output whose relative L2 error is within this passes too."""
 
+    computes_in: str | None = None
+    """A half type that both models compute in, whatever type their outputs have."""
+
+    @property
+    def is_given(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
     @property
     def allowed_l2(self) -> float:
-        is_default = self.half is not None and self.rtol is None and self.atol is None
+        is_default = self.half is not None and not self.is_given
         return self.relative_l2 or (_CONVERSION_RTOL[self.half or ""] / 2 if is_default else 0.0)
 
     def allows(self, dtype: np.dtype[Any], scale: float) -> float:
-        default = _CONVERSION_RTOL[self.half] if self.half else _DEFAULT_RTOL.get(dtype.name, 1e-4)
+        default = _CONVERSION_RTOL[self.half] if self.half else _DEFAULT_RTOL.get(self.computes_in or dtype.name, 1e-4)
         return (self.atol or 0.0) + (default if self.rtol is None else self.rtol) * scale
 
 
@@ -53,6 +60,8 @@ class Difference:
     cosine: float = 1.0
     mismatch: str | None = None
     """A difference that is not a matter of degree, such as another shape."""
+    changed_share: float | None = None
+    """Of the elements of an output that holds no floats."""
 
     def __str__(self) -> str:
         return self.mismatch or f"error {self.max_abs_error:.3g}, which is {self.relative_error:.3g} of its scale"
@@ -67,7 +76,17 @@ def worst(differences: Iterable[Difference]) -> Difference:
         max(it.relative_l2 for it in all_of),
         min(it.cosine for it in all_of),
         next((it.mismatch for it in all_of if it.mismatch), None),
+        max((it.changed_share for it in all_of if it.changed_share is not None), default=None),
     )
+
+
+def error_of(differences: Mapping[str, Difference]) -> float:
+    """The largest relative L2 error of a float output; for a model without one, the share of elements that change.
+
+    Labels and indices flip at near ties under any rounding, so where there are scores, the scores are judged.
+    """
+    floats = [math.inf if it.mismatch else it.relative_l2 for it in differences.values() if it.changed_share is None]
+    return max(floats or [it.changed_share or 0.0 for it in differences.values()], default=0.0)
 
 
 def compare_runs(expected: Sequence[Outputs], actual: Sequence[Outputs], tolerance: Tolerance) -> dict[str, Difference]:
@@ -127,7 +146,8 @@ def compare(expected: Any, actual: Any, tolerance: Tolerance, least_scale: float
     if want.dtype != got.dtype and not {want.dtype.kind, got.dtype.kind} <= set("OUS"):
         return _unlike(f"its type is {got.dtype}, not {want.dtype}")
     count = int(np.count_nonzero(want != got))
-    return _unlike(f"{count} of its {want.size} elements differ") if count else Difference()
+    found = _unlike(f"{count} of its {want.size} elements differ") if count else Difference()
+    return replace(found, changed_share=count / max(1, want.size))
 
 
 def _unlike(mismatch: str) -> Difference:

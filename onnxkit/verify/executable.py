@@ -1,9 +1,9 @@
-"""A model that takes part in a comparison."""
+"""A model that is going to be run."""
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.graph import schemas, walk
-from onnxkit.io.load import load
+from onnxkit.io.copy import copy
 from onnxkit.io.naming import is_utf8
-from onnxkit.runtime.session import Feed, Outputs, Session, on_disk, open_session
-
-LOOP_SECONDS = 30.0
-"""The deadline for a run of a model that has a Loop. Any other model ends by itself."""
+from onnxkit.runtime.session import Feed, Outputs, Runtime, Session, on_disk, open_session
 
 
 @dataclass(frozen=True)
@@ -27,19 +24,24 @@ class Executable:
     """Where exactly this model is stored already, if it is."""
 
     @contextmanager
-    def opened(self, provider: str | None, optimize: bool = False, as_deployed: bool = False) -> Iterator[Session]:
+    def opened(self, runtime: Runtime, optimize: bool = False, as_deployed: bool = False) -> Iterator[Session]:
         has_loop = any(node.op_type == "Loop" for node in walk.model_nodes(self.model))
-        deadline = LOOP_SECONDS if has_loop else None
+        deadline = runtime.timeout if has_loop else None
         with ExitStack() as stack:
             path = self.path if self.path and is_utf8(str(self.path)) else stack.enter_context(on_disk(self.model))
-            session = open_session(path, provider, optimize=optimize, as_deployed=as_deployed, deadline=deadline)
+            session = open_session(
+                path, runtime.provider, optimize=optimize, as_deployed=as_deployed, deadline=deadline
+            )
             yield stack.enter_context(closing(session))
 
-    def run(self, feeds: Sequence[Feed], provider: str | None, optimize: bool = False) -> list[Outputs]:
-        with self.opened(provider, optimize) as session:
-            return [session.run(self._adapted(feed)) for feed in feeds]
+    def run(self, feeds: Sequence[Feed], runtime: Runtime, optimize: bool = False) -> list[Outputs]:
+        return list(self.each_run(feeds, runtime, optimize))
 
-    def _adapted(self, feed: Feed) -> Feed:
+    def each_run(self, feeds: Iterable[Feed], runtime: Runtime, optimize: bool = False) -> Iterator[Outputs]:
+        with self.opened(runtime, optimize) as session:
+            yield from (session.run(self.adapted(feed)) for feed in feeds)
+
+    def adapted(self, feed: Feed) -> Feed:
         """The part of a feed that this model takes, in its own float types."""
         adapted = {value.name or "": feed[value.name or ""] for value in self.model.graph.inputs if value.name in feed}
         for value in self.model.graph.inputs:
@@ -57,7 +59,7 @@ class Executable:
 
     def seeded(self, by_name: bool) -> Executable:
         """A copy whose random ops draw the same numbers on every load. Without names to go by, all get one seed."""
-        model = load(self.model)
+        model = copy(self.model)
         for node in _random_nodes(model):
             seed = 1 + (zlib.crc32((node.outputs[0].name or "").encode()) % (1 << 20) if by_name else 0)
             is_dropout = node.op_type == "Dropout"

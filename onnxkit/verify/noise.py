@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from onnxkit.graph import constants, edges, tensors, walk
 from onnxkit.graph.tensors import Array
-from onnxkit.io.load import load
-from onnxkit.runtime.session import Feed, Outputs
+from onnxkit.io.copy import copy
+from onnxkit.runtime.session import Feed, Outputs, Runtime
 from onnxkit.verify.difference import Difference, Tolerance, compare_runs, worst
 from onnxkit.verify.executable import Executable
 
@@ -21,13 +21,13 @@ _SMALLEST_WEIGHT = 16
 
 
 def own_noise(
-    original: Executable, feeds: Sequence[Feed], expected: Sequence[Outputs], provider: str | None
+    original: Executable, feeds: Sequence[Feed], expected: Sequence[Outputs], runtime: Runtime
 ) -> dict[str, Difference]:
     """How far the original moves when its inputs and weights are off by one rounding, or the runtime optimises it."""
     shaken_feeds = [
         {name: _shaken(it) if isinstance(it, np.ndarray) else it for name, it in feed.items()} for feed in feeds
     ]
-    runs = with_shaken_weights(original).run(shaken_feeds, provider), original.run(feeds, provider, optimize=True)
+    runs = with_shaken_weights(original).run(shaken_feeds, runtime), original.run(feeds, runtime, optimize=True)
     differences = [compare_runs(expected, run, Tolerance()) for run in runs]
     return {name: worst(each[name] for each in differences) for name in expected[0]}
 
@@ -35,7 +35,7 @@ def own_noise(
 def with_shaken_weights(original: Executable, half: ir.DataType | None = None) -> Executable:
     """A copy whose weights are off by one step of their own type, or of the half type."""
     change = _shaken if half is None else partial(_shaken_by, float(np.spacing(np.ones((), half.numpy()))))
-    shaken = load(original.model)
+    shaken = copy(original.model)
     constants.lift_constant_nodes(shaken.graph)
     for graph in walk.graphs(shaken.graph):
         for value in graph.initializers.values():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxkit.graph import constants, walk
 from onnxkit.graph.clone import Cloner
-from onnxkit.runtime.session import Feed, Outputs
+from onnxkit.runtime.session import Feed, Outputs, Runtime
 from onnxkit.shapes import dims
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Atom, lone_atom, symbols
@@ -33,30 +33,34 @@ _CARRIED_TYPES = frozenset(
 
 
 def run_in_stages(
-    facts: Facts, model: ir.Model, feed: Feed, provider: str | None, see: Callable[[str, Any], None]
-) -> Outputs:
-    """The model's outputs. `see` is shown each float32 tensor of the main graph, by name."""
+    facts: Facts, model: ir.Model, feeds: Sequence[Feed], runtime: Runtime, see: Callable[[str, Any], None]
+) -> list[Outputs]:
+    """The model's outputs on each feed. `see` is shown each float32 tensor of the main graph, by name."""
     graph = model.graph
     last_read: dict[ir.Value, float] = {
         value: index for index, node in enumerate(graph) for value in walk.operands(node)
     }
     last_read.update(dict.fromkeys(graph.outputs, math.inf))
-    live = {value: feed[value.name or ""] for value in graph.inputs if value.name in feed}
+    lives = [{value: feed[value.name or ""] for value in graph.inputs if value.name in feed} for feed in feeds]
+    largest = max(feeds, key=lambda feed: sum(getattr(data, "size", 0) for data in feed.values()))
     done = 0
     with progress("measuring ranges", len(graph), "node") as bar:
-        for nodes in _stages(facts, feed, last_read):
+        for nodes in _stages(facts, largest, last_read):
             done += len(nodes)
             results = [value for node in nodes for value in node.outputs if value.name]
             floats = [
                 value for value in results if facts[value].dtype == ir.DataType.FLOAT and _is_carried(facts, value)
             ]
             wanted = list(dict.fromkeys([*floats, *(value for value in results if last_read.get(value, -1) >= done)]))
-            live.update(_run(facts, model, nodes, live, wanted, provider))
-            for value in floats:
-                see(value.name or "", live[value])
-            live = {value: data for value, data in live.items() if last_read.get(value, -1) >= done}
+            stage, weights = _stage(facts, model, nodes, lives[0].keys(), wanted)
+            given = ({**weights, **{value.name or "": data for value, data in live.items()}} for live in lives)
+            for index, outputs in enumerate(Executable(stage).each_run(given, runtime) if wanted else ()):
+                for value in floats:
+                    see(value.name or "", outputs[value.name or ""])
+                live = lives[index] | {value: outputs[value.name or ""] for value in wanted}
+                lives[index] = {value: data for value, data in live.items() if last_read.get(value, -1) >= done}
             bar.update(len(nodes))
-    return {value.name or "": data for value, data in live.items() if value.is_graph_output()}
+    return [{value.name or "": data for value, data in live.items() if value.is_graph_output()} for live in lives]
 
 
 def _stages(facts: Facts, feed: Feed, last_read: dict[ir.Value, float]) -> Iterator[list[ir.Node]]:
@@ -99,28 +103,20 @@ def _as_input(facts: Facts, value: ir.Value) -> ir.Value:
     return ir.Value(name=value.name, type=value.type if fact.dtype is None else ir.TensorType(fact.dtype), shape=shape)
 
 
-def _run(
-    facts: Facts,
-    model: ir.Model,
-    nodes: list[ir.Node],
-    live: dict[ir.Value, Any],
-    wanted: list[ir.Value],
-    provider: str | None,
-) -> dict[ir.Value, Any]:
-    if not wanted:
-        return {}
+def _stage(
+    facts: Facts, model: ir.Model, nodes: list[ir.Node], live: Collection[ir.Value], wanted: list[ir.Value]
+) -> tuple[ir.Model, Feed]:
+    """A model of these nodes alone, and the weights that it is to be fed."""
     made = {value for node in nodes for value in node.outputs}
     copies: dict[ir.Value, ir.Value | None] = {}
-    inputs, weights, feed = [], [], {}
+    inputs, weights, fed = [], [], {}
     for value in dict.fromkeys(value for node in nodes for value in walk.operands(node) if value not in made):
-        tensor, name = value.const_value, value.name or ""
-        is_large = tensor is not None and tensor.dtype == ir.DataType.FLOAT and tensor.size >= _SMALLEST_FED_WEIGHT
-        if tensor is not None and value not in live and not is_large:
+        tensor, name = None if value in live else value.const_value, value.name or ""
+        if tensor is not None and (tensor.dtype != ir.DataType.FLOAT or tensor.size < _SMALLEST_FED_WEIGHT):
             weights.append(copy := constants.new_constant(tensor, name))
         else:
             inputs.append(copy := _as_input(facts, value))
-            if value in live or tensor is not None:
-                feed[name] = live[value] if value in live or tensor is None else tensor.numpy()
+            fed.update({} if tensor is None else {name: tensor.numpy()})
         copies[value] = copy
     cloner = Cloner(copies, lambda name: name)
     body = [cloner.node(node) for node in nodes]
@@ -130,6 +126,4 @@ def _run(
     graph = ir.Graph(
         inputs, outputs, nodes=body, initializers=weights, opset_imports=dict(model.opset_imports), name="stage"
     )
-    stage = ir.Model(graph, ir_version=model.ir_version, functions=list(model.functions.values()))
-    (results,) = Executable(stage).run([feed], provider)
-    return {value: results[value.name or ""] for value in wanted}
+    return ir.Model(graph, ir_version=model.ir_version, functions=list(model.functions.values())), fed

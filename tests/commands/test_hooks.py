@@ -6,7 +6,7 @@ import onnx
 import pytest
 import yaml
 
-from onnxkit.verify.reference import Comparison
+from onnxkit.verify.reference import Reference
 
 MANIFEST = Path(__file__).parents[2] / ".pre-commit-hooks.yaml"
 HOOKS = {hook["id"]: hook["entry"].removeprefix("onnxkit ") for hook in yaml.safe_load(MANIFEST.read_text())}
@@ -36,7 +36,7 @@ def test_slim_changes_files_once_and_is_brief(cli, models, monkeypatch):
     assert (run.code, run.err, len(run.rows)) == (0, "", 2)
     assert all("3 -> 2 nodes" in row and row.endswith("verification passed") for row in run.rows)
     assert (after := files()).keys() == before.keys()
-    monkeypatch.setattr(Comparison, "__init__", lambda *_, **__: pytest.fail("a slim model was verified"))
+    monkeypatch.setattr(Reference, "__init__", lambda *_, **__: pytest.fail("a slim model was verified"))
     for hook in HOOKS.values():
         run = cli(hook, *models)
         assert (run.code, run.rows) == (0, [f"{name} is slim already" for name in models])

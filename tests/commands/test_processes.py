@@ -14,7 +14,6 @@ import pytest
 from models import parse, run
 
 import onnxkit
-from onnxkit.verify import executable
 
 COMMAND = [sys.executable, "-m", "onnxkit"]
 ENDLESS = """g (float x) => (float y) <bool yes = {1}, float one = {1}, float zero = {0}> {
@@ -75,9 +74,8 @@ def test_a_run_that_is_inside_the_runtime_can_be_stopped(tmp_path, name):
 
 
 @pytest.mark.parametrize("provider", ["cpu", "onnx.reference"])
-def test_a_loop_that_never_ends_is_skipped(monkeypatch, provider):
-    monkeypatch.setattr(executable, "LOOP_SECONDS", 0.3)
-    verification = onnxkit.slim(parse(ENDLESS), provider=provider).report.verification
+def test_a_loop_that_never_ends_is_skipped(provider):
+    verification = onnxkit.slim(parse(ENDLESS), provider=provider, timeout=0.3).report.verification
     assert verification.status == "skipped"
     assert "did not end within 0.3 s" in verification.reason
 

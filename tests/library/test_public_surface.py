@@ -20,6 +20,7 @@ SIGNATURES = {
     "graphsurgeon_pass": "function",
     "inspect": "model, *, input_shapes=, dims=",
     "load": "source",
+    "model_pass": ", *, late=, name=",
     "quantize": "model, output=, *, calibration=, max_error=",
     "rule": "where, *, late=, name=",
     "save": "model, path, *, external_data=",
@@ -32,7 +33,7 @@ SIGNATURES = {
     "to_proto": "model",
 }
 OTHERS = {
-    *("Builder", "DEFAULT_RULES", "Report", "Result", "Rule", "RuleSet", "op"),
+    *("Builder", "DEFAULT_RULES", "Listener", "Report", "Result", "Rewriter", "Rule", "RuleSet", "op"),
     *("ModelError", "OnnxkitError", "OptionError", "RuleError", "VerificationError"),
 }
 
@@ -52,6 +53,7 @@ def test_signatures_only_grow(name):
     positional, _, keywords = (part.split(", ") for part in SIGNATURES[name].partition(", *, "))
     parameters = inspect.signature(attrgetter(name)(onnxkit)).parameters.values()
     spelled = [parameter.name + "=" * (parameter.default is not parameter.empty) for parameter in parameters]
+    positional = list(filter(None, positional))
     assert spelled[: len(positional)] == positional
     assert set(filter(None, keywords)) <= set(spelled)
     assert all(new.endswith("=") or new == "options" for new in set(spelled) - {*positional, *keywords})

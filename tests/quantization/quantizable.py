@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from models import parse, run
 
-from onnxkit.passes.quantize import quantize
+from onnxkit import quantize
 
 MLP = """g (float[N,64] x) => (float[N,32] y) <float[64,96] w1, float[96] b1, float[96,32] w2> {
     [first] a = Gemm(x, w1, b1)  r = Relu(a)  [second] y = MatMul(r, w2) }"""

@@ -6,8 +6,8 @@ import pytest
 from quantizable import MLP, build, error, feeds, normal, planned, section
 
 import onnxkit
+from onnxkit import quantize
 from onnxkit.cli import main
-from onnxkit.passes.quantize import quantize
 
 DATA = feeds(32, 64)
 FEW = {"activations": "dynamic", "block_sizes": "channel"}
@@ -145,7 +145,6 @@ def test_bad_calibration_data_is_refused_by_file_and_input(folder, capsys, feed,
         ({"block_sizes": [48]}, "block sizes must be among"),
         ({"exclude": "frist"}, "did you mean 'first'"),
         ({"exclude": "*"}, "every layer is left out"),
-        ({"fp16": True}, "cannot go with fp16"),
         ({"activations": "dynamic", "target": "tensorrt"}, "no scheme that fits"),
         ({"plan": {"format_version": 2, "layers": {}}}, "format_version 2"),
         ({"plan": {"format_version": 1, "layers": {"third": "float"}}}, "no layer is named 'third'"),

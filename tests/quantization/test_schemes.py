@@ -8,7 +8,7 @@ from quantizable import MLP, build, error, feeds, normal, planned, section
 
 import onnxkit
 from onnxkit.passes.quantize import rounding
-from onnxkit.passes.quantize.layers import find_layers
+from onnxkit.passes.quantize.candidates import find_layers
 from onnxkit.passes.quantize.schemes import SchemeSpace
 
 IDS = {"x": np.array([[0, 5, -1], [39, 7, 7]])}
@@ -48,7 +48,7 @@ def test_each_scheme_is_valid_and_as_accurate_as_its_bits(form, target):
         assert section(result)["error"] < limit, scheme
         assert (
             max(tensor.const_value.nbytes for tensor in result.model.graph.initializers.values())
-            < layer.weight.nbytes / 2
+            < layer.tensor.nbytes / 2
         )
         assert result.report.after.nonstandard_domains == ["com.microsoft"] * (
             target == "onnxruntime" and layer.kind == "matmul"
@@ -95,7 +95,7 @@ def test_layers_that_share_a_weight_share_the_quantised_one():
     model = build(
         "g (float[N,64] x) => (float[N,64] y) <float[64,64] w> { a = MatMul(x, w) t = Tanh(a) y = MatMul(t, w) }"
     )
-    result = onnxkit.quantization.quantize(model, calibration=feeds(16, 64))
+    result = onnxkit.quantize(model, calibration=feeds(16, 64))
     assert section(result)["quantized_layers"] == 2
     assert sum(it.const_value.size == 64 * 64 for it in result.model.graph.initializers.values()) == 1
 

@@ -7,7 +7,7 @@ from models import parse
 import onnxkit
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.files import read_feeds
-from onnxkit.verify.reference import Comparison
+from onnxkit.verify.reference import Conditions, Reference
 
 TEXT = """g (int64[B,S] ids, int64[B,S] attention_mask) => (float[B,S,2] y)
     <float[50,2] table = random, int64[1] last = {-1}>
@@ -15,7 +15,7 @@ TEXT = """g (int64[B,S] ids, int64[B,S] attention_mask) => (float[B,S,2] y)
 
 
 def feeds(text, given=()):
-    comparison = Comparison(Executable(onnxkit.load(parse(text))), read_feeds(given))
+    comparison = Reference.of(Executable(onnxkit.load(parse(text))), Conditions(read_feeds(given)))
     assert comparison.obstacle is None
     return comparison.feeds
 

@@ -11,8 +11,9 @@ import onnxkit
 from onnxkit import op
 from onnxkit.cli import main
 from onnxkit.rewrite import model_pass
+from onnxkit.verify.claims import Exact
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.reference import Comparison
+from onnxkit.verify.reference import Conditions, Reference
 
 CLUTTERED = """g (float[N,4] x) => (float[N,4] y) { a = Identity(x)  [rectify] r = Relu(a)  b = Identity(r)
     [squash] t = Tanh(b)  c = Cast <to = 1> (t)  y = Sub(c, x) }"""
@@ -24,9 +25,9 @@ def drop_relu(b, x):
     return b.Tanh(x)
 
 
-def verdict(original, result, opset=17, **options):
+def verdict(original, result, opset=17):
     first, second = (Executable(onnxkit.load(parse(text, opset))) for text in (original, result))
-    return Comparison(first, **options).verdict(second)
+    return Reference.of(first, Conditions()).judge(second, Exact())
 
 
 def test_a_wrong_rule_is_named_with_its_nodes_and_nothing_is_written(tmp_path):
@@ -150,11 +151,11 @@ def test_a_checker_fault_of_the_original_is_a_warning():
 @pytest.mark.parametrize("text", [CLUTTERED, RUNTIME_ONLY], ids=["valid", "runtime-only"])
 def test_a_new_checker_fault_fails_even_without_verification(text):
     @model_pass()
-    def break_types(model, settings):
-        nodes = [node for node in model.graph if node.op_type == "Tanh"]
+    def break_types(rewriter):
+        nodes = [node for node in rewriter.model.graph if node.op_type == "Tanh"]
         for node in nodes:
             node.op_type = "Not"
-        return len(nodes)
+        rewriter.note(len(nodes))
 
     with pytest.raises(onnxkit.VerificationError, match=r"fails the ONNX checker.*--skip break_types"):
         onnxkit.slim(parse(text), rules=onnxkit.DEFAULT_RULES + break_types, verify=False)

@@ -34,12 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save-plan", type=Path, metavar="FILE", help="write each layer's scheme as JSON")
     flags.add_interface_flags(parser)
     flags.add_rewrite_flags(parser)
+    flags.add_precision_flags(parser, has_own_budget=True)
     flags.add_verification_flags(parser)
     reporting.add_report_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from onnxkit.passes.quantize import quantize
+    from onnxkit.api.quantize import quantize
 
     path: Path = arguments.model
     destination = arguments.output or path.parent / f"{path.name.removesuffix('.onnx')}.quant.onnx"

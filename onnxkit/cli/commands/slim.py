@@ -106,10 +106,9 @@ def _destination(path: Path, arguments: argparse.Namespace) -> Path | None:
 
 
 def _slim(path: Path, destination: Path | None, options: Options, arguments: argparse.Namespace) -> tuple[int, Report]:
-    from onnxkit.pipeline import Job
     from onnxkit.report import table
 
-    job = Job(path, options, destination)
+    job = options.pipeline().start(path, destination)
     leaves_file = arguments.check or (arguments.in_place and not job.changed)
     result = job.finish(None if leaves_file else destination, verify=not leaves_file)
     report = result.report

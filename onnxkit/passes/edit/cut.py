@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxkit.errors import OptionError
 from onnxkit.graph import constants, edges, marks, walk
 from onnxkit.graph.erase import sweep
-from onnxkit.graph.select import NameList, resolve_names
+from onnxkit.graph.select import NameList, select
 from onnxkit.shapes.annotate import describe
 from onnxkit.shapes.facts import Facts
 
@@ -43,7 +43,7 @@ def select_inputs(model: ir.Model, names: NameList) -> None:
 
 def _tensors(model: ir.Model, names: NameList) -> list[ir.Value]:
     values = {value.name or "": value for value in (*model.graph.outputs, *walk.own_values(model.graph))}
-    if not (chosen := resolve_names("tensor in the main graph", names, values)):
+    if not (chosen := select("tensor in the main graph", names, values)):
         raise OptionError("no tensor was named")
     return [values[name] for name in chosen]
 

@@ -1,1 +1,5 @@
-"""Half precision and quantisation: the steps that change what a model computes, within a stated error."""
+"""Half precision: which nodes become float16 or bfloat16, and which must stay float32."""
+
+from onnxkit.passes.half.converter import Half, Restamp
+
+__all__ = ["Half", "Restamp"]

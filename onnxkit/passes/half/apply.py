@@ -6,24 +6,25 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.graph import constants, edges, tensors
-from onnxkit.graph.names import Names
 from onnxkit.graph.retype import retype_attributes, with_element
 from onnxkit.graph.tensors import Tensor
 from onnxkit.passes.half.plan import Plan
 from onnxkit.passes.half.units import Read
+from onnxkit.rewrite import VERBATIM, Rewriter
 
 _LARGEST_COPY = 256
 """Elements. A larger constant that is read in both types is stored once, and cast."""
 
 
 def apply(plan: Plan) -> None:
-    _Application(plan).run()
+    with Rewriter(plan.units.model, VERBATIM) as rewriter:
+        _Application(plan, rewriter).run()
 
 
 class _Application:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, rewriter: Rewriter) -> None:
         self._plan, self._units, self._half = plan, plan.units, plan.units.half
-        self._names = Names.of(plan.units.graph)
+        self._rewriter, self._names = rewriter, rewriter.names()
 
     def run(self) -> None:
         wanted: dict[ir.Value, tuple[list[Read], list[Read]]] = {}
@@ -69,32 +70,20 @@ class _Application:
         """Give the reads one shared copy of the value in the other type."""
         if not reads:
             return
-        graph, name = value.graph, value.name
-        assert graph is not None
-        twin = ir.Value(type=with_element(value.type, dtype), shape=value.shape)
-        for read in reads:
-            if isinstance(read.reader, ir.Node):
-                edges.set_input(read.reader, read.position, twin)
-            else:
-                read.reader.outputs[read.position] = twin
+        b, name, tensor = self._rewriter.after(value), value.name, self._units.constant(value)
+        is_copied = tensor is not None and tensor.size <= _LARGEST_COPY
+        twin = b.constant(self._rounded(tensor)) if tensor is not None and is_copied else b.Cast(value, to=dtype.value)
+        twin.type, twin.shape = with_element(value.type, dtype), value.shape
         if any(read.reader is self._units.graph for read in reads):  # an output keeps its name and its notes
             value.name = self._fresh_name(value, self._half.dtype if dtype == ir.DataType.FLOAT else ir.DataType.FLOAT)
             twin.name, twin.doc_string, value.doc_string = name, value.doc_string, None
             twin.metadata_props.update(value.metadata_props)
         else:
             twin.name = self._fresh_name(value, dtype)
-        if (tensor := self._units.constant(value)) is not None and tensor.size <= _LARGEST_COPY:
-            twin.const_value = self._rounded(tensor)
-            graph.initializers.add(twin)
-            return
-        cast = ir.Node("", "Cast", [value], [ir.AttrInt64("to", dtype.value)], outputs=[twin])
-        cast.name = self._names.fresh(f"{twin.name}/Cast")
-        if (producer := value.producer()) is not None:
-            graph.insert_after(producer, cast)
-        elif len(graph):
-            graph.insert_before(graph[0], cast)
-        else:
-            graph.append(cast)
+        if (cast := twin.producer()) is not None:
+            cast.name = self._names.fresh(f"{twin.name}/Cast")
+        for read in reads:
+            self._rewriter.rewire(read.reader, read.position, twin)
 
     def _fresh_name(self, value: ir.Value, dtype: ir.DataType) -> str:
         return self._names.fresh(f"{value.name}/{dtype.numpy().name}")

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
-from onnxkit.graph import constants, schemas, walk
+from onnxkit.graph import constants, schemas
 from onnxkit.graph.names import rename_shadows
-from onnxkit.io.load import load
+from onnxkit.io.copy import copy
+from onnxkit.passes import Context, Outcome, Pass
+from onnxkit.passes.half import selection
 from onnxkit.passes.half.apply import apply
 from onnxkit.passes.half.magnitudes import hugely_masked, protect_magnitudes
 from onnxkit.passes.half.masks import narrowing
@@ -20,155 +22,145 @@ from onnxkit.passes.half.ranges import Ranges, measure, protect_ranges
 from onnxkit.passes.half.request import Request
 from onnxkit.passes.half.roles import protect_indices, protect_phases, protect_statistics
 from onnxkit.passes.half.search import MOST_TRIALS, Search
-from onnxkit.passes.half.selection import Selection
+from onnxkit.passes.half.summary import Conversion
 from onnxkit.passes.half.units import Units
-from onnxkit.rewrite import RuleSet, Settings
+from onnxkit.rewrite import Settings
 from onnxkit.rewrite.driver import rewrite
 from onnxkit.rules.cleanup import merging
 from onnxkit.runtime.session import RunError
 from onnxkit.terminal import progress
-from onnxkit.verify.difference import Difference, Tolerance
-from onnxkit.verify.executable import Executable
-from onnxkit.verify.feeds.maker import FeedSpec
-from onnxkit.verify.half import half_differences
-from onnxkit.verify.reference import Comparison
+from onnxkit.verify.claims import Approximate, Exact
 
 _FIRST_BFLOAT16_OPSET = 13
 
 
-@dataclass
-class Conversion:
-    """What a conversion did."""
+@dataclass(frozen=True)
+class Half(Pass):
+    request: Request
+    settings: Settings
+    name = "the conversion to half precision"
+    is_lossy = True
 
-    dtype: str
-    converted: int = 0
-    """How many nodes became half."""
-    kept: dict[str, list[str]] = field(default_factory=dict)
-    """The nodes, inputs and outputs that stayed float32, by the reason."""
-    ranges: str = "none"
-    """Where the ranges came from: `user` feeds, `generated` ones, or `none`."""
-    error: float | None = None
-    """The relative L2 error that the search for `max_error` reached."""
-    trials: list[tuple[int, float]] = field(default_factory=list)
-    """The least error that the search saw for each number of further nodes."""
-    warnings: list[str] = field(default_factory=list)
-    changed: bool = False
+    def resolve(self, model: ir.Model) -> None:
+        """A second run must not look for names that the first one's rewrites have removed."""
+        if not self.request.is_met_by(model):
+            self.request.unstamp(model)
+            selection.mark(model, self.request.keep_fp32)
 
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        conversion = self.convert(model, context)
+        return Outcome(conversion.changed, self._claim(), conversion.section(), conversion.warnings)
 
-class Converter:
-    def __init__(
-        self,
-        model: ir.Model,
-        request: Request,
-        selection: Selection,
-        settings: Settings,
-        feeds: Sequence[FeedSpec] = (),
-        provider: str | None = None,
-    ) -> None:
-        self._model, self._request, self._selection = model, request, selection
-        self._settings, self._feeds, self._provider = settings, feeds, provider
-        self._outcome = Conversion(request.half.name)
+    def convert(self, model: ir.Model, context: Context) -> Conversion:
+        request, conversion = self.request, Conversion(self.request.half.name)
+        if Request.stamped_on(model) == request:
+            return conversion
+        self._require_opset(model)
+        if "" in model.opset_imports:  # or nothing in it could cast
+            plan = self._first_plan(model)
+            if nodes := hugely_masked(plan):
+                rules = [narrowing(nodes), merging.merge_constants, merging.merge_nodes]
+                rewrite(model, replace(self.settings, rules=rules))
+                plan = self._first_plan(model)
+            asked_for = set(plan.kept)
+            _protect(plan, _ranges(plan, context, conversion))
+            if request.max_error is not None:
+                self._limit_error(plan, request.max_error, context, conversion)
+            plan.place_casts()
+            conversion.record(plan, asked_for)
+            apply(plan)
+        if conversion.changed or request.keep_fp32:
+            request.stamp(model)
+        return conversion
+
+    def _claim(self) -> Approximate:
+        request = self.request
+        flags = "--max-error 0.01" if request.keep_io_types else "--max-error 0.01 or --keep-io-types"
+        advice = f"{flags} keeps more in float32, and --rtol allows more error"
+        return Approximate(
+            request.max_error,
+            request.half.dtype,
+            advice=f"The conversion to {request.half.name} is at fault: {advice}.",
+        )
+
+    def _require_opset(self, model: ir.Model) -> None:
         opset = model.opset_imports.get("", _FIRST_BFLOAT16_OPSET)
-        if request.half.dtype == ir.DataType.BFLOAT16 and opset < _FIRST_BFLOAT16_OPSET:
+        if self.request.half.dtype == ir.DataType.BFLOAT16 and opset < _FIRST_BFLOAT16_OPSET:
             raise OptionError(f"bfloat16 needs opset {_FIRST_BFLOAT16_OPSET}, and convolutions 22; use --opset 22")
         if opset < schemas.OLDEST_OPSET:
             raise OptionError(f"half precision needs opset {schemas.OLDEST_OPSET} or later; use --opset")
 
-    def run(self) -> Conversion:
-        if "" not in self._model.opset_imports:  # nothing in it could cast
-            return self._outcome
-        plan = self._first_plan()
-        if nodes := hugely_masked(plan):
-            rules = RuleSet([narrowing(nodes), merging.merge_constants, merging.merge_nodes])
-            rewrite(self._model, replace(self._settings, rules=rules))
-            plan = self._first_plan()
-        asked_for = set(plan.kept)
-        ranges = self._ranges(plan)
-        protect_statistics(plan)
-        protect_magnitudes(plan, ranges.peaks)
-        protect_indices(plan)
-        protect_phases(plan)
-        protect_ranges(plan, ranges)
-        plan.close_gaps()
-        if self._request.max_error is not None:
-            self._limit_error(plan, self._request.max_error)
-        plan.place_casts()
-        self._describe(plan, asked_for)
-        apply(plan)
-        return self._outcome
-
-    def _first_plan(self) -> Plan:
+    def _first_plan(self, model: ir.Model) -> Plan:
         """It keeps what cannot be half, and what the user wants kept."""
-        rename_shadows(self._model.graph)  # ranges go by name
-        constants.lift_constant_nodes(self._model.graph)
-        plan = Plan(units := Units(self._model, self._request.half, self._settings.target))
-        self._selection.keep(plan)
-        if self._request.keep_io_types:
+        rename_shadows(model.graph)  # ranges go by name
+        constants.lift_constant_nodes(model.graph)
+        plan = Plan(units := Units(model, self.request.half, self.settings.target))
+        selection.keep_marked(plan, self.request.keep_fp32)
+        if self.request.keep_io_types:
             plan.keep([*units.inputs.values(), *units.outputs.values()], "")
         return plan
 
-    def _ranges(self, plan: Plan) -> Ranges:
-        if not any(plan.is_half(unit) for unit in plan.units):
-            return Ranges()
-        try:
-            ranges = measure(self._model, plan.units, self._feeds, self._provider, self._settings.distinct_dims)
-        except RunError as error:
-            self._outcome.warnings.append(f"no ranges were measured, because the model does not run: {error}")
-            return Ranges()
-        has_data = any(not isinstance(given, tuple) for spec in self._feeds for given in spec.values())
-        self._outcome.ranges = "user" if has_data else "generated"
-        return ranges
-
-    def _limit_error(self, plan: Plan, limit: float) -> None:
-        units, tolerance = plan.units, Tolerance(half=self._request.half.name)
-        comparison = Comparison(
-            Executable(self._model), self._feeds, tolerance, self._provider, self._settings.distinct_dims
-        )
-        if comparison.obstacle is not None:
-            raise OptionError(f"--max-error cannot be met, because {comparison.obstacle}")
-        floats = {value.name for value in units.outputs}
+    def _limit_error(self, plan: Plan, limit: float, context: Context, conversion: Conversion) -> None:
+        if (obstacle := context.reference.obstacle) is not None:
+            raise OptionError(f"--max-error cannot be met, because {obstacle}")
+        units = plan.units
 
         def error_of(further: Collection[int]) -> float:
-            trial = Plan(Units(model := load(self._model), units.half, self._settings.target))
+            trial = Plan(Units(model := copy(units.model), units.half, self.settings.target))
             pairs = enumerate(zip(units, trial.units, strict=True))
-            trial.keep((copy for index, (unit, copy) in pairs if index in further or unit in plan.kept), "")
+            trial.keep((twin for index, (unit, twin) in pairs if index in further or unit in plan.kept), "")
             trial.place_casts()
             apply(trial)
             bar.update()
-            return _error(half_differences(comparison, Executable(model), units.half.dtype), floats)
+            return context.error(model, self._claim())
 
         nodes = [index for index, unit in enumerate(units) if unit.node is not None and plan.is_half(unit)]
         search, further = Search(nodes, error_of, limit), set[int]()
         with progress("searching", MOST_TRIALS, "trial") as bar:
-            if search.error(further) > limit:
-                if (floor := search.error(nodes)) > limit:
-                    advice = "" if self._request.keep_io_types else "; use --keep-io-types"
-                    raise OptionError(
-                        f"--max-error {limit:g} cannot be met: with every node in float32 it is {floor:.2g}{advice}"
-                    )
+            if search.error(further) > limit and (floor := search.error(nodes)) <= limit:
                 further = search.fewest()
+            elif search.error(further) > limit and context.claim is None:  # or the earlier pass has spent it all
+                advice = "" if self.request.keep_io_types else "; use --keep-io-types"
+                raise OptionError(
+                    f"--max-error {limit:g} cannot be met: with every node in float32 it is {floor:.2g}{advice}"
+                )
         plan.keep((units.all[index] for index in sorted(further)), "--max-error")
-        self._outcome.error = search.error(further)
+        conversion.error = search.error(further)
         for count, error in sorted((len(kept), error) for kept, error in search.errors.items()):
-            if error < (self._outcome.trials[-1][1] if self._outcome.trials else math.inf):
-                self._outcome.trials.append((count, error))
-
-    def _describe(self, plan: Plan, asked_for: Collection[object]) -> None:
-        units, outcome = plan.units, self._outcome
-        ports = {unit: f"input {value.name!r}" for value, unit in units.inputs.items()}
-        ports.update({unit: f"output {value.name!r}" for value, unit in units.outputs.items()})
-        kept: dict[str, dict[str, None]] = {}
-        for unit in units:
-            if reason := plan.kept.get(unit):
-                kept.setdefault(reason, {})[ports[unit] if unit.node is None else walk.describe(unit.node)] = None
-            if unit in ports and unit in plan.kept and unit not in asked_for:
-                outcome.warnings.append(f"{ports[unit]} stays float32: {reason}")
-        outcome.kept = {reason: list(names) for reason, names in kept.items()}
-        outcome.converted = len({unit.node for unit in units if unit.node is not None and plan.is_half(unit)})
-        outcome.changed = any(plan.is_half(unit) for unit in units)
+            if error < (conversion.trials[-1][1] if conversion.trials else math.inf):
+                conversion.trials.append((count, error))
 
 
-def _error(differences: Mapping[str, Difference], floats: Collection[str | None]) -> float:
-    """Indices count only where they are all that the model returns, since one near tie would make them differ."""
-    judged = [it for name, it in differences.items() if name in floats or not floats]
-    return max((math.inf if it.mismatch else it.relative_l2 for it in judged), default=0.0)
+@dataclass(frozen=True)
+class Restamp(Pass):
+    """The stamp counts the nodes, which the rewrites after the conversion change."""
+
+    request: Request
+    name = "the stamp"
+
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        if Request.stamped_on(model) == self.request:
+            self.request.stamp(model)
+        return Outcome(False, Exact())
+
+
+def _protect(plan: Plan, ranges: Ranges) -> None:
+    protect_statistics(plan)
+    protect_magnitudes(plan, ranges.peaks)
+    protect_indices(plan)
+    protect_phases(plan)
+    protect_ranges(plan, ranges)
+    plan.close_gaps()
+
+
+def _ranges(plan: Plan, context: Context, conversion: Conversion) -> Ranges:
+    if not any(plan.is_half(unit) for unit in plan.units):
+        return Ranges()
+    try:
+        ranges = measure(plan.units, context.conditions)
+    except RunError as error:
+        conversion.warnings.append(f"no ranges were measured, because the model does not run: {error}")
+        return Ranges()
+    has_data = any(not isinstance(given, tuple) for spec in context.conditions.feeds for given in spec.values())
+    conversion.ranges = "user" if has_data else "generated"
+    return ranges

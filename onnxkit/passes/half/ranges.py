@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import constants, edges, tensors, walk
-from onnxkit.graph.names import Names
-from onnxkit.io.load import load
 from onnxkit.passes.half.formats import least, peak
 from onnxkit.passes.half.plan import Plan
 from onnxkit.passes.half.units import MOVES, Units
-from onnxkit.runtime.session import CPU, Feed, Outputs
+from onnxkit.runtime.session import CPU, Feed, Outputs, Runtime
 from onnxkit.shapes.facts import Facts
-from onnxkit.verify.feeds.maker import FeedMaker, FeedSpec
+from onnxkit.verify.feeds.maker import FeedMaker
+from onnxkit.verify.reference import Conditions
 from onnxkit.verify.stages import run_in_stages
+from onnxkit.verify.taps import Taps
 
 _ADJUSTS_SCORES = ("Add", "Sub", "Mul", "Div", "Where", "Reshape", "Neg")
 _MOST_FACTORS = 32
@@ -34,21 +33,20 @@ class Ranges:
     peaks: dict[str, float] = field(default_factory=dict)
     leasts: dict[str, float] = field(default_factory=dict)
     """Of the divisors alone, in which a single element that vanishes does harm."""
-    feeds: int = 0
 
     def add(self, other: Ranges) -> None:
         self.peaks.update({name: max(it, self.peaks.get(name, it)) for name, it in other.peaks.items()})
         self.leasts.update({name: min(it, self.leasts.get(name, it)) for name, it in other.leasts.items()})
-        self.feeds += other.feeds
 
 
-def measure(
-    model: ir.Model, units: Units, specs: Sequence[FeedSpec], provider: str | None, distinct_dims: bool
-) -> Ranges:
+def measure(units: Units, conditions: Conditions) -> Ranges:
     """Raises RunError if the model does not run."""
-    recorder, total = _Recorder(model, _divisors(units), provider), Ranges()
-    maker = FeedMaker(model, distinct_dims)
-    for feed, _ in maker.given(recorder, specs) if specs else maker.find(recorder):
+    recorder, maker = _Recorder(units, conditions.runtime), FeedMaker(units.model, conditions.distinct_dims)
+    given = [maker.checked(spec) for spec in conditions.feeds]
+    if given and all(map(maker.is_complete, given)):
+        return recorder.record(given)[0]
+    total = Ranges()
+    for feed, _ in maker.given(recorder, given) if given else maker.find(recorder):
         total.add(next(ranges for seen, ranges in recorder.runs if seen is feed))
     return total
 
@@ -101,13 +99,17 @@ def _divisors(units: Units) -> set[str]:
 class _Recorder:
     """A session that notes the ranges of each run."""
 
-    def __init__(self, model: ir.Model, divisors: set[str], provider: str | None) -> None:
-        self.provider, self._asked_for, self._divisors = provider or CPU, provider, divisors
-        self._model, self._probed = model, dict[str, str]()
-        if any(walk.subgraphs(node) for node in model.graph):
-            self._model = load(model)
-            probes = _Prober(self._model.graph).probes(self._model.graph)
-            self._probed = {probe.name or "": name for probe, name in probes}
+    def __init__(self, units: Units, runtime: Runtime) -> None:
+        self.provider, self._runtime, self._divisors = runtime.provider or CPU, runtime, _divisors(units)
+        self._model, self._probed = units.model, dict[str, str]()
+        if units.facts.owners:  # a stage sees only the main graph, so bodies return the peak of each of their tensors
+            taps = Taps(units.model)
+            for name, value in taps.values.items():
+                is_inner = value.graph is not taps.model.graph and value.const_value is None
+                if is_inner and taps.facts[value].dtype == ir.DataType.FLOAT and taps.can_show(value):
+                    b = taps.rewriter.after(value)
+                    self._probed[taps.show(b.ReduceMax(b.Abs(value), keepdims=0))] = name
+            self._model = taps.executable().model
         self._facts = Facts(self._model.graph)
         self.runs: list[tuple[Feed, Ranges]] = []
 
@@ -115,55 +117,18 @@ class _Recorder:
         pass
 
     def run(self, feed: Feed) -> Outputs:
-        ranges = Ranges(feeds=1)
-
-        def see(name: str, array: Any) -> None:
-            ranges.peaks[self._probed.get(name, name)] = peak(array)
-            if name in self._divisors:
-                ranges.leasts[name] = least(array)
-
-        for name, data in feed.items():
-            if isinstance(data, np.ndarray) and data.dtype == np.float32:
-                see(name, data)
-        outputs = run_in_stages(self._facts, self._model, feed, self._asked_for, see)
+        ranges, (outputs,) = self.record([feed])
         self.runs.append((feed, ranges))
         return outputs
 
+    def record(self, feeds: Sequence[Feed]) -> tuple[Ranges, list[Outputs]]:
+        ranges = Ranges()
 
-class _Prober:
-    """Makes the bodies of If, Loop and Scan return the peak of each of their tensors."""
+        def see(name: str, array: Any) -> None:
+            leasts = {name: least(array)} if name in self._divisors else {}
+            ranges.add(Ranges({self._probed.get(name, name): peak(array)}, leasts))
 
-    def __init__(self, root: ir.Graph) -> None:
-        facts, self._names = Facts(root), Names.of(root)
-        values = (value for graph in walk.graphs(root) for value in walk.own_values(graph))
-        self._floats = {it for it in values if facts[it].dtype == ir.DataType.FLOAT and it.const_value is None}
-        self._nodes = {node for node in facts.owners.values() if facts.schema(node) and node.op_type != "SequenceMap"}
-
-    def probes(self, graph: ir.Graph) -> list[tuple[ir.Value, str]]:
-        """New outputs of the graph's nodes, each with the name of the inner tensor that it measures."""
-        found = []
-        for node in [node for node in graph if node in self._nodes]:
-            for body in walk.subgraphs(node):
-                own = [(value, value.name or "") for value in walk.own_values(body) if value in self._floats]
-                found += [(self._export(node, body, value), name) for value, name in [*own, *self.probes(body)]]
-        return found
-
-    def _export(self, node: ir.Node, body: ir.Graph, value: ir.Value) -> ir.Value:
-        for graph in walk.subgraphs(node):
-            if graph is body:
-                graph.append(magnitudes := ir.node("Abs", [value], outputs=[self._value()]))
-                graph.append(last := ir.node("ReduceMax", magnitudes.outputs, {"keepdims": 0}, outputs=[self._value()]))
-            else:
-                graph.append(last := constants.constant_node(self._value(), tensors.from_array(np.float32(0))))
-            last.outputs[0].shape = ir.Shape([])
-            graph.outputs.append(last.outputs[0])
-        for name in ("scan_output_axes", "scan_output_directions"):
-            if (given := edges.attributes(node).get(name)) is not None:
-                node.attributes.add(ir.AttrInt64s(name, [*given.value, 0]))
-        node.resize_outputs(len(node.outputs) + 1)
-        probe = node.outputs[-1]
-        probe.name, probe.type = self._names.fresh("peak"), ir.TensorType(ir.DataType.FLOAT)
-        return probe
-
-    def _value(self) -> ir.Value:
-        return ir.Value(name=self._names.fresh("peak"), type=ir.TensorType(ir.DataType.FLOAT))
+        for name, data in (item for feed in feeds for item in feed.items()):
+            if isinstance(data, np.ndarray) and data.dtype == np.float32:
+                see(name, data)
+        return ranges, run_in_stages(self._facts, self._model, feeds, self._runtime, see)

@@ -31,8 +31,8 @@ class Request:
 
     @classmethod
     def of(cls, dtype: str, keep_fp32: NameList, keep_io_types: bool, max_error: float | None) -> Request:
-        words = [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32
-        return cls(Format.named(dtype), tuple(words), keep_io_types, max_error)
+        names = [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32
+        return cls(Format.named(dtype), tuple(sorted(names)), keep_io_types, max_error)
 
     @classmethod
     def stamped_on(cls, model: ir.Model) -> Request | None:
@@ -45,6 +45,11 @@ class Request:
 
     def is_met_by(self, model: ir.Model) -> bool:
         return model.metadata_props.get(_STAMP) == self._stamp(model)
+
+    def unstamp(self, model: ir.Model) -> None:
+        """For a model that was edited after this conversion."""
+        if self.stamped_on(model) == self:
+            del model.metadata_props[_STAMP]
 
     def stamp(self, model: ir.Model) -> None:
         model.metadata_props[_STAMP] = self._stamp(model)

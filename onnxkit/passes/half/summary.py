@@ -1,13 +1,15 @@
-"""The report's section on half precision."""
+"""What a conversion did, and the report's section on it."""
 
 from __future__ import annotations
 
-from onnxkit.passes.half.converter import Conversion
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from onnxkit.graph import walk
+from onnxkit.passes.half.plan import Plan
 from onnxkit.report.section import Curve, Section, Table
-from onnxkit.verify.reference import Verification
 
 _MOST_EXAMPLES = 2
-_MOST_OUTPUTS = 8
 _RANGES = {
     "user": "ranges were measured on your feeds",
     "generated": "ranges were measured on generated feeds; real data, given with --feed, is safer",
@@ -15,29 +17,53 @@ _RANGES = {
 }
 
 
-def precision_section(conversion: Conversion, verification: Verification) -> Section:
-    lines = [f"{conversion.converted} nodes became {conversion.dtype}", _RANGES[conversion.ranges]]
-    if not conversion.changed:
-        lines = [f"nothing more can become {conversion.dtype}"]
-    curve = None
-    if conversion.error is not None:
-        further = len(conversion.kept.get("--max-error", ()))
-        lines.append(f"--max-error kept {further} more in float32, for a relative L2 error of {conversion.error:.2g}")
-        counts = [count for count, _ in conversion.trials]
-        marked = counts.index(further) if further in counts else None
-        curve = Curve("further nodes in float32", "relative L2 error", conversion.trials, marked)
-    kept = [(reason, str(len(names)), _examples(names)) for reason, names in conversion.kept.items()]
-    worst_first = sorted(verification.outputs.items(), key=lambda item: -item[1].relative_l2)[:_MOST_OUTPUTS]
-    errors = [(name, f"{it.relative_l2:.2g}", f"{it.cosine:.6f}") for name, it in worst_first]
-    tables = [Table(("kept in float32", "count", "such as"), kept), Table(("output", "relative L2", "cosine"), errors)]
-    data = {
-        "dtype": conversion.dtype,
-        "converted_nodes": conversion.converted,
-        "kept": conversion.kept,
-        "ranges": conversion.ranges,
-        "search_error": conversion.error,
-    }
-    return Section("precision", "half precision", lines, [table for table in tables if table.rows], curve, data)
+@dataclass
+class Conversion:
+    """What a conversion did."""
+
+    dtype: str
+    converted: int = 0
+    """How many nodes became half."""
+    kept: dict[str, list[str]] = field(default_factory=dict)
+    """The nodes, inputs and outputs that stayed float32, by the reason."""
+    ranges: str = "none"
+    """Where the ranges came from: `user` feeds, `generated` ones, or `none`."""
+    error: float | None = None
+    """The relative L2 error that the search for `max_error` reached."""
+    trials: list[tuple[int, float]] = field(default_factory=list)
+    """The least error that the search saw for each number of further nodes."""
+    warnings: list[str] = field(default_factory=list)
+    changed: bool = False
+
+    def record(self, plan: Plan, asked_for: Collection[object]) -> None:
+        units = plan.units
+        ports = {unit: f"input {value.name!r}" for value, unit in units.inputs.items()}
+        ports.update({unit: f"output {value.name!r}" for value, unit in units.outputs.items()})
+        kept: dict[str, dict[str, None]] = {}
+        for unit in units:
+            if reason := plan.kept.get(unit):
+                kept.setdefault(reason, {})[ports[unit] if unit.node is None else walk.describe(unit.node)] = None
+            if unit in ports and unit in plan.kept and unit not in asked_for:
+                self.warnings.append(f"{ports[unit]} stays float32: {reason}")
+        self.kept = {reason: list(names) for reason, names in kept.items()}
+        self.converted = len({unit.node for unit in units if unit.node is not None and plan.is_half(unit)})
+        self.changed = any(plan.is_half(unit) for unit in units)
+
+    def section(self) -> Section:
+        lines = [f"{self.converted} nodes became {self.dtype}", _RANGES[self.ranges]]
+        if not self.changed:
+            lines = [f"nothing more can become {self.dtype}"]
+        curve = None
+        if self.error is not None:
+            further = len(self.kept.get("--max-error", ()))
+            lines.append(f"--max-error kept {further} more in float32, for a relative L2 error of {self.error:.2g}")
+            counts = [count for count, _ in self.trials]
+            marked = counts.index(further) if further in counts else None
+            curve = Curve("further nodes in float32", "relative L2 error", self.trials, marked)
+        rows = [(reason, str(len(names)), _examples(names)) for reason, names in self.kept.items()]
+        data = {"dtype": self.dtype, "converted_nodes": self.converted, "kept": self.kept, "ranges": self.ranges}
+        tables = [Table(("kept in float32", "count", "such as"), rows)] if rows else []
+        return Section("precision", "half precision", lines, tables, curve, {**data, "search_error": self.error})
 
 
 def _examples(names: list[str]) -> str:

@@ -59,7 +59,7 @@ class Units:
     """The units of a model's float32 values, in the graph's order, which is the same for a copy of the model."""
 
     def __init__(self, model: ir.Model, half: Format, target: Target) -> None:
-        self.half, self.graph, self.facts = half, model.graph, Facts(model.graph)
+        self.half, self.model, self.graph, self.facts = half, model, model.graph, Facts(model.graph)
         self.all: list[Unit] = []
         self.inputs: dict[ir.Value, Unit] = {}
         self.outputs: dict[ir.Value, Unit] = {}

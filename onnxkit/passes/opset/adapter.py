@@ -13,10 +13,9 @@ import onnx_ir as ir
 from onnxkit.graph import constants, edges, schemas
 from onnxkit.graph.names import Names
 from onnxkit.graph.schemas import Schema
-from onnxkit.graph.tensors import from_array
+from onnxkit.rewrite import Rewriter
 from onnxkit.rewrite.arguments import arrange
 from onnxkit.shapes import dims
-from onnxkit.shapes.facts import Facts
 
 _Kind = ir.AttributeType
 _ELEMENT_TYPES = frozenset(onnx.helper.get_all_tensor_dtypes())
@@ -33,18 +32,17 @@ def require(condition: object, reason: str) -> None:
 
 
 class NodeAdapter:
-    """Adapters edit `op` and `arguments`. What they emit stays out of the graph, so that `facts` remain true."""
+    """Steps edit `op` and `arguments`, and emit the nodes that the wanted opset needs around the op."""
 
-    def __init__(self, node: ir.Node, schema: Schema, facts: Facts, opset: int, names: Names) -> None:
-        self.node, self.schema, self.facts, self.opset, self.names = node, schema, facts, opset, names
-        self.op, self.is_up = node.op_type, opset > facts.opset
+    def __init__(self, node: ir.Node, schema: Schema, rewriter: Rewriter, names: Names) -> None:
+        self.node, self.schema, self.b, self.names = node, schema, rewriter.at(node), names
+        self.facts, self.opset = rewriter.facts(node.graph), self.b.opset
+        self.op, self.is_up = node.op_type, self.opset > self.facts.opset
         given = {name: value for name, value in zip(schema.inputs, node.inputs, strict=False) if value is not None}
         self.arguments: dict[str, Any] = {**given, **edges.attributes(node)}
         self._as_given = dict(self.arguments)
         self.afterwards: Callable[[ir.Value], ir.Value] | None = None
         """What to do to the first output."""
-        self.nodes: list[ir.Node] = []
-        self.weights: list[ir.Value] = []
 
     @property
     def data(self) -> ir.Value:
@@ -65,6 +63,8 @@ class NodeAdapter:
     def known(self, name: str) -> Any:
         """The argument, or its default, as a number, string or list. None if it has none or varies."""
         given = self.arguments.get(name, self.schema.defaults.get(name))
+        if isinstance(given, ir.Value) and (source := given.producer()) and source.op_type == "Identity":
+            given = source.inputs[0]  # as a Constant node may have become
         if isinstance(given, ir.Attr):
             given = given.value
         elif isinstance(given, ir.Value) and given.graph is None:
@@ -110,10 +110,6 @@ class NodeAdapter:
         """A node of the wanted opset."""
         return self._emit(op, inputs, arguments, 1).outputs[0]
 
-    def discard(self) -> None:
-        for node in self.nodes:
-            edges.disconnect(node)
-
     def is_unchanged(self) -> bool:
         """Whether the original node is right as it stands."""
         after, given = schemas.schema(self.op, self.opset), self._as_given
@@ -158,9 +154,12 @@ class NodeAdapter:
             require(is_place or given is None, f"it would need {op} with a variable {name}")
         operands, attributes = arrange(op, schema, inputs, arguments)
         operands = [None if operand is None else self._operand(operand) for operand in (*operands, *repeated)]
-        results = [ir.Value(name=self._fresh(op)) for _ in range(outputs)]
-        self.nodes.append(ir.Node("", op, operands, attributes, outputs=results, name=""))
-        return self.nodes[-1]
+        results = getattr(self.b, op)(*operands, outputs=outputs, **{item.name: item for item in attributes})
+        for value in results:
+            value.name = self.fresh(op)
+        node: ir.Node = results[0].producer()
+        node.metadata_props.update(self.node.metadata_props)
+        return node
 
     def _operand(self, given: Any) -> ir.Value:
         if isinstance(given, ir.Value):
@@ -172,10 +171,13 @@ class NodeAdapter:
         if not isinstance(given := getattr(given, "value", given), np.ndarray):
             is_float = np.size(given) and np.asarray(given).dtype.kind == "f"
             given = np.array(given, np.float32 if is_float else np.int64)
-        self.weights.append(constants.new_constant(from_array(given), self._fresh("constant")))
-        return self.weights[-1]
+        return self.store(given, self.fresh("constant"))
 
-    def _fresh(self, role: str) -> str:
+    def store(self, data: Any, name: str) -> ir.Value:
+        (value := self.b.constant(data)).name = name
+        return value
+
+    def fresh(self, role: str) -> str:
         return self.names.fresh(f"{self.node.outputs[0].name}/{role}")
 
 
@@ -190,17 +192,17 @@ def _has_room(schema: Schema, node: ir.Node) -> bool:
     )
 
 
-def require_types(call: NodeAdapter) -> None:
+def require_types(adapter: NodeAdapter) -> None:
     """The wanted opset must allow the types of the node's inputs and outputs."""
-    if (after := schemas.schema(call.op, call.opset)) is None:
+    if (after := schemas.schema(adapter.op, adapter.opset)) is None:
         return
-    inputs = [(call.arguments.get(name), kind) for name, kind in zip(after.inputs, after.input_types, strict=True)]
-    outputs = zip(call.node.outputs, (formal.type_str for formal in after.raw.outputs), strict=False)
+    inputs = [(adapter.arguments.get(name), kind) for name, kind in zip(after.inputs, after.input_types, strict=True)]
+    outputs = zip(adapter.node.outputs, (formal.type_str for formal in after.raw.outputs), strict=False)
     bound: dict[str, str] = {}
     for value, variable in (*inputs, *outputs):
         if not isinstance(value, ir.Value) or value.graph is None or not value.name:
             continue
-        fact = call.facts[value]
+        fact = adapter.facts[value]
         if found := f"tensor({fact.dtype.name.lower()})" if fact.dtype else _spelled(fact.container):
             require(found in after.allowed_types.get(variable, (variable,)), f"it does not take {found} there")
             is_consistent = after.has_subgraphs or bound.setdefault(variable, found) == found

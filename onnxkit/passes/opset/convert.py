@@ -2,15 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
 import onnx
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
-from onnxkit.graph import constants, marks, schemas, walk
+from onnxkit.graph import marks, schemas, walk
 from onnxkit.graph.functions import CallGraph
+from onnxkit.io.copy import copy
+from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.passes.opset import loadable
 from onnxkit.passes.opset.adapter import InconvertibleError
-from onnxkit.passes.opset.plan import OpsetPlan
+from onnxkit.passes.opset.plan import OpsetPlan, converting
+from onnxkit.rewrite import Rewriter
+from onnxkit.verify.claims import Exact
+
+
+@dataclass(frozen=True)
+class ConvertOpset(Pass):
+    opset: int | None
+    preferred: Sequence[int] = ()
+    """Without an opset, the model is raised to the first of these that it converts to."""
+    name = "the opset conversion"
+
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        before = dict(model.opset_imports)
+        if self.opset is not None:
+            convert_opset(model, self.opset)
+        for opset in self.preferred if self.opset is None else ():
+            if model.opset_imports.get("", opset) < opset:
+                with suppress(OptionError):  # a refusal leaves the model at its opset
+                    convert_opset(model, opset)
+        return Outcome(model.opset_imports != before, Exact())
+
+
+def at_opset(model: ir.Model, opset: int) -> ir.Model:
+    """A copy whose opset is at least that."""
+    if (model := copy(model)).opset_imports.get("", 0) < opset:
+        convert_opset(model, opset)
+    return model
 
 
 def convert_opset(model: ir.Model, opset: int) -> None:
@@ -23,23 +56,18 @@ def convert_opset(model: ir.Model, opset: int) -> None:
             f"the opset must be between {schemas.OLDEST_OPSET} and {loadable.NEWEST_OPSET}, "
             f"which onnxruntime loads, not {opset}"
         )
-    if model.ir_version < 4:
-        constants.freeze_initializers(model)
     for root in walk.roots(model):
         if not 0 < root.opset_imports.setdefault("", source) <= schemas.NEWEST_OPSET:
             raise OptionError(f"there is no conversion from opset {root.opset_imports['']}, which is not known")
     _inline_stuck_functions(model, opset)
-    conversions: list[OpsetPlan] = []
     optional = CallGraph(model).optional_inputs()
-    try:
-        for root in walk.roots(model):
-            conversions.append(OpsetPlan(root, opset, optional=optional, is_function=root is not model.graph))
-    except InconvertibleError as error:
-        for conversion in conversions:
-            conversion.discard()
-        raise OptionError(f"cannot convert to opset {opset}: {error}") from error
-    for conversion in conversions:
-        conversion.commit()
+    with converting(model, opset) as rewriter:
+        try:
+            plans = [OpsetPlan(rewriter, root, optional) for root in walk.roots(model)]
+        except InconvertibleError as error:
+            raise OptionError(f"cannot convert to opset {opset}: {error}") from error
+        for plan in plans:
+            plan.commit()
     model.ir_version = _ir_version(model, may_lower=opset < source)
 
 
@@ -48,7 +76,9 @@ def _inline_stuck_functions(model: ir.Model, opset: int) -> None:
     while True:
         graph = CallGraph(model)
         optional, inlinable = graph.optional_inputs(), graph.inlinable()
-        stuck = [it for it in graph.callees_first() if graph.calls[it] and not _converts(graph, it, opset, optional)]
+        with converting(model, opset) as rewriter:
+            called = (function for function in graph.callees_first() if graph.calls[function])
+            stuck = [function for function in called if not _converts(rewriter, graph, function, optional)]
         # One that cannot be inlined yet may be waiting for its callers.
         roots = {root for function in set(stuck).difference(inlinable) for root, _ in graph.calls[function]}
         wanted = {*stuck, *(function for function in inlinable if function.graph in roots)}
@@ -56,15 +86,12 @@ def _inline_stuck_functions(model: ir.Model, opset: int) -> None:
             return
 
 
-def _converts(graph: CallGraph, function: ir.Function, opset: int, optional: set[ir.Value]) -> bool:
+def _converts(rewriter: Rewriter, graph: CallGraph, function: ir.Function, optional: set[ir.Value]) -> bool:
     try:
-        trial = OpsetPlan(function.graph, opset, optional=optional, is_function=True)
+        read = OpsetPlan(rewriter, function.graph, optional).parameters_read
     except InconvertibleError:
         return False
-    trial.discard()
-    # A parameter that became an input is read by a Constant node, which cannot do without it.
-    readers = (node for node in trial.new_nodes if node.op_type == "Constant")
-    read = {it.ref_attr_name for node in readers for it in node.attributes.values()}
+    # A Constant node cannot do without its parameter.
     needed = [name for name, default in function.attributes.items() if name in read and default.value is None]
     calls = (call for _, call in graph.calls[function])
     return all(name in it.attributes and not it.attributes[name].is_ref() for it in calls for name in needed)

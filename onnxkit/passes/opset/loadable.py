@@ -40,9 +40,11 @@ def has_gap(op: str, opset: int) -> bool:
     return op in _GAPS and opset in (_GAPS[op].opsets or ())
 
 
-def require_loadable(call: NodeAdapter) -> None:
-    if not has_gap(call.op, call.opset):
+def require_loadable(adapter: NodeAdapter) -> None:
+    if not has_gap(adapter.op, adapter.opset):
         return
-    gap = _GAPS[call.op]
+    gap = _GAPS[adapter.op]
     require(gap.dtypes, f"onnxruntime cannot load it from opset {min(gap.opsets or ())} on")
-    require(call.facts[call.data].dtype not in (gap.dtypes or ()), "onnxruntime cannot load it for this type there")
+    require(
+        adapter.facts[adapter.data].dtype not in (gap.dtypes or ()), "onnxruntime cannot load it for this type there"
+    )

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Set
+from dataclasses import replace
 from functools import cache
 from typing import TypeAlias
 
 import onnx
 import onnx_ir as ir
 
-from onnxkit.graph import constants, edges, schemas, walk
-from onnxkit.graph.clone import Cloner
-from onnxkit.graph.erase import erase, sweep
+from onnxkit.graph import edges, schemas, walk
+from onnxkit.graph.erase import erase
 from onnxkit.graph.names import Names
 from onnxkit.passes.opset import loadable, registry
 from onnxkit.passes.opset.adapter import InconvertibleError, NodeAdapter, loses_types, require, require_types
 from onnxkit.passes.opset.expansions import standard_body
-from onnxkit.shapes.facts import Facts
+from onnxkit.rewrite import VERBATIM, Rewriter
 
 _Swaps: TypeAlias = dict[ir.Value, ir.Value]
 
@@ -25,65 +25,52 @@ _DEPRECATED = {"Upsample": 9, "Scatter": 9, "GroupNormalization": 21}
 
 
 class OpsetPlan:
-    """The edits to one graph. None is made until all are planned, because facts are inferred at the old opset."""
+    """The conversion of one graph or function. Making it changes nothing, and shows that every node converts."""
 
-    def __init__(
-        self,
-        root: ir.Graph,
-        opset: int,
-        is_function: bool = False,
-        names: Names | None = None,
-        optional: Set[ir.Value] = frozenset(),
-    ) -> None:
-        """Raises InconvertibleError, and leaves the graph as it was, if a node has no conversion.
-
-        `optional` holds the inputs of a function that may be left out.
-        """
-        self._facts, self._opset, self._is_function = Facts(root, is_function=is_function), opset, is_function
-        self._names = names or Names.of(root)
-        self._swaps: dict[NodeAdapter, _Swaps] = {}
-        for node in walk.nodes(root):
+    def __init__(self, rewriter: Rewriter, root: ir.Graph, optional: Set[ir.Value] = frozenset()) -> None:
+        """`optional` holds the inputs of a function that may be left out. Raises InconvertibleError."""
+        self._rewriter, self._root, self._nodes = rewriter, root, list[tuple[ir.Node, schemas.Schema]]()
+        source, self._opset = root.opset_imports[""], rewriter.settings.opset or 0
+        self.parameters_read: set[str | None] = set()
+        """Those of the function's attributes that become inputs, and so are read by a Constant node."""
+        for node in (node for node in walk.nodes(root) if not node.domain):
             try:
-                if not node.domain and (schema := _schema_if_affected(node.op_type, self._facts.opset, opset)):
+                if schema := _schema_if_affected(node.op_type, source, self._opset):
                     require(optional.isdisjoint(node.inputs), "some calls of its function leave out its input")
-                    self._plan(node, schema)
-                elif not node.domain:
-                    loadable.require_not_retired(node, self._facts.opset, opset)
+                    self._nodes += [(node, schema)] if self._swaps(node, schema, Names()) else []
+                    constants = (it for it in rewriter.stage(root).nodes if it.op_type == "Constant")
+                    self.parameters_read.update(
+                        item.ref_attr_name for it in constants for item in it.attributes.values()
+                    )
+                else:
+                    loadable.require_not_retired(node, source, self._opset)
             except InconvertibleError as error:
-                self.discard()
                 raise InconvertibleError(f"{walk.describe(node)}: {error}") from error
-
-    @property
-    def new_nodes(self) -> list[ir.Node]:
-        return [node for call in self._swaps for node in call.nodes]
-
-    def discard(self) -> None:
-        for call in self._swaps:
-            call.discard()
+            finally:
+                rewriter.discard()
 
     def commit(self) -> None:
-        for call, swaps in self._swaps.items():
-            _replace(call, swaps)
-        self._facts.root.opset_imports[""] = self._opset
-        if self._is_function:
-            constants.lower_initializers(self._facts.root)
+        """The facts that this needs were all inferred while planning, and so at the old opset."""
+        for node, schema in self._nodes:
+            if node.graph is not None:
+                self._rewriter.replace(self._swaps(node, schema, self._rewriter.names(self._root)))
+        self._root.opset_imports[""] = self._opset
 
-    def _plan(self, node: ir.Node, schema: schemas.Schema) -> None:
+    def _swaps(self, node: ir.Node, schema: schemas.Schema, names: Names) -> _Swaps:
         require(_is_well_formed(node, schema), "its inputs, outputs or attributes do not fit its schema")
-        call = NodeAdapter(node, schema, self._facts, self._opset, self._names)
         try:
-            swaps = dict(zip(node.outputs, _adapted(call), strict=False))
+            return dict(zip(node.outputs, _adapted(NodeAdapter(node, schema, self._rewriter, names)), strict=False))
         except InconvertibleError:
-            call.discard()
-            call = NodeAdapter(node, schema, self._facts, self._opset, self._names)
-            if (body := standard_body(call)) is None:
+            self._rewriter.discard()
+            if (body := standard_body(adapter := NodeAdapter(node, schema, self._rewriter, names))) is None:
                 raise
-            swaps = _inlined(call, body)
+            return _inlined(adapter, body)
         except (IndexError, ValueError, ZeroDivisionError) as error:  # such as an axis that its input lacks
-            call.discard()
             raise InconvertibleError(f"its arguments are not valid ({error})") from error
-        if swaps:
-            self._swaps[call] = swaps
+
+
+def converting(model: ir.Model, opset: int) -> Rewriter:
+    return Rewriter(model, replace(VERBATIM, opset=opset))
 
 
 @cache
@@ -109,48 +96,33 @@ def _is_well_formed(node: ir.Node, schema: schemas.Schema) -> bool:
     return has_inputs and has_attributes and bool(node.outputs)
 
 
-def _adapted(call: NodeAdapter) -> list[ir.Value]:
+def _adapted(adapter: NodeAdapter) -> list[ir.Value]:
     """The values that replace the node's outputs; none if it can stay."""
-    loadable.require_loadable(call)
-    call.drop("consumed_inputs")  # a hint about memory, before opset 6
-    for adapter in registry.between(call.op, call.facts.opset, call.opset):
-        if (result := adapter(call)) is not None:
+    loadable.require_loadable(adapter)
+    adapter.drop("consumed_inputs")  # a hint about memory, before opset 6
+    for step in registry.between(adapter.op, adapter.facts.opset, adapter.opset):
+        if (result := step(adapter)) is not None:
             return result if isinstance(result, list) else [result]
-    if loses_types(call.node.op_type, call.facts.opset, call.opset):
-        require_types(call)
-    return [] if call.is_unchanged() else call.build()
+    if loses_types(adapter.node.op_type, adapter.facts.opset, adapter.opset):
+        require_types(adapter)
+    return [] if adapter.is_unchanged() else adapter.build()
 
 
-def _inlined(call: NodeAdapter, body: ir.Graph) -> _Swaps:
-    stem = call.node.outputs[0].name
-    given = dict(zip(body.inputs, call.node.inputs, strict=True))
-    cloner = Cloner(given, lambda name: call.names.fresh(f"{stem}/{name}"))
-    sweep(body, set())
+def _inlined(adapter: NodeAdapter, body: ir.Graph) -> _Swaps:
     try:
-        OpsetPlan(body, call.opset, names=call.names).commit()
-        call.nodes, call.weights = cloner.body(body)
+        with converting(ir.Model(body, ir_version=10), adapter.opset) as inner:
+            inner.remove_dead_nodes()
+            OpsetPlan(inner, body).commit()
+        for node in body:
+            node.metadata_props.update(adapter.node.metadata_props)
+        results = adapter.b.inline(body, *adapter.node.inputs, name=adapter.fresh)
     except InconvertibleError as error:
         raise InconvertibleError(f"its definition needs {error}") from None
     finally:
         for node in list(body):  # a subgraph in it may read the model's values
             erase(node)
     swaps: _Swaps = {}
-    for output, value in zip((it for it in call.node.outputs if it.name), body.outputs, strict=True):
-        result = cloner.values[value] or value
-        is_its_own = result.producer() in call.nodes and result not in swaps.values()
-        swaps[output] = result if is_its_own else call.emit("Identity", result)
+    for output, result in zip((it for it in adapter.node.outputs if it.name), results, strict=True):
+        is_its_own = result.graph is None and result.producer() is not None and result not in swaps.values()
+        swaps[output] = result if is_its_own else adapter.emit("Identity", result)
     return swaps
-
-
-def _replace(call: NodeAdapter, swaps: _Swaps) -> None:
-    node, graph = call.node, call.node.graph
-    assert graph is not None
-    for weight in call.weights:
-        graph.initializers.add(weight)
-    for output, result in swaps.items():
-        edges.redirect(result, output)
-        edges.swap_producers(output, result)
-    graph.insert_before(node, call.nodes)
-    for heir in call.nodes:
-        heir.metadata_props.update(node.metadata_props)
-    erase(node)

@@ -1,5 +1,5 @@
 """Quantisation to an error budget. `quantizer` runs the steps; docs/quantization.md explains them."""
 
-from onnxkit.passes.quantize.quantizer import quantize
+from onnxkit.passes.quantize.quantizer import Quantize
 
-__all__ = ["quantize"]
+__all__ = ["Quantize"]

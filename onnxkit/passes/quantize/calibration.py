@@ -17,7 +17,7 @@ from onnxkit.io.load import PathLike, path_of
 from onnxkit.runtime.session import Feed, Outputs, RunError, Session
 from onnxkit.verify.difference import Tolerance, compare
 from onnxkit.verify.feeds.files import is_resource_fork, read_arrays
-from onnxkit.verify.feeds.maker import FeedMaker
+from onnxkit.verify.feeds.maker import FeedMaker, NamedFeed
 
 Data: TypeAlias = PathLike | Feed | Iterable[PathLike | Feed]
 
@@ -29,39 +29,41 @@ _MOST_CHECKED = 16
 
 @dataclass(frozen=True)
 class Calibration:
-    feeds: dict[str, Feed]
-    """By the name that messages use."""
-    held_out: dict[str, Feed]
+    feeds: list[NamedFeed]
+    held_out: list[NamedFeed]
     is_generated: bool
     is_batched: bool
     """Whether the first axis of every input counts samples that do not affect each other."""
 
     @classmethod
-    def of(cls, given: dict[str, Feed] | None, session: Session, maker: FeedMaker) -> Calibration:
+    def of(cls, given: list[NamedFeed] | None, session: Session, maker: FeedMaker) -> Calibration:
         """Without data, feeds are generated."""
-        feeds = given or _generated(session, maker)
-        name, first = next(iter(feeds.items()))
-        is_batched = _is_batch(session, first, run_named(session, name, first))
-        held_out: dict[str, Feed] = {}
+        feeds, held_out = given or _generated(session, maker), []
+        is_batched = _is_batch(session, first := feeds[0], run_named(session, first))
         if len(feeds) >= _HELD_OUT_EVERY:
-            held_out = dict(list(feeds.items())[_HELD_OUT_EVERY - 1 :: _HELD_OUT_EVERY])
-            feeds = {name: feed for name, feed in feeds.items() if name not in held_out}
+            held_out = feeds[_HELD_OUT_EVERY - 1 :: _HELD_OUT_EVERY]
+            feeds = [feed for number, feed in enumerate(feeds, 1) if number % _HELD_OUT_EVERY]
         elif given and is_batched and (count := batch_size(first)) >= _FEWEST_SAMPLES_TO_CUT:
             cut = count - count // _HELD_OUT_EVERY
-            feeds, held_out = {**feeds, name: part(first, 0, cut)}, {f"the end of {name}": part(first, cut, count)}
+            feeds = [NamedFeed(first.name, part(first, 0, cut)), *feeds[1:]]
+            held_out = [NamedFeed(f"the end of {first.name}", part(first, cut, count))]
         return cls(feeds, held_out, given is None, is_batched)
 
     @property
-    def checked(self) -> dict[str, Feed]:
-        """The feeds on which a quantised model must meet the budget."""
-        return {name: side[name] for side in (self.feeds, self.held_out) for name in _spread(list(side))}
+    def checked(self) -> list[NamedFeed]:
+        """The feeds on which a quantised model must meet the budget. Those held out come last."""
+        return [*_spread(self.feeds), *_spread(self.held_out)]
+
+    def held_out_of(self, errors: list[float]) -> list[float]:
+        """From one error for each checked feed."""
+        return errors[len(_spread(self.feeds)) :]
 
 
-def read_calibration(data: Data, model: ir.Model, maker: FeedMaker) -> dict[str, Feed]:
-    feeds = {}
+def read_calibration(data: Data, model: ir.Model, maker: FeedMaker) -> list[NamedFeed]:
+    feeds = []
     for name, feed in _named_feeds(data):
         try:
-            feeds[name] = _checked(feed, model, maker)
+            feeds.append(NamedFeed(name, _checked(feed, model, maker)))
         except OptionError as error:
             raise OptionError(f"{name}: {error}") from None
     if not feeds:
@@ -74,11 +76,11 @@ def calibration_files(data: object) -> list[Path]:
     return [file for path in paths for file in _files(path)]
 
 
-def run_named(session: Session, name: str, feed: Feed) -> Outputs:
+def run_named(session: Session, feed: NamedFeed) -> Outputs:
     try:
         return session.run(feed)
     except RunError as error:
-        raise OptionError(f"the model does not run on {name}: {error}") from error
+        raise OptionError(f"the model does not run on {feed.name}: {error}") from error
 
 
 def batch_size(feed: Feed) -> int:
@@ -91,13 +93,13 @@ def part(feed: Feed, start: int, stop: int) -> Feed:
     return {name: data[start:stop] for name, data in feed.items()}
 
 
-def _spread(names: list[str]) -> list[str]:
-    return names[:: max(1, -(-len(names) // _MOST_CHECKED))]
+def _spread(feeds: list[NamedFeed]) -> list[NamedFeed]:
+    return feeds[:: max(1, -(-len(feeds) // _MOST_CHECKED))]
 
 
-def _generated(session: Session, maker: FeedMaker) -> dict[str, Feed]:
+def _generated(session: Session, maker: FeedMaker) -> list[NamedFeed]:
     try:
-        return {f"generated feed {index}": feed for index, (feed, _) in enumerate(maker.find(session))}
+        return [NamedFeed(f"generated feed {index}", feed) for index, (feed, _) in enumerate(maker.find(session))]
     except RunError as error:
         raise OptionError(f"the model runs on no generated feed, so it needs --calibration: {error}") from error
 

@@ -6,18 +6,18 @@ for the quantised layer to do where it is not.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import constants, edges, tensors, walk
-from onnxkit.graph.tensors import Array, shape_of
-from onnxkit.passes.quantize.layers import Layer, by_shared_weight, values_by_name
+from onnxkit.analysis.layers import Layer, scaled
+from onnxkit.graph import constants, edges, walk
+from onnxkit.graph.tensors import Array
+from onnxkit.passes.quantize.candidates import by_shared_weight
 from onnxkit.passes.quantize.observation import Observed, Port, input_port
-from onnxkit.passes.quantize.sketch import Sketch
 from onnxkit.passes.quantize.smoothing import InputModel, Smoothing
+from onnxkit.rewrite import VERBATIM, Rewriter
 from onnxkit.terminal import progress
 
 _WORTH_FOLDING, _WORTH_A_NODE, _WORTH_OUTLIERS = 0.95, 0.6, 0.4
@@ -43,16 +43,22 @@ class Equalized:
 
 @dataclass(frozen=True)
 class _Operand:
-    """A constant input of a node, and the axis from the end along which the channels lie."""
+    """A constant input of a node."""
 
     node: ir.Node
     index: int
-    axis: int
+    spread: Callable[[Array], Array]
+    """Arranges a factor for each channel to broadcast against it."""
+
+
+def _along(axis: int) -> Callable[[Array], Array]:
+    """For an axis that counts from the end."""
+    return lambda factors: factors.reshape(-1, *[1] * (-axis - 1))
 
 
 def equalize(model: ir.Model, layers: Sequence[Layer], observed: dict[Port, Observed]) -> Equalized:
     """Edits the model, which computes the same afterwards, and brings `observed` up to date."""
-    sketch, values, result = Sketch(model.graph), values_by_name(model), Equalized()
+    result = Equalized()
     readers: dict[Port, list[Layer]] = {}
     # A weight with several readers would need a copy for each.
     own = [group[0] for group in by_shared_weight(layers) if len(group) == 1 and group[0].kind != "embedding"]
@@ -60,11 +66,9 @@ def equalize(model: ir.Model, layers: Sequence[Layer], observed: dict[Port, Obse
         readers.setdefault(input_port(layer), []).append(layer)
     shared = {input_port(layer) for layer in layers if layer not in own}
     editable = {
-        node: layer
-        for layer in own
-        if (node := values[layer.product].producer()) is not None and _holds_alone(node, layer)
+        node: layer for layer in own if (node := layer.result.producer()) is not None and _holds_alone(node, layer)
     }
-    with progress("equalising", len(readers), "input") as bar:
+    with Rewriter(model, VERBATIM) as rewriter, progress("equalising", len(readers), "input") as bar:
         for port, group in readers.items():
             bar.update()
             if port in shared or not observed[port].is_usable:
@@ -73,17 +77,18 @@ def equalize(model: ir.Model, layers: Sequence[Layer], observed: dict[Port, Obse
             best = guide.best(with_outliers=False)
             if is_matmul and (split := guide.best(with_outliers=True)).remaining < _WORTH_OUTLIERS * best.remaining:
                 result.smoothings[port] = split
-            elif best.remaining < _WORTH_FOLDING and (passed := _fold(sketch, values[port[0]], group, editable, best)):
+            elif best.remaining < _WORTH_FOLDING and (passed := _fold(rewriter, group[0].input, group, editable, best)):
                 for key in observed.keys() & {(value.name, port[1]) for value in passed}:
                     observed[key] = observed[key].times(best.for_input)
                 result.folded += 1
             elif is_matmul and best.remaining < _WORTH_A_NODE:
                 result.smoothings[port] = best
+        rewriter.remove_dead_nodes()
     return result
 
 
 def _fold(
-    sketch: Sketch, value: ir.Value, readers: Sequence[Layer], layers: dict[ir.Node, Layer], smoothing: Smoothing
+    rewriter: Rewriter, value: ir.Value, readers: Sequence[Layer], layers: dict[ir.Node, Layer], smoothing: Smoothing
 ) -> list[ir.Value]:
     """Returns the values that are now divided by the factors: none, where the division has nowhere to go."""
     nodes, passed = [node for node in edges.readers(value) if layers.get(node) in readers], list[ir.Value]()
@@ -92,15 +97,14 @@ def _fold(
     if (sources := _sources(value, 1 - len(readers[0].shape), len(smoothing.factors), layers, passed)) is None:
         return []
     for operand in sources:
-        _multiply(sketch, operand, smoothing.for_input)
+        _multiply(rewriter, operand, smoothing.for_input)
     for node in nodes:
-        _multiply_inputs(sketch, node, layers[node], smoothing.for_weights)
+        _multiply(rewriter, _Operand(node, 1, layers[node].along_inputs), smoothing.for_weights)
     return passed
 
 
 def _holds_alone(node: ir.Node, layer: Layer) -> bool:
-    weight = node.inputs[1]
-    return weight is not None and weight.name == layer.weight_name and edges.use_count(weight) == 1
+    return node.inputs[1] is layer.weight and edges.use_count(layer.weight) == 1
 
 
 def _sources(
@@ -119,14 +123,16 @@ def _sources(
 
     def own(*indices: int, axis: int) -> list[_Operand] | None:
         given = [index for index in indices if index < len(node.inputs) and node.inputs[index] is not None]
-        return [_Operand(node, index, axis) for index in given] if all(fixed[index] for index in given) else None
+        return (
+            [_Operand(node, index, _along(axis)) for index in given] if all(fixed[index] for index in given) else None
+        )
 
     found = None
     if node in layers:
         layer = layers[node]
         if layer.shape[0] == channels and axis == 1 - len(layer.shape):
             bias = own(2, axis=-1)
-            found = None if bias is None else [_Operand(node, 1, -1 if layer.transposed else -len(layer.shape)), *bias]
+            found = None if bias is None else [_Operand(node, 1, layer.along_outputs), *bias]
     elif op in _NORM_OPERANDS and axis == -1:
         found = own(*_NORM_OPERANDS[op], axis=-1)
     elif op in _HOMOGENEOUS or (op in _POOLS and axis < -1):
@@ -136,7 +142,7 @@ def _sources(
     elif op == "Mul" and _is_per_channel(node.inputs[fixed.index(True)]):
         found = own(fixed.index(True), axis=axis)
     elif op == "Add" and any(fixed) and (rest := upstream(1 - fixed.index(True))) is not None:
-        found = [_Operand(node, fixed.index(True), axis), *rest]
+        found = [_Operand(node, fixed.index(True), _along(axis)), *rest]
     if found is not None:
         passed.append(value)
     return found
@@ -147,20 +153,10 @@ def _is_per_channel(value: ir.Value | None) -> bool:
     return value is not None and (tensor := constants.tensor_of(value)) is not None and tensor.size > 1
 
 
-def _multiply(sketch: Sketch, operand: _Operand, factors: Array) -> None:
-    """`factors` ends at the operand's axis."""
-    spread = factors.reshape(*factors.shape, *[1] * (-operand.axis - 1))
-    old = operand.node.inputs[operand.index]
-    tensor = None if old is None else constants.tensor_of(old)
+def _multiply(rewriter: Rewriter, operand: _Operand, factors: Array) -> None:
+    b, old = rewriter.at(operand.node), operand.node.inputs[operand.index]
+    tensor = b.tensor(old)
     assert old is not None and tensor is not None
-    shape = np.broadcast_shapes(shape_of(tensor), spread.shape)
-    sketch.stem = old.name or ""
-    scaled = tensors.derived(lambda array: array * spread, [tensor], tensor.dtype, shape)
-    edges.set_input(operand.node, operand.index, sketch.weight(scaled, "equalized"))
-    sketch.release(old)
-
-
-def _multiply_inputs(sketch: Sketch, node: ir.Node, layer: Layer, factors: Array) -> None:
-    if layer.groups > 1:
-        factors = np.repeat(factors.reshape(layer.groups, -1), layer.shape[0] // layer.groups, 0)
-    _multiply(sketch, _Operand(node, 1, -2 if layer.transposed else 1 - len(layer.shape)), factors)
+    new = b.constant(scaled(tensor, operand.spread(factors)))
+    new.name = rewriter.names().fresh(f"{old.name}/equalized")
+    rewriter.rewire(operand.node, operand.index, new)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis.layers import Layer
 from onnxkit.graph.tensors import Array
-from onnxkit.io.load import load
 from onnxkit.passes.quantize.calibration import run_named
-from onnxkit.passes.quantize.layers import Layer, values_by_name
-from onnxkit.passes.quantize.sketch import Sketch
-from onnxkit.runtime.session import Feed
+from onnxkit.passes.quantize.candidates import output_of
+from onnxkit.rewrite import Builder
+from onnxkit.runtime.session import Runtime
 from onnxkit.terminal import progress
-from onnxkit.verify.executable import Executable
+from onnxkit.verify.feeds.maker import NamedFeed
+from onnxkit.verify.taps import Taps
 
 Port: TypeAlias = tuple[str, int]
 """A value's name, and the axis of its channels."""
@@ -54,15 +56,15 @@ class Observed:
 
 
 def input_port(layer: Layer) -> Port:
-    return layer.input, 1 if layer.kind == "conv" else -1
+    return layer.input.name or "", 1 if layer.kind == "conv" else -1
 
 
 def output_port(layer: Layer) -> Port:
-    return layer.output, 1
+    return output_of(layer).name or "", 1
 
 
 def observe(
-    model: ir.Model, layers: Iterable[Layer], feeds: Mapping[str, Feed], provider: str | None
+    model: ir.Model, layers: Iterable[Layer], feeds: Sequence[NamedFeed], runtime: Runtime
 ) -> dict[Port, Observed]:
     """The input of each product, and the output of each convolution."""
     ports: dict[Port, tuple[int, int]] = {}
@@ -71,15 +73,19 @@ def observe(
             ports[input_port(layer)] = layer.input_channels, len(layer.shape)
         if layer.kind == "conv":
             ports[output_port(layer)] = layer.shape[0], len(layer.shape)
-    watched = load(model)
-    sketch, values = Sketch(watched.graph), values_by_name(watched)
-    picks = sketch.input(ir.DataType.INT64)
-    taps = {port: _tap(sketch, values[port[0]], port[1], *ports[port], picks) for port in ports}
+    watched = Taps(model)
+    picks = watched.input(ir.DataType.INT64)
+    taps = {
+        port: watched.summarise(watched.values[port[0]], partial(_statistics, port[1], *ports[port], picks))
+        for port in ports
+    }
     rng, share = np.random.default_rng(0), -(-_SAMPLED_ROWS // len(feeds))
     seen: dict[Port, Observed] = {}
-    with Executable(watched).opened(provider) as session, progress("calibrating", len(feeds), "feed") as bar:
-        for name, feed in feeds.items():
-            outputs = run_named(session, name, {**feed, picks.name or "": rng.integers(1 << 40, size=share)})
+    with watched.executable().opened(runtime) as session, progress("calibrating", len(feeds), "feed") as bar:
+        for feed in feeds:
+            outputs = run_named(
+                session, NamedFeed(feed.name, {**feed, picks.name or "": rng.integers(1 << 40, size=share)})
+            )
             for port, names in taps.items():
                 low, high, energy, sample, shape = (outputs[name] for name in names)
                 found = Observed(low[0], high[0], energy[0] / len(feeds), sample, (shape[0] - 1) / len(feeds))
@@ -94,13 +100,11 @@ def _merged(old: Observed, new: Observed) -> Observed:
     return Observed(low, high, old.energy + new.energy, sample, old.rows + new.rows)
 
 
-def _tap(sketch: Sketch, value: ir.Value, axis: int, channels: int, rank: int, picks: ir.Value) -> list[str]:
-    """Outputs for each channel's lowest, highest and sum of squares, some rows, and the shape of all rows."""
-    data = sketch.op("Transpose", value, perm=[0, *range(2, rank), 1]) if axis == 1 else value
+def _statistics(axis: int, channels: int, rank: int, picks: ir.Value, b: Builder, value: ir.Value) -> list[ir.Value]:
+    """Each channel's lowest, highest and sum of squares, some rows, and the shape of all rows."""
+    data = b.Transpose(value, perm=[0, *range(2, rank), 1]) if axis == 1 else value
     # A row of zeros, which every grid holds anyway, keeps an empty tensor from failing the reductions.
-    zeros = sketch.once(("zeros", channels), lambda: sketch.constant(np.zeros((1, channels), np.float32), "zeros"))
-    rows = sketch.op("Concat", sketch.op("Reshape", data, sketch.integers(-1, channels)), zeros, axis=0)
-    shape = sketch.op("Shape", rows)
-    sample = sketch.op("Gather", rows, sketch.op("Mod", picks, sketch.op("Gather", shape, sketch.integers(0))))
-    taps = *(sketch.reduce(f"Reduce{op}", rows, 0) for op in ("Min", "Max", "SumSquare")), sample, shape
-    return sketch.tap(value, *taps)
+    rows = b.Concat(b.Reshape(data, [-1, channels]), np.zeros((1, channels), np.float32), axis=0)
+    shape = b.Shape(rows)
+    sample = b.Gather(rows, b.Mod(picks, b.Gather(shape, [0])))
+    return [*(reduce(rows, axes=[0]) for reduce in (b.ReduceMin, b.ReduceMax, b.ReduceSumSquare)), sample, shape]

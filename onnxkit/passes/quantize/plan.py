@@ -9,9 +9,7 @@ from typing import Any
 
 from onnxkit.errors import OptionError
 from onnxkit.io.load import PathLike
-from onnxkit.io.save import write_text
-from onnxkit.passes.frontier import Assignment
-from onnxkit.passes.quantize.schemes import Scheme, scheme_named
+from onnxkit.passes.quantize.schemes import Assignment, Scheme, scheme_named
 
 FORMAT_VERSION = 1
 
@@ -21,10 +19,6 @@ def plan_of(assignment: Assignment) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "layers": {layer.name: str(scheme) for layer, scheme in assignment.items()},
     }
-
-
-def write_plan(assignment: Assignment, path: Path) -> None:
-    write_text(path, json.dumps(plan_of(assignment), indent=2) + "\n")
 
 
 def read_plan(source: PathLike | Mapping[str, Any]) -> dict[str, Scheme]:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from onnxkit.analysis.layers import Layer
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import split_names
-from onnxkit.passes.quantize.layers import Layer
 
 Choices: TypeAlias = int | str | Iterable[int | str]
 
@@ -39,6 +39,7 @@ class Scheme:
 
 
 FLOAT = Scheme(32, None, "float")
+Assignment: TypeAlias = dict[Layer, Scheme]
 _SCHEMES = [Scheme(*parts) for parts in itertools.product(BITS, BLOCKS, ACTIVATIONS)]
 
 
@@ -98,12 +99,12 @@ class SchemeSpace:
             kind: [it for it in ACTIVATIONS if it.startswith(kind)] for kind in ("dynamic", "static", *ACTIVATIONS)
         }
         return cls(
-            [int(word) for word in _words("weights", weights, [str(bits) for bits in BITS])],
+            [int(name) for name in _chosen("weights", weights, [str(bits) for bits in BITS])],
             [
-                None if word == "channel" else int(word)
-                for word in _words("block sizes", block_sizes, [str(block or "channel") for block in BLOCKS])
+                None if name == "channel" else int(name)
+                for name in _chosen("block sizes", block_sizes, [str(block or "channel") for block in BLOCKS])
             ],
-            [name for word in _words("activations", activations, list(kinds)) for name in kinds[word]],
+            [name for kind in _chosen("activations", activations, list(kinds)) for name in kinds[kind]],
         )
 
     def schemes(self, layer: Layer, target: str, opset: int) -> list[Scheme]:
@@ -119,10 +120,10 @@ class SchemeSpace:
         ]
 
 
-def _words(what: str, given: Choices | None, known: list[str]) -> list[str]:
+def _chosen(what: str, given: Choices | None, known: list[str]) -> list[str]:
     if given is None:
         return known
-    words = split_names(map(str, given if isinstance(given, Iterable) and not isinstance(given, str) else [given]), ())
-    if not words or not set(words) <= set(known):
-        raise OptionError(f"the {what} must be among {', '.join(known)}, not {','.join(words)!r}")
-    return words
+    names = split_names(map(str, given if isinstance(given, Iterable) and not isinstance(given, str) else [given]), ())
+    if not names or not set(names) <= set(known):
+        raise OptionError(f"the {what} must be among {', '.join(known)}, not {','.join(names)!r}")
+    return names

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxkit.analysis.layers import Layer
 from onnxkit.graph.tensors import Array
-from onnxkit.passes.quantize.layers import Layer
+from onnxkit.passes.quantize.candidates import narrowed
 from onnxkit.passes.quantize.observation import Observed
 
 _STRENGTHS = (0.25, 0.5, 0.65, 0.8)
@@ -41,7 +42,7 @@ class InputModel:
     """One input, and the layers that read it."""
 
     def __init__(self, layers: Sequence[Layer], seen: Observed) -> None:
-        weights = [np.abs(_by_input_channel(layer.narrowed(_MOST_CHANNELS))) for layer in layers]
+        weights = [np.abs(_by_input_channel(narrowed(layer, _MOST_CHANNELS))) for layer in layers]
         self._peaks = [(array.max(3), array.shape[3]) for array in weights]
         self._weight_energy = sum(np.square(array).sum((1, 3)).ravel() for array in weights)
         self._input_energy = seen.energy / seen.rows

@@ -4,21 +4,31 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from onnxkit.passes.frontier import Assignment, Frontier
 from onnxkit.passes.quantize.calibration import Calibration
 from onnxkit.passes.quantize.equalization import Equalized
 from onnxkit.passes.quantize.plan import plan_of
-from onnxkit.passes.quantize.schemes import FLOAT
+from onnxkit.passes.quantize.schemes import FLOAT, Assignment
 from onnxkit.passes.quantize.sensitivity import Sensitivities
-from onnxkit.passes.quantize.trials import Trial
 from onnxkit.report.section import Curve, Section, Table
 from onnxkit.report.table import spell_bytes
 
-_ROWS = 8
+
+@dataclass(frozen=True)
+class Trial:
+    """An assignment that was written and run."""
+
+    assignment: Assignment
+    size: int
+    opset: int
+    errors: list[float]
+    """For each checked feed."""
+
+    @property
+    def error(self) -> float:
+        return max(self.errors)
 
 
 @dataclass(frozen=True)
@@ -31,20 +41,8 @@ class Row:
     chosen: bool
 
 
-def threshold_rows(frontier: Frontier, tried: Mapping[int, Trial], chosen: int) -> list[Row]:
-    """Evenly spaced steps, and those that were run. The sizes of the others are estimated from the chosen one's."""
-    rest = tried[chosen].size - frontier.weight_bytes(chosen)
-    rows = []
-    for step in sorted({*tried, *(math.ceil(len(frontier.steps) * (row + 1) / _ROWS) for row in range(_ROWS))}):
-        assignment, trial = frontier.assignment(step), tried.get(step)
-        size, error = (trial.size, _finite(trial.error)) if trial else (rest + frontier.weight_bytes(step), None)
-        threshold = frontier.steps[step - 1].threshold
-        rows.append(Row(threshold, _quantised(assignment), size, frontier.predicted[step], error, step == chosen))
-    return rows
-
-
 @dataclass(frozen=True)
-class Outcome:
+class Summary:
     trial: Trial
     budget: float | None
     candidates: int
@@ -67,17 +65,17 @@ class Outcome:
         return Section("quantization", "quantisation", self._lines(data), tables, curve, data)
 
     def _data(self) -> dict[str, Any]:
-        trial, calibration, opset = self.trial, self.calibration, self.trial.model.opset_imports[""]
-        held_out = [error for name, error in trial.errors.items() if name in calibration.held_out]
+        trial, calibration, opset = self.trial, self.calibration, self.trial.opset
+        held_out = calibration.held_out_of(trial.errors)
         return {
             "max_error": self.budget,
-            "error": _finite(trial.error),
-            "held_out_error": _finite(max(held_out, default=math.inf)),
+            "error": finite(trial.error),
+            "held_out_error": finite(max(held_out, default=math.inf)),
             "calibration_feeds": len(calibration.feeds),
             "held_out_feeds": len(calibration.held_out),
             "generated_feeds": calibration.is_generated,
             "quantizable_layers": self.candidates,
-            "quantized_layers": _quantised(trial.assignment),
+            "quantized_layers": count_quantized(trial.assignment),
             "equalized_inputs": self.equalized.folded,
             "schemes": dict(
                 Counter(str(scheme) for scheme in trial.assignment.values() if scheme != FLOAT).most_common()
@@ -85,7 +83,7 @@ class Outcome:
             "raised_opset": opset if opset > self.opset_before else None,
             "thresholds": [asdict(row) for row in self.rows],
             "sensitivity": {
-                layer.name: {str(scheme): _finite(error) for scheme, error in errors.items()}
+                layer.name: {str(scheme): finite(error) for scheme, error in errors.items()}
                 for layer, errors in self.sensitivities.items()
             },
             "plan": plan_of(trial.assignment),
@@ -115,9 +113,9 @@ def _cells(row: Row) -> list[str]:
     return [*figures, measured, "chosen" * row.chosen]
 
 
-def _quantised(assignment: Assignment) -> int:
+def count_quantized(assignment: Assignment) -> int:
     return sum(scheme != FLOAT for scheme in assignment.values())
 
 
-def _finite(number: float) -> float | None:
+def finite(number: float) -> float | None:
     return number if math.isfinite(number) else None

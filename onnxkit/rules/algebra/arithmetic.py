@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxkit.analysis import size_builder
 from onnxkit.analysis.affine import as_affine, cancels, swamps
-from onnxkit.analysis.operands import first, inputs, sides
+from onnxkit.analysis.operands import first, inputs
 from onnxkit.analysis.rounding import regroups
 from onnxkit.analysis.value_ranges import WIDE_FLOATS, is_tame, uniform
 from onnxkit.graph import schemas
@@ -44,17 +44,12 @@ def merge_constant_steps(b: Builder, node: ir.Node) -> Replacement:
     return build(inner.value, b.constant(merged, dtype))
 
 
-@rule("Add", "Mul")
-def merge_integer_steps(b: Builder, node: ir.Node) -> Replacement:
+@rule(lambda x, c, d: (x + c) + d | (x * c) * d)
+def merge_integer_steps(b: Builder, x: ir.Value, c: ir.Value, d: ir.Value) -> Replacement:
     """Two integer constants that are added, or multiplied, one after the other become one."""
-    if (dtype := b.dtype(node.outputs[0])) is None or not dtype.is_integer():
-        return None
-    for value, last in sides(node):
-        inner = b.sole_producer(value, node.op_type) if b.scalar(last) is not None else None
-        for source, constant in sides(inner) if inner else ():
-            if b.scalar(constant) is not None and b.tensor(source) is None:
-                return b.like(node, source, b.like(node, constant, last))
-    return None
+    is_integer = (dtype := b.dtype(b.node.outputs[0])) is not None and dtype.is_integer()
+    are_numbers = b.scalar(c) is not None and b.scalar(d) is not None and b.tensor(x) is None
+    return b.like(b.node, x, b.like(b.node, c, d)) if is_integer and are_numbers else None
 
 
 @rule(lambda x, y: x * (op.Reciprocal(y) | 1 / y))
@@ -76,13 +71,10 @@ def negate_directly(b: Builder, x: ir.Value) -> Replacement:
     return b.Neg(x)
 
 
-@rule("Add", "Sub")
-def absorb_negation(b: Builder, node: ir.Node) -> Replacement:
+@rule(lambda x, y: x + (-y) | x - (-y))
+def absorb_negation(b: Builder, x: ir.Value, y: ir.Value) -> Replacement:
     """x + (-y) is x - y, and x - (-y) is x + y."""
-    for value, negated in sides(node):
-        if (inner := b.sole_producer(negated, "Neg")) is not None:
-            return (b.Sub if node.op_type == "Add" else b.Add)(value, first(inner))
-    return None
+    return (b.Sub if b.node.op_type == "Add" else b.Add)(x, y)
 
 
 def _bounds(b: Builder, node: ir.Node) -> tuple[float, float] | None:

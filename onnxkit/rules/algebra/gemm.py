@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis import size_builder
-from onnxkit.analysis.operands import first, inputs, keeps_shape, permutation, reads_quantized, sides
+from onnxkit.analysis.operands import first, inputs, keeps_shape, permutation, reads_quantized
 from onnxkit.analysis.rounding import regroups
 from onnxkit.analysis.views import rearranged
 from onnxkit.graph import tensors
 from onnxkit.graph.tensors import Tensor
-from onnxkit.rewrite import Builder, Replacement, rule
+from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.shapes import dims
 from onnxkit.shapes.polynomial import product
 
@@ -27,20 +27,13 @@ def _is_matrix_product(b: Builder, node: ir.Node) -> bool:
     return node.op_type == "Gemm" or dims.is_nonzero(left[1]) or dims.is_nonzero(right[0])
 
 
-@rule("Add")
+@rule(lambda x, w, product, rest, bias: op.named(product, x @ w | op.Gemm(x, w, attributes=rest)) + bias)
 @regroups
-def fuse_gemm(b: Builder, node: ir.Node) -> Replacement:
+def fuse_gemm(b: Builder, x: ir.Value, w: ir.Value, product: ir.Value, bias: ir.Value) -> Replacement:
     """A product of two matrices plus a bias that does not enlarge it is a Gemm, for the types that Gemm runs on."""
-    for result, bias in sides(node):
-        inner = b.sole_producer(result, "MatMul", "Gemm")
-        if (
-            inner is not None
-            and len(inputs(inner)) == 2
-            and _is_matrix_product(b, inner)
-            and keeps_shape(b, result, bias)
-        ):
-            return b.Gemm(*inputs(inner), bias, **{**b.attributes(inner), "beta": None})
-    return None
+    if (node := b.producer(product)) is None or bias is product or not _is_matrix_product(b, node):
+        return None
+    return b.Gemm(x, w, bias, **{**b.attributes(node), "beta": None}) if keeps_shape(b, product, bias) else None
 
 
 @rule("MatMul", "Gemm")

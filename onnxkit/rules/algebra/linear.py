@@ -2,31 +2,82 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.analysis.affine import AFFINE_OPS, Affine, as_affine
-from onnxkit.analysis.layers import layer_of, overflows
-from onnxkit.analysis.operands import first, inputs
-from onnxkit.analysis.rounding import regroups
+from onnxkit.analysis.affine import AFFINE_OPS, Affine, as_affine, cancels, swamps
+from onnxkit.analysis.layers import NORMS, Layer, layer_at, overflows, scaled
+from onnxkit.analysis.operands import first, inputs, sides
+from onnxkit.analysis.rounding import is_trained, regroups
 from onnxkit.analysis.value_ranges import is_tame
 from onnxkit.graph import schemas, tensors
+from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Builder, Replacement, rule
 
 _LONGEST_PATH = 8
 
 
+def _layer_of(b: Builder, value: ir.Value) -> Layer | None:
+    """The layer that computes the value, if nothing else reads it. A MatMul and its Add count as one."""
+    node = b.sole_producer(value, "Conv", "ConvTranspose", "Gemm", "MatMul", "Add", *NORMS)
+    if node is None or value.index() != 0:
+        return None
+    if node.op_type != "Add":
+        layer = layer_at(b, node)
+        return layer if layer is not None and layer.tensor.dtype == b.dtype(value) else None
+    for product, bias in sides(node):
+        matmul = b.sole_producer(product, "MatMul") if b.tensor(bias) is not None and b.rank(bias) in (0, 1) else None
+        if matmul is not None and (layer := layer_at(b, matmul)) is not None:
+            return replace(layer, bias=bias)
+    return None
+
+
+def _then(
+    b: Builder, layer: Layer, scale: Array | None, shift: Array | None, may_cancel: bool = False
+) -> ir.Value | None:
+    """The layer's result times `scale` plus `shift`, as one layer."""
+    node, tensor, old = layer.result.producer(), layer.tensor, b.array(layer.bias)
+    takes_bias = layer.bias is not None or layer.op not in ("MatMul", "RMSNormalization")
+    if node is None or (old is None) != (layer.bias is None) or (shift is not None and not takes_bias):
+        return None
+    if scale is not None and (not b.affords(tensor.nbytes, [layer.weight]) or overflows(tensor, scale)):
+        return None
+    if old is not None and not np.isfinite(old).all():
+        return None
+    bias = (
+        None if old is None else old.astype(np.float64) * b.attribute(node, "beta", 1) * (1 if scale is None else scale)
+    )
+    if shift is not None:
+        # Only designed weights give the exact zero that an epsilon is there for.
+        if (
+            bias is not None
+            and not may_cancel
+            and (cancels(bias, shift) or (swamps(bias, shift) and not is_trained(tensor)))
+        ):
+            return None
+        bias = shift if bias is None else bias + shift
+    if bias is not None and bias.size > layer.shape[0] and not b.affords(bias.nbytes, [layer.bias]):
+        return None
+    weight = layer.weight if scale is None else b.constant(scaled(tensor, layer.along_outputs(scale)))
+    new_bias = None if bias is None else b.constant(bias, tensor.dtype)
+    if layer.op != "MatMul":
+        return b.like(node, layer.input, weight, new_bias, *node.inputs[3:], beta=None)
+    return b.MatMul(layer.input, weight) if new_bias is None else b.Add(b.MatMul(layer.input, weight), new_bias)
+
+
 def _into_layer(b: Builder, node: ir.Node, may_cancel: bool) -> ir.Value | None:
     if not any(b.tensor(value) is not None for value in node.inputs) and node.op_type != "Neg":
         return None
-    layers = ((value, layer_of(b, value)) for value in inputs(node)[:2])
+    layers = ((value, _layer_of(b, value)) for value in inputs(node)[:2])
     value, layer = next(((value, layer) for value, layer in layers if layer), (None, None))
     affine = None if layer is None else as_affine(b, node)
     if layer is None or affine is None or affine.value is not value:
         return None
     rank = b.rank(affine.value) or 1
-    vectors = affine.along(layer.axis, rank, layer.channels) if layer.axis < rank else None
-    return None if vectors is None else layer.then(b, *vectors, may_cancel)
+    vectors = affine.along(layer.axis, rank, layer.shape[0]) if layer.axis < rank else None
+    return None if vectors is None else _then(b, layer, *vectors, may_cancel)
 
 
 @rule("BatchNormalization")
@@ -61,8 +112,8 @@ def hoist_scale(b: Builder, node: ir.Node) -> Replacement:
 
 def _scaled(b: Builder, value: ir.Value, factor: float, steps: int) -> ir.Value | None:
     """The value times the factor, at the cost of no node."""
-    if (layer := layer_of(b, value)) is not None:
-        return layer.then(b, np.full(layer.channels, factor), None)
+    if (layer := _layer_of(b, value)) is not None:
+        return _then(b, layer, np.full(layer.shape[0], factor), None)
     node = b.sole_producer(value, "MatMul", "Mul", "Div", *schemas.VIEW_OPS)
     if node is None or not steps:
         return None
@@ -73,8 +124,8 @@ def _scaled(b: Builder, value: ir.Value, factor: float, steps: int) -> ir.Value 
         return b.Mul(affine.value, b.constant(affine.scale * factor, dtype))
     operands = list(node.inputs)
     for index, operand in enumerate(inputs(node)[: 2 if node.op_type == "MatMul" else 1]):
-        if (scaled := _scaled(b, operand, factor, steps - 1)) is not None:
-            operands[index] = scaled
+        if (absorbing := _scaled(b, operand, factor, steps - 1)) is not None:
+            operands[index] = absorbing
             return b.like(node, *operands)
     return None
 
@@ -116,6 +167,4 @@ def fold_input_scale(b: Builder, node: ir.Node) -> Replacement:
         scale = scale.reshape(-1, *[1] * (len(shape) - 2))
     if not tensor.size or overflows(tensor, scale):
         return None
-    factors = scale.astype(tensor.dtype.numpy())
-    scaled = tensors.derived(lambda array: array * factors, [tensor], tensor.dtype, shape)
-    return b.like(node, affine.value, b.constant(scaled), *node.inputs[2:])
+    return b.like(node, affine.value, b.constant(scaled(tensor, scale)), *node.inputs[2:])

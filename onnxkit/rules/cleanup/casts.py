@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx_ir as ir
 
-from onnxkit.analysis.operands import first, inputs
-from onnxkit.rewrite import Builder, Replacement, rule
+from onnxkit.analysis.operands import first
+from onnxkit.rewrite import Builder, Replacement, op, rule
 
 _Type = ir.DataType
 _FLOAT_BITS = {_Type.FLOAT16: (5, 11), _Type.BFLOAT16: (8, 8), _Type.FLOAT: (8, 24), _Type.DOUBLE: (11, 53)}
@@ -35,20 +37,21 @@ def remove_idle_cast(b: Builder, node: ir.Node) -> Replacement:
     return node.inputs[0] if dtype is not None and dtype == b.dtype(node.outputs[0]) else None
 
 
-@rule("CastLike")
-def resolve_cast_like(b: Builder, node: ir.Node) -> Replacement:
+@rule(lambda x, like, rest: op.CastLike(x, like, attributes=rest))
+def resolve_cast_like(b: Builder, x: ir.Value, like: ir.Value, rest: dict[str, Any]) -> Replacement:
     """CastLike becomes Cast once the type is known."""
-    value, like = inputs(node)
     dtype = b.dtype(like)
-    return None if dtype is None else b.Cast(value, to=dtype.value, **b.attributes(node))
+    return None if dtype is None else b.Cast(x, to=dtype.value, **rest)
 
 
-@rule("Cast")
-def merge_casts(b: Builder, node: ir.Node) -> Replacement:
+@rule(
+    lambda x, between, inner, outer: op.Cast(
+        op.named(between, op.shared(op.Cast(x, attributes=inner))), attributes=outer
+    )
+)
+def merge_casts(b: Builder, x: ir.Value, between: ir.Value) -> Replacement:
     """A Cast through a type that holds every value of the source is one Cast. One through a narrower type stays."""
-    if (inner := b.producer(node.inputs[0], "Cast")) is None:
-        return None
-    source, middle, last = (b.dtype(value) for value in (first(inner), first(node), node.outputs[0]))
+    source, middle, last = (b.dtype(value) for value in (x, between, b.node.outputs[0]))
     if source is None or middle is None or last is None or not holds_all(middle, source):
         return None
     # Out of range, an integer wraps around where a float is undefined, and text spells the two differently.
@@ -57,4 +60,4 @@ def merge_casts(b: Builder, node: ir.Node) -> Replacement:
         is_same_kind or last in _FLOAT_BITS or last == _Type.BOOL or holds_all(last, source)
     ):
         return None
-    return first(inner) if source == last else b.like(node, first(inner))
+    return x if source == last else b.like(b.node, x)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxkit.graph import marks, walk
-from onnxkit.graph.erase import sweep
-from onnxkit.rewrite import Builder, Replacement, Settings, model_pass, rule
+from onnxkit.rewrite import Builder, Replacement, Rewriter, model_pass, rule
 
 
 @model_pass()
-def remove_dead_nodes(model: ir.Model, settings: Settings) -> int:
+def remove_dead_nodes(rewriter: Rewriter) -> None:
     """Nodes and initializers that no output depends on go. Inputs stay, because callers feed them."""
-    return sum(sweep(root, marks.pinned(root)) for root in walk.roots(model))
+    rewriter.remove_dead_nodes()
 
 
 @rule("LayerNormalization", "MaxPool")

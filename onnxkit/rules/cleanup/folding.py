@@ -26,6 +26,7 @@ _CANNOT_FAIL = schemas.VIEW_OPS | {"Slice", "Concat", "Add", "Sub", "Mul", "Div"
 """On floats of proved shapes, that is. Large results of these are computed only as they are written."""
 _NEVER_FOLDED = frozenset({"Constant", "Identity", "Dropout", "Shape", "Size", "CastLike"})
 """Other rules remove these."""
+_SMALLEST_QUANTISED = 256
 _LARGEST_PRODUCT = 1 << 32
 _UNDEFINED = (ValueError, IndexError, TypeError, OverflowError)
 
@@ -47,6 +48,8 @@ def fold_constants(b: Builder, node: ir.Node) -> Replacement:
         [*types, *(it.dtype for it in given)]
     ):
         return None
+    if node.op_type == "Cast" and _is_quantised_weight(given[0]):
+        return None
     shapes = [dims.static(b.shape(value)) for value in node.outputs]
     if None not in shapes and not _is_affordable(b, node, [math.prod(shape or ()) for shape in shapes]):
         return None
@@ -65,6 +68,11 @@ def _is_foldable(b: Builder, node: ir.Node) -> bool:
     if schema is None or schema.has_subgraphs or is_quantised:
         return False
     return op not in _NEVER_FOLDED and op not in schemas.RANDOM_OPS
+
+
+def _is_quantised_weight(tensor: Tensor) -> bool:
+    """A small one would fit the budget, and so be widened again."""
+    return tensor.dtype == _Type.INT8 and tensor.size >= _SMALLEST_QUANTISED
 
 
 def _is_affordable(b: Builder, node: ir.Node, counts: Sequence[int]) -> bool:

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from onnxkit.graph import walk
 from onnxkit.graph.functions import CallGraph, inline_all
-from onnxkit.io.load import load
-from onnxkit.rewrite import Settings, model_pass
+from onnxkit.io.copy import copy
+from onnxkit.rewrite import Rewriter, model_pass
 from onnxkit.rewrite.driver import rewrite
 from onnxkit.rewrite.rule import NodeRule, RuleSet
 from onnxkit.rules.cleanup.dead_code import remove_dead_nodes
@@ -19,11 +19,11 @@ _MOST_GROWTH = 50
 
 
 @model_pass(late=True)
-def inline_functions(model: ir.Model, settings: Settings) -> int:
+def inline_functions(rewriter: Rewriter) -> None:
     """Local functions are inlined where that leaves fewer nodes, counting what the other rules then remove."""
-    graph = CallGraph(model)
+    graph = CallGraph(model := rewriter.model)
     if not (candidates := graph.inlinable()):
-        return 0
+        return
 
     def is_shorter_inline(function: ir.Function) -> bool:
         calls = len(graph.calls[function])
@@ -32,9 +32,11 @@ def inline_functions(model: ir.Model, settings: Settings) -> int:
 
     inlined = graph.inline(candidates, is_shorter_inline)
     if inlined or graph.expanded_size() > _MOST_GROWTH * (size := walk.op_counts(model).total()):
-        return inlined
-    trial = load(model)
+        rewriter.note(inlined)
+        return
+    trial = copy(model)
     inline_all(trial)
-    rules = RuleSet(rule for rule in settings.rules if isinstance(rule, NodeRule)) + remove_dead_nodes
-    rewrite(trial, replace(settings, rules=rules, max_edits=None))
-    return inline_all(model) if walk.op_counts(trial).total() < size else 0
+    rules = RuleSet(rule for rule in rewriter.settings.rules if isinstance(rule, NodeRule)) + remove_dead_nodes
+    rewrite(trial, replace(rewriter.settings, rules=rules))
+    if walk.op_counts(trial).total() < size:
+        rewriter.note(inline_all(model))

@@ -8,15 +8,15 @@ import onnx_ir as ir
 
 from onnxkit.analysis.operands import axis_of, input_if_same_shape, inputs, keeps_shape, sides
 from onnxkit.analysis.value_ranges import ignores_zero_sign, uniform
-from onnxkit.rewrite import Builder, Replacement, rule
+from onnxkit.rewrite import Builder, Replacement, op, rule
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False, "Xor": False}
 
 
-@rule("Identity")
-def remove_identity(b: Builder, node: ir.Node) -> Replacement:
+@rule(lambda x: op.Identity(x))
+def remove_identity(b: Builder, x: ir.Value) -> Replacement:
     """Identity goes, except where an output needs it for its name."""
-    return node.inputs[0]
+    return x
 
 
 @rule("Dropout")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.analysis.operands import first, inputs, sides
+from onnxkit.analysis.operands import inputs
 from onnxkit.analysis.rounding import regroups
 from onnxkit.analysis.value_ranges import uniform
 from onnxkit.graph.tensors import Array
@@ -168,18 +168,21 @@ def fuse_rms_norm(b: Builder, x: ir.Value, axes: list[int], epsilon: float, gain
     return _normalized(b, b.RMSNormalization, x, shape, epsilon, gain)
 
 
-@rule("Mul", "Add")
-def complete_norm(b: Builder, node: ir.Node) -> Replacement:
+def _unfinished_norm(x: Variable, scale: Variable, rest: Variable, normalized: Variable, other: Variable) -> Pattern:
+    layer_norm = op.named(normalized, op.LayerNormalization(x, scale, attributes=rest))
+    return (
+        layer_norm | op.named(normalized, op.RMSNormalization(x, scale, attributes=rest))
+    ) * other | layer_norm + other
+
+
+@rule(_unfinished_norm)
+def complete_norm(b: Builder, x: ir.Value, scale: ir.Value, normalized: ir.Value, other: ir.Value) -> Replacement:
     """A norm without a scale or a bias takes the one that follows it, in any float type and even if it is computed."""
-    for value, other in sides(node):
-        norm = b.sole_producer(value, "LayerNormalization", "RMSNormalization")
-        if norm is None or len(norm.outputs) > 1 or len(inputs(norm)) > 2 or b.dtype(value) != b.dtype(first(norm)):
-            continue
-        x, scale = inputs(norm)
-        if b.shape(other) is None or b.shape(other) != b.shape(scale):
-            continue
-        if node.op_type == "Mul" and uniform(b, scale) == 1:
-            return b.like(norm, x, other)
-        if node.op_type == "Add" and norm.op_type == "LayerNormalization":
-            return b.like(norm, x, scale, other)
-    return None
+    norm = b.sole_producer(normalized)
+    if norm is None or len(norm.outputs) > 1 or b.dtype(normalized) != b.dtype(x):
+        return None
+    if b.shape(other) is None or b.shape(other) != b.shape(scale):
+        return None
+    if b.node.op_type == "Add":
+        return b.like(norm, x, scale, other)
+    return b.like(norm, x, other) if uniform(b, scale) == 1 else None

@@ -168,15 +168,20 @@ def _rotary(b: Builder, x: ir.Value, cos: ir.Value | None, sin: ir.Value | None,
     )
 
 
-@rule("Concat", late=True)
-def widen_rotary(b: Builder, node: ir.Node) -> Replacement:
+@rule(
+    lambda front, tables, settings, rest, axis: op.Concat(
+        op.RotaryEmbedding(front, op.many(tables), attributes=settings), rest, axis=axis
+    ),
+    late=True,
+)
+def widen_rotary(
+    b: Builder, front: ir.Value, tables: list[ir.Value], settings: dict[str, int], rest: ir.Value, axis: int
+) -> Replacement:
     """A rotary embedding of the front of each head, joined with the rest, becomes one with `rotary_embedding_dim`."""
-    rotary = b.sole_producer(node.inputs[0], "RotaryEmbedding") if len(node.inputs) == 2 else None
-    if rotary is None or b.attribute(rotary, "rotary_embedding_dim") or axis_of(b, node, b.rank(first(rotary))) != 3:
+    head, tail = part_of(b, front), part_of(b, rest)
+    if head is None or tail is None or settings.get("rotary_embedding_dim") or (b.rank(front), axis % 4) != (4, 3):
         return None
-    front, rest = part_of(b, first(rotary)), part_of(b, inputs(node)[1])
-    if front is None or rest is None or b.shape(front.whole) != b.shape(node.outputs[0]):
+    is_whole = (head, tail) == (Part(head.whole, 3, 0, head.length), Part(head.whole, 3, head.length, tail.length))
+    if not is_whole or b.shape(head.whole) != b.shape(b.node.outputs[0]):
         return None
-    if (front, rest) != (Part(front.whole, 3, 0, front.length), Part(front.whole, 3, front.length, rest.length)):
-        return None
-    return b.like(rotary, front.whole, *rotary.inputs[1:], rotary_embedding_dim=front.length)
+    return b.RotaryEmbedding(head.whole, *tables, **{**settings, "rotary_embedding_dim": head.length})

@@ -9,7 +9,7 @@ from onnxkit.analysis.operands import first, inputs, sides
 from onnxkit.analysis.rounding import regroups
 from onnxkit.analysis.slices import split
 from onnxkit.graph import tensors
-from onnxkit.rewrite import Builder, Replacement, rule
+from onnxkit.rewrite import Builder, Replacement, op, rule
 
 _SKIP_NORMS = {"LayerNormalization": "SkipLayerNormalization", "RMSNormalization": "SkipSimplifiedLayerNormalization"}
 _MOST_PROJECTIONS = 4
@@ -50,20 +50,17 @@ def _biased(b: Builder, value: ir.Value, width: tuple[object, ...]) -> tuple[ir.
     return None
 
 
-@rule("LayerNormalization", late=True)
-def shield_residual(b: Builder, node: ir.Node) -> Replacement:
+@rule(
+    lambda x, y, total, weights, rest: op.LayerNormalization(op.named(total, x + y), op.many(weights), attributes=rest),
+    late=True,
+)
+def shield_residual(b: Builder, x: ir.Value, y: ir.Value, total: ir.Value) -> Replacement:
     """The residual Add before a LayerNormalization becomes a Sum.
 
     onnxruntime would otherwise fuse the two as it loads the model, into a kernel that is slower than they are.
     """
-    residual = b.sole_producer(node.inputs[0], "Add") if b.wants("unfused_residuals") else None
-    if (
-        residual is None
-        or any(b.rank(value) != 3 for value in inputs(residual))
-        or b.dtype(first(node)) != ir.DataType.FLOAT
-    ):
-        return None
-    return {first(node): b.Sum(*residual.inputs)}
+    is_fused = b.rank(x) == b.rank(y) == 3 and b.dtype(total) == ir.DataType.FLOAT
+    return {total: b.Sum(x, y)} if is_fused and b.wants("unfused_residuals") else None
 
 
 @rule("MatMul", late=True)

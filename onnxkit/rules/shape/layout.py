@@ -8,7 +8,8 @@ from onnxkit.analysis import size_builder
 from onnxkit.analysis.operands import first, input_if_same_shape, inputs, permutation
 from onnxkit.analysis.views import chain_above, view_of
 from onnxkit.graph import schemas
-from onnxkit.rewrite import Builder, Replacement, rule
+from onnxkit.rewrite import Builder, Replacement, op, rule
+from onnxkit.rewrite.pattern.language import Either, Pattern, Variable
 from onnxkit.shapes import dims
 
 
@@ -47,23 +48,24 @@ def _is_bypass(b: Builder, option: ir.Value, source: ir.Value, node: ir.Node) ->
     )
 
 
-@rule("Transpose")
-def merge_transposes(b: Builder, node: ir.Node) -> Replacement:
+@rule(lambda x, inner, outer: op.Transpose(op.Transpose(x, perm=inner), perm=outer))
+def merge_transposes(b: Builder, x: ir.Value, inner: list[int] | None, outer: list[int] | None) -> Replacement:
     """Two Transposes become one, even when the shapes are unknown."""
-    inner = b.sole_producer(node.inputs[0], "Transpose")
-    before, after = None if inner is None else permutation(b, inner), permutation(b, node)
-    if inner is None or before is None or after is None or len(before) != len(after):
-        return None
-    return b.Transpose(first(inner), perm=[before[axis] for axis in after])
+    before, after = (list(range(b.rank(x) or 0))[::-1] if perm is None else perm for perm in (inner, outer))
+    is_valid = before and sorted(before) == sorted(after) == list(range(b.rank(x) or len(before)))
+    return b.Transpose(x, perm=[before[axis] for axis in after]) if is_valid else None
 
 
-@rule("Reshape")
-def skip_overwritten_reshape(b: Builder, node: ir.Node) -> Replacement:
+def _reshaped(x: Pattern, setting: Variable, rest: Variable) -> Pattern:
+    ops = (getattr(op, name)(x, op.optional(setting), attributes=rest) for name in sorted(schemas.RESHAPE_OPS))
+    return Either(tuple(ops))
+
+
+@rule(lambda x, setting, rest, target, allowzero: op.Reshape(_reshaped(x, setting, rest), target, allowzero=allowzero))
+def skip_overwritten_reshape(b: Builder, x: ir.Value, target: ir.Value, allowzero: int | None) -> Replacement:
     """A reshape before a Reshape goes, when the second target provably holds no 0 that would copy from the first."""
-    data, target = inputs(node)
-    inner, entries = b.sole_producer(data, *schemas.RESHAPE_OPS), b.elements(target)
-    copies_nothing = b.attribute(node, "allowzero") or (entries is not None and all(map(dims.is_nonzero, entries)))
-    return b.Reshape(first(inner), target, **b.attributes(node)) if inner and copies_nothing else None
+    copies_nothing = allowzero or ((entries := b.elements(target)) is not None and all(map(dims.is_nonzero, entries)))
+    return b.like(b.node, x, target) if copies_nothing else None
 
 
 @rule(*schemas.RESHAPE_OPS)

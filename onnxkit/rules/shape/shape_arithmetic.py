@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxkit.analysis import size_builder
 from onnxkit.analysis.operands import first, inputs
 from onnxkit.graph import schemas
-from onnxkit.rewrite import Builder, Replacement, rule
+from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.shapes import dims
 from onnxkit.shapes.polynomial import product
 
@@ -86,11 +86,10 @@ def share_reshape_target(b: Builder, node: ir.Node) -> Replacement:
     return rebuilt if rebuilt is not None and b.saves(rebuilt) > 0 else None
 
 
-@rule("Expand")
-def fix_expand_target(b: Builder, node: ir.Node) -> Replacement:
+@rule(lambda data, target: op.Expand(data, target))
+def fix_expand_target(b: Builder, data: ir.Value, target: ir.Value) -> Replacement:
     """An Expand's target becomes a constant when its dynamic sizes are those that the input has anyway."""
-    data, target = inputs(node)
-    source, shape = b.shape(data), b.shape(node.outputs[0])
+    source, shape = b.shape(data), b.shape(b.node.outputs[0])
     if b.tensor(target) is not None or source is None or shape is None:
         return None
     padded = (1,) * (len(shape) - len(source)) + source

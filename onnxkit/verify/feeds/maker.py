@@ -10,16 +10,24 @@ import onnx_ir as ir
 
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph import walk
-from onnxkit.io.load import load
+from onnxkit.io.copy import copy
 from onnxkit.runtime.session import Feed, Outputs, ResourceError, RunError, Session
 from onnxkit.shapes import dims
 from onnxkit.shapes.facts import Assumptions, Facts
-from onnxkit.shapes.polynomial import lone_atom
+from onnxkit.shapes.polynomial import Sizes, lone_atom
 from onnxkit.verify.feeds.size_solver import MOST_ELEMENTS, Sizes, SizeSolver
 from onnxkit.verify.feeds.values import Style, ValueMaker
 
 FeedSpec: TypeAlias = Mapping[str, Any]
 """By input name, an array to use as it is, or a tuple of sizes for one that is made up. Other inputs are made up."""
+
+
+class NamedFeed(dict[str, Any]):
+    """A feed that messages can point at."""
+
+    def __init__(self, name: str, arrays: Feed) -> None:
+        super().__init__(arrays)
+        self.name = name
 
 
 class FeedMaker:
@@ -33,12 +41,7 @@ class FeedMaker:
     def find(self, session: Session, specs: Sequence[FeedSpec] = ()) -> list[tuple[Feed, Outputs]]:
         """Feeds on which the session runs, with its outputs. Raises RunError if none is found."""
         if specs:
-            try:
-                return self.given(session, specs)
-            except ResourceError:
-                raise
-            except RunError as error:
-                raise OptionError(f"the original model does not run on the given feed: {error}") from error
+            return [self._required_run(session, index, spec) for index, spec in enumerate(specs)]
         found = [self._first_that_runs(session, 0, {})]
         try:
             found.append(self._first_that_runs(session, 1, {}))
@@ -55,6 +58,18 @@ class FeedMaker:
     def given(self, session: Session, specs: Sequence[FeedSpec]) -> list[tuple[Feed, Outputs]]:
         """The user's feeds, completed. Raises RunError if the session does not run on one."""
         return [self._first_that_runs(session, index, self.checked(spec)) for index, spec in enumerate(specs)]
+
+    def is_complete(self, spec: FeedSpec) -> bool:
+        return all(not isinstance(spec.get(value.name or "", ()), tuple) for value in self._required)
+
+    def _required_run(self, session: Session, index: int, spec: FeedSpec) -> tuple[Feed, Outputs]:
+        try:
+            return self._first_that_runs(session, index, self.checked(spec))
+        except ResourceError:
+            raise
+        except RunError as error:
+            name = spec.name if isinstance(spec, NamedFeed) else "the given feed"
+            raise OptionError(f"the original model does not run on {name}: {error}") from error
 
     def checked(self, spec: FeedSpec) -> dict[str, Any]:
         """The spec with arrays of the inputs' own types. Raises OptionError if it does not fit the model."""
@@ -81,7 +96,7 @@ class FeedMaker:
         return _best_run(session, self._candidates(index, spec))
 
     def _candidates(self, index: int, spec: FeedSpec) -> Iterator[Feed]:
-        if all(not isinstance(spec.get(value.name or "", ()), tuple) for value in self._required):
+        if self.is_complete(spec):
             yield spec
             return
         fixed: Sizes = {}
@@ -136,7 +151,7 @@ def narrowed(model: ir.Model, rivals: Sequence[ir.Model]) -> ir.Model:
     }
     if not fixed:
         return model
-    facts = Facts((model := load(model)).graph)
+    facts = Facts((model := copy(model)).graph)
     shapes = {value: shape for value in walk.required_inputs(model) if (shape := facts[value].shape)}
     numbers = {
         size: fixed[key]

@@ -10,9 +10,7 @@ from onnxkit.graph import edges
 from onnxkit.shapes import dims
 from onnxkit.shapes.fact import Demand
 from onnxkit.shapes.facts import Facts
-from onnxkit.shapes.polynomial import Atom, Dim, lone_atom, symbols, terms_of
-
-Sizes = dict[Atom, int]
+from onnxkit.shapes.polynomial import Atom, Dim, Sizes, lone_atom, symbols, terms_of
 
 _BATCHES = (2, 3, 1)
 _LENGTHS = ((7, 12, 1), (32, 64, 96), (128, 256, 192), (224, 448, 320), (640, 960, 512), (16000, 24000, 8000))

@@ -1,0 +1,80 @@
+"""What a pass is, what it is given, and what it gives back."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+import onnx_ir as ir
+
+from onnxkit.report.section import Section
+from onnxkit.rewrite import Listener
+from onnxkit.rewrite.record import Refusal
+from onnxkit.verify.claims import Approximate, Claim
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.feeds.maker import FeedSpec
+from onnxkit.verify.reference import Conditions, Reference
+
+
+@dataclass(frozen=True)
+class Outcome:
+    changed: bool
+    claim: Claim
+    section: Section | None = None
+    """The pass's part of the report."""
+    warnings: Sequence[str] = ()
+    refusals: Sequence[Refusal] = ()
+
+
+class Pass(ABC):
+    """It holds only its options, so that it can run again, on a copy or to find a fault."""
+
+    name: ClassVar[str]
+    is_lossy: ClassVar[bool] = False
+    """Whether its claim may be `Approximate`. The runner then keeps the model from both sides of it."""
+
+    def resolve(self, model: ir.Model) -> None:  # noqa: B027 (most passes are given no names)
+        """Look up the user's names in the input, before any pass has run, and leave inherited marks for `run`."""
+
+    @abstractmethod
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        """Edit the model in place."""
+
+
+@dataclass
+class Context:
+    conditions: Conditions
+    originals: list[Callable[[], Executable]] = field(default_factory=list)
+    """The float original, and then stand-ins for one that the runtime cannot load."""
+    listeners: Sequence[Listener] = ()
+    tidying: Sequence[Pass] = ()
+    """The exact passes that follow the current one."""
+    claim: Approximate | None = None
+    """Of the lossy passes so far."""
+    _reference: Reference | None = None
+
+    @property
+    def reference(self) -> Reference:
+        """Every lossy pass measures against this one, so that their errors add up."""
+        if self._reference is None:
+            for original in self.originals:
+                self._reference = Reference.of(original(), self.conditions)
+                if self._reference.obstacle is None:
+                    break
+        assert self._reference is not None
+        return self._reference
+
+    def measure_on(self, feeds: Sequence[FeedSpec]) -> None:
+        self.conditions, self._reference = replace(self.conditions, feeds=feeds), None
+
+    def error(self, candidate: ir.Model, claim: Approximate) -> float:
+        """What the final verdict will measure if the current pass chooses this candidate, which is used up."""
+        return self.reference.error(self.finished(candidate), self.claim.then(claim) if self.claim else claim)
+
+    def finished(self, candidate: ir.Model) -> Executable:
+        """The candidate, edited in place into what would be written if the current pass chose it."""
+        for step in self.tidying:
+            step.run(candidate, Context(self.conditions))
+        return Executable(candidate)

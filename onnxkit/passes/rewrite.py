@@ -1,0 +1,47 @@
+"""The exact passes that run the rules, and that inline functions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_ir as ir
+
+from onnxkit.graph.functions import inline_all
+from onnxkit.passes import Context, Outcome, Pass
+from onnxkit.report import advice
+from onnxkit.rewrite import Settings
+from onnxkit.rewrite.driver import rewrite
+from onnxkit.shapes.annotate import annotate, forget_shapes
+from onnxkit.shapes.facts import Assumptions, Facts
+from onnxkit.verify.claims import Exact
+
+
+@dataclass(frozen=True)
+class Rewrite(Pass):
+    settings: Settings
+    shapes: Literal["store", "drop"] | None = None
+    """What the last rewrite of a pipeline does about the shapes of inner tensors."""
+    name = "the rewriting"
+
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        result = rewrite(model, self.settings, context.listeners)
+        if self.shapes is None:
+            return Outcome(result.edits > 0, Exact())
+        # The next run will know only what this graph shows, and must write the same labels.
+        if (facts := result.facts) is None or facts.assumptions.minimums:
+            facts = Facts(model.graph, Assumptions(self.settings.distinct_dims))
+        annotate(facts)
+        if self.shapes == "drop":
+            forget_shapes(model.graph)
+        warnings = [*advice.rejected_nodes(facts, self.settings.target), *advice.frozen_dimensions(facts)]
+        return Outcome(result.edits > 0, Exact(), warnings=warnings, refusals=result.refusals)
+
+
+class Inline(Pass):
+    """For passes that treat each call of a function in its own way."""
+
+    name = "the inlining"
+
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        return Outcome(inline_all(model) > 0, Exact())
