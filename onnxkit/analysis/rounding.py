@@ -24,6 +24,9 @@ _STEP_INPUTS = {
     **dict.fromkeys(("ThresholdedRelu", "Shrink", "NonZero", "Unique", "QuantizeLinear", "CastLike"), slice(1)),
     **dict.fromkeys(("Resize", "Upsample", "RoiAlign", "MaxRoiPool"), slice(1, None)),
     "OneHot": slice(2),
+    **dict.fromkeys(("com.microsoft::QuantizeLinear", "trt::TRT_FP8QuantizeLinear"), slice(1)),
+    **{f"ai.onnx.ml::{op}": _ALL for op in ("Binarizer", "Imputer", "LabelEncoder", "OneHotEncoder")},
+    **{f"ai.onnx.ml::TreeEnsemble{kind}": _ALL for kind in ("", "Classifier", "Regressor")},
 }
 """By op, the inputs in which its result jumps."""
 _BLURS = frozenset(
@@ -92,6 +95,7 @@ class RoundedValues(Listener):
         if (function := self._functions.get(node.op_identifier())) is not None:
             for parameter, argument in zip(function.inputs, node.inputs, strict=False):
                 self._entrances[parameter] += filter(None, [argument])
+                self._add([argument] if parameter in self._found else [])
         for body in walk.subgraphs(node):
             for value in body.inputs:
                 self._entrances[value] = [*filter(None, node.inputs), *body.outputs]

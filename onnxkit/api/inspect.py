@@ -21,7 +21,7 @@ from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Sizes
 from onnxkit.terminal import printable
 from onnxkit.verify.checker import check
-from onnxkit.verify.feeds.size_solver import Sizes, SizeSolver
+from onnxkit.verify.feeds.size_solver import SizeSolver
 
 FORMAT_VERSION = 1
 _MOST_TENSORS = 5

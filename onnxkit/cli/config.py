@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from os.path import abspath, relpath
+from os.path import abspath, isfile, relpath
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -26,6 +26,7 @@ class Config:
     folder: Path
     layers: Sequence[tuple[Sequence[str], Mapping[str, Any]]] = ()
     """Globs, each with the options for the models that they match. Later ones win."""
+    path: Path | None = None
 
     @classmethod
     def find(cls, start: Path) -> Config:
@@ -54,7 +55,7 @@ class Config:
             if not isinstance(overrides, list) or not all(isinstance(item, dict) for item in overrides):
                 raise OptionError("write each override as a table in double brackets, with a `files` key")
             layers = [(_globs(item.pop("files", None)), _options(item, folder)) for item in overrides]
-            return cls(folder, [(["*"], _options(table, folder)), *layers])
+            return cls(folder, [(["*"], _options(table, folder)), *layers], path)
         except OptionError as error:
             raise OptionError(f"{path}: {error}") from None
 
@@ -129,7 +130,7 @@ def _feed_in(folder: Path, word: str) -> str:
     if word.lower().endswith(".npz"):
         return str(folder / word)
     cuts = (index + 1 for index, letter in enumerate(word) if letter == ":" and word.lower().endswith(".npy"))
-    return next((f"{word[:cut]}{folder / word[cut:]}" for cut in cuts if (folder / word[cut:]).is_file()), word)
+    return next((f"{word[:cut]}{folder / word[cut:]}" for cut in cuts if isfile(folder / word[cut:])), word)  # noqa: PTH113
 
 
 def _has_type(value: object, hint: Any) -> bool:

@@ -54,7 +54,15 @@ def _as_declared(facts: Facts, node: ir.Node, value: ir.Value) -> Fact:
         pairs = [(size, given) for size, given in zip(declared, shape, strict=True) if isinstance(size, int)]
         return all(size == given or (size in widths and isinstance(given, int)) for size, given in pairs)
 
+    def may_follow(declared: Shape, shape: Shape | None) -> bool:
+        """Whether a stored number may be what a dynamic size of this further operand was."""
+        if shape is None or dims.static(data[0]) is not None:
+            return dims.static(shape) is None
+        pairs = zip(declared, shape, strict=True) if len(shape) == len(declared) else ()
+        return any(isinstance(size, int) and not isinstance(given, int) for size, given in pairs)
+
     is_trusted = not is_defined and (not data or is_borne_out(fact.shape, data[0]))
+    is_trusted = is_trusted and not any(may_follow(fact.shape, shape) for shape in data[1:])
     return fact if is_trusted else facts.without_sizes(value)
 
 

@@ -97,7 +97,11 @@ def _excused(
         return None
     if (half := half_type(original.model)) is not None:
         rounded = Executable(with_rounding(original.model, half)).run(feeds, runtime)
-        defined = compare_defined_rows(reference.expected, rounded, candidate.run(feeds, runtime), tolerance)
+        actual = candidate.run(feeds, runtime)
+        if not _failed(as_specified := compare_runs(rounded, actual, tolerance)):
+            reason = "it agrees with the original when that rounds to half precision between nodes, as a GPU does"
+            return replace(base, reason=reason, outputs=as_specified)
+        defined = compare_defined_rows(reference.expected, rounded, actual, tolerance)
         if defined is not None and not _failed(defined):
             reason = "left out are the rows, such as wholly masked ones, that depend on where half precision is rounded"
             return replace(base, reason=reason, outputs=defined)

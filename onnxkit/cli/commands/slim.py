@@ -11,6 +11,7 @@ from onnxkit.errors import OnnxkitError, OptionError, VerificationError
 
 if TYPE_CHECKING:
     from onnxkit.api.options import Options
+    from onnxkit.cli.config import Config
     from onnxkit.report.report import Report
 
 SUMMARY = "make models smaller and faster, and verify the result"
@@ -47,12 +48,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     models: list[Path] = list(dict.fromkeys(arguments.models))
     _check_usage(arguments, models)
+    from onnxkit.api.options import Options
     from onnxkit.io.clashes import require_apart
     from onnxkit.io.load import LfsPointerError
     from onnxkit.report.report import write_reports
 
-    options = _options(arguments, models)
-    reads = [arguments.config, *(file for each in options.values() for file in each.files)]
+    # For all models at once, so that a wrong setting stops the run before any file changes.
+    config, given = _config(arguments), flags.given_options(arguments)
+    options = {path: Options.of(config.options_for(path, given)) for path in models}
+    reads = [config.path, *(file for each in options.values() for file in each.files)]
     reporting.prepare(arguments.report, [(path, arguments.output) for path in models], reads)
     codes, reports, written = [0], dict[str, "Report"](), list[Path | None]()
     for path in models:
@@ -83,17 +87,12 @@ def _check_usage(arguments: argparse.Namespace, models: list[Path]) -> None:
         raise OptionError(f"-o names one file, but there are {len(models)} models")
 
 
-def _options(arguments: argparse.Namespace, models: list[Path]) -> dict[Path, Options]:
-    """For all models at once, so that a wrong setting stops the run before any file changes."""
-    from onnxkit.api.options import Options
+def _config(arguments: argparse.Namespace) -> Config:
     from onnxkit.cli.config import Config
 
     if arguments.no_config:
-        config = Config(Path.cwd())
-    else:
-        config = Config.read(arguments.config) if arguments.config else Config.find(Path.cwd())
-    given = flags.given_options(arguments)
-    return {path: Options.of(config.options_for(path, given)) for path in models}
+        return Config(Path.cwd())
+    return Config.read(arguments.config) if arguments.config else Config.find(Path.cwd())
 
 
 def _destination(path: Path, arguments: argparse.Namespace) -> Path | None:

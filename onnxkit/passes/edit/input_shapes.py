@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import TypeAlias
@@ -55,15 +54,23 @@ def dimension_names(model: ir.Model) -> dict[str, None]:
 
 
 def fixed_already(model: ir.Model, sizes: Mapping[str, int], is_cut: bool) -> list[str]:
-    """The names that an earlier run may have replaced by their sizes. One that is near a name in use is a typo.
+    """The names that an earlier run may have replaced by their sizes. A slip from a name in use is a typo.
 
     After a cut, the inputs' sizes are only derived from those.
     """
     names = dimension_names(model)
     numbers = {size for value in model.graph.inputs for size in value.shape or () if isinstance(size, int)}
     gone = (name for name, size in sizes.items() if name not in names and (is_cut or size in numbers))
-    others = [name.lower() for name in names if name not in sizes]
-    return [name for name in gone if not difflib.get_close_matches(name.lower(), others, cutoff=0.85)]
+    return [name for name in gone if not any(_is_slip(name, other) for other in names if other not in sizes)]
+
+
+def _is_slip(one: str, other: str) -> bool:
+    """Another case, swapped letters, or an inner letter too few. `seq2` and `seq_k` are no slips from `seq_q`."""
+    short, long = sorted((one.lower(), other.lower()), key=len)
+    swapped = (long[:at] + long[at + 1] + long[at] + long[at + 2 :] for at in range(len(long) - 1))
+    dropped = (long[:at] + long[at + 1 :] for at in range(1, len(long) - 1) if long[at + 1].isalpha())
+    is_word = len(long) >= 5 and not any(letter.isdigit() for letter in long)
+    return is_word and short in (long, *swapped, *dropped)
 
 
 def _bound(value: ir.Value, axis: int, sizes: Mapping[str, int]) -> int | ir.SymbolicDim:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
+from onnxkit.analysis.rounding import is_trained
 from onnxkit.graph import schemas, walk
 from onnxkit.passes.half import ports
 from onnxkit.passes.half.plan import Plan
@@ -23,6 +24,7 @@ _ACCUMULATES = frozenset({"CumSum", "ReduceSum", "Loop", "Scan"})
 _WAVES = frozenset({"Sin", "Cos", "Tan"})
 _PERIODIC = _WAVES | {"Mod", "Floor", "Round"}
 _CARRIES_PHASE = (_ARITHMETIC | CONTROL_FLOW | {"Resize", "Upsample"}) - _WAVES
+_PRODUCTS = frozenset({"MatMul", "Einsum", "Gemm", "Conv", "ConvTranspose"})
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 
 
@@ -143,16 +145,24 @@ def protect_phases(plan: Plan) -> None:
     sums = [value for unit in units if unit.op in _ACCUMULATES for value in unit.results]
     reached = set(sums)
     for value in sums:
-        for unit in (unit for unit in units.readers.get(value, ()) if unit.op in _CARRIES_PHASE):
+        for unit in (unit for unit in units.readers.get(value, ()) if _carries_phase(units, unit)):
             sums += (fresh := [it for it in unit.results if it not in reached])
             reached.update(fresh)
     phases = [value for unit in units if unit.op in _PERIODIC for value in unit.operands if value in reached]
     reached = set(phases)
     for value in phases:
         plan.protect(value, "an accumulated phase", at_interface=True)
-        if (source := units.source.get(value)) is not None and source.op in _CARRIES_PHASE:
+        if (source := units.source.get(value)) is not None and _carries_phase(units, source):
             phases += (fresh := [it for it in source.operands if it in units.source and it not in reached])
             reached.update(fresh)
+
+
+def _carries_phase(units: Units, unit: Unit) -> bool:
+    """A product does where it spreads the phase over harmonics or samples, and not where it is a trained layer."""
+    if unit.op not in _PRODUCTS:
+        return unit.op in _CARRIES_PHASE
+    weights = [tensor for value in unit.operands[:2] if (tensor := units.constant(value)) is not None]
+    return bool(weights) and not any(map(is_trained, weights))
 
 
 def _indices_read_by(units: Units, node: ir.Node) -> list[ir.Value]:

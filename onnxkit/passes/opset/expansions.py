@@ -17,9 +17,8 @@ from onnxkit.passes.opset.registry import at
 
 
 @at(17, "LayerNormalization", "down")
-def _layer_normalization(adapter: NodeAdapter) -> ir.Value:
+def _layer_normalization(adapter: NodeAdapter) -> list[ir.Value]:
     """As exporters write it. The standard's body takes the variance as E[x²] - E[x]², which cancels badly."""
-    require(not adapter.uses_output(1), "its statistics are read")
     axis, stash = adapter.constant("axis"), ir.DataType(adapter.constant("stash_type"))
     require(stash == ir.DataType.FLOAT, "its stash_type is not float")
     axes = (
@@ -28,13 +27,15 @@ def _layer_normalization(adapter: NodeAdapter) -> ir.Value:
     narrow = adapter.facts[adapter.data].dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
     data = adapter.emit("Cast", adapter.data, to=stash) if narrow else adapter.data
     epsilon = adapter.constant("epsilon") if narrow else adapter.like_data(adapter.constant("epsilon"))
-    centred = adapter.emit("Sub", data, adapter.emit("ReduceMean", data, axes=axes))
+    centred = adapter.emit("Sub", data, mean := adapter.emit("ReduceMean", data, axes=axes))
     variance = adapter.emit("ReduceMean", adapter.emit("Mul", centred, centred), axes=axes)
-    result = adapter.emit("Div", centred, adapter.emit("Sqrt", adapter.emit("Add", variance, epsilon)))
+    result = adapter.emit("Div", centred, deviation := adapter.emit("Sqrt", adapter.emit("Add", variance, epsilon)))
     result = adapter.emit(
         "Mul", adapter.emit("Cast", result, to=adapter.dtype()) if narrow else result, adapter.arguments["Scale"]
     )
-    return adapter.emit("Add", result, adapter.arguments["B"]) if "B" in adapter.arguments else result
+    result = adapter.emit("Add", result, adapter.arguments["B"]) if "B" in adapter.arguments else result
+    statistics = (mean, adapter.emit("Reciprocal", deviation)) if adapter.uses_output(1) else ()
+    return [result, *(adapter.emit("Cast", value, to=stash) for value in statistics)]
 
 
 @at(14, "Trilu", "down")

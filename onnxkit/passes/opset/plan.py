@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache
 from typing import TypeAlias
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -17,6 +18,7 @@ from onnxkit.passes.opset import loadable, registry
 from onnxkit.passes.opset.adapter import InconvertibleError, NodeAdapter, loses_types, require, require_types
 from onnxkit.passes.opset.expansions import standard_body
 from onnxkit.rewrite import VERBATIM, Rewriter
+from onnxkit.shapes import dims
 
 _Swaps: TypeAlias = dict[ir.Value, ir.Value]
 
@@ -108,10 +110,22 @@ def _adapted(adapter: NodeAdapter) -> list[ir.Value]:
     return [] if adapter.is_unchanged() else adapter.build()
 
 
+def _spell_out_sizes(rewriter: Rewriter, body: ir.Graph) -> None:
+    """A Reshape cannot work out a -1 from an empty tensor, which the op that it helps to define may take."""
+    facts = rewriter.facts(body)
+    for node in [node for node in body if node.op_type == "Reshape"]:
+        target, shape = dims.static(facts.sizes_argument(node, "shape")), facts[node.outputs[0]].shape
+        if target and shape and -1 in target and isinstance(size := shape[target.index(-1)], int):
+            sizes = np.array([size if it == -1 else it for it in target], np.int64)
+            rewriter.rewire(node, 1, rewriter.at(node).constant(sizes))
+    rewriter.remove_dead_nodes()
+
+
 def _inlined(adapter: NodeAdapter, body: ir.Graph) -> _Swaps:
     try:
         with converting(ir.Model(body, ir_version=10), adapter.opset) as inner:
             inner.remove_dead_nodes()
+            _spell_out_sizes(inner, body)
             OpsetPlan(inner, body).commit()
         for node in body:
             node.metadata_props.update(adapter.node.metadata_props)

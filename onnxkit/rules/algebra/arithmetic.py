@@ -114,8 +114,9 @@ def merge_clips(b: Builder, node: ir.Node) -> Replacement:
 def fuse_clip(b: Builder, x: ir.Value, low: float | None, high: float) -> Replacement:
     """Min and Max, or Min and Relu, with scalar limits in the right order are one Clip."""
     low = 0 if low is None else low
-    has_exact_limits = b.opset >= 11 or b.dtype(x) != ir.DataType.DOUBLE  # they were float32 attributes
-    return b.Clip(x, min=low, max=high) if low <= high and has_exact_limits else None
+    # The limits were float32 attributes before opset 11, and onnxruntime has no double kernel at 11.
+    has_kernel = b.opset >= 12 or b.dtype(x) != ir.DataType.DOUBLE
+    return b.Clip(x, min=low, max=high) if low <= high and has_kernel else None
 
 
 @rule(*schemas.BROADCAST_OPS)

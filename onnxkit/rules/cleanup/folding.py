@@ -128,6 +128,8 @@ def _evaluate(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[
     names = [*schema.defaults, *b.attributes(node), *(name for name in _FORMER_ATTRIBUTES if b.input(node, name))]
     call = kernels.KernelArgs({name: b.attribute(node, name) for name in names}, tuple(shape), dtype.numpy())
     kernel = kernels.MOVES.get(node.op_type) or kernels.ARITHMETIC[node.op_type]
+    if dtype == _Type.FLOAT16 and is_rounded_later(b, node.outputs[0]) and _loses_digits(node.op_type, call, given):
+        return None
     if node.op_type in _CANNOT_FAIL and dtype.is_floating_point():
         _require_compatible(node.op_type, call, given)
         return [tensors.derived(lambda *arrays: kernel(call, *arrays), given, dtype, shape)]
@@ -135,6 +137,16 @@ def _evaluate(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[
         array = np.asarray(kernel(call, *(tensor.numpy() for tensor in given)))
         array = array if dtype == _Type.STRING else array.astype(dtype.numpy())
     return [tensors.from_array(np.array(array, order="C").reshape(shape))]
+
+
+def _loses_digits(op_type: str, call: kernels.KernelArgs, given: list[Tensor]) -> bool:
+    """Whether the float16 result is rounded. Some runtimes carry it on in float32, and others do not."""
+    if op_type == "Cast" or op_type not in kernels.ARITHMETIC:
+        return False
+    arrays = [it.numpy().astype(np.float32) if it.dtype == _Type.FLOAT16 else it.numpy() for it in given]
+    with np.errstate(all="ignore"):
+        wide = np.asarray(kernels.ARITHMETIC[op_type](call, *arrays))
+        return not np.array_equal(wide, wide.astype(np.float16), equal_nan=True)
 
 
 def _require_compatible(op_type: str, call: kernels.KernelArgs, given: list[Tensor]) -> None:

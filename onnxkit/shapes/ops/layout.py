@@ -71,7 +71,13 @@ def _requested_size(context: InferenceContext, source: Shape | None, target: Seq
     if not doubtful and dims.is_nonzero(source[axis]):
         context.facts.note_nonzero(context.node, size)
     # Runs on which two unrelated sizes are both 0 are given up: see "Assumptions" in docs/guarantees.md.
-    return context.unknown(axis) if any(symbols(other) & symbols(size) for other in doubtful) else size
+    return context.unknown(axis) if any(_may_be_related(context, size, other) for other in doubtful) else size
+
+
+def _may_be_related(context: InferenceContext, one: Dim, other: Dim) -> bool:
+    """A size that inference could not derive may follow from any other."""
+    origins = (context.facts.origins[atom][0] for atom in symbols(one) | symbols(other))
+    return bool(symbols(one) & symbols(other)) or not all(value.is_graph_input() for value in origins)
 
 
 @infers("Flatten")

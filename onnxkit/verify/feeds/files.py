@@ -62,9 +62,9 @@ def _names_a_file(word: str) -> bool:
 
 
 def _named_file(word: str) -> tuple[str, Path]:
-    """Both a name and a path may hold colons."""
+    """Both a name and a path may hold colons. `Path.is_file` would raise on a name that is too long."""
     cuts = (match.start() for match in re.finditer(":", word))
-    cut = next((cut for cut in cuts if Path(word[cut + 1 :]).is_file()), word.rindex(":"))
+    cut = next((cut for cut in cuts if os.path.isfile(word[cut + 1 :])), word.rindex(":"))  # noqa: PTH113
     return word[:cut], Path(word[cut + 1 :])
 
 

@@ -15,7 +15,7 @@ from onnxkit.runtime.session import Feed, Outputs, ResourceError, RunError, Sess
 from onnxkit.shapes import dims
 from onnxkit.shapes.facts import Assumptions, Facts
 from onnxkit.shapes.polynomial import Sizes, lone_atom
-from onnxkit.verify.feeds.size_solver import MOST_ELEMENTS, Sizes, SizeSolver
+from onnxkit.verify.feeds.size_solver import MOST_ELEMENTS, SizeSolver
 from onnxkit.verify.feeds.values import Style, ValueMaker
 
 FeedSpec: TypeAlias = Mapping[str, Any]
