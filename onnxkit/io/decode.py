@@ -235,7 +235,7 @@ class _RootDecoder:
         )
         self._not_yet_produced.difference_update(outputs)
         if is_sharded := bool(proto.device_configurations):
-            self._pinned.update(value for value in (*node.inputs, *outputs) if value is not None)
+            self._pinned.update([*outputs, *(it for it in node.inputs if it is not None and it.is_initializer())])
         if (is_sharded or self._nodes_may_be_newer) and (extra := _extra_fields(proto, _NODE_FIELDS)):
             ports = [["" if it is None else it.name or "" for it in side] for side in (node.inputs, outputs)]
             self._node_extras[node] = extra, ports

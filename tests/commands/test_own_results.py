@@ -89,3 +89,10 @@ def test_tables_fit_80_columns(cli, write, line):
 def test_a_successful_quantize_prints_no_error_line(cli, write):
     run = cli("quantize", write())
     assert (run.code, [row for row in run.rows if row.startswith("error")]) == (0, [])
+
+
+@pytest.mark.parametrize("names", ["seq,seq2", "seq_q,seq_k", "unk__12,unk__21", "length,past_length"])
+def test_a_fixed_dimension_is_not_taken_for_a_slip_from_a_like_one(cli, write, names):
+    write(text=f"g (float[{names}] x) => (float[{names}] y) {{ y = Relu(x) }}")
+    flag = f"--dim {names.split(',')[0]}=3"
+    assert (cli(f"slim model.onnx --in-place {flag}").code, cli(f"slim model.onnx --check {flag}").code) == (0, 0)

@@ -108,3 +108,13 @@ def test_feed_sizes_may_have_spaces_and_large_ones_get_usable_advice(cli, write)
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a file name that is not UTF-8")
 def test_a_latin_1_file_name_works_with_external_data(cli, write):
     assert cli("slim --external-data --strict", write(os.fsdecode(b"caf\xe9.onnx"))).code == 0
+
+
+def test_the_settings_that_were_found_are_not_overwritten(cli, write):
+    write(), Path("onnxkit.toml").write_text("opset = 20")
+    assert (cli("slim model.onnx -o onnxkit.toml").code, Path("onnxkit.toml").read_text()) == (2, "opset = 20")
+
+
+def test_a_feed_whose_name_is_too_long_gets_a_clear_error(cli, write):
+    done = cli("slim", write(), "--feed", f"x:{'a' * 300}.npy")
+    assert done.code == 2 and "cannot read the feed" in done.err

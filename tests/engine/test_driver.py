@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 from models import ops, parse, slimmed
 
@@ -79,3 +81,33 @@ def test_a_node_with_an_unknown_attribute_is_left_alone():
 def test_before_ir_version_4_listed_weights_are_constants():
     model = parse("g (float[N] x, float k = {2}) => (float[N] y) { n = Neg(k) y = Mul(x, n) }", opset=8, ir_version=3)
     assert ops(onnxkit.slim(model, strict=True)) == {"Mul": 1}
+
+
+def chain(op_text, count):
+    nodes = " ".join(op_text.format(new=f"x{index + 1}", old=f"x{index}") for index in range(count))
+    return f"g (float[N,2] x0) => (float[a,b] x{count}) {{ {nodes} }}"
+
+
+def fan(count):
+    nodes = " ".join(f"a{index} = LeakyRelu<alpha={index // 2}.0>(s)" for index in range(count))
+    terms = ", ".join(f"a{index}" for index in range(count))
+    return f"g (float[N] x) => (float[N] y) {{ s = Identity(x) {nodes} y = Sum({terms}) }}"
+
+
+@pytest.mark.parametrize(
+    "text_of",
+    [
+        fan,
+        partial(chain, "{new} = Identity({old})"),
+        partial(chain, "{new} = Transpose({old})"),
+        partial(chain, "{new}n = Neg({old}) {new}m = Neg({new}n) {new} = Add({new}m, x0)"),
+    ],
+)
+def test_visits_grow_as_the_graph_does(text_of):
+    def visits(count):
+        seen = []
+        spy = onnxkit.rule(name="spy")(lambda b, node: seen.append(node))
+        onnxkit.apply_rules(onnxkit.load(parse(text_of(count))), spy + onnxkit.DEFAULT_RULES)
+        return len(seen)
+
+    assert visits(100) >= 100 and visits(400) <= 4.2 * visits(100)

@@ -85,3 +85,31 @@ def test_no_shape_is_taken_inside_what_the_runtime_fuses(tail, kernel):
     graph = slimmed(text).model.graph
     assert [node.outputs[0].name for node in graph if node.inputs[0].name == "c"] == [kernel]
     assert not any(node.op_type == "Shape" and node.inputs[0].name == "q" for node in graph)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Transpose<perm=[1,0]>(flat)",
+        "d = Div(j, k) t = Cast<to=1>(d)",
+        "d = Mod(j, k) t = Cast<to=1>(d)",
+        "t = Slice(x, k, k, k, k)",
+    ],
+)
+def test_a_folded_rank_divisor_or_step_does_not_stop_the_model_from_loading(body):
+    text = f"""g (float[2,3] x, int64[1] j, bool c) => (float y) <int64[1] zero = {{0}}, int64[1] six = {{6}}> {{
+        f = Cast<to=1>(zero) n = Neg(f) k = Cast<to=7>(n) same = Equal(six, six)
+        flat = If(same) <then_branch = a () => (float[] u) {{ u = Reshape(x, six) }},
+            else_branch = b () => (float[] v) {{ v = Relu(x) }}>
+        y = If(c) <then_branch = p () => (float o) {{ {body} o = ReduceSum<keepdims=0>(t) }},
+            else_branch = q () => (float s) {{ s = ReduceSum<keepdims=0>(x) }}> }}"""
+    feed = {"x": np.ones((2, 3), np.float32), "j": np.array([1]), "c": np.array(False)}
+    assert run(onnxkit.slim(parse(text), verify=False).to_proto(), feed)["y"] == 6
+
+
+def test_stored_sizes_are_not_trusted_where_a_further_operand_is_dynamic():
+    text = """g (float[1,4] x, int64[n,1] k) => (int64[2] y) <float[1,4] t> {
+        t = com.microsoft.GatherND(x, k) y = Shape(t) }"""
+    result = onnxkit.slim(parse(text, domains={"com.microsoft": 1}), verify=False)
+    feed = {"x": np.ones((1, 4), np.float32), "k": np.zeros((3, 1), np.int64)}
+    assert run(result.to_proto(), feed)["y"].tolist() == [3, 4]

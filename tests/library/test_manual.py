@@ -7,6 +7,7 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 import rule_list
@@ -19,8 +20,19 @@ from onnxkit.cli import main
 DOCS = Path(__file__).parents[2] / "docs"
 MODEL = """g (float[batch,16] x) => (float[batch,16] logits)
 <float[16,16] u = random, float[16,16] v = random, float one = {1}> {
-    p = MatMul(x, u) q = MatMul(x, v) e = Exp(p) sum = Add(e, one) hidden = Log(sum)
+    p = MatMul(x, u) ["/head/MatMul"] q = MatMul(x, v) e = Exp(p) sum = Add(e, one) hidden = Log(sum)
     copy = Identity(q) logits = Mul(hidden, copy) }"""
+FEED = {"x": np.random.default_rng(0).standard_normal((8, 16), np.float32)}
+NET = """import torch
+class Doubler(torch.nn.Module):
+    def forward(self, x): return 2 * x
+class build(torch.nn.Embedding):
+    def __init__(self): super().__init__(9, 4)
+    def forward(self, ids): return super().forward(ids)
+    def encode_text(self, ids): return self(ids).mean(1)
+"""
+ONLY_SHOWN = {"benchmarks"}
+"""Its commands take an hour."""
 
 
 def text_of(page):
@@ -28,15 +40,26 @@ def text_of(page):
 
 
 def run_line(line):
-    program, *arguments = shlex.split(line)
+    program, *arguments = shlex.split(line, comments=True)
     if program == "pytest":
         tests = [test for name, test in runpy.run_path(arguments[0]).items() if name.startswith("test_")]
         assert [test() for test in tests]
+    elif program == "python":  # the examples have tests of their own
+        assert (DOCS.parent / arguments[0]).exists()
     else:
         assert (program, main(arguments)) == ("onnxkit", 0), line
 
 
-@pytest.mark.parametrize("page", ["command", "library", "writing-rules", "pre-commit", "migrating"])
+def write_torch_files():
+    torch = pytest.importorskip("torch")
+    Path("net.py").write_text(NET)
+    np.savez("inputs.npz", ids=np.zeros((2, 3), np.int64))
+    sizes = ({0: torch.export.Dim.DYNAMIC},)
+    program = torch.export.export(runpy.run_path("net.py")["Doubler"](), (torch.ones(2, 4),), dynamic_shapes=sizes)
+    torch.export.save(program, "program.pt2")
+
+
+@pytest.mark.parametrize("page", sorted(path.stem for path in DOCS.glob("*.md") if path.stem not in ONLY_SHOWN))
 def test_snippets(page, tmp_path, monkeypatch, capsys):
     """A block that starts with a file's name is saved as that file, and a text block is output."""
     monkeypatch.chdir(tmp_path)
@@ -44,7 +67,12 @@ def test_snippets(page, tmp_path, monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "my_rules", raising=False)
     for name in ("model.onnx", "model.slim.onnx"):
         onnx.save(parse(MODEL), name)
-    namespace = {}
+    namespace = {"onnxkit": onnxkit, "feeds": [FEED]}
+    Path("samples").mkdir()
+    for name in ("real.npz", "samples/0.npz"):
+        np.savez(name, **FEED)
+    if page == "export":
+        write_torch_files()
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text_of(page), re.M | re.S):
         if named := re.match(r"# (\S+\.\w+)\n", code):
             Path(named[1]).write_text(code, encoding="utf-8")
@@ -59,12 +87,26 @@ def test_snippets(page, tmp_path, monkeypatch, capsys):
             assert code in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("command", ["slim", "inspect", "compare", "bench"])
-def test_every_flag_is_documented(command, capsys):
+def flags_of(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
-    flags = set(re.findall(r"--[\w-]+", capsys.readouterr().out.partition("\n\n")[0]))
-    assert flags <= set(re.findall(r"--[\w-]+", text_of("command").partition(f"## {command}\n")[2].split("\n## ")[0]))
+    return set(re.findall(r"--[\w-]+", capsys.readouterr().out.partition("\n\n")[0]))
+
+
+@pytest.mark.parametrize("command", ["slim", "inspect", "compare", "bench"])
+def test_every_flag_is_documented(command, capsys):
+    section = text_of("command").partition(f"## {command}\n")[2].split("\n## ")[0]
+    assert flags_of(command, capsys) <= set(re.findall(r"--[\w-]+", section))
+
+
+@pytest.mark.parametrize(("command", "page"), [("quantize", "quantization"), ("export", "export")])
+def test_every_flag_beyond_those_of_slim_is_documented(command, page, capsys):
+    assert flags_of(command, capsys) - flags_of("slim", capsys) <= set(re.findall(r"--[\w-]+", text_of(page)))
+
+
+def test_every_member_of_the_builder_is_documented():
+    members = {name for name in dir(onnxkit.Builder) if not name.startswith("_")}
+    assert members <= set(re.findall(r"\bb\.(\w+)", text_of("writing-rules")))
 
 
 def test_every_option_and_public_name_is_documented():

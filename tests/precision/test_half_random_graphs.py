@@ -1,5 +1,8 @@
+from collections import Counter
+
 from half_random_graphs import check
 
 
-def test_random_graphs_convert_pass_the_checker_and_run():
-    assert sum(map(check, range(40))) > 30
+def test_random_graphs_convert_and_keep_their_values():
+    counts = sum(map(check, range(80)), Counter())
+    assert counts["ran"] > 60 and counts["compared"] > 15

@@ -190,3 +190,20 @@ def test_a_running_sum_that_feeds_a_sine_stays_float32(keep_io_types):
     feed = {"pitch": np.full((1, 12000, 1), 220.3, np.float32)}
     result = onnxkit.slim(parse(text), fp16=True, keep_io_types=keep_io_types)
     np.testing.assert_allclose(run(result.to_proto(), feed)["y"], run(parse(text), feed)["y"], atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "c = CumSum(x, last) t = Transpose<perm=[0,2,1]>(c) p = MatMul(t, harmonics)",
+        'c = CumSum(x, last) p = Einsum<equation="bcn,ch->bnh">(c, harmonics)',
+        "u = ConvTranspose<strides=[2]>(x, twice) p = CumSum(u, last)",
+    ],
+)
+def test_a_phase_is_followed_through_products_that_only_spread_it(body):
+    text = f"""g (float[1,1,n] x) => (float[1,a,b] y)
+        <int64 last = {{2}}, float[1,3] harmonics = {{1, 2, 3}}, float[1,1,2] twice = {{1, 1}}>
+        {{ {body} y = Sin(p) }}"""
+    feed = {"x": np.full((1, 1, 8000), 0.3, np.float32)}
+    result = onnxkit.slim(parse(text), fp16=True, keep_io_types=True)
+    np.testing.assert_allclose(run(result.to_proto(), feed)["y"], run(parse(text), feed)["y"], atol=5e-3)

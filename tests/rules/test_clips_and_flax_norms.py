@@ -13,6 +13,12 @@ SUMMED = f"""s = ReduceSum<keepdims=0>(x, last) mean = Div(s, four) t = ReduceSu
 
 
 @cases(
+    declines(
+        "fuse_clip",
+        "no kernel",
+        "(double[n] x) => (double[n] y) <double a = {0}, double c = {6}> { m = Max(x, a) y = Min(m, c) }",
+        11,
+    ),
     rewrites("fuse_clip", LIMITS + "{ a = Min(x, high) y = Max(low, a) }", "Clip"),
     rewrites("fuse_clip", LIMITS + "{ a = Max(x, low) y = Min(a, high) }", "Clip", opset=9),
     rewrites("fuse_clip", LIMITS + "{ a = Relu(x) y = Min(a, high) }", "Clip"),

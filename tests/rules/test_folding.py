@@ -116,3 +116,9 @@ def test_a_resize_that_would_grow_the_file_stays():
     text = """g (float[1] x) => (float[a,b,c,d] y) <float[1,2,7,7] table = random, float[4] scales = {1, 1, 9.1, 9.1}>
         { k = Resize(table, , scales) y = Add(x, k) }"""
     assert ops(slimmed(text)) == {"Resize": 1, "Add": 1}
+
+
+def test_a_float16_fold_passes_although_the_runtime_would_carry_more_digits():
+    text = """g (float[2] x) => (float[2] y) <float16[2] k = {13517, 15565}> {
+        root = Sqrt(k) wide = Cast<to=1>(root) y = Mul(wide, x) }"""
+    assert ops(slimmed(text)) == {"Mul": 1}

@@ -88,3 +88,30 @@ def test_a_constant_that_is_rounded_folds_as_the_runtime_computes_it(constant):
         <float zero = {{0}}, float one = {{1}}, float two = {{2}}, float five = {{5}}, float tenth = {{0.1}},
         float ten = {{10}}, float many = {{200}}> {{ {constant} f = Floor(t) y = Add(x, f) }}"""
     assert ops(onnxkit.slim(parse(text), strict=True, rtol=0)) == {"Add": 1}
+
+
+@pytest.mark.parametrize(
+    "rounding",
+    [
+        "k = com.microsoft.QuantizeLinear(s, one, offset) y = Cast<to=1>(k)",
+        "y = ai.onnx.ml.Binarizer<threshold=-2.0>(s)",
+    ],
+)
+def test_a_rounding_of_another_domain_counts(rounding):
+    text = f"""g (float[n,1] x) => (float[n,1] y) <float c = {{41}}, float two = {{2}}, float one = {{1}},
+        uint8 offset = {{0}}> {{ {SCALED} {rounding} }}"""
+    model = parse(text, 17, {"com.microsoft": 1, "ai.onnx.ml": 3})
+    assert {"Div", "Mul"} <= set(ops(onnxkit.slim(model, verify=False)))
+
+
+def test_a_call_that_comes_out_of_a_known_branch_still_counts():
+    branches = f"then_branch = t () => (float[] o) {{ {SCALED} o = local.F(s) }}, else_branch = e () => (float[] p)"
+    assert_exact(*slimmed(f"y = If(yes) <{branches} {{ p = local.F(x) }}>", FLOOR, skip="inline_functions"))
+
+
+def test_float16_constants_are_not_folded_with_other_digits_before_a_rounding():
+    numbers = ", ".join(str(bits) for bits in np.arange(200, dtype=np.float16).view(np.uint16))
+    text = f"""g (float16[200] x) => (float16[200] y) <float16[200] k = {{{numbers}}}, float16 c = {{20768}}> {{
+        q = Div(k, c) s = Mul(q, c) f = Floor(s) y = Add(f, x) }}"""
+    feed, result = {"x": np.zeros(200, np.float16)}, onnxkit.slim(parse(text), verify=False)
+    np.testing.assert_array_equal(run(result.to_proto(), feed)["y"], run(parse(text), feed)["y"])

@@ -62,3 +62,16 @@ def test_an_op_is_not_raised_past_its_last_version():
     assert onnxkit.slim(parse(text, 8), target="onnxruntime", strict=True).report.after.opsets == {"": 8}
     with pytest.raises(onnxkit.OptionError, match=r"ImageScaler.*last version"):
         onnxkit.slim(parse(text, 8), opset=13)
+
+
+def test_a_lowered_norm_with_statistics_takes_offsets_and_empty_sizes():
+    text = """g (float[n,h,4] x) => (float[n,h,4] y, float[n,h,1] m, float[n,h,1] r) <float[4] s = random> {
+        y, m, r = LayerNormalization(x, s) }"""
+    offset = np.float32([[[1023, 1025, 1021, 1027]]])
+    assert_converts(parse(text, 17), 16, {"x": offset}, {"x": normal(2, 0, 4)}, {"x": normal(2, 3, 4)})
+
+
+def test_an_op_that_is_replaced_by_its_definition_takes_empty_sizes():
+    text = "g (float[n,h,8] x, float[n,h,2] c) => (float[n,h,8] y) { y = RotaryEmbedding<num_heads=2>(x, c, c) }"
+    feeds = ({"x": normal(*sizes, 8), "c": normal(*sizes, 2)} for sizes in ((0, 2), (2, 0), (2, 3)))
+    assert_converts(parse(text, 23), 18, *feeds)

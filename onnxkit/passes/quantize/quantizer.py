@@ -80,7 +80,7 @@ class Quantize(Pass):
 
     @property
     def claim(self) -> Approximate:
-        return Approximate(self.budget, quantized_by="the mildest assignment" if self.planned is None else "the plan")
+        return Approximate(self.budget, quantized_by="the mildest mix" if self.planned is None else "the plan")
 
     def _own_budget(self, model: ir.Model, context: Context) -> float:
         """Independent errors add as squares."""

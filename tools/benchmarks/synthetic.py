@@ -1,8 +1,7 @@
-#!/usr/bin/env python3
 """Build the two scale models, in the corpus's layout.
 
-python synthetic.py DIR big  GIGABYTES   # few nodes, external weights
-python synthetic.py DIR deep NODES       # many nodes, tiny weights
+python tools/benchmarks synthetic DIR big  GIGABYTES   # few nodes, external weights
+python tools/benchmarks synthetic DIR deep NODES       # many nodes, tiny weights
 """
 
 from __future__ import annotations

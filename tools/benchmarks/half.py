@@ -1,6 +1,6 @@
-"""Measures half precision on the corpus, for the table in docs/precision.md.
+"""Measures half precision on the corpus, for the table in docs/benchmarks.md.
 
-    python tools/half_corpus.py CORPUS [--models gpt2,vit] [-- more flags for slim]
+    python tools/benchmarks half CORPUS [--models gpt2,vit] [-- more flags for slim]
 
 CORPUS holds a folder for each model, with model.onnx and feed_1.npz. The conversion never sees that feed.
 """

@@ -1,6 +1,6 @@
 """Converts the installed onnx package's operator test cases to other opsets, and runs them in onnxruntime.
 
-    python tools/opset_cases.py [--opsets 11,13,18,23] [--only SUBSTRING] [--refusals]
+    python tests/support/opset_cases.py [--opsets 11,13,18,23] [--only SUBSTRING] [--refusals]
 
 Integer and scalar inputs after the first become constants, as they are in exported models. Each conversion that
 works is converted on to every other opset, so that old versions of ops are sources too. A conversion must be

@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
-"""Run an optimiser's command line over small models that tempt it into a wrong rewrite.
+"""Runs `onnxkit slim` over small models that tempt it into a wrong rewrite.
 
-    python traps.py DIR [NAME_PREFIX ...] [--skip PREFIX] [--extra="--opset 23"] [--tool onnxslim]
+    python tests/support/traps.py DIR [NAME_PREFIX ...] [--skip PREFIX] [--extra="--opset 23"]
 
 NAME.json, beside each model, holds its feeds, flags, limits, and why it is a trap.
 """
@@ -12,6 +11,7 @@ import argparse
 import json
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,8 @@ import onnx
 import onnx.parser
 import referee
 from onnx.reference import ReferenceEvaluator
-from score import TOOLS
+
+from onnxkit import cli
 
 
 def make_feeds(spec: dict) -> list[dict]:
@@ -78,19 +79,18 @@ def check_values(spec: dict, source: Path, result: Path) -> None:
                 require(same, f"{name} differs on feed {index} in {engine}")
 
 
-def run_trap(spec_path: Path, command: list[str]) -> None:
+def run_trap(spec_path: Path, scratch: Path, extra: Sequence[str] = ()) -> None:
     spec, source = json.loads(spec_path.read_text()), spec_path.resolve().with_suffix(".onnx")
-    with tempfile.TemporaryDirectory() as scratch:
-        if not source.exists():
-            source = Path(scratch, "source.onnx")
-            onnx.save(onnx.parser.parse_model(spec_path.with_suffix(".onnxtxt").read_text()), source)
-        result = Path(scratch, "out", "model.onnx")
-        result.parent.mkdir()
-        done = referee.run([{"{in}": source, "{out}": result}.get(w, w) for w in command] + spec["flags"], 60)
-        require(done.code == 0, f"exit {done.code}: {done.log.strip()[-120:]}")
-        check_structure(spec, source, result)
-        if spec["compare"]:
-            check_values(spec, source, result)
+    if not source.exists():
+        source = scratch / "source.onnx"
+        onnx.save(onnx.parser.parse_model(spec_path.with_suffix(".onnxtxt").read_text()), source)
+    result, flags = scratch / "out" / "model.onnx", ["--no-config", "--brief", *spec["flags"], *extra]
+    result.parent.mkdir()
+    require(cli.main(["slim", str(source), "-o", str(result), *flags]) == 0, "it was refused")
+    check_structure(spec, source, result)
+    if spec["compare"]:
+        check_values(spec, source, result)
+    require(cli.main(["slim", str(result), "--check", *flags]) == 0, "a second run would change it")
 
 
 def main() -> int:
@@ -98,15 +98,15 @@ def main() -> int:
     parser.add_argument("dir", type=Path)
     parser.add_argument("prefixes", nargs="*", default=[""])
     parser.add_argument("--skip", action="append", default=[])
-    parser.add_argument("--extra", default="", help="more flags for the tool")
-    parser.add_argument("--tool", default="onnxkit", choices=TOOLS)
+    parser.add_argument("--extra", default="", help="more flags")
     args = parser.parse_args()
     specs = [path for path in sorted(args.dir.glob("*.json"))
              if path.name.startswith(tuple(args.prefixes)) and not path.name.startswith(tuple(args.skip))]  # fmt: skip
     failed = 0
     for path in specs:
         try:
-            run_trap(path, TOOLS[args.tool] + args.extra.split())
+            with tempfile.TemporaryDirectory() as scratch:
+                run_trap(path, Path(scratch), args.extra.split())
         except Exception as problem:  # noqa: BLE001 (whatever goes wrong is the verdict)
             failed += 1
             print(f"{path.stem}: {' '.join(str(problem).split())[:200]}", flush=True)

@@ -1,6 +1,6 @@
 """Builds random graphs, and holds `slim` to its promises on each.
 
-    python tools/random_graphs.py COUNT [FIRST_SEED] [--show]
+    python tests/support/random_graphs.py COUNT [FIRST_SEED] [--show]
 
 For each seed: the outputs are the same at several sizes, 0 and 1 among them; every inferred shape and
 content is the real one; and a second slim changes no byte. A third of the graphs go to another opset.

@@ -1,6 +1,6 @@
 """Exports tiny transformers of many families, and checks that every attention block fuses and verifies.
 
-    python tools/families.py FOLDER [FAMILY ...]
+    python tests/support/families.py FOLDER [FAMILY ...]
 
 Each family is exported by both of torch's exporters, with eager and with SDPA attention, and kept in FOLDER.
 Needs torch, onnxscript and transformers, and downloads nothing.

@@ -1,6 +1,6 @@
 """Times `slim` on graphs that tempt an optimiser into quadratic work, at two sizes.
 
-    python tools/scaling.py [COUNT]
+    python tools/benchmarks scaling [COUNT]
 
 Linear time shows as a ratio near 4.
 """

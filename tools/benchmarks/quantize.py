@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
-"""Size, speed and error of `onnxkit quantize` beside onnxruntime's quantiser, as rows for docs/quantization.md.
+"""Size, speed and error of `onnxkit quantize` beside onnxruntime's quantiser, as rows for docs/benchmarks.md.
 
-    python tools/quantization_figures.py CORPUS minilm vit clip_vision resnet llama [--only 4-bit]
+    python tools/benchmarks quantize CORPUS minilm vit clip_vision resnet llama [--only 4-bit]
 
 Each model is calibrated on its feed 1 and judged on its feed 0. With `:text` after its name, a language model is
 calibrated on the sentences below and judged on others, which needs transformers and the model's tokenizer.

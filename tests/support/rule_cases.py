@@ -22,8 +22,8 @@ class Case:
     why: str = ""
 
     def check(self):
-        rule, model = onnxkit.DEFAULT_RULES[self.rule], parse("g " + self.text, self.opset)
-        options = dict(self.options)
+        rule, options = onnxkit.DEFAULT_RULES[self.rule], dict(self.options)
+        model = parse("g " + self.text, self.opset, options.pop("domains", None))
         helpers = [onnxkit.DEFAULT_RULES[name] for name in (*_TIDYING, *options.pop("after", ())) if name != self.rule]
         if self.left is None:
             assert_declines(rule, model, alongside=helpers, **options)

@@ -1,6 +1,6 @@
 """Mutates model files, and checks that each gets a clear error or loads as `onnx.load` reads it.
 
-    python tools/fuzz_files.py [--count N] [--seed N] [--slim] [--keep FOLDER] [MODEL...]
+    python tests/support/fuzz_files.py [--count N] [--seed N] [--slim] [--keep FOLDER] [MODEL...]
 
 Half of the mutations edit bytes, and half edit fields, which reaches past the parser. With --slim, each file that
 loads also goes through `slim` without verification, half of them to another opset. Exits 1 on a difference, a
@@ -25,7 +25,7 @@ import onnxkit
 from onnxkit.io.save import to_proto
 
 SLOWEST_SECONDS = 10
-FIXTURES = Path(__file__).parent.parent / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 OPSETS = (None, 9, None, 11, None, 13, None, 23)
 NUMBERS = (0, 1, -1, 2, 3, 7, 9, 64, 2**31 - 1, -(2**31), 2**63 - 1)
 _NESTED = """<ir_version: 10, opset_import: ["": 17, "local": 1]>

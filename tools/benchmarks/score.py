@@ -1,7 +1,6 @@
-#!/usr/bin/env python3
 """Score onnxkit beside its peers on a folder built by corpus.py or synthetic.py.
 
-    python score.py DIR [--tools onnxkit,onnxslim] [--models vit,gpt2] [--latency] [--tsv FILE]
+    python tools/benchmarks score DIR [--tools onnxkit,onnxslim] [--models vit,gpt2] [--latency] [--tsv FILE]
 
 Run it with a Python that has the tools installed (ort-transformers needs torch). Times are
 whole processes, with no tool's own output comparison; the referee compares afterwards, on both feeds.

@@ -1,6 +1,6 @@
 """Runs the installed onnx package's operator test cases through `slim`.
 
-    python tools/operator_cases.py [SUBSTRING]
+    python tests/support/operator_cases.py [SUBSTRING]
 
 Each case is tried as given and with its inputs made constant. Where onnxruntime gets it right before,
 it must get it right after. Exits 1 otherwise.

@@ -1,6 +1,6 @@
 """Times loading and saving a model, beside onnx's own load and save and a plain copy of the files.
 
-    python tools/file_speed.py MODEL... [--runs 3] [--skip-onnx]
+    python tools/benchmarks file_speed MODEL... [--runs 3] [--skip-onnx]
 
 Each run is a fresh process that writes to a new temporary folder. Times are the best run's processor time, user
 and system, without imports, so that other work on the machine hardly shows.
