@@ -25,11 +25,12 @@ from onnxkit.report import advice
 from onnxkit.report.report import Report
 from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary, size_on_disk
-from onnxkit.rewrite.record import Tally
+from onnxkit.rewrite.record import EditCounter, Tally
 from onnxkit.shapes.annotate import forget_shapes
 from onnxkit.verify.checker import check
 from onnxkit.verify.claims import Approximate, Exact, Remapped
 from onnxkit.verify.executable import Executable
+from onnxkit.verify.lossy import lossy_verdict
 from onnxkit.verify.reference import Conditions, Reference
 from onnxkit.verify.verdicts import Verification
 
@@ -101,6 +102,7 @@ class Run:
             if before is not None and context.claim is None:
                 context.originals[1:] = [partial(Executable, before)]
             context.tidying = list(takewhile(lambda later: not later.is_lossy, passes[index + 1 :]))
+            context.auditors = [counter := EditCounter()]
             self._outcomes.append(outcome := step.run(model, context))
             if not outcome.changed:
                 continue
@@ -112,6 +114,7 @@ class Run:
                 self._stretches.append(Stretch(partial(copy, copy(model)), half=context.claim.half))
             else:
                 self._stretches[-1].passes.append(step)
+                self._stretches[-1].edits += counter.count
         marks.clear(model)
 
     @property
@@ -190,14 +193,16 @@ class Run:
                 else Verification("skipped", "it was turned off")
             )
         is_shared = self._context.conditions is conditions and first.end is not None
+        is_shared = is_shared and self._context.reference is not None and not self._context.has_stand_in
         reference = self._context.reference if is_shared else Reference.of(self._original(), conditions)
         if first.end is None:
             return first.verdict(reference, result, conditions)
         verdicts = [first.verdict(reference, Executable(first.end), conditions)] if first.passes else []
-        for stretch in (it for it in later if it.passes and reference.feeds):
+        for stretch in (it for it in later if it.passes):
             verdicts.append(stretch.own_verdict(self.model, replace(conditions, feeds=reference.feeds)))
         failures = (verdict for verdict in verdicts if verdict.status == "failed")
-        return next(failures, None) or self._context.reference.judge(result, claim)
+        assert isinstance(claim, Approximate)
+        return next(failures, None) or lossy_verdict(self._context.reference, result, claim, verdicts)
 
     def _report(
         self, verification: Verification, fault: str | None, size: int | None, sections: list[Section]

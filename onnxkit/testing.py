@@ -16,7 +16,7 @@ __tracebackhide__ = True  # so that pytest points at the test
 
 
 def assert_rewrites(rule: Rule, model: Any, *, alongside: Rule | Iterable[Rule] = (), **options: Any) -> Result:
-    """Assert that the rule fires, and that the result is valid and gives the same outputs.
+    """Assert that the rule fires, and that the result is valid and gives the same outputs, as does each edit alone.
 
     `model` may be in ONNX's text syntax. Only the rule runs, and any `alongside` it. The options are `slim`'s.
     """
@@ -38,7 +38,11 @@ def assert_declines(rule: Rule, model: Any, *, alongside: Rule | Iterable[Rule] 
 
 def _verified(rules: RuleSet, model: Any, options: dict[str, Any]) -> Result:
     try:
-        return slim(parsed(model), rules=rules, **{"strict": options.get("verify", True), **options})
+        return slim(
+            parsed(model),
+            rules=rules,
+            **{**dict.fromkeys(("strict", "verify_edits"), options.get("verify", True)), **options},
+        )
     except VerificationError as error:
         hint = "\nFor ops that onnxruntime lacks, pass verify=False." if "does not run" in str(error) else ""
         raise AssertionError(f"{error}{hint}") from None

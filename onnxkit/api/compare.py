@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxkit.api.options import Options
 from onnxkit.api.sources import executable_of, summary_of
 from onnxkit.graph import walk
+from onnxkit.io.load import PathLike
 from onnxkit.passes.half.request import Request
 from onnxkit.report.report import Report
 from onnxkit.report.section import Section, Table
@@ -18,6 +19,7 @@ from onnxkit.runtime.session import RunError
 from onnxkit.terminal import progress
 from onnxkit.verify.checker import check
 from onnxkit.verify.claims import Approximate, Exact
+from onnxkit.verify.comparison import verdict
 from onnxkit.verify.difference import Difference, compare_runs
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.files import FeedSource
@@ -40,6 +42,7 @@ def compare(
     provider: str | None = None,
     distinct_dims: bool = False,
     timeout: float | None = None,
+    custom_op_libraries: Sequence[PathLike] = (),
 ) -> Report:
     """Run two models on the same feeds. The verdict is in the report's `verification`, and is never raised.
 
@@ -47,7 +50,9 @@ def compare(
     """
     started = time.perf_counter()
     given = {"feeds": feeds, "rtol": rtol, "atol": atol, "provider": provider, "timeout": timeout}
-    conditions = Options.of({**given, "distinct_dims": distinct_dims}).conditions()
+    conditions = Options.of(
+        {**given, "distinct_dims": distinct_dims, "custom_op_libraries": custom_op_libraries}
+    ).conditions()
     first, second = executable_of(original), executable_of(result)
     faults = {"original": check(first.model).first, "result": check(second.model).first}
     claim: Exact | Approximate = Exact()
@@ -57,7 +62,7 @@ def compare(
     return Report(
         before=summary_of(first),
         after=summary_of(second),
-        verification=reference.judge(second, claim),
+        verification=verdict(reference, second, claim),
         checker_passed=not any(faults.values()),
         warnings=[f"the {side} fails the ONNX checker: {fault}" for side, fault in faults.items() if fault],
         sections=[_layers(reference, second)] if layers and reference.feeds else [],

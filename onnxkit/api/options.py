@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal
 
 from onnxkit.errors import OptionError, unknown_name
@@ -22,7 +23,7 @@ from onnxkit.passes.rewrite import Inline, Rewrite
 from onnxkit.pipeline import Pipeline
 from onnxkit.rewrite import Rule, RuleSet, Settings
 from onnxkit.rules import DEFAULT_RULES
-from onnxkit.runtime.session import Runtime, resolve_provider
+from onnxkit.runtime.session import Runtime, require_libraries, resolve_provider
 from onnxkit.targets import target_named
 from onnxkit.verify.difference import Tolerance
 from onnxkit.verify.feeds.files import FeedSource, feed_paths, read_feeds
@@ -55,6 +56,8 @@ class Options:
     provider: str | None = None
     timeout: float | None = None
     strict: bool = False
+    verify_edits: bool = False
+    custom_op_libraries: Sequence[PathLike] = ()
 
     def __post_init__(self) -> None:
         for name in (
@@ -64,12 +67,14 @@ class Options:
             "inputs",
             "skip",
             "keep_fp32",
+            "custom_op_libraries",
         ):  # an iterator could be read only once
             given = getattr(self, name)
             object.__setattr__(self, name, (given,) if isinstance(given, (str, os.PathLike, Mapping)) else tuple(given))
         object.__setattr__(self, "rules", RuleSet(self.rules) + load_plugins(self.plugins))
-        if self.strict and not self.verify:
-            raise OptionError("--strict needs verification, so it cannot go with --no-verify")
+        if (self.strict or self.verify_edits) and not self.verify:
+            flag = "--strict" if self.strict else "--verify-edits"
+            raise OptionError(f"{flag} needs verification, so it cannot go with --no-verify")
         for name in ("rtol", "atol", "timeout"):
             if (number := getattr(self, name)) is not None and not 0 <= number < math.inf:
                 raise OptionError(f"{name} must be a number that is 0 or more, not {number}")
@@ -101,8 +106,10 @@ class Options:
         return Pipeline(passes, self.conditions(), self.verify, self.strict, self.external_data)
 
     def conditions(self) -> Conditions:
-        runtime = Runtime(self.provider, self.timeout or Runtime.timeout)
-        return Conditions(read_feeds(self.feeds), runtime, Tolerance(self.rtol, self.atol), self.distinct_dims)
+        require_libraries(libraries := tuple(str(Path(it).absolute()) for it in self.custom_op_libraries))
+        runtime = Runtime(self.provider, self.timeout or Runtime.timeout, libraries)
+        tolerance = Tolerance(self.rtol, self.atol)
+        return Conditions(read_feeds(self.feeds), runtime, tolerance, self.distinct_dims, self.verify_edits)
 
     @property
     def edits_interface(self) -> bool:
@@ -111,7 +118,7 @@ class Options:
     @property
     def files(self) -> list[PathLike]:
         """Those that the options name."""
-        return [*self.plugins, *feed_paths(self.feeds)]
+        return [*self.plugins, *self.custom_op_libraries, *feed_paths(self.feeds)]
 
     def half_request(self) -> Request | None:
         if self.fp16 and self.bf16:

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from os.path import abspath, isfile, relpath
+from os.path import abspath, isdir, isfile, relpath
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -17,7 +17,11 @@ from onnxkit.interop.plugins import is_file_name
 
 _TYPES = {name: hint for name, hint in get_type_hints(Options).items() if name != "rules"} | {"feeds": Sequence[str]}
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
-_RIVALS = [(("strict", True), ("verify", False)), (("fp16", True), ("bf16", True))]
+_RIVALS = [
+    (("strict", True), ("verify", False)),
+    (("verify_edits", True), ("verify", False)),
+    (("fp16", True), ("bf16", True)),
+]
 """Settings that exclude each other, so that the one with the last word displaces the other."""
 
 
@@ -121,13 +125,15 @@ def _options(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         options[name] = fitting[0]
     if "plugins" in options:
         options["plugins"] = [str(folder / it) if is_file_name(it) else it for it in options["plugins"]]
+    if "custom_op_libraries" in options:
+        options["custom_op_libraries"] = [str(folder / it) for it in options["custom_op_libraries"]]
     if "feeds" in options:
         options["feeds"] = [_feed_in(folder, word) for word in options["feeds"]]
     return options
 
 
 def _feed_in(folder: Path, word: str) -> str:
-    if word.lower().endswith(".npz"):
+    if word.lower().endswith(".npz") or isdir(folder / word):  # noqa: PTH112
         return str(folder / word)
     cuts = (index + 1 for index, letter in enumerate(word) if letter == ":" and word.lower().endswith(".npy"))
     return next((f"{word[:cut]}{folder / word[cut:]}" for cut in cuts if isfile(folder / word[cut:])), word)  # noqa: PTH113

@@ -66,18 +66,26 @@ def add_comparison_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentG
         dest="feeds",
         action="append",
         metavar="FEED",
-        help="data or sizes: FILE.npz, NAME:FILE.npy or NAME:2,77",
+        help="data or sizes: FILE.npz, a FOLDER of them, NAME:FILE.npy or NAME:2,77",
     )
     add("--rtol", type=float, help="the error allowed, as a share of an output's scale (default: 1e-4 for float32)")
     add("--atol", type=float, help="the absolute error allowed on top of that")
     add("--provider", metavar="NAME", help="the onnxruntime provider, such as cpu (default) or cuda")
     add("--timeout", type=float, metavar="SECONDS", help="for each run of a model with a Loop (default: 30)")
+    add(
+        "--custom-op-library",
+        dest="custom_op_libraries",
+        action="append",
+        metavar="FILE",
+        help="kernels for custom ops",
+    )
     return group
 
 
 def add_verification_flags(parser: argparse.ArgumentParser) -> None:
     add = add_comparison_flags(parser).add_argument
     add("--no-verify", dest="verify", action="store_false", default=None, help="do not run the models")
+    add("--verify-edits", action="store_true", default=None, help="check each edit alone, even if the feeds show it")
     add("--strict", action="store_true", default=None, help="fail if the result could not be verified")
 
 

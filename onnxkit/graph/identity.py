@@ -27,6 +27,19 @@ def node_key(node: ir.Node, schema: schemas.Schema) -> Hashable:
     return node.op_type, operands, _attributes_key(node, schema.defaults, {}), _outputs_key(node)
 
 
+def op_key(node: ir.Node) -> Hashable:
+    """What the node does, apart from its operands and its bodies."""
+    given = sorted(edges.attributes(node).items())
+    attributes = ((name, it.ref_attr_name or it.type == _Kind.GRAPH or _attribute_key(it, {})) for name, it in given)
+    return node.domain, node.op_type, node.overload, len(node.outputs), *attributes
+
+
+def bodies_by_name(node: ir.Node) -> list[ir.Graph]:
+    return [
+        it.value for _, it in sorted(edges.attributes(node).items()) if it.type == _Kind.GRAPH and it.value is not None
+    ]
+
+
 def _outputs_key(node: ir.Node) -> Hashable:
     outputs = node.outputs
     return len(outputs) == 1 or tuple(value.name == "" for value in outputs)

@@ -218,6 +218,13 @@ def derived(
     return tensor
 
 
+def alias(tensor: Tensor) -> Tensor:
+    """The same data, under a name of its own: naming a value also names its tensor."""
+    if isinstance(tensor, FileTensor):
+        return FileTensor(tensor.file, tensor.offset, tensor.dtype, shape_of(tensor))
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(shape_of(tensor)))
+
+
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     if isinstance(tensor, FileTensor):
         return FileTensor(tensor.file, tensor.offset, tensor.dtype, shape)

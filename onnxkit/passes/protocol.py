@@ -49,18 +49,21 @@ class Context:
     originals: list[Callable[[], Executable]] = field(default_factory=list)
     """The float original, and then stand-ins for one that the runtime cannot load."""
     listeners: Sequence[Listener] = ()
+    auditors: Sequence[Listener] = ()
+    """Listeners that also hear of a conversion's edits, after which the model is not yet valid."""
     tidying: Sequence[Pass] = ()
     """The exact passes that follow the current one."""
     claim: Approximate | None = None
     """Of the lossy passes so far."""
+    has_stand_in: bool = False
     _reference: Reference | None = None
 
     @property
     def reference(self) -> Reference:
         """Every lossy pass measures against this one, so that their errors add up."""
         if self._reference is None:
-            for original in self.originals:
-                self._reference = Reference.of(original(), self.conditions)
+            for index, original in enumerate(self.originals):
+                self._reference, self.has_stand_in = Reference.of(original(), self.conditions), index > 0
                 if self._reference.obstacle is None:
                     break
         assert self._reference is not None

@@ -25,7 +25,7 @@ class Rewrite(Pass):
     name = "the rewriting"
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        result = rewrite(model, self.settings, context.listeners)
+        result = rewrite(model, self.settings, [*context.listeners, *context.auditors])
         if self.shapes is None:
             return Outcome(result.edits > 0, Exact())
         # The next run will know only what this graph shows, and must write the same labels.

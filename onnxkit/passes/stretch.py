@@ -8,14 +8,18 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
+from onnxkit.graph import walk
 from onnxkit.io.copy import copy
 from onnxkit.passes import Context, Pass
 from onnxkit.rewrite.record import EditSketch, StopAfter, StoppedError, Tally
 from onnxkit.shapes.annotate import forget_shapes
 from onnxkit.terminal import progress
 from onnxkit.verify.claims import Exact
+from onnxkit.verify.coverage import Coverage
 from onnxkit.verify.emulation import with_rounding
 from onnxkit.verify.executable import Executable
+from onnxkit.verify.inner import Inner, compare_inner
+from onnxkit.verify.local.audit import Audit, WrongEditError
 from onnxkit.verify.reference import Conditions, Reference
 from onnxkit.verify.verdicts import Verification
 
@@ -28,6 +32,7 @@ class Stretch:
     """The type that an earlier pass converted that model to."""
     passes: list[Pass] = field(default_factory=list)
     """Those that changed something."""
+    edits: int = 0
     end: ir.Model | None = None
     """None for the last stretch, which ends in the result."""
 
@@ -41,10 +46,52 @@ class Stretch:
         return self.verdict(reference, self._runnable(self.end or result), conditions)
 
     def verdict(self, reference: Reference, end: Executable, conditions: Conditions) -> Verification:
-        if (verification := reference.judge(end, Exact())).status != "failed":
+        """It passes only if each edit was shown, end to end or locally."""
+        if (verification := reference.judge(end, Exact())).status == "failed":
+            culprit = self.culprit(
+                conditions, lambda it: reference.judge(self._runnable(it), Exact()).status != "failed"
+            )
+            return verification.noting(culprit, ". ")
+        if verification.status == "skipped":  # so the feeds have shown nothing
+            return self._audited(verification, Reference(reference.conditions), Inner(), reference.is_exhausted)
+        if not (reference.silent_outputs or reference.branches_not_run or conditions.verify_edits):
+            return replace(verification, coverage=Coverage(self.edits, self.edits))
+        inner = compare_inner(reference, end, Exact()) if reference.silent_outputs and self.edits else Inner()
+        if (verification := self._audited(verification, reference, inner)).status == "failed" or not inner.failure:
             return verification
-        culprit = self.culprit(conditions, lambda it: reference.judge(self._runnable(it), Exact()).status != "failed")
-        return verification.noting(culprit, ". ")
+        culprit = self.culprit(conditions, lambda it: not compare_inner(reference, self._runnable(it), Exact()).failure)
+        return replace(verification, status="failed", reason=inner.failure).noting(culprit, ". ")
+
+    def _audited(
+        self, verification: Verification, reference: Reference, inner: Inner, is_cut_short: bool = False
+    ) -> Verification:
+        """Make the edits again, and check those that the reference's feeds have not shown."""
+        model, conditions = self.start(), reference.conditions
+        audit = Audit(model, conditions, reference.unshown(model), reference.unshown(model, inner.agreeing))
+        try:
+            with walk.collector_paused():
+                for step in self.passes:
+                    step.run(model, Context(conditions, auditors=[audit]))
+        except WrongEditError as wrong:
+            return replace(
+                verification, status="failed", reason=f"checked alone, {wrong.reason}. {_blaming(wrong.edit)}"
+            )
+        coverage = replace(
+            audit.coverage(),
+            branches_not_run=[str(branch) for branch in reference.branches_not_run],
+            silent_outputs=reference.silent_outputs,
+        )
+        verification = replace(verification, coverage=coverage)
+        if coverage.unshown:
+            first, cause = coverage.unshown[0], coverage.gap() or verification.reason
+            flag = "--feed gives real data" if verification.provider else "--custom-op-library loads kernels"
+            reason = f"{cause}; an edit by {first.rule} cannot be checked alone, because {first.reason}; {flag}"
+            return replace(verification, status="skipped", reason=reason)
+        if verification.status == "skipped" and coverage.edits and not is_cut_short:
+            return replace(
+                verification, status="passed", reason=f"each edit was checked alone, since {verification.reason}"
+            )
+        return verification
 
     def culprit(self, conditions: Conditions, is_right: Callable[[ir.Model], bool]) -> str:
         """A sentence that names the first wrong pass, and within it the first wrong edit."""
@@ -61,12 +108,18 @@ class Stretch:
                 continue
             if (edit := _first_wrong_edit(step, before, conditions, tally.edits, is_right_unlabelled)) is None:
                 return f"No rewrite rule is at fault, but {step.name}."
-            return f"The first wrong edit is by {edit}; --skip {edit.rule} avoids it."
+            return _blaming(edit)
         return "No rewrite rule is at fault."
 
     def _runnable(self, model: ir.Model) -> Executable:
         """With real rounding, since a runtime that widens half types gives other results for equal models."""
         return Executable(with_rounding(model, self.half) if self.half else model)
+
+
+def _blaming(edit: EditSketch) -> str:
+    if " " in edit.rule:  # a conversion, which is no rule
+        return f"The first wrong edit is by {str(edit).removeprefix('rule ')}."
+    return f"The first wrong edit is by {edit}; --skip {edit.rule} avoids it."
 
 
 def _first_wrong_edit(

@@ -77,6 +77,12 @@ def _verification(report: Report) -> Iterator[Markup]:
     ]
     if rows:
         yield _table(["output", "largest error", "of its scale", "relative L2"], rows)
+    if (coverage := report.verification.coverage) is not None:
+        yield from (tag("p", f"Never ran: {branch}", class_="note") for branch in coverage.branches_not_run)
+        if unchecked := [
+            [it.rule, it.reason, "yes" if it.end_to_end else "no", str(it.count)] for it in coverage.unchecked
+        ]:
+            yield _table(["not checked alone", "because", "ran end to end", "edits"], unchecked, text_columns=3)
 
 
 def _section(section: Section) -> Iterator[Markup]:

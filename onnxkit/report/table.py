@@ -104,10 +104,11 @@ def _verdict_parts(verification: Verification, colour: bool) -> list[str]:
     status, reason = _painted(verification.status, _STATUS_COLOURS[verification.status], colour), verification.reason
     if verification.outputs and not (total := worst(verification.outputs.values())).mismatch:
         status += f", largest error {total.max_abs_error:.2g} ({total.relative_error:.2g} of the output's scale)"
+    shown = [line] if (line := str(verification.coverage or "")) else []
     if not verification.provider:
-        return [f"{status}; {printable(reason)}" if reason else status]
+        return [f"{status}; {printable(reason)}" if reason else status, *shown]
     feeds = f"{len(verification.feeds)} feed{'s' * (len(verification.feeds) != 1)} on {verification.provider}"
-    return [status, feeds, *([printable(reason)] if reason else [])]
+    return [status, feeds, *shown, *([printable(reason)] if reason else [])]
 
 
 def port_rows(summaries: Sequence[Summary]) -> Iterator[list[str]]:

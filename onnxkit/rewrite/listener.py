@@ -8,6 +8,8 @@ from functools import cached_property
 
 import onnx_ir as ir
 
+from onnxkit.shapes.facts import Facts
+
 
 @dataclass
 class Edit:
@@ -19,6 +21,13 @@ class Edit:
     added: Sequence[ir.Node] = ()
     count: int = 1
     """How many changes it stands for, where a pass made them in one go."""
+    removes_dead_nodes: bool = False
+    """Whether that is all that it does."""
+    graph: ir.Graph | None = field(default=None, repr=False)
+    facts: Facts | None = field(default=None, repr=False)
+    """About the graph as it is before the edit. None where a pass changed the model directly."""
+    opset: int = 0
+    """That of the added nodes."""
     _find_removed: Callable[[], Sequence[ir.Node]] = field(default=tuple, repr=False)
 
     @cached_property

@@ -81,6 +81,13 @@ class Tally(Listener):
         return edit.rule not in self.examples
 
 
+class EditCounter(Listener):
+    count = 0
+
+    def committed(self, edit: Edit) -> None:
+        self.count += edit.count
+
+
 class StoppedError(OnnxkitError):
     def __init__(self, last: EditSketch) -> None:
         self.last = last

@@ -149,12 +149,12 @@ class Rewriter:
 
     def remove_dead_nodes(self) -> None:
         """With the constants that nothing reads. The inputs stay."""
-        self.note(sum(sweep(root, marks.pinned(root)) for root in walk.roots(self.model)))
+        count = sum(sweep(root, marks.pinned(root)) for root in walk.roots(self.model))
+        self._announce(Edit(self.rule, count=count, removes_dead_nodes=True))
 
     def note(self, count: int = 1) -> None:
         """Tell the listeners of changes that were made to the model directly."""
-        for listener in self.listeners if count else ():
-            listener.committed(Edit(self.rule, count=count))
+        self._announce(Edit(self.rule, count=count))
 
     def discard(self) -> None:
         """Drop what was built and not used."""
@@ -198,12 +198,23 @@ class Rewriter:
         for node in () if self.settings.is_verbatim else nodes:
             if node not in stage.copied:
                 require_runnable(builder, node, self.settings.target)
-        edit = Edit(self.rule, swaps, nodes, 1, lambda: stage.freed(swaps, nodes)[::-1])
+        edit = Edit(
+            self.rule,
+            swaps,
+            nodes,
+            graph=stage.graph,
+            facts=stage.editor.facts,
+            opset=builder.opset,
+            _find_removed=lambda: stage.freed(swaps, nodes)[::-1],
+        )
         for listener in self.listeners:
             listener.proposed(edit)
         self._edited[root] = None
         apply(stage.take(nodes))
-        for listener in self.listeners:
+        self._announce(edit)
+
+    def _announce(self, edit: Edit) -> None:
+        for listener in self.listeners if edit.count else ():
             listener.committed(edit)
 
     def _touched(self, nodes: Sequence[ir.Node]) -> None:

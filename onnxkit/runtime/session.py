@@ -8,7 +8,7 @@ import math
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxkit.errors import OnnxkitError, unknown_name
+from onnxkit.errors import OnnxkitError, OptionError, unknown_name
 from onnxkit.io.load import load
 from onnxkit.io.save import save, to_proto
 
@@ -37,6 +37,8 @@ class RunError(OnnxkitError):
 
     feed = 0
     """How many feeds it ran before, where that is known."""
+    is_loaded = False
+    """Whether it is known to have failed only as it ran."""
 
 
 class ResourceError(RunError):
@@ -54,6 +56,10 @@ class Runtime:
     provider: str | None = None
     timeout: float = 30.0
     """In seconds, for a run of a model that has a Loop. Any other model ends by itself."""
+    libraries: tuple[str, ...] = ()
+    """Shared libraries with the kernels of custom ops."""
+    is_for_small_models: bool = False
+    """Their runs end before a second thread would wake."""
 
 
 class Session(Protocol):
@@ -77,6 +83,8 @@ def open_session(
     optimize: bool = False,
     as_deployed: bool = False,
     deadline: float | None = None,
+    libraries: Sequence[str] = (),
+    is_small: bool = False,
 ) -> Session:
     """`optimize` turns the runtime's own optimiser on. Comparisons leave it off.
 
@@ -84,12 +92,33 @@ def open_session(
     """
     if provider == REFERENCE or (provider is None and not has_onnxruntime()):
         return _Reference(source, deadline)
-    return _Onnxruntime(source, resolve_provider(provider or CPU), optimize or as_deployed, as_deployed, deadline)
+    provider = resolve_provider(provider or CPU)
+    return _Onnxruntime(source, provider, optimize or as_deployed, as_deployed, deadline, libraries, is_small)
 
 
 def run_once(model: onnx.ModelProto, feed: Feed) -> Outputs:
     with closing(open_session(model)) as session:
         return session.run(feed)
+
+
+def require_libraries(libraries: Sequence[str]) -> None:
+    if libraries and not has_onnxruntime():
+        raise OptionError("a custom op library needs onnxruntime, which comes with the cpu or gpu extra")
+    for library in libraries:
+        try:
+            _options_with([library])
+        except RunError as error:
+            raise OptionError(f"cannot load the custom op library {library}: {error}") from error
+
+
+def _options_with(libraries: Sequence[str]) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    with _reporting_failure():
+        for library in libraries:
+            options.register_custom_ops_library(library)
+    return options
 
 
 def resolve_provider(name: str) -> str:
@@ -136,13 +165,21 @@ def _too_slow(deadline: float | None) -> DeadlineError:
 
 class _Onnxruntime:
     def __init__(
-        self, source: Path | onnx.ModelProto, provider: str, optimize: bool, as_deployed: bool, deadline: float | None
+        self,
+        source: Path | onnx.ModelProto,
+        provider: str,
+        optimize: bool,
+        as_deployed: bool,
+        deadline: float | None,
+        libraries: Sequence[str],
+        is_small: bool,
     ) -> None:
         import onnxruntime
 
-        self._runtime, self._as_deployed, self._deadline = onnxruntime, as_deployed, deadline
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
+        self._runtime, self._deadline = onnxruntime, deadline
+        self._is_direct = as_deployed or (is_small and deadline is None)
+        options = _options_with(libraries)
+        options.log_severity_level, options.intra_op_num_threads = 4, int(is_small)
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
@@ -162,7 +199,7 @@ class _Onnxruntime:
         self._session = None
 
     def run(self, feed: Feed) -> Outputs:
-        if self._as_deployed:
+        if self._is_direct:
             return self._run(feed, None)
         # Python handles signals only between its own instructions, so this thread waits and another one runs.
         options = self._runtime.RunOptions()

@@ -24,6 +24,8 @@ class Approximate:
     """What chose its integer layers, such as `the plan`. Such a model is run as it will be deployed."""
     advice: str | None = None
     """For a result that is too far off."""
+    is_on_made_up_data: bool = False
+    """Whether the pass gave the reference feeds that it had made up itself."""
 
     def then(self, later: Approximate) -> Approximate:
         return Approximate(**{it.name: getattr(self, it.name) or getattr(later, it.name) for it in fields(self)})

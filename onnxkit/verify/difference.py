@@ -33,6 +33,8 @@ class Tolerance:
 
     computes_in: str | None = None
     """A half type that both models compute in, whatever type their outputs have."""
+    skips_undefined: bool = False
+    """Whether anything may stand where NaN or infinity is expected."""
 
     @property
     def is_given(self) -> bool:
@@ -159,13 +161,15 @@ def _is_inexact(array: Array) -> bool:
 
 
 def _compare_floats(expected: Array, actual: Array, tolerance: Tolerance, least_scale: float) -> Difference:
+    if expected.dtype == actual.dtype and np.array_equal(expected, actual):
+        return Difference()
     narrower = min(expected.dtype, actual.dtype, key=lambda dtype: dtype.itemsize)
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64
     want, got = expected.astype(wide).ravel(), actual.astype(wide).ravel()
     with np.errstate(all="ignore"):
         if not (ordinary := (np.abs(want) < _MASK_VALUE) & np.isfinite(got)).all():
             close = np.isclose(got[~ordinary], want[~ordinary], tolerance.allows(narrower, 1), 0, equal_nan=True)
-            if not close.all():
+            if not (close := close | (~np.isfinite(want[~ordinary]) & tolerance.skips_undefined)).all():
                 return _unlike(f"{np.count_nonzero(~close)} of its elements differ where one is NaN, infinite or huge")
             want, got = want[ordinary], got[ordinary]
         if not (error := float(np.abs(got - want).max(initial=0))):

@@ -9,12 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onnxkit.graph import schemas, walk
 from onnxkit.io.copy import copy
+from onnxkit.io.encode import encode
 from onnxkit.io.naming import is_utf8
 from onnxkit.runtime.session import Feed, Outputs, Runtime, Session, on_disk, open_session
+
+_LARGEST_IN_MEMORY = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,24 @@ class Executable:
         has_loop = any(node.op_type == "Loop" for node in walk.model_nodes(self.model))
         deadline = runtime.timeout if has_loop else None
         with ExitStack() as stack:
-            path = self.path if self.path and is_utf8(str(self.path)) else stack.enter_context(on_disk(self.model))
+            source = self._source(stack)
             session = open_session(
-                path, runtime.provider, optimize=optimize, as_deployed=as_deployed, deadline=deadline
+                source,
+                runtime.provider,
+                optimize=optimize,
+                as_deployed=as_deployed,
+                deadline=deadline,
+                libraries=runtime.libraries,
+                is_small=runtime.is_for_small_models,
             )
             yield stack.enter_context(closing(session))
+
+    def _source(self, stack: ExitStack) -> Path | onnx.ModelProto:
+        if self.path and is_utf8(str(self.path)):
+            return self.path
+        skeleton = encode(self.model)
+        is_small = sum(tensor.nbytes for _, tensor in skeleton.hollow) <= _LARGEST_IN_MEMORY
+        return skeleton.filled() if is_small else stack.enter_context(on_disk(self.model))
 
     def run(self, feeds: Sequence[Feed], runtime: Runtime, optimize: bool = False) -> list[Outputs]:
         return list(self.each_run(feeds, runtime, optimize))

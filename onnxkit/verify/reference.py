@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import onnx_ir as ir
 
-from onnxkit.runtime.session import REFERENCE, DeadlineError, Feed, Outputs, RunError, Runtime
-from onnxkit.verify import verdicts
+from onnxkit.graph import walk
+from onnxkit.runtime.session import REFERENCE, DeadlineError, Feed, Outputs, ResourceError, RunError, Runtime
+from onnxkit.verify import evidence, verdicts
+from onnxkit.verify.branches import Branch, live_branches, watching
 from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.difference import Difference, Tolerance, compare_runs, error_of, worst
 from onnxkit.verify.emulation import with_rounding
 from onnxkit.verify.executable import Executable
+from onnxkit.verify.feeds.extremes import extreme_runs
 from onnxkit.verify.feeds.maker import FeedMaker, FeedSpec, narrowed
+from onnxkit.verify.feeds.steering import Steering
+from onnxkit.verify.noise import own_noise
 from onnxkit.verify.verdicts import Verification
 
 
@@ -26,16 +32,28 @@ class Conditions:
     runtime: Runtime = field(default_factory=Runtime)
     tolerance: Tolerance = field(default_factory=Tolerance)
     distinct_dims: bool = False
+    verify_edits: bool = False
+    """Whether each edit is checked alone, even if the feeds show it."""
 
 
 class Reference:
     """Runs its original once. Any number of candidates can then be held against it, one in memory at a time."""
 
-    def __init__(self, conditions: Conditions, runs: Sequence[tuple[Feed, Outputs]] = (), name: str = "") -> None:
-        """From runs of something that is no ONNX model, and goes by this name."""
+    def __init__(
+        self,
+        conditions: Conditions,
+        runs: Sequence[tuple[Feed, Outputs]] = (),
+        name: str = "",
+        original: Executable | None = None,
+    ) -> None:
+        """From runs of the original, or of something that is no ONNX model and goes by this name."""
+        self.conditions, self.original = conditions, original
         self.runtime, self.tolerance, self.name = conditions.runtime, conditions.tolerance, name
         self.feeds, self.expected = [feed for feed, _ in runs], [outputs for _, outputs in runs]
-        self.original: Executable | None = None
+        self.entered: set[int] = set()
+        """The numbers of the original's bodies that ran."""
+        self.is_exhausted = False
+        """Whether the original ran out of time or memory."""
         self.obstacle: str | None = None
         """Why the original does not run."""
         self.provider: str | None = None
@@ -45,18 +63,56 @@ class Reference:
     @classmethod
     def of(cls, original: Executable, conditions: Conditions, rivals: Sequence[ir.Model] = ()) -> Reference:
         """Made-up feeds also take the sizes that the inputs of `rivals` are fixed at."""
-        maker, reference = FeedMaker(narrowed(original.model, rivals), conditions.distinct_dims), cls(conditions)
+        model = narrowed(original.model, rivals)
+        maker = FeedMaker(model, conditions.distinct_dims)
         for spec in conditions.feeds:
             maker.checked(spec)
         try:
-            with original.opened(conditions.runtime) as session:
-                reference = cls(conditions, maker.find(session, conditions.feeds))
-                reference.provider = session.provider
+            with watching(original, conditions.runtime) as session:
+                runs = maker.find(session, conditions.feeds)
+                if not conditions.feeds:
+                    runs += extreme_runs(maker, session, runs[0])
+                    steering = Steering(maker, session, live_branches(model, conditions.distinct_dims))
+                    runs += steering.further_runs([feed for feed, _ in runs])
         except RunError as error:
-            is_made_up = isinstance(error, DeadlineError) and not conditions.feeds
-            reference.obstacle = f"the original does not run: {error}" + ", and --feed gives real data" * is_made_up
-        reference.original = original
+            reference, is_made_up = cls(conditions, original=original), not conditions.feeds
+            advice = ", and --feed gives real data" * (isinstance(error, DeadlineError) and is_made_up)
+            reference.obstacle = f"the original does not run: {error}{advice}"
+            reference.is_exhausted = isinstance(error, ResourceError)
+            return reference
+        reference = cls(conditions, runs, original=original)
+        reference.provider, reference.entered = session.provider, session.entered(*reference.feeds)
         return reference
+
+    def on(self, other: Executable) -> Reference:
+        """The same feeds, with another original. Raises RunError if it does not run."""
+        runs = list(zip(self.feeds, other.run(self.feeds, self.runtime), strict=True))
+        return Reference(self.conditions, runs, original=other)
+
+    @cached_property
+    def silent_outputs(self) -> list[str]:
+        """Those that are no evidence, because they are empty or do not respond to the feeds."""
+        if self.original is None or not self.feeds:
+            return []
+        return evidence.silent(self.original.model, self.original.model.graph.outputs, self.feeds, self.expected)
+
+    @cached_property
+    def noise(self) -> dict[str, Difference]:
+        """How far rounding alone moves each output. Raises RunError if a probe does not run."""
+        assert self.original is not None
+        return own_noise(self.original, self.feeds, self.expected, self.runtime)
+
+    @cached_property
+    def branches_not_run(self) -> list[Branch]:
+        """Of those that can."""
+        live = live_branches(self.original.model, self.conditions.distinct_dims) if self.original else []
+        return [branch for branch in live if branch.number not in self.entered]
+
+    def unshown(self, model: ir.Model, inner: Collection[str] = ()) -> set[ir.Node]:
+        """The nodes of a copy of the original that the outputs did not show, nor these inner tensors."""
+        ends = [it for it in model.graph.outputs if self.feeds and it.name not in self.silent_outputs]
+        ends += [it for it in walk.own_values(model.graph) if it.name in inner]
+        return evidence.unshown(model, ends, live_branches(model, self.conditions.distinct_dims), self.entered)
 
     def judge(self, candidate: Executable, claim: Exact | Approximate) -> Verification:
         if self.obstacle is not None:
@@ -96,7 +152,7 @@ class Reference:
             try:
                 runs.extend(session.run(candidate.adapted(feed)) for feed in self.feeds)
             except RunError as error:
-                error.feed = len(runs)
+                error.feed, error.is_loaded = len(runs), True
                 raise
         return runs
 

@@ -26,9 +26,13 @@ class Taps:
         self.values = {it.name or "": it for graph in walk.graphs(self.model.graph) for it in walk.own_values(graph)}
 
     def can_show(self, value: ir.Value) -> bool:
-        owners = [self.facts.owners[body] for body in self.facts.scopes(value.graph)[:-1]]
-        is_reached = all(self.facts.schema(it) and it.op_type in ("If", "Loop", "Scan") for it in owners)
-        return not owners or (is_reached and self.facts.opset >= 9 and self.facts[value].dtype is not None)
+        return value.graph is self.model.graph or (self.can_reach(value.graph) and self.facts[value].dtype is not None)
+
+    def can_reach(self, body: ir.Graph | None) -> bool:
+        owners = [self.facts.owners[graph] for graph in self.facts.scopes(body)[:-1]]
+        return self.facts.opset >= 9 and all(
+            self.facts.schema(it) and it.op_type in ("If", "Loop", "Scan") for it in owners
+        )
 
     def show(self, value: ir.Value) -> str:
         """The name of an output that holds the value.
@@ -99,9 +103,11 @@ class Taps:
         return result
 
 
-def showing(model: ir.Model, names: Iterable[str]) -> Executable:
-    """A copy that also returns these tensors of the main graph."""
+def showing(model: ir.Model, names: Iterable[str], alone: bool = False) -> Executable:
+    """A copy that returns these tensors of the main graph, `alone` or after its own outputs."""
     taps = Taps(model)
+    if alone:
+        taps.model.graph.outputs.clear()
     for name in names:
         taps.show(taps.values[name])
     return taps.executable()

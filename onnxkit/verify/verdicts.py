@@ -11,10 +11,11 @@ import onnx_ir as ir
 
 from onnxkit.runtime.session import REFERENCE, DeadlineError, ResourceError, RunError
 from onnxkit.verify.claims import Approximate
+from onnxkit.verify.coverage import Coverage
 from onnxkit.verify.difference import Difference, Tolerance, compare_defined_rows, compare_runs, error_of, worst
 from onnxkit.verify.emulation import half_type, with_rounding
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.noise import own_noise, with_shaken_weights
+from onnxkit.verify.noise import with_shaken_weights
 from onnxkit.verify.ties import with_ties_settled
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class Verification:
     """The shape of each input in each feed."""
     flipped_share: float | None = None
     """Of the decisions, such as an ArgMax, that rounding turned the other way."""
+    coverage: Coverage | None = None
 
     def noting(self, note: str | None, joint: str = "; ") -> Verification:
         return replace(self, reason=joint.join(filter(None, [self.reason, note])))
@@ -105,7 +107,7 @@ def _excused(
         if defined is not None and not _failed(defined):
             reason = "left out are the rows, such as wholly masked ones, that depend on where half precision is rounded"
             return replace(base, reason=reason, outputs=defined)
-    noise, failed = own_noise(original, feeds, reference.expected, runtime), _failed(base.outputs)
+    noise, failed = reference.noise, _failed(base.outputs)
     if not all(_is_within(difference, noise[name]) for name, difference in failed.items()):
         return None
     name = max(failed, key=lambda name: failed[name].relative_error)

@@ -58,7 +58,10 @@ def test_extra_args_come_before_the_files(cli, models):
 
 
 def test_a_model_that_cannot_be_verified_is_not_replaced(cli, write):
-    write(text="g (float[2] x) => (float[2] y) { copy = Identity(x) y = com.example.Warp(copy) }")
+    write(
+        text="""g (float[2] x, seq(float[2]) s) => (float[2] y, seq(float[2]) t) {
+        copy = Identity(s) t = SequenceInsert(copy, x) y = com.example.Warp(x) }"""
+    )
     Path("onnxkit.toml").write_text("verify = false")
     before = files()
     assert cli(HOOKS["onnxkit-slim"], "model.onnx").code == 1

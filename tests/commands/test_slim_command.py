@@ -127,7 +127,7 @@ def test_a_default_output_never_overwrites_an_input(cli, write):
 
 
 def test_strict_fails_where_verification_is_skipped(cli, write):
-    write(text=CUSTOM)
+    write(text="g (float[2] x) => (float[2] y) { y = com.example.Warp(x) }")
     assert cli("slim model.onnx --strict").code == 1
     assert not Path("model.slim.onnx").exists()
     run = cli("slim model.onnx")

@@ -158,6 +158,7 @@ def test_ranges_are_measured_inside_nested_bodies():
         then_branch = t () => (float[2] a) { a = Loop(n, c, x) <body = l (int64 i, bool go, float[2] s)
             => (bool on, float[2] u) { on = Identity(go)  [product] p = Mul(s, x)  u = Sqrt(p) }> }> }""",
         feeds={"x": np.array([900.0, 1000]), "c": np.array(True)},
+        strict=False,
     )
     assert "Mul 'product'" in halved.section["kept"]["its values could overflow"]
 
@@ -176,7 +177,10 @@ def test_verification_sees_the_overflow_that_onnxruntime_hides(monkeypatch):
 
 @pytest.mark.parametrize(("size", "dtype"), [(1, FLOAT16), (6, FLOAT)])
 def test_large_attention_scores_are_not_rounded(size, dtype):
-    feed = {"q": np.full((3, 4), size, np.float32), "k": np.linspace(0.9, 1, 12, dtype=np.float32).reshape(4, 3)}
+    feed = {
+        "q": np.float32([[size] * 4] * 3) + np.float32([0, 0.1, 0, 0]),
+        "k": np.linspace(0.9, 1, 12, dtype=np.float32).reshape(4, 3),
+    }
     text = "g (float[3,4] q, float[4,3] k) => (float[3,4] y) { s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, q) }"
     assert Halved(text, feeds=feed).type_of("Softmax") == dtype
 

@@ -270,4 +270,4 @@ def test_rows_that_a_float16_mask_hides_wholly_do_not_fail_verification():
         m = Where(seen, zero, fill)"""
     result = onnxkit.slim(parse(f"{text} {BY_HEAD} }}", 23), strict=True)
     assert ops(result)["Attention"] == 1
-    assert "wholly masked" in result.report.verification.reason
+    assert "half precision" in result.report.verification.reason

@@ -17,7 +17,7 @@ from onnxkit.verify.reference import Conditions, Reference
 
 CLUTTERED = """g (float[N,4] x) => (float[N,4] y) { a = Identity(x)  [rectify] r = Relu(a)  b = Identity(r)
     [squash] t = Tanh(b)  c = Cast <to = 1> (t)  y = Sub(c, x) }"""
-CUSTOM = "g (float[N] x) => (float[N] y) { i = Identity(x)  y = custom.Op(i) }"
+CUSTOM = "g (float[N] x) => (float[N] y) { i = Neg(x)  y = custom.Op(i) }"
 
 
 @onnxkit.rule(lambda x: op.Tanh(op.Relu(x)))
@@ -194,7 +194,7 @@ def test_the_users_tolerance_decides():
 
 
 def test_outputs_that_are_all_nan_prove_nothing():
-    original = "g (float[N] x) => (float[N] y) { z = Sub(x, x)  i = Identity(z)  y = Div(i, z) }"
+    original = "g (float[N] x) => (float[N] y) { z = Sub(x, x)  y = Div(z, z) }"
     verification = onnxkit.slim(parse(original)).report.verification
     assert verification.status == "skipped"
     assert "NaN" in verification.reason

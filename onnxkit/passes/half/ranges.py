@@ -14,8 +14,11 @@ from onnxkit.passes.half.plan import Plan
 from onnxkit.passes.half.units import MOVES, Units
 from onnxkit.runtime.session import CPU, Feed, Outputs, Runtime
 from onnxkit.shapes.facts import Facts
+from onnxkit.verify.branches import branches
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.feeds.extremes import extreme_runs
 from onnxkit.verify.feeds.maker import FeedMaker
-from onnxkit.verify.reference import Conditions
+from onnxkit.verify.reference import Conditions, Reference
 from onnxkit.verify.stages import run_in_stages
 from onnxkit.verify.taps import Taps
 
@@ -43,10 +46,13 @@ def measure(units: Units, conditions: Conditions) -> Ranges:
     """Raises RunError if the model does not run."""
     recorder, maker = _Recorder(units, conditions.runtime), FeedMaker(units.model, conditions.distinct_dims)
     given = [maker.checked(spec) for spec in conditions.feeds]
+    if not given and branches(units.model):  # finding the feeds that enter them takes the whole model
+        given = [dict(feed) for feed in Reference.of(Executable(units.model), conditions).feeds]
     if given and all(map(maker.is_complete, given)):
         return recorder.record(given)[0]
     total = Ranges()
-    for feed, _ in maker.given(recorder, given) if given else maker.find(recorder):
+    runs = maker.given(recorder, given) if given else maker.find(recorder)
+    for feed, _ in (*runs, *(() if given else extreme_runs(maker, recorder, runs[0]))):
         total.add(next(ranges for seen, ranges in recorder.runs if seen is feed))
     return total
 

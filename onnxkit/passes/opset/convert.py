@@ -16,8 +16,8 @@ from onnxkit.io.copy import copy
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.passes.opset import loadable
 from onnxkit.passes.opset.adapter import InconvertibleError
-from onnxkit.passes.opset.plan import OpsetPlan, converting
-from onnxkit.rewrite import Rewriter
+from onnxkit.passes.opset.plan import CONVERSION, OpsetPlan, converting
+from onnxkit.rewrite import Listener, Rewriter
 from onnxkit.verify.claims import Exact
 
 
@@ -26,16 +26,16 @@ class ConvertOpset(Pass):
     opset: int | None
     preferred: Sequence[int] = ()
     """Without an opset, the model is raised to the first of these that it converts to."""
-    name = "the opset conversion"
+    name = CONVERSION
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
         before = dict(model.opset_imports)
         if self.opset is not None:
-            convert_opset(model, self.opset)
+            _convert(model, self.opset, context.auditors)
         for opset in self.preferred if self.opset is None else ():
             if model.opset_imports.get("", opset) < opset:
                 with suppress(OptionError):  # a refusal leaves the model at its opset
-                    convert_opset(model, opset)
+                    _convert(model, opset, context.auditors)
         return Outcome(model.opset_imports != before, Exact())
 
 
@@ -48,6 +48,10 @@ def at_opset(model: ir.Model, opset: int) -> ir.Model:
 
 def convert_opset(model: ir.Model, opset: int) -> None:
     """Raises OptionError, naming the op, where there is no conversion. The model then stays at its opset."""
+    _convert(model, opset, ())
+
+
+def _convert(model: ir.Model, opset: int, listeners: Sequence[Listener]) -> None:
     source = model.opset_imports.get("", opset)
     if all(root.opset_imports.get("") == opset for root in walk.roots(model)):
         return
@@ -61,7 +65,7 @@ def convert_opset(model: ir.Model, opset: int) -> None:
             raise OptionError(f"there is no conversion from opset {root.opset_imports['']}, which is not known")
     _inline_stuck_functions(model, opset)
     optional = CallGraph(model).optional_inputs()
-    with converting(model, opset) as rewriter:
+    with converting(model, opset, listeners) as rewriter:
         try:
             plans = [OpsetPlan(rewriter, root, optional) for root in walk.roots(model)]
         except InconvertibleError as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from dataclasses import replace
 from functools import cache
 from typing import TypeAlias
@@ -17,11 +17,12 @@ from onnxkit.graph.names import Names
 from onnxkit.passes.opset import loadable, registry
 from onnxkit.passes.opset.adapter import InconvertibleError, NodeAdapter, loses_types, require, require_types
 from onnxkit.passes.opset.expansions import standard_body
-from onnxkit.rewrite import VERBATIM, Rewriter
+from onnxkit.rewrite import VERBATIM, Listener, Rewriter
 from onnxkit.shapes import dims
 
 _Swaps: TypeAlias = dict[ir.Value, ir.Value]
 
+CONVERSION = "the opset conversion"
 _DEPRECATED = {"Upsample": 9, "Scatter": 9, "GroupNormalization": 21}
 """For each, an opset whose schema has the same arguments as the deprecated one."""
 
@@ -71,8 +72,10 @@ class OpsetPlan:
             raise InconvertibleError(f"its arguments are not valid ({error})") from error
 
 
-def converting(model: ir.Model, opset: int) -> Rewriter:
-    return Rewriter(model, replace(VERBATIM, opset=opset))
+def converting(model: ir.Model, opset: int, listeners: Iterable[Listener] = ()) -> Rewriter:
+    rewriter = Rewriter(model, replace(VERBATIM, opset=opset), listeners=listeners)
+    rewriter.rule = CONVERSION
+    return rewriter
 
 
 @cache

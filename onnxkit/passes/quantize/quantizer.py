@@ -80,7 +80,8 @@ class Quantize(Pass):
 
     @property
     def claim(self) -> Approximate:
-        return Approximate(self.budget, quantized_by="the mildest mix" if self.planned is None else "the plan")
+        chooser = "the mildest mix" if self.planned is None else "the plan"
+        return Approximate(self.budget, quantized_by=chooser, is_on_made_up_data=self.data is None)
 
     def _own_budget(self, model: ir.Model, context: Context) -> float:
         """Independent errors add as squares."""

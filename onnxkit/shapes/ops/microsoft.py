@@ -60,6 +60,9 @@ def _group_query_attention(context: InferenceContext) -> list[Fact]:
     batch, length, width = context.shape(0, min_rank=3)[:3]
     heads, groups = known(context.attribute("num_heads")), known(context.attribute("kv_num_heads"))
     head_size = dims.floor_divide(width, heads if context.has(1) else heads + 2 * groups)
+    for index in (index for index in (3, 4) if context.has(index) and len(context.input(index).shape or ()) == 4):
+        for size, needed in zip(context.shape(index), (batch, groups, None, head_size), strict=True):
+            context.demand(size, "equals", size if needed is None else needed)
     # The cache may be a buffer that is longer than its contents.
     caches = [
         Fact(

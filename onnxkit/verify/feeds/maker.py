@@ -32,11 +32,11 @@ class NamedFeed(dict[str, Any]):
 
 class FeedMaker:
     def __init__(self, model: ir.Model, distinct_dims: bool = False) -> None:
-        self._facts = Facts(model.graph, Assumptions(distinct_dims))
+        self.facts = Facts(model.graph, Assumptions(distinct_dims))
         self._inputs = {value.name or "": value for value in model.graph.inputs}
         self._required = walk.required_inputs(model)
-        self._sizes = SizeSolver(self._facts)
-        self._values = {value: ValueMaker(self._facts, value) for value in self._inputs.values()}
+        self.sizes = SizeSolver(self.facts)
+        self._values = {value: ValueMaker(self.facts, value) for value in self._inputs.values()}
 
     def find(self, session: Session, specs: Sequence[FeedSpec] = ()) -> list[tuple[Feed, Outputs]]:
         """Feeds on which the session runs, with its outputs. Raises RunError if none is found."""
@@ -49,10 +49,10 @@ class FeedMaker:
             return found
         except RunError:  # it takes only the sizes that worked, so the data at least is new
             shapes = {name: data.shape for name, data in found[0][0].items() if isinstance(data, np.ndarray)}
-            found += self._if_it_runs(session, self._candidates(1, shapes))
+            found += if_it_runs(session, self._candidates(1, shapes))
         # Sizes of 1 broadcast where others do not.
-        if any(dims.static(self._facts[value].shape) is None for value in self._required):
-            found += self._if_it_runs(session, iter([next(self._candidates(2, {}), found[0][0])]))
+        if any(dims.static(self.facts[value].shape) is None for value in self._required):
+            found += if_it_runs(session, iter([next(self._candidates(2, {}), found[0][0])]))
         return found
 
     def given(self, session: Session, specs: Sequence[FeedSpec]) -> list[tuple[Feed, Outputs]]:
@@ -77,7 +77,7 @@ class FeedMaker:
         for name, given in spec.items():
             if name not in self._inputs:
                 raise unknown_name("input", name, self._inputs)
-            fact = self._facts[self._inputs[name]]
+            fact = self.facts[self._inputs[name]]
             if fact.dtype is not None and not isinstance(given, tuple):
                 given = _converted(name, np.asarray(given), fact.dtype)
             shape = given if isinstance(given, tuple) else getattr(given, "shape", None)
@@ -86,11 +86,10 @@ class FeedMaker:
             checked[name] = given
         return checked
 
-    def _if_it_runs(self, session: Session, feeds: Iterator[Feed]) -> list[tuple[Feed, Outputs]]:
-        try:
-            return [_best_run(session, feeds)]
-        except RunError:
-            return []
+    def at_sizes(self, index: int, fixed: Sizes, arrays: Feed | None = None) -> Iterator[Feed]:
+        """Guesses at a feed with these sizes and arrays. The rest is made up to fit."""
+        for sizes in self.sizes.candidates(index, fixed):
+            yield self._feed(index, sizes, Style.VARIED, arrays or {})
 
     def _first_that_runs(self, session: Session, index: int, spec: FeedSpec) -> tuple[Feed, Outputs]:
         return _best_run(session, self._candidates(index, spec))
@@ -102,9 +101,9 @@ class FeedMaker:
         fixed: Sizes = {}
         for name, given in spec.items():
             shape = given if isinstance(given, tuple) else getattr(given, "shape", ())
-            pairs = zip(self._facts[self._inputs[name]].shape or (), shape, strict=False)
+            pairs = zip(self.facts[self._inputs[name]].shape or (), shape, strict=False)
             fixed.update({atom: size for dim, size in pairs if (atom := lone_atom(dim))})
-        guesses = self._sizes.candidates(index, fixed)
+        guesses = self.sizes.candidates(index, fixed)
         first = [sizes for sizes, _ in zip(guesses, range(2), strict=False)]
         if not first:
             advice = "give them as arrays, in an .npz file" if spec else "pass --feed"
@@ -132,7 +131,7 @@ class FeedMaker:
         return feed
 
     def _shape(self, value: ir.Value, sizes: Sizes, style: Style) -> tuple[int, ...]:
-        if (shape := self._facts[value].shape) is not None:
+        if (shape := self.facts[value].shape) is not None:
             return tuple(dims.evaluate(size, sizes) for size in shape)
         if value.shape is None:
             return (2,) * style.value
@@ -163,6 +162,13 @@ def narrowed(model: ir.Model, rivals: Sequence[ir.Model]) -> ir.Model:
         pairs = zip(shape, value.shape or (), strict=True)
         value.shape = ir.Shape([old if isinstance(size, int) else numbers.get(size, old) for size, old in pairs])
     return model
+
+
+def if_it_runs(session: Session, feeds: Iterator[Feed]) -> list[tuple[Feed, Outputs]]:
+    try:
+        return [_best_run(session, feeds)]
+    except RunError:
+        return []
 
 
 def _best_run(session: Session, feeds: Iterator[Feed]) -> tuple[Feed, Outputs]:

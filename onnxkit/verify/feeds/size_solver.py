@@ -25,9 +25,11 @@ class SizeSolver:
     def __init__(self, facts: Facts) -> None:
         self._facts = facts.infer_all()
         self._shapes = [facts[value].shape or () for value in facts.root.inputs if not value.is_initializer()]
-        self._symbols = list(
+        self.symbols = list(
             dict.fromkeys(atom for shape in self._shapes for size in shape if (atom := lone_atom(size)))
         )
+        self._grown = self._grown_caches()
+        self.cache_lengths = [atom for atom, _ in self._grown if self._is_only_extended(atom)]
         self._totals = self._cache_totals()
         self._demands = self._input_demands()
 
@@ -44,7 +46,7 @@ class SizeSolver:
     def _guess(self, feed: int, row: int, plain: bool) -> Sizes:
         """A plain guess has a batch of one and equal lengths, which a traced model may need."""
         sizes: Sizes = {}
-        for symbol in self._symbols:
+        for symbol in self.symbols:
             value, axis = self._facts.origins[symbol]
             rank = len(self._facts[value].shape or ())
             is_image = (
@@ -65,22 +67,46 @@ class SizeSolver:
         return sum(math.prod(dims.evaluate(size, sizes) for size in shape) for shape in self._shapes)
 
     def _input_demands(self) -> list[Demand]:
-        own = set(self._symbols)
+        own = set(self.symbols)
         distinct = {(demand.left, demand.relation, demand.right): demand for demand in self._facts.demands}
         return [demand for demand in distinct.values() if symbols(demand.left) | symbols(demand.right) <= own]
+
+    def _grown_caches(self) -> list[tuple[Atom, Dim]]:
+        """A cache is an input that a Concat or a fused attention op makes longer. Its length, before and after."""
+        facts, own, found = self._facts, set(self.symbols), dict[Atom, Dim]()
+        for value in (value for value in facts.root.inputs if len(facts[value].shape or ()) >= 3):
+            shape = facts[value].shape or ()
+            for node in edges.readers(value):
+                if node.op_type == "GroupQueryAttention" and value in node.inputs[3:5] and node.inputs[0] is not None:
+                    pairs = [(shape[2], shape[2] + new) for new in (facts[node.inputs[0]].shape or ())[1:2]]
+                else:
+                    pairs = [*zip(shape, facts[node.outputs[-1]].shape or (), strict=False)]
+                for before, after in pairs:
+                    if (atom := lone_atom(before)) and len(terms_of(after)) > 1 and atom in symbols(after) <= own:
+                        found.setdefault(atom, after)
+        return list(found.items())
+
+    def _is_only_extended(self, length: Atom) -> bool:
+        """Whether nothing is computed from the inputs of this length alone, so that it may be 0."""
+        inputs = [value for value in self._facts.root.inputs if length.as_dim() in (self._facts[value].shape or ())]
+        return all(
+            node.op_type == "Shape"
+            or (
+                value in node.inputs[3:]
+                if "Attention" in node.op_type
+                else node.op_type == "Concat" and value is node.inputs[0]
+            )
+            for value in inputs
+            for node in edges.readers(value)
+        )
 
     def _cache_totals(self) -> dict[Atom, Dim]:
         """Lengths that are a cache's plus the new tokens', by their name or because a mask must cover both."""
         facts = self._facts
-        # A cache is an input that some node, a Concat or a fused attention op, makes longer.
-        inputs = (value for value in facts.root.inputs if len(facts[value].shape or ()) >= 3)
-        grown = (output for value in inputs for node in edges.readers(value) for output in node.outputs[-1:])
-        sizes = (size for output in grown for size in facts[output].shape or ())
-        own = set(self._symbols)
-        sums = [size for size in sizes if len(terms_of(size)) > 1 and symbols(size) <= own]
+        sums = [total for _, total in self._grown]
         totals: dict[Atom, Dim] = {}
         by_label = {label: symbol for symbol, label in facts.labels.items()}
-        for symbol in self._symbols:
+        for symbol in self.symbols:
             value, axis = facts.origins[symbol]
             terms = re.split(r"\s*\+\s*", facts.labels.get(symbol, ""))
             if len(terms) > 1 and all(term in by_label or term.isdecimal() for term in terms):
@@ -113,7 +139,7 @@ class SizeSolver:
 
     def _repairs(self, demand: Demand, sizes: Sizes, fixed: set[Atom]) -> Iterator[Sizes]:
         involved = symbols(demand.left) | symbols(demand.right)
-        free = [symbol for symbol in reversed(self._symbols) if symbol in involved and symbol not in fixed]
+        free = [symbol for symbol in reversed(self.symbols) if symbol in involved and symbol not in fixed]
         lengths = [symbol for symbol in free if self._facts.origins[symbol][1]]
         for group in [
             *([lengths] if len(lengths) > 1 and isinstance(demand.right, int) else []),

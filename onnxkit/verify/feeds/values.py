@@ -70,7 +70,7 @@ class ValueMaker:
     def make(
         self, dtype: ir.DataType, shape: Sequence[int], feed: int, style: Style, length: int, rng: np.random.Generator
     ) -> Array:
-        """`length` is that of the model's sequences, which an input of lengths must not pass."""
+        """`length` is that of the model's sequences, which an input of lengths must not exceed."""
         if dtype == ir.DataType.STRING:
             return np.array(rng.choice(_WORDS if style is Style.VARIED else _WORDS[-2:], shape), object)
         return np.asarray(self._numbers(dtype, tuple(shape), feed, style, length, rng)).astype(dtype.numpy())
@@ -84,7 +84,7 @@ class ValueMaker:
         if dtype == ir.DataType.BOOL and len(shape) < 2:
             return np.arange(np.prod(shape, dtype=int)).reshape(shape) % 2 == feed % 2
         if "mask" in self._name and shape and self._table_rows in (None, 2):
-            return _padded_mask(shape, feed, rng)
+            return padded_mask(shape, feed, rng)
         if is_float:
             return _floats(shape, feed, style, rng)
         if self._table_rows is not None:
@@ -94,7 +94,8 @@ class ValueMaker:
         if "len" in self._name:
             return np.maximum(1, length - np.arange(np.prod(shape, dtype=int))).reshape(shape)
         if "position" in self._name and shape:
-            return np.broadcast_to(np.arange(shape[-1]), shape)
+            # One token in each row stands further on, as it does after a cache.
+            return np.broadcast_to(np.arange(shape[-1]) + (feed + 1) * (shape[-1] == 1 and feed < 2), shape)
         if dtype == ir.DataType.BOOL:
             return rng.integers(0, 2, shape)
         if style is Style.VARIED and dtype.bitwidth == 8:
@@ -115,7 +116,7 @@ def _floats(shape: tuple[int, ...], feed: int, style: Style, rng: np.random.Gene
     return numbers
 
 
-def _padded_mask(shape: tuple[int, ...], feed: int, rng: np.random.Generator) -> Array:
+def padded_mask(shape: tuple[int, ...], feed: int, rng: np.random.Generator) -> Array:
     """The first row is full. The others are padded, on the left and the right by turns."""
     mask = np.ones(shape, bool)
     rows, length = mask.reshape(int(np.prod(shape[:-1])), shape[-1]), shape[-1]

@@ -1,0 +1,124 @@
+"""Tells which outputs are evidence, and which nodes the feeds therefore showed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.graph import constants, schemas, walk
+from onnxkit.runtime.session import Feed, Outputs
+from onnxkit.verify.branches import Branch
+
+_SQUASHES = ("Sigmoid", "Tanh", "HardSigmoid")
+_LEAST_SPREAD, _LEAST_SQUASHED_SPREAD = 1e-4, 1e-2
+
+
+def silent(model: ir.Model, values: Iterable[ir.Value], feeds: Sequence[Feed], runs: Sequence[Outputs]) -> list[str]:
+    """The names of those values that depend on the inputs' data, and yet were empty or did not respond to it."""
+    is_varied = any(not _is_same(feed, feeds[0]) for feed in feeds[1:])
+    quiet = [it for it in values if not responds([run[it.name or ""] for run in runs], is_varied, _is_squashed(it))]
+    has_spread = is_varied or any(it.size > 1 and responds([it], False) for it in _numbers([*feeds[0].values()]))
+    varying = _data_dependent(model) if quiet and has_spread else set()
+    return [it.name or "" for it in quiet if it in varying or is_void([run[it.name or ""] for run in runs])]
+
+
+def is_void(results: Sequence[Any]) -> bool:
+    """Whether no run gave a number."""
+    return not any(part.size for result in results for part in _numbers(result))
+
+
+def responds(results: Sequence[Any], is_varied: bool = True, is_squashed: bool = False) -> bool:
+    """Whether a tensor's results on the feeds differ as a tensor's do that the data reaches."""
+    parts = [part for result in results for part in _numbers(result) if part.size]
+    if not parts or (is_varied and all(_is_same(result, results[0]) for result in results[1:])):
+        return False
+    if any(part.dtype.kind not in "biuf" for part in parts) or (len(parts), parts[0].size) == (1, 1):
+        return True
+    low, high = min(float(part.min()) for part in parts), max(float(part.max()) for part in parts)
+    return high - low > (_LEAST_SQUASHED_SPREAD if is_squashed else _LEAST_SPREAD * max(-low, high))
+
+
+def _numbers(result: Any) -> Iterator[np.ndarray[Any, Any]]:
+    """The finite elements of a tensor, or of those in a sequence, map or optional."""
+    if isinstance(result, dict):
+        result = np.array([*result.values()])
+    if isinstance(result, list):
+        yield from (part for member in result for part in _numbers(member))
+    elif result is not None:
+        array = np.asarray(result)
+        is_float = "float" in array.dtype.name
+        yield array[finite] if is_float and not (finite := np.isfinite(array)).all() else array
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_is_same(one[key], other[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return np.array_equal(one, other)
+
+
+def _is_squashed(value: ir.Value | None) -> bool:
+    """Deep in the tail of such a function, a runtime's result hardly depends on the operand."""
+    while value is not None and (node := value.producer()) is not None:
+        if node.op_type not in schemas.VIEW_OPS | {"Identity"}:
+            return node.op_type in _SQUASHES
+        value = node.inputs[0]
+    return False
+
+
+def _data_dependent(model: ir.Model) -> set[ir.Value]:
+    found = set(walk.required_inputs(model))
+    for node in model.graph:
+        if node.op_type not in ("Shape", "Size") and not found.isdisjoint(walk.operands(node)):
+            found.update(node.outputs)
+    return found
+
+
+def upstream(model: ir.Model, ends: Iterable[ir.Value], live: Sequence[Branch], ran: Collection[int]) -> set[ir.Node]:
+    """The nodes that reach these values through the bodies that ran. An If counts only if all its live sides did."""
+    entered = {it.body for it in live if it.number in ran}
+    partial = {it.owner for it in live if it.number not in ran}
+    found: set[ir.Node] = set()
+    seen, pending = set[ir.Value](), [*ends]
+    while pending:
+        if (value := pending.pop()) in seen or (node := value.producer()) is None:
+            continue
+        seen.add(value)
+        if node not in partial:
+            found.add(node)
+            pending += filter(None, node.inputs)
+        elif node.op_type == "Loop":
+            pending += filter(None, node.inputs[2:])
+        for body in entered.intersection(walk.subgraphs(node)):
+            pending += body.outputs[value.index() :][:1] if node.op_type == "If" else body.outputs[:]
+        if (function := model.functions.get(node.op_identifier())) is not None:
+            pending += function.outputs[:]
+    return found
+
+
+def unshown(model: ir.Model, shown: Iterable[ir.Value], live: Sequence[Branch], ran: Collection[int]) -> set[ir.Node]:
+    """The nodes that may reach an output on some input, but reached none of the shown values on the feeds."""
+    every = {it.number for it in live}
+    gap = upstream(model, model.graph.outputs, live, every) - upstream(model, shown, live, ran)
+    calls = [node for node in gap if node.op_identifier() in model.functions]
+    return gap | upstream(model, [it for node in calls for it in node.outputs], live, every) & _function_nodes(model)
+
+
+def _function_nodes(model: ir.Model) -> set[ir.Node]:
+    return {node for function in model.functions.values() for node in walk.nodes(function.graph)}
+
+
+def before(values: Iterable[ir.Value], stops: Collection[str | None] = ()) -> Iterator[ir.Value]:
+    """The computed tensors that lead to these in the main graph, the nearest first, and none behind a stop."""
+    reached = dict.fromkeys(values)
+    for value in (pending := list(reached)):
+        node = None if value.name in stops else value.producer()
+        for operand in walk.operands(node) if node else ():
+            if operand not in reached and operand.producer() is not None and constants.tensor_of(operand) is None:
+                reached[operand] = None
+                pending.append(operand)
+                yield operand

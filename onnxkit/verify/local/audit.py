@@ -1,0 +1,78 @@
+"""Follows a replay of the edits, and checks those that the feeds did not show."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from onnxkit.errors import OnnxkitError
+from onnxkit.graph import edges, marks, walk
+from onnxkit.rewrite import Edit, Listener
+from onnxkit.rewrite.record import EditSketch, NodeSketch
+from onnxkit.verify.coverage import Coverage, Unchecked
+from onnxkit.verify.local.check import Finding, LocalCheck
+from onnxkit.verify.reference import Conditions
+
+_MARK = f"{marks.INHERITED}unshown"
+_WHOLLY, _AT_THE_OUTPUTS = "wholly", "at the outputs"
+
+
+class WrongEditError(OnnxkitError):
+    def __init__(self, edit: EditSketch, reason: str) -> None:
+        self.edit, self.reason = edit, reason
+
+
+class Audit(Listener):
+    """Raises WrongEditError at the first edit that is wrong."""
+
+    def __init__(
+        self, model: ir.Model, conditions: Conditions, gap: Collection[ir.Node], inner_gap: Collection[ir.Node]
+    ) -> None:
+        """`gap` holds the nodes that no output showed, and `inner_gap` those that no inner tensor showed either."""
+        for node in gap:
+            node.metadata_props[_MARK] = _WHOLLY if node in inner_gap else _AT_THE_OUTPUTS
+        self._check, self._checks_all = LocalCheck(model, conditions), conditions.verify_edits
+        self._anywhere = {node.metadata_props[_MARK] for node in gap}
+        self._counts: Counter[str] = Counter()
+        self._unchecked: Counter[tuple[str, str, bool]] = Counter()
+        self._last: Edit | None = None
+
+    def proposed(self, edit: Edit) -> None:
+        self._last, gaps = edit, self._gaps_at(edit) if edit.swaps else self._anywhere
+        finding = self._check(edit) if gaps or self._checks_all else None
+        if finding is not None and finding.status == "wrong":
+            sides = (tuple(map(NodeSketch.of, side)) for side in (edit.removed, edit.added))
+            raise WrongEditError(EditSketch(edit.rule, *sides), finding.reason)
+        self._count(edit, gaps, finding)
+
+    def committed(self, edit: Edit) -> None:
+        if edit is self._last:
+            return
+        if edit.removes_dead_nodes:  # which nothing reads, whatever the inputs are
+            self._count(edit, set(), Finding("right") if self._checks_all else None)
+        else:
+            is_wanted = self._anywhere or self._checks_all
+            self._count(
+                edit, self._anywhere, Finding("unknown", "it changes the model directly") if is_wanted else None
+            )
+
+    def coverage(self) -> Coverage:
+        unchecked = [Unchecked(*key, count) for key, count in self._unchecked.most_common()]
+        return Coverage(self._counts["edits"], self._counts["end to end"], self._counts["right"], unchecked)
+
+    def _gaps_at(self, edit: Edit) -> set[str]:
+        """An input or a constant has no node, so it goes by its readers."""
+        nodes = [node for old in edit.swaps if (node := old.producer()) is not None]
+        nodes += (node for old in edit.swaps if old.producer() is None for node in edges.readers(old))
+        inside = (inner for node in nodes for inner in walk.with_bodies(node))
+        return {mark for node in inside if (mark := node.metadata_props.get(_MARK))}
+
+    def _count(self, edit: Edit, gaps: set[str], finding: Finding | None) -> None:
+        self._counts["edits"] += edit.count
+        self._counts["end to end"] += edit.count * (_WHOLLY not in gaps)
+        if finding is not None:
+            self._counts[finding.status] += edit.count
+            if finding.status == "unknown":
+                self._unchecked[edit.rule, finding.reason, _WHOLLY not in gaps] += edit.count

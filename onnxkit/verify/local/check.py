@@ -1,0 +1,165 @@
+"""Decides whether one edit keeps the values that it replaces."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Literal
+
+import onnx_ir as ir
+
+from onnxkit.graph import constants, identity, schemas, walk
+from onnxkit.rewrite import Edit
+from onnxkit.runtime.session import Feed, Outputs, ResourceError, RunError, Session
+from onnxkit.shapes.facts import Assumptions, Facts
+from onnxkit.verify import evidence
+from onnxkit.verify.claims import Exact
+from onnxkit.verify.difference import compare_runs
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.feeds.size_solver import SizeSolver
+from onnxkit.verify.local import operands
+from onnxkit.verify.local.operands import Sizing
+from onnxkit.verify.local.region import Region, regions
+from onnxkit.verify.reference import Conditions, Reference
+
+_SIZINGS, _MOST_SIZINGS_TRIED = 2, 24
+_MOST_WEIGHTS = 1 << 25
+_DEADLINE = 2.0
+_HALF_TYPES = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16)
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Literal["right", "wrong", "unknown"]
+    reason: str = ""
+    is_lively: bool = True
+    """Whether the old nodes' results responded to the inputs."""
+
+
+class LocalCheck:
+    def __init__(self, model: ir.Model, conditions: Conditions) -> None:
+        """The model is the one that is going to be edited."""
+        runtime = replace(
+            conditions.runtime, timeout=min(conditions.runtime.timeout, _DEADLINE), is_for_small_models=True
+        )
+        self._model, self._conditions = model, replace(conditions, feeds=(), runtime=runtime)
+        solver = SizeSolver(Facts(model.graph, Assumptions(conditions.distinct_dims)))
+        guesses = (sizes for feed in range(_SIZINGS) for sizes in islice(solver.candidates(feed, {}), 1))
+        self._solved = [{atom.key: size for atom, size in sizes.items()} for sizes in guesses]
+        self._findings: dict[Hashable, Finding] = {}
+
+    def __call__(self, edit: Edit) -> Finding:
+        """For an edit that is proposed. It is wrong only if it is so with all that the rule may have relied on."""
+        assert edit.facts is not None
+        if edit.facts.always_fails(edit.graph):  # nothing there can change an output
+            return Finding("right")
+        if not edit.swaps:
+            return Finding("unknown", "it changes the model directly")
+        if all(_is_twin(edit.facts, old, new) for old, new in edit.swaps.items()):
+            return Finding("right")
+        found: list[Finding] = []
+        for region in regions(edit):
+            found.append(finding := self._cached(region, edit.facts))
+            if finding.status == "right" and (
+                finding.is_lively or found[0].status != "wrong" or not found[0].is_lively
+            ):
+                return finding
+        # The widest region only adds an excuse, so it does not matter if it shows nothing.
+        decisive = found[:2][-1]
+        return decisive if decisive.status != "right" else Finding("unknown", "its operands hardly vary")
+
+    def _cached(self, region: Region, facts: Facts) -> Finding:
+        known = [facts[value] for value in region.inputs]
+        if any(fact.container is not None for fact in known):
+            return Finding("unknown", "it reads a sequence, a map or an optional")
+        first = tuple(islice(operands.sizings(region, known, self._solved), _SIZINGS))
+        if (key := (region.key(), first, *(fact.dtype for fact in known))) not in self._findings:
+            finding = _obstacle(region) if first else Finding("unknown", "its operands are too large")
+            for types in () if finding else operands.typings(known):
+                finding = self._run(region, types, operands.sizings(region, known, self._solved))
+                if finding.status != "unknown":
+                    break
+            assert finding is not None
+            self._findings[key] = finding
+        return self._findings[key]
+
+    def _run(self, region: Region, types: Sequence[ir.DataType], sizings: Iterable[Sizing]) -> Finding:
+        old, new = map(Executable, region.models(self._model, types))
+        foreign = next((walk.op_name(node) for node in region.nodes if node.domain), None)
+        cannot_run = Finding("unknown", f"the runtime does not run {foreign or 'the old nodes on made-up data'}")
+        try:
+            with old.opened(self._conditions.runtime) as session:
+                runs = _runs(session, types, sizings)
+        except RunError:
+            return cannot_run
+        results = [[outputs[name] for _, outputs in runs] for name in (runs[0][1] if runs else ())]
+        if all(map(evidence.is_void, results)) and not (runs and _is_always_empty(region)):
+            return Finding("unknown", "the old nodes give no numbers on made-up data") if runs else cannot_run
+
+        used = {*types, *(it.dtype for it in region.constants.values()), *_result_types(region)}
+        half = next((it.name.lower() for it in _HALF_TYPES if it in used), None)
+        tolerance = replace(self._conditions.tolerance, computes_in=half, skips_undefined=True)
+        reference = Reference(replace(self._conditions, tolerance=tolerance), runs, original=old)
+        try:
+            differences = compare_runs(reference.expected, reference.run(new), tolerance)
+        except RunError as error:
+            is_unknown = isinstance(error, ResourceError) or (foreign is not None and not error.is_loaded)
+            return cannot_run if is_unknown else Finding("wrong", f"the new nodes do not run: {error}")
+        is_lively = any(map(evidence.responds, results))
+        wrong = next((it for it in differences.values() if not it.passed), None)
+        if wrong is None or (status := reference.judge(new, Exact()).status) == "passed":
+            return Finding("right", is_lively=is_lively)
+        if status == "skipped":
+            return Finding("unknown", "rounding alone moves the old nodes as far")
+        return Finding("wrong", f"the new nodes differ from the old: {wrong}", is_lively)
+
+
+def _runs(session: Session, types: Sequence[ir.DataType], sizings: Iterable[Sizing]) -> list[tuple[Feed, Outputs]]:
+    """At the first sizes on which the old nodes run. What they fail on, the new ones need not take."""
+    found: list[list[tuple[Feed, Outputs]]] = []
+    head = list(islice(sizings := iter(sizings), 2))
+    for sizing in chain(head, islice(sizings, _MOST_SIZINGS_TRIED)):
+        runs = []
+        for feed in operands.feeds(sizing, types, len(found), is_only=len(head) == 1):
+            try:
+                runs.append((feed, session.run(feed)))
+            except ResourceError:
+                raise
+            except RunError:
+                continue
+        found += [runs] if runs and not evidence.is_void([*runs[0][1].values(), *runs[-1][1].values()]) else []
+        if len(found) == _SIZINGS:
+            break
+    else:
+        found = found or [runs]
+    return [run for runs in found for run in runs]
+
+
+def _is_twin(facts: Facts, old: ir.Value, new: ir.Value) -> bool:
+    """Equal constants, and the same op on the same operands, need no run."""
+    if (one := constants.tensor_of(old)) is not None and (other := constants.tensor_of(new)) is not None:
+        return identity.tensor_key(one) == identity.tensor_key(other)
+    first, second = old.producer(), new.producer()
+    if first is None or second is None or (schema := facts.schema(first)) is None or old.index() != new.index():
+        return False
+    is_random = any(map(schemas.draws_random_numbers, walk.with_bodies(first)))
+    return not is_random and not second.domain and identity.node_key(first, schema) == identity.node_key(second, schema)
+
+
+def _obstacle(region: Region) -> Finding | None:
+    if any(map(schemas.draws_random_numbers, region.nodes)):
+        return Finding("unknown", "it draws random numbers")
+    if sum(tensor.size for tensor in region.constants.values()) > _MOST_WEIGHTS:
+        return Finding("unknown", "its weights are too large")
+    return None
+
+
+def _result_types(region: Region) -> Iterable[ir.DataType | None]:
+    facts = region.edit.facts
+    return [facts[value].dtype for node in region.old for value in node.outputs if facts is not None]
+
+
+def _is_always_empty(region: Region) -> bool:
+    facts = region.edit.facts
+    return facts is not None and all(0 in (facts[value].shape or ()) for value in region.edit.swaps)

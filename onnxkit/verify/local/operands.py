@@ -1,0 +1,106 @@
+"""Makes up the inputs of a region, so that they satisfy all that is known about them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.graph import tensors
+from onnxkit.graph.tensors import Array
+from onnxkit.runtime.session import Feed
+from onnxkit.shapes import dims
+from onnxkit.shapes.fact import Fact
+from onnxkit.shapes.polynomial import Atom, symbols
+from onnxkit.verify.feeds.values import padded_mask
+from onnxkit.verify.local.region import Region
+
+MOST_ELEMENTS = 1 << 24
+_MANY_ELEMENTS = 1 << 14
+_GUESSED_TYPES = (ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL)
+_GUESSED_RANKS = (2, 4, 3, 1)
+
+
+@dataclass(frozen=True)
+class Operand:
+    shape: tuple[int, ...]
+    contents: tuple[int, ...] | None = None
+
+
+Sizing = tuple[Operand, ...]
+"""One for each input of a region."""
+
+
+def typings(facts: Sequence[Fact]) -> list[list[ir.DataType]]:
+    """The inputs' types. Those that are not known, as after a custom op, are guessed."""
+    guesses = _GUESSED_TYPES if any(fact.dtype is None for fact in facts) else _GUESSED_TYPES[:1]
+    return [[fact.dtype or guess for fact in facts] for guess in guesses]
+
+
+def sizings(region: Region, facts: Sequence[Fact], solved: Sequence[Mapping[str, int]]) -> Iterator[Sizing]:
+    """The likeliest first. `solved` holds sizes that suit the model's inputs, by the keys of their symbols."""
+    sizes = [size for fact in facts for size in (*(fact.shape or ()), *(fact.elements or ()))]
+    atoms = list(dict.fromkeys(atom for size in sizes for atom in sorted(symbols(size), key=lambda it: it.key)))
+    shapes = [*(fact.shape or () for fact in facts), *map(tensors.shape_of, region.constants.values())]
+    widths = dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, int) and size > 1)
+    seen: set[Sizing] = set()
+    for fill in (None, 4, 6, *list(widths)[:4], 16, 64, 1):
+        for rank in _GUESSED_RANKS if any(fact.shape is None for fact in facts) else _GUESSED_RANKS[:1]:
+            for turn, given in enumerate([*solved, {}] if fill is None else [*solved[:1], {}]):
+                chosen = {it: given.get(it.key, fill or 3 + (place + 2 * turn) % 5) for place, it in enumerate(atoms)}
+                unknown = tuple(fill or 2 + turn + axis for axis in range(rank))
+                if (sizing := _sized(facts, chosen, unknown)) is not None and sizing not in seen:
+                    seen.add(sizing)
+                    yield sizing
+
+
+def _sized(facts: Sequence[Fact], chosen: Mapping[Atom, int], unknown: tuple[int, ...]) -> Sizing | None:
+    sizes = {atom: int(min(max(size, atom.low), atom.high)) for atom, size in chosen.items()}
+    try:
+        operands = tuple(
+            Operand(
+                unknown if fact.shape is None else tuple(dims.evaluate(size, sizes) for size in fact.shape),
+                None if fact.elements is None else tuple(dims.evaluate(size, sizes) for size in fact.elements),
+            )
+            for fact in facts
+        )
+    except ZeroDivisionError:
+        return None
+    is_valid = all(size >= 0 for it in operands for size in it.shape)
+    is_valid = is_valid and all(-(2**63) <= size < 2**63 for it in operands for size in it.contents or ())
+    return operands if is_valid and sum(prod(it.shape) for it in operands) <= MOST_ELEMENTS else None
+
+
+def feeds(sizing: Sizing, types: Sequence[ir.DataType], seed: int, is_only: bool) -> Iterator[Feed]:
+    """Ordinary numbers with padded masks, whole numbers, positive ones, and small ones, at which an epsilon counts.
+
+    Two large sizings share these between them.
+    """
+    rng = np.random.default_rng(seed)
+    is_large = sum(prod(it.shape) for it in sizing) > _MANY_ELEMENTS
+    for style in range(seed % 2, 4, 2) if is_large and not is_only else range(4):
+        arrays = (_array(operand, dtype, style, rng) for operand, dtype in zip(sizing, types, strict=True))
+        yield {f"in{index}": array for index, array in enumerate(arrays)}
+
+
+def _array(operand: Operand, dtype: ir.DataType, style: int, rng: np.random.Generator) -> Array:
+    shape = operand.shape
+    numbers: Array
+    if operand.contents is not None:
+        numbers = np.reshape(np.array(operand.contents, np.int64), shape)
+    elif dtype == ir.DataType.STRING:
+        return np.array(rng.choice(["a", "B", "1"], shape), object)
+    elif dtype.is_floating_point():
+        normal = rng.standard_normal(shape, np.float32)
+        numbers = (
+            np.rint(4 * normal) if style == 1 else np.abs(normal) + 0.1 if style == 2 else normal / (1, 64)[style // 3]
+        )
+    elif style == 0 and shape:
+        numbers = padded_mask(shape, 1, rng)
+    else:
+        low, high = (0, 2) if dtype == ir.DataType.BOOL else ((0, 2), (-9, 10), (1, 4), (0, 1))[style]
+        numbers = rng.integers(low, high, shape)
+    return np.asarray(numbers).astype(dtype.numpy())

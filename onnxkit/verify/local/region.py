@@ -1,0 +1,131 @@
+"""The part of a graph that an edit changes, with as much of what comes before it as its check needs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from itertools import count
+
+import onnx_ir as ir
+
+from onnxkit.graph import constants, identity, schemas, tensors, walk
+from onnxkit.graph.clone import Cloner
+from onnxkit.rewrite import Edit
+
+_SOURCES = frozenset(
+    {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "RNN", "GRU", "LSTM", "Softmax", "LogSoftmax"}
+    | {f"{kind}Normalization" for kind in ("Layer", "RMS", "Instance", "Group", "Batch")}
+    | {"MatMulInteger", "ConvInteger", "QLinearConv", "QLinearMatMul"}
+    | {"NonMaxSuppression", "NonZero", "TopK", "Unique", "Compress", "If", "Loop", "Scan"}
+)
+"""No rule proves anything about a value by looking through one of these, so their results may be made up."""
+_MOST_NODES = 2000
+_LARGEST_SETTING, _LARGEST_LIST = 16, 1024
+"""Larger constants are weights. Regions that differ only in their weights' values get one check."""
+_LARGEST_CONTEXT_WEIGHT = 1 << 22
+
+
+class Region:
+    def __init__(self, edit: Edit, members: Collection[ir.Node]) -> None:
+        self.edit, self.members = edit, members
+        self.old, self.new = _cone(edit.swaps, members), _cone(edit.swaps.values(), members)
+        produced = {value for node in (*self.old, *self.new) for value in node.outputs}
+        read = (value for node in (*self.old, *self.new) for value in walk.operands(node))
+        edge = [it for it in dict.fromkeys((*read, *edit.swaps, *edit.swaps.values())) if it not in produced]
+        self.constants = {it: tensor for it in edge if (tensor := constants.tensor_of(it)) is not None}
+        self.inputs = [it for it in edge if it not in self.constants]
+        """The values that are made up."""
+
+    @property
+    def nodes(self) -> list[ir.Node]:
+        """With those of their bodies."""
+        return [inner for node in dict.fromkeys((*self.old, *self.new)) for inner in walk.with_bodies(node)]
+
+    def key(self) -> Hashable:
+        """Equal for regions of one structure, whatever their inputs' sizes."""
+        numbers: dict[ir.Value | None, Hashable] = {value: index for index, value in enumerate(self.inputs)}
+        for value, tensor in self.constants.items():
+            is_weight = tensor.size > (_LARGEST_LIST if tensor.dtype == ir.DataType.INT64 else _LARGEST_SETTING)
+            numbers[value] = (
+                len(numbers),
+                (tensor.dtype, tensor.shape.dims) if is_weight else identity.tensor_key(tensor),
+            )
+        steps = []
+        for node in dict.fromkeys((*self.old, *self.new)):
+            steps.append((node if walk.subgraphs(node) else identity.op_key(node), *map(numbers.get, node.inputs)))
+            numbers.update(zip(node.outputs, count(len(numbers))))
+        return self.edit.rule, *steps, *((numbers[old], numbers[new]) for old, new in self.edit.swaps.items())
+
+    def models(self, source: ir.Model, types: Sequence[ir.DataType]) -> tuple[ir.Model, ir.Model]:
+        """The old and the new side. Their inputs are `in0`, `in1` and so on, and their weights stay where they are."""
+        edit = self.edit
+        assert edit.facts is not None
+        return (
+            self._model(source, types, self.old, edit.swaps, edit.facts.opset),
+            self._model(source, types, self.new, edit.swaps.values(), edit.opset),
+        )
+
+    def _model(
+        self, source: ir.Model, types: Sequence[ir.DataType], nodes: list[ir.Node], ends: Iterable[ir.Value], opset: int
+    ) -> ir.Model:
+        names = (f"v{index}" for index in count())
+        inputs = [ir.Value(name=f"in{index}", type=ir.TensorType(dtype)) for index, dtype in enumerate(types)]
+        weights = [ir.Value(name=next(names), const_value=tensors.alias(it)) for it in self.constants.values()]
+        given = dict(zip((*self.inputs, *self.constants), (*inputs, *weights), strict=True))
+        cloner = Cloner({**given}, lambda _: next(names))
+        copies, outputs = [cloner.node(node) for node in nodes], list[ir.Value]()
+        for value in (value for node in copies for inner in walk.with_bodies(node) for value in inner.outputs):
+            value.name, value.shape = next(names) if value.name is None else value.name, None
+        for index, end in enumerate(ends):
+            if (result := cloner.values[end]) is None or end in given or result in outputs:
+                copies.append(ir.Node("", "Identity", [result], outputs=[result := ir.Value()]))
+            result.name = f"out{index}"
+            outputs.append(result)
+        read = [it for it in weights if it.uses()]
+        assert self.edit.facts is not None
+        opsets = {node.domain: node.version or 1 for node in nodes} | {**self.edit.facts.opsets, "": opset}
+        graph = ir.Graph(inputs, outputs, nodes=copies, initializers=read, opset_imports=opsets, name="edit")
+        has_call = any(node.op_identifier() in source.functions for node in self.nodes)
+        return ir.Model(graph, ir_version=10, functions=[*source.functions.values()] if has_call else [])
+
+
+def regions(edit: Edit) -> Iterator[Region]:
+    """Ever wider ones. A rule may rely on how its operands were computed, as when it has proved a mask causal."""
+    replaced = [node for old in edit.swaps if (node := old.producer()) is not None]
+    assert edit.facts is not None
+    if edit.opset != edit.facts.opset:  # the nodes before it may be at either opset
+        copies = (it.producer() for node in replaced for it in node.inputs if it is not None)
+        yield Region(edit, {*replaced, *edit.added, *(it for it in copies if it and it.op_type == "Identity")})
+        return
+    yield (narrow := Region(edit, {*replaced, *edit.removed, *edit.added}))
+    yield (wide := Region(edit, _widened(narrow.members, narrow.inputs)))
+    sources = [node for value in narrow.inputs if (node := value.producer()) is not None and _may_join(node)]
+    yield Region(edit, _widened({*wide.members, *sources}, [it for node in sources for it in walk.operands(node)]))
+
+
+def _widened(members: Collection[ir.Node], values: Sequence[ir.Value]) -> set[ir.Node]:
+    found, pending = set(members), list(values)
+    for value in pending:
+        node = value.producer()
+        if node and node not in found and node.op_type not in _SOURCES and _may_join(node) and len(found) < _MOST_NODES:
+            found.add(node)
+            pending += walk.operands(node)
+    return found
+
+
+def _may_join(node: ir.Node) -> bool:
+    weights = (constants.tensor_of(value) for value in node.inputs if value is not None)
+    is_light = all(tensor is None or tensor.size <= _LARGEST_CONTEXT_WEIGHT for tensor in weights)
+    return not node.domain and is_light and not schemas.draws_random_numbers(node) and not walk.subgraphs(node)
+
+
+def _cone(ends: Iterable[ir.Value], members: Collection[ir.Node]) -> list[ir.Node]:
+    """The members that compute these values, each after its operands."""
+    ordered: dict[ir.Node, None] = {}
+    pending = [node for value in ends if (node := value.producer()) in members and node]
+    while pending:
+        sources = (value.producer() for value in walk.operands(pending[-1]))
+        if missing := [node for node in sources if node and node in members and node not in ordered]:
+            pending += missing
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
