@@ -53,7 +53,7 @@ class Stretch:
             )
             return verification.noting(culprit, ". ")
         if verification.status == "skipped":  # so the feeds have shown nothing
-            return self._audited(verification, Reference(reference.conditions), Inner(), reference.is_exhausted)
+            return self._audited(verification, reference.without_feeds(), Inner())
         if not (reference.silent_outputs or reference.branches_not_run or conditions.verify_edits):
             return replace(verification, coverage=Coverage(self.edits, self.edits))
         inner = compare_inner(reference, end, Exact()) if reference.silent_outputs and self.edits else Inner()
@@ -62,12 +62,10 @@ class Stretch:
         culprit = self.culprit(conditions, lambda it: not compare_inner(reference, self._runnable(it), Exact()).failure)
         return replace(verification, status="failed", reason=inner.failure).noting(culprit, ". ")
 
-    def _audited(
-        self, verification: Verification, reference: Reference, inner: Inner, is_cut_short: bool = False
-    ) -> Verification:
+    def _audited(self, verification: Verification, reference: Reference, inner: Inner) -> Verification:
         """Make the edits again, and check those that the reference's feeds have not shown."""
         model, conditions = self.start(), reference.conditions
-        audit = Audit(model, conditions, reference.unshown(model), reference.unshown(model, inner.agreeing))
+        audit = Audit(model, reference, inner.agreeing)
         try:
             with walk.collector_paused():
                 for step in self.passes:
@@ -87,7 +85,7 @@ class Stretch:
             flag = "--feed gives real data" if verification.provider else "--custom-op-library loads kernels"
             reason = f"{cause}; an edit by {first.rule} cannot be checked alone, because {first.reason}; {flag}"
             return replace(verification, status="skipped", reason=reason)
-        if verification.status == "skipped" and coverage.edits and not is_cut_short:
+        if verification.status == "skipped" and coverage.edits and not reference.is_exhausted:
             return replace(
                 verification, status="passed", reason=f"each edit was checked alone, since {verification.reason}"
             )

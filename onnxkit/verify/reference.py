@@ -52,6 +52,8 @@ class Reference:
         self.feeds, self.expected = [feed for feed, _ in runs], [outputs for _, outputs in runs]
         self.entered: set[int] = set()
         """The numbers of the original's bodies that ran."""
+        self.small_sizes: list[dict[str, int]] = []
+        """For local checks, which satisfy the inputs' demands too."""
         self.is_exhausted = False
         """Whether the original ran out of time or memory."""
         self.obstacle: str | None = None
@@ -79,10 +81,17 @@ class Reference:
             advice = ", and --feed gives real data" * (isinstance(error, DeadlineError) and is_made_up)
             reference.obstacle = f"the original does not run: {error}{advice}"
             reference.is_exhausted = isinstance(error, ResourceError)
-            return reference
-        reference = cls(conditions, runs, original=original)
-        reference.provider, reference.entered = session.provider, session.entered(*reference.feeds)
+        else:
+            reference = cls(conditions, runs, original=original)
+            reference.provider, reference.entered = session.provider, session.entered(*reference.feeds)
+        reference.small_sizes = maker.sizes.small_settings()
         return reference
+
+    def without_feeds(self) -> Reference:
+        """For feeds that have turned out to show nothing."""
+        empty = Reference(self.conditions)
+        empty.small_sizes, empty.is_exhausted = self.small_sizes, self.is_exhausted
+        return empty
 
     def on(self, other: Executable) -> Reference:
         """The same feeds, with another original. Raises RunError if it does not run."""

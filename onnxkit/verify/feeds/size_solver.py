@@ -43,6 +43,18 @@ class SizeSolver:
                     seen.append(sizes)
                     yield sizes
 
+    def small_settings(self) -> list[dict[str, int]]:
+        """Two that differ in every free size, the first with a batch of one. The keys are those of the symbols."""
+        batches = [atom for atom in self.symbols if self._is_batch(atom)]
+        guesses = (
+            self._repaired(self._guess(feed, 0, False) | dict.fromkeys(batches, feed + 1), set()) for feed in (0, 1)
+        )
+        return [{atom.key: size for atom, size in sizes.items()} for sizes in guesses]
+
+    def _is_batch(self, symbol: Atom) -> bool:
+        value, axis = self._facts.origins[symbol]
+        return axis == 0 and len(self._facts[value].shape or ()) > 1
+
     def _guess(self, feed: int, row: int, plain: bool) -> Sizes:
         """A plain guess has a batch of one and equal lengths, which a traced model may need."""
         sizes: Sizes = {}
@@ -55,7 +67,7 @@ class SizeSolver:
                 and sum(not isinstance(it, int) for it in (self._facts[value].shape or ())[2:]) >= 2
             )
             length = _LENGTHS[min(row + is_image * _FIRST_IMAGE_ROW, len(_LENGTHS) - 1)][feed % 3]
-            if axis == 0 and rank > 1:
+            if self._is_batch(symbol):
                 sizes[symbol] = 1 if plain else _BATCHES[feed % 3]
             elif plain or length == 1:
                 sizes[symbol] = length

@@ -13,7 +13,7 @@ from onnxkit.rewrite import Edit, Listener
 from onnxkit.rewrite.record import EditSketch, NodeSketch
 from onnxkit.verify.coverage import Coverage, Unchecked
 from onnxkit.verify.local.check import Finding, LocalCheck
-from onnxkit.verify.reference import Conditions
+from onnxkit.verify.reference import Reference
 
 _MARK = f"{marks.INHERITED}unshown"
 _WHOLLY, _AT_THE_OUTPUTS = "wholly", "at the outputs"
@@ -27,13 +27,12 @@ class WrongEditError(OnnxkitError):
 class Audit(Listener):
     """Raises WrongEditError at the first edit that is wrong."""
 
-    def __init__(
-        self, model: ir.Model, conditions: Conditions, gap: Collection[ir.Node], inner_gap: Collection[ir.Node]
-    ) -> None:
-        """`gap` holds the nodes that no output showed, and `inner_gap` those that no inner tensor showed either."""
+    def __init__(self, model: ir.Model, reference: Reference, agreeing: Collection[str]) -> None:
+        """The model is a copy of the reference's original, whose inner tensors of these names were shown too."""
+        gap, inner_gap, conditions = reference.unshown(model), reference.unshown(model, agreeing), reference.conditions
         for node in gap:
             node.metadata_props[_MARK] = _WHOLLY if node in inner_gap else _AT_THE_OUTPUTS
-        self._check, self._checks_all = LocalCheck(model, conditions), conditions.verify_edits
+        self._check, self._checks_all = LocalCheck(model, conditions, reference.small_sizes), conditions.verify_edits
         self._anywhere = {node.metadata_props[_MARK] for node in gap}
         self._counts: Counter[str] = Counter()
         self._unchecked: Counter[tuple[str, str, bool]] = Counter()

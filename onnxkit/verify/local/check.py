@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import cycle, islice
 from typing import Literal
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxkit.graph import constants, identity, schemas, walk
 from onnxkit.rewrite import Edit
 from onnxkit.runtime.session import Feed, Outputs, ResourceError, RunError, Session
-from onnxkit.shapes.facts import Assumptions, Facts
+from onnxkit.shapes.facts import Facts
 from onnxkit.verify import evidence
 from onnxkit.verify.claims import Exact
 from onnxkit.verify.difference import compare_runs
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.feeds.size_solver import SizeSolver
 from onnxkit.verify.local import operands
 from onnxkit.verify.local.operands import Sizing
 from onnxkit.verify.local.region import Region, regions
@@ -25,7 +25,7 @@ from onnxkit.verify.reference import Conditions, Reference
 
 _SIZINGS, _MOST_SIZINGS_TRIED = 2, 24
 _MOST_WEIGHTS = 1 << 25
-_DEADLINE = 2.0
+_DEADLINE, _PLAINLY_CLOSE = 2.0, 1e-5
 _HALF_TYPES = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16)
 
 
@@ -38,15 +38,13 @@ class Finding:
 
 
 class LocalCheck:
-    def __init__(self, model: ir.Model, conditions: Conditions) -> None:
-        """The model is the one that is going to be edited."""
+    def __init__(self, model: ir.Model, conditions: Conditions, solved: Sequence[Mapping[str, int]]) -> None:
+        """The model is the one that is going to be edited, and `solved` holds sizes that suit its inputs."""
         runtime = replace(
             conditions.runtime, timeout=min(conditions.runtime.timeout, _DEADLINE), is_for_small_models=True
         )
         self._model, self._conditions = model, replace(conditions, feeds=(), runtime=runtime)
-        solver = SizeSolver(Facts(model.graph, Assumptions(conditions.distinct_dims)))
-        guesses = (sizes for feed in range(_SIZINGS) for sizes in islice(solver.candidates(feed, {}), 1))
-        self._solved = [{atom.key: size for atom, size in sizes.items()} for sizes in guesses]
+        self._solved = solved
         self._findings: dict[Hashable, Finding] = {}
 
     def __call__(self, edit: Edit) -> Finding:
@@ -102,12 +100,14 @@ class LocalCheck:
         tolerance = replace(self._conditions.tolerance, computes_in=half, skips_undefined=True)
         reference = Reference(replace(self._conditions, tolerance=tolerance), runs, original=old)
         try:
-            differences = compare_runs(reference.expected, reference.run(new), tolerance)
+            pairs = zip(reference.expected, reference.run(new), strict=True)
+            far = [(want, got) for want, got in pairs if tolerance.is_given or not _is_plainly_close(want, got)]
         except RunError as error:
             is_unknown = isinstance(error, ResourceError) or (foreign is not None and not error.is_loaded)
             return cannot_run if is_unknown else Finding("wrong", f"the new nodes do not run: {error}")
         is_lively = any(map(evidence.responds, results))
-        wrong = next((it for it in differences.values() if not it.passed), None)
+        differences = (it for want, got in far for it in compare_runs([want], [got], tolerance).values())
+        wrong = next((it for it in differences if not it.passed), None)
         if wrong is None or (status := reference.judge(new, Exact()).status) == "passed":
             return Finding("right", is_lively=is_lively)
         if status == "skipped":
@@ -118,10 +118,9 @@ class LocalCheck:
 def _runs(session: Session, types: Sequence[ir.DataType], sizings: Iterable[Sizing]) -> list[tuple[Feed, Outputs]]:
     """At the first sizes on which the old nodes run. What they fail on, the new ones need not take."""
     found: list[list[tuple[Feed, Outputs]]] = []
-    head = list(islice(sizings := iter(sizings), 2))
-    for sizing in chain(head, islice(sizings, _MOST_SIZINGS_TRIED)):
+    for sizing in islice(cycle(sizings), _MOST_SIZINGS_TRIED):  # fixed shapes give only one
         runs = []
-        for feed in operands.feeds(sizing, types, len(found), is_only=len(head) == 1):
+        for feed in operands.feeds(sizing, types, len(found)):
             try:
                 runs.append((feed, session.run(feed)))
             except ResourceError:
@@ -134,6 +133,21 @@ def _runs(session: Session, types: Sequence[ir.DataType], sizings: Iterable[Sizi
     else:
         found = found or [runs]
     return [run for runs in found for run in runs]
+
+
+def _is_plainly_close(expected: Outputs, actual: Outputs) -> bool:
+    """Spares most large results the full comparison, which takes longer than the run."""
+    for want, got in zip(expected.values(), actual.values(), strict=True):
+        if (
+            not isinstance(want, np.ndarray)
+            or want.dtype != np.float32
+            or (want.shape, want.dtype) != (np.shape(got), got.dtype)
+        ):
+            return False
+        with np.errstate(all="ignore"):
+            if not np.abs(got - want).max(initial=0) <= _PLAINLY_CLOSE * np.abs(want).max(initial=0) < 1:
+                return False
+    return True
 
 
 def _is_twin(facts: Facts, old: ir.Value, new: ir.Value) -> bool:

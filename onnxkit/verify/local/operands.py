@@ -20,6 +20,8 @@ from onnxkit.verify.local.region import Region
 
 MOST_ELEMENTS = 1 << 24
 _MANY_ELEMENTS = 1 << 14
+_LONGEST_DRAW = 16381
+"""Larger operands repeat their numbers. It is a prime, so that rows and channels still differ."""
 _GUESSED_TYPES = (ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL)
 _GUESSED_RANKS = (2, 4, 3, 1)
 
@@ -71,19 +73,22 @@ def _sized(facts: Sequence[Fact], chosen: Mapping[Atom, int], unknown: tuple[int
         return None
     is_valid = all(size >= 0 for it in operands for size in it.shape)
     is_valid = is_valid and all(-(2**63) <= size < 2**63 for it in operands for size in it.contents or ())
-    return operands if is_valid and sum(prod(it.shape) for it in operands) <= MOST_ELEMENTS else None
+    return operands if is_valid and _count(operands) <= MOST_ELEMENTS else None
 
 
-def feeds(sizing: Sizing, types: Sequence[ir.DataType], seed: int, is_only: bool) -> Iterator[Feed]:
+def feeds(sizing: Sizing, types: Sequence[ir.DataType], turn: int) -> Iterator[Feed]:
     """Ordinary numbers with padded masks, whole numbers, positive ones, and small ones, at which an epsilon counts.
 
-    Two large sizings share these between them.
+    Large sizings share the first three between them.
     """
-    rng = np.random.default_rng(seed)
-    is_large = sum(prod(it.shape) for it in sizing) > _MANY_ELEMENTS
-    for style in range(seed % 2, 4, 2) if is_large and not is_only else range(4):
+    rng = np.random.default_rng(turn)
+    for style in ((1, 2), (0,))[turn % 2] if _count(sizing) > _MANY_ELEMENTS else range(4):
         arrays = (_array(operand, dtype, style, rng) for operand, dtype in zip(sizing, types, strict=True))
         yield {f"in{index}": array for index, array in enumerate(arrays)}
+
+
+def _count(sizing: Sizing) -> int:
+    return sum(prod(it.shape) for it in sizing)
 
 
 def _array(operand: Operand, dtype: ir.DataType, style: int, rng: np.random.Generator) -> Array:
@@ -94,7 +99,7 @@ def _array(operand: Operand, dtype: ir.DataType, style: int, rng: np.random.Gene
     elif dtype == ir.DataType.STRING:
         return np.array(rng.choice(["a", "B", "1"], shape), object)
     elif dtype.is_floating_point():
-        normal = rng.standard_normal(shape, np.float32)
+        normal = np.resize(rng.standard_normal(min(prod(shape), _LONGEST_DRAW), np.float32), shape)
         numbers = (
             np.rint(4 * normal) if style == 1 else np.abs(normal) + 0.1 if style == 2 else normal / (1, 64)[style // 3]
         )
