@@ -192,8 +192,7 @@ class Run:
                 if is_measured
                 else Verification("skipped", "it was turned off")
             )
-        is_shared = self._context.conditions is conditions and first.end is not None
-        is_shared = is_shared and self._context.reference is not None and not self._context.has_stand_in
+        is_shared = first.end is not None and self._context.measures_original(conditions)
         reference = self._context.reference if is_shared else Reference.of(self._original(), conditions)
         if first.end is None:
             return first.verdict(reference, result, conditions)

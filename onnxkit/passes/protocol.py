@@ -55,7 +55,7 @@ class Context:
     """The exact passes that follow the current one."""
     claim: Approximate | None = None
     """Of the lossy passes so far."""
-    has_stand_in: bool = False
+    _has_stand_in: bool = False
     _reference: Reference | None = None
 
     @property
@@ -63,11 +63,15 @@ class Context:
         """Every lossy pass measures against this one, so that their errors add up."""
         if self._reference is None:
             for index, original in enumerate(self.originals):
-                self._reference, self.has_stand_in = Reference.of(original(), self.conditions), index > 0
+                self._reference, self._has_stand_in = Reference.of(original(), self.conditions), index > 0
                 if self._reference.obstacle is None:
                     break
         assert self._reference is not None
         return self._reference
+
+    def measures_original(self, conditions: Conditions) -> bool:
+        """Whether `reference` is the original itself, run under these conditions."""
+        return self.conditions is conditions and self.reference.obstacle is None and not self._has_stand_in
 
     def measure_on(self, feeds: Sequence[FeedSpec]) -> None:
         self.conditions, self._reference = replace(self.conditions, feeds=feeds), None

@@ -4,6 +4,7 @@
 
 For each seed: the outputs are the same at several sizes, 0 and 1 among them; every inferred shape and
 content is the real one; and a second slim changes no byte. A third of the graphs go to another opset.
+In a tenth, each edit is also checked alone.
 """
 
 import argparse
@@ -84,6 +85,8 @@ def check(seed):
             continue  # onnxruntime's Attention refuses empty tensors
         assert actual is not None, f"the result does not run on {[(name, array.shape) for name, array in feed.items()]}"
         require_same(expected, actual)
+    if seed % 10 == 0:  # a false alarm raises
+        onnxkit.slim(model, verify_edits=True)
     again = onnxkit.slim(slimmed, verify=False)
     assert again.to_proto().SerializeToString() == slimmed.SerializeToString(), (
         f"a second slim applies {again.report.rules}"

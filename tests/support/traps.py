@@ -86,7 +86,7 @@ def run_trap(spec_path: Path, scratch: Path, extra: Sequence[str] = ()) -> None:
         onnx.save(onnx.parser.parse_model(spec_path.with_suffix(".onnxtxt").read_text()), source)
     result, flags = scratch / "out" / "model.onnx", ["--no-config", "--brief", *spec["flags"], *extra]
     result.parent.mkdir()
-    require(cli.main(["slim", str(source), "-o", str(result), *flags]) == 0, "it was refused")
+    require(cli.main(["slim", str(source), "-o", str(result), "--verify-edits", *flags]) == 0, "it was refused")
     check_structure(spec, source, result)
     if spec["compare"]:
         check_values(spec, source, result)

@@ -7,10 +7,12 @@ from models import parse
 import onnxkit
 from onnxkit import op
 from onnxkit.testing import assert_rewrites
+from onnxkit.verify.local.check import LocalCheck
 
 EDITED = "a = Neg({0}) n = Neg(a) {1} = Relu(n)"
 HIDDEN = {
-    "an untaken branch": f"""g (float[N,4] x, int64[N] key) => (float[N,4] y) <int64 m = {{7919}}, int64 r = {{4211}}> {{
+    "an untaken branch": f"""g (float[N,4] x, int64[N] key) => (float[N,4] y)
+        <int64 m = {{7919}}, int64 r = {{4211}}> {{
         total = ReduceProd<keepdims=0>(key) rest = Mod(total, m) half = Mul(rest, rest) c = Equal(half, r)
         y = If(c) <then_branch = t () => (float[N,4] p) {{ {EDITED.format("x", "p")} }},
             else_branch = e () => (float[N,4] q) {{ q = Tanh(x) }}> }}""",
@@ -32,14 +34,19 @@ def relu_as_abs(b, x):
     return b.Abs(x)
 
 
+@onnxkit.rule(lambda x: op.Relu(x))
+def drop_relu(b, x):
+    return x
+
+
 def model(text):
     return parse(text, domains={"custom": 1})
 
 
 @pytest.mark.parametrize("place", HIDDEN)
 def test_a_wrong_edit_is_named(place, tmp_path):
-    with pytest.raises(onnxkit.VerificationError, match=r"rule relu_as_abs at Relu -> '\w'"):
-        onnxkit.slim(model(HIDDEN[place]), tmp_path / "out.onnx", rules=onnxkit.DEFAULT_RULES + relu_as_abs)
+    with pytest.raises(onnxkit.VerificationError, match=r"rule drop_relu at Relu -> '\w'"):
+        onnxkit.slim(model(HIDDEN[place]), tmp_path / "out.onnx", rules=onnxkit.DEFAULT_RULES + drop_relu)
     assert not list(tmp_path.iterdir())
 
 
@@ -47,7 +54,7 @@ def test_a_wrong_edit_is_named(place, tmp_path):
 def test_a_right_edit_passes_and_the_report_says_how(place):
     report = onnxkit.slim(model(HIDDEN[place]), strict=True).report
     coverage = report.to_dict()["verification"]["coverage"]
-    assert coverage["locally"] >= report.rules["cancel_negations"] and not coverage["unchecked"]
+    assert coverage["locally"] >= 1 and not coverage["unchecked"]
     assert len(coverage["branches_not_run"]) == ("branch" in place or "loop" in place)
     assert coverage["silent_outputs"] == ["y"] * ("output" in place)
     assert "checked locally" in str(report)
@@ -84,16 +91,15 @@ def test_a_rule_that_is_right_at_one_size_only_is_caught():
 
 
 def test_equal_layers_cost_one_check(monkeypatch):
-    from onnxkit.verify.local.check import LocalCheck
 
     runs, run = [], LocalCheck._run
     monkeypatch.setattr(LocalCheck, "_run", lambda *arguments: runs.append(1) or run(*arguments))
-    weights = ", ".join(f"float[8,8] w{it} = random, float[8] c{it} = random" for it in range(9))
+    weights = ", ".join(f"float[20,20] w{it} = random, float[20] c{it} = random" for it in range(9))
     layers = " ".join(
         f"p{it} = MatMul(x{it}, w{it}) s{it} = Add(p{it}, c{it}) x{it + 1} = Tanh(s{it})" for it in range(9)
     )
     report = onnxkit.slim(
-        parse(f"g (float[N,8] x0) => (float[N,8] x9) <{weights}> {{ {layers} }}"), verify_edits=True
+        parse(f"g (float[N,20] x0) => (float[N,20] x9) <{weights}> {{ {layers} }}"), verify_edits=True
     ).report
     assert report.rules["fuse_gemm"] == report.verification.coverage.locally == 9 and len(runs) <= 2
 
