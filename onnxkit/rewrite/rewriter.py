@@ -152,9 +152,9 @@ class Rewriter:
         count = sum(sweep(root, marks.pinned(root)) for root in walk.roots(self.model))
         self._announce(Edit(self.rule, count=count, removes_dead_nodes=True))
 
-    def note(self, count: int = 1) -> None:
-        """Tell the listeners of changes that were made to the model directly."""
-        self._announce(Edit(self.rule, count=count))
+    def note(self, count: int = 1, at: Sequence[ir.Node] = ()) -> None:
+        """Tell the listeners of changes that were made to the model directly. They concern the nodes `at`, or any."""
+        self._announce(Edit(self.rule, count=count, _find_removed=lambda: at))
 
     def discard(self) -> None:
         """Drop what was built and not used."""

@@ -9,12 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import edges, walk
+from onnxkit.graph import edges, marks, walk
+from onnxkit.graph.functions import inline_all
+from onnxkit.io.copy import copy
 from onnxkit.runtime.session import Feed, Outputs, RunError, Runtime, Session
 from onnxkit.shapes.facts import Assumptions, Facts
 from onnxkit.shapes.polynomial import Dim, product
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.taps import Taps
+
+_NUMBER = f"{marks.INHERITED}branch."
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def branches(model: ir.Model) -> list[Branch]:
 
 
 def live_branches(model: ir.Model, distinct_dims: bool = False) -> list[Branch]:
-    """Without those that provably are never entered, or can only fail."""
+    """Without those that provably are never entered, or can only fail, and SequenceMap's, which is no choice."""
     if not (every := branches(model)):
         return []
     facts, dead = Facts(model.graph, Assumptions(distinct_dims)), set[ir.Graph | None]()
@@ -65,18 +69,22 @@ def live_branches(model: ir.Model, distinct_dims: bool = False) -> list[Branch]:
         is_never_entered = branch.owner.graph in dead or (isinstance(condition, int) and condition <= 0)
         if is_never_entered or facts.always_fails(branch.body):
             dead.add(branch.body)
-    return [it for it in every if it.body not in dead]
+    return [it for it in every if it.body not in dead and it.owner.op_type != "SequenceMap"]
 
 
 def _with_taps(original: Executable) -> tuple[Executable, dict[str, int]]:
     """A copy with an output for each body that is empty unless the body ran, and the body's number for each."""
     if not branches(original.model):
         return original, {}
-    taps, numbers = Taps(original.model), {}
-    for branch in (it for it in branches(taps.model) if it.body in taps.facts.owners):
-        if taps.can_reach(branch.body):
-            taps.rewriter.insert(flag := taps.rewriter.inside(branch.body).Identity(np.ones(1, bool)))
-            numbers[taps.show(flag)] = branch.number
+    marked = copy(original.model)
+    for branch in branches(marked):
+        branch.owner.metadata_props[f"{_NUMBER}{branch.attribute}"] = str(branch.number)
+    if any(walk.subgraphs(node) for function in marked.functions.values() for node in function):
+        inline_all(marked)
+    taps, numbers = Taps(marked), {}
+    for branch in (it for it in branches(taps.model) if it.body in taps.facts.owners and taps.can_reach(it.body)):
+        taps.rewriter.insert(flag := taps.rewriter.inside(branch.body).Identity(np.ones(1, bool)))
+        numbers[taps.show(flag)] = int(branch.owner.metadata_props[f"{_NUMBER}{branch.attribute}"])
     return (taps.executable() if numbers else original), numbers
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 
@@ -75,6 +75,11 @@ class _Structure:
         for value in walk.own_values(model.graph):
             if value.name in agreeing or (value.is_graph_input() and not value.is_initializer()):
                 self._of[value] = self._number(value.name)
+        self._users: defaultdict[ir.Graph | None, list[ir.Node]] = defaultdict(list)
+        """For a body or a function, the nodes that run it."""
+        for node in walk.model_nodes(model):
+            for body in self._bodies(node):
+                self._users[body].append(node)
         depths: dict[ir.Graph | None, int] = {function.graph: -1000 for function in model.functions.values()}
         for branch in branches(model):
             depths[branch.body] = depths.get(branch.owner.graph, 0) + 1
@@ -86,7 +91,16 @@ class _Structure:
         return self._of_values([next(it for it in self._model.graph.outputs if it.name == name)])[0]
 
     def of_branch(self, branch: Branch) -> Hashable:
-        return branch.attribute, self._of_values(branch.owner.inputs), self._of_values(branch.body.outputs)
+        """With all that may reach its nodes: the operands and states of the loops and calls around it."""
+        place = tuple(value.name for value in branch.owner.outputs)
+        parts: list[Hashable] = [branch.attribute, place, self._of_values([*branch.owner.inputs, *branch.body.outputs])]
+        around = list(self._users[branch.owner.graph])
+        for node in around:
+            parts.append(
+                (identity.op_key(node), self._of_values(node.inputs if node.op_type == "If" else self._sources(node)))
+            )
+            around += (it for it in self._users[node.graph] if it not in around)
+        return tuple(parts)
 
     def _of_values(self, values: Sequence[ir.Value | None]) -> tuple[int, ...]:
         pending = list(values)
@@ -101,13 +115,17 @@ class _Structure:
                 pending += missing
             else:
                 sources = tuple(self._of[it] for it in self._sources(node))
-                self._of[value] = self._number((identity.op_key(node), sources, value.index()))
+                function = self._model.functions.get(node.op_identifier())
+                defaults = repr(sorted(function.attributes.items())) if function is not None else ""
+                self._of[value] = self._number((identity.op_key(node), defaults, sources, value.index()))
         return tuple(self._of[value] for value in values)
 
     def _sources(self, node: ir.Node) -> list[ir.Value | None]:
+        return [*node.inputs, *(value for body in self._bodies(node) for value in body.outputs)]
+
+    def _bodies(self, node: ir.Node) -> list[ir.Graph]:
         function = self._model.functions.get(node.op_identifier())
-        bodies = [function.graph] if function else identity.bodies_by_name(node)
-        return [*node.inputs, *(value for body in bodies for value in body.outputs)]
+        return identity.bodies_by_name(node) if function is None else [function.graph]
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))

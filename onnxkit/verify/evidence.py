@@ -1,4 +1,4 @@
-"""Tells which outputs are evidence, and which nodes the feeds therefore showed."""
+"""Tells which tensors are evidence: those that respond to the feeds."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from onnxkit.graph import constants, schemas, walk
 from onnxkit.runtime.session import Feed, Outputs
-from onnxkit.verify.branches import Branch
 
 _SQUASHES = ("Sigmoid", "Tanh", "HardSigmoid")
 _LEAST_SPREAD, _LEAST_SQUASHED_SPREAD = 1e-4, 1e-2
@@ -21,8 +20,11 @@ def silent(model: ir.Model, values: Iterable[ir.Value], feeds: Sequence[Feed], r
     is_varied = any(not _is_same(feed, feeds[0]) for feed in feeds[1:])
     quiet = [it for it in values if not responds([run[it.name or ""] for run in runs], is_varied, _is_squashed(it))]
     has_spread = is_varied or any(it.size > 1 and responds([it], False) for it in _numbers([*feeds[0].values()]))
-    varying = _data_dependent(model) if quiet and has_spread else set()
-    return [it.name or "" for it in quiet if it in varying or is_void([run[it.name or ""] for run in runs])]
+    varying = _data_dependent(model) if quiet else set()
+    results = {it: [run[it.name or ""] for run in runs] for it in quiet}
+    # Uniform data gives uniform results, which still say something, unless they are 0.
+    telling = [it for it in quiet if not has_spread and any(part.any() for part in _numbers(results[it]))]
+    return [it.name or "" for it in quiet if (it in varying and it not in telling) or is_void(results[it])]
 
 
 def is_void(results: Sequence[Any]) -> bool:
@@ -76,40 +78,6 @@ def _data_dependent(model: ir.Model) -> set[ir.Value]:
         if node.op_type not in ("Shape", "Size") and not found.isdisjoint(walk.operands(node)):
             found.update(node.outputs)
     return found
-
-
-def upstream(model: ir.Model, ends: Iterable[ir.Value], live: Sequence[Branch], ran: Collection[int]) -> set[ir.Node]:
-    """The nodes that reach these values through the bodies that ran. An If counts only if all its live sides did."""
-    entered = {it.body for it in live if it.number in ran}
-    partial = {it.owner for it in live if it.number not in ran}
-    found: set[ir.Node] = set()
-    seen, pending = set[ir.Value](), [*ends]
-    while pending:
-        if (value := pending.pop()) in seen or (node := value.producer()) is None:
-            continue
-        seen.add(value)
-        if node not in partial:
-            found.add(node)
-            pending += filter(None, node.inputs)
-        elif node.op_type == "Loop":
-            pending += filter(None, node.inputs[2:])
-        for body in entered.intersection(walk.subgraphs(node)):
-            pending += body.outputs[value.index() :][:1] if node.op_type == "If" else body.outputs[:]
-        if (function := model.functions.get(node.op_identifier())) is not None:
-            pending += function.outputs[:]
-    return found
-
-
-def unshown(model: ir.Model, shown: Iterable[ir.Value], live: Sequence[Branch], ran: Collection[int]) -> set[ir.Node]:
-    """The nodes that may reach an output on some input, but reached none of the shown values on the feeds."""
-    every = {it.number for it in live}
-    gap = upstream(model, model.graph.outputs, live, every) - upstream(model, shown, live, ran)
-    calls = [node for node in gap if node.op_identifier() in model.functions]
-    return gap | upstream(model, [it for node in calls for it in node.outputs], live, every) & _function_nodes(model)
-
-
-def _function_nodes(model: ir.Model) -> set[ir.Node]:
-    return {node for function in model.functions.values() for node in walk.nodes(function.graph)}
 
 
 def before(values: Iterable[ir.Value], stops: Collection[str | None] = ()) -> Iterator[ir.Value]:

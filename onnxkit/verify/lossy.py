@@ -49,5 +49,6 @@ def _hides_floats(reference: Reference) -> bool:
     """Whether some node that was not shown computes floats. A label beside its scores is no loss."""
     assert reference.original is not None
     facts, gap = Facts((model := reference.original.model).graph), reference.unshown(model)
-    types = (facts[value].dtype for node in walk.nodes(model.graph) if node in gap for value in node.outputs)
-    return any(dtype is None or dtype.is_floating_point() for dtype in types)
+    own = gap.intersection(walk.nodes(model.graph))
+    types = (facts[value].dtype for node in own for value in node.outputs)
+    return own != gap or any(dtype is None or dtype.is_floating_point() for dtype in types)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxkit.graph import walk
 from onnxkit.runtime.session import REFERENCE, DeadlineError, Feed, Outputs, ResourceError, RunError, Runtime
-from onnxkit.verify import evidence, verdicts
+from onnxkit.verify import evidence, reach, verdicts
 from onnxkit.verify.branches import Branch, live_branches, watching
 from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.difference import Difference, Tolerance, compare_runs, error_of, worst
@@ -121,7 +121,7 @@ class Reference:
         """The nodes of a copy of the original that the outputs did not show, nor these inner tensors."""
         ends = [it for it in model.graph.outputs if self.feeds and it.name not in self.silent_outputs]
         ends += [it for it in walk.own_values(model.graph) if it.name in inner]
-        return evidence.unshown(model, ends, live_branches(model, self.conditions.distinct_dims), self.entered)
+        return reach.unshown(model, ends, live_branches(model, self.conditions.distinct_dims), self.entered)
 
     def judge(self, candidate: Executable, claim: Exact | Approximate) -> Verification:
         if self.obstacle is not None:

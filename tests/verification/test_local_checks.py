@@ -119,3 +119,58 @@ def test_a_conversion_is_checked_too():
     text = "g (float[N,3,4] x) => (float[N,3,4] y) { s = Softmax<axis=1>(x) y = custom.Warp(s) }"
     result = onnxkit.slim(parse(text, 11, {"custom": 1}), opset=18, strict=True)
     assert result.report.verification.coverage.locally >= 1
+
+
+UNTAKEN = """ s = Sin(t) c = Equal(s, odd) y = If(c) <then_branch = a () => (float[N] p) { p = Exp(%s) },
+    else_branch = b () => (float[N] q) { q = Tanh(x) }>"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "r = Relu(x) size = Shape(r) z = Reshape(x, size)" + UNTAKEN % "r",
+        """k = Relu(x) r, z = Loop(two, go, k, x) <body = l (int64 i, bool on, float[N] u, float[N] v)
+            => (bool d, float[N] m, float[N] n) { d = Identity(on) m = Sin(u) n = Cos(v) }>"""
+        + UNTAKEN % "r",
+    ],
+)
+def test_a_neighbour_that_is_shown_does_not_show_a_value(body):
+    text = f"""g (float[N] x, float t) => (float[N] y, float[N] z)
+        <float odd = {{0.123}}, int64 two = {{2}}, bool go = {{1}}> {{ {body} }}"""
+    with pytest.raises(onnxkit.VerificationError, match="rule relu_as_abs"):
+        onnxkit.slim(parse(text), rules=relu_as_abs)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "op_type", "build"),
+    [
+        ("m = Clip(x, zero, high) y = custom.Warp(m)", "Clip", lambda b, node: b.Relu(node.inputs[0])),
+        ("k = Mul(x, ones) m = Mul(k, w) y = custom.Warp(m)", "Mul", lambda b, node: node.inputs[0]),
+    ],
+    ids=["past a limit", "for one weight"],
+)
+def test_a_rule_that_is_right_only_in_the_plain_case_is_caught(nodes, op_type, build):
+    text = f"""g (float[N,20] x) => (float[N,20] y) <float zero = {{0}}, float high = {{50}}, float[20] w = random,
+        float[20] ones = {{{", ".join("1" * 20)}}}> {{ {nodes} }}"""
+    with pytest.raises(onnxkit.VerificationError, match="rule hasty"):
+        onnxkit.slim(model(text), rules=onnxkit.rule(op_type, name="hasty")(build))
+
+
+@pytest.mark.parametrize("node", ["Softmax<axis=1>(k)", "Cast<to=1>(k)"])
+def test_a_rule_that_is_right_for_one_guess_at_a_rank_or_type_is_not_shown(node):
+    @onnxkit.rule(lambda x: op.Softmax(x, axis=1) | op.Cast(x, to=1))
+    def hasty(b, x):
+        return x if b.node.op_type == "Cast" else b.like(b.node, x, axis=-1)
+
+    text = f"g (float[N,4] x) => (float[N,4] y) {{ k = custom.Warp(x) m = {node} y = Neg(m) }}"
+    verification = onnxkit.slim(model(text), rules=hasty).report.verification
+    assert verification.status == "skipped" and "only for some types or ranks" in verification.reason
+
+
+def test_a_function_with_branches_is_shown_whatever_else_is_not():
+    text = """g (float[N] x, bool c) => (float[N] y, bool[N] z) { y = custom.F(x, c) z = IsNaN(x) }
+        <domain: "custom", opset_import: ["": 17]> F (u, k) => (v) {
+        v = If(k) <then_branch = a () => (float[] p) { p = Exp(u) },
+            else_branch = b () => (float[] q) { q = Sin(u) }> }"""
+    coverage = onnxkit.slim(model(text), strict=True).report.verification.coverage
+    assert (coverage.branches_not_run, coverage.silent_outputs) == ([], ["z"])

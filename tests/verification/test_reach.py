@@ -104,3 +104,17 @@ def test_a_lossy_failure_on_made_up_feeds_says_so(feeds):
     with pytest.raises(onnxkit.VerificationError) as raised:
         onnxkit.slim(parse("g (float[N] x) => (float[N] y) { y = Tanh(x) }"), fp16=True, rtol=1e-7, feeds=feeds)
     assert ("real ones may pass: give them with --feed" in str(raised.value)) == (not feeds)
+
+
+def test_a_branch_is_not_the_same_in_both_models_if_its_loop_gives_it_other_values():
+    text = """g (float[N] x, float t) => (float[N] y) <float odd = {0.123}, int64 two = {2}, bool go = {1}> {
+        start = %s(x) kept, y = Loop(two, go, start, x) <body = l (int64 i, bool on, float[N] u, float[N] v)
+            => (bool d, float[N] m, float[N] n) { d = Identity(on) m = Identity(u) s = Sin(t) c = Equal(s, odd)
+            n = If(c) <then_branch = a () => (float[N] p) { p = Exp(u) },
+                else_branch = b () => (float[N] q) { q = Tanh(v) }> }> }"""
+    assert [verdict(text % "Relu", text % op).status for op in ("Relu", "Abs")] == ["passed", "skipped"]
+
+
+def test_zeros_in_and_zeros_out_prove_nothing():
+    text = "g (float[N] x) => (float[N] y) { y = %s(x) }"
+    assert verdict(text % "Relu", text % "Sin", feeds={"x": np.zeros(4, np.float32)}).status == "skipped"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from itertools import islice
 
@@ -13,7 +12,7 @@ from onnxkit.graph.tensors import Array
 from onnxkit.runtime.session import Feed, Outputs, Session
 from onnxkit.shapes import dims
 from onnxkit.shapes.facts import Facts
-from onnxkit.shapes.polynomial import Atom, Sizes, symbols
+from onnxkit.shapes.polynomial import Atom, symbols
 from onnxkit.verify.feeds.maker import FeedMaker, if_it_runs
 
 Run = tuple[Feed, Outputs]
@@ -23,9 +22,6 @@ _SMALLEST_IMAGE = 16
 _ENOUGH_MOVEMENT, _BETTER_BY = 0.25, 2
 _ACCUMULATING = ("CumSum", "ReduceSum", "RNN", "GRU", "LSTM", "Scan")
 _LONG = (16384, 2048, 256)
-_LARGEST_TENSOR, _MOST_WORK = 1 << 23, 1 << 27
-_GROWTH = 8
-"""A size that depends on the data is taken to be this many times the input's length."""
 
 
 def extreme_runs(maker: FeedMaker, session: Session, first: Run) -> Iterator[Run]:
@@ -35,7 +31,7 @@ def extreme_runs(maker: FeedMaker, session: Session, first: Run) -> Iterator[Run
         yield from if_it_runs(session, islice(maker.at_sizes(1, empty), 2))
     if long := _accumulated(maker):
         settings = (dict.fromkeys(long, length) for length in _LONG)
-        feeds = (feed for it in settings if _is_affordable(maker, it) for feed in islice(maker.at_sizes(0, it), 2))
+        feeds = (feed for it in settings if maker.sizes.is_affordable(it) for feed in islice(maker.at_sizes(0, it), 2))
         yield from if_it_runs(session, feeds)
 
 
@@ -122,21 +118,3 @@ def _axes(facts: Facts, node: ir.Node, rank: int) -> list[int]:
             dims.static(facts.sizes_argument(node, "axis" if node.op_type == "CumSum" else "axes", range(rank))) or []
         )
     return [node.attributes.get_int("layout", 0)]
-
-
-def _is_affordable(maker: FeedMaker, fixed: Sizes) -> bool:
-    """Attention over a long sequence would take gigabytes."""
-    facts, longest = maker.facts, max(fixed.values())
-    if (sizes := next(maker.sizes.candidates(0, fixed), None)) is None:
-        return False
-
-    def count(shape: dims.Shape) -> int:
-        unknown = {atom: _GROWTH * longest for size in shape for atom in symbols(size)}
-        return math.prod(abs(dims.evaluate(size, unknown | sizes)) for size in shape)
-
-    shapes = (facts[value].shape or () for node in facts.root for value in node.outputs)
-    try:
-        counts = [count(shape) for shape in shapes if dims.static(shape) is None]
-    except ZeroDivisionError:
-        return False
-    return max(counts, default=0) <= _LARGEST_TENSOR and sum(counts) <= _MOST_WORK

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
-from onnxkit.graph import edges
+from onnxkit.graph import edges, walk
 from onnxkit.shapes import dims
 from onnxkit.shapes.fact import Demand
 from onnxkit.shapes.facts import Facts
@@ -19,6 +19,9 @@ _FIRST_IMAGE_ROW = 1
 _SEARCHED = (*range(1, 1281), 1500, 2048, 3000, 4096, 16000)
 _MOST_REPAIRS = 24
 MOST_ELEMENTS = 1 << 26
+_LARGEST_TENSOR, _MOST_WORK = 1 << 23, 1 << 27
+_GROWTH = 8
+"""A size that depends on the data is taken to be this many times the input's length."""
 
 
 class SizeSolver:
@@ -42,6 +45,23 @@ class SizeSolver:
                 if sizes not in seen and self._element_count(sizes) <= MOST_ELEMENTS:
                     seen.append(sizes)
                     yield sizes
+
+    def is_affordable(self, fixed: Sizes) -> bool:
+        """Attention over a long sequence would take gigabytes."""
+        if (sizes := next(self.candidates(0, fixed), None)) is None:
+            return False
+        grown = _GROWTH * max(fixed.values())
+
+        def count(shape: dims.Shape) -> int:
+            unknown = {atom: grown for size in shape for atom in symbols(size)}
+            return math.prod(abs(dims.evaluate(size, unknown | sizes)) for size in shape)
+
+        shapes = (self._facts[value].shape or () for node in walk.nodes(self._facts.root) for value in node.outputs)
+        try:
+            counts = [count(shape) for shape in shapes if dims.static(shape) is None]
+        except ZeroDivisionError:
+            return False
+        return max(counts, default=0) <= _LARGEST_TENSOR and sum(counts) <= _MOST_WORK
 
     def small_settings(self) -> list[dict[str, int]]:
         """Two that differ in every free size, the first with a batch of one. The keys are those of the symbols."""

@@ -17,7 +17,7 @@ from onnxkit.verify.feeds.maker import FeedMaker
 
 _MOST_RUNS, _MOST_RUNS_FOR_ONE = 160, 24
 _MOST_COMBINATIONS, _LARGEST_CONE = 4096, 512
-_LARGEST_NUMBER = 1 << 20
+_LARGEST_NUMBER, _ALWAYS_AFFORDABLE = 1 << 20, 600
 _SEARCHED = (*range(2, 1281), 1, 0, -1, *(1 << power for power in range(11, 17)))
 
 
@@ -87,7 +87,8 @@ class Steering:
         sizes = {atom: size for atom, size in wanted.items() if self._facts.origins[atom][1] is not None}
         if all(self._symbols_in(seed)[atom] == size for atom, size in sizes.items()):
             yield {**seed, **arrays}
-        yield from self._maker.at_sizes(turn, sizes, arrays)
+        if max(sizes.values(), default=0) <= _ALWAYS_AFFORDABLE or self._maker.sizes.is_affordable(sizes):
+            yield from self._maker.at_sizes(turn, sizes, arrays)
 
 
 def _cone(owner: ir.Node) -> tuple[list[ir.Value], list[float]]:

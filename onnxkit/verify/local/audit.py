@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import onnx_ir as ir
 
@@ -50,12 +50,11 @@ class Audit(Listener):
         if edit is self._last:
             return
         if edit.removes_dead_nodes:  # which nothing reads, whatever the inputs are
-            self._count(edit, set(), Finding("right") if self._checks_all else None)
+            self._count(edit, self._anywhere, Finding("right") if self._anywhere or self._checks_all else None)
         else:
-            is_wanted = self._anywhere or self._checks_all
-            self._count(
-                edit, self._anywhere, Finding("unknown", "it changes the model directly") if is_wanted else None
-            )
+            gaps = _marks_of(edit.removed) if edit.removed else self._anywhere
+            finding = Finding("unknown", "it changes the model directly")
+            self._count(edit, gaps, finding if gaps or self._checks_all else None)
 
     def coverage(self) -> Coverage:
         unchecked = [Unchecked(*key, count) for key, count in self._unchecked.most_common()]
@@ -65,8 +64,7 @@ class Audit(Listener):
         """An input or a constant has no node, so it goes by its readers."""
         nodes = [node for old in edit.swaps if (node := old.producer()) is not None]
         nodes += (node for old in edit.swaps if old.producer() is None for node in edges.readers(old))
-        inside = (inner for node in nodes for inner in walk.with_bodies(node))
-        return {mark for node in inside if (mark := node.metadata_props.get(_MARK))}
+        return _marks_of(nodes)
 
     def _count(self, edit: Edit, gaps: set[str], finding: Finding | None) -> None:
         self._counts["edits"] += edit.count
@@ -75,3 +73,8 @@ class Audit(Listener):
             self._counts[finding.status] += edit.count
             if finding.status == "unknown":
                 self._unchecked[edit.rule, finding.reason, _WHOLLY not in gaps] += edit.count
+
+
+def _marks_of(nodes: Iterable[ir.Node]) -> set[str]:
+    inside = (inner for node in nodes for inner in walk.with_bodies(node))
+    return {mark for node in inside if (mark := node.metadata_props.get(_MARK))}

@@ -23,7 +23,7 @@ from onnxkit.verify.local.operands import Sizing
 from onnxkit.verify.local.region import Region, regions
 from onnxkit.verify.reference import Conditions, Reference
 
-_SIZINGS, _MOST_SIZINGS_TRIED = 2, 24
+_SIZINGS, _MOST_SIZINGS_TRIED = 2, 48
 _MOST_WEIGHTS = 1 << 25
 _DEADLINE, _PLAINLY_CLOSE = 2.0, 1e-5
 _HALF_TYPES = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16)
@@ -35,6 +35,11 @@ class Finding:
     reason: str = ""
     is_lively: bool = True
     """Whether the old nodes' results responded to the inputs."""
+
+
+_DEPENDS_ON_A_GUESS = Finding(
+    "unknown", "it is right only for some types or ranks, and those of its operands are not known"
+)
 
 
 class LocalCheck:
@@ -73,13 +78,11 @@ class LocalCheck:
             return Finding("unknown", "it reads a sequence, a map or an optional")
         first = tuple(islice(operands.sizings(region, known, self._solved), _SIZINGS))
         if (key := (region.key(), first, *(fact.dtype for fact in known))) not in self._findings:
-            finding = _obstacle(region) if first else Finding("unknown", "its operands are too large")
-            for types in () if finding else operands.typings(known):
-                finding = self._run(region, types, operands.sizings(region, known, self._solved))
-                if finding.status != "unknown":
-                    break
-            assert finding is not None
-            self._findings[key] = finding
+            obstacle = _obstacle(region) if first else Finding("unknown", "its operands are too large")
+            each = (
+                self._run(region, it, operands.sizings(region, known, self._solved)) for it in operands.typings(known)
+            )
+            self._findings[key] = obstacle or _agreed(list(each))
         return self._findings[key]
 
     def _run(self, region: Region, types: Sequence[ir.DataType], sizings: Iterable[Sizing]) -> Finding:
@@ -88,7 +91,7 @@ class LocalCheck:
         cannot_run = Finding("unknown", f"the runtime does not run {foreign or 'the old nodes on made-up data'}")
         try:
             with old.opened(self._conditions.runtime) as session:
-                runs = _runs(session, types, sizings)
+                runs = _runs(session, region, types, sizings)
         except RunError:
             return cannot_run
         results = [[outputs[name] for _, outputs in runs] for name in (runs[0][1] if runs else ())]
@@ -100,27 +103,43 @@ class LocalCheck:
         tolerance = replace(self._conditions.tolerance, computes_in=half, skips_undefined=True)
         reference = Reference(replace(self._conditions, tolerance=tolerance), runs, original=old)
         try:
-            pairs = zip(reference.expected, reference.run(new), strict=True)
-            far = [(want, got) for want, got in pairs if tolerance.is_given or not _is_plainly_close(want, got)]
+            both = zip(reference.feeds, reference.expected, reference.run(new), strict=True)
+            far = [run for run in both if tolerance.is_given or not _is_plainly_close(*run[1:])]
         except RunError as error:
             is_unknown = isinstance(error, ResourceError) or (foreign is not None and not error.is_loaded)
             return cannot_run if is_unknown else Finding("wrong", f"the new nodes do not run: {error}")
         is_lively = any(map(evidence.responds, results))
-        differences = (it for want, got in far for it in compare_runs([want], [got], tolerance).values())
-        wrong = next((it for it in differences if not it.passed), None)
-        if wrong is None or (status := reference.judge(new, Exact()).status) == "passed":
+        wrong = {
+            _ranks(feed): difference
+            for feed, want, got in far
+            for difference in compare_runs([want], [got], tolerance).values()
+            if not difference.passed
+        }
+        if not wrong or (status := reference.judge(new, Exact()).status) == "passed":
             return Finding("right", is_lively=is_lively)
         if status == "skipped":
             return Finding("unknown", "rounding alone moves the old nodes as far")
-        return Finding("wrong", f"the new nodes differ from the old: {wrong}", is_lively)
+        if wrong.keys() != set(map(_ranks, reference.feeds)):
+            return _DEPENDS_ON_A_GUESS
+        return Finding("wrong", f"the new nodes differ from the old: {next(iter(wrong.values()))}", is_lively)
 
 
-def _runs(session: Session, types: Sequence[ir.DataType], sizings: Iterable[Sizing]) -> list[tuple[Feed, Outputs]]:
+def _agreed(findings: Sequence[Finding]) -> Finding:
+    """Of those for each guess at the types. The rule's author may know which guess is right."""
+    decided = {it.status: it for it in reversed(findings) if it.status != "unknown"}
+    return _DEPENDS_ON_A_GUESS if len(decided) > 1 else next(iter(decided.values()), findings[0])
+
+
+def _runs(
+    session: Session, region: Region, types: Sequence[ir.DataType], sizings: Iterable[Sizing]
+) -> list[tuple[Feed, Outputs]]:
     """At the first sizes on which the old nodes run. What they fail on, the new ones need not take."""
     found: list[list[tuple[Feed, Outputs]]] = []
+    facts, thresholds = region.edit.facts, region.thresholds()
+    lacks_rank = facts is not None and any(facts[value].shape is None for value in region.inputs)
     for sizing in islice(cycle(sizings), _MOST_SIZINGS_TRIED):  # fixed shapes give only one
         runs = []
-        for feed in operands.feeds(sizing, types, len(found)):
+        for feed in operands.feeds(sizing, types, len(found), thresholds):
             try:
                 runs.append((feed, session.run(feed)))
             except ResourceError:
@@ -128,11 +147,15 @@ def _runs(session: Session, types: Sequence[ir.DataType], sizings: Iterable[Sizi
             except RunError:
                 continue
         found += [runs] if runs and not evidence.is_void([*runs[0][1].values(), *runs[-1][1].values()]) else []
-        if len(found) == _SIZINGS:
+        if len(found) == _SIZINGS * (1 + lacks_rank):
             break
     else:
         found = found or [runs]
     return [run for runs in found for run in runs]
+
+
+def _ranks(feed: Feed) -> tuple[int, ...]:
+    return tuple(array.ndim for array in feed.values())
 
 
 def _is_plainly_close(expected: Outputs, actual: Outputs) -> bool:

@@ -49,14 +49,29 @@ def sizings(region: Region, facts: Sequence[Fact], solved: Sequence[Mapping[str,
     shapes = [*(fact.shape or () for fact in facts), *map(tensors.shape_of, region.constants.values())]
     widths = dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, int) and size > 1)
     seen: set[Sizing] = set()
+    lacks_rank = any(fact.shape is None for fact in facts)
+    targets = [
+        it.numpy().tolist()
+        for it in region.constants.values()
+        if it.dtype == ir.DataType.INT64 and len(it.shape) == 1 and lacks_rank
+    ]
     for fill in (None, 4, 6, *list(widths)[:4], 16, 64, 1):
-        for rank in _GUESSED_RANKS if any(fact.shape is None for fact in facts) else _GUESSED_RANKS[:1]:
-            for turn, given in enumerate([*solved, {}] if fill is None else [*solved[:1], {}]):
-                chosen = {it: given.get(it.key, fill or 3 + (place + 2 * turn) % 5) for place, it in enumerate(atoms)}
-                unknown = tuple(fill or 2 + turn + axis for axis in range(rank))
+        for turn, given in enumerate([*solved, {}] if fill is None else [*solved[:1], {}]):
+            chosen = {it: given.get(it.key, fill or 3 + (place + 2 * turn) % 5) for place, it in enumerate(atoms)}
+            for unknown in _guessed_shapes(fill, turn, targets) if lacks_rank else [()]:
                 if (sizing := _sized(facts, chosen, unknown)) is not None and sizing not in seen:
                     seen.add(sizing)
                     yield sizing
+
+
+def _guessed_shapes(fill: int | None, turn: int, targets: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+    """Of each usual rank, and like each list that may be a Reshape's target."""
+    shapes = [
+        (*range(2 + turn, 1 + turn + rank), fill or 17 + turn) if fill != 4 else (fill,) * rank
+        for rank in _GUESSED_RANKS
+    ]
+    shapes += [tuple(size if size > 0 else 2 + turn for size in target) for target in targets if len(target) <= 8]
+    return [shape for shape in shapes if prod(shape) <= MOST_ELEMENTS >> 6]
 
 
 def _sized(facts: Sequence[Fact], chosen: Mapping[Atom, int], unknown: tuple[int, ...]) -> Sizing | None:
@@ -76,15 +91,26 @@ def _sized(facts: Sequence[Fact], chosen: Mapping[Atom, int], unknown: tuple[int
     return operands if is_valid and _count(operands) <= MOST_ELEMENTS else None
 
 
-def feeds(sizing: Sizing, types: Sequence[ir.DataType], turn: int) -> Iterator[Feed]:
+def feeds(sizing: Sizing, types: Sequence[ir.DataType], turn: int, thresholds: Sequence[float]) -> Iterator[Feed]:
     """Ordinary numbers with padded masks, whole numbers, positive ones, and small ones, at which an epsilon counts.
 
-    Large sizings share the first three between them.
+    Large sizings share the first three between them. A last feed lies at and past the thresholds.
     """
     rng = np.random.default_rng(turn)
     for style in ((1, 2), (0,))[turn % 2] if _count(sizing) > _MANY_ELEMENTS else range(4):
         arrays = (_array(operand, dtype, style, rng) for operand, dtype in zip(sizing, types, strict=True))
         yield {f"in{index}": array for index, array in enumerate(arrays)}
+    if thresholds:
+        arrays = (_around(thresholds, operand, dtype, rng) for operand, dtype in zip(sizing, types, strict=True))
+        yield {f"in{index}": array for index, array in enumerate(arrays)}
+
+
+def _around(thresholds: Sequence[float], operand: Operand, dtype: ir.DataType, rng: np.random.Generator) -> Array:
+    if operand.contents is not None or not (dtype.is_floating_point() or dtype.is_integer()):
+        return _array(operand, dtype, 1, rng)
+    numbers = rng.permutation([factor * it for it in thresholds for factor in (1, 2, 0.5, -2, 4)])
+    with np.errstate(all="ignore"):
+        return np.resize(numbers, operand.shape).astype(dtype.numpy())
 
 
 def _count(sizing: Sizing) -> int:

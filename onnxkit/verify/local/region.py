@@ -18,6 +18,7 @@ _SOURCES = frozenset(
     | {"NonMaxSuppression", "NonZero", "TopK", "Unique", "Compress", "If", "Loop", "Scan"}
 )
 """No rule proves anything about a value by looking through one of these, so their results may be made up."""
+_THRESHOLDS = schemas.COMPARISON_OPS | {"Clip", "Min", "Max", "ThresholdedRelu", "Shrink"}
 _MOST_NODES = 2000
 _LARGEST_SETTING, _LARGEST_LIST = 16, 1024
 """Larger constants are weights. Regions that differ only in their weights' values get one check."""
@@ -40,11 +41,37 @@ class Region:
         """With those of their bodies."""
         return [inner for node in dict.fromkeys((*self.old, *self.new)) for inner in walk.with_bodies(node)]
 
+    def thresholds(self) -> list[float]:
+        """The numbers at which a result jumps or bends. Attention assumes that no score nears those of its mask."""
+        nodes = self.nodes
+        deciding = (
+            []
+            if any(node.op_type == "Softmax" for node in nodes)
+            else [it for it in nodes if it.op_type in _THRESHOLDS]
+        )
+        given = (constants.tensor_of(value) for node in deciding for value in node.inputs if value is not None)
+        numbers = [
+            it.numpy().item() for it in given if it is not None and it.size == 1 and it.dtype != ir.DataType.STRING
+        ]
+        numbers += (
+            it.value for node in deciding for it in node.attributes.values() if it.type == ir.AttributeType.FLOAT
+        )
+        return [float(it) for it in numbers if it is not None and 1 < abs(it) < 1e30]
+
     def key(self) -> Hashable:
         """Equal for regions of one structure, whatever their inputs' sizes."""
         numbers: dict[ir.Value | None, Hashable] = {value: index for index, value in enumerate(self.inputs)}
+        weights = {
+            value
+            for value, tensor in self.constants.items()
+            if tensor.size > (_LARGEST_LIST if tensor.dtype == ir.DataType.INT64 else _LARGEST_SETTING)
+        }
+        old = {*self.edit.swaps, *(value for node in self.old for value in walk.operands(node))}
+        new = {*self.edit.swaps.values(), *(value for node in self.new for value in walk.operands(node))}
+        # A rule that drops a weight, and makes none in its place, has looked at its values.
+        alike = weights if weights - old else weights & new
         for value, tensor in self.constants.items():
-            is_weight = tensor.size > (_LARGEST_LIST if tensor.dtype == ir.DataType.INT64 else _LARGEST_SETTING)
+            is_weight = value in alike
             numbers[value] = (
                 len(numbers),
                 (tensor.dtype, tensor.shape.dims) if is_weight else identity.tensor_key(tensor),
