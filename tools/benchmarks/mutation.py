@@ -44,7 +44,9 @@ def mutations(node):
     if node.domain or len(node.outputs) != 1 or walk.subgraphs(node):
         return
     if node.op_type in OTHER_OPS:
-        yield lambda b, node: getattr(b, OTHER_OPS[node.op_type])(*node.inputs, **b.attributes(node))
+        yield lambda b, node: getattr(b, OTHER_OPS[node.op_type])(
+            *node.inputs, **{name: b.attribute(node, name) for name in node.attributes}
+        )
     for name in sorted(OTHER_ATTRIBUTES.keys() & node.attributes.keys()):
         yield lambda b, node, name=name: b.like(
             node, *node.inputs, **{name: OTHER_ATTRIBUTES[name](b.attribute(node, name))}
