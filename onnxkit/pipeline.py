@@ -114,7 +114,7 @@ class Run:
                 self._stretches.append(Stretch(partial(copy, copy(model)), half=context.claim.half))
             else:
                 self._stretches[-1].passes.append(step)
-                self._stretches[-1].edits += counter.count
+                self._stretches[-1].edits += counter.counts
         marks.clear(model)
 
     @property

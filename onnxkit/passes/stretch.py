@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -11,7 +12,7 @@ from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.io.copy import copy
 from onnxkit.passes import Context, Pass
-from onnxkit.rewrite.record import EditSketch, StopAfter, StoppedError, Tally
+from onnxkit.rewrite.record import EditCounter, EditSketch, StopAfter, StoppedError, Tally
 from onnxkit.shapes.annotate import forget_shapes
 from onnxkit.terminal import progress
 from onnxkit.verify.claims import Exact
@@ -32,7 +33,8 @@ class Stretch:
     """The type that an earlier pass converted that model to."""
     passes: list[Pass] = field(default_factory=list)
     """Those that changed something."""
-    edits: int = 0
+    edits: Counter[str] = field(default_factory=Counter)
+    """By rule."""
     end: ir.Model | None = None
     """None for the last stretch, which ends in the result."""
 
@@ -53,27 +55,33 @@ class Stretch:
             )
             return verification.noting(culprit, ". ")
         if verification.status == "skipped":  # so the feeds have shown nothing
-            return self._audited(verification, reference.without_feeds(), Inner())
+            return self._audited(verification, reference.without_feeds(), Inner(), end.model)
         if not (reference.silent_outputs or reference.branches_not_run or conditions.verify_edits):
-            return replace(verification, coverage=Coverage(self.edits, self.edits))
+            return replace(verification, coverage=Coverage(self.edits.total(), self.edits.total()))
         inner = compare_inner(reference, end, Exact()) if reference.silent_outputs and self.edits else Inner()
-        if (verification := self._audited(verification, reference, inner)).status == "failed" or not inner.failure:
+        if (
+            verification := self._audited(verification, reference, inner, end.model)
+        ).status == "failed" or not inner.failure:
             return verification
         culprit = self.culprit(conditions, lambda it: not compare_inner(reference, self._runnable(it), Exact()).failure)
         return replace(verification, status="failed", reason=inner.failure).noting(culprit, ". ")
 
-    def _audited(self, verification: Verification, reference: Reference, inner: Inner) -> Verification:
+    def _audited(self, verification: Verification, reference: Reference, inner: Inner, end: ir.Model) -> Verification:
         """Make the edits again, and check those that the reference's feeds have not shown."""
         model, conditions = self.start(), reference.conditions
-        audit = Audit(model, reference, inner.agreeing)
+        audit, counter = Audit(model, reference, inner.agreeing), EditCounter()
         try:
             with walk.collector_paused():
                 for step in self.passes:
-                    step.run(model, Context(conditions, auditors=[audit]))
+                    step.run(model, Context(conditions, auditors=[audit, counter]))
         except WrongEditError as wrong:
             return replace(
                 verification, status="failed", reason=f"checked alone, {wrong.reason}. {_blaming(wrong.edit)}"
             )
+        # The checks ask for facts early, which may change how often a rule is needed, but not where the rules end.
+        is_same = walk.op_counts(self._runnable(model).model) == walk.op_counts(end)
+        for rule, count in (self.edits - counter.counts).items():
+            audit.missed(rule, count * (not is_same or not counter.counts[rule]))
         coverage = replace(
             audit.coverage(),
             branches_not_run=[str(branch) for branch in reference.branches_not_run],

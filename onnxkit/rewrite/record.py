@@ -82,10 +82,11 @@ class Tally(Listener):
 
 
 class EditCounter(Listener):
-    count = 0
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
 
     def committed(self, edit: Edit) -> None:
-        self.count += edit.count
+        self.counts[edit.rule] += edit.count
 
 
 class StoppedError(OnnxkitError):

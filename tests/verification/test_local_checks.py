@@ -174,3 +174,10 @@ def test_a_function_with_branches_is_shown_whatever_else_is_not():
             else_branch = b () => (float[] q) { q = Sin(u) }> }"""
     coverage = onnxkit.slim(model(text), strict=True).report.verification.coverage
     assert (coverage.branches_not_run, coverage.silent_outputs) == ([], ["z"])
+
+
+def test_an_edit_that_is_not_made_again_does_not_pass():
+    chances = [True]
+    once = onnxkit.rule("Relu", name="once")(lambda b, node: node.inputs[0] if chances and chances.pop() else None)
+    verification = onnxkit.slim(model(HIDDEN["a custom op after"]), rules=once).report.verification
+    assert verification.status == "skipped" and "not made again" in verification.reason

@@ -115,7 +115,9 @@ def measure(folder, count, scratch):
         if harms and reference.judge(Executable(result, path), Exact()).status == "failed":
             counts.update(("end to end", "caught"))
         elif harms:
-            stretch = Stretch(lambda: onnxkit.load(source), passes=[Rewrite(Options(rules=rule).settings())], edits=1)
+            stretch = Stretch(
+                lambda: onnxkit.load(source), passes=[Rewrite(Options(rules=rule).settings())], edits=Counter(mutant=1)
+            )
             status = stretch.verdict(reference, Executable(result, path), conditions).status
             counts["caught"] += status == "failed"
             if status != "failed":

@@ -56,6 +56,13 @@ class Audit(Listener):
             finding = Finding("unknown", "it changes the model directly")
             self._count(edit, gaps, finding if gaps or self._checks_all else None)
 
+    def missed(self, rule: str, count: int) -> None:
+        """Edits of the first run that the replay lacks, as when a rule keeps a state."""
+        if count:
+            self._count(
+                Edit(rule, count=count), self._anywhere, Finding("unknown", "it is not made again on a second run")
+            )
+
     def coverage(self) -> Coverage:
         unchecked = [Unchecked(*key, count) for key, count in self._unchecked.most_common()]
         return Coverage(self._counts["edits"], self._counts["end to end"], self._counts["right"], unchecked)

@@ -63,17 +63,16 @@ class LocalCheck:
             return Finding("right")
         found: list[Finding] = []
         for region in regions(edit):
-            found.append(finding := self._cached(region, edit.facts))
-            if finding.status == "right" and (
-                finding.is_lively or found[0].status != "wrong" or not found[0].is_lively
-            ):
+            found.append(finding := self._cached(region))
+            hides_a_fault = found[0].status == "wrong" and found[0].is_lively and not finding.is_lively
+            if finding.status == "right" and not hides_a_fault:
                 return finding
         # The widest region only adds an excuse, so it does not matter if it shows nothing.
         decisive = found[:2][-1]
         return decisive if decisive.status != "right" else Finding("unknown", "its operands hardly vary")
 
-    def _cached(self, region: Region, facts: Facts) -> Finding:
-        known = [facts[value] for value in region.inputs]
+    def _cached(self, region: Region) -> Finding:
+        known = [region.facts[value] for value in region.inputs]
         if any(fact.container is not None for fact in known):
             return Finding("unknown", "it reads a sequence, a map or an optional")
         first = tuple(islice(operands.sizings(region, known, self._solved), _SIZINGS))
@@ -95,10 +94,12 @@ class LocalCheck:
         except RunError:
             return cannot_run
         results = [[outputs[name] for _, outputs in runs] for name in (runs[0][1] if runs else ())]
-        if all(map(evidence.is_void, results)) and not (runs and _is_always_empty(region)):
+        is_always_empty = all(0 in (region.facts[value].shape or ()) for value in region.edit.swaps)
+        if all(map(evidence.is_void, results)) and not (runs and is_always_empty):
             return Finding("unknown", "the old nodes give no numbers on made-up data") if runs else cannot_run
 
-        used = {*types, *(it.dtype for it in region.constants.values()), *_result_types(region)}
+        computed = (region.facts[value].dtype for node in region.old for value in node.outputs)
+        used = {*types, *computed, *(it.dtype for it in region.constants.values())}
         half = next((it.name.lower() for it in _HALF_TYPES if it in used), None)
         tolerance = replace(self._conditions.tolerance, computes_in=half, skips_undefined=True)
         reference = Reference(replace(self._conditions, tolerance=tolerance), runs, original=old)
@@ -135,8 +136,7 @@ def _runs(
 ) -> list[tuple[Feed, Outputs]]:
     """At the first sizes on which the old nodes run. What they fail on, the new ones need not take."""
     found: list[list[tuple[Feed, Outputs]]] = []
-    facts, thresholds = region.edit.facts, region.thresholds()
-    lacks_rank = facts is not None and any(facts[value].shape is None for value in region.inputs)
+    thresholds, lacks_rank = region.thresholds(), any(region.facts[it].shape is None for it in region.inputs)
     for sizing in islice(cycle(sizings), _MOST_SIZINGS_TRIED):  # fixed shapes give only one
         runs = []
         for feed in operands.feeds(sizing, types, len(found), thresholds):
@@ -162,9 +162,8 @@ def _is_plainly_close(expected: Outputs, actual: Outputs) -> bool:
     """Spares most large results the full comparison, which takes longer than the run."""
     for want, got in zip(expected.values(), actual.values(), strict=True):
         if (
-            not isinstance(want, np.ndarray)
-            or want.dtype != np.float32
-            or (want.shape, want.dtype) != (np.shape(got), got.dtype)
+            not all(isinstance(it, np.ndarray) and it.dtype == np.float32 for it in (want, got))
+            or want.shape != got.shape
         ):
             return False
         with np.errstate(all="ignore"):
@@ -190,13 +189,3 @@ def _obstacle(region: Region) -> Finding | None:
     if sum(tensor.size for tensor in region.constants.values()) > _MOST_WEIGHTS:
         return Finding("unknown", "its weights are too large")
     return None
-
-
-def _result_types(region: Region) -> Iterable[ir.DataType | None]:
-    facts = region.edit.facts
-    return [facts[value].dtype for node in region.old for value in node.outputs if facts is not None]
-
-
-def _is_always_empty(region: Region) -> bool:
-    facts = region.edit.facts
-    return facts is not None and all(0 in (facts[value].shape or ()) for value in region.edit.swaps)

@@ -27,7 +27,8 @@ _LARGEST_CONTEXT_WEIGHT = 1 << 22
 
 class Region:
     def __init__(self, edit: Edit, members: Collection[ir.Node]) -> None:
-        self.edit, self.members = edit, members
+        assert edit.facts is not None
+        self.edit, self.facts, self.members = edit, edit.facts, members
         self.old, self.new = _cone(edit.swaps, members), _cone(edit.swaps.values(), members)
         produced = {value for node in (*self.old, *self.new) for value in node.outputs}
         read = (value for node in (*self.old, *self.new) for value in walk.operands(node))
@@ -84,11 +85,9 @@ class Region:
 
     def models(self, source: ir.Model, types: Sequence[ir.DataType]) -> tuple[ir.Model, ir.Model]:
         """The old and the new side. Their inputs are `in0`, `in1` and so on, and their weights stay where they are."""
-        edit = self.edit
-        assert edit.facts is not None
         return (
-            self._model(source, types, self.old, edit.swaps, edit.facts.opset),
-            self._model(source, types, self.new, edit.swaps.values(), edit.opset),
+            self._model(source, types, self.old, self.edit.swaps, self.facts.opset),
+            self._model(source, types, self.new, self.edit.swaps.values(), self.edit.opset),
         )
 
     def _model(
@@ -108,8 +107,7 @@ class Region:
             result.name = f"out{index}"
             outputs.append(result)
         read = [it for it in weights if it.uses()]
-        assert self.edit.facts is not None
-        opsets = {node.domain: node.version or 1 for node in nodes} | {**self.edit.facts.opsets, "": opset}
+        opsets = {node.domain: node.version or 1 for node in nodes} | {**self.facts.opsets, "": opset}
         graph = ir.Graph(inputs, outputs, nodes=copies, initializers=read, opset_imports=opsets, name="edit")
         has_call = any(node.op_identifier() in source.functions for node in self.nodes)
         return ir.Model(graph, ir_version=10, functions=[*source.functions.values()] if has_call else [])
