@@ -118,3 +118,9 @@ def test_a_branch_is_not_the_same_in_both_models_if_its_loop_gives_it_other_valu
 def test_zeros_in_and_zeros_out_prove_nothing():
     text = "g (float[N] x) => (float[N] y) { y = %s(x) }"
     assert verdict(text % "Relu", text % "Sin", feeds={"x": np.zeros(4, np.float32)}).status == "skipped"
+
+
+def test_a_range_that_only_blows_the_outputs_up_does_not_keep_a_model_in_float32():
+    text = """g (float[1,3,32,32] x) => (float[1,3,32,32] y) <float gain = {100}, float bias = {900}> {
+        r = Relu(x) m = Mul(r, gain) y = Add(m, bias) }"""
+    assert onnxkit.slim(parse(text), fp16=True).report.to_dict()["precision"]["kept"] == {}

@@ -19,7 +19,7 @@ Run = tuple[Feed, Outputs]
 
 _PIXEL_RANGES = ((-2.0, 2.5), (0.0, 1.0), (0.0, 255.0))
 _SMALLEST_IMAGE = 16
-_ENOUGH_MOVEMENT, _BETTER_BY = 0.25, 2
+_NO_MOVEMENT, _ENOUGH_MOVEMENT, _BETTER_BY, _BLOWN_UP = 0.01, 0.25, 2, 10
 _ACCUMULATING = ("CumSum", "ReduceSum", "RNN", "GRU", "LSTM", "Scan")
 _LONG = (16384, 2048, 256)
 
@@ -36,7 +36,7 @@ def extreme_runs(maker: FeedMaker, session: Session, first: Run) -> Iterator[Run
 
 
 def _on_images(maker: FeedMaker, session: Session, first: Run) -> list[Run]:
-    """In the range that moves the outputs most. A wider one must do so clearly, since any model responds to excess."""
+    """In the range that moves the outputs most. Any model responds to excess, so one that blows them up loses."""
     feed, outputs = first
     images = {name: data for name, data in feed.items() if _channel_axis(data) and not maker.sizes.cache_lengths}
     best, most = list[Run](), 0.0
@@ -49,7 +49,8 @@ def _on_images(maker: FeedMaker, session: Session, first: Run) -> list[Run]:
             session, iter([{**feed, **{name: it.astype(images[name].dtype) for name, it in pixels.items()}}])
         ):
             moved = max((_movement(outputs[name], it) for name, it in run[1].items()), default=0.0)
-            best, most = ([run], moved) if moved > _BETTER_BY * most else (best, most)
+            is_excess = most > _NO_MOVEMENT and _peak(run[1]) > _BLOWN_UP * _peak(outputs)
+            best, most = ([run], moved) if moved > _BETTER_BY * most and not is_excess else (best, most)
         if most >= _ENOUGH_MOVEMENT:
             break
     return best
@@ -85,6 +86,11 @@ def _picture(like: Array) -> Array:
     is_ink = strokes[y // 3, x // 2] & (y >= height // 2 + 6) & (y < height // 2 + 18) & (x % 10 < 8)
     picture = np.where(is_label, np.where(is_ink, 0.05, 0.95), picture) + rng.normal(0, 0.01, picture.shape)
     return np.ascontiguousarray(np.moveaxis(picture.clip(0, 1), 1, axis))
+
+
+def _peak(outputs: Outputs) -> float:
+    floats = (it for it in outputs.values() if isinstance(it, np.ndarray) and it.dtype.kind == "f")
+    return max((float(np.abs(array).max(initial=1)) for array in floats), default=1.0)
 
 
 def _movement(before: object, after: object) -> float:
