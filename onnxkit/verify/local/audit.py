@@ -29,7 +29,8 @@ class Audit(Listener):
 
     def __init__(self, model: ir.Model, reference: Reference, agreeing: Collection[str]) -> None:
         """The model is a copy of the reference's original, whose inner tensors of these names were shown too."""
-        gap, inner_gap, conditions = reference.unshown(model), reference.unshown(model, agreeing), reference.conditions
+        gap, conditions = reference.unshown(model), reference.conditions
+        inner_gap = reference.unshown(model, agreeing) if agreeing else gap
         for node in gap:
             node.metadata_props[_MARK] = _WHOLLY if node in inner_gap else _AT_THE_OUTPUTS
         self._check, self._checks_all = LocalCheck(model, conditions, reference.small_sizes), conditions.verify_edits
