@@ -30,6 +30,9 @@ from onnxkit.shapes.annotate import forget_shapes
 from onnxkit.verify.checker import check
 from onnxkit.verify.claims import Approximate, Exact, Remapped
 from onnxkit.verify.executable import Executable
+from onnxkit.verify.feeds.maker import FeedMaker
+from onnxkit.verify.local.audit import Audit
+from onnxkit.verify.local.check import LocalCheck
 from onnxkit.verify.lossy import lossy_verdict
 from onnxkit.verify.reference import Conditions, Reference
 from onnxkit.verify.verdicts import Verification
@@ -91,7 +94,7 @@ class Run:
         self._edits = 0
         """How many of the passes it takes to reach the original, which is the source as the user has edited it."""
         self._context = Context(pipeline.conditions, [self._original], [self._tally])
-        self._stretches = [Stretch(self._replayed)]
+        self._stretches = [self._stretch(self._replayed)]
 
     def advance(self) -> None:
         passes, model, context = self._pipeline.passes, self.model, self._context
@@ -102,20 +105,27 @@ class Run:
             if before is not None and context.claim is None:
                 context.originals[1:] = [partial(Executable, before)]
             context.tidying = list(takewhile(lambda later: not later.is_lossy, passes[index + 1 :]))
-            context.auditors = [counter := EditCounter()]
+            context.auditors = [counter := EditCounter(), *filter(None, [self._stretches[-1].audit])]
             self._outcomes.append(outcome := step.run(model, context))
             if not outcome.changed:
                 continue
             if isinstance(outcome.claim, Remapped):
-                self._edits, self._stretches = index + 1, [Stretch(self._replayed)]
+                self._edits, self._stretches = index + 1, [self._stretch(self._replayed)]
             elif isinstance(outcome.claim, Approximate):
                 context.claim = context.claim.then(outcome.claim) if context.claim else outcome.claim
                 self._stretches[-1].end = before
-                self._stretches.append(Stretch(partial(copy, copy(model)), half=context.claim.half))
+                self._stretches.append(self._stretch(partial(copy, copy(model)), context.claim.half))
             else:
                 self._stretches[-1].passes.append(step)
                 self._stretches[-1].edits += counter.counts
         marks.clear(model)
+
+    def _stretch(self, start: Callable[[], ir.Model], half: ir.DataType | None = None) -> Stretch:
+        """One that starts from the model as it is now."""
+        if not (conditions := self._pipeline.conditions).verify_edits:
+            return Stretch(start, half)
+        sizes = FeedMaker(self.model, conditions.distinct_dims).sizes.small_settings()
+        return Stretch(start, half, audit=Audit(LocalCheck(conditions, sizes), checks_all=True))
 
     @property
     def changed(self) -> bool:

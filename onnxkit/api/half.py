@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxkit.graph import marks
-from onnxkit.graph.functions import inline_all
 from onnxkit.graph.select import NameList
 from onnxkit.io.copy import copy
 from onnxkit.passes import Context
@@ -17,6 +16,7 @@ from onnxkit.passes.half.summary import Conversion
 from onnxkit.passes.rewrite import Rewrite
 from onnxkit.rewrite import Settings
 from onnxkit.rewrite.driver import rewrite
+from onnxkit.rewrite.inlining import inline_all
 from onnxkit.rules import rules_in
 from onnxkit.rules.cleanup.dead_code import remove_dead_nodes
 from onnxkit.runtime.session import Runtime

@@ -1,19 +1,15 @@
-"""Local functions: who calls whom, and inlining. Everything here is linear in the nodes that it reads or makes."""
+"""Local functions: who calls whom. Everything here is linear in the nodes that it reads."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Iterable
 from graphlib import CycleError, TopologicalSorter
 
 import onnx_ir as ir
 
 from onnxkit.errors import ModelError
-from onnxkit.graph import edges, marks, walk
-from onnxkit.graph.clone import Cloner
-from onnxkit.graph.erase import erase
-from onnxkit.graph.names import Names
+from onnxkit.graph import walk
 
 MOST_EXPANDED_NODES = 1_000_000
 """The checker and every runtime expand each call, and nested calls multiply."""
@@ -30,9 +26,9 @@ class CallGraph:
         self._callees: dict[ir.Graph, list[ir.Function]] = {}
         for root in walk.roots(model) if model.functions else ():
             self._callees[root] = []
-            self._note_calls(root, walk.nodes(root))
+            self.note_calls(root, walk.nodes(root))
 
-    def _note_calls(self, root: ir.Graph, nodes: Iterable[ir.Node]) -> None:
+    def note_calls(self, root: ir.Graph, nodes: Iterable[ir.Node]) -> None:
         for node in nodes:
             if (function := self._model.functions.get(node.op_identifier())) is not None:
                 self.calls[function].append((root, node))
@@ -96,52 +92,3 @@ class CallGraph:
         defaults = {name for name, parameter in function.attributes.items() if parameter.value is not None}
         given = (item for _, call in self.calls[function] for item in call.attributes.values())
         return bool(self.calls[function]) and not any(item.is_ref() and item.name in defaults for item in given)
-
-    def inline(self, functions: Iterable[ir.Function], pays: Callable[[ir.Function], bool] = lambda _: True) -> int:
-        """Replace the calls of each function that pays by its body, drop the function, and count the calls."""
-        model, names_in, count = self._model, cache(Names.of), 0
-        domains, gone = set(), set()
-        for function in filter(pays, functions):
-            for root, call in self.calls.pop(function):
-                if root not in gone:
-                    root.opset_imports.update(function.opset_imports)
-                    nodes = _expand(call, function, names_in(root))
-                    self._note_calls(root, (inner for node in nodes for inner in walk.with_bodies(node)))
-                    count += 1
-            gone.add(function.graph)
-            domains.add(function.domain)
-            del model.functions[function.identifier()]
-        domains -= {node.domain for node in walk.model_nodes(model)} | {name[0] for name in model.functions} | {""}
-        for root in walk.roots(model):
-            for domain in domains.intersection(root.opset_imports):
-                del root.opset_imports[domain]
-        return count
-
-
-def inline_all(model: ir.Model) -> int:
-    """Inline every function that can be, and count the calls."""
-    total = 0
-    while functions := (graph := CallGraph(model)).inlinable():
-        total += graph.inline(functions)
-    return total
-
-
-def _expand(call: ir.Node, function: ir.Function, names: Names) -> list[ir.Node]:
-    graph, given = call.graph, [*call.inputs, *[None] * len(function.inputs)]
-    assert graph is not None
-    cloner = Cloner(
-        dict(zip(function.inputs, given, strict=False)), names.fresh, {**function.attributes, **call.attributes}
-    )
-    nodes, weights = cloner.body(function.graph)
-    for value in (value for node in nodes for value in node.outputs):
-        value.type, value.shape = None, None  # they described some other call
-    for result, output in zip(function.outputs, call.outputs, strict=False):
-        if output.name:
-            nodes.append(ir.Node("", "Identity", [cloner.values[result]], outputs=[ir.Value(name="")], name=""))
-            edges.swap_producers(output, nodes[-1].outputs[0])
-    for value in weights:
-        graph.initializers.add(value)
-    graph.insert_before(call, nodes)
-    marks.inherit(nodes, [call])
-    erase(call)
-    return nodes

@@ -7,11 +7,11 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from onnxkit.graph.functions import inline_all
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.report import advice
 from onnxkit.rewrite import Settings
 from onnxkit.rewrite.driver import rewrite
+from onnxkit.rewrite.inlining import inline_all
 from onnxkit.shapes.annotate import annotate, forget_shapes
 from onnxkit.shapes.facts import Assumptions, Facts
 from onnxkit.verify.claims import Exact
@@ -44,4 +44,4 @@ class Inline(Pass):
     name = "the inlining"
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        return Outcome(inline_all(model) > 0, Exact())
+        return Outcome(inline_all(model, context.auditors) > 0, Exact())

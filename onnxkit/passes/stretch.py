@@ -20,7 +20,8 @@ from onnxkit.verify.coverage import Coverage
 from onnxkit.verify.emulation import with_rounding
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.inner import Inner, compare_inner
-from onnxkit.verify.local.audit import Audit, WrongEditError
+from onnxkit.verify.local.audit import Audit, mark_unshown
+from onnxkit.verify.local.check import LocalCheck
 from onnxkit.verify.reference import Conditions, Reference
 from onnxkit.verify.verdicts import Verification
 
@@ -37,6 +38,8 @@ class Stretch:
     """By rule."""
     end: ir.Model | None = None
     """None for the last stretch, which ends in the result."""
+    audit: Audit | None = None
+    """Under --verify-edits, it has checked each edit as it was made."""
 
     def own_verdict(self, result: ir.Model, conditions: Conditions) -> Verification:
         """For a stretch that starts from a lossy pass's result."""
@@ -54,34 +57,33 @@ class Stretch:
                 conditions, lambda it: reference.judge(self._runnable(it), Exact()).status != "failed"
             )
             return verification.noting(culprit, ". ")
+        if failure := _failure(verification, self.audit):
+            return failure
         if verification.status == "skipped":  # so the feeds have shown nothing
-            return self._audited(verification, reference.without_feeds(), Inner(), end.model)
-        if not (reference.silent_outputs or reference.branches_not_run or conditions.verify_edits):
-            return replace(verification, coverage=Coverage(self.edits.total(), self.edits.total()))
+            return self._audited(verification, reference.without_feeds(), Inner())
+        if not (reference.silent_outputs or reference.branches_not_run):
+            count = self.edits.total()
+            return replace(verification, coverage=self.audit.coverage() if self.audit else Coverage(count, count))
         inner = compare_inner(reference, end, Exact()) if reference.silent_outputs and self.edits else Inner()
-        if (
-            verification := self._audited(verification, reference, inner, end.model)
-        ).status == "failed" or not inner.failure:
+        verification = self._audited(verification, reference, inner)
+        if verification.status == "failed" or not inner.failure:
             return verification
         culprit = self.culprit(conditions, lambda it: not compare_inner(reference, self._runnable(it), Exact()).failure)
         return replace(verification, status="failed", reason=inner.failure).noting(culprit, ". ")
 
-    def _audited(self, verification: Verification, reference: Reference, inner: Inner, end: ir.Model) -> Verification:
+    def _audited(self, verification: Verification, reference: Reference, inner: Inner) -> Verification:
         """Make the edits again, and check those that the reference's feeds have not shown."""
         model, conditions = self.start(), reference.conditions
-        audit, counter = Audit(model, reference, inner.agreeing), EditCounter()
-        try:
-            with walk.collector_paused():
-                for step in self.passes:
-                    step.run(model, Context(conditions, auditors=[audit, counter]))
-        except WrongEditError as wrong:
-            return replace(
-                verification, status="failed", reason=f"checked alone, {wrong.reason}. {_blaming(wrong.edit)}"
-            )
-        # The checks ask for facts early, which may change how often a rule is needed, but not where the rules end.
-        is_same = walk.op_counts(self._runnable(model).model) == walk.op_counts(end)
+        check = self.audit.check if self.audit else LocalCheck(conditions, reference.small_sizes)
+        audit = Audit(check, conditions.verify_edits, mark_unshown(model, reference, inner.agreeing))
+        counter = EditCounter()
+        with walk.collector_paused():
+            for step in self.passes:
+                step.run(model, Context(conditions, auditors=[audit, counter]))
         for rule, count in (self.edits - counter.counts).items():
-            audit.missed(rule, count * (not is_same or not counter.counts[rule]))
+            audit.missed(rule, count)
+        if failure := _failure(verification, audit):
+            return failure
         coverage = replace(
             audit.coverage(),
             branches_not_run=[str(branch) for branch in reference.branches_not_run],
@@ -120,6 +122,13 @@ class Stretch:
     def _runnable(self, model: ir.Model) -> Executable:
         """With real rounding, since a runtime that widens half types gives other results for equal models."""
         return Executable(with_rounding(model, self.half) if self.half else model)
+
+
+def _failure(verification: Verification, audit: Audit | None) -> Verification | None:
+    if audit is None or audit.wrong is None:
+        return None
+    edit, reason = audit.wrong
+    return replace(verification, status="failed", reason=f"checked alone, {reason}. {_blaming(edit)}")
 
 
 def _blaming(edit: EditSketch) -> str:

@@ -76,11 +76,18 @@ class Builder(Queries):
         return value
 
     def inline(
-        self, body: ir.Graph, *inputs: ir.Value | None, name: Callable[[str], str] | None = None
+        self,
+        body: ir.Graph,
+        *inputs: ir.Value | None,
+        name: Callable[[str], str] | None = None,
+        attributes: Mapping[str, ir.Attr] | None = None,
     ) -> list[ir.Value]:
-        """Copy a subgraph's nodes, and return the copies of its outputs. `name` gives unique names."""
+        """Copy a subgraph's nodes, and return the copies of its outputs. `name` gives unique names.
+
+        For a function's body, `attributes` are those that it refers to.
+        """
         given = dict(zip(body.inputs, inputs, strict=True))
-        cloner = Cloner(given, name or self._editor.names.fresh)
+        cloner = Cloner(given, name or self._editor.names.fresh, attributes)
         nodes, weights = cloner.body(body)
         self._stage.nodes += nodes
         self._stage.weights += weights

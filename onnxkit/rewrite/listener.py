@@ -28,6 +28,8 @@ class Edit:
     """About the graph as it is before the edit. None where a pass changed the model directly."""
     opset: int = 0
     """That of the added nodes."""
+    functions: Mapping[ir.OperatorIdentifier, ir.Function] = field(default_factory=dict, repr=False)
+    """The model's."""
     _find_removed: Callable[[], Sequence[ir.Node]] = field(default=tuple, repr=False)
 
     @cached_property

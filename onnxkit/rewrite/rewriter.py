@@ -62,7 +62,7 @@ class Rewriter:
                     root.sort()
             except ValueError:
                 raise RuleError(f"the edits made a cycle; the last was by {self.rule or 'a rewriter'}") from None
-        for root in (root for root in self._stages if root is not self.model.graph):
+        for root in (root for root in walk.roots(self.model)[1:] if root in self._stages):
             constants.lower_initializers(root)
             self.model.opset_imports.update({**root.opset_imports, **self.model.opset_imports})
 
@@ -205,6 +205,7 @@ class Rewriter:
             graph=stage.graph,
             facts=stage.editor.facts,
             opset=builder.opset,
+            functions=self.model.functions,
             _find_removed=lambda: stage.freed(swaps, nodes)[::-1],
         )
         for listener in self.listeners:

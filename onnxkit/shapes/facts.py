@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -51,9 +52,11 @@ class Facts:
         self.labels: dict[Atom, str] = {}
         """The name that the model gives to an input's size."""
         self.owners = {body: node for node in walk.nodes(root) for body in walk.subgraphs(node)}
-        self._facts: dict[ir.Value, Fact] = {}
+        self._facts: MutableMapping[ir.Value, Fact] = {}
         self._schemas: dict[ir.Node, schemas.Schema | None] = {}
         self._symbols: dict[object, Atom] = {}
+        self._raised: list[tuple[Atom, float]] = []
+        """Each symbol that has learnt a minimum, with its earlier one."""
         # A function may be called with any types, whatever its value_info says.
         self.trusts_declarations = not is_function
         for value in root.inputs:
@@ -70,6 +73,25 @@ class Facts:
         for value in (value for node in self.root for value in node.outputs if value not in self._facts):
             self._derive(value)
         return self
+
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """Forget what is inferred in this block. Inferring early can teach a minimum, and so change what rules do."""
+        known, self._facts = self._facts, ChainMap({}, self._facts)
+        lengths = [(table, len(table)) for table in (self._symbols, self.origins)]
+        demands, minimums = (len(self.demands), len(self.contradictions)), dict(self.assumptions.minimums)
+        failing, raised = {body: dict(nodes) for body, nodes in self.failing.items()}, len(self._raised)
+        try:
+            yield
+        finally:
+            for table, length in lengths:
+                while len(table) > length:
+                    table.popitem()
+            while len(self._raised) > raised:
+                symbol, low = self._raised.pop()
+                symbol.low = low
+            del self.demands[demands[0] :], self.contradictions[demands[1] :]
+            self._facts, self.assumptions.minimums, self.failing = known, minimums, defaultdict(dict, failing)
 
     def schema(self, node: ir.Node) -> schemas.Schema | None:
         """The schema of a standard node whose meaning is certain."""
@@ -140,6 +162,7 @@ class Facts:
             return
         values = range(int(symbol.low), _LARGEST_MINIMUM)
         if (index := bisect_left(values, 0, key=lambda value: dims.evaluate(size, {symbol: value}))) < len(values):
+            self._raised.append((symbol, symbol.low))
             symbol.low = values[index]
             if index and self.origins[symbol][0].is_graph_input():
                 self.assumptions.minimums[symbol.key] = values[index]

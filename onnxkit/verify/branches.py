@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.graph import edges, marks, walk
-from onnxkit.graph.functions import inline_all
 from onnxkit.io.copy import copy
+from onnxkit.rewrite.inlining import inline_all
 from onnxkit.runtime.session import Feed, Outputs, RunError, Runtime, Session
 from onnxkit.shapes.facts import Assumptions, Facts
 from onnxkit.shapes.polynomial import Dim, product

@@ -6,6 +6,7 @@ from models import parse
 
 import onnxkit
 from onnxkit import op
+from onnxkit.shapes.facts import Facts
 from onnxkit.testing import assert_rewrites
 from onnxkit.verify.local.check import LocalCheck
 
@@ -181,3 +182,18 @@ def test_an_edit_that_is_not_made_again_does_not_pass():
     once = onnxkit.rule("Relu", name="once")(lambda b, node: node.inputs[0] if chances and chances.pop() else None)
     verification = onnxkit.slim(model(HIDDEN["a custom op after"]), rules=once).report.verification
     assert verification.status == "skipped" and "not made again" in verification.reason
+
+
+def test_an_inlined_function_is_checked_beside_a_custom_op():
+    text = """g (float[N,4] x) => (float[N,4] y) { a = custom.Leak<slope=0.25>(x) y = custom.Warp(a) }
+        <domain: "custom", opset_import: ["": 17]> Leak <slope> (u) => (v) { v = LeakyRelu<alpha: float = @slope>(u) }"""
+    report = onnxkit.slim(model(text), strict=True).report
+    assert report.rules == {"inline_functions": 1} and report.verification.coverage.locally == 1
+
+
+def test_asking_for_facts_tentatively_leaves_no_trace():
+    graph = onnxkit.load(parse("g (float[N,L] x) => (float[N,K] y) <int64[2] t = {0, -1}> { y = Reshape(x, t) }")).graph
+    facts = Facts(graph)
+    with facts.tentatively():
+        assert facts[graph.outputs[0]].shape == facts[graph.inputs[0]].shape and facts.assumptions.minimums
+    assert not facts.assumptions.minimums and [symbol.low for symbol in facts.labels] == [0, 0]

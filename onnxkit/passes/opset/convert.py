@@ -18,6 +18,8 @@ from onnxkit.passes.opset import loadable
 from onnxkit.passes.opset.adapter import InconvertibleError
 from onnxkit.passes.opset.plan import CONVERSION, OpsetPlan, converting
 from onnxkit.rewrite import Listener, Rewriter
+from onnxkit.rewrite.inlining import inline
+from onnxkit.rewrite.settings import VERBATIM
 from onnxkit.verify.claims import Exact
 
 
@@ -86,8 +88,9 @@ def _inline_stuck_functions(model: ir.Model, opset: int) -> None:
         # One that cannot be inlined yet may be waiting for its callers.
         roots = {root for function in set(stuck).difference(inlinable) for root, _ in graph.calls[function]}
         wanted = {*stuck, *(function for function in inlinable if function.graph in roots)}
-        if not graph.inline(function for function in inlinable if function in wanted):
-            return
+        with Rewriter(model, VERBATIM) as rewriter:
+            if not inline(rewriter, graph, (function for function in inlinable if function in wanted)):
+                return
 
 
 def _converts(rewriter: Rewriter, graph: CallGraph, function: ir.Function, optional: set[ir.Value]) -> bool:

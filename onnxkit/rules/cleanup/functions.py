@@ -7,10 +7,11 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxkit.graph import walk
-from onnxkit.graph.functions import CallGraph, inline_all
+from onnxkit.graph.functions import CallGraph
 from onnxkit.io.copy import copy
 from onnxkit.rewrite import Rewriter, model_pass
 from onnxkit.rewrite.driver import rewrite
+from onnxkit.rewrite.inlining import inline, inline_all
 from onnxkit.rewrite.rule import NodeRule, RuleSet
 from onnxkit.rules.cleanup.dead_code import remove_dead_nodes
 
@@ -30,15 +31,12 @@ def inline_functions(rewriter: Rewriter) -> None:
         length = sum(node.op_type != "Constant" for node in walk.nodes(function.graph))
         return calls * length < calls + length
 
-    calls = [call for function in candidates for _, call in graph.calls[function]]
-    concerned = [*calls, *(node for function in candidates for node in walk.nodes(function.graph))]
-    inlined = graph.inline(candidates, is_shorter_inline)
+    inlined = inline(rewriter, graph, candidates, is_shorter_inline)
     if inlined or graph.expanded_size() > _MOST_GROWTH * (size := walk.op_counts(model).total()):
-        rewriter.note(inlined, at=concerned)
         return
     trial = copy(model)
     inline_all(trial)
     rules = RuleSet(rule for rule in rewriter.settings.rules if isinstance(rule, NodeRule)) + remove_dead_nodes
     rewrite(trial, replace(rewriter.settings, rules=rules))
     if walk.op_counts(trial).total() < size:
-        rewriter.note(inline_all(model), at=concerned)
+        inline_all(model, rewriter.listeners, rewriter.rule)

@@ -1,4 +1,4 @@
-"""Follows a replay of the edits, and checks those that the feeds did not show."""
+"""Follows the edits, and checks those that the feeds did not show, or all."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable
 
 import onnx_ir as ir
 
-from onnxkit.errors import OnnxkitError
 from onnxkit.graph import edges, marks, walk
 from onnxkit.rewrite import Edit, Listener
 from onnxkit.rewrite.record import EditSketch, NodeSketch
@@ -19,32 +18,31 @@ _MARK = f"{marks.INHERITED}unshown"
 _WHOLLY, _AT_THE_OUTPUTS = "wholly", "at the outputs"
 
 
-class WrongEditError(OnnxkitError):
-    def __init__(self, edit: EditSketch, reason: str) -> None:
-        self.edit, self.reason = edit, reason
+def mark_unshown(model: ir.Model, reference: Reference, agreeing: Collection[str]) -> set[str]:
+    """The model is a copy of the reference's original, whose inner tensors of these names were shown too."""
+    gap = reference.unshown(model)
+    inner_gap = reference.unshown(model, agreeing) if agreeing else gap
+    for node in gap:
+        node.metadata_props[_MARK] = _WHOLLY if node in inner_gap else _AT_THE_OUTPUTS
+    return {node.metadata_props[_MARK] for node in gap}
 
 
 class Audit(Listener):
-    """Raises WrongEditError at the first edit that is wrong."""
-
-    def __init__(self, model: ir.Model, reference: Reference, agreeing: Collection[str]) -> None:
-        """The model is a copy of the reference's original, whose inner tensors of these names were shown too."""
-        gap, conditions = reference.unshown(model), reference.conditions
-        inner_gap = reference.unshown(model, agreeing) if agreeing else gap
-        for node in gap:
-            node.metadata_props[_MARK] = _WHOLLY if node in inner_gap else _AT_THE_OUTPUTS
-        self._check, self._checks_all = LocalCheck(model, conditions, reference.small_sizes), conditions.verify_edits
-        self._anywhere = {node.metadata_props[_MARK] for node in gap}
+    def __init__(self, check: LocalCheck, checks_all: bool, gaps: Iterable[str] = ()) -> None:
+        """`gaps` is what `mark_unshown` has found."""
+        self.check, self._checks_all, self._anywhere = check, checks_all, set(gaps)
+        self.wrong: tuple[EditSketch, str] | None = None
+        """The first wrong edit, and why it is. No later one is checked."""
         self._counts: Counter[str] = Counter()
         self._unchecked: Counter[tuple[str, str, bool]] = Counter()
         self._last: Edit | None = None
 
     def proposed(self, edit: Edit) -> None:
         self._last, gaps = edit, self._gaps_at(edit) if edit.swaps else self._anywhere
-        finding = self._check(edit) if gaps or self._checks_all else None
+        finding = self.check(edit) if (gaps or self._checks_all) and self.wrong is None else None
         if finding is not None and finding.status == "wrong":
             sides = (tuple(map(NodeSketch.of, side)) for side in (edit.removed, edit.added))
-            raise WrongEditError(EditSketch(edit.rule, *sides), finding.reason)
+            self.wrong = EditSketch(edit.rule, *sides), finding.reason
         self._count(edit, gaps, finding)
 
     def committed(self, edit: Edit) -> None:

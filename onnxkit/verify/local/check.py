@@ -43,23 +43,26 @@ _DEPENDS_ON_A_GUESS = Finding(
 
 
 class LocalCheck:
-    def __init__(self, model: ir.Model, conditions: Conditions, solved: Sequence[Mapping[str, int]]) -> None:
-        """The model is the one that is going to be edited, and `solved` holds sizes that suit its inputs."""
+    def __init__(self, conditions: Conditions, solved: Sequence[Mapping[str, int]]) -> None:
+        """`solved` holds sizes that suit the inputs of the model that is going to be edited."""
         runtime = replace(
             conditions.runtime, timeout=min(conditions.runtime.timeout, _DEADLINE), is_for_small_models=True
         )
-        self._model, self._conditions = model, replace(conditions, feeds=(), runtime=runtime)
-        self._solved = solved
+        self._conditions, self._solved = replace(conditions, feeds=(), runtime=runtime), solved
         self._findings: dict[Hashable, Finding] = {}
 
     def __call__(self, edit: Edit) -> Finding:
         """For an edit that is proposed. It is wrong only if it is so with all that the rule may have relied on."""
         assert edit.facts is not None
-        if edit.facts.always_fails(edit.graph):  # nothing there can change an output
+        with edit.facts.tentatively():
+            return self._finding(edit, edit.facts)
+
+    def _finding(self, edit: Edit, facts: Facts) -> Finding:
+        if facts.always_fails(edit.graph):  # nothing there can change an output
             return Finding("right")
         if not edit.swaps:
             return Finding("unknown", "it changes the model directly")
-        if all(_is_twin(edit.facts, old, new) for old, new in edit.swaps.items()):
+        if all(_is_twin(facts, old, new) for old, new in edit.swaps.items()):
             return Finding("right")
         found: list[Finding] = []
         for region in regions(edit):
@@ -85,7 +88,7 @@ class LocalCheck:
         return self._findings[key]
 
     def _run(self, region: Region, types: Sequence[ir.DataType], sizings: Iterable[Sizing]) -> Finding:
-        old, new = map(Executable, region.models(self._model, types))
+        old, new = map(Executable, region.models(types))
         foreign = next((walk.op_name(node) for node in region.nodes if node.domain), None)
         cannot_run = Finding("unknown", f"the runtime does not run {foreign or 'the old nodes on made-up data'}")
         try:

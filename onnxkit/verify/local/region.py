@@ -83,15 +83,15 @@ class Region:
             numbers.update(zip(node.outputs, count(len(numbers))))
         return self.edit.rule, *steps, *((numbers[old], numbers[new]) for old, new in self.edit.swaps.items())
 
-    def models(self, source: ir.Model, types: Sequence[ir.DataType]) -> tuple[ir.Model, ir.Model]:
+    def models(self, types: Sequence[ir.DataType]) -> tuple[ir.Model, ir.Model]:
         """The old and the new side. Their inputs are `in0`, `in1` and so on, and their weights stay where they are."""
         return (
-            self._model(source, types, self.old, self.edit.swaps, self.facts.opset),
-            self._model(source, types, self.new, self.edit.swaps.values(), self.edit.opset),
+            self._model(types, self.old, self.edit.swaps, self.facts.opset),
+            self._model(types, self.new, self.edit.swaps.values(), self.edit.opset),
         )
 
     def _model(
-        self, source: ir.Model, types: Sequence[ir.DataType], nodes: list[ir.Node], ends: Iterable[ir.Value], opset: int
+        self, types: Sequence[ir.DataType], nodes: list[ir.Node], ends: Iterable[ir.Value], opset: int
     ) -> ir.Model:
         names = (f"v{index}" for index in count())
         inputs = [ir.Value(name=f"in{index}", type=ir.TensorType(dtype)) for index, dtype in enumerate(types)]
@@ -109,8 +109,8 @@ class Region:
         read = [it for it in weights if it.uses()]
         opsets = {node.domain: node.version or 1 for node in nodes} | {**self.facts.opsets, "": opset}
         graph = ir.Graph(inputs, outputs, nodes=copies, initializers=read, opset_imports=opsets, name="edit")
-        has_call = any(node.op_identifier() in source.functions for node in self.nodes)
-        return ir.Model(graph, ir_version=10, functions=[*source.functions.values()] if has_call else [])
+        has_call = any(node.op_identifier() in self.edit.functions for node in self.nodes)
+        return ir.Model(graph, ir_version=10, functions=[*self.edit.functions.values()] if has_call else [])
 
 
 def regions(edit: Edit) -> Iterator[Region]:
