@@ -186,7 +186,8 @@ def test_an_edit_that_is_not_made_again_does_not_pass():
 
 def test_an_inlined_function_is_checked_beside_a_custom_op():
     text = """g (float[N,4] x) => (float[N,4] y) { a = custom.Leak<slope=0.25>(x) y = custom.Warp(a) }
-        <domain: "custom", opset_import: ["": 17]> Leak <slope> (u) => (v) { v = LeakyRelu<alpha: float = @slope>(u) }"""
+        <domain: "custom", opset_import: ["": 17]> Leak <slope> (u) => (v) {
+        v = LeakyRelu<alpha: float = @slope>(u) }"""
     report = onnxkit.slim(model(text), strict=True).report
     assert report.rules == {"inline_functions": 1} and report.verification.coverage.locally == 1
 
