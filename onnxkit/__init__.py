@@ -13,6 +13,7 @@ from onnxkit.errors import ModelError, OnnxkitError, OptionError, RuleError, Ver
 if TYPE_CHECKING:
     from onnxkit.api.bench import bench
     from onnxkit.api.compare import compare
+    from onnxkit.api.edit import edit
     from onnxkit.api.export import export
     from onnxkit.api.half import to_half
     from onnxkit.api.inspect import inspect
@@ -23,12 +24,12 @@ if TYPE_CHECKING:
     from onnxkit.interop.graphsurgeon import graphsurgeon_pass
     from onnxkit.interop.source import load
     from onnxkit.io.save import save, to_proto
-    from onnxkit.passes.edit.cut import select_inputs, select_outputs
-    from onnxkit.passes.edit.input_shapes import fix_shapes
+    from onnxkit.passes.edit.interface import fix_shapes
     from onnxkit.passes.opset import convert_opset
     from onnxkit.pipeline import Result
     from onnxkit.report.report import Report
     from onnxkit.rewrite import Builder, Listener, Rewriter, Rule, RuleSet, model_pass, op, rule
+    from onnxkit.rewrite.cut import select_inputs, select_outputs
     from onnxkit.rules import DEFAULT_RULES
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "bench",
     "compare",
     "convert_opset",
+    "edit",
     "explain",
     "export",
     "fix_shapes",
@@ -82,8 +84,9 @@ _HOMES = {
     "report.report": ("Report",),
     "rewrite": ("Builder", "Listener", "Rewriter", "Rule", "RuleSet", "model_pass", "op", "rule"),
     "rules": ("DEFAULT_RULES",),
-    "passes.edit.cut": ("select_inputs", "select_outputs"),
-    "passes.edit.input_shapes": ("fix_shapes",),
+    "rewrite.cut": ("select_inputs", "select_outputs"),
+    "passes.edit.interface": ("fix_shapes",),
+    "api.edit": ("edit",),
     "passes.opset": ("convert_opset",),
     "api.bench": ("bench",),
     "api.compare": ("compare",),
@@ -93,8 +96,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return import_module("onnxkit.testing")
+    if name in ("edits", "testing"):
+        return import_module(f"onnxkit.{name}")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"onnxkit.{module}"), name)

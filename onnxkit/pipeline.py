@@ -13,13 +13,14 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from onnxkit.errors import VerificationError
+from onnxkit.errors import OptionError, VerificationError
 from onnxkit.graph import marks, walk
 from onnxkit.io.copy import copy
 from onnxkit.io.encode import encode
 from onnxkit.io.load import ModelSource, PathLike, files_of, load, path_of
 from onnxkit.io.save import require_writable, save, staged, to_proto
 from onnxkit.passes import Context, Outcome, Pass
+from onnxkit.passes.edit_stage import EditStage, joined, movements
 from onnxkit.passes.stretch import Stretch
 from onnxkit.report import advice
 from onnxkit.report.report import Report
@@ -28,7 +29,7 @@ from onnxkit.report.summary import Summary, size_on_disk
 from onnxkit.rewrite.record import EditCounter, Tally
 from onnxkit.shapes.annotate import forget_shapes
 from onnxkit.verify.checker import check
-from onnxkit.verify.claims import Approximate, Exact, Remapped
+from onnxkit.verify.claims import Approximate, Exact, Remapped, Resized
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.local.audit import Audit
@@ -82,6 +83,14 @@ Witness = Callable[[Executable, bool], tuple[Verification, Section]]
 """Judges a model by something other than ONNX. The flag is False if the result is meant to differ from the source."""
 
 
+def _resolves(step: Pass, model: ir.Model) -> bool:
+    try:
+        step.resolve(model)
+    except OptionError:
+        return False
+    return True
+
+
 class Run:
     """Two phases, because `--check` and `--in-place` need the result before it is verified."""
 
@@ -91,26 +100,30 @@ class Run:
         self._files = files_of(self.model)
         self._before = Summary.of(self.model, size_on_disk(path, self.model) if path else None)
         self._tally, self._outcomes = Tally(), list[Outcome]()
-        self._edits = 0
-        """How many of the passes it takes to reach the original, which is the source as the user has edited it."""
+        self._edits: list[EditStage] = []
+        """The result of the last is the original from there on."""
         self._context = Context(pipeline.conditions, [self._original], [self._tally])
-        self._stretches = [self._stretch(self._replayed)]
+        self._stretches = [self._stretch(partial(load, source))]
 
     def advance(self) -> None:
         passes, model, context = self._pipeline.passes, self.model, self._context
-        for step in passes:
-            step.resolve(model)
+        late = [step for step in passes if not _resolves(step, model)]
         for index, step in enumerate(passes):
-            before = copy(model) if step.is_lossy else None
-            if before is not None and context.claim is None:
+            if not any(later.is_edit for later in passes[index:]):
+                while late:  # the names may be those that the edits have made
+                    late.pop().resolve(model)
+            before = copy(model) if step.is_lossy or (step.is_edit and self._stretches[-1].passes) else None
+            if before is not None and step.is_lossy and context.claim is None:
                 context.originals[1:] = [partial(Executable, before)]
             context.tidying = list(takewhile(lambda later: not later.is_lossy, passes[index + 1 :]))
             context.auditors = [counter := EditCounter(), *filter(None, [self._stretches[-1].audit])]
             self._outcomes.append(outcome := step.run(model, context))
             if not outcome.changed:
                 continue
-            if isinstance(outcome.claim, Remapped):
-                self._edits, self._stretches = index + 1, [self._stretch(self._replayed)]
+            if isinstance(outcome.claim, (Remapped, Resized)):
+                earlier = self._original_now() if before is None else partial(Executable, before)
+                self._edits.append(EditStage(str(step), outcome.claim, self._stretches[-1], earlier, copy(model)))
+                self._stretches = [self._stretch(partial(copy, self._edits[-1].after))]
             elif isinstance(outcome.claim, Approximate):
                 context.claim = context.claim.then(outcome.claim) if context.claim else outcome.claim
                 self._stretches[-1].end = before
@@ -146,6 +159,7 @@ class Run:
             verification = verification or (
                 self._verify(result) if verify else Verification("skipped", "nothing changed")
             )
+            sections += movements(self._edits)
             if witness is not None and verification.status != "failed":
                 is_same = not self._edits and self._context.claim is None
                 testimony, section = witness(result if is_same else Executable(load(self._source)), is_same)
@@ -166,22 +180,23 @@ class Run:
                 draft.publish(self._files)
         return Result(self.model, report, self.changed, pipeline.external_data)
 
-    def _replayed(self) -> ir.Model:
-        model = load(self._source)
-        for step in self._pipeline.passes[: self._edits]:
-            step.run(model, Context(self._pipeline.conditions))
-        return model
-
     def _original(self) -> Executable:
-        return Executable(self._replayed(), None if self._edits else path_of(self._source))
+        return self._original_now()()
+
+    def _original_now(self) -> Callable[[], Executable]:
+        """Gives a fresh copy of the source, as the user has edited it so far."""
+        start, path = self._stretches[0].start, None if self._edits else path_of(self._source)
+        return lambda: Executable(start(), path)
 
     def _check(self) -> tuple[str | None, Verification | None]:
         """The checker's first complaint, and a failure if it has one that it does not have about the original."""
-        original = cache(lambda: check(self._replayed()))
+        original = cache(lambda: check(self._original().model))
         with walk.collector_paused():
             if (faults := check(self.model)).new_since(original) is not None:
                 forget_shapes(self.model.graph)  # onnx's inference differs from the runtimes' in a few corners
                 faults = check(self.model)
+        for reason in filter(None, (stage.checker_fault() for stage in self._edits if faults.first)):
+            return faults.first, Verification("failed", reason)
         if (fault := faults.new_since(original)) is None:
             return faults.first, None
 
@@ -193,6 +208,14 @@ class Run:
         return faults.first, failure.noting(stretch.culprit(self._pipeline.conditions, is_right), ". ")
 
     def _verify(self, result: Executable) -> Verification:
+        edits: list[Verification] = []
+        for stage in self._edits if self._pipeline.verify else ():
+            edits += stage.verdicts(self._pipeline.conditions)
+            if (failure := next((it for it in edits if it.status == "failed"), None)) is not None:
+                return failure
+        return joined(edits, self._verify_rewrites(result), self._context.claim is not None)
+
+    def _verify_rewrites(self, result: Executable) -> Verification:
         """Each exact stretch against its own start, since a budget would hide a slightly wrong rule. Then the whole."""
         conditions, claim, (first, *later) = self._pipeline.conditions, self._context.claim or Exact(), self._stretches
         if not self._pipeline.verify:

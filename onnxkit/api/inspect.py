@@ -12,7 +12,8 @@ import onnx_ir as ir
 from onnxkit.analysis.flops import flops, shape_at
 from onnxkit.api.sources import executable_of, summary_of
 from onnxkit.graph import walk
-from onnxkit.passes.edit.input_shapes import Size, fix_shapes
+from onnxkit.passes.edit.input_shapes import Size
+from onnxkit.passes.edit.interface import fix_shapes
 from onnxkit.report import table
 from onnxkit.report.summary import Summary
 from onnxkit.report.weights import Weight, stored_tensors, type_name

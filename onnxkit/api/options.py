@@ -14,8 +14,10 @@ from onnxkit.graph.select import NameList, split_names
 from onnxkit.interop.plugins import load_plugins
 from onnxkit.io.load import PathLike
 from onnxkit.passes import Pass
-from onnxkit.passes.edit import EditInterface
 from onnxkit.passes.edit.input_shapes import Size
+from onnxkit.passes.edit.interface import Interface
+from onnxkit.passes.edit.plan import Unstamp, joined, passes_for
+from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.passes.half import Half, Restamp
 from onnxkit.passes.half.request import Request
 from onnxkit.passes.opset import ConvertOpset
@@ -37,6 +39,7 @@ class Options:
     input_shapes: Mapping[str, Sequence[Size]] = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)
     freeze_initializers: bool = False
+    edits: Iterable[ModelEdit] = ()
     distinct_dims: bool = False
     opset: int | None = None
     target: str = "onnx"
@@ -71,6 +74,7 @@ class Options:
         ):  # an iterator could be read only once
             given = getattr(self, name)
             object.__setattr__(self, name, (given,) if isinstance(given, (str, os.PathLike, Mapping)) else tuple(given))
+        object.__setattr__(self, "edits", (self.edits,) if isinstance(self.edits, ModelEdit) else tuple(self.edits))
         object.__setattr__(self, "rules", RuleSet(self.rules) + load_plugins(self.plugins))
         if (self.strict or self.verify_edits) and not self.verify:
             flag = "--strict" if self.strict else "--verify-edits"
@@ -80,6 +84,7 @@ class Options:
                 raise OptionError(f"{name} must be a number that is 0 or more, not {number}")
         if self.provider is not None:
             resolve_provider(self.provider)
+        joined(self.edits)
         self.settings()
         self.half_request()
 
@@ -96,14 +101,30 @@ class Options:
         """The passes of `slim`, with the lossy ones of another command before half precision."""
         settings, request = self.settings(), self.half_request()
         passes: list[Pass] = [
-            EditInterface(self.freeze_initializers, self.outputs, self.inputs, self.input_shapes, self.dims),
+            *passes_for(self._all_edits(), is_stamped=not all(isinstance(it, Interface) for it in self.edits)),
             ConvertOpset(self.opset, settings.target.preferred_opsets),
             *[Inline()] * bool(request),
         ]
         for step in (*lossy, *([Half(request, settings)] if request else [])):
             passes += [Rewrite(settings), step]
         passes += [Rewrite(settings, shapes), *([Restamp(request)] if request else [])]
+        return self.running(passes)
+
+    def editing(self) -> Pipeline:
+        """The passes of `edit`."""
+        return self.running([*passes_for(self._all_edits()), ConvertOpset(self.opset), Unstamp()])
+
+    def running(self, passes: Sequence[Pass]) -> Pipeline:
         return Pipeline(passes, self.conditions(), self.verify, self.strict, self.external_data)
+
+    def _all_edits(self) -> list[ModelEdit]:
+        """The options that cut the graph and set sizes are one edit. It comes first, or where a blank one stands."""
+        own, edits = (
+            Interface(self.freeze_initializers, self.outputs, self.inputs, self.input_shapes, self.dims),
+            [*self.edits],
+        )
+        at = next((at for at, it in enumerate(edits) if isinstance(it, Interface) and it.is_blank), 0)
+        return [it for it in (*edits[:at], own, *edits[at:]) if not (isinstance(it, Interface) and it.is_blank)]
 
     def conditions(self) -> Conditions:
         require_libraries(libraries := tuple(str(Path(it).absolute()) for it in self.custom_op_libraries))
@@ -113,12 +134,17 @@ class Options:
 
     @property
     def edits_interface(self) -> bool:
-        return bool(self.outputs or self.inputs or self.input_shapes or self.dims or self.freeze_initializers)
+        return bool(self._all_edits())
 
     @property
     def files(self) -> list[PathLike]:
         """Those that the options name."""
-        return [*self.plugins, *self.custom_op_libraries, *feed_paths(self.feeds)]
+        return [
+            *self.plugins,
+            *self.custom_op_libraries,
+            *feed_paths(self.feeds),
+            *(it for edit in self.edits for it in edit.files),
+        ]
 
     def half_request(self) -> Request | None:
         if self.fp16 and self.bf16:

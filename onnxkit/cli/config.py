@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from os.path import abspath, isdir, isfile, relpath
 from pathlib import Path
@@ -12,10 +13,18 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from onnxkit.api.options import Options
+from onnxkit.cli.edit_flags import FLAGS, parsed
+from onnxkit.edits import SetInput, SetWeight
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.interop.plugins import is_file_name
+from onnxkit.passes.edit.interface import Interface
+from onnxkit.passes.edit.plan import require_repeatable
+from onnxkit.passes.edit.protocol import ModelEdit
 
-_TYPES = {name: hint for name, hint in get_type_hints(Options).items() if name != "rules"} | {"feeds": Sequence[str]}
+_TYPES = {name: hint for name, hint in get_type_hints(Options).items() if name not in ("rules", "edits")} | {
+    "feeds": Sequence[str]
+}
+_INTERFACE = ("outputs", "inputs", "input_shapes", "dims", "freeze_initializers")
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
 _RIVALS = [
     (("strict", True), ("verify", False)),
@@ -72,6 +81,9 @@ class Config:
                 if winner in layer.items() and loser in merged.items():
                     del merged[loser[0]]
             for name, value in layer.items():
+                if name == "edits":
+                    kinds = {edit.name for edit in value}
+                    value = [*(edit for edit in merged.get(name, ()) if edit.name not in kinds), *value]
                 merged[name] = {**merged.get(name, {}), **value} if isinstance(value, dict) else value
         return merged
 
@@ -115,8 +127,15 @@ def _globs(files: object) -> list[str]:
 def _options(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for key, given in table.items():
+        if (flag := f"--{key.replace('_', '-')}") in FLAGS:
+            options.setdefault("edits", []).extend(_edits(flag, given, folder))
+            require_repeatable(options["edits"], "in the settings")
+            continue
         if (name := key.replace("-", "_")) not in _TYPES:
-            raise unknown_name("setting", key, [*(name.replace("_", "-") for name in _TYPES), "overrides"])
+            known = [*(name.replace("_", "-") for name in _TYPES), *(it[2:] for it in FLAGS), "overrides"]
+            raise unknown_name("setting", key, known)
+        if name in _INTERFACE and options.keys() & {"edits", *_INTERFACE} == {"edits"}:
+            options["edits"].append(Interface())
         if name in options:
             raise OptionError(f"{key} is set twice")
         fitting = [value for value in (given, [given]) if _has_type(value, _TYPES[name])]
@@ -130,6 +149,27 @@ def _options(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     if "feeds" in options:
         options["feeds"] = [_feed_in(folder, word) for word in options["feeds"]]
     return options
+
+
+def _edits(flag: str, given: Any, folder: Path) -> list[ModelEdit]:
+    """From the flag's argument, a list of them, or a table that splits each at its name."""
+    form = FLAGS[flag][0]
+    if not form and isinstance(given, bool):
+        return parsed([(flag, "")] * given)
+    if isinstance(given, dict):
+        joint = ":" if form.startswith(("NAME:", "NODE:", "OUTPUT:")) else "="
+        given = [
+            f"{name}{joint}{it if isinstance(it, str) else json.dumps(it, default=str)}" for name, it in given.items()
+        ]
+    texts = [given] if isinstance(given, str) else given
+    if not form or not _has_type(texts, Sequence[str]):
+        raise OptionError(
+            f"{flag[2:]} must be {f'{form!r} or a list of such' if form else 'true or false'}, not {given!r}"
+        )
+    return [
+        replace(edit, value=folder / edit.value) if isinstance(edit, (SetInput, SetWeight)) and edit.files else edit
+        for edit in parsed((flag, it) for it in texts)
+    ]
 
 
 def _feed_in(folder: Path, word: str) -> str:

@@ -3,35 +3,30 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
+
+from onnxkit.cli.edit_flags import FLAGS, InOrder, add_edit_flags, parsed
 
 
 def add_interface_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("inputs and outputs").add_argument
-    add("--outputs", action="append", metavar="A,B", help="keep only these outputs; any tensor may be named")
-    add("--inputs", action="append", metavar="A,B", help="start the graph at these tensors")
-    add(
-        "--input-shape",
-        dest="input_shapes",
-        action=_Merge,
-        type=input_shape,
-        metavar="NAME:1,3,224,224",
-        help="fix an input's shape",
-    )
-    add("--dim", dest="dims", action=_Merge, type=dimensions, metavar="NAME=SIZE", help="fix a named dimension")
-    add(
-        "--freeze-initializers",
-        action="store_true",
-        default=None,
-        help="treat inputs with a stored default as constants",
-    )
-    add(
-        "--distinct-dims",
-        action="store_true",
-        default=None,
-        help="do not trust that dimensions with one name are equal",
-    )
+    add("--outputs", action=InOrder, metavar="A,B", help="keep only these outputs; any tensor may be named")
+    add("--inputs", action=InOrder, metavar="A,B", help="start the graph at these tensors")
+    add("--input-shape", action=InOrder, type=input_shape, metavar="NAME:1,3,224,224", help="set an input's shape")
+    add("--dim", action=InOrder, type=dimensions, metavar="NAME=SIZE", help="fix a named dimension")
+    add("--freeze-initializers", action=InOrder, nargs=0, help="treat inputs with a stored default as constants")
+    add_distinct_dims_flag(add)
+    add_edit_flags(parser)
+
+
+def add_distinct_dims_flag(add: Callable[..., object]) -> None:
+    add("--distinct-dims", action="store_true", default=None, help="do not trust that dimensions of one name are equal")
+
+
+def add_external_data_flag(add: Callable[..., object]) -> None:
+    add("--external-data", action="store_true", default=None, help="write the weights to OUT.data")
 
 
 def add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +35,7 @@ def add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
     add("--target", metavar="NAME", help="onnx (default), onnxruntime or tensorrt: the ops that may be used")
     add("--skip", action="append", metavar="RULE,RULE", help="leave these rules out; `onnxkit rules` lists them")
     add("--plugin", dest="plugins", action="append", metavar="FILE_OR_MODULE", help="also run the rules defined there")
-    add("--external-data", action="store_true", default=None, help="write the weights to OUT.data")
+    add_external_data_flag(add)
 
 
 def add_precision_flags(parser: argparse.ArgumentParser, has_own_budget: bool = False) -> None:
@@ -94,7 +89,27 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     from onnxkit.api.options import Options
 
     found = {item.name: getattr(arguments, item.name, None) for item in fields(Options)}
-    return {name: value for name, value in found.items() if value is not None}
+    return {name: value for name, value in found.items() if value is not None} | _given_edits(arguments)
+
+
+def _given_edits(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags that cut the graph and set sizes act together, where the first of them stands."""
+    from onnxkit.passes.edit.interface import Interface
+
+    options: dict[str, Any] = {}
+    for flag, value in getattr(arguments, "given_edits", ()):
+        if flag in FLAGS:
+            options.setdefault("edits", []).extend(parsed([(flag, value)]))
+            continue
+        if options.keys() == {"edits"}:
+            options["edits"].append(Interface())
+        if flag in ("--outputs", "--inputs"):
+            options.setdefault(flag.removeprefix("--"), []).append(value)
+        elif flag == "--freeze-initializers":
+            options["freeze_initializers"] = True
+        else:
+            options.setdefault("dims" if flag == "--dim" else "input_shapes", {}).update(value)
+    return options
 
 
 def input_shape(word: str) -> dict[str, list[int | str | None]]:
@@ -110,12 +125,3 @@ def dimensions(word: str) -> dict[str, int]:
     if not all(name.strip() and size.strip().isdecimal() for name, _, size in pairs):
         raise argparse.ArgumentTypeError(f"expected NAME=SIZE, such as batch=1, not {word!r}")
     return {name.strip(): int(size) for name, _, size in pairs}
-
-
-class _Merge(argparse.Action):
-    """Repeats of the flag add to one mapping."""
-
-    def __call__(
-        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, *_: Any, **__: Any
-    ) -> None:
-        setattr(namespace, self.dest, {**(getattr(namespace, self.dest) or {}), **values})

@@ -1,4 +1,4 @@
-"""What the commands that write one model, `quantize` and `export`, share."""
+"""What the commands that write one model share."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxkit.cli import console
+from onnxkit.cli import console, reporting
 from onnxkit.errors import VerificationError
 
 if TYPE_CHECKING:
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
 
 def run(work: Callable[[], Report], arguments: argparse.Namespace, destination: Path) -> int:
     """Do the work and show its report. A run that fails verification still writes the report file."""
-    from onnxkit.report import table
-    from onnxkit.terminal import printable
 
     try:
         report = work()
@@ -27,7 +25,7 @@ def run(work: Callable[[], Report], arguments: argparse.Namespace, destination: 
         raise
     for warning in report.warnings:
         console.say(f"warning: {warning}")
-    print(printable(f"{arguments.model} -> {destination}"), table.render(report, console.wants_colour()), sep="\n\n")
+    reporting.show(f"{arguments.model} -> {destination}", report, getattr(arguments, "brief", False))
     if arguments.report:
         report.save(arguments.report)
     return 0

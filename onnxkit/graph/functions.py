@@ -9,7 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 import onnx_ir as ir
 
 from onnxkit.errors import ModelError
-from onnxkit.graph import walk
+from onnxkit.graph import marks, walk
 
 MOST_EXPANDED_NODES = 1_000_000
 """The checker and every runtime expand each call, and nested calls multiply."""
@@ -84,7 +84,7 @@ class CallGraph:
             function
             for function in self.callees_first()
             if function.domain not in _RUNTIME_DOMAINS and disputed.isdisjoint(function.opset_imports)
-            if self.is_expandable(function)
+            if marks.OPAQUE not in function.metadata_props and self.is_expandable(function)
         ]
 
     def is_expandable(self, function: ir.Function) -> bool:

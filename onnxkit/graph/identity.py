@@ -12,12 +12,19 @@ from onnxkit.graph import constants, edges, schemas, tensors
 from onnxkit.graph.tensors import Tensor
 
 _Kind = ir.AttributeType
-_LARGEST_READ_AT_ONCE = 64
+_LARGEST_READ_AT_ONCE, _LARGEST_SETTING = 64, 1024
 _Numbering = dict[ir.Value | None, Hashable]
 
 
 def tensor_key(tensor: Tensor) -> Hashable:
     return tensor.dtype, tensors.shape_of(tensor), tensors.digest(tensor)
+
+
+def stored_key(tensor: Tensor) -> Hashable:
+    """Like `tensor_key` for two copies of one model, without reading the weights."""
+    if isinstance(tensor, tensors.FileTensor) and tensor.size > _LARGEST_SETTING:
+        return tensor.dtype, tensors.shape_of(tensor), tensor.file, tensor.offset
+    return tensor_key(tensor)
 
 
 def node_key(node: ir.Node, schema: schemas.Schema) -> Hashable:
@@ -32,6 +39,10 @@ def op_key(node: ir.Node) -> Hashable:
     given = sorted(edges.attributes(node).items())
     attributes = ((name, it.ref_attr_name or it.type == _Kind.GRAPH or _attribute_key(it, {})) for name, it in given)
     return node.domain, node.op_type, node.overload, len(node.outputs), *attributes
+
+
+def attribute_key(attribute: ir.Attr) -> Hashable:
+    return _attribute_key(attribute, {})
 
 
 def bodies_by_name(node: ir.Node) -> list[ir.Graph]:
@@ -63,6 +74,10 @@ def _attribute_key(attribute: ir.Attr, numbering: _Numbering) -> Hashable:
             return tensor_key(attribute.value)
         case _Kind.GRAPH:
             return _graph_key(attribute.value, numbering)
+        case _Kind.TENSORS:
+            return tuple(map(tensor_key, attribute.value))
+        case _Kind.TYPE_PROTO | _Kind.TYPE_PROTOS:
+            return repr(attribute.value)
     return id(attribute)
 
 

@@ -24,6 +24,9 @@ SOURCE = "onnxkit.source"
 EXTERNAL_DATA = "onnxkit.external_data"
 """On a model: the data files that it was loaded with, by `location`."""
 
+OPAQUE = "onnxkit.opaque"
+"""In a function's `metadata_props`: it stands for a kernel, so it is not inlined."""
+
 INHERITED = "onnxkit.inherited."
 """The prefix of keys in a node's `metadata_props` that pass to whatever replaces it. They go at the end of a run."""
 

@@ -32,8 +32,13 @@ class Pass(ABC):
     """It holds only its options, so that it can run again, on a copy or to find a fault."""
 
     name: ClassVar[str]
+    is_edit: ClassVar[bool] = False
+    """Whether its claim is `Remapped` or `Resized`. What follows is then held against its result."""
     is_lossy: ClassVar[bool] = False
     """Whether its claim may be `Approximate`. The runner then keeps the model from both sides of it."""
+
+    def __str__(self) -> str:
+        return self.name
 
     def resolve(self, model: ir.Model) -> None:  # noqa: B027 (most passes are given no names)
         """Look up the user's names in the input, before any pass has run, and leave inherited marks for `run`."""

@@ -134,6 +134,11 @@ class Facts:
         """The symbol for an axis about which nothing is known."""
         return self._symbol((value, axis), value, axis, 0, dims.LARGEST_SIZE).as_dim()
 
+    def is_own_size(self, value: ir.Value, axis: int) -> bool:
+        """Whether nothing is known about the axis."""
+        symbol = self._symbols.get((value, axis))
+        return symbol is not None and (self[value].shape or ())[axis] == symbol.as_dim()
+
     def note(self, demand: Demand) -> None:
         is_in_root = demand.node.graph is self.root
         if not isinstance(demand.left, int) or not isinstance(demand.right, int):

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Literal, TypeAlias
 
 import onnx_ir as ir
+
+from onnxkit.graph.tensors import Array
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,46 @@ class Approximate:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    """New nodes between tensors of the edited model, and what they compute, in numpy."""
+
+    sources: Sequence[str]
+    results: Sequence[str]
+    compute: Callable[..., Sequence[Array]]
+    sample: Callable[..., Sequence[Array]] | None = None
+    """Turns a random generator and made-up sources into ones that suit it."""
+
+
+@dataclass(frozen=True)
 class Remapped:
-    """Other inputs or outputs, as the user asked. What follows is held against the model as it is now."""
+    """The original with another interface: on feeds that correspond, outputs that correspond.
+
+    An input or an output that is not mentioned corresponds to the one of its name.
+    """
+
+    given: Mapping[str, str] = field(default_factory=dict)
+    """For a tensor of the original, the one of the edited model that stands in for it."""
+    kept: Mapping[str, str] = field(default_factory=dict)
+    """For a tensor of the edited model, the one of the original that it then equals."""
+    adapters: Sequence[Adapter] = ()
+    outputs: Sequence[str] | None = None
+    """All those of the edited model, if they are not the original's."""
+    dims: Mapping[str, int | str] = field(default_factory=dict)
+    """What has become of named dimensions."""
+    stand_ins: Literal["agree", "differ"] | None = None
+    """Where nodes were exchanged, whether the outputs are meant to stay. Both models then run."""
 
 
-Claim: TypeAlias = Exact | Approximate | Remapped
+@dataclass(frozen=True)
+class Resized:
+    """The original at its old sizes, which also runs at others. Each row of a batch is the original on that row."""
+
+    old_sizes: Mapping[str, int]
+    """By the names of the freed dimensions."""
+    batches: Mapping[str, Mapping[str, int]]
+    """For those that are batches, the axis in each output that has one."""
+    wanted: Mapping[str, int] = field(default_factory=dict)
+    """Sizes that it must run at."""
+
+
+Claim: TypeAlias = Exact | Approximate | Remapped | Resized

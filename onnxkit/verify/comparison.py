@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnxkit.graph import constants, identity, walk
+from onnxkit.graph import identity, walk
+from onnxkit.graph.structure import Structure
 from onnxkit.runtime.session import RunError
-from onnxkit.verify.branches import Branch, branches, live_branches, watching
+from onnxkit.verify.branches import Branch, live_branches, watching
 from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.coverage import Coverage
 from onnxkit.verify.executable import Executable
@@ -37,7 +38,7 @@ def verdict(reference: Reference, result: Executable, claim: Exact | Approximate
         return replace(verification, status="failed", reason=inner.failure)
 
     numbers: dict[Hashable, int] = {}
-    first, second = (_Structure(it, inner.agreeing, numbers) for it in (model, result.model))
+    first, second = (_Parts(it, inner.agreeing, numbers) for it in (model, result.model))
     shared = Counter(map(first.of_branch, ours)) & Counter(map(second.of_branch, theirs))
     sides = ((first, ours), (second, theirs))
     doubtful = Coverage(
@@ -66,66 +67,30 @@ def _not_run(reference: Reference, model: Executable) -> list[Branch]:
     return [it for it in live if it.number not in session.entered(*feeds)]
 
 
-class _Structure:
-    """Numbers values, so that those of two models get one number if they are computed in the same way."""
+class _Parts:
+    """Keys that are equal for the outputs and branches that two models compute in the same way."""
 
     def __init__(self, model: ir.Model, agreeing: Collection[str], numbers: dict[Hashable, int]) -> None:
-        self._model, self._numbers = model, numbers
-        self._of: dict[ir.Value | None, int] = {None: self._number(None)}
-        for value in walk.own_values(model.graph):
-            if value.name in agreeing or (value.is_graph_input() and not value.is_initializer()):
-                self._of[value] = self._number(value.name)
+        self._model, self._structure = model, Structure(model, numbers)
+        fed = {value.name for value in walk.required_inputs(model)}.union(agreeing)
+        given = [value for value in walk.own_values(model.graph) if value.name in fed]
+        self._structure.assume(given, (self._structure.number(value.name) for value in given))
         self._users: defaultdict[ir.Graph | None, list[ir.Node]] = defaultdict(list)
         """For a body or a function, the nodes that run it."""
         for node in walk.model_nodes(model):
-            for body in self._bodies(node):
+            function = model.functions.get(node.op_identifier())
+            for body in walk.subgraphs(node) if function is None else [function.graph]:
                 self._users[body].append(node)
-        depths: dict[ir.Graph | None, int] = {function.graph: -1000 for function in model.functions.values()}
-        for branch in branches(model):
-            depths[branch.body] = depths.get(branch.owner.graph, 0) + 1
-        for graph, depth in depths.items():
-            for index, value in enumerate(graph.inputs if graph is not None else ()):
-                self._of[value] = self._number((depth, index))
 
-    def of_output(self, name: str) -> int:
-        return self._of_values([next(it for it in self._model.graph.outputs if it.name == name)])[0]
+    def of_output(self, name: str) -> Hashable:
+        return self._structure.of([it for it in self._model.graph.outputs if it.name == name])
 
     def of_branch(self, branch: Branch) -> Hashable:
         """With all that may reach its nodes: the operands and states of the loops and calls around it."""
-        place = tuple(value.name for value in branch.owner.outputs)
-        parts: list[Hashable] = [branch.attribute, place, self._of_values([*branch.owner.inputs, *branch.body.outputs])]
+        place, of = tuple(value.name for value in branch.owner.outputs), self._structure.of
+        parts: list[Hashable] = [branch.attribute, place, of([*branch.owner.inputs, *branch.body.outputs])]
         around = list(self._users[branch.owner.graph])
         for node in around:
-            parts.append(
-                (identity.op_key(node), self._of_values(node.inputs if node.op_type == "If" else self._sources(node)))
-            )
+            parts.append((identity.op_key(node), of(node.inputs if node.op_type == "If" else node.outputs)))
             around += (it for it in self._users[node.graph] if it not in around)
         return tuple(parts)
-
-    def _of_values(self, values: Sequence[ir.Value | None]) -> tuple[int, ...]:
-        pending = list(values)
-        while pending:
-            if (value := pending[-1]) is None or value in self._of:
-                pending.pop()
-            elif (tensor := constants.tensor_of(value) or value.const_value) is not None:
-                self._of[value] = self._number(identity.tensor_key(tensor))
-            elif (node := value.producer()) is None:
-                self._of[value] = self._number(value)
-            elif missing := [it for it in self._sources(node) if it not in self._of]:
-                pending += missing
-            else:
-                sources = tuple(self._of[it] for it in self._sources(node))
-                function = self._model.functions.get(node.op_identifier())
-                defaults = repr(sorted(function.attributes.items())) if function is not None else ""
-                self._of[value] = self._number((identity.op_key(node), defaults, sources, value.index()))
-        return tuple(self._of[value] for value in values)
-
-    def _sources(self, node: ir.Node) -> list[ir.Value | None]:
-        return [*node.inputs, *(value for body in self._bodies(node) for value in body.outputs)]
-
-    def _bodies(self, node: ir.Node) -> list[ir.Graph]:
-        function = self._model.functions.get(node.op_identifier())
-        return identity.bodies_by_name(node) if function is None else [function.graph]
-
-    def _number(self, key: Hashable) -> int:
-        return self._numbers.setdefault(key, len(self._numbers))

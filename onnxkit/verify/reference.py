@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import onnx_ir as ir
 
+from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.runtime.session import REFERENCE, DeadlineError, Feed, Outputs, ResourceError, RunError, Runtime
 from onnxkit.verify import evidence, reach, verdicts
@@ -34,6 +35,16 @@ class Conditions:
     distinct_dims: bool = False
     verify_edits: bool = False
     """Whether each edit is checked alone, even if the feeds show it."""
+
+    def suiting(self, model: ir.Model) -> Conditions:
+        """The user's feeds are for the final interface. A model with another one gets made-up feeds."""
+        if not self.feeds:
+            return self
+        maker = FeedMaker(model, self.distinct_dims)
+        try:
+            return replace(self, feeds=[maker.checked(spec) and spec for spec in self.feeds])
+        except OptionError:
+            return replace(self, feeds=())
 
 
 class Reference:

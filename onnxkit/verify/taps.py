@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.graph import edges, walk
+from onnxkit.graph.tensors import Array
 from onnxkit.io.copy import copy
 from onnxkit.rewrite import VERBATIM, Builder, Rewriter
 from onnxkit.shapes.fact import Fact
@@ -19,8 +20,8 @@ Summary = Callable[[Builder, ir.Value], Sequence[ir.Value]]
 class Taps:
     """A copy of a model that gets further outputs and inputs. `values` holds its tensors by name."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self.model = copy(model)
+    def __init__(self, model: ir.Model, in_place: bool = False) -> None:
+        self.model = model if in_place else copy(model)
         self.rewriter = Rewriter(self.model, VERBATIM)
         self.facts = self.rewriter.facts()
         self.values = {it.name or "": it for graph in walk.graphs(self.model.graph) for it in walk.own_values(graph)}
@@ -48,6 +49,19 @@ class Taps:
             self.model.graph.outputs.append(value)
         return value.name or ""
 
+    def show_whole(self, value: ir.Value) -> ir.Value:
+        """Like `show`, but with its axes, and a further first one for the iterations of each Loop or Scan."""
+        while (body := value.graph) is not None and body is not self.model.graph:
+            fact, node = self.facts[value], self.facts.owners[body]
+            assert fact.dtype is not None
+            rank = None if fact.shape is None else len(fact.shape) + (node.op_type != "If")
+            nothing = np.zeros([0] * (1 if rank is None else rank), fact.dtype.numpy())
+            value = self._further_output(node, body, self.rewriter.after(value).Identity(value), nothing)
+            value.shape = None if rank is None else ir.Shape([None] * rank)
+            self.facts.assume([value], [self.facts.declared(value)])
+        self.rewriter.add_output(value)
+        return value
+
     def summarise(self, value: ir.Value, summary: Summary) -> list[str]:
         """Show functions of the value, and have its readers wait for them.
 
@@ -71,36 +85,42 @@ class Taps:
 
     def _lifted(self, flat: ir.Value, body: ir.Graph, dtype: ir.DataType) -> ir.Value:
         """The same elements, as a new output of the body's node."""
-        rewriter, node = self.rewriter, self.facts.owners[body]
-
-        def vector() -> ir.Value:
-            return ir.Value(name=rewriter.names().fresh("tap"), type=ir.TensorType(dtype), shape=ir.Shape([None]))
-
-        def returned(graph: ir.Graph, position: int, value: ir.Value) -> None:
-            rewriter.insert(value)
-            value.type = ir.TensorType(dtype)
-            graph.outputs.insert(position, value)
-
-        rewriter.insert(flat)
-        nothing, result = np.zeros(0, dtype.numpy()), vector()
-        position = len(node.inputs) - 2 if node.op_type == "Loop" else len(node.outputs)
+        rewriter, node, nothing = self.rewriter, self.facts.owners[body], np.zeros(0, dtype.numpy())
         if node.op_type == "Loop":  # carried along, since a stacked output cannot change its size
-            body.inputs.append(so_far := vector())
-            returned(body, 1 + position, rewriter.after(flat).Concat(so_far, flat, axis=0))
+            rewriter.insert(flat)
+            position, result = len(node.inputs) - 2, self._vector(dtype)
+            body.inputs.append(so_far := self._vector(dtype))
+            self._return(body, 1 + position, rewriter.after(flat).Concat(so_far, flat, axis=0), dtype)
             node.resize_inputs(len(node.inputs) + 1)
             rewriter.rewire(node, len(node.inputs) - 1, rewriter.at(node).constant(nothing))
+            edges.insert_output(node, position, result)
         else:
-            for graph in walk.subgraphs(node):
-                returned(graph, position, flat if graph is body else rewriter.inside(graph).Identity(nothing))
-            for name in {"scan_output_axes", "scan_output_directions"}.intersection(edges.attributes(node)):
-                node.attributes.add(ir.AttrInt64s(name, [*node.attributes[name].value, 0]))
-        edges.insert_output(node, position, result)
+            result = self._further_output(node, body, flat, nothing)
         self.facts.assume([result], [Fact(dtype)])
         if node.op_type != "Scan":
             return result
         result.shape = None
         rewriter.insert(result := rewriter.after(result).Reshape(result, [-1]))
         return result
+
+    def _further_output(self, node: ir.Node, body: ir.Graph, value: ir.Value, nothing: Array) -> ir.Value:
+        """`nothing` is what the node's other body gives."""
+        dtype = ir.DataType.from_numpy(nothing.dtype)
+        self._return(body, len(body.outputs), value, dtype)
+        for other in (graph for graph in walk.subgraphs(node) if graph is not body):
+            self._return(other, len(other.outputs), self.rewriter.inside(other).Identity(nothing), dtype)
+        for name in {"scan_output_axes", "scan_output_directions"}.intersection(edges.attributes(node)):
+            node.attributes.add(ir.AttrInt64s(name, [*node.attributes[name].value, 0]))
+        edges.insert_output(node, len(node.outputs), result := self._vector(dtype))
+        return result
+
+    def _vector(self, dtype: ir.DataType) -> ir.Value:
+        return ir.Value(name=self.rewriter.names().fresh("tap"), type=ir.TensorType(dtype), shape=ir.Shape([None]))
+
+    def _return(self, graph: ir.Graph, position: int, value: ir.Value, dtype: ir.DataType) -> None:
+        self.rewriter.insert(value)
+        value.type = ir.TensorType(dtype)
+        graph.outputs.insert(position, value)
 
 
 def showing(model: ir.Model, names: Iterable[str], alone: bool = False) -> Executable:

@@ -108,7 +108,7 @@ def _excused(
             reason = "left out are the rows, such as wholly masked ones, that depend on where half precision is rounded"
             return replace(base, reason=reason, outputs=defined)
     noise, failed = reference.noise, _failed(base.outputs)
-    if not all(_is_within(difference, noise[name]) for name, difference in failed.items()):
+    if not all(is_within(difference, noise[name]) for name, difference in failed.items()):
         return None
     name = max(failed, key=lambda name: failed[name].relative_error)
     reason = f"output {name!r} differs ({failed[name]}), but rounding alone moves the original as far ({noise[name]})"
@@ -198,7 +198,7 @@ def _is_all_nan(output: object) -> bool:
     )
 
 
-def _is_within(difference: Difference, noise: Difference) -> bool:
+def is_within(difference: Difference, noise: Difference) -> bool:
     if difference.mismatch is not None:
         return noise.mismatch is not None
     return difference.max_abs_error <= NOISE_MARGIN * noise.max_abs_error

@@ -14,6 +14,7 @@ SIGNATURES = {
     "bench": "models, *, batch_sizes=, providers=, feeds=, runs=, warmup=",
     "compare": "original, result, *, layers=, feeds=, rtol=, atol=, provider=, distinct_dims=",
     "convert_opset": "model, opset",
+    "edit": "model, edits, output=, options",
     "explain": "rule, model, *, alongside=, opset=, target=, distinct_dims=",
     "export": "module, example_inputs=, path=, *, method=, dynamic_axes=, input_names=, output_names=",
     "fix_shapes": "model, shapes, sizes, distinct_dims=",

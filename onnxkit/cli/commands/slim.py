@@ -36,8 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_rewrite_flags(parser)
     flags.add_precision_flags(parser)
     flags.add_verification_flags(parser)
-    add = reporting.add_report_flag(parser).add_argument
-    add("--brief", action="store_true", help="print one line for each model, and no table")
+    add = reporting.add_report_flag(parser, has_brief=True).add_argument
     add("--verbose", action="store_true", help="say why rules left nodes alone")
     add("--skip-lfs-pointers", action="store_true", help="pass over Git LFS files that were never fetched")
     add = parser.add_argument_group("settings").add_mutually_exclusive_group().add_argument
@@ -51,11 +50,14 @@ def run(arguments: argparse.Namespace) -> int:
     from onnxkit.api.options import Options
     from onnxkit.io.clashes import require_apart
     from onnxkit.io.load import LfsPointerError
+    from onnxkit.passes.edit.plan import require_repeatable
     from onnxkit.report.report import write_reports
 
     # For all models at once, so that a wrong setting stops the run before any file changes.
     config, given = _config(arguments), flags.given_options(arguments)
     options = {path: Options.of(config.options_for(path, given)) for path in models}
+    for each in options.values() if arguments.check else ():
+        require_repeatable(each.edits, "with --check")
     reads = [config.path, *(file for each in options.values() for file in each.files)]
     reporting.prepare(arguments.report, [(path, arguments.output) for path in models], reads)
     codes, reports, written = [0], dict[str, "Report"](), list[Path | None]()
@@ -118,10 +120,5 @@ def _slim(path: Path, destination: Path | None, options: Options, arguments: arg
     if leaves_file:
         console.show(f"{path} would change: {table.changes(report)}" if result.changed else f"{path} is slim already")
         return int(result.changed), report
-    heading = str(path) if destination == path else f"{path} -> {destination}"
-    if arguments.brief:
-        console.show(f"{heading}: {table.changes(report)}, verification {report.verification.status}")
-    else:
-        console.show(heading)
-        print(f"\n{table.render(report, console.wants_colour())}", flush=True)
+    reporting.show(str(path) if destination == path else f"{path} -> {destination}", report, arguments.brief)
     return 0, report

@@ -20,13 +20,10 @@ Size: TypeAlias = int | str | None
 """A number, a name for a dynamic size, or None or -1 to keep what the model declares."""
 
 
-def fix_shapes(
+def set_shapes(
     model: ir.Model, shapes: Mapping[str, Sequence[Size]], sizes: Mapping[str, int], distinct_dims: bool = False
 ) -> None:
-    """Set whole input shapes, and named dimensions wherever they occur. The outputs' shapes follow.
-
-    A number that a shape gives to a named dimension also fixes the other inputs that use the name.
-    """
+    """Declare the sizes, and infer those of the outputs. No node changes."""
     graph = model.graph
     inputs = {value.name or "": value for value in graph.inputs}
     labels = dimension_names(model)
@@ -46,6 +43,19 @@ def fix_shapes(
         for value in (*carried, *(value for node in walk.nodes(graph) for value in node.outputs)):
             value.shape = value.shape and ir.Shape([None] * len(value.shape))
     _update_outputs(model)
+
+
+def changed_sizes(model: ir.Model, shapes: Mapping[str, Sequence[Size]]) -> dict[tuple[ir.Value, int], int | str]:
+    """The axes at which these shapes replace a number on which the model runs, each with its new size."""
+    found: dict[tuple[ir.Value, int], int | str] = {
+        (value, axis): new if isinstance(new, str) else int(new)
+        for value in walk.required_inputs(model)
+        if value.shape is not None and len(shape := shapes.get(value.name or "", ())) == len(value.shape)
+        for axis, (old, new) in enumerate(zip(value.shape, shape, strict=True))
+        if isinstance(old, int) and old > 0 and new != old
+        if (isinstance(new, str) and new not in PLACEHOLDERS) or (isinstance(new, Integral) and int(new) > 0)
+    }
+    return {} if found and Facts(model.graph).infer_all().contradictions else found
 
 
 def dimension_names(model: ir.Model) -> dict[str, None]:

@@ -49,10 +49,10 @@ class FeedMaker:
             return found
         except RunError:  # it takes only the sizes that worked, so the data at least is new
             shapes = {name: data.shape for name, data in found[0][0].items() if isinstance(data, np.ndarray)}
-            found += if_it_runs(session, self._candidates(1, shapes))
+            found += if_it_runs(session, self.candidates(1, shapes))
         # Sizes of 1 broadcast where others do not.
         if any(dims.static(self.facts[value].shape) is None for value in self._required):
-            found += if_it_runs(session, iter([next(self._candidates(2, {}), found[0][0])]))
+            found += if_it_runs(session, iter([next(self.candidates(2, {}), found[0][0])]))
         return found
 
     def given(self, session: Session, specs: Sequence[FeedSpec]) -> list[tuple[Feed, Outputs]]:
@@ -79,7 +79,7 @@ class FeedMaker:
                 raise unknown_name("input", name, self._inputs)
             fact = self.facts[self._inputs[name]]
             if fact.dtype is not None and not isinstance(given, tuple):
-                given = _converted(name, np.asarray(given), fact.dtype)
+                given = converted(name, np.asarray(given), fact.dtype)
             shape = given if isinstance(given, tuple) else getattr(given, "shape", None)
             if shape is not None and fact.shape is not None and not _fits(shape, fact.shape):
                 raise OptionError(f"input {name!r} has the shape {self._inputs[name].shape}, but is fed {list(shape)}")
@@ -92,9 +92,10 @@ class FeedMaker:
             yield self._feed(index, sizes, Style.VARIED, arrays or {})
 
     def _first_that_runs(self, session: Session, index: int, spec: FeedSpec) -> tuple[Feed, Outputs]:
-        return _best_run(session, self._candidates(index, spec))
+        return _best_run(session, self.candidates(index, spec))
 
-    def _candidates(self, index: int, spec: FeedSpec) -> Iterator[Feed]:
+    def candidates(self, index: int, spec: FeedSpec) -> Iterator[Feed]:
+        """Guesses at a feed that completes the spec, the likeliest first."""
         if self.is_complete(spec):
             yield spec
             return
@@ -203,13 +204,13 @@ def _fits(shape: Sequence[int], declared: dims.Shape) -> bool:
     )
 
 
-def _converted(name: str, array: Any, dtype: ir.DataType) -> Any:
+def converted(name: str, array: Any, dtype: ir.DataType, kind: str = "input") -> Any:
     if dtype == ir.DataType.STRING:
         return array.astype(object)
     if array.dtype.kind not in "biuf" and array.dtype != dtype.numpy():
-        raise OptionError(f"input {name!r} takes {dtype.name.lower()}, but is fed {array.dtype}")
+        raise OptionError(f"{kind} {name!r} takes {dtype.name.lower()}, but is fed {array.dtype}")
     with np.errstate(all="ignore"):
         converted = array.astype(dtype.numpy(), copy=False)
     if not dtype.is_floating_point() and not np.array_equal(converted, array):
-        raise OptionError(f"input {name!r} takes {dtype.name.lower()}, which cannot hold the values that it is fed")
+        raise OptionError(f"{kind} {name!r} takes {dtype.name.lower()}, which cannot hold the values that it is fed")
     return converted

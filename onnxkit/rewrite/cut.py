@@ -14,10 +14,15 @@ from onnxkit.shapes.facts import Facts
 
 def select_outputs(model: ir.Model, names: NameList) -> None:
     """Make these tensors the outputs, in this order, and remove what they do not need. The inputs stay."""
+    expose(model, names)
+    sweep(model.graph, marks.pinned(model.graph))
+
+
+def expose(model: ir.Model, names: NameList) -> None:
+    """Make these tensors the outputs, with their inferred types."""
     chosen, facts = _tensors(model, names), Facts(model.graph)
     _give_types(facts, [value for value in chosen if not value.is_graph_output() and not value.is_graph_input()])
     model.graph.outputs[:] = chosen
-    sweep(model.graph, marks.pinned(model.graph))
 
 
 def select_inputs(model: ir.Model, names: NameList) -> None:

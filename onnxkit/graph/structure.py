@@ -1,0 +1,95 @@
+"""Numbers values, so that those of two models get one number exactly if they are computed in the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from copy import copy
+
+import onnx_ir as ir
+
+from onnxkit.graph import constants, edges, identity, walk
+from onnxkit.graph.tensors import Tensor
+
+
+class Structure:
+    """Names do not count. An Identity is its operand, and a call is its function's body."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        numbers: dict[Hashable, int],
+        tensor_key: Callable[[Tensor], Hashable] = identity.tensor_key,
+    ) -> None:
+        """Models that are compared share `numbers`. Give the inputs theirs with `assume`."""
+        self._functions, self._numbers, self._tensor_key = model.functions, numbers, tensor_key
+        self._of: dict[ir.Value | None, int] = {None: self.number(None)}
+        self._arguments: Mapping[str, Hashable] = {}
+        """In a function, the attributes of its call."""
+        self._calls: dict[Hashable, Structure] = {}
+        self._enter(model.graph, 0)
+        for function in model.functions.values():
+            self.assume(function.inputs, (self.number(("parameter", at)) for at, _ in enumerate(function.inputs)))
+            self._enter(function.graph, -1000)
+
+    def number(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def assume(self, values: Iterable[ir.Value], numbers: Iterable[int]) -> None:
+        self._of.update(zip(values, numbers, strict=False))
+
+    def of(self, values: Sequence[ir.Value | None]) -> tuple[int, ...]:
+        pending = list(values)
+        while pending:
+            if (value := pending[-1]) is None or value in self._of:
+                pending.pop()
+            elif (tensor := constants.tensor_of(value) or value.const_value) is not None:
+                self._of[value] = self.number(self._tensor_key(tensor))
+            elif (node := value.producer()) is None:
+                self._of[value] = self.number(value)
+            elif missing := [it for it in _sources(node, value) if it not in self._of]:
+                pending += missing
+            else:
+                self._of[value] = self._computed(node, value)
+        return tuple(self._of[value] for value in values)
+
+    def _enter(self, graph: ir.Graph, depth: int) -> None:
+        for body in (body for node in graph for body in walk.subgraphs(node)):
+            self.assume(body.inputs, (self.number((depth, index)) for index, _ in enumerate(body.inputs)))
+            self._enter(body, depth + 1)
+
+    def _computed(self, node: ir.Node, value: ir.Value) -> int:
+        op, index, sources = walk.op_name(node), value.index() or 0, self.of(_sources(node, value))
+        if op == "Identity" and sources:
+            return sources[0]
+        attributes = {name: self._attribute(item) for name, item in sorted(edges.attributes(node).items())}
+        if (function := self._functions.get(node.op_identifier())) is not None and index < len(function.outputs):
+            return self._called(function, sources, attributes).of([function.outputs[index]])[0]
+        if op == "If" or (op == "Loop" and index >= len(node.inputs) - 2):  # its sources say which output it is
+            return self.number((op, sources))
+        count = op == "Loop" or len(node.outputs)
+        return self.number((op, node.overload, count, *attributes.items(), sources, index))
+
+    def _attribute(self, item: ir.Attr) -> Hashable:
+        if item.ref_attr_name:
+            return self._arguments.get(item.ref_attr_name, item.ref_attr_name)
+        return item.type == ir.AttributeType.GRAPH or identity.attribute_key(item)
+
+    def _called(self, function: ir.Function, operands: Sequence[int], given: Mapping[str, Hashable]) -> Structure:
+        if (key := (function, tuple(operands), *given.items())) not in self._calls:
+            self._calls[key] = inner = copy(self)
+            defaults = {name: self._attribute(it) for name, it in function.attributes.items() if it.value is not None}
+            inner._of, inner._arguments = {None: self._of[None]}, {**defaults, **given}
+            inner.assume(function.inputs, [*operands, *[self._of[None]] * len(function.inputs)])
+            inner._enter(function.graph, self.number(key) << 20)
+        return self._calls[key]
+
+
+def _sources(node: ir.Node, value: ir.Value) -> list[ir.Value | None]:
+    """With the outputs of the node's bodies, as far as this value depends on them."""
+    op, index, bodies = walk.op_name(node), value.index() or 0, identity.bodies_by_name(node)
+    if op == "If":
+        return [*node.inputs, *(it for body in bodies for it in body.outputs[index : index + 1])]
+    if op == "Loop":
+        carried = (it for body in bodies for it in body.outputs[: len(node.inputs) - 1])
+        return [*node.inputs, *carried, *(it for body in bodies for it in body.outputs[1 + index : 2 + index])]
+    return [*node.inputs, *(it for body in bodies for it in body.outputs)]

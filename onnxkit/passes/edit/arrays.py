@@ -1,0 +1,50 @@
+"""The values that `--set-input` and `--set-weight` take."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.errors import OptionError
+from onnxkit.graph.tensors import Array
+from onnxkit.verify.feeds.files import read_arrays
+from onnxkit.verify.feeds.maker import converted
+
+
+def assignment(text: str) -> tuple[str, Any]:
+    """`NAME=VALUE`, where the value is a number, a list, `true`, `false`, a string in quotes or an .npy file."""
+    name, _, value = text.partition("=") if text.lower().endswith(".npy") else text.rpartition("=")
+    if not name:
+        raise ValueError
+    if value.lower().endswith(".npy"):
+        return name, Path(value)
+    spelled = {"True": "true", "False": "false"}.get(value, value)
+    numbers = json.loads(f"[{spelled}]")
+    return name, numbers[0] if len(numbers) == 1 else numbers
+
+
+def read(name: str, value: Any, dtype: ir.DataType, kind: str) -> Array:
+    try:
+        array = np.asarray(read_arrays(Path(value)) if is_file(value) else value)
+    except ValueError:
+        raise OptionError(f"the rows of the value for {name!r} differ in length") from None
+    found: Array = converted(name, array, dtype, kind)
+    return found
+
+
+def is_file(value: Any) -> bool:
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and value.lower().endswith(".npy"))
+
+
+def fingerprint(value: Any) -> str:
+    """The same for the same data, wherever it is stored."""
+    given = read_arrays(Path(value)) if is_file(value) else value
+    array = given if isinstance(given, np.ndarray) else np.array(given, object)
+    data = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+    return f"{list(array.shape)} {hashlib.sha256(data).hexdigest()}"

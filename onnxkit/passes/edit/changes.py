@@ -1,0 +1,181 @@
+"""Edits that are meant to change what a model computes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.errors import OptionError, unknown_name
+from onnxkit.graph import constants, edges, identity, schemas, tensors, walk
+from onnxkit.graph.names import rename_shadows
+from onnxkit.graph.select import NameList, select
+from onnxkit.io.load import PathLike
+from onnxkit.passes.edit import arrays, attributes
+from onnxkit.passes.edit.ports import all_named
+from onnxkit.passes.edit.protocol import ModelEdit, pair
+from onnxkit.shapes.annotate import describe, forget_shapes
+from onnxkit.shapes.facts import Facts
+from onnxkit.verify.claims import Adapter, Remapped
+
+
+def _nodes_by_name(model: ir.Model) -> dict[str, list[ir.Node]]:
+    """A node also goes by the name of its first output."""
+    found: dict[str, list[ir.Node]] = {}
+    nodes = list(walk.nodes(model.graph))
+    for node in (node for node in nodes if node.name):
+        found.setdefault(node.name or "", []).append(node)
+    named = set(found)
+    for node in (node for node in nodes if node.outputs and node.outputs[0].name not in named):
+        found.setdefault(node.outputs[0].name or "", []).append(node)
+    return found
+
+
+def _same_names(values: Sequence[ir.Value | None]) -> dict[str, str]:
+    return {value.name: value.name for value in values if value is not None and value.name}
+
+
+def _declare_again(model: ir.Model) -> None:
+    """For a change that may have given tensors other shapes than those that are stored."""
+    facts, values = Facts(model.graph), [it for node in walk.nodes(model.graph) for it in node.outputs]
+    stale = [it for it in values if it.shape is not None and _contradicts(it, facts)]
+    if stale:
+        forget_shapes(model.graph)
+        describe(facts, [value for value in stale if value.is_graph_output()], keep_names=True)
+
+
+def _contradicts(value: ir.Value, facts: Facts) -> bool:
+    declared, shape = facts.declared(value).shape or (), facts[value].shape
+    if shape is None or len(shape) != len(declared):
+        return shape is not None
+    return any(isinstance(old, int) and old != new for old, new in zip(declared, shape, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Remove(ModelEdit):
+    """What read the node reads its first input that is no constant. Globs work."""
+
+    nodes: NameList
+    name, form = "--remove", "NODE"
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        return cls(text)
+
+    def apply(self, model: ir.Model) -> Remapped | None:
+        known = _nodes_by_name(model)
+        chosen = dict.fromkeys(it for name in self.to_remove(model, "node", self.nodes, known) for it in known[name])
+        if not chosen:
+            return None
+        with self.rewriting(model) as rewriter:
+            bypasses = {node.outputs[0]: self._bypass(node) for node in chosen}
+            names = {old.name or "": _source(new, bypasses) for old, new in bypasses.items()}
+            kept = {source: source.name or "" for source in names.values()}
+            for node in reversed(chosen):
+                if node.graph is not None:
+                    old, new = node.outputs[0], self._bypass(node)
+                    rewriter.replace(old, rewriter.at(node).Identity(new) if old.is_graph_output() else new)
+        _declare_again(model)
+        alive = {source for source in kept if source.graph is not None}
+        given = {name: source.name or "" for name, source in names.items() if source in alive}
+        return Remapped(given, {it.name or "": kept[it] for it in alive}, stand_ins="differ")
+
+    def _bypass(self, node: ir.Node) -> ir.Value:
+        given = [value for value in node.inputs if value is not None]
+        if not given or any(map(edges.is_read, node.outputs[1:])):
+            cause = "more than its first output is read" if given else "it has no input"
+            raise OptionError(f"cannot remove {walk.describe(node)}, because {cause}")
+        return next((value for value in given if constants.tensor_of(value) is None), given[0])
+
+
+def _source(value: ir.Value, bypasses: dict[ir.Value, ir.Value]) -> ir.Value:
+    while value in bypasses:
+        value = bypasses[value]
+    return value
+
+
+@dataclass(frozen=True, eq=False)
+class SetAttribute(ModelEdit):
+    node: str
+    """Globs work."""
+    attribute: str
+    value: Any
+    name, form = "--set-attribute", "NODE:ATTRIBUTE=VALUE"
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        place, value = pair(text)
+        cut = max(place.rfind(":"), place.rfind("."))
+        return cls(*pair(place, place[cut] if cut >= 0 else ":"), value)
+
+    def apply(self, model: ir.Model) -> Remapped | None:
+        known, changes = _nodes_by_name(model), {}
+        for node in (node for name in select("node", self.node, known) for node in known[name]):
+            schema = schemas.schema(node.op_type, model.opset_imports.get(node.domain, 0), node.domain)
+            old, kinds = node.attributes.get(self.attribute), schema.attribute_types if schema else {}
+            if schema is not None and self.attribute not in kinds:
+                raise unknown_name(f"attribute of {walk.describe(node)}", self.attribute, kinds)
+            kind = ir.AttributeType(kinds[self.attribute]) if schema else old.type if old else None
+            new = attributes.attribute(self.attribute, self.value, kind)
+            if old is None or identity.attribute_key(old) != identity.attribute_key(new):
+                changes[node] = new
+        if not changes:
+            return None
+        rename_shadows(model.graph)
+        for node, attribute in changes.items():
+            node.attributes.add(attribute)
+        _declare_again(model)
+        given, kept = (
+            _same_names([it for node in changes for it in getattr(node, side)]) for side in ("outputs", "inputs")
+        )
+        return Remapped(given, kept, stand_ins="differ")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SetWeight(ModelEdit):
+    """A single number fills the weight, and a flat list takes its shape. It keeps its type."""
+
+    weight: str
+    value: Any
+    name, form = "--set-weight", "NAME=VALUE, with a number, a list or an .npy file"
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        return cls(*arrays.assignment(text))
+
+    @property
+    def files(self) -> list[PathLike]:
+        return [self.value] * arrays.is_file(self.value)
+
+    def __repr__(self) -> str:
+        return f"SetWeight({self.weight!r}, {arrays.fingerprint(self.value)})"
+
+    def apply(self, model: ir.Model) -> Remapped | None:
+        stored = {value: it for each in all_named(model).values() for value in each if (it := _stored(value))}
+        names, changes = select("weight", self.weight, dict.fromkeys(it.name or "" for it in stored)), {}
+        for value, old in ((value, old) for value, old in stored.items() if value.name in names):
+            array, shape = arrays.read(value.name or "", self.value, old.dtype, "weight"), tensors.shape_of(old)
+            if array.ndim <= 1 and (not array.ndim or array.size == old.size):
+                array = np.broadcast_to(array, old.size).reshape(shape)
+            if identity.tensor_key(tensors.from_array(array)) != identity.tensor_key(old):
+                changes[value] = array
+        if not changes:
+            return None
+        rename_shadows(model.graph)
+        for value, array in changes.items():
+            if (node := value.producer()) is None:
+                value.const_value, value.shape = tensors.from_array(array), ir.Shape(array.shape)
+            else:
+                node.attributes.clear()
+                node.attributes.add(ir.AttrTensor("value", tensors.from_array(array)))
+        _declare_again(model)
+        own = (value for value in changes if value.graph is model.graph and not value.is_graph_input())
+        adapters = [Adapter([], [it.name or ""], [changes[it]].copy) for it in own]
+        return Remapped(_same_names([*changes]), adapters=adapters, stand_ins="differ")
+
+
+def _stored(value: ir.Value) -> tensors.Tensor | None:
+    return value.const_value if value.producer() is None else constants.tensor_of(value)

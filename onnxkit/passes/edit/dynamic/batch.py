@@ -1,0 +1,259 @@
+"""Gives a model its batch back.
+
+Each tensor that depends on the batch gets a place for it. A reshape takes the likeliest. Any other node needs the
+batch of all its operands in one of its lanes, and an operand that has it elsewhere is rearranged. Sizes that the graph
+computes keep their old values, so each node that takes sizes is rebuilt for the new ones.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.analysis import size_builder
+from onnxkit.analysis.lanes import Lane, lanes, slice_windows
+from onnxkit.analysis.operands import axis_of, first
+from onnxkit.graph import schemas, walk
+from onnxkit.passes.edit.dynamic.bodies import mend_bodies
+from onnxkit.passes.edit.dynamic.rows import Place, Rows
+from onnxkit.passes.edit.dynamic.walker import Walker, built, padded, with_size
+from onnxkit.passes.edit.ports import return_instead
+from onnxkit.rewrite import Rewriter
+from onnxkit.shapes.dims import Shape
+from onnxkit.shapes.facts import Facts
+from onnxkit.shapes.polynomial import Dim, exact_quotient, product
+
+_COMBINING = schemas.REDUCE_OPS | {"ArgMax", "ArgMin", "Softmax", "LogSoftmax", "Hardmax", "CumSum", "TopK"}
+_COMBINING |= {"LayerNormalization", "RMSNormalization", "LpNormalization"}
+_INDEXING = ("Gather", "GatherND", "ScatterND")
+_MIXES = "mixes the rows of the batch"
+
+
+class FreeBatch(Walker):
+    def __init__(self, rewriter: Rewriter, old: Facts, label: str, old_size: int) -> None:
+        super().__init__(rewriter, old, f"the batch {label!r}")
+        (symbol,) = (symbol for symbol, name in self.facts.labels.items() if name == label)
+        symbol.low = 1
+        self.rows = Rows(self, symbol.as_dim(), old_size)
+        self.places = self.rows.places
+        for value in rewriter.model.graph.inputs:
+            for axis in (axis for axis, size in enumerate(self.b.shape(value) or ()) if size == self.rows.batch):
+                self.places[value] = Place(axis, is_certain=True)
+
+    def run(self) -> dict[str, int]:
+        """Returns the batch's axis in each output that has one."""
+        self.visit(graph := self.rewriter.model.graph)
+        axes = {}
+        for old in (old for old in list(graph.outputs) if old in self.places):
+            name, node, new = old.name or "", old.producer(), old
+            if node is not None and self.b.rank(old) is not None:
+                self.rewriter.after(old)
+                self.b.node = graph[-1]
+                if self.places[old].outer != 1 and self.rows.old_size > 1:
+                    self.refuse(node, "interleaves the rows of the batch")
+                if (new := self._on_its_own_axis(old)) is not old:
+                    new = self.b.Identity(new) if new.graph is not None else new
+                    return_instead(self.rewriter, old, {name: new})
+                    new.type, new.shape = old.type, old.shape
+            axes[name] = self.places[new if new in self.places else first(built(new.producer()))].axis
+        return axes
+
+    def _on_its_own_axis(self, value: ir.Value) -> ir.Value:
+        """If no axis has the size 1, the rows follow each other along the first."""
+        row = self.rows.row_shape(value)
+        if row[self.places[value].axis] == 1 or self.rows.old_size > 1:
+            return value
+        return self.rows.moved(value, Place(row.index(1) if 1 in row else 0))
+
+    def mend(self, node: ir.Node) -> None:
+        op, given = walk.op_name(node), node.inputs[:1] if node.op_type == "CastLike" else node.inputs
+        batched = {at: value for at, value in enumerate(given) if value is not None and value in self.places}
+        if op in ("If", "Loop", "Scan") and any(value in self.places for value in walk.operands(node)):
+            mend_bodies(self, self.rows, node)
+        elif not batched:
+            return
+        elif op in ("Shape", "Size"):
+            self._keep_old_sizes(node)
+        elif op in schemas.RESHAPE_OPS and set(batched) == {0}:
+            self._reshape(node)
+        elif options := self._suitable_lanes(node, batched):
+            self._put_in_lane(node, min(options, key=lambda lane: self._cost(node, lane)))
+        elif op in _INDEXING and self.rows.old_size == 1:
+            self._index_each_row(node)
+        elif node.domain and all(self.places[value] == Place(0) for value in batched.values()):
+            self._follow_declared(node)
+        else:
+            self.refuse(node, _MIXES if op not in _INDEXING else "picks from the batch by fixed indices")
+
+    def _keep_old_sizes(self, node: ir.Node) -> None:
+        b, shape = self.b, self.rows.old_shape(first(node))
+        span = slice(b.attribute(node, "start", 0), b.attribute(node, "end"))
+        if node.op_type == "Size":
+            old = built(size_builder.size_scalar(b, product(shape)))
+        elif shape[span] == self.shape(first(node))[span]:
+            return
+        else:
+            axis = range(len(shape))[span].index(self.places[first(node)].axis)
+            divisors = self.sizes(with_size([1] * len(shape[span]), axis, self.rows.batch))
+            factors = with_size([1] * len(shape[span]), axis, self.rows.old_size)
+            old = size_builder.size_list(b, shape[span]) or b.Mul(b.Div(b.like(node, first(node)), divisors), factors)
+        self.rewriter.replace(node.outputs[0], old)
+
+    def _reshape(self, node: ir.Node) -> None:
+        rows, source = self.rows, first(node)
+        wanted, was = self.requested(node, rows.old_shape(source)), self.places[source]
+        if not (options := list(rows.places_in(wanted, rows.elements_before(source)))):
+            if rows.old_size > 1 or not wanted:
+                self.refuse(node, "splits the batch" if wanted else "makes a scalar, which has no axis for the batch")
+            source, options = rows.moved(source, Place(0)), list(rows.places_in(wanted, 1))
+        own = [place for place in options if wanted[place.axis] == rows.old_size]
+
+        def shape_for(place: Place) -> Shape:
+            return with_size(wanted, place.axis, built(exact_quotient(wanted[place.axis], rows.old_size)) * rows.batch)
+
+        now = self.as_inferred(node) if source is first(node) else None
+        place = next((it for it in own or options if shape_for(it) == now), options[0])
+        result, shape = node.outputs[0], shape_for(place)
+        is_certain = was.is_certain and (own == [place] or (place in own and was.axis == place.axis == 0))
+        if shape != now:
+            new = size_builder.reshape(self.b, source, shape) or self._by_computed_target(node, source, place, shape)
+            self.rewriter.replace(result, self.b.Identity(new) if new is source else new)
+            result = result if result.producer() and built(result.producer()).graph else new
+        self.places[self.known(result, shape)] = replace(place, is_certain=is_certain)
+
+    def _by_computed_target(self, node: ir.Node, source: ir.Value, place: Place, shape: Shape) -> ir.Value:
+        target = built(self.b.input(node, "shape"))
+        if built(self.b.elements(target))[place.axis] == -1:
+            return self.b.like(node, source, target)
+        factors = self.sizes(with_size([1] * len(shape), place.axis, self.rows.batch))
+        divisors = with_size([1] * len(shape), place.axis, self.rows.old_size)
+        return self.b.like(node, source, self.b.Mul(self.b.Div(target, divisors), factors))
+
+    def _suitable_lanes(self, node: ir.Node, batched: dict[int, ir.Value]) -> list[Lane]:
+        every = lanes(self.b, node, lambda it: self.b.shape(it) and self.rows.old_shape(it))
+        options = [lane for lane in every if batched.keys() <= lane.axes.keys()]
+        in_place = [lane for lane in options if all(self._is_in(lane, *item) for item in batched.items())]
+        if node.op_type in _COMBINING and self.places[next(iter(batched.values()))].is_certain and not in_place:
+            self.refuse(node, _MIXES)
+        if self.rows.old_size > 1 or node.op_type in _INDEXING:
+            return in_place or [it for it in options if self.rows.old_size == 1 and self._length(node, it) == 1]
+        return options
+
+    def _is_in(self, lane: Lane, position: int, value: ir.Value) -> bool:
+        return lane.axes[position] in (axis := self.places[value].axis, axis - (self.b.rank(value) or 0))
+
+    def _operands(self, node: ir.Node, lane: Lane) -> dict[int, ir.Value]:
+        return {at: value for at, value in enumerate(node.inputs) if value is not None and at in lane.axes}
+
+    def _size(self, lane: Lane, position: int, value: ir.Value) -> Dim:
+        return padded(self.rows.row_shape(value), lane.axes[position])[lane.axes[position]]
+
+    def _length(self, node: ir.Node, lane: Lane) -> Dim:
+        """Of one row, along the lane."""
+        operands = self._operands(node, lane).items()
+        sizes = (self._size(lane, *it) for it in operands if it[1] in self.places or self.rows.old_size == 1)
+        return next((size for size in sizes if size != 1), 1)
+
+    def _cost(self, node: ir.Node, lane: Lane) -> tuple[int, bool]:
+        """How many operands it rearranges and repeats. An axis of the batch's own is the simpler."""
+        length, cost = self._length(node, lane), 0
+        for at, value in self._operands(node, lane).items():
+            is_whole = self._size(lane, at, value) == length
+            if value in self.places:
+                cost += (not self._is_in(lane, at, value)) + 2 * (not is_whole)
+            else:
+                cost += 2 * (is_whole and length != 1)
+        return cost, length != 1
+
+    def _put_in_lane(self, node: ir.Node, lane: Lane) -> None:
+        rows, length, operands = self.rows, self._length(node, lane), self._operands(node, lane)
+        whole = {at: it for at, it in operands.items() if it in self.places and self._size(lane, at, it) == length}
+        leader = next((self.places[it] for at, it in whole.items() if self._is_in(lane, at, it)), None)
+        for at, value in whole.items() if leader is None else ():  # perhaps no element has to move
+            row = padded(rows.row_shape(value), lane.axes[at])
+            free = rows.places_in(row, rows.elements_before(value))
+            leader = leader or next((it for it in free if it.axis == lane.axes[at] % len(row)), None)
+        leader = leader or Place(0)
+        old_source = self.b.shape(first(node)) and rows.old_shape(first(node))
+        for at, value in operands.items():
+            place = Place(lane.axes[at], leader.outer)
+            self.set_input(node, at, rows.fitted(value, place, length, at in lane.broadcasting))
+        self._resize_arguments(node, lane, length * rows.batch, old_source or ())
+        for index, value in enumerate(node.outputs):
+            axis, shape = lane.result_axis(index), self.b.shape(value) if value.name else None
+            if shape is not None:
+                self.known(value, with_size(shape, axis, length * rows.batch))
+            if value.name and (shape is not None or axis >= 0):
+                self.places[value] = replace(leader, axis=axis % len(shape) if shape else axis)
+            elif value.name:
+                self.refuse(node, "has a result whose rank is unknown")
+
+    def _resize_arguments(self, node: ir.Node, lane: Lane, size: Dim, old_source: Shape) -> None:
+        b, axis = self.b, lane.axes.get(0, 0)
+        if node.op_type == "Expand" and [*[1] * -axis, *(b.sizes(node, "shape") or ())][axis] != 1:
+            self.set_input(node, 1, self.patched(built(node.inputs[1]), {axis: 1}))
+        elif node.op_type == "Slice" and axis in (windows := list(slice_windows(b, node, old_source) or ())):
+            self.slice_to_the_end(node, [windows.index(axis)])
+        elif node.op_type == "Resize" and b.sizes(node, "sizes"):
+            axes = b.axes(node, len(old_source), range(len(old_source))) or []
+            entries = {at: size for at, it in enumerate(axes) if it == axis}
+            self.set_input(node, 3, self.patched(built(node.inputs[3]), entries))
+
+    def _index_each_row(self, node: ir.Node) -> None:
+        """The indices are those of one row, so the batch gets an axis of its own, which they do not reach."""
+        b, rows, (data, indices) = self.b, self.rows, map(built, node.inputs[:2])
+        source, picks = rows.row_shape(data), rows.row_shape(indices)
+        axis = (axis_of(b, node, len(source)) or 0) if node.op_type == "Gather" else b.attribute(node, "batch_dims", 0)
+
+        def with_batch(value: ir.Value, at: int) -> ir.Value:
+            row = rows.row_shape(value)
+            shape = (1, *row) if at == 0 else (*row, 1)
+            if value in self.places:
+                return rows.moved(value, Place(at), shape)
+            return self.expanded(self.reshaped(value, shape), at, rows.batch)
+
+        if node.op_type == "ScatterND":
+            if indices in self.places:
+                self.refuse(node, "scatters at indices that depend on the batch")
+            new, at = b.like(node, with_batch(data, -1), indices, with_batch(built(node.inputs[2]), -1)), -1
+        elif node.op_type == "GatherND" and indices not in self.places:
+            new, at = b.like(node, with_batch(data, -1), indices), -1
+        elif indices not in self.places:
+            new, at = b.Gather(with_batch(data, 0), indices, axis=axis + 1), 0
+        elif b.opset < 12:
+            self.refuse(node, "needs opset 12 to index each row alone; put --opset 12 first")
+        elif node.op_type == "GatherND":
+            new, at = b.GatherND(with_batch(data, 0), with_batch(indices, 0), batch_dims=axis + 1), 0
+        else:
+            first_axis = b.Transpose(
+                with_batch(data, 0), perm=[0, axis + 1, *(it + 1 for it in range(len(source)) if it != axis)]
+            )
+            long = b.Cast(b.Unsqueeze(with_batch(indices, 0), axes=[-1]), to=ir.DataType.INT64.value)
+            order = np.arange(1, len(picks) + len(source)).tolist()
+            order = [0, *order[len(picks) :][:axis], *order[: len(picks)], *order[len(picks) + axis :]]
+            new, at = b.Transpose(b.GatherND(first_axis, long, batch_dims=1), perm=order), 0
+        shape = self.shape(new)
+        self.places[new] = Place(at % len(shape))
+        if not (row := shape[1:] if at == 0 else shape[:-1]):
+            self.refuse(node, "makes a scalar, which has no axis for the batch")
+        place = Place(row.index(1) if 1 in row else 0)
+        self.rewriter.replace(result := node.outputs[0], rows.moved(new, place, row))
+        self.places[self.known(result, rows.batched(row, place.axis))] = place
+
+    def _follow_declared(self, node: ir.Node) -> None:
+        """An op that is not known is taken to keep the batch first, unless the model declares otherwise."""
+        for value in node.outputs:
+            shape = self.old[value].shape
+            if shape is not None and shape[:1] != (self.rows.old_size,):
+                self.refuse(node, "is not known, and its result does not begin with the batch")
+            self.places[value] = Place(0)
+            rest = (
+                (it if isinstance(it, int) else self.facts.size_of(value, at) for at, it in zip(count(1), shape[1:]))
+                if shape
+                else ()
+            )
+            if shape is not None:
+                self.known(value, (self.rows.batch, *rest))

@@ -1,0 +1,148 @@
+"""Lets a model take pixels as they come from a decoder."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from fractions import Fraction
+from typing import Any, Self
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.errors import OptionError
+from onnxkit.graph.tensors import Array
+from onnxkit.passes.edit.fitting import Fitting
+from onnxkit.passes.edit.formats import has_channels_last, note_layout
+from onnxkit.passes.edit.ports import Sizes, port_named, wrap_input
+from onnxkit.passes.edit.protocol import ModelEdit
+from onnxkit.rewrite import Builder
+from onnxkit.verify.claims import Adapter, Remapped
+
+_NOTE = "onnxkit.image"
+_KEYS = "mean|std|scale|bgr|resize|crop|letterbox|pad"
+_CHANNELS = (1, 3, 4)
+SizeSetting = bool | int | tuple[int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class ImageInput(ModelEdit):
+    """The input becomes uint8 NHWC. The model gets `(pixels / scale - mean) / std`, in its own order of channels."""
+
+    input: str
+    _: KW_ONLY
+    mean: float | Sequence[float] = 0.0
+    std: float | Sequence[float] = 1.0
+    scale: float = 255.0
+    """One below 1 is a factor."""
+    bgr: bool = False
+    resize: SizeSetting = False
+    crop: SizeSetting = False
+    letterbox: SizeSetting = False
+    pad: float = 114.0
+    name, form = "--image-input", "NAME:mean=R/G/B,std=R/G/B, also with scale=, bgr, resize, crop and letterbox"
+
+    def __post_init__(self) -> None:
+        numbers = np.concatenate([np.ravel(it) for it in (self.mean, self.std, self.scale, self.pad)])
+        if not np.isfinite(numbers).all() or not np.all(self.std) or self.scale <= 0:
+            raise OptionError(f"{self.name} needs finite numbers, a scale above 0 and no std of 0")
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        if (found := re.search(rf":\s*(?=({_KEYS})\b)", text)) is None:
+            if "=" in text:
+                raise ValueError
+            return cls(text.removesuffix(":"))
+        settings: dict[str, Any] = {}
+        for key, _, value in (part.strip().partition("=") for part in text[found.end() :].split(",")):
+            if key in ("mean", "std"):
+                settings[key] = tuple(map(float, value.split("/")))
+            elif key in ("scale", "pad"):
+                settings[key] = float(Fraction(value) if "/" in value else value)
+            elif key in ("resize", "crop", "letterbox") and value:
+                sizes = tuple(map(int, value.split("x")))
+                settings[key] = sizes[0] if len(sizes) == 1 else sizes
+            elif key in _KEYS.split("|") and not value:
+                settings[key] = True
+            else:
+                raise ValueError
+        return cls(text[: found.start()], **settings)
+
+    @property
+    def least_opset(self) -> int:
+        return 11 if self.resize or self.crop or self.letterbox else 0
+
+    def apply(self, model: ir.Model) -> Remapped | None:
+        port, settings = port_named("input", self.input, model.graph.inputs), repr(self).partition(", mean=")[2]
+        if port.metadata_props.get(_NOTE) == settings:
+            return None
+        if port.dtype is None or not port.dtype.is_floating_point() or port.shape is None or len(port.shape) != 4:
+            raise OptionError(f"{self.name} needs an input of floats with four axes, and {self.input!r} is not one")
+        if (is_last := has_channels_last(port)) is None:
+            is_last = port.shape[3] in _CHANNELS and port.shape[1] not in _CHANNELS
+        batch, height, width, channels = (port.shape[axis] for axis in ((0, 1, 2, 3) if is_last else (0, 2, 3, 1)))
+        count = channels if isinstance(channels, int) else max(np.size(self.mean), np.size(self.std), 3 * self.bgr)
+        if {np.size(self.mean), np.size(self.std)} - {1, count} or (self.bgr and count < 3):
+            raise OptionError(f"input {self.input!r} has {count} channel(s), which mean, std or bgr does not fit")
+        fitting = Fitting.of(self.resize, self.crop, self.letterbox, self.pad, (height, width))
+        steps = _Steps(self, fitting, count, port.dtype, is_last)
+        sizes: Sizes = [f"{self.input}_{it}" for it in ("height", "width")] if fitting else [height, width]
+        port.metadata_props[_NOTE] = settings
+        note_layout(port, "nhwc")
+        with self.rewriting(model) as rewriter:
+            inner = wrap_input(rewriter, port, ir.DataType.UINT8, [batch, *sizes, channels], steps.build).name or ""
+        return Remapped({self.input: inner}, adapters=[Adapter([self.input], [inner], steps.compute, steps.sample)])
+
+
+@dataclass(frozen=True)
+class _Steps:
+    settings: ImageInput
+    fitting: Fitting | None
+    channels: int
+    dtype: ir.DataType
+    is_last: bool
+    """Whether the model itself has its channels last."""
+
+    @property
+    def _divisor(self) -> float:
+        return max(self.settings.scale, 1 / self.settings.scale)
+
+    @property
+    def _order(self) -> list[int]:
+        return [2, 1, 0, *range(3, self.channels)] if self.settings.bgr else list(range(self.channels))
+
+    def build(self, b: Builder, pixels: ir.Value) -> ir.Value:
+        """The swap comes last and the factor before it, since those fold into any Conv."""
+        x = b.Cast(pixels, to=ir.DataType.FLOAT.value)
+        is_last = self.is_last and not self.fitting
+        x = x if is_last else b.Transpose(x, perm=[0, 3, 1, 2])
+        x = self.fitting.build(b, x) if self.fitting else x
+
+        def per_channel(numbers: Array) -> Array:
+            ordered = numbers.ravel()[self._order] if numbers.size > 1 else numbers.reshape(())
+            return np.asarray(ordered if is_last or not ordered.ndim else ordered[:, None, None], np.float32)
+
+        shift, factor = (
+            np.multiply(self.settings.mean, self._divisor),
+            1 / np.multiply(self.settings.std, self._divisor),
+        )
+        x = b.Sub(x, per_channel(np.asarray(shift))) if np.any(shift) else x
+        x = b.Mul(x, per_channel(np.asarray(factor))) if np.any(factor != 1) else x
+        x = b.Gather(x, self._order, axis=3 if is_last else 1) if self.settings.bgr else x
+        x = b.Transpose(x, perm=[0, 2, 3, 1]) if self.is_last and not is_last else x
+        return x if self.dtype == ir.DataType.FLOAT else b.Cast(x, to=self.dtype.value)
+
+    def compute(self, pixels: Array) -> list[Array]:
+        x = self.fitting.compute(pixels.astype(np.float64)) if self.fitting else pixels
+        x = (x[..., self._order] / self._divisor - np.asarray(self.settings.mean)) / np.asarray(self.settings.std)
+        return [(x if self.is_last else np.moveaxis(x, 3, 1)).astype(self.dtype.numpy())]
+
+    def sample(self, rng: np.random.Generator, pixels: Array) -> list[Array]:
+        """Smooth where it is resized, since a runtime finds the positions of the new pixels in float32."""
+        if not self.fitting:
+            return [rng.integers(0, 256, (*pixels.shape[:3], self.channels), np.uint8)]
+        height, width = max(self.fitting.size) + rng.integers(1, 60, 2)
+        phases = rng.uniform(0, 6, (len(pixels), 1, 1, self.channels))
+        waves = np.sin(np.arange(height)[:, None, None] / 7 + np.arange(width)[:, None] / 5 + phases)
+        return [(128 + 120 * waves).astype(np.uint8)]
