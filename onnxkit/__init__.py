@@ -13,14 +13,18 @@ from onnxkit.errors import ModelError, OnnxkitError, OptionError, RuleError, Ver
 if TYPE_CHECKING:
     from onnxkit.api.bench import bench
     from onnxkit.api.compare import compare
+    from onnxkit.api.diff import diff
     from onnxkit.api.edit import edit
     from onnxkit.api.export import export
     from onnxkit.api.half import to_half
     from onnxkit.api.inspect import inspect
+    from onnxkit.api.merge import merge
     from onnxkit.api.quantize import quantize
     from onnxkit.api.rewriting import apply_rules, explain
     from onnxkit.api.runner import Runner
     from onnxkit.api.slim import slim
+    from onnxkit.api.split import split
+    from onnxkit.api.view import view
     from onnxkit.interop.graphsurgeon import graphsurgeon_pass
     from onnxkit.interop.source import load
     from onnxkit.io.save import save, to_proto
@@ -51,6 +55,7 @@ __all__ = [
     "bench",
     "compare",
     "convert_opset",
+    "diff",
     "edit",
     "explain",
     "export",
@@ -58,6 +63,7 @@ __all__ = [
     "graphsurgeon_pass",
     "inspect",
     "load",
+    "merge",
     "model_pass",
     "op",
     "quantize",
@@ -66,8 +72,10 @@ __all__ = [
     "select_inputs",
     "select_outputs",
     "slim",
+    "split",
     "to_half",
     "to_proto",
+    "view",
 ]
 
 # No name may be that of a submodule, which would take its place once imported.
@@ -86,7 +94,7 @@ _HOMES = {
     "rules": ("DEFAULT_RULES",),
     "rewrite.cut": ("select_inputs", "select_outputs"),
     "passes.edit.interface": ("fix_shapes",),
-    "api.edit": ("edit",),
+    **{f"api.{name}": (name,) for name in ("diff", "edit", "merge", "split", "view")},
     "passes.opset": ("convert_opset",),
     "api.bench": ("bench",),
     "api.compare": ("compare",),

@@ -83,6 +83,13 @@ Witness = Callable[[Executable, bool], tuple[Verification, Section]]
 """Judges a model by something other than ONNX. The flag is False if the result is meant to differ from the source."""
 
 
+def require_accepted(report: Report, is_strict: bool) -> None:
+    if (verification := report.verification).status == "failed":
+        raise VerificationError(verification.reason, report)
+    if verification.status == "skipped" and is_strict:
+        raise VerificationError(f"--strict, and the result could not be verified: {verification.reason}", report)
+
+
 def _resolves(step: Pass, model: ir.Model) -> bool:
     try:
         step.resolve(model)
@@ -170,12 +177,7 @@ class Run:
             for file in self._files:  # or the verdict is about another model
                 file.require_unchanged()
             report = self._report(verification, fault, draft.size if draft else None, sections)
-            if verification.status == "failed":
-                raise VerificationError(verification.reason, report)
-            if verification.status == "skipped" and verify and pipeline.strict:
-                raise VerificationError(
-                    f"--strict, and the result could not be verified: {verification.reason}", report
-                )
+            require_accepted(report, verify and pipeline.strict)
             if draft:
                 draft.publish(self._files)
         return Result(self.model, report, self.changed, pipeline.external_data)

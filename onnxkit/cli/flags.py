@@ -8,6 +8,7 @@ from dataclasses import fields
 from typing import Any
 
 from onnxkit.cli.edit_flags import FLAGS, InOrder, add_edit_flags, parsed
+from onnxkit.cli.reporting import add_report_flag
 
 
 def add_interface_flags(parser: argparse.ArgumentParser) -> None:
@@ -82,6 +83,14 @@ def add_verification_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-verify", dest="verify", action="store_false", default=None, help="do not run the models")
     add("--verify-edits", action="store_true", default=None, help="check each edit alone, even if the feeds show it")
     add("--strict", action="store_true", default=None, help="fail if the result could not be verified")
+
+
+def add_surgery_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that `merge` and `split` share."""
+    add_distinct_dims_flag(parser.add_argument)
+    add_external_data_flag(parser.add_argument)
+    add_verification_flags(parser)
+    add_report_flag(parser, has_brief=True)
 
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
@@ -39,6 +39,13 @@ class Names:
             suffix = self._next_suffix[wanted] = self._next_suffix.get(wanted, 0) + 1
             name = f"{wanted}_{suffix}"
         return name
+
+
+def rename_at_once(names: Mapping[ir.Value, str]) -> None:
+    for index, value in enumerate(names):  # or two initializers could have one name for a moment
+        value.name = f"\0{index}"
+    for value, name in names.items():
+        value.name = name
 
 
 def rename_shadows(root: ir.Graph) -> Names:

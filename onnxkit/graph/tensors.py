@@ -23,6 +23,7 @@ Tensor: TypeAlias = ir.TensorProtocol
 Chunk: TypeAlias = bytes | memoryview
 
 CHUNK_BYTES = 4 << 20
+_BLOCK = 1 << 20
 _SAMPLES = 16
 _LARGEST_EAGER = 4096
 _MOST_LAZY_STEPS = 16
@@ -169,6 +170,24 @@ def row_blocks(tensor: Tensor) -> Iterator[tuple[int, Array]]:
     for start in range(0, count, rows):
         shape = (min(rows, count - start), *rest)
         yield start, FileTensor(tensor.file, tensor.offset + start * row_bytes, tensor.dtype, shape).numpy()
+
+
+def flat_blocks(tensor: Tensor) -> Iterator[Array]:
+    """The elements, a million at a time."""
+    starts = range(0, tensor.size, _BLOCK)
+    if isinstance(tensor, FileTensor) and not is_packed(tensor.dtype):
+        places = ((tensor.offset + at * int(tensor.dtype.itemsize), min(_BLOCK, tensor.size - at)) for at in starts)
+        return (FileTensor(tensor.file, offset, tensor.dtype, [count]).numpy() for offset, count in places)
+    whole = np.ascontiguousarray(tensor.numpy()).ravel()
+    return (whole[start : start + _BLOCK] for start in starts)
+
+
+def is_same(one: Tensor, other: Tensor) -> bool:
+    """Bit for bit, for two of one type and shape. It is several times as quick as their digests."""
+    if one.dtype == ir.DataType.STRING:
+        return digest(one) == digest(other)
+    pairs = zip(flat_blocks(one), flat_blocks(other), strict=True)
+    return all(np.array_equal(ours.view(np.uint8), theirs.view(np.uint8)) for ours, theirs in pairs)
 
 
 def sample(tensor: Tensor) -> bytes:

@@ -23,9 +23,13 @@ _HEAD = Markup(
 
 def render(reports: Mapping[str, Report]) -> str:
     style = Markup(resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8"))
-    head = tag("head", _HEAD, tag("title", " ".join(["onnxkit report", *reports])), tag("style", style))
     articles = (tag("article", *_article(name, report)) for name, report in reports.items())
-    return f"<!doctype html>\n{tag('html', head, tag('body', *articles), lang='en')}\n"
+    return document(" ".join(["onnxkit report", *reports]), style, *articles)
+
+
+def document(title: str, style: Markup, *body: Markup) -> str:
+    head = tag("head", _HEAD, tag("title", title), tag("style", style))
+    return f"<!doctype html>\n{tag('html', head, tag('body', *body), lang='en')}\n"
 
 
 def _article(name: str, report: Report) -> Iterator[Markup]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,26 +44,17 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """The JSON report."""
         plain = {name: getattr(self, name) for name in ("rules", "checker_passed", "warnings", "hints", "seconds")}
-        nested = {name: _finite(asdict(getattr(self, name))) for name in ("before", "after", "verification")}
+        nested = {name: table.finite(asdict(getattr(self, name))) for name in ("before", "after", "verification")}
         return {
             "format_version": FORMAT_VERSION,
             **nested,
             **plain,
-            **{it.key: _finite(it.data) for it in self.sections},
+            **{it.key: table.finite(it.data) for it in self.sections},
         }
 
     def save(self, path: PathLike) -> None:
         """Write the report as `.json` or `.html`."""
         write_reports(Path(path), {"": self})
-
-
-def _finite(data: Any) -> Any:
-    """JSON has no infinity."""
-    if isinstance(data, dict):
-        return {key: _finite(value) for key, value in data.items()}
-    if isinstance(data, list):
-        return [*map(_finite, data)]
-    return None if isinstance(data, float) and not math.isfinite(data) else data
 
 
 def require_report_format(path: Path) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -69,6 +71,21 @@ class Summary:
             ],
             outputs=[Port.of(value) for value in model.graph.outputs],
             weight_bytes=bytes_by_type(model),
+        )
+
+    @classmethod
+    def total(cls, parts: Sequence[Summary]) -> Summary:
+        """Of several models together."""
+        return cls(
+            nodes=sum(it.nodes for it in parts),
+            op_counts=dict(sorted(sum((Counter(it.op_counts) for it in parts), Counter[str]()).items())),
+            opsets=dict(sorted(item for it in parts for item in it.opsets.items())),
+            ir_version=max(it.ir_version for it in parts),
+            nonstandard_domains=sorted({domain for it in parts for domain in it.nonstandard_domains}),
+            size_bytes=sum(it.size_bytes for it in parts),
+            inputs=[port for it in parts for port in it.inputs],
+            outputs=[port for it in parts for port in it.outputs],
+            weight_bytes=dict(sum((Counter(it.weight_bytes) for it in parts), Counter[str]())),
         )
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from colorama import Fore, Style
 from tabulate import SEPARATING_LINE, tabulate
@@ -152,3 +153,12 @@ def _change(text: str, old: int, new: int, colour: bool) -> str:
 
 def _painted(text: str, paint: str, colour: bool) -> str:
     return f"{paint}{text}{Style.RESET_ALL}" if colour else text
+
+
+def finite(data: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(data, dict):
+        return {key: finite(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [*map(finite, data)]
+    return None if isinstance(data, float) and not math.isfinite(data) else data

@@ -45,3 +45,7 @@ def bytes_by_type(model: ir.Model) -> dict[str, int]:
 def type_name(dtype: ir.DataType | int) -> str:
     known = ir.DataType._value2member_map_.get(dtype)
     return "unknown" if known is None else {"FLOAT": "float32", "DOUBLE": "float64"}.get(known.name, known.name.lower())
+
+
+def spell_type(tensor: Tensor) -> str:
+    return f"{type_name(tensor.dtype)}{list(shape_of(tensor))}"

@@ -24,6 +24,7 @@ FAMILIES = (
     "shape.slice_pushdown",
     "algebra.logic",
     "algebra.linear",
+    "algebra.inputs",
     "algebra.arithmetic",
     "algebra.gemm",
     "algebra.padding",

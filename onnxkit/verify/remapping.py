@@ -46,8 +46,8 @@ def verdict(before: Executable, after: Executable, claim: Remapped, conditions: 
     return (_agreement if claim.stand_ins == "agree" else _movement)(reference, after)
 
 
-def disproofs(before: ir.Model, after: ir.Model, claim: Remapped, is_copy: bool = True) -> Iterator[str]:
-    """What is untrue in the claim. If `after` began as a copy of `before`, the weights need not be read."""
+def disproofs(before: ir.Model, after: ir.Model, claim: Remapped, is_part: bool = False) -> Iterator[str]:
+    """What is untrue in the claim. `after` began as a copy of `before`, unless that `is_part` of it."""
     old, new = _by_name(before), _by_name(after)
     results = {name for adapter in claim.adapters for name in adapter.results}
     returned = [value.name or "" for value in after.graph.outputs]
@@ -56,14 +56,14 @@ def disproofs(before: ir.Model, after: ir.Model, claim: Remapped, is_copy: bool 
         yield f"its outputs are {returned}, not {promised}"
     fed = {value.name or "" for value in after.graph.inputs}
     given = {name: name for value in before.graph.inputs if (name := value.name or "") in fed} | {**claim.given}
-    kept = {name: name for name in returned if name not in results} | {**claim.kept}
+    kept = {name: name for name in returned if name not in results and not is_part} | {**claim.kept}
     for name in [*({*given.values(), *kept, *results} - new.keys()), *({*given, *kept.values()} - old.keys())]:
         yield f"it has no tensor {name!r}"
         return
 
     numbers: dict[Hashable, int] = {}
     first, second = (
-        Structure(it, numbers, identity.stored_key if is_copy else identity.tensor_key) for it in (before, after)
+        Structure(it, numbers, identity.tensor_key if is_part else identity.stored_key) for it in (before, after)
     )
     second.assume(after.graph.inputs, (second.number(value) for value in after.graph.inputs))
     first.assume([old[name] for name in given], second.of([new[name] for name in given.values()]))

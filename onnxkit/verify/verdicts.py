@@ -50,7 +50,7 @@ def exact(reference: Reference, candidate: Executable, tolerance: Tolerance) -> 
         return Verification("skipped", f"the model draws random numbers, which differ from {reference.name}'s")
     try:
         actual = reference.run(candidate)
-        base = replace(_passed(reference), outputs=compare_runs(reference.expected, actual, tolerance))
+        base = replace(passed(reference), outputs=compare_runs(reference.expected, actual, tolerance))
     except MemoryError:
         return Verification("skipped", "there is too little memory to compare the outputs")
     except RunError as error:
@@ -74,7 +74,7 @@ def exact(reference: Reference, candidate: Executable, tolerance: Tolerance) -> 
 
 
 def _unrun(reference: Reference, error: RunError) -> Verification:
-    base, is_fault = _passed(reference), isinstance(error, DeadlineError) or not isinstance(error, ResourceError)
+    base, is_fault = passed(reference), isinstance(error, DeadlineError) or not isinstance(error, ResourceError)
     reason = f"the result does not run: {error}"
     if reference.original is None:
         reason = f"the model does not run at {spell_feed(base.feeds[error.feed])}, where {reference.name} does: {error}"
@@ -128,7 +128,7 @@ def within_budget(reference: Reference, candidate: Executable, claim: Approximat
         failure = f"under {claim.quantized_by}, an output changes its shape or is not finite"
     outputs = {name: replace(worst(run[name] for run in runs), passed=not failure) for name in runs[0]}
     reason = failure or f"the relative L2 error is {error:.3g}"
-    return replace(_passed(reference), status="failed" if failure else "passed", reason=reason, outputs=outputs)
+    return replace(passed(reference), status="failed" if failure else "passed", reason=reason, outputs=outputs)
 
 
 def in_half(reference: Reference, candidate: Executable, claim: Approximate) -> Verification:
@@ -183,7 +183,7 @@ def _ill_conditioned(
     return replace(failure, status="skipped", reason=reason, outputs=actual)
 
 
-def _passed(reference: Reference) -> Verification:
+def passed(reference: Reference) -> Verification:
     shapes = [{name: list(getattr(data, "shape", ())) for name, data in feed.items()} for feed in reference.feeds]
     return Verification("passed", provider=reference.provider, feeds=shapes)
 

@@ -1,3 +1,4 @@
+import shutil
 from types import SimpleNamespace
 
 import onnx
@@ -37,3 +38,12 @@ def write(tmp_path):
         return path
 
     return save
+
+
+@pytest.fixture(scope="module")
+def page():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("no browser is installed")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program).new_page()

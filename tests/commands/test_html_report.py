@@ -1,9 +1,7 @@
 import math
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
-import pytest
 from models import parse
 
 import onnxkit
@@ -17,15 +15,6 @@ OVERFLOWING = """() => [...document.querySelectorAll('svg g')].filter(box => {
         .map(part => part.getBoundingClientRect());
     return text.width > frame.width || frame.left < whole.left || frame.right > whole.right;
 }).length"""
-
-
-@pytest.fixture(scope="module")
-def page():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("no browser is installed")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program).new_page()
 
 
 def test_names_stay_text(cli, write):

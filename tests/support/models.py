@@ -45,3 +45,8 @@ def slimmed(text, opset=17, *, to_opset=None, **options):
 
 def ops(result):
     return result.report.after.op_counts
+
+
+def signature(infos):
+    """The shapes of inputs or outputs, by name."""
+    return {it.name: [dim.dim_param or dim.dim_value for dim in it.type.tensor_type.shape.dim] for it in infos}

@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from models import parse, run
+from models import parse, run, signature
 
 import onnxkit
 from onnxkit.cli import main
@@ -15,10 +15,6 @@ AWKWARD = """g (float["batch size", 4] "in:0", float["batch size", "w,h"] "x,y")
     "a,b" = Exp(b)
 }"""
 BOTH_INPUTS = {"in:0": ["batch size", 4], "x,y": ["batch size", "w,h"]}
-
-
-def signature(infos):
-    return {it.name: [dim.dim_param or dim.dim_value for dim in it.type.tensor_type.shape.dim] for it in infos}
 
 
 @pytest.fixture
@@ -154,7 +150,7 @@ def test_weights_of_ir_version_3_are_constants(flags, slim):
         (AWKWARD, ["--input-shape", "in:1,4"], "did you mean 'in:0'"),
         (AWKWARD, ["--input-shape", "in:0:1"], "has 2 axes"),
         (AWKWARD, ["--input-shape", "in:0:-2,4"], "from 0 to"),
-        (AWKWARD, ["--input-shape", "in:0:1,5"], "cannot run at these sizes: MatMul"),
+        (AWKWARD, ["--input-shape", "in:0:1,5"], "MatMul -> '/é 1' needs that length equals 4"),
         (AWKWARD, ["--input-shape", "in:0:1,4", "--dim", "batch size=2"], "both 2 and 1"),
         (WITH_DEFAULT, ["--input-shape", "w:1"], "stored default"),
         ("g (float[2] x) => (float[2] y) { a = example.Warp(x)  y = Neg(a) }", ["--outputs", "a"], "be inferred"),

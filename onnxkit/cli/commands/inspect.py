@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group().add_argument
     form("--json", action="store_true", help="print JSON: an object, or a list of them for several models")
     form("--csv", action="store_true", help="print CSV, with a row per node")
+    form("--text", action="store_true", help="print every node, and a hash of each weight, as for git diff")
     add = parser.add_argument_group("the sizes at which FLOPs are counted").add_argument
     add("--input-shape", action="append", type=flags.input_shape, metavar="NAME:1,3,224,224", help="an input's shape")
     add("--dim", action="append", type=flags.dimensions, metavar="NAME=SIZE", help="a named dimension")
@@ -37,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from onnxkit.api.inspect import inspect, side_by_side
 
+    if arguments.text:
+        return max(map(_print_listing, arguments.models))
     shapes = {name: shape for given in arguments.input_shape or () for name, shape in given.items()}
     dims = {name: size for given in arguments.dim or () for name, size in given.items()}
     code, found, paths = 0, {}, dict.fromkeys(arguments.models)
@@ -53,6 +56,17 @@ def run(arguments: argparse.Namespace) -> int:
     elif found:
         print(side_by_side(found))
     return code
+
+
+def _print_listing(path: str) -> int:
+    from onnxkit.io.load import load
+    from onnxkit.report.listing import listing
+
+    try:
+        print(*listing(load(path)), sep="\n")
+    except OnnxkitError as error:
+        return console.fail(error, path)
+    return 0
 
 
 def _print_csv(inspections: Mapping[str, Inspection]) -> None:

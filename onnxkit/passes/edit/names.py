@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph import marks, walk
+from onnxkit.graph.names import rename_at_once
 from onnxkit.passes.edit.protocol import ModelEdit, pairs
 from onnxkit.shapes.facts import PLACEHOLDERS
 from onnxkit.verify.claims import Remapped
@@ -63,12 +64,9 @@ class Rename(_Renaming):
         for value in (value for value in marks.pinned(model.graph) if value.name in pending):
             raise OptionError(f"cannot rename {value.name!r}: a field that onnxkit only carries refers to it")
         fed = {name: pending[name] for value in model.graph.inputs if (name := value.name or "") in pending}
-        changing = [(value, pending[name]) for value in values if (name := value.name or "") in pending]
+        changing = {value: pending[name] for value in values if (name := value.name or "") in pending}
         returned = [pending.get(name := value.name or "", name) for value in model.graph.outputs]
-        for index, (value, _) in enumerate(changing):  # or two initializers could have one name for a moment
-            value.name = f"\0{index}"
-        for value, name in changing:
-            value.name = name
+        rename_at_once(changing)
         return Remapped(fed, {new: old for old, new in pending.items()}, outputs=returned)
 
 

@@ -61,7 +61,9 @@ class Strip(ModelEdit):
             for key in keys:
                 del notes[key]
             is_changed |= bool(keys or part.doc_string)
-            if part.doc_string:
+            if isinstance(part, ir.TensorProtoTensor):
+                part.raw.ClearField("doc_string")
+            elif part.doc_string:
                 part.doc_string = None
         return Remapped() if is_changed else None
 

@@ -1,0 +1,1 @@
+"""Joins models into one, and cuts one into parts."""

@@ -1,0 +1,65 @@
+"""Decides which output of one model feeds which input of another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from onnxkit.errors import OptionError, unknown_name
+from onnxkit.report.summary import Port
+
+Parts: TypeAlias = Mapping[str, ir.Model]
+"""By label, in the order in which they run."""
+
+
+def sources_of(parts: Parts, connections: Iterable[tuple[str, str]]) -> dict[ir.Value, ir.Value]:
+    """For each input that is no longer its own: the output that feeds it, or the earlier input that it shares.
+
+    Besides what the user connects, an input takes the latest output of its name, or else an input that is alike.
+    """
+    found: dict[ir.Value, ir.Value] = {}
+    for output, name in connections:
+        feeders, takers = (list(_named(parts, *it)) for it in ((output, "output"), (name, "input")))
+        pairs = [(late - early, late, it, to) for early, it in feeders for late, to in takers if early < late]
+        if not (open_pairs := [pair for pair in pairs if pair[3] not in found]):
+            cause = "is connected already" if pairs else f"belongs to no model after that of {output!r}"
+            raise OptionError(f"input {name!r} {cause}")
+        *_, source, taker = min(open_pairs, key=lambda pair: pair[:2])
+        found[taker] = source
+    outputs, inputs = dict[str | None, ir.Value](), dict[str | None, ir.Value]()
+    for model in parts.values():
+        for value in (value for value in model.graph.inputs if value not in found):
+            twin = inputs.get(value.name)
+            if value.name in outputs and outputs[value.name] is not twin and not value.is_initializer():
+                found[value] = outputs[value.name]
+            elif twin is not None and _fits(twin, value) and not (twin.is_initializer() or value.is_initializer()):
+                found[value] = twin
+            else:
+                inputs.setdefault(value.name, value)
+        outputs.update((value.name, value) for value in model.graph.outputs)
+    for taker, source in ((taker, source) for taker, source in found.items() if not _fits(source, taker)):
+        sides = f"{source.name!r} is {Port.of(source)}, but {taker.name!r} takes {Port.of(taker)}"
+        raise OptionError(f"they cannot be connected: {sides}")
+    return found
+
+
+def _named(parts: Parts, name: str, side: str) -> Iterator[tuple[int, ir.Value]]:
+    """A name may have its model's label and a colon before it."""
+    ports = [
+        (index, label, value)
+        for index, (label, model) in enumerate(parts.items())
+        for value in getattr(model.graph, f"{side}s")
+    ]
+    if not (found := [(index, it) for index, label, it in ports if name in (it.name, f"{label}:{it.name}")]):
+        raise unknown_name(side, name, dict.fromkeys(value.name for *_, value in ports))
+    return iter(found)
+
+
+def _fits(one: ir.Value, other: ir.Value) -> bool:
+    first, second = Port.of(one), Port.of(other)
+    if first.type != second.type or first.shape is None or second.shape is None:
+        return first.type == second.type
+    numbers = ((a, b) for a, b in zip(first.shape, second.shape, strict=False) if type(a) is type(b) is int)
+    return len(first.shape) == len(second.shape) and all(a == b or -1 in (a, b) for a, b in numbers)

@@ -1,0 +1,68 @@
+"""What pre-processing leaves before the first layer goes into it."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.analysis.affine import as_affine
+from onnxkit.analysis.operands import axis_of, first
+from onnxkit.analysis.rounding import regroups
+from onnxkit.graph import schemas, tensors
+from onnxkit.rewrite import Builder, Replacement, op, rule
+
+_KEEPS_RANGE = (*schemas.VIEW_OPS, "Slice", "Gather", "Resize")
+_LARGEST_PIXEL_SHIFT = 256
+_LONGEST_PATH = 8
+
+
+@rule(lambda data, indices, rest, cast: op.Gather(data, op.shared(op.Cast(indices, attributes=cast)), attributes=rest))
+def gather_by_int32(b: Builder, data: ir.Value, indices: ir.Value) -> Replacement:
+    """Gather takes int32 indices as they are, without their Cast to int64."""
+    return b.like(b.node, data, indices) if b.dtype(indices) == ir.DataType.INT32 else None
+
+
+@rule("Conv", late=True)
+@regroups
+def fold_channel_order(b: Builder, node: ir.Node) -> Replacement:
+    """A Gather that only reorders the channels, as from BGR to RGB, goes into the weights of a plain Conv."""
+    gather, tensor = b.sole_producer(node.inputs[0], "Gather"), b.tensor(node.inputs[1])
+    if gather is None or tensor is None or b.attribute(node, "group") != 1:
+        return None
+    order, shape, source = b.array(gather.inputs[1]), tensors.shape_of(tensor), b.shape(first(gather))
+    if order is None or source is None or axis_of(b, gather, len(source)) != 1 or source[1] != shape[1]:
+        return None
+    if order.ndim != 1 or sorted(order) != list(range(shape[1])) or not b.affords(tensor.nbytes, [node.inputs[1]]):
+        return None
+    weight = tensors.derived(lambda array: array[:, np.argsort(order)], [tensor], tensor.dtype, shape)
+    return b.like(node, first(gather), b.constant(weight), *node.inputs[2:])
+
+
+@rule("Conv", late=True)
+@regroups
+def fold_pixel_shift(b: Builder, node: ir.Node) -> Replacement:
+    """A mean that is taken off 8-bit pixels goes into the bias of a plain Conv, if that does not pad.
+
+    Padding would stand for the mean after the fold, and for zero before it.
+    """
+    affine, weight = as_affine(b, b.sole_producer(node.inputs[0], "Add", "Sub")), b.tensor(node.inputs[1])
+    if affine is None or affine.shift is None or affine.scale is not None or weight is None:
+        return None
+    is_padded = any(b.attribute(node, "pads", ())) or b.attribute(node, "auto_pad") not in ("NOTSET", "VALID")
+    if is_padded or b.attribute(node, "group") != 1 or np.abs(affine.shift).max() > _LARGEST_PIXEL_SHIFT:
+        return None
+    shape, given = tensors.shape_of(weight), b.input(node, "B")
+    vectors, bias = affine.along(1, len(shape), shape[1]), np.zeros(()) if given is None else b.array(given)
+    if vectors is None or vectors[1] is None or bias is None or not _are_pixels(b, affine.value):
+        return None
+    shift = weight.numpy().reshape(*shape[:2], -1).sum(2, np.float64) @ vectors[1]
+    return b.like(node, affine.value, node.inputs[1], b.constant(bias + shift, weight.dtype))
+
+
+def _are_pixels(b: Builder, value: ir.Value) -> bool:
+    for _ in range(_LONGEST_PATH):
+        if (node := b.producer(value, "Cast", *_KEEPS_RANGE)) is None:
+            return False
+        if b.dtype(value := first(node)) == ir.DataType.UINT8:
+            return True
+    return False

@@ -1,0 +1,128 @@
+import shlex
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from models import parse, run, signature
+
+import onnxkit
+from onnxkit.api import merge as merging
+from onnxkit.api import split as splitting
+from onnxkit.cli import main
+
+X = np.random.default_rng(0).standard_normal((3, 32), np.float32)
+LAYER = "g (float[n,32] x) => (float[n,32] y) <float[32,32] w = random> { p = MatMul(x, w) y = %s(p) }"
+CALL = """g (float[n,32] x) => (float[n,32] y) { y = custom.F(x) }
+    <domain: "custom", opset_import: ["": 17]> F (u) => (v) { v = %s(u) }"""
+DEEP = """g (float[n,32] x, float[n,32] late, float[2] unread) => (float[n,32] y, float[n,32] a)
+    <float[32,32] u = random, float[32,32] v = random, float[32,32] w = random, float k = {2}> {
+    p = MatMul(x, u) a = Tanh(p) l = Relu(a) r = Sigmoid(a) s = Mul(l, r) q = MatMul(s, v) b = Mul(q, k)
+    t = Transpose(w) m = MatMul(b, t) n = Mul(m, k) y = Add(n, late) }"""
+DEEP_FEED = {"x": X, "late": X, "unread": X[0, :2]}
+
+
+def in_turn(parts, feed):
+    known = dict(feed)
+    for part in parts:
+        known |= run(part, {it.name: known[it.name] for it in part.graph.input})
+    return known
+
+
+def test_a_chain_reconciles_opsets_and_names_and_stores_equal_weights_once():
+    first, second = parse(LAYER % "Softmax", 11), parse(LAYER % "Tanh", 18)
+    result = onnxkit.merge([first, second], connect={"y": "x"}, strict=True)
+    model = result.to_proto()
+    assert np.allclose(run(model, {"x": X})["y"], run(second, {"x": run(first, {"x": X})["y"]})["y"])
+    assert len(model.graph.initializer) == 1 and model.opset_import[0].version == 18
+    assert (signature(model.graph.input), signature(model.graph.output)) == ({"x": ["n", 32]}, {"y": ["n", 32]})
+
+
+def test_models_side_by_side_share_an_input_and_part_their_outputs():
+    result = onnxkit.merge([parse(LAYER % "Relu"), parse(LAYER % "Neg")], strict=True)
+    found = run(result.to_proto(), {"x": X})
+    assert np.array_equal(found["y"], np.maximum(-found["model1_y"], 0)) and "'model1_y'" in result.report.warnings[0]
+
+
+def test_dimensions_of_one_name_stay_apart_unless_they_are_joined():
+    other = parse((LAYER % "Neg").replace(" x)", " a)").replace("(x,", "(a,").replace(" y", " b"))
+    model = onnxkit.merge([parse(LAYER % "Relu"), other], strict=True).to_proto()
+    assert signature(model.graph.output) == {"y": ["n", 32], "b": ["n_1", 32]}
+
+
+@pytest.mark.parametrize(("op", "count"), [("Sin", 1), ("Cos", 2)])
+def test_functions_of_one_name_stay_one_only_if_they_are_equal(op, count):
+    parts = [parse(CALL % it, domains={"custom": 1}) for it in ("Sin", op)]
+    model = onnxkit.merge(parts, connect=[("y", "x")], strict=True).to_proto()
+    assert len(model.functions) == count
+    assert run(model, {"x": X})["y"] == pytest.approx(getattr(np, op.lower())(np.sin(X)), abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "connect", "message"),
+    [
+        (LAYER, {"z": "x"}, "no output is named 'z'"),
+        (LAYER.replace("32", "8"), {"y": "x"}, r"'y' is float32\[n, 32\], but 'x' takes float32\[n, 8\]"),
+        (LAYER, {"model1:y": "x"}, "belongs to no model after"),
+    ],
+)
+def test_a_wrong_connection_is_explained(text, connect, message):
+    with pytest.raises(onnxkit.OptionError, match=message):
+        onnxkit.merge([parse(LAYER % "Relu"), parse(text % "Relu")], connect=connect)
+
+
+def test_a_wrong_merge_is_caught(monkeypatch):
+    monkeypatch.setattr(merging, "share_weights", lambda graph: setattr(graph[1], "op_type", "Abs"))
+    with pytest.raises(onnxkit.VerificationError, match="differs from that of the parts"):
+        onnxkit.merge([parse(LAYER % "Relu"), parse(LAYER % "Neg")], connect={"y": "x"})
+
+
+@pytest.mark.parametrize(
+    ("options", "results"),
+    [
+        ({"at": "l"}, [["a", "l"], ["y"]]),
+        ({"at": "l,r"}, [["a", "l", "r"], ["y"]]),
+        ({"at": ["b", "p"]}, [["p"], ["a", "b"], ["y"]]),
+        ({"at": "p,b"}, [["p"], ["a", "b"], ["y"]]),
+        ({"max_size": "6kB"}, [["a", "s"], ["b"], ["y"]]),
+    ],
+)
+def test_the_parts_run_in_turn_and_merge_back(options, results):
+    model = parse(DEEP)
+    parts = [onnxkit.to_proto(it) for it in onnxkit.split(model, strict=True, **options).models]
+    assert [list(signature(part.graph.output)) for part in parts] == results
+    assert np.array_equal(in_turn(parts, DEEP_FEED)["y"], run(model, DEEP_FEED)["y"])
+    assert not onnxkit.diff(model, onnxkit.merge(parts, strict=True).model).changed
+
+
+def test_a_wrong_split_is_caught(monkeypatch):
+    right = splitting.split_at
+
+    def wrong(model, cuts):
+        (parts := right(model, cuts))[0].graph[1].op_type = "Sin"
+        return parts
+
+    monkeypatch.setattr(splitting, "split_at", wrong)
+    with pytest.raises(onnxkit.VerificationError):
+        onnxkit.split(parse(DEEP), at="s")
+
+
+def test_the_commands_write_a_folder_whole_and_spare_other_files(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(parse(DEEP), "m.onnx")
+    assert main(shlex.split("split m.onnx -o parts --max-size 6kB --strict")) == 0
+    assert all(path.stat().st_size <= 6000 for path in Path("parts").iterdir())
+    assert main(shlex.split("split m.onnx -o parts --at s --external-data")) == 0
+    assert sorted(path.name for path in Path("parts").glob("*.onnx")) == ["part1.onnx", "part2.onnx"]
+    assert main(shlex.split("merge parts/part1.onnx parts/part2.onnx -o whole.onnx --strict --report r.html")) == 0
+    assert main(["diff", "m.onnx", "whole.onnx"]) == 0
+    Path("parts/notes.txt").write_text("mine")
+    for line, message in [
+        ("-o parts --at s", "notes.txt, which would be lost"),
+        ("-o . --at s", "which is an input"),
+        ("-o new --max-size 2kB", "alone takes"),
+        ("-o new --max-size lots", "such as 1.5GB"),
+        ("-o new --at y", "nothing to split"),
+    ]:
+        assert main(["split", "m.onnx", *line.split()]) == 2 and message in capsys.readouterr().err
+    assert not list(Path().glob(".onnxkit*")) and not Path("new").exists()
