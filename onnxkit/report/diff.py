@@ -117,7 +117,7 @@ class Comparison:
             [NodeChange.of(node, []) for node in self.removed],
             [NodeChange.of(node, []) for node in self.added],
             [NodeChange.of(*item) for item in self.altered.items()],
-            [change for change in self._weights.values() if change is not None],
+            list(dict.fromkeys(filter(None, self._weights.values()))),
         )
 
     def _interface(self) -> Iterator[Change]:

@@ -31,6 +31,20 @@ class build(torch.nn.Embedding):
     def forward(self, ids): return super().forward(ids)
     def encode_text(self, ids): return self(ids).mean(1)
 """
+EDITED = {
+    "classifier": """g (float[1,3,32,32] images) => (float[1,10] logits)
+        <float[32,3,3,3] w = random, float[32,10] v = random, int64[2] t = {1,32}> {
+        c = Conv<strides=[8,8]>(images, w) ["act"] features = LeakyRelu(c) pooled = GlobalAveragePool(features)
+        flat = Reshape(pooled, t) logits = MatMul(flat, v) }""",
+    "detector": """g (float[1,3,32,32] images) => (float[1,16,7] boxes)
+        <float[7,3,1,1] w = random, int64[3] t = {1,7,16}> {
+        c = Conv<strides=[8,8]>(images, w) s = Sigmoid(c) flat = Reshape(s, t)
+        boxes = Transpose<perm=[0,2,1]>(flat) }""",
+    "encoder": """g (int64[batch,length] input_ids, int64[batch,length] attention_mask,
+        int64[batch,length] token_type_ids) => (float[batch,length,8] hidden)
+        <float[20,8] w = random, float[2,8] v = random> {
+        a = Gather(w, input_ids) b = Gather(v, token_type_ids) hidden = Add(a, b) }""",
+}
 ONLY_SHOWN = {"benchmarks"}
 """Its commands take an hour."""
 
@@ -71,6 +85,8 @@ def test_snippets(page, tmp_path, monkeypatch, capsys):
     Path("samples").mkdir()
     for name in ("real.npz", "samples/0.npz"):
         np.savez(name, **FEED)
+    for name, text in EDITED.items() if page == "editing" else ():
+        onnx.save(parse(text), f"{name}.onnx")
     if page == "export":
         write_torch_files()
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text_of(page), re.M | re.S):
@@ -99,7 +115,14 @@ def test_every_flag_is_documented(command, capsys):
     assert flags_of(command, capsys) <= set(re.findall(r"--[\w-]+", section))
 
 
-@pytest.mark.parametrize(("command", "page"), [("quantize", "quantization"), ("export", "export")])
+@pytest.mark.parametrize(
+    ("command", "page"),
+    [
+        ("quantize", "quantization"),
+        ("export", "export"),
+        *((it, "editing") for it in ("edit", "merge", "split", "diff", "view")),
+    ],
+)
 def test_every_flag_beyond_those_of_slim_is_documented(command, page, capsys):
     assert flags_of(command, capsys) - flags_of("slim", capsys) <= set(re.findall(r"--[\w-]+", text_of(page)))
 
@@ -112,6 +135,10 @@ def test_every_member_of_the_builder_is_documented():
 def test_every_option_and_public_name_is_documented():
     names = {item.name for item in fields(Options)} | set(onnxkit.__all__) - {"Report", "Result"}
     assert names <= set(re.findall(r"[`.](\w+)", text_of("library")))
+
+
+def test_every_edit_is_documented():
+    assert set(onnxkit.edits.__all__) <= set(re.findall(r"`(\w+)\(", text_of("editing")))
 
 
 def test_the_rules_that_the_manual_names_exist():

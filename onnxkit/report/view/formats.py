@@ -18,7 +18,9 @@ MOST_BOXES = 3000
 COLOURS = {"op": "#e8eefc", "port": "#eeeeee", "added": "#b9efc2", "removed": "#ffc9c4", "altered": "#ffe9a3"}
 _LONGEST_LINE = 44
 _SVG = "http://www.w3.org/2000/svg"
-_STYLE = "body{font-family:sans-serif;background:#fff;color:#222;margin:16px} span{padding:2px 8px;margin-right:8px}"
+_STYLE = """body { font-family: sans-serif; background: #fff; color: #222; margin: 16px }
+span { padding: 2px 8px; margin-right: 8px }
+svg { max-width: max(100%, 1600px); height: auto }"""
 
 
 def dot(whole: Group) -> str:
