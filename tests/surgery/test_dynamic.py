@@ -34,6 +34,8 @@ BATCHES = {
         <float[1,2,3] w = random, float[1,2,2] r = random, int64[3] t = {{1,{b},2}}> {{
         steps = Transpose<perm=[1,0,2]>(x) h = ConstantOfShape(t)
         every, y = RNN<hidden_size=2>(steps, w, r, , , h) }}""",
+    "a mask that each row indexes": """(float[{b},4] x) => (float[{b},2] y)
+        <int64[1] t = {{-1}}, int64[{b},2] i = {{{picks}}}> {{ flat = Reshape(x, t) y = Gather(flat, i) }}""",
     "branches": """(float[{b},6] x, bool c) => (float[{b},2,3] y) <int64[3] t = {{{b},2,3}}> {{
         y = If(c) <then_branch = a () => (float[{b},2,3] p) {{ p = Reshape(x, t) }},
             else_branch = e () => (float[{b},2,3] q) {{ q = ConstantOfShape(t) }}> }}""",
@@ -76,7 +78,8 @@ LENGTHS = {
 
 def at_batch(text, size):
     bias, token = ",".join(map(str, [*range(50)] * size)), ",".join(["1,2"] * size)
-    return parse("g " + text.format(b=size, b2=2 * size, bias=bias, token=token))
+    picks = ",".join(f"{4 * row + 3},{4 * row}" for row in range(size))
+    return parse("g " + text.format(b=size, b2=2 * size, bias=bias, token=token, picks=picks))
 
 
 def assert_rows(fixed, single):

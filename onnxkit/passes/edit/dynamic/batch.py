@@ -10,14 +10,14 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import count
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis import size_builder
 from onnxkit.analysis.lanes import Lane, lanes, slice_windows
-from onnxkit.analysis.operands import axis_of, first
+from onnxkit.analysis.operands import first
 from onnxkit.graph import schemas, walk
 from onnxkit.passes.edit.dynamic.bodies import mend_bodies
+from onnxkit.passes.edit.dynamic.indexing import INDEXING, index_each_row
 from onnxkit.passes.edit.dynamic.rows import Place, Rows
 from onnxkit.passes.edit.dynamic.walker import Walker, built, padded, with_size
 from onnxkit.passes.edit.ports import return_instead
@@ -28,7 +28,6 @@ from onnxkit.shapes.polynomial import Dim, exact_quotient, product
 
 _COMBINING = schemas.REDUCE_OPS | {"ArgMax", "ArgMin", "Softmax", "LogSoftmax", "Hardmax", "CumSum", "TopK"}
 _COMBINING |= {"LayerNormalization", "RMSNormalization", "LpNormalization"}
-_INDEXING = ("Gather", "GatherND", "ScatterND")
 _MIXES = "mixes the rows of the batch"
 
 
@@ -48,25 +47,24 @@ class FreeBatch(Walker):
         self.visit(graph := self.rewriter.model.graph)
         axes = {}
         for old in (old for old in list(graph.outputs) if old in self.places):
-            name, node, new = old.name or "", old.producer(), old
-            if node is not None and self.b.rank(old) is not None:
-                self.rewriter.after(old)
-                self.b.node = graph[-1]
-                if self.places[old].outer != 1 and self.rows.old_size > 1:
-                    self.refuse(node, "interleaves the rows of the batch")
-                if (new := self._on_its_own_axis(old)) is not old:
-                    new = self.b.Identity(new) if new.graph is not None else new
-                    return_instead(self.rewriter, old, {name: new})
-                    new.type, new.shape = old.type, old.shape
-            axes[name] = self.places[new if new in self.places else first(built(new.producer()))].axis
+            name, place = old.name or "", self.places[old]
+            if (node := old.producer()) is not None and self.b.rank(old) is not None:
+                with self.mending(node):
+                    self.b.node = graph[-1]
+                    place = self._return_on_its_own_axis(old)
+            axes[name] = place.axis
         return axes
 
-    def _on_its_own_axis(self, value: ir.Value) -> ir.Value:
+    def _return_on_its_own_axis(self, old: ir.Value) -> Place:
         """If no axis has the size 1, the rows follow each other along the first."""
-        row = self.rows.row_shape(value)
-        if row[self.places[value].axis] == 1 or self.rows.old_size > 1:
-            return value
-        return self.rows.moved(value, Place(row.index(1) if 1 in row else 0))
+        row, place = self.rows.row_shape(old), self.places[old]
+        if row[place.axis] == 1 or (self.rows.old_size > 1 and place.outer == 1):
+            return place
+        if (new := self.rows.moved(old, place := Place(row.index(1) if 1 in row else 0))) is not old:
+            new = new if new.graph is None else self.b.Identity(new)
+            return_instead(self.rewriter, old, {old.name or "": new})
+            new.type, new.shape = old.type, old.shape
+        return place
 
     def mend(self, node: ir.Node) -> None:
         op, given = walk.op_name(node), node.inputs[:1] if node.op_type == "CastLike" else node.inputs
@@ -81,12 +79,12 @@ class FreeBatch(Walker):
             self._reshape(node)
         elif options := self._suitable_lanes(node, batched):
             self._put_in_lane(node, min(options, key=lambda lane: self._cost(node, lane)))
-        elif op in _INDEXING and self.rows.old_size == 1:
-            self._index_each_row(node)
+        elif op in INDEXING:
+            index_each_row(self, self.rows, node)
         elif node.domain and all(self.places[value] == Place(0) for value in batched.values()):
             self._follow_declared(node)
         else:
-            self.refuse(node, _MIXES if op not in _INDEXING else "picks from the batch by fixed indices")
+            self.refuse(node, f"{_MIXES}, or may do so")
 
     def _keep_old_sizes(self, node: ir.Node) -> None:
         b, shape = self.b, self.rows.old_shape(first(node))
@@ -138,7 +136,7 @@ class FreeBatch(Walker):
         in_place = [lane for lane in options if all(self._is_in(lane, *item) for item in batched.items())]
         if node.op_type in _COMBINING and self.places[next(iter(batched.values()))].is_certain and not in_place:
             self.refuse(node, _MIXES)
-        if self.rows.old_size > 1 or node.op_type in _INDEXING:
+        if self.rows.old_size > 1 or node.op_type in INDEXING:
             return in_place or [it for it in options if self.rows.old_size == 1 and self._length(node, it) == 1]
         return options
 
@@ -201,47 +199,6 @@ class FreeBatch(Walker):
             axes = b.axes(node, len(old_source), range(len(old_source))) or []
             entries = {at: size for at, it in enumerate(axes) if it == axis}
             self.set_input(node, 3, self.patched(built(node.inputs[3]), entries))
-
-    def _index_each_row(self, node: ir.Node) -> None:
-        """The indices are those of one row, so the batch gets an axis of its own, which they do not reach."""
-        b, rows, (data, indices) = self.b, self.rows, map(built, node.inputs[:2])
-        source, picks = rows.row_shape(data), rows.row_shape(indices)
-        axis = (axis_of(b, node, len(source)) or 0) if node.op_type == "Gather" else b.attribute(node, "batch_dims", 0)
-
-        def with_batch(value: ir.Value, at: int) -> ir.Value:
-            row = rows.row_shape(value)
-            shape = (1, *row) if at == 0 else (*row, 1)
-            if value in self.places:
-                return rows.moved(value, Place(at), shape)
-            return self.expanded(self.reshaped(value, shape), at, rows.batch)
-
-        if node.op_type == "ScatterND":
-            if indices in self.places:
-                self.refuse(node, "scatters at indices that depend on the batch")
-            new, at = b.like(node, with_batch(data, -1), indices, with_batch(built(node.inputs[2]), -1)), -1
-        elif node.op_type == "GatherND" and indices not in self.places:
-            new, at = b.like(node, with_batch(data, -1), indices), -1
-        elif indices not in self.places:
-            new, at = b.Gather(with_batch(data, 0), indices, axis=axis + 1), 0
-        elif b.opset < 12:
-            self.refuse(node, "needs opset 12 to index each row alone; put --opset 12 first")
-        elif node.op_type == "GatherND":
-            new, at = b.GatherND(with_batch(data, 0), with_batch(indices, 0), batch_dims=axis + 1), 0
-        else:
-            first_axis = b.Transpose(
-                with_batch(data, 0), perm=[0, axis + 1, *(it + 1 for it in range(len(source)) if it != axis)]
-            )
-            long = b.Cast(b.Unsqueeze(with_batch(indices, 0), axes=[-1]), to=ir.DataType.INT64.value)
-            order = np.arange(1, len(picks) + len(source)).tolist()
-            order = [0, *order[len(picks) :][:axis], *order[: len(picks)], *order[len(picks) + axis :]]
-            new, at = b.Transpose(b.GatherND(first_axis, long, batch_dims=1), perm=order), 0
-        shape = self.shape(new)
-        self.places[new] = Place(at % len(shape))
-        if not (row := shape[1:] if at == 0 else shape[:-1]):
-            self.refuse(node, "makes a scalar, which has no axis for the batch")
-        place = Place(row.index(1) if 1 in row else 0)
-        self.rewriter.replace(result := node.outputs[0], rows.moved(new, place, row))
-        self.places[self.known(result, rows.batched(row, place.axis))] = place
 
     def _follow_declared(self, node: ir.Node) -> None:
         """An op that is not known is taken to keep the batch first, unless the model declares otherwise."""

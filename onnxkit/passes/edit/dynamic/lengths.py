@@ -40,7 +40,7 @@ class FreeLengths(Walker):
         self._numbers: dict[Atom, int] = {labels[label]: size for label, size in old_sizes.items()}
         self._wanted = {labels[label]: size for label, size in wanted.items() if label in old_sizes}
         self._seen: dict[Dim, None] = {}
-        """The sizes that depend on a freed one, in the order in which they came."""
+        """The symbolic sizes, in the order in which they came."""
         self._note_sizes(rewriter.model.graph.inputs)
 
     def mend(self, node: ir.Node) -> None:
@@ -74,7 +74,7 @@ class FreeLengths(Walker):
         return dims.evaluate(size, self._numbers)
 
     def _note_sizes(self, values: Sequence[ir.Value]) -> None:
-        self._seen.update((size, None) for it in values for size in self.b.shape(it) or () if self._is_free(size))
+        self._seen.update((size, None) for it in values for size in self.b.shape(it) or () if symbols(size))
 
     def _pins(self, demand: Demand) -> bool:
         involved = symbols(demand.left) | symbols(demand.right)

@@ -59,14 +59,17 @@ class Rows:
         ]
         return iter(sorted(found, key=lambda it: (old_shape[it.axis] != self.old_size, it.outer != 1)))
 
-    def moved(self, value: ir.Value, place: Place, row: Shape | None = None) -> ir.Value:
-        """The same rows with the batch in that place, and each row in this shape."""
+    def moved(self, value: ir.Value, place: Place, row: Shape | None = None, is_own: bool = False) -> ir.Value:
+        """The same rows with the batch in that place, and each row in this shape.
+
+        A batch that was larger than 1 has its order fixed by the nodes that follow, unless those are the caller's own.
+        """
         row = self.row_shape(value) if row is None else row
         place = Place(place.axis % len(row), place.outer, place.is_certain)
         shape, total, b = self.batched(row, place.axis), product(row), self._walker.b
         here, there = self.elements_before(value), product(row[: place.axis]) * place.outer
-        if here != there and self.old_size > 1:
-            raise UnbuildableError("its operands hold the batch in different orders")
+        if here != there and self.old_size > 1 and not is_own:
+            raise UnbuildableError("the rows of the batch are interleaved in it")
         if here not in (1, there):
             split = here, self.batch, _quotient(total, here)
             value = built(rearranged(b, value, lambda it: _swapped(it.reshaped(split), (self.batch, *row))))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from typing import NoReturn, TypeVar
 
@@ -42,13 +43,18 @@ class Walker(Listener):
     def visit(self, graph: ir.Graph) -> None:
         for node in list(graph):
             if node.graph is not None:
-                self.rewriter.at(node)
-                try:
+                with self.mending(node):
                     self.mend(node)
-                except (UnbuildableError, TooComplexError) as error:
-                    self.refuse(node, f"cannot be rebuilt: {str(error) or 'its sizes are too complex'}")
             if node.graph is not None:
                 self._index.add_node(node)
+
+    @contextmanager
+    def mending(self, node: ir.Node) -> Iterator[None]:
+        self.rewriter.at(node)
+        try:
+            yield
+        except (UnbuildableError, TooComplexError) as error:
+            self.refuse(node, f"cannot be rebuilt: {str(error) or 'its sizes are too complex'}")
 
     def refuse(self, node: ir.Node, reason: str) -> NoReturn:
         raise OptionError(f"cannot free {self._subject}: {walk.describe(node)} {reason}")
