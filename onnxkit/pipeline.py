@@ -215,7 +215,11 @@ class Run:
             edits += stage.verdicts(self._pipeline.conditions)
             if (failure := next((it for it in edits if it.status == "failed"), None)) is not None:
                 return failure
-        return joined(edits, self._verify_rewrites(result), self._context.claim is not None)
+        rest, is_exact = self._verify_rewrites(result), self._context.claim is None
+        if edits and rest.status == "skipped" and not rest.feeds and self._edits[0].ran(self._pipeline.conditions):
+            reason = (rest.reason or "").replace("the original does not run", "the edited model does not run")
+            rest, is_exact = replace(rest, reason=reason), False
+        return joined(edits, rest, is_exact)
 
     def _verify_rewrites(self, result: Executable) -> Verification:
         """Each exact stretch against its own start, since a budget would hide a slightly wrong rule. Then the whole."""

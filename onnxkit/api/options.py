@@ -16,7 +16,7 @@ from onnxkit.io.load import PathLike
 from onnxkit.passes import Pass
 from onnxkit.passes.edit.input_shapes import Size
 from onnxkit.passes.edit.interface import Interface
-from onnxkit.passes.edit.plan import Unstamp, joined, passes_for
+from onnxkit.passes.edit.plan import joined, passes_for, stamped_passes_for
 from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.passes.half import Half, Restamp
 from onnxkit.passes.half.request import Request
@@ -100,19 +100,21 @@ class Options:
     def pipeline(self, lossy: Sequence[Pass] = (), shapes: Literal["store", "drop"] = "store") -> Pipeline:
         """The passes of `slim`, with the lossy ones of another command before half precision."""
         settings, request = self.settings(), self.half_request()
+        needs_stamp = not all(isinstance(edit, Interface) for edit in self.edits)
+        edits, stamp = stamped_passes_for(self._all_edits()) if needs_stamp else (passes_for(self._all_edits()), [])
         passes: list[Pass] = [
-            *passes_for(self._all_edits(), is_stamped=not all(isinstance(it, Interface) for it in self.edits)),
+            *edits,
             ConvertOpset(self.opset, settings.target.preferred_opsets),
             *[Inline()] * bool(request),
         ]
         for step in (*lossy, *([Half(request, settings)] if request else [])):
             passes += [Rewrite(settings), step]
-        passes += [Rewrite(settings, shapes), *([Restamp(request)] if request else [])]
+        passes += [Rewrite(settings, shapes), *([Restamp(request)] if request else []), *stamp]
         return self.running(passes)
 
     def editing(self) -> Pipeline:
         """The passes of `edit`."""
-        return self.running([*passes_for(self._all_edits()), ConvertOpset(self.opset), Unstamp()])
+        return self.running([*passes_for(self._all_edits()), ConvertOpset(self.opset)])
 
     def running(self, passes: Sequence[Pass]) -> Pipeline:
         return Pipeline(passes, self.conditions(), self.verify, self.strict, self.external_data)

@@ -64,9 +64,12 @@ class Structure:
         attributes = {name: self._attribute(item) for name, item in sorted(edges.attributes(node).items())}
         if (function := self._functions.get(node.op_identifier())) is not None and index < len(function.outputs):
             return self._called(function, sources, attributes).of([function.outputs[index]])[0]
-        if op == "If" or (op == "Loop" and index >= len(node.inputs) - 2):  # its sources say which output it is
+        if op == "If" or (op == "Loop" and index >= _states(node)):  # its sources say which output it is
             return self.number((op, sources))
-        count = op == "Loop" or len(node.outputs)
+        count = op in ("Loop", "Scan") or len(node.outputs)
+        for name in ("scan_output_axes", "scan_output_directions") if op == "Scan" else ():
+            every = [*[0] * _states(node), *node.attributes.get_ints(name, ()), *[0] * len(node.outputs)]
+            attributes[name] = every[index]
         return self.number((op, node.overload, count, *attributes.items(), sources, index))
 
     def _attribute(self, item: ir.Attr) -> Hashable:
@@ -84,12 +87,18 @@ class Structure:
         return self._calls[key]
 
 
+def _states(node: ir.Node) -> int:
+    """How many values a Loop or a Scan carries."""
+    return len(node.inputs) - node.attributes.get_int("num_scan_inputs", 2)
+
+
 def _sources(node: ir.Node, value: ir.Value) -> list[ir.Value | None]:
     """With the outputs of the node's bodies, as far as this value depends on them."""
     op, index, bodies = walk.op_name(node), value.index() or 0, identity.bodies_by_name(node)
     if op == "If":
         return [*node.inputs, *(it for body in bodies for it in body.outputs[index : index + 1])]
-    if op == "Loop":
-        carried = (it for body in bodies for it in body.outputs[: len(node.inputs) - 1])
-        return [*node.inputs, *carried, *(it for body in bodies for it in body.outputs[1 + index : 2 + index])]
+    if op in ("Loop", "Scan"):
+        own = index + (op == "Loop")
+        carried = (it for body in bodies for it in body.outputs[: _states(node) + (op == "Loop")])
+        return [*node.inputs, *carried, *(it for body in bodies for it in body.outputs[own : own + 1])]
     return [*node.inputs, *(it for body in bodies for it in body.outputs)]

@@ -112,3 +112,15 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def fed_values(model: ir.Model) -> set[ir.Value]:
+    """Those that depend on what the caller must feed, or on a body's inputs."""
+    found = {
+        *required_inputs(model),
+        *(it for body in graphs(model.graph) if body is not model.graph for it in body.inputs),
+    }
+    for node in nodes(model.graph):
+        if not found.isdisjoint(operands(node)):
+            found.update(node.outputs)
+    return found

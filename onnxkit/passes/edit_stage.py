@@ -15,7 +15,7 @@ from onnxkit.verify.claims import Remapped, Resized
 from onnxkit.verify.coverage import Coverage
 from onnxkit.verify.difference import Difference
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.reference import Conditions
+from onnxkit.verify.reference import Conditions, Reference
 from onnxkit.verify.verdicts import Verification
 
 
@@ -41,6 +41,11 @@ class EditStage:
             self.moved = own.outputs if self.claim.stand_ins == "differ" else None
         return [*found, own if own.status == "passed" else replace(own, reason=f"after {self.name}, {own.reason}")]
 
+    def ran(self, conditions: Conditions) -> bool:
+        """Whether the model did before this edit."""
+        before = self.before()
+        return Reference.of(before, conditions.suiting(before.model)).obstacle is None
+
     def checker_fault(self) -> str | None:
         """A new one. Choosing tensors of unknown rank gives one that runtimes do not mind."""
         if isinstance(self.claim, Remapped) and not (self.claim.adapters or self.claim.stand_ins):
@@ -49,14 +54,14 @@ class EditStage:
         return fault and f"after {self.name}, the model fails the ONNX checker: {fault}"
 
 
-def joined(edits: Sequence[Verification], rest: Verification, is_lossy: bool) -> Verification:
+def joined(edits: Sequence[Verification], rest: Verification, may_pass_alone: bool) -> Verification:
     """The verdict on a run, from those on its edits and on what follows them."""
     if not edits or rest.status == "failed":
         return rest
     coverage = Coverage.total([rest.coverage or Coverage(), *(it.coverage for it in edits if it.coverage)])
     if (doubt := next((it for it in edits if it.status == "skipped"), None)) is not None:
         return replace(rest, status="skipped", reason=doubt.reason, coverage=coverage)
-    if rest.status == "skipped" and not is_lossy and rest.coverage and not rest.coverage.edits:
+    if rest.status == "skipped" and may_pass_alone and rest.coverage and not rest.coverage.edits:
         return replace(
             rest, status="passed", reason=f"each edit was checked alone, since {rest.reason}", coverage=coverage
         )

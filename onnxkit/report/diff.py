@@ -100,6 +100,7 @@ class Comparison:
         self._matched = {*self.matching.nodes, *self.matching.nodes.values()}
         self.removed, self.added = ([it for it in operations(side) if it not in self._matched] for side in (old, new))
         self._weights: dict[tuple[ir.Value | None, ir.Value | None], WeightChange | None] = {}
+        self._overridable = {value for it in (old, new) if it.ir_version >= 4 for value in it.graph.inputs}
         self.reweighted: set[ir.Node] = set()
         found = ((self.matching.nodes.get(node), node) for node in operations(old))
         self.altered = {theirs: it for theirs, ours in found if theirs and (it := list(self._changes(ours, theirs)))}
@@ -159,7 +160,7 @@ class Comparison:
         if ours is not None and theirs is not None:
             if (old, new) not in self._weights:
                 self._weights[old, new] = _weight_change(new.name or "", ours, theirs)
-            return True
+            return self.matching.values.get(old) is new or not self._overridable.intersection((old, new))
         computed = (value.producer() for value, tensor in ((old, ours), (new, theirs)) if tensor is None)
         is_reported = any(node is not None and node not in self._matched for node in computed)
         return is_reported or (self.matching.values.get(old) is new and ours is theirs)

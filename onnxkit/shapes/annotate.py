@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 
 import onnx_ir as ir
@@ -45,6 +45,15 @@ def forget_shapes(root: ir.Graph) -> None:
     for value in (value for node in walk.nodes(root) for value in node.outputs):
         if not value.is_graph_output():
             value.shape = None
+
+
+def relabel(model: ir.Model, labels: Mapping[str, str]) -> None:
+    """Rename dimensions wherever the main graph and its bodies declare them."""
+    for value in (value for graph in walk.graphs(model.graph) for value in walk.own_values(graph)):
+        for axis, size in enumerate(value.shape or ()):
+            if not isinstance(size, int) and size.value in labels and value.shape is not None:
+                value.shape = value.shape.copy()
+                value.shape[axis] = labels[str(size)]
 
 
 def describe(facts: Facts, values: Iterable[ir.Value], keep_names: bool = False) -> None:

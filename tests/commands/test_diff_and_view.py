@@ -107,3 +107,8 @@ def test_a_coloured_diff_in_a_browser(name, page, tmp_path):
     assert (lines["added"][0], lines["removed"][0]) == ("Tanh", "Relu")
     assert lines["altered"] == ["LeakyRelu", HOSTILE, "→ float32[n, 8]"]
     assert page.locator(".node.altered").bounding_box()["y"] > page.locator(".node.added").bounding_box()["y"]
+
+
+def test_inputs_with_equal_defaults_are_told_apart():
+    text = "g (float[1] x, float[1] z) => (float[1] y) <float[1] x = {1}, float[1] z = {1}> { y = Sub(%s) }"
+    assert list(changes(text % "x, z", text % "z, x")) == ["altered"]

@@ -263,6 +263,9 @@ def test_edits_pass_beside_a_custom_op(edit):
         (["--append", "y:mean-pool=x"], "3 or more axes"),
         (["--replace", "x:p=my.Op"], "also needs 'bias'"),
         (["--replace", "s:p=Dense"], "give yours a domain"),
+        (["--replace", "s:p=my.Op:k="], "no value for the attribute"),
+        (["--replace", "s:p=my.Op:k=1", "--replace", "s:p=my.Op:k=2"], "use --set-attribute"),
+        (["--replace", "s:p=my.Op:bare", "--replace", "p:h=my.Op"], "or all be bare"),
         (["--remove", "akt"], "did you mean 'act'"),
         (["--set-attribute", "act:alpah=1"], "did you mean 'alpha'"),
         (["--set-attribute", "act:alpha=big"], "no value for the attribute"),
@@ -304,7 +307,7 @@ def test_settings_pass_over_their_own_result(edit):
         ["--dynamic", "x:2=height"],
         ["--rename", "x=pixels"],
         ["--rename-dim", "n=batch"],
-        ["--set-input", "x=1"],
+        ["--dim", "n=1", "--set-input", "x=1"],
         ["--add-outputs", "r", "--drop-outputs", "y"],
         ["--io-type", "y=float16", "--layout", "x=nhwc"],
         ["--image-input", "x:resize"],
@@ -337,3 +340,62 @@ def test_the_library_takes_the_same_edits():
     assert quantized.report.after.inputs[0].name == "features"
     with pytest.raises(onnxkit.OptionError, match="one of the classes"):
         onnxkit.edit(parse(MLP), ["--strip"])
+
+
+MEAN = """g (float[%s] x, float[%s] m) => (float[?,1] y) <int64[1] k = {1}> {
+    a = Mul(x, m) s = ReduceSum(a, k) c = ReduceSum(m, k) y = Div(s, c) }"""
+
+
+def test_a_constant_input_never_guesses_a_size(edit):
+    assert run(edit(MEAN % ("?,?", "?,?"), "--set-input", "m=1").model, {"x": np.float32([[1, 2, 3, 4]])})["y"] == 2.5
+    assert "pass a list" in edit(MEAN % ("b,n", "b,t"), "--set-input", "m=1", code=2).err
+    assert signature(edit(MEAN % ("b,n", "b,n"), "--set-input", "m=1,1,0").model.graph.input) == {"x": ["b", 3]}
+
+
+def test_an_edit_after_which_the_model_does_not_run_does_not_pass(edit):
+    text = "g (float[2,3] x, int64[1] k) => (float[1,3] y) { y = Gather(x, k) }"
+    assert "the edited model does not run" in edit(text, "--set-input", "k=7", code=1).err
+
+
+def test_the_stamp_holds_only_for_the_model_and_the_edits_that_it_was_made_for(edit):
+    flags = "--add-outputs", "r", "--rename", "r=features", "--set-weight", "b=0.5", "--metadata"
+    model = edit(edit(CNN % "", *flags, "v=1", command="slim").model, *flags, "v=2", command="slim").model
+    assert model.metadata_props[0].value == "2"
+    model = edit(MLP, "--rename", "y=out", command="slim").model
+    model.graph.output[0].name = model.graph.node[-1].output[0] = "y"
+    assert edit(model, "--rename", "y=out", command="slim").model.graph.output[0].name == "out"
+
+
+@pytest.mark.parametrize(
+    ("body", "removed"),
+    [
+        ("w = Neg(k) y = Add(w, x)", "y"),
+        ("a = Transpose(x) y = Relu(a)", "a"),
+        ("a = Relu(x) y = Cast<to=11>(a)", "y"),
+    ],
+)
+def test_a_removed_node_leaves_the_data_and_what_is_declared_follows(body, removed, edit):
+    result = "double[b,n]" if "Cast" in body else "float[n,b]" if "Transpose" in body else "float[b,n]"
+    graph = edit(f"g (float[b,n] x) => ({result} y) <float k = {{1}}> {{ {body} }}", "--remove", removed).model.graph
+    assert (graph.output[0].type.tensor_type.elem_type, signature(graph.output)["y"]) == (1, ["b", "n"])
+    assert graph.node[0].input == ["x"]
+
+
+def test_a_name_that_two_branches_use_is_removed_from_both(edit):
+    bodies = edit(
+        BRANCHES.replace(" u = Neg(x) q = Exp(u)", " t = Neg(x) q = Exp(t)"), "--remove", "t"
+    ).model.graph.node[0]
+    assert [[node.op_type for node in it.g.node] for it in bodies.attribute] == [["Elu"], ["Exp"]]
+
+
+def test_an_output_from_a_scan(edit):
+    text = """g (float[4,3] x, float[3] h) => (float[3] y) { y = Scan(h, x) <num_scan_inputs = 1,
+        body = b (float[3] s, float[3] e) => (float[3] t) { a = Add(s, e) t = Identity(a) }> }"""
+    feed = {"x": FEED["x"].T.copy(), "h": np.zeros(3, np.float32)}
+    assert run(edit(text, "--add-outputs", "a").model, feed)["a"] == pytest.approx(feed["x"].cumsum(0))
+
+
+def test_the_last_token_of_a_step_whose_mask_covers_a_cache(edit):
+    text = "g (float[b,2,4] x, int64[b,6] m) => (float[b,2,4] y) { y = Identity(x) }"
+    feed = {"x": np.arange(8, dtype=np.float32).reshape(1, 2, 4), "m": np.array([[1, 1, 1, 1, 1, 0]])}
+    assert run(edit(text, "--append", "y:last-token=m").model, feed)["y"].tolist() == [[0, 1, 2, 3]]

@@ -126,3 +126,14 @@ def test_the_commands_write_a_folder_whole_and_spare_other_files(tmp_path, monke
     ]:
         assert main(["split", "m.onnx", *line.split()]) == 2 and message in capsys.readouterr().err
     assert not list(Path().glob(".onnxkit*")) and not Path("new").exists()
+
+
+@pytest.mark.parametrize("connect", [{}, {"y": "x"}])
+def test_a_size_that_a_later_model_has_fixed_is_fixed_for_all(connect):
+    parts = [parse(LAYER % "Relu"), parse(LAYER.replace("[n,", "[1,") % "Neg")]
+    assert signature(onnxkit.merge(parts, connect=connect, strict=True).to_proto().graph.input) == {"x": [1, 32]}
+
+
+def test_two_parts_may_read_one_default():
+    text = "g (float[n,3] x, float[3] d) => (float[n,3] y) <float[3] d = {1,2,3}> { a = Add(x, d) y = Mul(a, d) }"
+    assert [len(part.graph.inputs) for part in onnxkit.split(parse(text), at="a", strict=True).models] == [2, 2]

@@ -13,8 +13,11 @@ from onnxkit.graph import constants, edges, identity, marks, walk
 from onnxkit.graph.names import Names, rename_at_once
 from onnxkit.graph.structure import Structure
 from onnxkit.passes.compose.wiring import Parts, sources_of
+from onnxkit.passes.edit.input_shapes import Size, set_shapes
 from onnxkit.passes.opset import convert_opset
-from onnxkit.shapes.facts import PLACEHOLDERS
+from onnxkit.shapes.annotate import relabel
+from onnxkit.shapes.facts import PLACEHOLDERS, Facts
+from onnxkit.shapes.polynomial import lone_atom
 
 WHOLE = "onnxkit.whole"
 """In the metadata of a part's graph: the names of the inputs and outputs of the model that it was split from."""
@@ -48,6 +51,9 @@ def merged(parts: Parts, connections: Iterable[tuple[str, str]] = ()) -> Merged:
     warnings = _part_names(parts, [*inputs, *outputs], sources)
     for model in models[1:]:
         _part_functions(models[0], model)
+        notes = models[0].metadata_props
+        lost = (key for key, text in model.metadata_props.items() if notes.get(key, text) != text)
+        warnings += (f"the models differ in their metadata {key!r}, and the first is kept" for key in lost)
         _move(model, models[0])
 
     def resolved(value: ir.Value) -> ir.Value:
@@ -60,6 +66,7 @@ def merged(parts: Parts, connections: Iterable[tuple[str, str]] = ()) -> Merged:
     for taker in (taker for taker in sources if graph.initializers.get(taker.name or "") is taker):
         del graph.initializers[taker.name or ""]
     graph.metadata_props.pop(WHOLE, None)
+    warnings += _fix_sizes(models[0], {taker: resolved(taker) for taker in sources})
     names = [[{name: resolved(it).name or "" for name, it in side.items()} for side in each] for each in ports]
     return Merged(models[0], [it[0] for it in names], [it[1] for it in names], warnings)
 
@@ -111,13 +118,26 @@ def _part_dimensions(models: list[ir.Model], sources: Mapping[ir.Value, ir.Value
             for own, theirs in zip(taker.shape or (), sources[taker].shape or (), strict=False):
                 if _is_named(own) and _is_named(theirs):
                     labels.setdefault(str(own), str(theirs))
-        for value in values:
-            sizes = list(value.shape or ())
-            labels |= {
-                str(it): names.fresh(str(it)) for it in dict.fromkeys(sizes) if _is_named(it) and str(it) not in labels
-            }
-            if any(labels.get(str(size), str(size)) != str(size) for size in sizes):
-                value.shape = ir.Shape([labels[str(size)] if _is_named(size) else size for size in sizes])
+        used = (str(size) for value in values for size in value.shape or () if _is_named(size))
+        relabel(model, labels | {it: names.fresh(it) for it in dict.fromkeys(used) if it not in labels})
+
+
+def _fix_sizes(model: ir.Model, takers: Mapping[ir.Value, ir.Value]) -> list[str]:
+    """A size of the inputs that a later model has fixed. Returns a warning for each."""
+    facts, shapes, warnings = Facts(model.graph), dict[str, list[Size]](), []
+    for taker, source in takers.items():
+        for number, size in zip(taker.shape or (), facts[source].shape or (), strict=False):
+            if not isinstance(number, int) or number < 0 or (symbol := lone_atom(size)) is None or symbol.function:
+                continue
+            value, axis = facts.origins[symbol]
+            if value in model.graph.inputs and axis is not None:
+                shapes.setdefault(value.name or "", [None] * len(value.shape or ()))[axis] = number
+                warnings.append(
+                    f"axis {axis} of {value.name!r} is fixed at {number}, since a later model takes no other"
+                )
+    if shapes:
+        set_shapes(model, shapes, {})
+    return warnings
 
 
 def _is_named(size: int | ir.SymbolicDim) -> bool:
@@ -189,6 +209,7 @@ def _move(source: ir.Model, target: ir.Model) -> None:
     target.functions.update({**source.functions, **target.functions})
     target.opset_imports.update({**source.opset_imports, **target.opset_imports})
     target.metadata_props.update({**source.metadata_props, **target.metadata_props})
+    target.doc_string = "\n\n".join(dict.fromkeys(filter(None, (target.doc_string, source.doc_string)))) or None
     target.ir_version = max(target.ir_version, source.ir_version)
     files = (*target.meta.get(marks.EXTERNAL_DATA, {}).values(), *source.meta.get(marks.EXTERNAL_DATA, {}).values())
     target.meta[marks.EXTERNAL_DATA] = {str(file.path): file for file in files}

@@ -8,6 +8,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError, unknown_name
+from onnxkit.graph import identity
 from onnxkit.report.summary import Port
 
 Parts: TypeAlias = Mapping[str, ir.Model]
@@ -34,7 +35,7 @@ def sources_of(parts: Parts, connections: Iterable[tuple[str, str]]) -> dict[ir.
             twin = inputs.get(value.name)
             if value.name in outputs and outputs[value.name] is not twin and not value.is_initializer():
                 found[value] = outputs[value.name]
-            elif twin is not None and _fits(twin, value) and not (twin.is_initializer() or value.is_initializer()):
+            elif twin is not None and _fits(twin, value) and _default(twin) == _default(value):
                 found[value] = twin
             else:
                 inputs.setdefault(value.name, value)
@@ -55,6 +56,10 @@ def _named(parts: Parts, name: str, side: str) -> Iterator[tuple[int, ir.Value]]
     if not (found := [(index, it) for index, label, it in ports if name in (it.name, f"{label}:{it.name}")]):
         raise unknown_name(side, name, dict.fromkeys(value.name for *_, value in ports))
     return iter(found)
+
+
+def _default(value: ir.Value) -> object:
+    return None if value.const_value is None else identity.tensor_key(value.const_value)
 
 
 def _fits(one: ir.Value, other: ir.Value) -> bool:

@@ -98,8 +98,9 @@ def _samples(step: Step, old: ir.Value, rng: np.random.Generator, x: Array, *mas
         )
     if not mask:
         return [step.sample(rng, x)]
-    kept = rng.random(x.shape[:2]) < 0.6
-    kept[:, x.shape[1] // 2] = True
+    length = x.shape[1] if isinstance(step, steps.MeanPool) else max(x.shape[1], mask[0].shape[1])
+    kept = rng.random((len(x), length)) < 0.6
+    kept[:, -1 - x.shape[1] // 2] = True
     return [x, kept.astype(mask[0].dtype)]
 
 

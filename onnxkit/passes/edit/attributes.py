@@ -29,13 +29,14 @@ def attribute(name: str, value: Any, kind: ir.AttributeType | None) -> ir.Attr:
             break
         try:
             found = [_element(it, element) for it in (items if option in _LISTS else [value]) if it != ""]
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, OverflowError):
             continue
-        return ir.Attr(name, option, found if option in _LISTS else found[0])
+        if option in _LISTS or found:
+            return ir.Attr(name, option, found if option in _LISTS else found[0])
     raise OptionError(f"{value!r} is no value for the attribute {name!r}" + (f", of type {kind.name}" if kind else ""))
 
 
 def _element(item: Any, kind: ir.AttributeType) -> Any:
     if kind == _Kind.INT:
-        return int({"true": "1", "false": "0"}.get(str(item).lower(), str(item)))
+        return int(np.int64(int({"true": "1", "false": "0"}.get(str(item).lower(), str(item)))))
     return float(np.float32(float(item))) if kind == _Kind.FLOAT else str(item).strip("\"'")

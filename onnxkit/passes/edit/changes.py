@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from onnxkit.io.load import PathLike
 from onnxkit.passes.edit import arrays, attributes
 from onnxkit.passes.edit.ports import all_named
 from onnxkit.passes.edit.protocol import ModelEdit, pair
-from onnxkit.shapes.annotate import describe, forget_shapes
+from onnxkit.shapes.annotate import describe
 from onnxkit.shapes.facts import Facts
 from onnxkit.verify.claims import Adapter, Remapped
 
@@ -38,25 +39,25 @@ def _same_names(values: Sequence[ir.Value | None]) -> dict[str, str]:
     return {value.name: value.name for value in values if value is not None and value.name}
 
 
-def _declare_again(model: ir.Model) -> None:
-    """For a change that may have given tensors other shapes than those that are stored."""
-    facts, values = Facts(model.graph), [it for node in walk.nodes(model.graph) for it in node.outputs]
-    stale = [it for it in values if it.shape is not None and _contradicts(it, facts)]
-    if stale:
-        forget_shapes(model.graph)
-        describe(facts, [value for value in stale if value.is_graph_output()], keep_names=True)
-
-
-def _contradicts(value: ir.Value, facts: Facts) -> bool:
-    declared, shape = facts.declared(value).shape or (), facts[value].shape
-    if shape is None or len(shape) != len(declared):
-        return shape is not None
-    return any(isinstance(old, int) and old != new for old, new in zip(declared, shape, strict=True))
+@contextmanager
+def _changing(model: ir.Model) -> Iterator[None]:
+    """Afterwards, each tensor whose type or shape has changed is declared anew."""
+    rename_shadows(model.graph)
+    facts, declared = Facts(model.graph), (it for node in walk.nodes(model.graph) for it in node.outputs if it.type)
+    before = {value: (facts[value].dtype, facts[value].shape) for value in declared}
+    yield
+    facts = Facts(model.graph)
+    stale = [it for it, was in before.items() if it.graph is not None and (facts[it].dtype, facts[it].shape) != was]
+    for value in stale:
+        value.shape = None
+    describe(facts, stale)
+    for value in (value for value in stale if value.graph is not model.graph):
+        value.shape = None
 
 
 @dataclass(frozen=True, eq=False)
 class Remove(ModelEdit):
-    """What read the node reads its first input that is no constant. Globs work."""
+    """What read the node reads its first input that depends on those of the model. Globs work."""
 
     nodes: NameList
     name, form = "--remove", "NODE"
@@ -70,25 +71,25 @@ class Remove(ModelEdit):
         chosen = dict.fromkeys(it for name in self.to_remove(model, "node", self.nodes, known) for it in known[name])
         if not chosen:
             return None
-        with self.rewriting(model) as rewriter:
-            bypasses = {node.outputs[0]: self._bypass(node) for node in chosen}
+        fed = walk.fed_values(model)
+        with _changing(model), self.rewriting(model) as rewriter:
+            bypasses = {node.outputs[0]: self._bypass(node, fed) for node in chosen}
             names = {old.name or "": _source(new, bypasses) for old, new in bypasses.items()}
             kept = {source: source.name or "" for source in names.values()}
             for node in reversed(chosen):
                 if node.graph is not None:
-                    old, new = node.outputs[0], self._bypass(node)
+                    old, new = node.outputs[0], self._bypass(node, fed)
                     rewriter.replace(old, rewriter.at(node).Identity(new) if old.is_graph_output() else new)
-        _declare_again(model)
         alive = {source for source in kept if source.graph is not None}
         given = {name: source.name or "" for name, source in names.items() if source in alive}
         return Remapped(given, {it.name or "": kept[it] for it in alive}, stand_ins="differ")
 
-    def _bypass(self, node: ir.Node) -> ir.Value:
+    def _bypass(self, node: ir.Node, fed: set[ir.Value]) -> ir.Value:
         given = [value for value in node.inputs if value is not None]
         if not given or any(map(edges.is_read, node.outputs[1:])):
             cause = "more than its first output is read" if given else "it has no input"
             raise OptionError(f"cannot remove {walk.describe(node)}, because {cause}")
-        return next((value for value in given if constants.tensor_of(value) is None), given[0])
+        return next((value for value in given if value in fed), given[0])
 
 
 def _source(value: ir.Value, bypasses: dict[ir.Value, ir.Value]) -> ir.Value:
@@ -124,10 +125,9 @@ class SetAttribute(ModelEdit):
                 changes[node] = new
         if not changes:
             return None
-        rename_shadows(model.graph)
-        for node, attribute in changes.items():
-            node.attributes.add(attribute)
-        _declare_again(model)
+        with _changing(model):
+            for node, attribute in changes.items():
+                node.attributes.add(attribute)
         given, kept = (
             _same_names([it for node in changes for it in getattr(node, side)]) for side in ("outputs", "inputs")
         )
@@ -164,14 +164,13 @@ class SetWeight(ModelEdit):
                 changes[value] = array
         if not changes:
             return None
-        rename_shadows(model.graph)
-        for value, array in changes.items():
-            if (node := value.producer()) is None:
-                value.const_value, value.shape = tensors.from_array(array), ir.Shape(array.shape)
-            else:
-                node.attributes.clear()
-                node.attributes.add(ir.AttrTensor("value", tensors.from_array(array)))
-        _declare_again(model)
+        with _changing(model):
+            for value, array in changes.items():
+                if (node := value.producer()) is None:
+                    value.const_value, value.shape = tensors.from_array(array), ir.Shape(array.shape)
+                else:
+                    node.attributes.clear()
+                    node.attributes.add(ir.AttrTensor("value", tensors.from_array(array)))
         own = (value for value in changes if value.graph is model.graph and not value.is_graph_input())
         adapters = [Adapter([], [it.name or ""], [changes[it]].copy) for it in own]
         return Remapped(_same_names([*changes]), adapters=adapters, stand_ins="differ")

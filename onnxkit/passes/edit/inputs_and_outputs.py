@@ -16,6 +16,7 @@ from onnxkit.graph.tensors import Array
 from onnxkit.io.load import PathLike
 from onnxkit.passes import Context, Outcome
 from onnxkit.passes.edit import arrays
+from onnxkit.passes.edit.input_shapes import set_shapes
 from onnxkit.passes.edit.ports import all_named, require_plain
 from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.report import advice
@@ -80,7 +81,7 @@ class DropOutputs(_OnNames):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SetInput(ModelEdit):
-    """A single number fills the input's shape, and follows the sizes that it shares with other inputs."""
+    """A single number fills the input's shape. An axis of size 1 follows a size that it shares with other inputs."""
 
     input: str
     value: Any
@@ -111,13 +112,14 @@ class SetInput(ModelEdit):
         require_plain(old)
         name, graph = old.name or "", model.graph
         given = arrays.read(name, self.value, old.dtype or ir.DataType.FLOAT, "input")
-        carriers = {str(size): (it, axis) for it in others[::-1] for axis, size in enumerate(it.shape or ())}
-        shared = {
-            axis: carriers[str(size)]
-            for axis, size in enumerate(old.shape or ())
-            if not isinstance(size, int) and str(size) not in PLACEHOLDERS and str(size) in carriers and not given.ndim
-        }
+        shared = {axis: it for axis, _ in enumerate(old.shape or ()) if (it := _carrier(old, axis, others))}
+        if not given.ndim and any(not _is_fixed(it) and at not in shared for at, it in enumerate(old.shape or ())):
+            raise OptionError(f"input {name!r} has the shape {old.shape}, which no other input gives; pass a list")
         array = _fitted(name, given, old.shape)
+        fixed = {str((old.shape or ())[at]): array.shape[at] for at in shared if array.shape[at] != 1}
+        shared = {axis: carrier for axis, carrier in shared.items() if array.shape[axis] == 1}
+        if fixed := {label: size for label, size in fixed.items() if label not in PLACEHOLDERS}:
+            set_shapes(model, {}, fixed)
         if old in graph.inputs:
             graph.inputs.remove(old)
         graph.initializers.pop(name, None)
@@ -140,6 +142,21 @@ class SetInput(ModelEdit):
             return [np.broadcast_to(array, [sizes.get(at, size) for at, size in enumerate(array.shape)])]
 
         return Adapter([value.name or "" for value in sources], [name], compute)
+
+
+def _is_fixed(size: int | ir.SymbolicDim) -> bool:
+    return isinstance(size, int) and size >= 0
+
+
+def _carrier(value: ir.Value, axis: int, others: list[ir.Value]) -> tuple[ir.Value, int] | None:
+    """An axis of another input with the same name, or for one without a name, the same axis of an input like it."""
+    shape = value.shape or ()
+    if _is_fixed(size := shape[axis]):
+        return None
+    if str(size) not in PLACEHOLDERS:
+        return next(((it, at) for it in others for at, own in enumerate(it.shape or ()) if own == size), None)
+    alike = (it for it in others if [*map(_is_fixed, it.shape or ())] == [*map(_is_fixed, shape)])
+    return next(((it, axis) for it in alike), None)
 
 
 def _fitted(name: str, array: Array, shape: ir.Shape | None) -> Array:

@@ -13,6 +13,7 @@ from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph import marks, walk
 from onnxkit.graph.names import rename_at_once
 from onnxkit.passes.edit.protocol import ModelEdit, pairs
+from onnxkit.shapes.annotate import relabel
 from onnxkit.shapes.facts import PLACEHOLDERS
 from onnxkit.verify.claims import Remapped
 
@@ -79,10 +80,5 @@ class RenameDims(_Renaming):
         labels = dict.fromkeys(it.value for it in sizes if not isinstance(it, int) and it.value)
         if not (pending := self._pending("dimension", [it for it in labels if it not in PLACEHOLDERS])):
             return None
-        for value in values:
-            assert value.shape is not None
-            value.shape = shape = value.shape.copy()
-            for axis, size in enumerate(shape):
-                if not isinstance(size, int) and size.value in pending:
-                    shape[axis] = pending[size.value]
+        relabel(model, pending)
         return Remapped(dims=pending)

@@ -9,9 +9,12 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
+from onnxkit.graph import identity, tensors, walk
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.passes.opset import ConvertOpset
+from onnxkit.report.summary import Port
+from onnxkit.report.weights import stored_tensors
 from onnxkit.verify.claims import Exact, Remapped
 
 _STAMP = "onnxkit.edits"
@@ -32,55 +35,81 @@ def require_repeatable(edits: Iterable[ModelEdit], place: str) -> None:
         raise OptionError(f"this {edit.name} would stack or toggle on a second run, so it cannot go {place}")
 
 
-def passes_for(edits: Iterable[ModelEdit], is_stamped: bool = False) -> list[Pass]:
-    """Rules may rewrite away the names that edits go by. So before rules, a stamp says which edits were made."""
-    passes: list[Pass] = []
-    keys = {edit: hashlib.sha256(repr(edit).encode()).hexdigest()[:8] for edit in joined(edits)}
+def passes_for(edits: Iterable[ModelEdit]) -> list[Pass]:
+    return [step for edit in joined(edits) for step in _steps(edit)]
+
+
+def stamped_passes_for(edits: Iterable[ModelEdit]) -> tuple[list[Pass], list[Pass]]:
+    """For the start and the end of a run whose rules may rewrite away the names that the edits go by.
+
+    A stamp says which edits the result has, so that a second run passes over them.
+    """
+    keys = {edit: f"{edit.name.split()[0]}:{_digest(edit)}" for edit in joined(edits)}
+    passes: list[Pass] = [_ReadStamp([*keys.values()])]
     for edit, key in keys.items():
-        steps = [*[ConvertOpset(None, [edit.least_opset])] * bool(edit.least_opset), *edit.passes()]
-        is_once = is_stamped and edit.is_repeatable
-        passes += (_Once(step, key, [*keys.values()]) if is_once and step.is_edit else step for step in steps)
-    return passes + [_Stamp([*keys.values()])] * is_stamped
+        passes += (_Once(step, key) if edit.is_repeatable and step.is_edit else step for step in _steps(edit))
+    return passes, [_WriteStamp([*keys.values()])]
+
+
+def _steps(edit: ModelEdit) -> list[Pass]:
+    return [*[ConvertOpset(None, [edit.least_opset])] * bool(edit.least_opset), *edit.passes()]
+
+
+@dataclass(frozen=True)
+class _ReadStamp(Pass):
+    keys: Sequence[str]
+    name = "the stamp of the edits"
+
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        """An edit is in doubt beside one of its kind that is no longer wanted, which may have undone it."""
+        fingerprint, *made = model.graph.metadata_props.get(_STAMP, "").split() or [""]
+        doubtful = {key.partition(":")[0] for key in made if key not in self.keys}
+        is_true = bool(made) and fingerprint == _fingerprint(model)
+        model.meta[_STAMP] = {key for key in made if is_true and key.partition(":")[0] not in doubtful}
+        return Outcome(False, Exact())
 
 
 @dataclass(frozen=True)
 class _Once(Pass):
-    """Passes over a model whose last edits were all among this run's, and included this one."""
-
     step: Pass
     key: str
-    keys: Sequence[str]
     is_edit = True
 
     def __str__(self) -> str:
         return str(self.step)
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        made = model.graph.metadata_props.get(_STAMP, "").split()
-        if self.key in made and set(made) <= set(self.keys):
+        if self.key in model.meta[_STAMP]:
             return Outcome(False, Remapped())
-        outcome = self.step.run(model, context)
-        model.meta[_STAMP] = model.meta.get(_STAMP) or outcome.changed
+        if (outcome := self.step.run(model, context)).changed:
+            model.meta[_STAMP].add("")
         return outcome
 
 
 @dataclass(frozen=True)
-class _Stamp(Pass):
+class _WriteStamp(Pass):
     keys: Sequence[str]
     name = "the stamp of the edits"
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        if model.meta.pop(_STAMP, False):
-            model.graph.metadata_props[_STAMP] = " ".join(self.keys)
+        if model.meta.pop(_STAMP, None):  # or the model showed by itself that it has them all
+            model.graph.metadata_props[_STAMP] = " ".join([_fingerprint(model), *self.keys])
         return Outcome(False, Exact())
 
 
-@dataclass(frozen=True)
-class Unstamp(Pass):
-    """After edits that leave no stamp, an older one is no longer true."""
+def _fingerprint(model: ir.Model) -> str:
+    """It changes with almost any edit that another tool makes, and reads only a few elements of each weight."""
+    ports = [Port.of(value) for value in (*model.graph.inputs, *model.graph.outputs)]
+    nodes = [(identity.op_key(node), [value.name for value in node.outputs]) for node in walk.model_nodes(model)]
+    weights = sorted(
+        (name, tensors.head(it), tensors.sample(it)) for name, it in stored_tensors(model) if _is_plain(it)
+    )
+    return _digest((ports, nodes, weights, sorted(model.metadata_props.items())))
 
-    name = "the stamp of the edits"
 
-    def run(self, model: ir.Model, context: Context) -> Outcome:
-        model.graph.metadata_props.pop(_STAMP, None)
-        return Outcome(False, Exact())
+def _is_plain(tensor: tensors.Tensor) -> bool:
+    return tensor.dtype != ir.DataType.STRING and not tensors.is_packed(tensor.dtype) and tensor.size > 0
+
+
+def _digest(thing: object) -> str:
+    return hashlib.sha256(repr(thing).encode()).hexdigest()[:12]

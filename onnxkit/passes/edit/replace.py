@@ -10,7 +10,7 @@ from typing import Any, Self
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
-from onnxkit.graph import constants, marks, schemas, tensors, walk
+from onnxkit.graph import constants, identity, marks, schemas, tensors, walk
 from onnxkit.graph.clone import Cloner
 from onnxkit.graph.names import Names
 from onnxkit.graph.select import NameList, select
@@ -51,13 +51,21 @@ class Replace(ModelEdit):
 
     def apply(self, model: ir.Model) -> Remapped | None:
         known = all_named(model)
-        outputs = [known[name][0] for name in select("tensor", self.outputs, known)]
+        outputs = [value for name in select("tensor", self.outputs, known) for value in known[name]]
+        if len({value.graph for value in outputs}) > 1:
+            raise OptionError(f"the outputs of {self.name} are in several graphs, or several have one of that name")
         if not outputs:
             raise OptionError(f"{self.name} names no output")
         graph, (domain, _, op_type) = outputs[0].graph, self.op.rpartition(".")
         domain = "" if domain == "ai.onnx" else domain
         if (node := outputs[0].producer()) and (node.domain, node.op_type) == (domain, op_type) and domain:
+            if any(not _has(node, name, value) for name, value in self.attributes.items()):
+                raise OptionError(f"{walk.describe(node)} is there with other attributes; use --set-attribute")
             return None
+        has_function = self.function and domain not in _DEFINED_DOMAINS
+        peers = (it for it in walk.model_nodes(model) if (it.domain, it.op_type) == (domain, op_type))
+        if any((it.op_identifier() in model.functions) != has_function for it in peers):
+            raise OptionError(f"the nodes of {self.op} must all have a function, or all be bare")
         if not domain and schemas.schema(op_type, model.opset_imports.get("", 0)) is None:
             raise OptionError(f"opset {model.opset_imports.get('')} has no op {op_type!r}; give yours a domain")
         names = select("tensor", self.inputs, known)
@@ -69,19 +77,25 @@ class Replace(ModelEdit):
             schema = schemas.schema(op_type, model.opset_imports.get(domain, 1), domain)
             kinds = {name: ir.AttributeType(it) for name, it in schema.attribute_types.items()} if schema else {}
             given = {name: attribute(name, value, kinds.get(name)) for name, value in self.attributes.items()}
-            if has_function := self.function and domain not in _DEFINED_DOMAINS:
+            if has_function:
                 overload = _define(model, domain, op_type, region, inputs, outputs, given)
             kept = {value.name or "": value.name or "" for value in inputs}
             try:
                 make = getattr(rewriter.at(region[-1]).domain(domain), op_type)
-                results = make(*inputs, outputs=len(outputs), **given)
+                results = make(*inputs, outputs=len(outputs), **(given if schema else {}))
             except TypeError as error:
                 raise OptionError(f"{self.name}: {error}") from None
             results[0].producer().overload = overload if has_function else ""
+            results[0].producer().attributes.update(given)
             rewriter.replace(dict(zip(outputs, results, strict=True)))
         if has_function:
             return Remapped(kept={value.name or "": value.name or "" for value in outputs if value.graph})
         return Remapped({it.name or "": it.name or "" for it in outputs if it.graph}, kept, stand_ins="agree")
+
+
+def _has(node: ir.Node, name: str, value: Any) -> bool:
+    old = node.attributes.get(name)
+    return old is not None and identity.attribute_key(old) == identity.attribute_key(attribute(name, value, old.type))
 
 
 def _region(inputs: list[ir.Value], outputs: list[ir.Value]) -> list[ir.Node]:

@@ -120,14 +120,14 @@ class LastToken(Step):
     least_opset, least_rank = 12, 2
 
     def build(self, b: Builder, x: ir.Value, mask: ir.Value | None) -> Sequence[ir.Value]:
-        if mask is None:
+        if mask is None or (b.shape(x) or ())[1:2] == (1,):
             return [b.Gather(x, np.int64(-1), axis=1)]
         last = b.ArgMax(b.Cast(mask, to=ir.DataType.FLOAT.value), axis=1, select_last_index=1)
         # From the end, since a decoder's mask also covers its cache.
         return [b.GatherND(x, b.Sub(last, b.Gather(b.Shape(mask), [1])), batch_dims=1)]
 
     def compute(self, x: Array, mask: Array | None) -> Sequence[Array]:
-        if mask is None:
+        if mask is None or x.shape[1] == 1:
             return [x[:, -1]]
         return [np.array([row[np.flatnonzero(kept)[-1] - len(kept)] for row, kept in zip(x, mask, strict=True)])]
 

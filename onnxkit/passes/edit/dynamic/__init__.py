@@ -20,7 +20,7 @@ from onnxkit.passes.edit.input_shapes import Size, changed_sizes, dimension_name
 from onnxkit.passes.edit.protocol import ModelEdit, pair, pairs
 from onnxkit.rewrite import Rewriter
 from onnxkit.rewrite.inlining import inline_all
-from onnxkit.shapes.annotate import describe
+from onnxkit.shapes.annotate import describe, relabel
 from onnxkit.shapes.facts import PLACEHOLDERS, Facts
 from onnxkit.verify.claims import Remapped, Resized
 
@@ -62,7 +62,9 @@ class Dynamic(ModelEdit):
                 axes[value, axis % len(value.shape or ())] = label
         loose = {key: label for key, label in axes.items() if _fixed_size(*key) is None}
         is_renamed = any(str((value.shape or ())[axis]) != label for (value, axis), label in loose.items())
+        gone = {str((value.shape or ())[axis]): label for (value, axis), label in loose.items()}
         _name(loose)
+        relabel(model, {old: new for old, new in gone.items() if old not in (*dimension_names(model), *PLACEHOLDERS)})
         if not (fixed := {key: label for key, label in axes.items() if key not in loose}):
             return Remapped() if is_renamed else None
         return free(model, fixed, _batches(fixed))

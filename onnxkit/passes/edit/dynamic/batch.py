@@ -98,6 +98,8 @@ class FreeBatch(Walker):
             divisors = self.sizes(with_size([1] * len(shape[span]), axis, self.rows.batch))
             factors = with_size([1] * len(shape[span]), axis, self.rows.old_size)
             old = size_builder.size_list(b, shape[span]) or b.Mul(b.Div(b.like(node, first(node)), divisors), factors)
+        if node.outputs[0] in self.rewriter.model.graph.outputs:
+            self.refuse(node, "returns the size of the batch, which no row has alone")
         self.rewriter.replace(node.outputs[0], old)
 
     def _reshape(self, node: ir.Node) -> None:

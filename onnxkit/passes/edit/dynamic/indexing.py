@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxkit.analysis.operands import axis_of
 from onnxkit.passes.edit.dynamic.rows import Place, Rows
 from onnxkit.passes.edit.dynamic.walker import Walker, built
+from onnxkit.rewrite.arguments import UnbuildableError
 
 INDEXING = ("Gather", "GatherND", "ScatterND")
 
@@ -62,4 +63,4 @@ def _of_the_first_row(walker: Walker, rows: Rows, node: ir.Node, axis: int) -> i
             along -= np.arange(rows.old_size) * length
             if (own == own[:1]).all() and along.min() >= 0 and along.max() < length:
                 return walker.b.constant(own[:1])
-    walker.refuse(node, "picks from the batch by its indices; if those are computed from constants, slim it first")
+    raise UnbuildableError("it picks from the batch by its indices; if constants decide those, slim the model first")
