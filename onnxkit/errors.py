@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 from typing import Any
 
@@ -30,6 +31,13 @@ class VerificationError(OnnxkitError):
         super().__init__(message)
         self.report = report
         """The run's `Report`, where there was a run."""
+
+
+def require_extra(extra: str, purpose: str, *packages: str) -> None:
+    for package in (it for it in packages if importlib.util.find_spec(it) is None):
+        raise OptionError(
+            f"{purpose} needs {package}, which comes with the {extra} extra: pip install 'onnxkit[{extra}]'"
+        )
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> OptionError:

@@ -34,7 +34,7 @@ from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.local.audit import Audit
 from onnxkit.verify.local.check import LocalCheck
-from onnxkit.verify.lossy import lossy_verdict
+from onnxkit.verify.lossy import lossy_verdict, without_loss
 from onnxkit.verify.reference import Conditions, Reference
 from onnxkit.verify.verdicts import Verification
 
@@ -63,6 +63,8 @@ class Pipeline:
     verify: bool = True
     strict: bool = False
     external_data: bool = False
+    data_name: str | None = None
+    """For the file with the weights, if it is not to be named after the model."""
 
     def start(self, source: ModelSource, destination: Path | None = None) -> Run:
         """Run the passes on a copy. `destination` is only checked, so that a bad one fails before the work."""
@@ -102,8 +104,11 @@ class Run:
     """Two phases, because `--check` and `--in-place` need the result before it is verified."""
 
     def __init__(self, pipeline: Pipeline, source: ModelSource) -> None:
-        self._pipeline, self._source, self._started = pipeline, source, time.perf_counter()
+        self._source, self._started = source, time.perf_counter()
         self.model, path = load(source), path_of(source)
+        self._pipeline = pipeline = replace(
+            pipeline, conditions=pipeline.conditions.fitted(Executable(self.model, path))
+        )
         self._files = files_of(self.model)
         self._before = Summary.of(self.model, size_on_disk(path, self.model) if path else None)
         self._tally, self._outcomes = Tally(), list[Outcome]()
@@ -148,6 +153,11 @@ class Run:
         return Stretch(start, half, audit=Audit(LocalCheck(conditions, sizes), checks_all=True))
 
     @property
+    def claim(self) -> Exact | Approximate:
+        """About the result, beside the model as the user has edited it."""
+        return self._context.claim or Exact()
+
+    @property
     def changed(self) -> bool:
         if any(outcome.changed for outcome in self._outcomes):
             return True
@@ -161,7 +171,9 @@ class Run:
         fault, verification = self._check()
         sections = [outcome.section for outcome in self._outcomes if outcome.section is not None]
         with ExitStack() as stack:
-            draft = destination and stack.enter_context(staged(self.model, destination, pipeline.external_data))
+            draft = destination and stack.enter_context(
+                staged(self.model, destination, pipeline.external_data, pipeline.data_name)
+            )
             result = Executable(self.model, draft.path if draft else None)
             verification = verification or (
                 self._verify(result) if verify else Verification("skipped", "nothing changed")
@@ -223,9 +235,10 @@ class Run:
 
     def _verify_rewrites(self, result: Executable) -> Verification:
         """Each exact stretch against its own start, since a budget would hide a slightly wrong rule. Then the whole."""
-        conditions, claim, (first, *later) = self._pipeline.conditions, self._context.claim or Exact(), self._stretches
+        conditions, claim, (first, *later) = self._pipeline.conditions, self.claim, self._stretches
         if not self._pipeline.verify:
-            is_measured = isinstance(claim, Approximate) and claim.quantized_by  # its error is part of the result
+            # A quantised model's error is part of the result.
+            is_measured = isinstance(claim, Approximate) and claim.quantized_by and conditions.workload is None
             return (
                 self._context.reference.judge(result, claim)
                 if is_measured
@@ -240,6 +253,8 @@ class Run:
             verdicts.append(stretch.own_verdict(self.model, replace(conditions, feeds=reference.feeds)))
         failures = (verdict for verdict in verdicts if verdict.status == "failed")
         assert isinstance(claim, Approximate)
+        if conditions.workload is not None:  # whose runner judges the loss, on all its models together
+            return next(failures, None) or without_loss(verdicts)
         return next(failures, None) or lossy_verdict(self._context.reference, result, claim, verdicts)
 
     def _report(

@@ -8,7 +8,7 @@ import onnxkit
 PACKAGE = Path(onnxkit.__file__).parent
 LAYERS = [
     *("errors", "terminal", "graph", "io", "runtime", "shapes", "targets", "rewrite", "analysis", "rules"),
-    *("verify", "report", "passes", "pipeline", "interop", "edits", "api", "testing", "cli"),
+    *("verify", "report", "passes", "pipeline", "folders", "interop", "edits", "api", "testing", "cli"),
 ]
 
 

@@ -8,23 +8,28 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.api.decode_speed import DEFAULT_CONTEXT, DecodeSpeed, decode_speeds, generates
+from onnxkit.api.options import Options
 from onnxkit.api.sources import executable_of
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.graph import walk
+from onnxkit.io.folder import ModelFolder, folder_at
+from onnxkit.io.load import PathLike
 from onnxkit.report import table
 from onnxkit.runtime.session import Feed, RunError, Runtime, resolve_provider
 from onnxkit.shapes.facts import PLACEHOLDERS
 from onnxkit.terminal import progress
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.feeds.files import FeedSource, read_feeds
+from onnxkit.verify.feeds.files import FeedSource
 from onnxkit.verify.feeds.maker import FeedMaker, FeedSpec, narrowed
+from onnxkit.verify.reference import Conditions
 
 FORMAT_VERSION = 1
 _TURNS = 5
@@ -84,6 +89,8 @@ class Measurement(Timing):
 @dataclass(frozen=True)
 class Benchmark:
     measurements: list[Measurement]
+    generation: list[DecodeSpeed] = field(default_factory=list)
+    """For folders that generate."""
 
     @property
     def warnings(self) -> list[str]:
@@ -91,6 +98,19 @@ class Benchmark:
         return [f"{name} does not take the first model's input sizes, so it has no speed-up" for name in unlike]
 
     def __str__(self) -> str:
+        return "\n\n".join([self._latencies()] * bool(self.measurements) + [self._speeds()] * bool(self.generation))
+
+    def _speeds(self) -> str:
+        rows = [
+            [
+                *(row.model, row.provider.removesuffix("ExecutionProvider"), str(row.batch_size), str(row.context)),
+                *(f"{row.first_token_ms:.1f}", f"{row.tokens_per_second:.1f}", f"{row.speedup:.2f}x"),
+            ]
+            for row in self.generation
+        ]
+        return table.grid(["model", "provider", "batch", "context", "first token ms", "tokens/s", "speed-up"], rows, 2)
+
+    def _latencies(self) -> str:
         rows = [
             [
                 *(row.model, row.provider.removesuffix("ExecutionProvider"), _spell_inputs(row.inputs)),
@@ -102,7 +122,7 @@ class Benchmark:
         return table.grid(["model", "provider", "inputs", "median ms", "spread ms", "min ms", "speed-up"], rows, 3)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "measurements": [asdict(row) for row in self.measurements]}
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
 
 
 def bench(
@@ -113,18 +133,51 @@ def bench(
     feeds: FeedSource | Iterable[FeedSource] = (),
     runs: int = 30,
     warmup: int = 3,
+    contexts: Iterable[int] = (),
+    tokenizer: PathLike | None = None,
 ) -> Benchmark:
     """The latency of a model, a list of models, or a dict of them by name, with the runtime's optimiser on.
 
     A torch module or a function may stand among them. It gets the feed of the first ONNX model:
-    a module as tensors, and a function as one dict of arrays.
+    a module as tensors, and a function as one dict of arrays. A folder that generates is timed at `contexts`.
     """
-    contestants, specs = _named(models), read_feeds(feeds)[:1]
-    executables = {name: executable_of(model) for name, model in contestants.items() if not callable(model)}
+    contestants, generative = _opened(_named(models))
+    conditions = Options.of({"feeds": feeds, "tokenizer": tokenizer}).conditions()
     wanted: list[str | None] = [*dict.fromkeys(map(resolve_provider, providers))]
     batches: list[int | None] = [*dict.fromkeys(batch_sizes)]
     if any(size is not None and size < 1 for size in batches):
         raise OptionError(f"a batch size must be 1 or more, not {batches}")
+    if (contexts := [*dict.fromkeys(contexts)]) and not generative:
+        raise OptionError("--context is for folders whose models generate, and none was given")
+    sizes = contexts or [DEFAULT_CONTEXT], [it or 1 for it in batches or [1]]
+    speeds = decode_speeds(generative, *sizes, wanted or [None], conditions.samples, runs) if generative else []
+    latencies = _latencies(contestants, conditions, wanted, batches, runs, warmup) if contestants or not speeds else []
+    return Benchmark(latencies, speeds)
+
+
+def _opened(named: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, ModelFolder]]:
+    """The models, with those of the folders that do not generate, and the folders that do."""
+    models, generative = {}, {}
+    for name, model in named.items():
+        if (folder := folder_at(model)) is None:
+            models[name] = model
+        elif generates(folder):
+            generative[name] = folder
+        else:
+            models |= {os.path.join(name, it): folder.root / it for it in folder.names}  # noqa: PTH118
+    return models, generative
+
+
+def _latencies(
+    contestants: Mapping[str, Any],
+    conditions: Conditions,
+    wanted: Sequence[str | None],
+    batches: Sequence[int | None],
+    runs: int,
+    warmup: int,
+) -> list[Measurement]:
+    executables = {name: executable_of(model) for name, model in contestants.items() if not callable(model)}
+    specs = (conditions.fitted(next(iter(executables.values()))) if executables else conditions).feeds[:1]
     if not executables and not specs:
         raise OptionError("with no ONNX model to make up data for, bench needs a feed of arrays")
     measurements: list[Measurement] = []
@@ -145,7 +198,7 @@ def bench(
             common = next(iter(sized.values())) if sized else specs[0]
             fed = [(name, session, sized.get(name, common)) for name, session in entries]
             measurements += _measure(fed, batch, runs, warmup)
-    return Benchmark(measurements)
+    return measurements
 
 
 def _named(models: Any) -> dict[str, Any]:

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple, replace
 from typing import Any
 
 import onnx_ir as ir
 
+from onnxkit.api.jobs import lone_usage
 from onnxkit.api.options import Options
-from onnxkit.api.sources import executable_of, summary_of
+from onnxkit.api.sources import executable_of, executables_in, summary_of
+from onnxkit.errors import OptionError
 from onnxkit.graph import walk
+from onnxkit.interop.source import as_source
+from onnxkit.io.folder import folder_at
 from onnxkit.io.load import PathLike
 from onnxkit.passes.half.request import Request
+from onnxkit.report.folder import Generated, folder_report, lone_report
 from onnxkit.report.report import Report
 from onnxkit.report.section import Section, Table
 from onnxkit.runtime.session import RunError
@@ -23,8 +29,11 @@ from onnxkit.verify.comparison import verdict
 from onnxkit.verify.difference import Difference, compare_runs
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.files import FeedSource
-from onnxkit.verify.reference import Reference
+from onnxkit.verify.generation.usage import Usage
+from onnxkit.verify.generation.wiring import stacks_of
+from onnxkit.verify.reference import Conditions, Reference
 from onnxkit.verify.taps import showing
+from onnxkit.verify.verdicts import Verification
 
 _TENSORS_PER_RUN = 256
 """All of a model's tensors at once might not fit in memory."""
@@ -43,26 +52,87 @@ def compare(
     distinct_dims: bool = False,
     timeout: float | None = None,
     custom_op_libraries: Sequence[PathLike] = (),
+    tokenizer: PathLike | None = None,
 ) -> Report:
-    """Run two models on the same feeds. The verdict is in the report's `verification`, and is never raised.
+    """Run two models or folders on the same feeds. The verdict is in the report's `verification`, and is never raised.
 
     `layers` also compares the tensors that have the same name in both, up to the first that differs.
     """
     started = time.perf_counter()
     given = {"feeds": feeds, "rtol": rtol, "atol": atol, "provider": provider, "timeout": timeout}
-    conditions = Options.of(
-        {**given, "distinct_dims": distinct_dims, "custom_op_libraries": custom_op_libraries}
-    ).conditions()
+    given |= {"distinct_dims": distinct_dims, "custom_op_libraries": custom_op_libraries, "tokenizer": tokenizer}
+    options, folders = Options.of(given), [folder_at(it) for it in (original, result)]
+    if folders[0] is not None and folders[1] is not None:
+        return _compare_folders(
+            executables_in(folders[0]), executables_in(folders[1]), options.conditions(), layers, started
+        )
+    if any(folders):
+        raise OptionError("compare takes two folders or two models, and not one of each")
     first, second = executable_of(original), executable_of(result)
-    faults = {"original": check(first.model).first, "result": check(second.model).first}
-    claim: Exact | Approximate = Exact()
+    usage = lone_usage(as_source(original), options, verify=True) if options.samples() else None
+    if usage is None or not usage.generations:
+        return _compare_models(first, second, options.conditions(), layers)
+    generation, name = usage.generations[0], first.path.name if first.path else next(iter(usage.models))
+    report = _compare_models(first, second, usage.conditions_for(name, options.conditions(), False), layers)
+    found = generation.verdict(generation.stack, {**usage.models, name: second}, _claim(first, second))
+    return lone_report(report, [Generated(generation.stack, *found)], usage.warnings, time.perf_counter() - started)
+
+
+def _compare_folders(
+    ours: Mapping[str, Executable],
+    theirs: Mapping[str, Executable],
+    conditions: Conditions,
+    layers: bool,
+    started: float,
+) -> Report:
+    """Files pair up by name, and stacks also by their place."""
+    usage, stacks = Usage.of(ours, conditions), stacks_of({name: it.model for name, it in theirs.items()})
+    partners = {name: name for name in ours if name in theirs}
+    generated = []
+    for generation in usage.generations if stacks else ():
+        if (
+            stack := generation.stack if generation.stack in stacks else stacks[0]
+        ).later not in ours or stack == generation.stack:
+            partners = {
+                key: value
+                for key, value in zip(astuple(generation.stack), astuple(stack), strict=True)
+                if key and value
+            } | partners
+            claim = _claim(ours[generation.stack.later], theirs[stack.later])
+            generated.append(Generated(generation.stack, *generation.verdict(stack, theirs, claim)))
+    if not partners:
+        raise OptionError("the folders have no model of the same name, and do not both generate")
+    files = {}
+    for name, partner in partners.items():
+        own = usage.conditions_for(name, conditions, is_lossy=False)
+        known = next((it.verification for it in generated if name in it.stack.names), None)
+        files[name] = _compare_models(
+            ours[name], theirs[partner], own if known else replace(own, workload=None), layers, known
+        )
+    lone = [*(it for it in ours if it not in partners), *(it for it in theirs if it not in partners.values())]
+    warnings = [*usage.warnings, *(f"{name} is in only one of the folders" for name in lone)]
+    return folder_report(files, generated, warnings, time.perf_counter() - started)
+
+
+def _claim(first: Executable, second: Executable) -> Exact | Approximate:
     if (conversion := Request.stamped_on(second.model)) is not None and Request.stamped_on(first.model) != conversion:
-        claim = Approximate(conversion.max_error, conversion.half.dtype)
-    reference = Reference.of(first, conditions, [second.model])
+        return Approximate(conversion.max_error, conversion.half.dtype)
+    return Exact()
+
+
+def _compare_models(
+    first: Executable, second: Executable, conditions: Conditions, layers: bool, known: Verification | None = None
+) -> Report:
+    """A model that has a workload is judged by that, and `known` is the verdict if there is one yet."""
+    started, is_judged = time.perf_counter(), conditions.workload is not None
+    faults = {"original": check(first.model).first, "result": check(second.model).first}
+    reference = Reference.of(first, conditions, [second.model]) if layers or not is_judged else Reference(conditions)
     return Report(
         before=summary_of(first),
         after=summary_of(second),
-        verification=verdict(reference, second, claim),
+        verification=(known or Verification("passed"))
+        if is_judged
+        else verdict(reference, second, _claim(first, second)),
         checker_passed=not any(faults.values()),
         warnings=[f"the {side} fails the ONNX checker: {fault}" for side, fault in faults.items() if fault],
         sections=[_layers(reference, second)] if layers and reference.feeds else [],

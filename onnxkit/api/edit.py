@@ -15,7 +15,7 @@ from onnxkit.pipeline import Result
 
 _OPTIONS = (
     *("verify", "verify_edits", "strict", "feeds", "rtol", "atol", "provider", "timeout", "custom_op_libraries"),
-    *("distinct_dims", "external_data"),
+    *("distinct_dims", "external_data", "tokenizer"),
 )
 
 

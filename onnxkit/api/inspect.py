@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -12,6 +12,8 @@ import onnx_ir as ir
 from onnxkit.analysis.flops import flops, shape_at
 from onnxkit.api.sources import executable_of, summary_of
 from onnxkit.graph import walk
+from onnxkit.io.folder import ModelFolder, folder_at
+from onnxkit.io.load import load
 from onnxkit.passes.edit.input_shapes import Size
 from onnxkit.passes.edit.interface import fix_shapes
 from onnxkit.report import table
@@ -59,6 +61,8 @@ class Inspection(Summary):
     largest_tensors: list[Weight]
     checker_error: str | None
     node_rows: list[NodeRow] = field(repr=False)
+    files: dict[str, Inspection] = field(default_factory=dict, repr=False)
+    """For a folder, of which the rest is the total."""
 
     def __str__(self) -> str:
         return side_by_side({"": self})
@@ -67,13 +71,16 @@ class Inspection(Summary):
         found = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "node_rows"}
         for name in ("inputs", "outputs", "largest_tensors"):
             found[name] = [*map(asdict, found[name])]
+        found["files"] = {name: it.to_dict() for name, it in self.files.items()}
         return {"format_version": FORMAT_VERSION, **found, "checker_passed": self.checker_error is None}
 
 
 def inspect(
     model: Any, *, input_shapes: Mapping[str, Sequence[Size]] | None = None, dims: Mapping[str, int] | None = None
 ) -> Inspection:
-    """Summarise a model. `input_shapes` and `dims` set the sizes at which FLOPs are counted."""
+    """Summarise a model or a folder. `input_shapes` and `dims` set the sizes at which FLOPs are counted."""
+    if (folder := folder_at(model)) is not None:
+        return _inspect_folder(folder, input_shapes or {}, dims or {})
     with walk.collector_paused():
         executable = executable_of(model)
         copy, summary = executable.model, summary_of(executable)
@@ -98,6 +105,41 @@ def inspect(
         largest_tensors=[Weight.of(*named) for named in largest],
         checker_error=fault,
         node_rows=rows,
+    )
+
+
+def _inspect_folder(folder: ModelFolder, shapes: Mapping[str, Sequence[Size]], dims: Mapping[str, int]) -> Inspection:
+    """A size applies to the models that have it, and is an error if none does."""
+    inputs = {name: Summary.of(load(folder.root / name), 0).inputs for name in folder.names}
+    known = {
+        name: {*(it.name for it in ports), *(size for it in ports for size in it.shape or ())}
+        for name, ports in inputs.items()
+    }
+
+    def share(given: Mapping[str, Any], name: str) -> dict[str, Any]:
+        return {
+            key: it
+            for key, it in given.items()
+            if key in known[name] or not any(key in each for each in known.values())
+        }
+
+    files = {
+        name: inspect(folder.root / name, input_shapes=share(shapes, name), dims=share(dims, name))
+        for name in folder.names
+    }
+    parts = list(files.values())
+    largest = (replace(it, name=f"{name}: {it.name}") for name, each in files.items() for it in each.largest_tensors)
+    return Inspection(
+        **vars(replace(Summary.total(parts), inputs=[], outputs=[])),
+        parameters=sum(it.parameters for it in parts),
+        flops=sum(it.flops for it in parts),
+        uncounted_nodes=sum(it.uncounted_nodes for it in parts),
+        producer=", ".join(dict.fromkeys(filter(None, (it.producer for it in parts)))),
+        flops_at={},
+        largest_tensors=heapq.nlargest(_MOST_TENSORS, largest, key=lambda it: it.size_bytes),
+        checker_error=next((f"{name}: {it.checker_error}" for name, it in files.items() if it.checker_error), None),
+        node_rows=[row for it in parts for row in it.node_rows],
+        files=files,
     )
 
 
@@ -153,10 +195,16 @@ def side_by_side(inspections: Mapping[str, Inspection]) -> str:
     parts = [table.interface(models, list(inspections)), table.grid(["", *inspections], rows)]
     for name, model in inspections.items():
         parts += _details(f"{name}: " if len(models) > 1 else "", model)
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, parts))
 
 
 def _details(prefix: str, model: Inspection) -> Iterator[str]:
+    if model.files:
+        rows = [
+            [name, str(it.nodes), f"{it.parameters:,}", table.spell_bytes(it.size_bytes), table.spell_count(it.flops)]
+            for name, it in (*model.files.items(), ("total", model))
+        ]
+        yield table.grid([f"{prefix}file", "nodes", "parameters", "size", "FLOPs"], rows)
     if tensors := model.largest_tensors:
         rows = [[it.name, f"{it.type}{it.shape}", table.spell_bytes(it.size_bytes)] for it in tensors]
         yield table.grid([f"{prefix}largest tensors", "type", "size"], rows, 2)

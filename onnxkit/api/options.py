@@ -12,12 +12,13 @@ from typing import Any, Literal
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import NameList, split_names
 from onnxkit.interop.plugins import load_plugins
-from onnxkit.io.load import PathLike
+from onnxkit.io.load import PathLike, path_of
 from onnxkit.passes import Pass
 from onnxkit.passes.edit.input_shapes import Size
 from onnxkit.passes.edit.interface import Interface
 from onnxkit.passes.edit.plan import joined, passes_for, stamped_passes_for
 from onnxkit.passes.edit.protocol import ModelEdit
+from onnxkit.passes.genai.attention import ShareCache
 from onnxkit.passes.half import Half, Restamp
 from onnxkit.passes.half.request import Request
 from onnxkit.passes.opset import ConvertOpset
@@ -28,8 +29,9 @@ from onnxkit.rules import DEFAULT_RULES
 from onnxkit.runtime.session import Runtime, require_libraries, resolve_provider
 from onnxkit.targets import target_named
 from onnxkit.verify.difference import Tolerance
-from onnxkit.verify.feeds.files import FeedSource, feed_paths, read_feeds
+from onnxkit.verify.feeds.files import FeedSource, feed_paths, is_sample, read_feeds
 from onnxkit.verify.reference import Conditions
+from onnxkit.verify.samples.samples import Samples
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,7 @@ class Options:
     max_error: float | None = None
     verify: bool = True
     feeds: Iterable[FeedSource] = ()
+    tokenizer: PathLike | None = None
     rtol: float | None = None
     atol: float | None = None
     provider: str | None = None
@@ -106,6 +109,7 @@ class Options:
             *edits,
             ConvertOpset(self.opset, settings.target.preferred_opsets),
             *[Inline()] * bool(request),
+            *[Rewrite(settings), ShareCache()] * self.shares_cache,
         ]
         for step in (*lossy, *([Half(request, settings)] if request else [])):
             passes += [Rewrite(settings), step]
@@ -132,7 +136,20 @@ class Options:
         require_libraries(libraries := tuple(str(Path(it).absolute()) for it in self.custom_op_libraries))
         runtime = Runtime(self.provider, self.timeout or Runtime.timeout, libraries)
         tolerance = Tolerance(self.rtol, self.atol)
-        return Conditions(read_feeds(self.feeds), runtime, tolerance, self.distinct_dims, self.verify_edits)
+        return Conditions(
+            read_feeds(self.feeds), runtime, tolerance, self.distinct_dims, self.verify_edits, self.samples()
+        )
+
+    def samples(self) -> Samples:
+        return Samples([*filter(is_sample, feed_paths(self.feeds))], path_of(self.tokenizer))
+
+    @property
+    def shares_cache(self) -> bool:
+        return "shared_cache" in target_named(self.target).features
+
+    @property
+    def edits_behaviour(self) -> bool:
+        return not all(edit.is_cosmetic for edit in self._all_edits())
 
     @property
     def edits_interface(self) -> bool:
@@ -143,6 +160,7 @@ class Options:
         """Those that the options name."""
         return [
             *self.plugins,
+            *filter(None, [self.tokenizer]),
             *self.custom_op_libraries,
             *feed_paths(self.feeds),
             *(it for edit in self.edits for it in edit.files),

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
+from onnxkit.api import jobs
 from onnxkit.api.options import Options
 from onnxkit.interop.source import as_source
 from onnxkit.io.clashes import require_apart
+from onnxkit.io.folder import folder_at
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.pipeline import Result
 
@@ -14,9 +17,11 @@ from onnxkit.pipeline import Result
 def slim(model: Any, output: PathLike | None = None, **options: Any) -> Result:
     """The smallest model that computes the same, checked against the original, which is left as it was.
 
-    `model` is a path, a ModelProto, an onnx_ir.Model or a graphsurgeon Graph. The result is also written to
+    `model` is a file, a folder, a ModelProto, an onnx_ir.Model or a graphsurgeon Graph. The result is also written to
     `output`, if given. The options mirror the command's flags; docs/library.md lists them.
     """
     source, settings = as_source(model), Options.of(options)
     require_apart([(path_of(source), output)], settings.files)
-    return settings.pipeline().run(source, output)
+    if output is not None and (folder := folder_at(source)) is not None:
+        folder.require_outside(Path(output))
+    return jobs.run(source, output, settings)

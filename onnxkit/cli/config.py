@@ -20,9 +20,11 @@ from onnxkit.interop.plugins import is_file_name
 from onnxkit.passes.edit.interface import Interface
 from onnxkit.passes.edit.plan import require_repeatable
 from onnxkit.passes.edit.protocol import ModelEdit
+from onnxkit.verify.feeds.files import is_sample
 
 _TYPES = {name: hint for name, hint in get_type_hints(Options).items() if name not in ("rules", "edits")} | {
-    "feeds": Sequence[str]
+    "feeds": Sequence[str],
+    "tokenizer": str,
 }
 _INTERFACE = ("outputs", "inputs", "input_shapes", "dims", "freeze_initializers")
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
@@ -146,6 +148,8 @@ def _options(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         options["plugins"] = [str(folder / it) if is_file_name(it) else it for it in options["plugins"]]
     if "custom_op_libraries" in options:
         options["custom_op_libraries"] = [str(folder / it) for it in options["custom_op_libraries"]]
+    if "tokenizer" in options:
+        options["tokenizer"] = str(folder / options["tokenizer"])
     if "feeds" in options:
         options["feeds"] = [_feed_in(folder, word) for word in options["feeds"]]
     return options
@@ -173,7 +177,7 @@ def _edits(flag: str, given: Any, folder: Path) -> list[ModelEdit]:
 
 
 def _feed_in(folder: Path, word: str) -> str:
-    if word.lower().endswith(".npz") or isdir(folder / word):  # noqa: PTH112
+    if word.lower().endswith(".npz") or is_sample(Path(word)) or isdir(folder / word):  # noqa: PTH112
         return str(folder / word)
     cuts = (index + 1 for index, letter in enumerate(word) if letter == ":" and word.lower().endswith(".npy"))
     return next((f"{word[:cut]}{folder / word[cut:]}" for cut in cuts if isfile(folder / word[cut:])), word)  # noqa: PTH113

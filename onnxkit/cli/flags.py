@@ -26,6 +26,10 @@ def add_distinct_dims_flag(add: Callable[..., object]) -> None:
     add("--distinct-dims", action="store_true", default=None, help="do not trust that dimensions of one name are equal")
 
 
+def add_tokenizer_flag(add: Callable[..., object]) -> None:
+    add("--tokenizer", metavar="FILE", help="the tokenizer.json for text (default: the one beside the model)")
+
+
 def add_external_data_flag(add: Callable[..., object]) -> None:
     add("--external-data", action="store_true", default=None, help="write the weights to OUT.data")
 
@@ -33,7 +37,11 @@ def add_external_data_flag(add: Callable[..., object]) -> None:
 def add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("rewriting").add_argument
     add("--opset", type=int, metavar="N", help="convert to this opset (default: the model's own)")
-    add("--target", metavar="NAME", help="onnx (default), onnxruntime or tensorrt: the ops that may be used")
+    add(
+        "--target",
+        metavar="NAME",
+        help="the ops that may be used: onnx (default), onnxruntime, onnxruntime-genai or tensorrt",
+    )
     add("--skip", action="append", metavar="RULE,RULE", help="leave these rules out; `onnxkit rules` lists them")
     add("--plugin", dest="plugins", action="append", metavar="FILE_OR_MODULE", help="also run the rules defined there")
     add_external_data_flag(add)
@@ -62,8 +70,9 @@ def add_comparison_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentG
         dest="feeds",
         action="append",
         metavar="FEED",
-        help="data or sizes: FILE.npz, a FOLDER of them, NAME:FILE.npy or NAME:2,77",
+        help="data or sizes: FILE.npz, .txt, .jsonl or .wav, a FOLDER of them, NAME:FILE.npy or NAME:2,77",
     )
+    add_tokenizer_flag(add)
     add("--rtol", type=float, help="the error allowed, as a share of an output's scale (default: 1e-4 for float32)")
     add("--atol", type=float, help="the absolute error allowed on top of that")
     add("--provider", metavar="NAME", help="the onnxruntime provider, such as cpu (default) or cuda")

@@ -29,3 +29,9 @@ def run(work: Callable[[], Report], arguments: argparse.Namespace, destination: 
     if arguments.report:
         report.save(arguments.report)
     return 0
+
+
+def sibling(folder: Path, suffix: str) -> Path:
+    """Where a folder's result goes by default."""
+    named = folder if folder.name not in ("", "..") else folder.resolve()
+    return named.with_name(f"{named.name}.{suffix}")

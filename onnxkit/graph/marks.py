@@ -20,6 +20,8 @@ FUNCTIONS = "onnxkit.functions"
 SOURCE = "onnxkit.source"
 """On a model: the DataFile that it was loaded from."""
 
+PATH = "onnxkit.path"
+"""On a model: that file as it was named, which may be a link."""
 
 EXTERNAL_DATA = "onnxkit.external_data"
 """On a model: the data files that it was loaded with, by `location`."""

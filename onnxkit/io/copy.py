@@ -52,5 +52,7 @@ def copy(model: ir.Model) -> ir.Model:
     with walk.collector_paused():
         skeleton = encode(model)
         result = from_skeleton(skeleton.without_data(), skeleton)
-    result.meta.update({key: model.meta[key] for key in (marks.EXTERNAL_DATA, marks.SOURCE) if key in model.meta})
+    result.meta.update(
+        {key: model.meta[key] for key in (marks.EXTERNAL_DATA, marks.SOURCE, marks.PATH) if key in model.meta}
+    )
     return result

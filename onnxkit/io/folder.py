@@ -1,14 +1,86 @@
-"""Writes a folder so that it appears whole or not at all."""
+"""Finds the models in a folder, and writes a folder so that it appears whole or not at all."""
 
 from __future__ import annotations
 
+import glob
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-from onnxkit.errors import ModelError
+from onnxkit.errors import ModelError, OptionError
 from onnxkit.io import naming
+from onnxkit.io.companions import GENAI_CONFIG
+from onnxkit.io.load import data_locations, path_of
+
+_BOOKKEEPING = (".git", ".cache")
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    root: Path
+    names: list[str]
+    """Of its models, at any depth, with `/` between the parts."""
+
+    @classmethod
+    def at(cls, root: Path) -> ModelFolder:
+        found = (Path(it) for it in glob.glob("**/*.onnx", root_dir=root, recursive=True))  # noqa: PTH207 (it follows links)
+        if not (names := sorted(it.as_posix() for it in found if not (root / it).is_dir())):
+            raise ModelError(f"{root} is a folder that holds no .onnx file")
+        return cls(root, names)
+
+    @cached_property
+    def _data_files(self) -> dict[str, list[Path]]:
+        return {
+            name: [Path(name).parent / it for it in sorted(data_locations(self.root / name))] for name in self.names
+        }
+
+    def data_name(self, name: str) -> str | None:
+        """That of the model's own data file, by which some loaders fetch it."""
+        own, others = self._data_files[name], (it for it in self.names if it != name)
+        is_shared = bool(own) and any(own[0] in self._data_files[it] for it in others)
+        return own[0].name if own and own[0].parent == Path(name).parent and not is_shared else None
+
+    def require_outside(self, destination: Path) -> None:
+        ours, theirs = naming.real(self.root), naming.real(destination)
+        if ours == theirs:
+            raise OptionError(f"{destination} is the folder that is read; name another, or use slim --in-place")
+        if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
+            raise OptionError(f"cannot write {destination}: it and {self.root} must lie outside each other")
+
+    def require_writable(self, destination: Path) -> None:
+        self.require_outside(destination)
+        _require_replaceable(destination, self.has_counterpart)
+        if not destination.absolute().parent.is_dir():
+            raise ModelError(f"cannot write {destination}: there is no folder {destination.parent}")
+
+    def has_counterpart(self, path: Path) -> bool:
+        """Whether a copy with new models could hold this file."""
+        is_data = any(naming.may_be_data_file(self.root / path, self.root / name) for name in self.names)
+        return is_data or path.name == GENAI_CONFIG or (self.root / path).is_file()
+
+    def copy_others(self, destination: Path) -> None:
+        """All but the models, their data, and what git and the hub's client keep for themselves."""
+        own = {self.root / it for name, data in self._data_files.items() for it in (Path(name), *data)}
+
+        def copy(folder: Path, to: Path) -> None:
+            to.mkdir(exist_ok=True)
+            for path in (it for it in folder.iterdir() if it not in own and it.name not in _BOOKKEEPING):
+                (copy if path.is_dir() else shutil.copyfile)(path, to / path.name)
+
+        try:
+            copy(self.root, destination)
+        except OSError as error:
+            raise ModelError(f"cannot copy {error.filename or self.root}: {error.strerror or error}") from error
+
+
+def folder_at(source: object) -> ModelFolder | None:
+    """None for what is no folder."""
+    path = path_of(source)
+    return ModelFolder.at(path) if path is not None and os.path.isdir(path) else None  # noqa: PTH112 (it tolerates any name)
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -25,17 +97,11 @@ def staged_folder(destination: Path, is_result: Callable[[Path], bool]) -> Itera
     place = naming.real(destination)
     draft, earlier = place.with_name(naming.temporary_name()), place.with_name(naming.temporary_name())
 
-    def require_replaceable() -> None:
-        if place.exists() and not place.is_dir():
-            raise ModelError(f"cannot write {destination}: it is not a folder")
-        for path in (path for path in (files_in(place) if place.exists() else ()) if not is_result(path)):
-            raise ModelError(f"cannot write {destination}: it holds {path}, which would be lost; name a new folder")
-
     try:
-        require_replaceable()
+        _require_replaceable(destination, is_result)
         draft.mkdir()
         yield draft
-        require_replaceable()
+        _require_replaceable(destination, is_result)
         if place.exists():
             place.rename(earlier)
         draft.rename(place)
@@ -46,3 +112,10 @@ def staged_folder(destination: Path, is_result: Callable[[Path], bool]) -> Itera
             earlier.rename(place)
         for folder in (draft, earlier):
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _require_replaceable(folder: Path, is_result: Callable[[Path], bool]) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise ModelError(f"cannot write {folder}: it is not a folder")
+    for path in (path for path in (files_in(folder) if folder.exists() else ()) if not is_result(path)):
+        raise ModelError(f"cannot write {folder}: it holds {path}, which would be lost; name a new folder")

@@ -58,7 +58,7 @@ def load(source: ModelSource) -> ir.Model:
             raise type(error)(f"cannot load {path}: {error}") from None
         except OSError as error:
             raise ModelError(f"cannot load {path}: {error.strerror}") from error
-        model.meta[marks.SOURCE] = weights.own_file
+        model.meta[marks.SOURCE], model.meta[marks.PATH] = weights.own_file, path
         return model
 
 

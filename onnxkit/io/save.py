@@ -51,13 +51,15 @@ def require_writable(destination: Path) -> None:
 
 
 @contextmanager
-def staged(model: ir.Model, destination: Path, external_data: bool = False) -> Iterator[Draft]:
+def staged(
+    model: ir.Model, destination: Path, external_data: bool = False, data_name: str | None = None
+) -> Iterator[Draft]:
     """Write the model under temporary names, which vanish unless the draft is published."""
     data_files = {file.path for file in model.meta.get(marks.EXTERNAL_DATA, {}).values()}
     source = model.meta.get(marks.SOURCE)
     with Draft(destination, source and source.path, data_files).cleaning_up() as draft:
         with walk.collector_paused():
-            draft.write(lay_out(model, external_data or bool(data_files)))
+            draft.write(lay_out(model, external_data or bool(data_files)), data_name)
         yield draft
 
 
@@ -98,7 +100,7 @@ class Draft:
             write(file)
         return path
 
-    def write(self, layout: SingleFile | WithDataFile) -> None:
+    def write(self, layout: SingleFile | WithDataFile, data_name: str | None = None) -> None:
         self._locations = data_locations(self._destination)
         if isinstance(layout, SingleFile):
             self.path, self.size = self.temporary(layout.write), layout.size
@@ -106,7 +108,7 @@ class Draft:
         preferred, taken = (
             (self._locations, ()) if self._is_in_place else ((), [*self._data_files, *filter(None, [self._source])])
         )
-        location = naming.data_location(self._destination, preferred, taken)
+        location = data_name or naming.data_location(self._destination, preferred, taken)
         data = self.temporary(layout.write_data)
         self._data = layout, data, location
         self.path = self._model_file(layout, data.name)

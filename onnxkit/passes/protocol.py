@@ -66,6 +66,8 @@ class Context:
     @property
     def reference(self) -> Reference:
         """Every lossy pass measures against this one, so that their errors add up."""
+        if self.conditions.workload is not None:
+            return self.conditions.workload
         if self._reference is None:
             for index, original in enumerate(self.originals):
                 self._reference, self._has_stand_in = Reference.of(original(), self.conditions), index > 0
@@ -76,7 +78,8 @@ class Context:
 
     def measures_original(self, conditions: Conditions) -> bool:
         """Whether `reference` is the original itself, run under these conditions."""
-        return self.conditions is conditions and self.reference.obstacle is None and not self._has_stand_in
+        is_own = self.conditions is conditions and conditions.workload is None
+        return is_own and self.reference.obstacle is None and not self._has_stand_in
 
     def measure_on(self, feeds: Sequence[FeedSpec]) -> None:
         self.conditions, self._reference = replace(self.conditions, feeds=feeds), None

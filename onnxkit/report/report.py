@@ -49,7 +49,7 @@ class Report:
             "format_version": FORMAT_VERSION,
             **nested,
             **plain,
-            **{it.key: table.finite(it.data) for it in self.sections},
+            **{it.key: table.finite(it.data) for it in self.sections if it.key},
         }
 
     def save(self, path: PathLike) -> None:

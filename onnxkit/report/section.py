@@ -27,7 +27,7 @@ class Curve:
 @dataclass(frozen=True)
 class Section:
     key: str
-    """Under which the JSON report holds `data`."""
+    """Under which the JSON report holds `data`, unless it is empty."""
     title: str
     lines: Sequence[str] = ()
     tables: Sequence[Table] = ()

@@ -51,7 +51,7 @@ def render(report: Report, colour: bool = False, headers: Sequence[str] = ("befo
     if report.rules:
         lines += ["", tabulate([(printable(name), count) for name, count in report.rules.items()], ["rule", "applied"])]
     for section in report.sections:
-        lines += ["", f"{section.title}:", *map(printable, section.lines)]
+        lines += ["", f"{printable(section.title)}:", *map(printable, section.lines)]
         for part in section.tables:
             lines += ["", grid(part.headers, part.rows, len(part.headers))]
     if report.is_approximate and (outputs := report.verification.outputs):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 
 import onnx_ir as ir
 
@@ -13,6 +14,7 @@ from onnxkit.graph.tensors import Tensor
 from onnxkit.rewrite.index import Index
 from onnxkit.shapes.facts import Facts
 
+_LONGEST_SEARCH = 32
 _LARGEST_COPY = 1024
 """The most elements that are stored a second time to spare an output its Identity node."""
 
@@ -69,15 +71,28 @@ class Editor:
         graph, stem = first.graph if anchor is None else anchor.graph, first.name
         assert graph is not None
         self._place(graph, anchor, nodes, swaps.values(), stem)
+        is_outer = graph is not self.facts.root and self._reads_outer_weight(replaced)
         renamed: dict[ir.Value, ir.Value] = {}
         for old, new in swaps.items():
             self._replace(old, renamed.get(new, new), nodes, renamed)
-        self._store(graph, weights, stem)
+        if is_outer:  # where another branch may share it
+            self._store(self.facts.root, [it for it in weights if _is_large(it)], stem)
+        self._store(graph, [it for it in weights if it.graph is None], stem)
         erased: list[ir.Node] = []
         for value in [*(value for node in replaced for value in node.outputs), *swaps, *swaps.values()]:
             erased += self._release(value)
         _inherit_metadata(nodes, swaps, erased)
         self._touch([inner for node in reversed(nodes) for inner in reversed(walk.with_bodies(node))])
+
+    def _reads_outer_weight(self, nodes: Sequence[ir.Node]) -> bool:
+        """Whether these nodes do, or those that only they read."""
+        pending = list(nodes)
+        for node in islice(pending, _LONGEST_SEARCH):
+            operands = walk.operands(node)
+            if any(value.graph is self.facts.root and _is_large(value) for value in operands):
+                return True
+            pending += (source for it in operands if edges.use_count(it) == 1 and (source := it.producer()))
+        return False
 
     def interpose(self, nodes: list[ir.Node], weights: list[ir.Value], swaps: Mapping[ir.Value, ir.Value]) -> None:
         """Like `replace`, for one new value that is computed from the old one."""
@@ -206,6 +221,10 @@ def _inherit_metadata(nodes: list[ir.Node], swaps: Mapping[ir.Value, ir.Value], 
         node for value in swaps.values() if (node := value.producer()) is not None and node.op_type == gone.op_type
     )
     marks.inherit(nodes or twins, erased)
+
+
+def _is_large(value: ir.Value) -> bool:
+    return value.const_value is not None and value.const_value.size > _LARGEST_COPY
 
 
 def _role(facts: Facts, constant: ir.Value) -> str:

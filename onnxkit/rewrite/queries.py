@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxkit.graph import constants, edges, schemas, walk
 from onnxkit.graph.tensors import Array, Tensor
 from onnxkit.rewrite.listener import Listener
+from onnxkit.rewrite.mirrors import is_mirrored
 from onnxkit.rewrite.settings import Settings
 from onnxkit.rewrite.stage import Stage
 from onnxkit.shapes import dims
@@ -152,7 +153,15 @@ class Queries:
     def _has_one_reader(self, value: ir.Value) -> bool:
         placed = (node for node in edges.readers(value) if node.graph is not None)
         first = next(placed, None)
-        return not self.is_returned(value) and all(node is first for node in placed)
+        return not self.is_returned(value) and (all(node is first for node in placed) or self.is_mirrored(value))
+
+    def is_mirrored(self, weight: ir.Value) -> bool:
+        """Whether each branch of one If reads the constant once, amid the same arithmetic."""
+        return not self.is_returned(weight) and edges.use_count(weight) <= 4 and is_mirrored(self._facts, weight)
+
+    def all_readers(self, value: ir.Value) -> list[ir.Node]:
+        """In any graph."""
+        return [node for node in dict.fromkeys(edges.readers(value)) if node.graph is not None]
 
     def runs(self, op: str, dtype: ir.DataType | None, opset: int | None = None) -> bool:
         """Whether the opset has the op, written `domain::Op` if it is not standard, and the target runs it."""

@@ -1,11 +1,11 @@
 """The runtimes that a model can be slimmed for. To add one, write its table and list it here."""
 
 from onnxkit.errors import unknown_name
-from onnxkit.targets.onnxruntime import ONNX, ONNXRUNTIME
+from onnxkit.targets.onnxruntime import GENAI, ONNX, ONNXRUNTIME
 from onnxkit.targets.target import Target
 from onnxkit.targets.tensorrt import TENSORRT
 
-TARGETS = {target.name: target for target in (ONNX, ONNXRUNTIME, TENSORRT)}
+TARGETS = {target.name: target for target in (ONNX, ONNXRUNTIME, GENAI, TENSORRT)}
 
 
 def target_named(name: str) -> Target:

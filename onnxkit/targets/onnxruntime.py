@@ -5,6 +5,8 @@ The types are those of its kernels at version 1.32. It runs float16 wherever it 
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from onnxkit.targets.target import Target, kernels
 
 _SINGLE = "float float16"
@@ -39,5 +41,12 @@ ONNXRUNTIME = Target(
     {**_STANDARD, **_OWN},
     opsets=range(7, 29),
     preferred_opsets=(23, 21),
-    features=frozenset({"packed_projections", "unfused_residuals"}),
+    features=frozenset({"packed_projections", "unfused_residuals", "blocked_products"}),
+)
+
+GENAI = replace(
+    ONNXRUNTIME,
+    name="onnxruntime-genai",
+    kernels={**ONNXRUNTIME.kernels, **kernels("com.microsoft::GroupQueryAttention", _SINGLE)},
+    features=ONNXRUNTIME.features | {"shared_cache"},
 )

@@ -45,6 +45,13 @@ def lossy_verdict(
     return verification
 
 
+def without_loss(stretches: Sequence[Verification]) -> Verification:
+    """The verdict on the exact passes alone."""
+    doubt = next((it for it in stretches if it.coverage and it.coverage.unshown), None)
+    coverage = Coverage.total(it.coverage for it in stretches if it.coverage)
+    return Verification("skipped" if doubt else "passed", doubt.reason if doubt else None, coverage=coverage)
+
+
 def _hides_floats(reference: Reference) -> bool:
     """Whether some node that was not shown computes floats. A label beside its scores is no loss."""
     assert reference.original is not None

@@ -21,7 +21,10 @@ from onnxkit.verify.feeds.extremes import extreme_runs
 from onnxkit.verify.feeds.maker import FeedMaker, FeedSpec, narrowed
 from onnxkit.verify.feeds.steering import Steering
 from onnxkit.verify.noise import own_noise
+from onnxkit.verify.samples.samples import Samples
 from onnxkit.verify.verdicts import Verification
+
+_MOST_SAMPLE_FEEDS = 8
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,16 @@ class Conditions:
     distinct_dims: bool = False
     verify_edits: bool = False
     """Whether each edit is checked alone, even if the feeds show it."""
+    samples: Samples = field(default_factory=Samples)
+    """Text or sound, which becomes further feeds once the model is known."""
+    workload: Reference | None = None
+    """What a lossy result is held against, if the model is only a part of what its user runs."""
+
+    def fitted(self, original: Executable) -> Conditions:
+        if not self.samples:
+            return self
+        feeds = self.samples.beside(original.path).feeds_for(original.model)[:_MOST_SAMPLE_FEEDS]
+        return replace(self, feeds=[*self.feeds, *feeds], samples=Samples())
 
     def suiting(self, model: ir.Model) -> Conditions:
         """The user's feeds are for the final interface. A model with another one gets made-up feeds."""
@@ -76,7 +89,7 @@ class Reference:
     @classmethod
     def of(cls, original: Executable, conditions: Conditions, rivals: Sequence[ir.Model] = ()) -> Reference:
         """Made-up feeds also take the sizes that the inputs of `rivals` are fixed at."""
-        model = narrowed(original.model, rivals)
+        model, conditions = narrowed(original.model, rivals), conditions.fitted(original)
         maker = FeedMaker(model, conditions.distinct_dims)
         for spec in conditions.feeds:
             maker.checked(spec)

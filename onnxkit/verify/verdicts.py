@@ -107,7 +107,12 @@ def _excused(
         if defined is not None and not _failed(defined):
             reason = "left out are the rows, such as wholly masked ones, that depend on where half precision is rounded"
             return replace(base, reason=reason, outputs=defined)
-    noise, failed = reference.noise, _failed(base.outputs)
+    return excused_by_noise(base, _failed(base.outputs), reference.noise)
+
+
+def excused_by_noise(
+    base: Verification, failed: dict[str, Difference], noise: dict[str, Difference]
+) -> Verification | None:
     if not all(is_within(difference, noise[name]) for name, difference in failed.items()):
         return None
     name = max(failed, key=lambda name: failed[name].relative_error)

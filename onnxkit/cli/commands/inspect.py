@@ -8,6 +8,7 @@ import json
 import sys
 from collections.abc import Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxkit.cli import console, flags
@@ -25,7 +26,7 @@ EXAMPLES = """examples:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", nargs="+", metavar="MODEL", help="the models to read")
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="the models to read, or folders of them")
     form = parser.add_mutually_exclusive_group().add_argument
     form("--json", action="store_true", help="print JSON: an object, or a list of them for several models")
     form("--csv", action="store_true", help="print CSV, with a row per node")
@@ -52,18 +53,27 @@ def run(arguments: argparse.Namespace) -> int:
         listed = [{"model": path, **inspection.to_dict()} for path, inspection in found.items()]
         print(json.dumps(listed if len(paths) > 1 else listed[0], indent=2))
     elif found and arguments.csv:
-        _print_csv(found)
+        files = (
+            {str(Path(path, name)): it for name, it in each.files.items()} or {path: each}
+            for path, each in found.items()
+        )
+        _print_csv({path: it for each in files for path, it in each.items()})
     elif found:
         print(side_by_side(found))
     return code
 
 
 def _print_listing(path: str) -> int:
+    from onnxkit.io.folder import folder_at
     from onnxkit.io.load import load
     from onnxkit.report.listing import listing
 
     try:
-        print(*listing(load(path)), sep="\n")
+        if (folder := folder_at(path)) is None:
+            print(*listing(load(path)), sep="\n")
+        for name in folder.names if folder else ():
+            console.show(f"file {name}")
+            print(*listing(load(Path(path, name))), sep="\n")
     except OnnxkitError as error:
         return console.fail(error, path)
     return 0

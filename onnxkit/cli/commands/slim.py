@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from onnxkit.cli import console, flags, reporting
+from onnxkit.cli import console, flags, one_model, reporting
 from onnxkit.errors import OnnxkitError, OptionError, VerificationError
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ EXAMPLES = """examples:
   onnxkit slim model.onnx -o out.onnx --dim batch=1 --outputs logits
   onnxkit slim model.onnx --opset 23             fuse attention into the standard op
   onnxkit slim models/*.onnx --in-place
+  onnxkit slim whisper/ -o small/                a folder, verified by generating
 
 exit codes:
   0 done; 1 outputs differ, --check would change a file, or --strict could not verify; 2 bad input or usage
@@ -27,7 +30,7 @@ exit codes:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", nargs="+", type=Path, metavar="MODEL", help="the models to read")
+    parser.add_argument("models", nargs="+", type=Path, metavar="MODEL", help="the models to read, or folders of them")
     where = parser.add_mutually_exclusive_group().add_argument
     where("-o", "--output", type=Path, metavar="OUT", help="where to write (default: MODEL.slim.onnx)")
     where("--in-place", action="store_true", help="replace each model, unless it is slim already")
@@ -55,10 +58,15 @@ def run(arguments: argparse.Namespace) -> int:
 
     # For all models at once, so that a wrong setting stops the run before any file changes.
     config, given = _config(arguments), flags.given_options(arguments)
-    options = {path: Options.of(config.options_for(path, given)) for path in models}
-    for each in options.values() if arguments.check else ():
-        require_repeatable(each.edits, "with --check")
-    reads = [config.path, *(file for each in options.values() for file in each.files)]
+
+    @cache
+    def options_for(path: Path | None) -> Options:
+        options = Options.of(config.options_for(path or Path(), given))
+        if arguments.check:
+            require_repeatable(options.edits, "with --check")
+        return options
+
+    reads = [config.path, *(file for path in models for file in options_for(path).files)]
     reporting.prepare(arguments.report, [(path, arguments.output) for path in models], reads)
     codes, reports, written = [0], dict[str, "Report"](), list[Path | None]()
     for path in models:
@@ -66,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
             if (destination := _destination(path, arguments)) not in (None, path):
                 require_apart([(path, destination)], [*(it for it in models if it != path), *written])
                 written.append(destination)
-            code, reports[str(path)] = _slim(path, destination, options[path], arguments)
+            code, reports[str(path)] = _slim(path, destination, options_for, arguments)
             codes.append(code)
         except OnnxkitError as error:
             if isinstance(error, LfsPointerError) and arguments.skip_lfs_pointers:
@@ -85,6 +93,8 @@ def _check_usage(arguments: argparse.Namespace, models: list[Path]) -> None:
         raise OptionError(
             f"{models[1]} does not exist; every positional is an input, so to write there use -o {models[1]}"
         )
+    if arguments.output and models[0].is_dir() and arguments.output.resolve() == models[0].resolve():
+        raise OptionError(f"{arguments.output} is the folder that is read; name another, or use --in-place")
     if arguments.output and len(models) > 1:
         raise OptionError(f"-o names one file, but there are {len(models)} models")
 
@@ -102,14 +112,19 @@ def _destination(path: Path, arguments: argparse.Namespace) -> Path | None:
         return path if arguments.in_place else None
     if arguments.output:
         return Path(arguments.output)
+    if path.is_dir():
+        return one_model.sibling(path, "slim")
     stem = path.stem if path.suffix.lower() == ".onnx" else path.name
     return path.parent / f"{stem}.slim.onnx"
 
 
-def _slim(path: Path, destination: Path | None, options: Options, arguments: argparse.Namespace) -> tuple[int, Report]:
+def _slim(
+    path: Path, destination: Path | None, options_for: Callable[[Path | None], Options], arguments: argparse.Namespace
+) -> tuple[int, Report]:
+    from onnxkit.api import jobs
     from onnxkit.report import table
 
-    job = options.pipeline().start(path, destination)
+    job = jobs.start(path, destination, options_for, verify=not arguments.check)
     leaves_file = arguments.check or (arguments.in_place and not job.changed)
     result = job.finish(None if leaves_file else destination, verify=not leaves_file)
     report = result.report

@@ -20,7 +20,7 @@ class Metadata(ModelEdit):
     """An empty value removes its key."""
 
     entries: Mapping[str, str]
-    name, form = "--metadata", "KEY=VALUE"
+    name, form, is_cosmetic = "--metadata", "KEY=VALUE", True
 
     @classmethod
     def from_text(cls, text: str) -> Self:
@@ -44,7 +44,7 @@ class Metadata(ModelEdit):
 class Strip(ModelEdit):
     """Drops all doc strings, the metadata of nodes, and what exporters have left in other metadata."""
 
-    name = "--strip"
+    name, is_cosmetic = "--strip", True
 
     @classmethod
     def from_text(cls, text: str) -> Self:

@@ -26,6 +26,8 @@ class ModelEdit(Pass):
     is_edit = True
     form: ClassVar[str] = ""
     """How the flag's argument is written."""
+    is_cosmetic: ClassVar[bool] = False
+    """Whether the model takes and gives just what it did."""
 
     @classmethod
     def parse(cls, text: str) -> Self:

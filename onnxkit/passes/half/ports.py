@@ -30,7 +30,7 @@ _RUNTIME_OPS: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
         f"com.microsoft::{op}": ((), ())
         for op in (
             *("Attention", "MultiHeadAttention", "RotaryEmbedding", "EmbedLayerNormalization", "FusedMatMul"),
-            "MatMulNBits",
+            *("MatMulNBits", "GatherBlockQuantized"),
             *("Gelu", "BiasGelu", "FastGelu", "QuickGelu"),
         )
     },

@@ -16,7 +16,7 @@ from onnxkit.graph import walk
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.runtime.session import Feed, Outputs, RunError, Session
 from onnxkit.verify.difference import Tolerance, compare
-from onnxkit.verify.feeds.files import npz_files, read_arrays
+from onnxkit.verify.feeds.files import data_files, read_arrays
 from onnxkit.verify.feeds.maker import FeedMaker, NamedFeed
 
 Data: TypeAlias = PathLike | Feed | Iterable[PathLike | Feed]
@@ -73,7 +73,7 @@ def read_calibration(data: Data, model: ir.Model, maker: FeedMaker) -> list[Name
 
 def calibration_files(data: object) -> list[Path]:
     paths = filter(None, map(path_of, data if isinstance(data, list) else [data]))
-    return [file for path in paths for file in npz_files(path)]
+    return [file for path in paths for file in data_files(path)]
 
 
 def run_named(session: Session, feed: NamedFeed) -> Outputs:
@@ -123,7 +123,7 @@ def _named_feeds(data: Data) -> Iterator[tuple[str, Any]]:
         if isinstance(source, Mapping):
             yield f"calibration feed {index}", source
         elif isinstance(source, (str, os.PathLike)):
-            yield from ((str(path), read_arrays(path)) for path in npz_files(Path(source)))
+            yield from ((str(path), read_arrays(path)) for path in data_files(Path(source)))
         else:
             raise OptionError(f"a calibration feed maps input names to arrays, and is not a {type(source).__name__}")
 

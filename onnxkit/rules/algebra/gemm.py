@@ -80,7 +80,11 @@ def share_tied_weight(b: Builder, node: ir.Node) -> Replacement:
     """A large weight that is stored a second time, transposed, is read from the first through `transB`."""
     data, copy, *bias = inputs(node)
     tensor, shape, result = b.tensor(copy), b.shape(data), b.shape(node.outputs[0])
-    if tensor is None or len(tensor.shape) != 2 or tensor.size < _SMALLEST_TIED_WEIGHT or not b.is_exclusive(copy):
+    if tensor is None or len(tensor.shape) != 2 or tensor.size < _SMALLEST_TIED_WEIGHT:
+        return None
+    if not b.is_exclusive(copy) and not (
+        b.is_mirrored(copy) and all(_is_plain_product(b, it, copy) for it in b.all_readers(copy))
+    ):
         return None
     lookalikes = b.constants_like(tensor.dtype, tensors.shape_of(tensor)[::-1])
     if len(lookalikes) > _MOST_LOOKALIKES or not shape or result is None or not b.runs("Gemm", tensor.dtype):
@@ -96,6 +100,10 @@ def share_tied_weight(b: Builder, node: ir.Node) -> Replacement:
         return b.domain("com.microsoft").FusedMatMul(data, original, transB=1)
     rows = data if len(shape) == 2 else b.Flatten(data, axis=len(shape) - 1)
     return size_builder.reshape(b, b.Gemm(rows, original, 0.0 if b.opset < 11 else None, transB=1), result)
+
+
+def _is_plain_product(b: Builder, node: ir.Node, weight: ir.Value) -> bool:
+    return node.inputs[1] is weight and bool(b.shape(first(node))) and b.shape(node.outputs[0]) is not None
 
 
 def _are_transposes(first_tensor: Tensor | None, second: Tensor) -> bool:

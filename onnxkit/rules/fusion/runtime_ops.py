@@ -72,6 +72,11 @@ def pack_projections(b: Builder, node: ir.Node) -> Replacement:
     products = [it for it in b.readers(x, "MatMul") if it.inputs[0] is x and _is_own_matrix(b, it.inputs[1])]
     if not 1 < len(products) <= _MOST_PROJECTIONS or node not in products:
         return None
+    if any(b.is_mirrored(inputs(it)[1]) for it in products):
+        sources = [{first(reader) for reader in b.all_readers(inputs(it)[1])} for it in products]
+        if any(each != sources[0] for each in sources):
+            return None
+        products.sort(key=lambda it: inputs(it)[1].name or "")  # as in the other branch
     weights = [tensor for it in products if (tensor := b.tensor(it.inputs[1])) is not None]
     depths, widths = zip(*map(tensors.shape_of, weights), strict=True)
     if len(set(depths)) > 1:
@@ -90,7 +95,8 @@ def pack_projections(b: Builder, node: ir.Node) -> Replacement:
 
 
 def _is_own_matrix(b: Builder, weight: ir.Value | None) -> bool:
-    return weight is not None and b.tensor(weight) is not None and b.rank(weight) == 2 and b.is_exclusive(weight)
+    is_matrix = weight is not None and b.tensor(weight) is not None and b.rank(weight) == 2
+    return is_matrix and weight is not None and (b.is_exclusive(weight) or b.is_mirrored(weight))
 
 
 def _bias_after(b: Builder, value: ir.Value, width: int) -> tuple[ir.Value, tensors.Array] | None:

@@ -39,6 +39,15 @@ def _matmul_n_bits(context: InferenceContext) -> Fact:
     return Fact(context.dtype, (*context.shape(0, min_rank=1)[:-1], known(context.attribute("N"))))
 
 
+@infers("GatherBlockQuantized", domain=MICROSOFT)
+def _gather_block_quantized(context: InferenceContext) -> Fact:
+    """In bytes, the last axis holds several elements to each."""
+    table = context.shape(0, min_rank=2)
+    require(context.attribute("gather_axis", 0) == 0 and context.input(0).dtype is not None)
+    packing = 8 // context.attribute("bits", 4) if context.dtype == ir.DataType.UINT8 else 1
+    return Fact(context.input(2).dtype, (*context.shape(1), *table[1:-1], table[-1] * packing))
+
+
 @infers("Attention", domain=MICROSOFT)
 def _attention(context: InferenceContext) -> Fact:
     widths = context.attribute("qkv_hidden_sizes") or [dims.floor_divide(context.shape(1, min_rank=2)[1], 3)]

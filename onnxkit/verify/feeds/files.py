@@ -17,6 +17,7 @@ import numpy as np
 from onnxkit.errors import OptionError
 from onnxkit.io.load import LFS_POINTER, PathLike
 from onnxkit.verify.feeds.maker import FeedSpec, NamedFeed
+from onnxkit.verify.samples.samples import SOUND, TEXT
 
 FeedSource: TypeAlias = FeedSpec | PathLike
 
@@ -28,14 +29,17 @@ _UNREADABLE = (
 
 
 def read_feeds(sources: FeedSource | Iterable[FeedSource]) -> list[FeedSpec]:
-    """A mapping or an .npz file is a feed, and a folder holds some. `NAME:FILE.npy` and `NAME:2,77` apply to all."""
+    """A mapping or an .npz file is a feed, and a folder holds some. `NAME:FILE.npy` and `NAME:2,77` apply to all.
+
+    Text and sound are left for `Samples`.
+    """
     feeds: list[FeedSpec] = []
     common: dict[str, Any] = {}
     for source in [sources] if isinstance(sources, (str, os.PathLike, Mapping)) else sources:
         if isinstance(source, Mapping):
             feeds.append(source)
         elif _holds_feeds(word := os.fspath(source)):
-            feeds += (NamedFeed(str(path), read_arrays(path)) for path in npz_files(Path(word)))
+            feeds += (NamedFeed(str(it), read_arrays(it)) for it in data_files(Path(word)) if not is_sample(it))
         else:
             common.update([_named_part(word)])
     return [{**feed, **common} for feed in feeds] or ([common] * 2 if common else [])
@@ -46,7 +50,9 @@ def _named_part(word: str) -> tuple[str, Any]:
     if colon and _SIZES.fullmatch(rest):
         return name, tuple(int(size) for size in rest.split(",") if size.strip())
     if not _names_a_file(word):
-        raise OptionError(f"a feed is FILE.npz, a folder of them, NAME:FILE.npy or NAME:2,77, not {word!r}")
+        raise OptionError(
+            f"a feed is FILE.npz, .txt, .jsonl or .wav, a folder of them, NAME:FILE.npy or NAME:2,77, not {word!r}"
+        )
     name, path = _named_file(word)
     return name, read_arrays(path)
 
@@ -54,20 +60,27 @@ def _named_part(word: str) -> tuple[str, Any]:
 def feed_paths(sources: Iterable[FeedSource]) -> list[Path]:
     """The files that these feeds name."""
     words = [os.fspath(source) for source in sources if not isinstance(source, Mapping)]
-    whole = [path for word in words if _holds_feeds(word) for path in npz_files(Path(word))]
+    whole = [path for word in words if _holds_feeds(word) for path in data_files(Path(word))]
     return [*whole, *(_named_file(word)[1] for word in words if _names_a_file(word) and not _holds_feeds(word))]
 
 
-def npz_files(path: Path) -> list[Path]:
-    """The file itself, or those in the folder."""
+def data_files(path: Path) -> list[Path]:
+    """The file itself, or those in the folder. Notes and transcripts beside arrays or sound are no data."""
     listed = [file for file in sorted(path.iterdir()) if not is_resource_fork(file)] if os.path.isdir(path) else [path]  # noqa: PTH112
-    if not (found := [file for file in listed if file.suffix.lower() == ".npz"]):
-        raise OptionError(f"data is an .npz file or a folder that holds some, and {path} is neither")
+    kinds = ([file for file in listed if file.suffix.lower() in kind] for kind in ((".npz",), SOUND, TEXT))
+    if (found := next(filter(None, kinds), None)) is None:
+        raise OptionError(
+            f"data is an .npz, .txt, .jsonl or .wav file or a folder that holds some, and {path} is neither"
+        )
     return found
 
 
+def is_sample(path: Path) -> bool:
+    return path.suffix.lower() in (*TEXT, *SOUND)
+
+
 def _holds_feeds(word: str) -> bool:
-    return word.lower().endswith(".npz") or os.path.isdir(word)  # noqa: PTH112
+    return word.lower().endswith((".npz", *TEXT, *SOUND)) or os.path.isdir(word)  # noqa: PTH112
 
 
 def _names_a_file(word: str) -> bool:

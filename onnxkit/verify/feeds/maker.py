@@ -30,6 +30,14 @@ class NamedFeed(dict[str, Any]):
         self.name = name
 
 
+class RecordedFeed(NamedFeed):
+    """One that a model got in use. An edit may have dropped some of its inputs since."""
+
+    def __init__(self, name: str, arrays: Feed, is_padded: bool) -> None:
+        super().__init__(name, arrays)
+        self.is_padded = is_padded
+
+
 class FeedMaker:
     def __init__(self, model: ir.Model, distinct_dims: bool = False) -> None:
         self.facts = Facts(model.graph, Assumptions(distinct_dims))
@@ -75,6 +83,8 @@ class FeedMaker:
         """The spec with arrays of the inputs' own types. Raises OptionError if it does not fit the model."""
         checked = {}
         for name, given in spec.items():
+            if name not in self._inputs and isinstance(spec, RecordedFeed):
+                continue
             if name not in self._inputs:
                 raise unknown_name("input", name, self._inputs)
             fact = self.facts[self._inputs[name]]

@@ -1,0 +1,166 @@
+"""Measures how soon and how fast the models of folders generate."""
+
+from __future__ import annotations
+
+import importlib.util
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from onnxkit.api.sources import executables_in
+from onnxkit.errors import ModelError, OptionError
+from onnxkit.io.companions import GENAI_CONFIG
+from onnxkit.io.folder import ModelFolder
+from onnxkit.runtime.session import CPU, RunError, Runtime
+from onnxkit.terminal import progress
+from onnxkit.verify.generation.decoding import Generator, Prompt, generating
+from onnxkit.verify.generation.prompts import Prompter
+from onnxkit.verify.generation.wiring import stacks_of
+from onnxkit.verify.samples.samples import Samples
+
+DEFAULT_CONTEXT = 128
+_STEPS = 16
+_TURNS = 5
+
+Start: TypeAlias = Callable[[Prompt], Callable[[], object]]
+"""Gets as far as the first token, and returns what makes each further one."""
+
+
+@dataclass(frozen=True)
+class DecodeSpeed:
+    model: str
+    provider: str
+    """The one that really ran, or `onnxruntime-genai`."""
+    batch_size: int
+    context: int
+    """How many tokens the decoder is given."""
+    first_token_ms: float
+    tokens_per_second: float
+    speedup: float = 1.0
+    """In tokens a second, over the first model."""
+
+
+@dataclass(frozen=True)
+class _Contestant:
+    name: str
+    provider: str
+    start: Start
+    prompt: Prompt
+    longest: int | None
+
+
+def generates(folder: ModelFolder) -> bool:
+    return bool(stacks_of({name: it.model for name, it in executables_in(folder).items()}))
+
+
+def decode_speeds(
+    folders: Mapping[str, ModelFolder],
+    contexts: Sequence[int],
+    batches: Sequence[int],
+    providers: Sequence[str | None],
+    samples: Samples,
+    runs: int,
+) -> list[DecodeSpeed]:
+    if min(contexts) < 1:
+        raise OptionError(f"a context is 1 token or more, not {min(contexts)}")
+    with ExitStack() as opened:
+        contestants = [
+            _contestant(name, folder, it, samples, opened) for name, folder in folders.items() for it in providers
+        ]
+        return [
+            speed for batch in batches for context in contexts for speed in _race(contestants, batch, context, runs)
+        ]
+
+
+def _contestant(
+    name: str, folder: ModelFolder, provider: str | None, samples: Samples, opened: ExitStack
+) -> _Contestant:
+    """Of several stacks, that with the fewest files and the plainest names."""
+    models = executables_in(folder)
+    stack = min(stacks_of({key: it.model for key, it in models.items()}), key=lambda it: (len(it.names), len(str(it))))
+    samples = samples.beside(models[stack.first].path)
+    prompt, longest = Prompter(stack, models, samples).prompts(1)[0], samples.companions.context_length
+    is_for_genai = (folder.root / GENAI_CONFIG).is_file() and stack.encoder is None and provider in (None, CPU)
+    if is_for_genai and importlib.util.find_spec("onnxruntime_genai"):
+        return _Contestant(name, "onnxruntime-genai", _in_genai(folder), prompt, longest)
+    generator = opened.enter_context(generating(stack, models, Runtime(provider), samples.companions, as_deployed=True))
+    try:
+        return _Contestant(name, generator.sessions(stack.later).provider, _in_a_loop(generator), prompt, longest)
+    except RunError as error:
+        raise ModelError(f"{name} does not run: {error}") from error
+
+
+def _in_a_loop(generator: Generator) -> Start:
+    def start(prompt: Prompt) -> Callable[[], object]:
+        decoding = generator.start(prompt)
+        return lambda: decoding.step([row[-1].argmax() for row in decoding.logits])
+
+    return start
+
+
+def _in_genai(folder: ModelFolder) -> Start:
+    import onnxruntime_genai as genai
+
+    try:
+        model = genai.Model(str(folder.root))
+    except RuntimeError as error:
+        raise ModelError(f"onnxruntime-genai cannot load {folder.root}: {error}") from error
+
+    def start(prompt: Prompt) -> Callable[[], object]:
+        parameters, length = genai.GeneratorParams(model), len(prompt.rows[0]) + _STEPS + 1
+        parameters.set_search_options(
+            do_sample=False, min_length=length, max_length=length, batch_size=len(prompt.rows)
+        )
+        generator = genai.Generator(model, parameters)
+        generator.append_tokens(np.array(prompt.rows, np.int32))
+        generator.generate_next_token()
+        step: Callable[[], object] = generator.generate_next_token
+        return step
+
+    return start
+
+
+def _race(contestants: Sequence[_Contestant], batch: int, context: int, runs: int) -> list[DecodeSpeed]:
+    for it in (it for it in contestants if it.longest and context + _STEPS >= it.longest):
+        raise OptionError(
+            f"{it.name} has room for {it.longest} tokens, so not for a context of {context} and {_STEPS + 1} more"
+        )
+    turns, firsts, steps = (
+        min(_TURNS, -(-runs // _STEPS) + 1),
+        [list[float]() for _ in contestants],
+        [list[float]() for _ in contestants],
+    )
+    with progress("timing", turns * len(contestants), "run") as bar:
+        for _ in range(turns):
+            for index, contestant in enumerate(contestants):
+                first, *later = _timed(contestant, _resized(contestant.prompt, batch, context))
+                firsts[index].append(first)
+                steps[index] += later
+                bar.update()
+    rates = [batch / float(np.median(it)) for it in steps]
+    return [
+        DecodeSpeed(it.name, it.provider, batch, context, 1000 * min(first), rate, rate / rates[0])
+        for it, first, rate in zip(contestants, firsts, rates, strict=True)
+    ]
+
+
+def _resized(prompt: Prompt, batch: int, context: int) -> Prompt:
+    source = {name: np.take(data, [0] * batch, 0) for name, data in prompt.source.items()}
+    return replace(prompt, rows=[np.resize(prompt.rows[0], context).tolist()] * batch, source=source)
+
+
+def _timed(contestant: _Contestant, prompt: Prompt) -> list[float]:
+    times = [time.perf_counter()]
+    try:
+        step = contestant.start(prompt)
+        times.append(time.perf_counter())
+        for _ in range(_STEPS):
+            step()
+            times.append(time.perf_counter())
+    except (RunError, RuntimeError) as error:
+        raise ModelError(f"{contestant.name} does not generate: {error}") from error
+    return [*np.diff(times).tolist()]

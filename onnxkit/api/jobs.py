@@ -1,0 +1,102 @@
+"""Chooses how a command runs: on a model alone, on a model amid those that it generates with, or on a folder."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from onnxkit.api.options import Options
+from onnxkit.api.sources import executable_of, executables_in
+from onnxkit.errors import ModelError
+from onnxkit.folders import FolderPipeline, FolderRun
+from onnxkit.io.companions import Companions
+from onnxkit.io.folder import ModelFolder, folder_at
+from onnxkit.io.load import ModelSource, PathLike, load, path_of
+from onnxkit.passes.genai.config import genai_files
+from onnxkit.pipeline import Pipeline, Result, Run
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.generation.usage import Usage
+from onnxkit.verify.generation.wiring import may_generate
+
+_IN_MEMORY = "the model"
+
+
+def run(source: ModelSource, output: PathLike | None, options: Options) -> Result:
+    destination = None if output is None else Path(output)
+    return finished(start(source, destination, lambda path: options), destination)
+
+
+def finished(job: Run | FolderRun, destination: Path | None) -> Result:
+    result = job.finish(destination)
+    return replace(result, model=load(destination)) if destination and isinstance(job, Run) else result
+
+
+def start(
+    source: ModelSource, destination: Path | None, options_for: Callable[[Path | None], Options], verify: bool = True
+) -> Run | FolderRun:
+    """Run the passes of `slim`. `verify` says whether the caller is going to."""
+    started, folder = time.perf_counter(), folder_for(source, destination)
+    options = options_for(path := path_of(source))
+    if folder is not None:
+        each = {name: options_for(folder.root / name) for name in folder.names}
+        usage = usage_of(executables_in(folder), options, verify and options.verify)
+    elif (found := lone_usage(source, options, verify and options.verify)) is not None:
+        usage, each = found, {path.name if path else _IN_MEMORY: options}
+    else:
+        return options.pipeline().start(source, destination)
+    pipelines = {name: it.pipeline() for name, it in each.items()}
+    return together(pipelines, usage, folder, options).start(destination, started)
+
+
+def folder_for(source: ModelSource, destination: Path | None) -> ModelFolder | None:
+    """A bad destination fails now, and not after the work."""
+    if (folder := folder_at(source)) is not None and destination not in (None, folder.root):
+        folder.require_writable(Path(destination or ""))
+    return folder
+
+
+def together(
+    pipelines: Mapping[str, Pipeline], usage: Usage, folder: ModelFolder | None, options: Options
+) -> FolderPipeline:
+    fitted = {}
+    for name, pipeline in pipelines.items():
+        is_lossy = any(step.is_lossy for step in pipeline.passes)
+        conditions = usage.conditions_for(name, pipeline.conditions, is_lossy, allows_padding=not options.shares_cache)
+        fitted[name] = replace(pipeline, conditions=conditions, data_name=folder.data_name(name) if folder else None)
+    return FolderPipeline(fitted, usage, folder, genai_files if options.shares_cache else lambda results: {})
+
+
+def usage_of(models: Mapping[str, Executable], options: Options, verify: bool, only: str | None = None) -> Usage:
+    if not verify and options.half_request() is None:
+        return Usage(models)
+    if options.edits_behaviour:
+        is_generative = any(may_generate(it.model) for it in models.values())
+        return Usage(models, warnings=["the edits change what the models do, so each is handled alone"] * is_generative)
+    return Usage.of(models, options.conditions(), only)
+
+
+def lone_usage(source: ModelSource, options: Options, verify: bool, is_lossy: bool = False) -> Usage | None:
+    """A model generates if it is given text, or if made-up caches would not do for judging it."""
+    path, is_lossy = path_of(source), is_lossy or options.half_request() is not None
+    if not (
+        options.samples()
+        or options.shares_cache
+        or (is_lossy and not options.feeds and Companions.of(path).find("config.json"))
+    ):
+        return None
+    models = {(name := path.name if path else _IN_MEMORY): executable_of(source)}
+    if path is not None and not may_generate(models[name].model, alone=True):
+        models = _neighbours(path) | models
+    return usage_of(models, options, verify or is_lossy, only=name)
+
+
+def _neighbours(path: Path) -> dict[str, Executable]:
+    found = {}
+    for other in sorted(path.parent.glob("*.onnx")):
+        try:
+            found[other.name] = executable_of(other)
+        except ModelError:  # it is no concern of this run
+            continue
+    return found

@@ -1,0 +1,160 @@
+"""Runs a pipeline on each model of a folder, and verifies the results together, by generating."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnxkit.errors import OnnxkitError, VerificationError
+from onnxkit.io.folder import ModelFolder, staged_folder
+from onnxkit.io.load import PathLike, load
+from onnxkit.io.save import require_writable, staged, write_text
+from onnxkit.pipeline import Pipeline, Result, Run, require_accepted
+from onnxkit.report.folder import Generated, folder_report, lone_report
+from onnxkit.report.report import Report
+from onnxkit.verify.claims import Approximate, Exact
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.generation.usage import Usage
+
+
+@dataclass
+class FolderResult(Result):
+    """`model` is the one with the most nodes."""
+
+    models: dict[str, ir.Model] = field(default_factory=dict)
+    _write: Callable[[Path], None] = field(kw_only=True, repr=False)
+
+    def save(self, path: PathLike) -> None:
+        """Write the whole folder, which appears complete or not at all."""
+        self._write(Path(path))
+
+
+@dataclass(frozen=True)
+class FolderPipeline:
+    pipelines: Mapping[str, Pipeline]
+    """By the name of the model. The other models of `usage` stay as they are."""
+    usage: Usage
+    folder: ModelFolder | None
+    """None for a lone model, whose destination is a file."""
+    settings_files: Callable[[Mapping[str, Executable]], Mapping[str, str]] = lambda results: {}
+    """The texts that are to stand beside the results, by name."""
+
+    def start(self, destination: Path | None, started: float) -> FolderRun:
+        """`started` is when the work began, which was before the originals generated."""
+        if destination is not None and self.folder is None:
+            require_writable(destination)
+        return FolderRun(self, started)
+
+
+@contextmanager
+def _naming(name: str, folder: ModelFolder | None) -> Iterator[None]:
+    try:
+        yield
+    except OnnxkitError as error:
+        if folder is not None and name not in str(error):
+            error.args = (f"{name}: {error}",)
+        raise
+
+
+class FolderRun:
+    def __init__(self, pipeline: FolderPipeline, started: float) -> None:
+        self._pipeline, self._folder, self._usage, self._started = pipeline, pipeline.folder, pipeline.usage, started
+        self._runs: dict[str, Run] = {}
+        self._results: dict[str, Result] = {}
+        for name, each in pipeline.pipelines.items():
+            original = self._usage.models[name]
+            with _naming(name, self._folder):
+                self._runs[name] = each.start(original.path or original.model)
+
+    @property
+    def changed(self) -> bool:
+        return any(run.changed for run in self._runs.values())
+
+    def finish(self, destination: Path | None, verify: bool = True) -> Result:
+        """Nothing is written to `destination` unless all is well."""
+        if (folder := self._folder) is None:
+            report = self._verified(None, verify)
+            (result,) = self._results.values()
+            if destination is not None:
+                result.save(destination)
+            return replace(result, report=report)
+        if destination is None or destination == folder.root:
+            report = self._verified(None, verify)
+            if destination is not None:
+                self._replace_files(folder)
+        else:
+            with self._staging(destination) as draft:
+                report = self._verified(draft, verify)
+                self._write_settings(draft)
+            for name, result in self._results.items():
+                result.model = load(destination / name)
+        models = {name: result.model for name, result in self._results.items()}
+        largest = max(models, key=lambda name: self._results[name].report.after.nodes)
+        return FolderResult(models[largest], report, self.changed, models=models, _write=self._save)
+
+    def _verified(self, draft: Path | None, verify: bool) -> Report:
+        for name, run in self._runs.items():
+            try:
+                with _naming(name, self._folder):
+                    self._results[name] = run.finish(draft and draft / name, verify)
+            except VerificationError as error:
+                if error.report is not None:
+                    error.report = self._report([], {name: error.report})
+                raise
+        results = {name: Executable(it.model, draft and draft / name) for name, it in self._results.items()}
+        generated = []
+        for generation in self._usage.generations if verify else ():
+            stack, claim = generation.stack, self._claim(generation.stack.names)
+            is_measured = isinstance(claim, Approximate) and claim.quantized_by
+            if is_measured or any(it.verify for name, it in self._pipeline.pipelines.items() if name in stack.names):
+                generated.append(Generated(stack, *generation.verdict(stack, {**self._usage.models, **results}, claim)))
+        report = self._report(generated, {})
+        require_accepted(
+            report, verify and bool(generated) and any(it.strict for it in self._pipeline.pipelines.values())
+        )
+        return report
+
+    def _claim(self, names: list[str]) -> Exact | Approximate:
+        claims = (self._runs[name].claim for name in names if name in self._runs)
+        return next((claim for claim in claims if isinstance(claim, Approximate)), Exact())
+
+    def _report(self, generated: list[Generated], failed: Mapping[str, Report]) -> Report:
+        files, seconds = (
+            {**{name: it.report for name, it in self._results.items()}, **failed},
+            time.perf_counter() - self._started,
+        )
+        if self._folder is None:
+            return lone_report(next(iter(files.values())), generated, self._usage.warnings, seconds)
+        return folder_report(files, generated, self._usage.warnings, seconds)
+
+    @contextmanager
+    def _staging(self, destination: Path) -> Iterator[Path]:
+        assert self._folder is not None
+        self._folder.require_outside(destination)
+        with staged_folder(destination, self._folder.has_counterpart) as draft:
+            self._folder.copy_others(draft)
+            yield draft
+
+    def _save(self, destination: Path) -> None:
+        with self._staging(destination) as draft:
+            for name, result in self._results.items():
+                pipeline = self._pipeline.pipelines[name]
+                with staged(result.model, draft / name, pipeline.external_data, pipeline.data_name) as file:
+                    file.publish()
+            self._write_settings(draft)
+
+    def _replace_files(self, folder: ModelFolder) -> None:
+        for name, result in self._results.items():
+            if result.changed:
+                result.save(folder.root / name)
+        self._write_settings(folder.root)
+
+    def _write_settings(self, root: Path) -> None:
+        results = {name: Executable(it.model, self._usage.models[name].path) for name, it in self._results.items()}
+        for name, text in self._pipeline.settings_files(results).items():
+            write_text(root / name, text)

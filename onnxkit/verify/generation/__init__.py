@@ -1,0 +1,1 @@
+"""Runs the models of a folder as their users do: by generating."""

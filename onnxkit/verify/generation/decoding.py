@@ -1,0 +1,166 @@
+"""The decode loop: the encoder, a first step on an empty cache, and then steps on the model's own cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.graph import walk
+from onnxkit.graph.tensors import Array
+from onnxkit.io.companions import Companions
+from onnxkit.runtime.session import Feed, Outputs, RunError, Runtime, Session
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.feeds.maker import FeedMaker
+from onnxkit.verify.generation.wiring import Stack, cache_key, encoding_of, input_for, logits_of
+from onnxkit.verify.samples.roles import Role, fixed_size, padded, role_of, typed
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A batch. How its rows are padded is up to the models that run it."""
+
+    rows: Sequence[Sequence[int]]
+    source: Feed = field(default_factory=dict)
+    """The encoder's feed."""
+
+
+def pads_right(decoder: ir.Model) -> bool:
+    """GroupQueryAttention is told only how long each row is."""
+    return any(node.op_type == "GroupQueryAttention" for node in walk.nodes(decoder.graph))
+
+
+class Generator:
+    def __init__(
+        self, stack: Stack, models: Mapping[str, Executable], sessions: Callable[[str], Session], companions: Companions
+    ) -> None:
+        self.stack, self.models, self.sessions = stack, models, sessions
+        self.pads_right, self.filler = (
+            pads_right(models[stack.first].model),
+            max(companions.number("pad_token_id") or 0, 0),
+        )
+        self.empty_cache = EmptyCache(models[stack.first].model, companions)
+        self.listener: Callable[[str, Feed], None] = lambda name, feed: None
+
+    def start(self, prompt: Prompt) -> Decoding:
+        return Decoding(self, prompt)
+
+    def run(self, name: str, feed: Feed) -> Outputs:
+        self.listener(name, feed := self.models[name].adapted(feed))
+        try:
+            return self.sessions(name).run(feed)
+        except RunError as error:
+            raise type(error)(f"in {name}: {error}") from error
+
+
+@contextmanager
+def generating(
+    stack: Stack,
+    models: Mapping[str, Executable],
+    runtime: Runtime,
+    companions: Companions,
+    optimize: bool = False,
+    as_deployed: bool = False,
+) -> Iterator[Generator]:
+    with ExitStack() as opened:
+        sessions = cache(lambda name: opened.enter_context(models[name].opened(runtime, optimize, as_deployed)))
+        yield Generator(stack, models, sessions, companions)
+
+
+class Decoding:
+    """One batch on its way. Its first step is taken at once."""
+
+    logits: list[Array]
+    """Of the last step, for each row, as [its tokens, vocabulary]."""
+
+    def __init__(self, generator: Generator, prompt: Prompt) -> None:
+        self._generator, self._cache = generator, dict[str | None, Array]()
+        self._given: dict[Role | None, object] = {Role.KEPT_LOGITS: 0}
+        if (name := generator.stack.encoder) is not None:
+            self._encode(name, prompt.source)
+        tokens, mask = padded(prompt.rows, generator.filler, left=not generator.pads_right)
+        self._mask = mask[:, :0]
+        self._run(generator.stack.first, tokens, mask)
+
+    def step(self, tokens: Sequence[int] | Array) -> None:
+        """With one token for each row."""
+        self._run(self._generator.stack.later, np.reshape(tokens, (-1, 1)), np.ones((len(tokens), 1), bool))
+
+    def _encode(self, name: str, feed: Feed) -> None:
+        encoder, outputs = self._generator.models[name].model, self._generator.run(name, feed)
+        self._remember(outputs)
+        if (value := encoding_of(encoder)) is not None:
+            self._given[Role.ENCODING] = encoding = outputs[value.name or ""]
+            mask = feed.get(it.name or "") if (it := input_for(encoder, Role.MASK)) else None
+            is_usable = mask is not None and mask.shape == encoding.shape[:2]
+            self._given[Role.ENCODER_MASK] = mask if is_usable else np.ones(encoding.shape[:2])
+
+    def _run(self, name: str, tokens: Array, mask: Array) -> None:
+        model, seen = self._generator.models[name].model, self._mask.shape[1]
+        self._mask = np.concatenate([self._mask, mask], 1)
+        given = self._given | {
+            Role.TOKENS: tokens,
+            Role.MASK: self._mask,
+            Role.SEGMENTS: 0 * tokens,
+            Role.POSITIONS: np.maximum(self._mask.cumsum(1) - 1, 0)[:, seen:],
+            Role.CACHE_POSITIONS: np.arange(seen, self._mask.shape[1]),
+            Role.HAS_CACHE: bool(seen),
+        }
+        feed = {}
+        for value in walk.required_inputs(model):
+            if (role := role_of(value)) is Role.CACHE:
+                known = self._cache.get(cache_key(value.name))
+                feed[value.name or ""] = self._generator.empty_cache(value, len(tokens)) if known is None else known
+            elif role not in given:
+                raise RunError(f"nothing gives input {value.name!r} of {name}")
+            else:
+                feed[value.name or ""] = typed(value, np.array(given[role], ndmin=len(value.shape or ())))
+        self._remember(outputs := self._generator.run(name, feed))
+        result = logits_of(model)
+        logits = outputs[result.name or ""] if result else np.zeros(())
+        logits = logits[:, None] if logits.ndim == 2 else logits
+        if logits.shape[:-1] not in (mask.shape, (len(mask), 1)):
+            raise RunError(f"{name} gives logits of the shape {list(logits.shape)} for tokens of {list(mask.shape)}")
+        self.logits = [row[real] if len(row) > 1 else row for row, real in zip(logits, mask, strict=True)]
+
+    def _remember(self, outputs: Outputs) -> None:
+        """A merged decoder returns empty stand-ins for the encoder's keys and values, which never change."""
+        self._cache |= {
+            cache_key(name): data for name, data in outputs.items() if cache_key(name) is not None and data.size
+        }
+
+
+class EmptyCache:
+    """Makes what a cache input gets before there is a cache: zeros, for so many tokens."""
+
+    def __init__(self, decoder: ir.Model, companions: Companions) -> None:
+        self._decoder, self._companions, self._widths = decoder, companions, dict[str, int]()
+        self._presents = {cache_key(it.name): it for it in decoder.graph.outputs}
+
+    def __call__(self, value: ir.Value, batch: int, tokens: int = 0) -> Array:
+        shape = [fixed_size(value, axis) for axis in range(len(value.shape or ()))]
+        free = [axis for axis, size in enumerate(shape) if size is None and axis]
+        present = self._presents.get(cache_key(value.name))
+        labels = [str(it) for it in (present.shape if present else None) or ()]
+        growing = [axis for axis in free if labels[axis : axis + 1] != [str((value.shape or ())[axis])]]
+        length = next(iter(growing if len(growing) == 1 else [it for it in free if it == 2] or free), None)
+        sizes = [
+            size or (tokens if axis == length else self._width(value, axis) if axis else batch)
+            for axis, size in enumerate(shape)
+        ]
+        return typed(value, np.zeros(sizes))
+
+    def _width(self, value: ir.Value, axis: int) -> int:
+        """A size that has a name and yet is fixed, as the head size has in onnxruntime-genai's files."""
+        if (label := f"{(value.shape or ())[axis]} {axis}") not in self._widths:
+            keys = ("head_size", "head_dim", "d_kv") if axis > 1 else ("num_key_value_heads", "num_attention_heads")
+            made_up = (feed[value.name or ""].shape[axis] for feed in self._made_up_feeds())
+            self._widths[label] = self._companions.number(*keys) or next(made_up)
+        return self._widths[label]
+
+    def _made_up_feeds(self) -> Iterator[Feed]:
+        yield from FeedMaker(self._decoder).candidates(0, {})

@@ -1,0 +1,76 @@
+"""What a stack is asked to continue."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+
+import numpy as np
+
+from onnxkit.graph.tensors import Array
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.feeds.maker import FeedMaker
+from onnxkit.verify.generation.decoding import Prompt
+from onnxkit.verify.generation.wiring import Stack, input_for, logits_of
+from onnxkit.verify.samples.roles import Role, fixed_size, role_of
+from onnxkit.verify.samples.samples import LONGEST_PASSAGE, Samples, main_input
+
+STEPS = 8
+"""After the first."""
+_ROWS = 3
+_MADE_UP_LENGTHS = (12, 5, 9, 14)
+
+
+class Prompter:
+    def __init__(self, stack: Stack, models: Mapping[str, Executable], samples: Samples) -> None:
+        self._samples, self._decoder = samples, models[stack.first].model
+        self._encoder = models[stack.encoder].model if stack.encoder else None
+        main = main_input(self._encoder) if self._encoder else input_for(self._decoder, Role.TOKENS)
+        self.is_made_up = not samples.files and (
+            main is None or (role_of(main) is Role.TOKENS and not samples.can_tokenize)
+        )
+        self._has_main = main is not None
+        inputs = [
+            it
+            for name in stack.names
+            if (it := main_input(models[name].model) or input_for(models[name].model, Role.TOKENS))
+        ]
+        self._fixed_rows = next(filter(None, (fixed_size(it, 0) for it in inputs)), None)
+
+    def prompts(self, most: int | None = None) -> list[Prompt]:
+        """One row alone, and then batches whose rows differ in length, if the models take those."""
+        if self._encoder is not None and not self._has_main and self.is_made_up:
+            feeds = [next(FeedMaker(self._encoder).candidates(index, {})) for index in (2, 0)]
+            return [Prompt([self._start] * len(next(iter(feed.values()))), feed) for feed in feeds]
+        return [self._prompt(batch) for batch in islice(self._batches(self._rows()), most)]
+
+    def _rows(self) -> list[Array]:
+        if self.is_made_up:
+            logits = logits_of(self._decoder)
+            count = (logits and logits.shape and fixed_size(logits, -1)) or self._samples.companions.number(
+                "vocab_size"
+            )
+            return [np.random.default_rng(it).integers(count or 2, size=it) for it in _MADE_UP_LENGTHS]
+        if self._encoder is not None:
+            return self._samples.rows_for(self._encoder)
+        room = (self._samples.companions.context_length or 2 * LONGEST_PASSAGE) - STEPS
+        return [*map(np.array, self._samples.tokens(max(1, min(room, LONGEST_PASSAGE))))]
+
+    def _batches(self, rows: list[Array]) -> Iterator[list[Array]]:
+        count = self._fixed_rows or _ROWS
+        if self._fixed_rows is None:
+            yield rows[:1]
+            rows = rows[1:] or [rows[0], rows[0][: max(1, len(rows[0]) // 2)] if rows[0].ndim == 1 else rows[0]]
+        rows = rows + (rows * count)[: -len(rows) % (self._fixed_rows or 1)]
+        yield from (rows[start : start + count] for start in range(0, len(rows), count))
+
+    def _prompt(self, rows: Sequence[Array]) -> Prompt:
+        if rows[0].ndim == 1 and input_for(self._encoder or self._decoder, Role.MASK) is None:
+            rows = [row[: min(map(len, rows))] for row in rows]
+        if self._encoder is None:
+            return Prompt([row.tolist() for row in rows])
+        return Prompt([self._start] * len(rows), self._samples.feed_of(self._encoder, rows))
+
+    @property
+    def _start(self) -> list[int]:
+        return [self._samples.companions.number("decoder_start_token_id", "bos_token_id") or 0]

@@ -1,0 +1,1 @@
+"""Text and sound, as the data that models are run on."""

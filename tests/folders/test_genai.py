@@ -1,0 +1,66 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from generative import HEAD, HEADS, LAYERS, write_folder
+from models import run
+
+import onnxkit
+from onnxkit.passes.genai.probing import Probe, Visibility
+
+TARGET = "onnxruntime-genai"
+PROMPT = [1, 4, 9, 12, 7]
+
+
+def greedy(path, count):
+    """Without a cache."""
+    tokens, names = [*PROMPT], [it.name for it in onnxkit.inspect(path).inputs]
+    for _ in range(count):
+        ids = np.array([tokens])
+        given = {"input_ids": ids, "attention_mask": ids * 0 + 1, "position_ids": np.arange(ids.size)[None]}
+        feed = {name: given.get(name, np.zeros((1, HEADS, 0, HEAD), np.float32)) for name in names}
+        scores = run(path, feed)["logits"][0, -1]
+        scores[2] = -np.inf
+        tokens.append(int(scores.argmax()))
+    return tokens
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 6}, {"alibi": True}], ids=["rotary", "window", "alibi"])
+def test_the_runtime_generates_the_originals_tokens(options):
+    result = onnxkit.slim(write_folder(Path("in"), **options), "out", target=TARGET, strict=True)
+    counts = result.report.after.op_counts
+    assert counts["com.microsoft::GroupQueryAttention"] == LAYERS
+    assert not {"RotaryEmbedding", "Attention", "Transpose"} & counts.keys()
+    assert "position_ids" not in [it.name for it in result.model.graph.inputs]
+    assert not onnxkit.slim("out", target=TARGET).changed
+    assert onnxkit.compare("in", "out").verification.status == "passed"
+
+    genai = pytest.importorskip("onnxruntime_genai")
+    parameters = genai.GeneratorParams(model := genai.Model("out"))
+    parameters.set_search_options(min_length=30, max_length=30)
+    generator = genai.Generator(model, parameters)
+    generator.append_tokens(np.int32(PROMPT))
+    for _ in range(12):
+        generator.generate_next_token()
+    assert generator.get_sequence(0).tolist() == greedy("in/model.onnx", 12)
+    assert onnxkit.bench("out", runs=1).generation[0].provider == TARGET
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [({"sees_ahead": True}, "neither causal"), ({"kind": "text"}, "not a whole decoder")]
+)
+def test_what_the_runtime_cannot_do_is_refused(options, cause):
+    with pytest.raises(onnxkit.OptionError, match=cause):
+        onnxkit.slim(write_folder(Path("in"), **options), "out", target=TARGET)
+    assert not Path("out").exists()
+
+
+def test_a_wrong_conversion_is_caught(monkeypatch):
+    monkeypatch.setattr(Probe, "visibility", lambda self, mask: Visibility(None, False))
+    with pytest.raises(onnxkit.VerificationError, match="GroupQueryAttention"):
+        onnxkit.slim(write_folder(Path("in"), window=6), target=TARGET)
+
+
+def test_the_result_converts_to_half_precision():
+    onnxkit.slim(write_folder(Path("in")), "out", target=TARGET)
+    assert onnxkit.slim("out", fp16=True, strict=True).report.after.op_counts["Cast"] <= 4
