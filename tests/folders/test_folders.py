@@ -31,8 +31,8 @@ def test_a_folder_is_verified_by_generating(kind, options):
     assert files_in(Path("out")) == files_in(Path("in"))
     assert report.after.nodes < report.before.nodes or "fp16" in options
     assert (report.warnings, report.verification.coverage.branches_not_run) == ([], [])
-    assert len(stacks := generation(report)) == (1 if kind == "decoder" else 2)
-    for it in stacks:
+    assert len(generation(report)) == (1 if kind == "decoder" else 2)
+    for it in generation(report):
         assert it["kl_divergence"] < (1e-4 if "fp16" in options else 1e-6)
         assert "fp16" in options or (it["equal_top_tokens"], it["first_different_step"]) == (1, None)
 

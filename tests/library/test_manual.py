@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import pytest
 import rule_list
+from generative import write_folder
 from models import parse
 
 import onnxkit
@@ -87,6 +88,9 @@ def test_snippets(page, tmp_path, monkeypatch, capsys):
         np.savez(name, **FEED)
     for name, text in EDITED.items() if page == "editing" else ():
         onnx.save(parse(text), f"{name}.onnx")
+    if page in ("folders", "quantization"):
+        write_folder(Path("chat"))
+        Path("prompts.txt").write_text("the cat sat on the mat\nand the dog did not\n")
     if page == "export":
         write_torch_files()
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text_of(page), re.M | re.S):

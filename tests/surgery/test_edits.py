@@ -307,7 +307,7 @@ def test_settings_pass_over_their_own_result(edit):
         ["--dynamic", "x:2=height"],
         ["--rename", "x=pixels"],
         ["--rename-dim", "n=batch"],
-        ["--dim", "n=1", "--set-input", "x=1"],
+        ["--dim", "n=1"],
         ["--add-outputs", "r", "--drop-outputs", "y"],
         ["--io-type", "y=float16", "--layout", "x=nhwc"],
         ["--image-input", "x:resize"],

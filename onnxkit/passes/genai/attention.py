@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import onnx_ir as ir
 
-from onnxkit.analysis.operands import first, inputs
+from onnxkit.analysis.operands import first
 from onnxkit.errors import OptionError
 from onnxkit.graph import edges, marks, walk
 from onnxkit.io.companions import Companions
@@ -16,6 +16,7 @@ from onnxkit.io.copy import copy
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.passes.genai.probing import Probe
 from onnxkit.rewrite import Builder, Rewriter, Settings
+from onnxkit.rewrite.builder import Op
 from onnxkit.targets.onnxruntime import GENAI
 from onnxkit.verify.claims import Remapped
 from onnxkit.verify.generation.wiring import input_for, may_generate
@@ -80,8 +81,7 @@ class _Conversion:
         seen = None if mask is None else self._visibility(mask)
         if seen is None and (mask is not None or not b.attribute(node, "is_causal")):
             _refuse(f"the mask of {walk.describe(node)} is neither causal nor a sliding window")
-        bias = self._by_cache_slot(mask) if mask is not None and seen and seen.is_biased else None
-        b = self._rewriter.at(node)
+        bias = self._by_cache_slot(b, mask) if mask is not None and seen and seen.is_biased else None
         query, key, tables, rotation = self._unrotated(b, query, key, width)
         operands = _packed(b, [_flat(b, it) for it in (query, key, value)])
         result, *presents = b.domain("com.microsoft").GroupQueryAttention(
@@ -135,19 +135,23 @@ class _Conversion:
         rotation = {"do_rotary": 1, "rotary_interleaved": b.attribute(one, "interleaved")}
         return first(one), first(other), self._stored[tuple(angles)], rotation
 
-    def _by_cache_slot(self, bias: ir.Value) -> ir.Value:
+    def _by_cache_slot(self, b: Builder, bias: ir.Value) -> ir.Value:
         """The op closes the gap that padding leaves in the cache, so a bias is computed from a mask without one."""
-        last, _ = self._lengths
-        cone, b = [bias], self._rewriter.after(last)
-        slots = b.Range(0, b.Gather(b.Shape(self._mask), 1), 1)
-        is_filled = b.LessOrEqual(slots, b.Cast(b.Unsqueeze(last, axes=[1]), to=ir.DataType.INT64))
-        self._rewriter.insert(gapless := b.Cast(is_filled, to=self._mask.dtype))
-        for value in cone:
-            if (node := value.producer()) is not None and node.op_type != "Shape" and value is not gapless:
-                for index in (index for index, it in enumerate(node.inputs) if it is self._mask):
-                    self._rewriter.rewire(node, index, gapless)
-                cone += (it for it in inputs(node) if it not in cone)
-        return bias
+        last = b.Cast(b.Unsqueeze(self._lengths[0], axes=[1]), to=ir.DataType.INT64)
+        is_filled = b.LessOrEqual(b.Range(0, b.Gather(b.Shape(self._mask), 1), 1), last)
+
+        @cache
+        def gapless(value: ir.Value) -> ir.Value:
+            if value is self._mask:
+                return b.Cast(is_filled, to=self._mask.dtype)
+            if (node := value.producer()) is None or node.op_type == "Shape":
+                return value
+            if (operands := tuple(it and gapless(it) for it in node.inputs)) == tuple(node.inputs):
+                return value
+            build: Op = getattr(b.domain(node.domain), node.op_type)
+            return build(*operands, outputs=len(node.outputs), **b.attributes(node))[value.index() or 0]
+
+        return gapless(bias)
 
     def measure_by_mask(self) -> None:
         """The buffer is longer than the cache that it holds, so that length is now the mask's less the new tokens'."""
