@@ -76,7 +76,8 @@ def pack_projections(b: Builder, node: ir.Node) -> Replacement:
         sources = [{first(reader) for reader in b.all_readers(inputs(it)[1])} for it in products]
         if any(each != sources[0] for each in sources):
             return None
-        products.sort(key=lambda it: inputs(it)[1].name or "")  # as in the other branch
+    if not b.in_main_graph:  # as in the other branch, which may have been packed already
+        products.sort(key=lambda it: inputs(it)[1].name or "")
     weights = [tensor for it in products if (tensor := b.tensor(it.inputs[1])) is not None]
     depths, widths = zip(*map(tensors.shape_of, weights), strict=True)
     if len(set(depths)) > 1:
