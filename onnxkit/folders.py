@@ -66,10 +66,13 @@ class FolderRun:
         self._pipeline, self._folder, self._usage, self._started = pipeline, pipeline.folder, pipeline.usage, started
         self._runs: dict[str, Run] = {}
         self._results: dict[str, Result] = {}
-        for name, each in pipeline.pipelines.items():
+        for name in sorted(pipeline.pipelines, key=self._usage.turn_of):
             original = self._usage.models[name]
             with _naming(name, self._folder):
-                self._runs[name] = each.start(original.path or original.model)
+                self._runs[name] = run = pipeline.pipelines[name].start(original.path or original.model)
+            for generation in self._usage.generations if isinstance(run.claim, Approximate) else ():
+                generation.settled[name] = Executable(run.model)
+        self._runs = {name: self._runs[name] for name in pipeline.pipelines}
 
     @property
     def changed(self) -> bool:
@@ -110,7 +113,7 @@ class FolderRun:
         generated = []
         for generation in self._usage.generations if verify else ():
             stack, claim = generation.stack, self._claim(generation.stack.names)
-            is_measured = isinstance(claim, Approximate) and claim.quantized_by
+            is_measured = isinstance(claim, Approximate) and claim.chosen_by
             if is_measured or any(it.verify for name, it in self._pipeline.pipelines.items() if name in stack.names):
                 generated.append(Generated(stack, *generation.verdict(stack, {**self._usage.models, **results}, claim)))
         report = self._report(generated, {})

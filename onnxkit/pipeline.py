@@ -238,7 +238,7 @@ class Run:
         conditions, claim, (first, *later) = self._pipeline.conditions, self.claim, self._stretches
         if not self._pipeline.verify:
             # A quantised model's error is part of the result.
-            is_measured = isinstance(claim, Approximate) and claim.quantized_by and conditions.workload is None
+            is_measured = isinstance(claim, Approximate) and claim.chosen_by and conditions.workload is None
             return (
                 self._context.reference.judge(result, claim)
                 if is_measured

@@ -31,6 +31,7 @@ from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.files import FeedSource
 from onnxkit.verify.generation.usage import Usage
 from onnxkit.verify.generation.wiring import stacks_of
+from onnxkit.verify.metrics import Metrics, MetricSpec, checked_budget
 from onnxkit.verify.reference import Conditions, Reference
 from onnxkit.verify.taps import showing
 from onnxkit.verify.verdicts import Verification
@@ -53,29 +54,41 @@ def compare(
     timeout: float | None = None,
     custom_op_libraries: Sequence[PathLike] = (),
     tokenizer: PathLike | None = None,
+    metric: MetricSpec | None = None,
+    max_error: float | None = None,
 ) -> Report:
     """Run two models or folders on the same feeds. The verdict is in the report's `verification`, and is never raised.
 
     `layers` also compares the tensors that have the same name in both, up to the first that differs.
+    With `max_error` or a `metric`, the result is held to that budget as `quantize` holds its own.
     """
     started = time.perf_counter()
     given = {"feeds": feeds, "rtol": rtol, "atol": atol, "provider": provider, "timeout": timeout}
     given |= {"distinct_dims": distinct_dims, "custom_op_libraries": custom_op_libraries, "tokenizer": tokenizer}
-    options, folders = Options.of(given), [folder_at(it) for it in (original, result)]
+    options, folders = Options.of(given | {"metric": metric}), [folder_at(it) for it in (original, result)]
+    budget = _budget(max_error, Metrics.of(options.metric), options)
     if folders[0] is not None and folders[1] is not None:
         return _compare_folders(
-            executables_in(folders[0]), executables_in(folders[1]), options.conditions(), layers, started
+            executables_in(folders[0]), executables_in(folders[1]), options.conditions(), layers, budget, started
         )
     if any(folders):
         raise OptionError("compare takes two folders or two models, and not one of each")
     first, second = executable_of(original), executable_of(result)
     usage = lone_usage(as_source(original), options, verify=True) if options.samples() else None
     if usage is None or not usage.generations:
-        return _compare_models(first, second, options.conditions(), layers)
+        return _compare_models(first, second, options.conditions(), layers, budget)
     generation, name = usage.generations[0], first.path.name if first.path else next(iter(usage.models))
-    report = _compare_models(first, second, usage.conditions_for(name, options.conditions(), False), layers)
-    found = generation.verdict(generation.stack, {**usage.models, name: second}, _claim(first, second))
+    report = _compare_models(first, second, usage.conditions_for(name, options.conditions(), False), layers, budget)
+    found = generation.verdict(generation.stack, {**usage.models, name: second}, budget or _claim(first, second))
     return lone_report(report, [Generated(generation.stack, *found)], usage.warnings, time.perf_counter() - started)
+
+
+def _budget(max_error: float | None, metrics: Metrics, options: Options) -> Approximate | None:
+    if max_error is None and not metrics:
+        return None
+    if options.rtol is not None or options.atol is not None:
+        raise OptionError("a budget takes the place of a tolerance, so it cannot go with --rtol or --atol")
+    return Approximate(checked_budget(max_error) or metrics.default_budget, is_deployed=True)
 
 
 def _compare_folders(
@@ -83,6 +96,7 @@ def _compare_folders(
     theirs: Mapping[str, Executable],
     conditions: Conditions,
     layers: bool,
+    budget: Approximate | None,
     started: float,
 ) -> Report:
     """Files pair up by name, and stacks also by their place."""
@@ -98,7 +112,7 @@ def _compare_folders(
                 for key, value in zip(astuple(generation.stack), astuple(stack), strict=True)
                 if key and value
             } | partners
-            claim = _claim(ours[generation.stack.later], theirs[stack.later])
+            claim = budget or _claim(ours[generation.stack.later], theirs[stack.later])
             generated.append(Generated(generation.stack, *generation.verdict(stack, theirs, claim)))
     if not partners:
         raise OptionError("the folders have no model of the same name, and do not both generate")
@@ -107,7 +121,7 @@ def _compare_folders(
         own = usage.conditions_for(name, conditions, is_lossy=False)
         known = next((it.verification for it in generated if name in it.stack.names), None)
         files[name] = _compare_models(
-            ours[name], theirs[partner], own if known else replace(own, workload=None), layers, known
+            ours[name], theirs[partner], own if known else replace(own, workload=None), layers, budget, known
         )
     lone = [*(it for it in ours if it not in partners), *(it for it in theirs if it not in partners.values())]
     warnings = [*usage.warnings, *(f"{name} is in only one of the folders" for name in lone)]
@@ -121,7 +135,12 @@ def _claim(first: Executable, second: Executable) -> Exact | Approximate:
 
 
 def _compare_models(
-    first: Executable, second: Executable, conditions: Conditions, layers: bool, known: Verification | None = None
+    first: Executable,
+    second: Executable,
+    conditions: Conditions,
+    layers: bool,
+    budget: Approximate | None,
+    known: Verification | None = None,
 ) -> Report:
     """A model that has a workload is judged by that, and `known` is the verdict if there is one yet."""
     started, is_judged = time.perf_counter(), conditions.workload is not None
@@ -132,7 +151,7 @@ def _compare_models(
         after=summary_of(second),
         verification=(known or Verification("passed"))
         if is_judged
-        else verdict(reference, second, _claim(first, second)),
+        else verdict(reference, second, budget or _claim(first, second)),
         checker_passed=not any(faults.values()),
         warnings=[f"the {side} fails the ONNX checker: {fault}" for side, fault in faults.items() if fault],
         sections=[_layers(reference, second)] if layers and reference.feeds else [],

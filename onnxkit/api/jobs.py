@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onnxkit.api.options import Options
 from onnxkit.api.sources import executable_of, executables_in
-from onnxkit.errors import ModelError
+from onnxkit.errors import ModelError, OptionError
 from onnxkit.folders import FolderPipeline, FolderRun
 from onnxkit.io.companions import Companions
 from onnxkit.io.folder import ModelFolder, folder_at
@@ -19,8 +19,7 @@ from onnxkit.pipeline import Pipeline, Result, Run
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.generation.usage import Usage
 from onnxkit.verify.generation.wiring import may_generate
-
-_IN_MEMORY = "the model"
+from onnxkit.verify.samples.samples import Samples
 
 
 def run(source: ModelSource, output: PathLike | None, options: Options) -> Result:
@@ -38,16 +37,22 @@ def start(
 ) -> Run | FolderRun:
     """Run the passes of `slim`. `verify` says whether the caller is going to."""
     started, folder = time.perf_counter(), folder_for(source, destination)
-    options = options_for(path := path_of(source))
+    options = options_for(path_of(source))
+    if options.metric is not None and options.max_error is None:
+        raise OptionError("--metric says what --max-error bounds, so it needs that flag")
     if folder is not None:
         each = {name: options_for(folder.root / name) for name in folder.names}
         usage = usage_of(executables_in(folder), options, verify and options.verify)
     elif (found := lone_usage(source, options, verify and options.verify)) is not None:
-        usage, each = found, {path.name if path else _IN_MEMORY: options}
+        usage, each = found, {name_of(source): options}
     else:
         return options.pipeline().start(source, destination)
     pipelines = {name: it.pipeline() for name, it in each.items()}
     return together(pipelines, usage, folder, options).start(destination, started)
+
+
+def name_of(source: ModelSource) -> str:
+    return path.name if (path := path_of(source)) else "the model"
 
 
 def folder_for(source: ModelSource, destination: Path | None) -> ModelFolder | None:
@@ -68,28 +73,38 @@ def together(
     return FolderPipeline(fitted, usage, folder, genai_files if options.shares_cache else lambda results: {})
 
 
-def usage_of(models: Mapping[str, Executable], options: Options, verify: bool, only: str | None = None) -> Usage:
+def usage_of(
+    models: Mapping[str, Executable],
+    options: Options,
+    verify: bool,
+    only: str | None = None,
+    samples: Samples | None = None,
+) -> Usage:
+    """`samples` take the place of those among the options' feeds."""
     if not verify and options.half_request() is None:
         return Usage(models)
     if options.edits_behaviour:
         is_generative = any(may_generate(it.model) for it in models.values())
         return Usage(models, warnings=["the edits change what the models do, so each is handled alone"] * is_generative)
-    return Usage.of(models, options.conditions(), only)
+    return Usage.of(models, replace(options.conditions(), samples=samples or options.samples()), only)
 
 
-def lone_usage(source: ModelSource, options: Options, verify: bool, is_lossy: bool = False) -> Usage | None:
+def lone_usage(
+    source: ModelSource, options: Options, verify: bool, is_lossy: bool = False, samples: Samples | None = None
+) -> Usage | None:
     """A model generates if it is given text, or if made-up caches would not do for judging it."""
     path, is_lossy = path_of(source), is_lossy or options.half_request() is not None
     if not (
-        options.samples()
+        samples
+        or options.samples()
         or options.shares_cache
         or (is_lossy and not options.feeds and Companions.of(path).find("config.json"))
     ):
         return None
-    models = {(name := path.name if path else _IN_MEMORY): executable_of(source)}
+    models = {(name := name_of(source)): executable_of(source)}
     if path is not None and not may_generate(models[name].model, alone=True):
         models = _neighbours(path) | models
-    return usage_of(models, options, verify or is_lossy, only=name)
+    return usage_of(models, options, verify or is_lossy, name, samples)
 
 
 def _neighbours(path: Path) -> dict[str, Executable]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -30,6 +30,7 @@ from onnxkit.runtime.session import Runtime, require_libraries, resolve_provider
 from onnxkit.targets import target_named
 from onnxkit.verify.difference import Tolerance
 from onnxkit.verify.feeds.files import FeedSource, feed_paths, is_sample, read_feeds
+from onnxkit.verify.metrics import Metrics, MetricSpec
 from onnxkit.verify.reference import Conditions
 from onnxkit.verify.samples.samples import Samples
 
@@ -54,6 +55,7 @@ class Options:
     keep_fp32: NameList = ()
     keep_io_types: bool = False
     max_error: float | None = None
+    metric: MetricSpec | Metrics | None = None
     verify: bool = True
     feeds: Iterable[FeedSource] = ()
     tokenizer: PathLike | None = None
@@ -87,6 +89,9 @@ class Options:
                 raise OptionError(f"{name} must be a number that is 0 or more, not {number}")
         if self.provider is not None:
             resolve_provider(self.provider)
+        if isinstance(self.metric, Iterator):
+            object.__setattr__(self, "metric", tuple(self.metric))
+        Metrics.of(self.metric)
         joined(self.edits)
         self.settings()
         self.half_request()
@@ -136,8 +141,9 @@ class Options:
         require_libraries(libraries := tuple(str(Path(it).absolute()) for it in self.custom_op_libraries))
         runtime = Runtime(self.provider, self.timeout or Runtime.timeout, libraries)
         tolerance = Tolerance(self.rtol, self.atol)
+        feeds, metrics = read_feeds(self.feeds), Metrics.of(self.metric)
         return Conditions(
-            read_feeds(self.feeds), runtime, tolerance, self.distinct_dims, self.verify_edits, self.samples()
+            feeds, runtime, tolerance, self.distinct_dims, self.verify_edits, self.samples(), metrics=metrics
         )
 
     def samples(self) -> Samples:

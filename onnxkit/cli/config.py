@@ -25,6 +25,7 @@ from onnxkit.verify.feeds.files import is_sample
 _TYPES = {name: hint for name, hint in get_type_hints(Options).items() if name not in ("rules", "edits")} | {
     "feeds": Sequence[str],
     "tokenizer": str,
+    "metric": Sequence[str] | Mapping[str, str],
 }
 _INTERFACE = ("outputs", "inputs", "input_shapes", "dims", "freeze_initializers")
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}

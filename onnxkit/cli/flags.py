@@ -59,7 +59,17 @@ def add_precision_flags(parser: argparse.ArgumentParser, has_own_budget: bool = 
     )
     add("--keep-io-types", action="store_true", default=None, help="leave all inputs and outputs in float32")
     if not has_own_budget:
-        add("--max-error", type=float, metavar="E", help="keep nodes in float32 until the relative L2 error is under E")
+        add("--max-error", type=float, metavar="E", help="keep nodes in float32 until the error is under E")
+        add_metric_flag(add)
+
+
+def add_metric_flag(add: Callable[..., object]) -> None:
+    add(
+        "--metric",
+        action="append",
+        metavar="METRIC",
+        help="what --max-error bounds: l2 (default), cosine, top1 or kl; OUTPUT=METRIC is for one, and may be none",
+    )
 
 
 def add_comparison_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:

@@ -35,3 +35,11 @@ def sibling(folder: Path, suffix: str) -> Path:
     """Where a folder's result goes by default."""
     named = folder if folder.name not in ("", "..") else folder.resolve()
     return named.with_name(f"{named.name}.{suffix}")
+
+
+def default_output(source: Path, suffix: str) -> Path:
+    return (
+        sibling(source, suffix)
+        if source.is_dir()
+        else source.parent / f"{source.name.removesuffix('.onnx')}.{suffix}.onnx"
+    )

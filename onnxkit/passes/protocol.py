@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
@@ -15,6 +15,7 @@ from onnxkit.rewrite.record import Refusal
 from onnxkit.verify.claims import Approximate, Claim
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedSpec
+from onnxkit.verify.gauge import Score
 from onnxkit.verify.reference import Conditions, Reference
 
 
@@ -81,12 +82,15 @@ class Context:
         is_own = self.conditions is conditions and conditions.workload is None
         return is_own and self.reference.obstacle is None and not self._has_stand_in
 
-    def measure_on(self, feeds: Sequence[FeedSpec]) -> None:
-        self.conditions, self._reference = replace(self.conditions, feeds=feeds), None
+    def measure_on(self, feeds: Sequence[FeedSpec], held_out: Collection[int] = ()) -> None:
+        self.conditions, self._reference = replace(self.conditions, feeds=feeds, held_out=held_out), None
 
     def error(self, candidate: ir.Model, claim: Approximate) -> float:
         """What the final verdict will measure if the current pass chooses this candidate, which is used up."""
-        return self.reference.error(self.finished(candidate), self.claim.then(claim) if self.claim else claim)
+        return self.score(self.finished(candidate), claim).error
+
+    def score(self, finished: Executable, claim: Approximate) -> Score:
+        return self.reference.measure(finished, self.claim.then(claim) if self.claim else claim).score
 
     def finished(self, candidate: ir.Model) -> Executable:
         """The candidate, edited in place into what would be written if the current pass chose it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -84,7 +85,12 @@ def _together(files: Mapping[str, Verification], generated: Sequence[Generated])
         next((it.provider for _, it in named if it.provider), None),
         [feed for it in shown for feed in it.feeds],
         coverage=coverage if coverages else None,
+        errors=max((it.errors for it in shown), key=_largest_error, default={}),
     )
+
+
+def _largest_error(errors: Mapping[str, float | None]) -> float:
+    return max((math.inf if it is None else it for it in errors.values()), default=-1.0)
 
 
 def _files(files: Mapping[str, Report], before: Summary, after: Summary) -> Section:

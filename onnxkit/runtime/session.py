@@ -180,6 +180,8 @@ class _Onnxruntime:
         self._is_direct = as_deployed or (is_small and deadline is None)
         options = _options_with(libraries)
         options.log_severity_level, options.intra_op_num_threads = 4, int(is_small)
+        if not as_deployed:  # its idle threads would spin, on the cores that numpy and other sessions need
+            options.add_session_config_entry("session.force_spinning_stop", "1")
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")

@@ -120,6 +120,7 @@ TENSORRT = RestrictedTarget(
     _KERNELS,
     runs_other_standard_ops=False,
     opsets=range(9, 25),
+    features=frozenset({"symmetric_pairs"}),
     # The parser lets TensorRT decompose Attention only under an attribute that the checker and onnxruntime refuse,
     # so a block with no fused kernel would not build. Spelled out, it always builds, and is fused where it can be.
     avoided=frozenset({"Attention"}),

@@ -23,8 +23,10 @@ class Approximate:
     max_error: float | None = None
     half: ir.DataType | None = None
     """The type that it computes in, if that is narrower than the original's."""
-    quantized_by: str | None = None
-    """What chose its integer layers, such as `the plan`. Such a model is run as it will be deployed."""
+    chosen_by: str | None = None
+    """What chose how to compress it, such as `the plan`."""
+    is_deployed: bool = False
+    """Whether it is run with the runtime's optimiser on, which integer kernels need, and held to its budget alone."""
     advice: str | None = None
     """For a result that is too far off."""
     is_on_made_up_data: bool = False

@@ -15,7 +15,7 @@ from onnxkit.verify.branches import Branch, live_branches, watching
 from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.coverage import Coverage
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.inner import compare_inner
+from onnxkit.verify.inner import Inner, compare_inner
 from onnxkit.verify.reference import Reference
 from onnxkit.verify.verdicts import Verification
 
@@ -34,7 +34,9 @@ def verdict(reference: Reference, result: Executable, claim: Exact | Approximate
     if not (names or reference.silent_outputs):
         return verification
     read = (it for branch in ours for it in walk.operands(branch.owner) if it.graph is model.graph and it.producer())
-    if (inner := compare_inner(reference, result, claim, [*dict.fromkeys(read)])).failure:
+    is_about_outputs = isinstance(claim, Approximate) and reference.has_budget(claim)
+    inner = Inner() if is_about_outputs else compare_inner(reference, result, claim, [*dict.fromkeys(read)])
+    if inner.failure:
         return replace(verification, status="failed", reason=inner.failure)
 
     numbers: dict[Hashable, int] = {}

@@ -82,15 +82,6 @@ def worst(differences: Iterable[Difference]) -> Difference:
     )
 
 
-def error_of(differences: Mapping[str, Difference]) -> float:
-    """The largest relative L2 error of a float output; for a model without one, the share of elements that change.
-
-    Labels and indices flip at near ties under any rounding, so where there are scores, the scores are judged.
-    """
-    floats = [math.inf if it.mismatch else it.relative_l2 for it in differences.values() if it.changed_share is None]
-    return max(floats or [it.changed_share or 0.0 for it in differences.values()], default=0.0)
-
-
 def compare_runs(expected: Sequence[Outputs], actual: Sequence[Outputs], tolerance: Tolerance) -> dict[str, Difference]:
     """By the name of each expected output."""
     pairs = list(zip(expected, actual, strict=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -12,7 +13,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxkit.graph import schemas, walk
+from onnxkit.graph import schemas, tensors, walk
 from onnxkit.io.copy import copy
 from onnxkit.io.encode import encode
 from onnxkit.io.naming import is_utf8
@@ -69,6 +70,13 @@ class Executable:
                 )
                 adapted[value.name or ""] = converted
         return adapted
+
+    @property
+    def fingerprint(self) -> bytes:
+        """It reads every weight."""
+        skeleton = encode(self.model)
+        parts = skeleton.proto.SerializeToString(), *(tensors.digest(tensor) for _, tensor in skeleton.hollow)
+        return hashlib.sha256(b"".join(parts)).digest()
 
     @property
     def random_outputs(self) -> list[str]:

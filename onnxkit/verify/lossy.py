@@ -26,7 +26,7 @@ def lossy_verdict(
         silent_outputs=reference.silent_outputs,
     )
     verification = replace(reference.judge(result, claim), coverage=coverage)
-    flag = "--calibration" if claim.quantized_by else "--feed"
+    flag = "--calibration" if claim.chosen_by else "--feed"
     if (
         verification.status == "failed"
         and verification.outputs

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -14,12 +15,14 @@ from onnxkit.runtime.session import REFERENCE, DeadlineError, Feed, Outputs, Res
 from onnxkit.verify import evidence, reach, verdicts
 from onnxkit.verify.branches import Branch, live_branches, watching
 from onnxkit.verify.claims import Approximate, Exact
-from onnxkit.verify.difference import Difference, Tolerance, compare_runs, error_of, worst
+from onnxkit.verify.difference import Difference, Tolerance, compare_runs, worst
 from onnxkit.verify.emulation import with_rounding
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.extremes import extreme_runs
 from onnxkit.verify.feeds.maker import FeedMaker, FeedSpec, narrowed
 from onnxkit.verify.feeds.steering import Steering
+from onnxkit.verify.gauge import UNRUN, Gauge, Score
+from onnxkit.verify.metrics import Metrics
 from onnxkit.verify.noise import own_noise
 from onnxkit.verify.samples.samples import Samples
 from onnxkit.verify.verdicts import Verification
@@ -42,6 +45,11 @@ class Conditions:
     """Text or sound, which becomes further feeds once the model is known."""
     workload: Reference | None = None
     """What a lossy result is held against, if the model is only a part of what its user runs."""
+    metrics: Metrics = field(default_factory=Metrics)
+    seeks_extremes: bool = True
+    """Whether made-up feeds include long ones, and images in each usual range."""
+    held_out: Collection[int] = ()
+    """The numbers of the feeds that no pass has learnt from."""
 
     def fitted(self, original: Executable) -> Conditions:
         if not self.samples:
@@ -58,6 +66,15 @@ class Conditions:
             return replace(self, feeds=[maker.checked(spec) and spec for spec in self.feeds])
         except OptionError:
             return replace(self, feeds=())
+
+
+@dataclass(frozen=True)
+class Measurement:
+    score: Score
+    ways: Sequence[Sequence[Outputs]]
+    """The outputs on each feed, for each way in which the candidate ran."""
+    failure: str = ""
+    """Why it did not run in some way."""
 
 
 class Reference:
@@ -85,6 +102,7 @@ class Reference:
         self.provider: str | None = None
         """The one that really ran the last model."""
         self._seeded_by_name: bool | None = None
+        self._kept: tuple[Hashable, Measurement] | None = None
 
     @classmethod
     def of(cls, original: Executable, conditions: Conditions, rivals: Sequence[ir.Model] = ()) -> Reference:
@@ -97,7 +115,7 @@ class Reference:
             with watching(original, conditions.runtime) as session:
                 runs = maker.find(session, conditions.feeds)
                 if not conditions.feeds:
-                    runs += extreme_runs(maker, session, runs[0])
+                    runs += extreme_runs(maker, session, runs[0]) if conditions.seeks_extremes else []
                     steering = Steering(maker, session, live_branches(model, conditions.distinct_dims))
                     runs += steering.further_runs([feed for feed, _ in runs])
         except RunError as error:
@@ -120,7 +138,7 @@ class Reference:
     def on(self, other: Executable) -> Reference:
         """The same feeds, with another original. Raises RunError if it does not run."""
         runs = list(zip(self.feeds, other.run(self.feeds, self.runtime), strict=True))
-        return Reference(self.conditions, runs, original=other)
+        return Reference(replace(self.conditions, metrics=Metrics()), runs, original=other)
 
     @cached_property
     def silent_outputs(self) -> list[str]:
@@ -152,29 +170,53 @@ class Reference:
             return Verification("skipped", self.obstacle)
         if isinstance(claim, Exact):
             return verdicts.exact(self, candidate, self.tolerance)
-        return (verdicts.within_budget if claim.quantized_by else verdicts.in_half)(self, candidate, claim)
+        return (verdicts.within_budget if self.has_budget(claim) else verdicts.in_half)(self, candidate, claim)
 
-    def error(self, candidate: Executable, claim: Approximate) -> float:
-        """The one number that a budget bounds."""
-        return max(map(error_of, self.measure(candidate, claim)))
+    def has_budget(self, claim: Approximate) -> bool:
+        """Whether the metrics alone judge it. Half precision is otherwise held to a tolerance for each element."""
+        return bool(claim.is_deployed or (claim.max_error and self.conditions.metrics))
 
-    def measure(self, candidate: Executable, claim: Approximate) -> list[dict[str, Difference]]:
-        """For each feed and output. A half model counts by the worse of two runs: really rounded, and as it is."""
+    def allowance(self, budget: float) -> float:
+        """How much of the budget for the whole may be spent so far."""
+        return budget
+
+    @cached_property
+    def gauge(self) -> Gauge:
+        model = self.original.model if self.original else None
+        return Gauge(self.conditions.metrics, self.feeds, self.expected, model, self.conditions.held_out)
+
+    def measure(self, candidate: Executable, claim: Approximate) -> Measurement:
+        """A half model counts by the worse of two runs: really rounded, and as it is.
+
+        The last candidate within the budget is remembered, since a search's choice is what is judged in the end.
+        """
+        key = (claim.half, candidate.fingerprint) if claim.chosen_by else None
+        if self._kept is not None and self._kept[0] == key:
+            return self._kept[1]
         ways = [] if claim.half is None else [Executable(with_rounding(candidate.model, claim.half))]
         # The reference evaluator ignores `stash_type`, and so overflows where the specification forbids it.
         ways += [] if ways and self.provider == REFERENCE else [candidate]
         runs, failure = [], ""
         for way in ways:
             try:
-                runs.append(self.run(way, optimize=claim.quantized_by is not None))
+                runs.append(self.run(way, optimize=claim.is_deployed))
             except RunError as error:
                 failure = f"it does not run: {error}"
-        found = [
-            [compare_runs([want], [run[index]], self.tolerance) for run in runs]
-            or [dict.fromkeys(want, Difference(False, mismatch=failure))]
-            for index, want in enumerate(self.expected)
-        ]
-        return [{name: worst(way[name] for way in each) for name in each[0]} for each in found]
+        found = self.measured(runs, failure)
+        if key is not None and found.score.feared <= self.allowance(claim.max_error or math.inf):
+            self._kept = key, found
+        return found
+
+    def measured(self, ways: Sequence[Sequence[Outputs]], failure: str) -> Measurement:
+        return Measurement(max(map(self.score, ways), key=lambda it: it.error, default=UNRUN), ways, failure)
+
+    def score(self, runs: Sequence[Outputs]) -> Score:
+        return self.gauge.score(runs)
+
+    def differences(self, found: Measurement) -> dict[str, Difference]:
+        each = [compare_runs(self.expected, runs, self.tolerance) for runs in found.ways]
+        unrun = Difference(False, mismatch=found.failure)
+        return {name: worst(way[name] for way in each) if each else unrun for name in self.expected[0]}
 
     def run(self, candidate: Executable, optimize: bool = False) -> list[Outputs]:
         """Its outputs on each feed. Raises RunError if it does not run."""
@@ -197,4 +239,5 @@ class Reference:
         if by_name != self._seeded_by_name:
             self._seeded_by_name, self.original = by_name, self.original.seeded(by_name)
             self.expected = self.original.run(self.feeds, self.runtime)
+            vars(self).pop("gauge", None)
         return candidate.seeded(by_name)

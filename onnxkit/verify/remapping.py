@@ -144,8 +144,7 @@ def shown(reference: Reference, verification: Verification) -> Verification:
 
 
 def _movement(reference: Reference, after: Executable) -> Verification:
-    runs = reference.measure(after, Approximate())
-    moved = {name: worst(run[name] for run in runs) for name in runs[0]}
+    moved = reference.differences(reference.measure(after, Approximate()))
     if (failure := worst(moved.values()).mismatch or "").startswith("it does not run"):
         return Verification("failed", failure)
     return Verification("passed", outputs=moved, coverage=Coverage(1, 1))

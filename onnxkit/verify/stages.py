@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkit.graph import constants, walk
 from onnxkit.graph.clone import Cloner
-from onnxkit.runtime.session import Feed, Outputs, Runtime
-from onnxkit.shapes import dims
+from onnxkit.runtime.session import Feed, Outputs, RunError, Runtime
+from onnxkit.shapes.concrete import ConcreteShapes
 from onnxkit.shapes.facts import Facts
-from onnxkit.shapes.polynomial import Atom, lone_atom, symbols
 from onnxkit.terminal import progress
 from onnxkit.verify.executable import Executable
 
@@ -23,7 +22,6 @@ _MOST_ELEMENTS = 1 << 24
 _MOST_NODES = 512
 _UNKNOWN_ELEMENTS = _MOST_ELEMENTS // 32
 _SMALLEST_FED_WEIGHT = 1 << 14
-"""Larger weights are fed like inputs, which spares writing them to a file."""
 _CARRIED_TYPES = frozenset(
     dtype
     for dtype in ir.DataType
@@ -32,68 +30,109 @@ _CARRIED_TYPES = frozenset(
 """Those that pass through numpy, from one stage to the next."""
 
 
-def run_in_stages(
-    facts: Facts, model: ir.Model, feeds: Sequence[Feed], runtime: Runtime, see: Callable[[str, Any], None]
-) -> list[Outputs]:
-    """The model's outputs on each feed. `see` is shown each float32 tensor of the main graph, by name."""
-    graph = model.graph
-    last_read: dict[ir.Value, float] = {
-        value: index for index, node in enumerate(graph) for value in walk.operands(node)
-    }
-    last_read.update(dict.fromkeys(graph.outputs, math.inf))
-    lives = [{value: feed[value.name or ""] for value in graph.inputs if value.name in feed} for feed in feeds]
-    largest = max(feeds, key=lambda feed: sum(getattr(data, "size", 0) for data in feed.values()))
-    done = 0
-    with progress("measuring ranges", len(graph), "node") as bar:
-        for nodes in _stages(facts, largest, last_read):
-            done += len(nodes)
-            results = [value for node in nodes for value in node.outputs if value.name]
-            floats = [
-                value for value in results if facts[value].dtype == ir.DataType.FLOAT and _is_carried(facts, value)
-            ]
-            wanted = list(dict.fromkeys([*floats, *(value for value in results if last_read.get(value, -1) >= done)]))
-            stage, weights = _stage(facts, model, nodes, lives[0].keys(), wanted)
-            given = ({**weights, **{value.name or "": data for value, data in live.items()}} for live in lives)
-            for index, outputs in enumerate(Executable(stage).each_run(given, runtime) if wanted else ()):
-                for value in floats:
-                    see(value.name or "", outputs[value.name or ""])
-                live = lives[index] | {value: outputs[value.name or ""] for value in wanted}
-                lives[index] = {value: data for value, data in live.items() if last_read.get(value, -1) >= done}
-            bar.update(len(nodes))
-    return [{value.name or "": data for value, data in live.items() if value.is_graph_output()} for live in lives]
+@dataclass(frozen=True)
+class Stage:
+    """A run of nodes of the main graph."""
+
+    facts: Facts
+    whole: ir.Model
+    nodes: Sequence[ir.Node]
+    results: Sequence[ir.Value]
+    """Those that are wanted, or that a later stage reads."""
+    read_later: frozenset[str]
+
+    def model(self, given: Collection[str], feeds_weights: bool = False) -> tuple[ir.Model, Feed]:
+        """These nodes alone, with inputs for what is `given` by name. Fed weights need not be written to a file."""
+        made = {value for node in self.nodes for value in node.outputs}
+        copies: dict[ir.Value, ir.Value | None] = {}
+        inputs, weights, fed = [], [], {}
+        for value in dict.fromkeys(it for node in self.nodes for it in walk.operands(node) if it not in made):
+            tensor = None if (name := value.name or "") in given else value.const_value
+            is_large = tensor is not None and tensor.dtype == ir.DataType.FLOAT and tensor.size >= _SMALLEST_FED_WEIGHT
+            if tensor is not None and not (is_large and feeds_weights):
+                weights.append(copy := constants.new_constant(tensor, name))
+            else:
+                inputs.append(copy := _as_input(self.facts, value))
+                fed.update({} if tensor is None else {name: tensor.numpy()})
+            copies[value] = copy
+        cloner = Cloner(copies, lambda name: name)
+        body = [cloner.node(node) for node in self.nodes]
+        for value in (value for node in body for value in node.outputs):
+            value.shape = None
+        outputs, opsets = [copies[value] or value for value in self.results], dict(self.whole.opset_imports)
+        graph = ir.Graph(inputs, outputs, nodes=body, initializers=weights, opset_imports=opsets, name="stage")
+        return ir.Model(graph, ir_version=self.whole.ir_version, functions=[*self.whole.functions.values()]), fed
 
 
-def _stages(facts: Facts, feed: Feed, last_read: dict[ir.Value, float]) -> Iterator[list[ir.Node]]:
-    sizes: dict[Atom, int] = {}
-    for value in facts.root.inputs:
-        pairs = zip(facts[value].shape or (), getattr(feed.get(value.name or ""), "shape", ()), strict=False)
-        sizes.update({atom: size for dim, size in pairs if (atom := lone_atom(dim))})
-    nodes: list[ir.Node] = []
-    elements, joined_until = 0, -1.0
-    for index, node in enumerate(facts.root):
-        held = [*node.outputs, *(value for value in walk.operands(node) if value.const_value is not None)]
-        needs = sum(_element_count(facts, value, sizes) for value in held)
-        if nodes and index > joined_until and (elements + needs > _MOST_ELEMENTS or len(nodes) >= _MOST_NODES):
-            yield nodes
-            nodes, elements = [], 0
-        nodes.append(node)
-        elements += needs
-        bound = (value for value in node.outputs if not _is_carried(facts, value))
+def cut(
+    facts: Facts,
+    model: ir.Model,
+    wanted: Collection[ir.Value],
+    load: Callable[[ir.Node], float],
+    may_start: Callable[[ir.Node], bool] = lambda node: True,
+) -> list[Stage]:
+    """The nodes that the wanted values need, in stages whose nodes' loads add up to 1 at most, where they can."""
+    needed, nodes = set(wanted), []
+    for node in reversed(model.graph):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(walk.operands(node))
+            nodes.append(node)
+    nodes.reverse()
+    last_read = {value: index for index, node in enumerate(nodes) for value in walk.operands(node)}
+    ends, total, joined_until = [], 0.0, -1
+    for index, node in enumerate(nodes):
+        if total and total + load(node) > 1 and index > joined_until and may_start(node):
+            ends.append(index)
+            total = 0.0
+        total += load(node)
+        bound = (value for value in node.outputs if not is_carried(facts, value))
         joined_until = max([joined_until, *(last_read.get(value, -1) for value in bound)])
-    if nodes:
-        yield nodes
+    stages = []
+    for start, end in zip([0, *ends], [*ends, len(nodes)], strict=True):
+        own = (value for node in nodes[start:end] for value in node.outputs if value.name)
+        results = [value for value in own if value in wanted or last_read.get(value, -1) >= end]
+        later = frozenset(value.name or "" for value, index in last_read.items() if index >= end)
+        stages += [Stage(facts, model, nodes[start:end], results, later)] * bool(results)
+    return stages
 
 
-def _is_carried(facts: Facts, value: ir.Value) -> bool:
+def in_stages(
+    facts: Facts, model: ir.Model, feeds: Sequence[Feed], runtime: Runtime, wanted: Collection[ir.Value], step: str
+) -> Iterator[tuple[int, Outputs]]:
+    """Some of the wanted values on each feed in turn, with its number, and then the next ones. `step` labels a bar."""
+    names, lives = {value.name for value in wanted}, [dict(feed) for feed in feeds]
+    stored = {it.name or "": it.const_value.numpy() for it in wanted if it.const_value is not None}
+    for index, feed in enumerate(feeds):
+        yield index, {name: data for name, data in {**stored, **feed}.items() if name in names}
+    largest = ConcreteShapes(facts, max(feeds, key=lambda feed: sum(getattr(it, "size", 0) for it in feed.values())))
+
+    def load(node: ir.Node) -> float:
+        held = [*node.outputs, *(value for value in walk.operands(node) if value.const_value is not None)]
+        return max(sum(_element_count(largest[value]) for value in held) / _MOST_ELEMENTS, 1 / _MOST_NODES)
+
+    stages = cut(facts, model, wanted, load)
+    with progress(step, sum(len(stage.nodes) for stage in stages), "node") as bar:
+        for stage in stages:
+            part, weights = stage.model(lives[0], feeds_weights=True)
+            with (executable := Executable(part)).opened(runtime) as session:
+                for index, live in enumerate(lives):
+                    try:
+                        outputs = session.run(executable.adapted({**weights, **live}))
+                    except RunError as error:
+                        error.feed, error.is_loaded = index, True
+                        raise
+                    lives[index] = {name: it for name, it in (live | outputs).items() if name in stage.read_later}
+                    yield index, {name: data for name, data in outputs.items() if name in names}
+            bar.update(len(stage.nodes))
+
+
+def is_carried(facts: Facts, value: ir.Value) -> bool:
     producer = value.producer()
     return facts[value].dtype in _CARRIED_TYPES and (producer is None or "sparse_value" not in producer.attributes)
 
 
-def _element_count(facts: Facts, value: ir.Value, sizes: dict[Atom, int]) -> int:
-    shape = facts[value].shape
-    if shape is None or not all(symbols(dim) <= sizes.keys() for dim in shape):
-        return _UNKNOWN_ELEMENTS
-    return math.prod(dims.evaluate(dim, sizes) for dim in shape)
+def _element_count(shape: Sequence[int | None] | None) -> int:
+    return _UNKNOWN_ELEMENTS if shape is None or None in shape else math.prod(size or 0 for size in shape)
 
 
 def _as_input(facts: Facts, value: ir.Value) -> ir.Value:
@@ -101,29 +140,3 @@ def _as_input(facts: Facts, value: ir.Value) -> ir.Value:
     fact = facts[value]
     shape = None if fact.shape is None else ir.Shape([it if isinstance(it, int) else None for it in fact.shape])
     return ir.Value(name=value.name, type=value.type if fact.dtype is None else ir.TensorType(fact.dtype), shape=shape)
-
-
-def _stage(
-    facts: Facts, model: ir.Model, nodes: list[ir.Node], live: Collection[ir.Value], wanted: list[ir.Value]
-) -> tuple[ir.Model, Feed]:
-    """A model of these nodes alone, and the weights that it is to be fed."""
-    made = {value for node in nodes for value in node.outputs}
-    copies: dict[ir.Value, ir.Value | None] = {}
-    inputs, weights, fed = [], [], {}
-    for value in dict.fromkeys(value for node in nodes for value in walk.operands(node) if value not in made):
-        tensor, name = None if value in live else value.const_value, value.name or ""
-        if tensor is not None and (tensor.dtype != ir.DataType.FLOAT or tensor.size < _SMALLEST_FED_WEIGHT):
-            weights.append(copy := constants.new_constant(tensor, name))
-        else:
-            inputs.append(copy := _as_input(facts, value))
-            fed.update({} if tensor is None else {name: tensor.numpy()})
-        copies[value] = copy
-    cloner = Cloner(copies, lambda name: name)
-    body = [cloner.node(node) for node in nodes]
-    outputs = [copies[value] or value for value in wanted]
-    for value in (value for node in body for value in node.outputs):
-        value.shape = None
-    graph = ir.Graph(
-        inputs, outputs, nodes=body, initializers=weights, opset_imports=dict(model.opset_imports), name="stage"
-    )
-    return ir.Model(graph, ir_version=model.ir_version, functions=list(model.functions.values())), fed

@@ -12,14 +12,14 @@ import onnx_ir as ir
 from onnxkit.runtime.session import REFERENCE, DeadlineError, ResourceError, RunError
 from onnxkit.verify.claims import Approximate
 from onnxkit.verify.coverage import Coverage
-from onnxkit.verify.difference import Difference, Tolerance, compare_defined_rows, compare_runs, error_of, worst
+from onnxkit.verify.difference import Difference, Tolerance, compare_defined_rows, compare_runs, worst
 from onnxkit.verify.emulation import half_type, with_rounding
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.noise import with_shaken_weights
 from onnxkit.verify.ties import with_ties_settled
 
 if TYPE_CHECKING:
-    from onnxkit.verify.reference import Reference
+    from onnxkit.verify.reference import Measurement, Reference
 
 NOISE_MARGIN = 8
 """A rewrite rounds differently at many nodes, and the noise is measured on only two runs."""
@@ -40,6 +40,8 @@ class Verification:
     flipped_share: float | None = None
     """Of the decisions, such as an ArgMax, that rounding turned the other way."""
     coverage: Coverage | None = None
+    errors: dict[str, float | None] = field(default_factory=dict)
+    """Of each output that a budget judges, by its metric. None is infinite."""
 
     def noting(self, note: str | None, joint: str = "; ") -> Verification:
         return replace(self, reason=joint.join(filter(None, [self.reason, note])))
@@ -125,15 +127,26 @@ def excused_by_noise(
 
 
 def within_budget(reference: Reference, candidate: Executable, claim: Approximate) -> Verification:
-    runs = reference.measure(candidate, claim)
-    error, budget, failure = max(map(error_of, runs)), claim.max_error, None
-    if budget is not None and error > budget:
-        failure = f"the error budget of {budget:g} cannot be met: {claim.quantized_by} has an error of {error:.3g}"
+    return budget_verdict(reference, reference.measure(candidate, claim), claim)
+
+
+def budget_verdict(reference: Reference, found: Measurement, claim: Approximate) -> Verification:
+    error, budget, metrics, failure = found.score.error, claim.max_error, reference.conditions.metrics, None
+    if not found.ways:
+        failure = f"the result does not run: {found.failure.removeprefix('it does not run: ')}"
+    elif budget is not None and error > budget and claim.chosen_by:
+        failure = f"the error budget of {budget:g} cannot be met: {claim.chosen_by} has an error of {error:.3g}"
+    elif budget is not None and error > budget:
+        failure = f"the {metrics} is {error:.3g}, which exceeds the budget of {budget:g}"
     elif not math.isfinite(error):
-        failure = f"under {claim.quantized_by}, an output changes its shape or is not finite"
-    outputs = {name: replace(worst(run[name] for run in runs), passed=not failure) for name in runs[0]}
-    reason = failure or f"the relative L2 error is {error:.3g}"
-    return replace(passed(reference), status="failed" if failure else "passed", reason=reason, outputs=outputs)
+        failure = f"under {claim.chosen_by or 'the conversion'}, an output changes its shape or is not finite"
+    return replace(
+        passed(reference),
+        status="failed" if failure else "passed",
+        reason=failure or f"the {metrics} is {error:.3g}",
+        outputs={name: replace(it, passed=not failure) for name, it in reference.differences(found).items()},
+        errors={name: it if math.isfinite(it) else None for name, it in found.score.outputs.items()},
+    )
 
 
 def in_half(reference: Reference, candidate: Executable, claim: Approximate) -> Verification:

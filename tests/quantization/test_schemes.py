@@ -7,9 +7,10 @@ from models import ops, run
 from quantizable import MLP, build, error, feeds, normal, planned, section
 
 import onnxkit
-from onnxkit.passes.quantize import rounding
+from onnxkit.passes.quantize import grids
 from onnxkit.passes.quantize.candidates import find_layers
 from onnxkit.passes.quantize.schemes import SchemeSpace
+from onnxkit.targets import target_named
 
 IDS = {"x": np.array([[0, 5, -1], [39, 7, 7]])}
 LAYERS = {
@@ -38,7 +39,7 @@ def test_each_scheme_is_valid_and_as_accurate_as_its_bits(form, target):
     text, shape = LAYERS[form]
     model, feed = build(f"g {text}", opset=11), {"x": normal(*shape)} if shape else IDS
     (layer,) = find_layers(onnxkit.load(model))
-    schemes = SchemeSpace().schemes(layer, target, 21)
+    schemes = SchemeSpace().schemes(layer, target_named(target), 21)
     assert schemes or (form, target) == ("table", "tensorrt")
     for scheme in schemes if target != "onnxruntime" else [it for it in schemes if it.block]:
         result = planned(model, feed, {"it": str(scheme)}, target=target, verify=False)
@@ -78,17 +79,18 @@ def test_tensorrt_gets_symmetric_pairs():
 
 @pytest.mark.parametrize("scheme", ["int8/channel/dynamic-row", "int8/channel/dynamic-tensor"])
 def test_rows_of_zeros_stay_zeros(scheme):
-    result = planned(build(MLP, b1=np.zeros_like), feeds(8, 64), {"first": scheme, "second": scheme})
+    result = planned(build(MLP, b1=np.zeros_like), feeds(4, 64, count=1), {"first": scheme, "second": scheme})
     assert not run(result.to_proto(), {"x": np.zeros((2, 64), np.float32)})["y"].any()
 
 
 def test_no_pair_of_weights_can_saturate_16_bits():
     weights = np.concatenate([normal(50, 63), np.ones((1, 63), np.float32), np.zeros((1, 63), np.float32)])
-    scales = rounding.unsaturating_scales(weights)
-    integers = rounding.levels(rounding.in_blocks(weights, None), scales, 8)[:, 0]
-    pairs = rounding.in_blocks(integers, 2)
-    assert 255 * max(np.maximum(pairs, 0).sum(-1).max(), -np.minimum(pairs, 0).sum(-1).min()) < 2**15
-    assert np.abs(integers[:50]).max(1).mean() > 80  # 7 bits would give 64
+    grid = grids.fitted_grid(weights.T, grids.Format(8, is_unsaturating=True))
+    integers = grid.levels(grids.in_blocks(weights.T, None))[0]
+    assert np.abs(integers[:, :50]).max(0).mean() > 80  # 7 bits would give 64
+    pushed = grids.unsaturated(np.clip(2 * integers, -128, 127).astype(np.int8), taps=1)
+    for pairs in (grids.in_blocks(it.astype(int), 2) for it in (integers, pushed)):
+        assert 255 * max(np.maximum(pairs, 0).sum(1).max(), -np.minimum(pairs, 0).sum(1).min()) < 2**15
 
 
 def test_layers_that_share_a_weight_share_the_quantised_one():

@@ -11,6 +11,7 @@ EXAMPLES = """examples:
   onnxkit compare model.onnx other.onnx
   onnxkit compare model.onnx other.onnx --layers         find the first tensor that differs
   onnxkit compare model.onnx half.onnx --rtol 0.01 --feed sample.npz
+  onnxkit compare model.onnx int8.onnx --metric top1 --max-error 0.01 --feed samples/
 
 exit codes:
   0 they agree, or could not be run; 1 they differ, or --strict could not verify; 2 bad input or usage
@@ -22,6 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("result", metavar="B", help="the result, which is held against it")
     add = flags.add_comparison_flags(parser).add_argument
     add("--layers", action="store_true", help="compare the tensors that have the same name in both")
+    add("--max-error", type=float, metavar="E", help="allow this error, in place of a tolerance for each element")
+    flags.add_metric_flag(add)
     add("--distinct-dims", action="store_true", help="feed different sizes to dimensions with one name")
     add("--strict", action="store_true", help="fail if the models could not be compared")
     reporting.add_report_flag(parser)

@@ -65,7 +65,7 @@ class Half(Pass):
             asked_for = set(plan.kept)
             _protect(plan, _ranges(plan, context, conversion))
             if request.max_error is not None:
-                self._limit_error(plan, request.max_error, context, conversion)
+                self._limit_error(plan, context.reference.allowance(request.max_error), context, conversion)
             plan.place_casts()
             conversion.record(plan, asked_for)
             apply(plan)

@@ -19,7 +19,7 @@ from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.extremes import extreme_runs
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.reference import Conditions, Reference
-from onnxkit.verify.stages import run_in_stages
+from onnxkit.verify.stages import in_stages, is_carried
 from onnxkit.verify.taps import Taps
 
 _ADJUSTS_SCORES = ("Add", "Sub", "Mul", "Div", "Where", "Reshape", "Neg")
@@ -137,4 +137,12 @@ class _Recorder:
         for name, data in (item for feed in feeds for item in feed.items()):
             if isinstance(data, np.ndarray) and data.dtype == np.float32:
                 see(name, data)
-        return ranges, run_in_stages(self._facts, self._model, feeds, self._runtime, see)
+        facts, graph, runs = self._facts, self._model.graph, [Outputs() for _ in feeds]
+        results = (value for node in graph for value in node.outputs if value.name and is_carried(facts, value))
+        floats = {value.name: value for value in results if facts[value].dtype == ir.DataType.FLOAT}
+        returned, wanted = {it.name for it in graph.outputs}, {*floats.values(), *graph.outputs}
+        for index, seen in in_stages(facts, self._model, feeds, self._runtime, wanted, "measuring ranges"):
+            runs[index] |= {name: data for name, data in seen.items() if name in returned}
+            for name in seen.keys() & floats.keys():
+                see(name, seen[name])
+        return ranges, runs

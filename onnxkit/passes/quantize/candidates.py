@@ -1,52 +1,79 @@
-"""The layers that can be quantised. Their values' names hold for any copy of the model."""
+"""The layers that can be quantised, and the weights that they share."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable, Iterable
-from dataclasses import replace
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.analysis.layers import Layer, layer_at
+from onnxkit.analysis.layers import Layer
 from onnxkit.graph import constants, edges, walk
-from onnxkit.graph.tensors import row_blocks
-from onnxkit.rewrite import VERBATIM, Builder, Rewriter
+from onnxkit.graph.tensors import Array, row_blocks
+from onnxkit.passes.calibration.observation import Port
+from onnxkit.passes.calibration.selection import named_layers
 
 FEWEST_WEIGHTS = 256
 """Below this, the added nodes outweigh what is saved."""
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
 def find_layers(model: ir.Model) -> list[Layer]:
-    """In the order in which they run. Each has its node's name, or its result's where that is not unique."""
-    names, found = Counter(node.name for node in model.graph), []
-    with Rewriter(model, VERBATIM) as rewriter:
-        for node in model.graph:
-            layer = layer_at(b := rewriter.at(node), node, through_transpose=True)
-            if layer is not None and _is_quantizable(b, node, layer):
-                found.append(layer if names[node.name] == 1 else replace(layer, name=layer.result.name or ""))
-    return found
+    return named_layers(model, lambda layer: layer.kind != "norm" and obstacle_of(layer) is None)
 
 
-def _is_quantizable(b: Builder, node: ir.Node, layer: Layer) -> bool:
-    if (
-        layer.kind in ("norm", "deconv")
-        or layer.tensor.dtype != ir.DataType.FLOAT
-        or layer.tensor.size < FEWEST_WEIGHTS
-    ):
-        return False
-    is_scaled = b.attribute(node, "alpha", 1) != 1 or (layer.bias is not None and b.attribute(node, "beta", 1) != 1)
-    if is_scaled or b.attribute(node, "transA") or (layer.kind == "conv" and layer.bias and not b.tensor(layer.bias)):
-        return False
-    return all(np.isfinite(rows).all() for _, rows in row_blocks(layer.tensor))
+def obstacle_of(layer: Layer) -> str | None:
+    if layer.tensor.size < FEWEST_WEIGHTS:
+        return "it is too small"
+    if layer.dtype not in _FLOATS or layer.tensor.dtype not in (*_FLOATS, ir.DataType.BFLOAT16):
+        return "its layer does not compute in float32 or float16"
+    if layer.kind == "conv" and layer.bias and not constants.tensor_of(layer.bias):
+        return "its layer's bias is not constant"
+    if layer.setting("transA", 0) and layer.op != "Gemm" and (layer.input_rank or 0) < 2:
+        return "its layer transposes an input of unknown rank"
+    return None if all(np.isfinite(rows).all() for _, rows in row_blocks(layer.tensor)) else "it is not finite"
 
 
-def count_nested_layers(model: ir.Model) -> int:
-    """Products with a weight inside If, Loop or Scan, which stay in float."""
-    nested = (node for node in walk.nodes(model.graph) if node.graph is not model.graph)
-    operands = (node.inputs[1] for node in nested if node.op_type in ("MatMul", "Gemm", "Conv"))
-    return sum(value is not None and constants.tensor_of(value) is not None for value in operands)
+@dataclass(frozen=True)
+class Weight:
+    """Layers that read one tensor as the same matrix, so that it is rounded and stored once for all of them."""
+
+    layers: tuple[Layer, ...]
+
+    @property
+    def lead(self) -> Layer:
+        """The first that computes with it."""
+        return next((it for it in self.layers if it.kind != "embedding"), self.layers[0])
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether it is both a table and a product's operand."""
+        return len({layer.kind for layer in self.layers}) > 1
+
+    @property
+    def has_other_readers(self) -> bool:
+        return not {*final_readers(self.lead.weight)} <= {layer.node for layer in self.layers}
+
+    def columns(self) -> Array:
+        """In float32, with a column for each output channel."""
+        return self.lead.matrix().T
+
+
+def weights_of(layers: Iterable[Layer]) -> list[Weight]:
+    groups: dict[Hashable, list[Layer]] = {}
+    for layer in layers:
+        kind = "matmul" if layer.kind == "embedding" else layer.kind
+        groups.setdefault((layer.weight, kind, layer.transposed, layer.groups), []).append(layer)
+    return [Weight(tuple(group)) for group in groups.values()]
+
+
+def final_readers(weight: ir.Value) -> Iterator[ir.Node]:
+    for node in edges.readers(weight):
+        if walk.op_name(node) in ("Cast", "Transpose") and not node.outputs[0].is_graph_output():
+            yield from final_readers(node.outputs[0])
+        else:
+            yield node
 
 
 def output_of(layer: Layer) -> ir.Value:
@@ -58,23 +85,5 @@ def output_of(layer: Layer) -> ir.Value:
     return reader.outputs[0] if walk.op_name(reader) == "Relu" and reader.graph is result.graph else result
 
 
-def sharing(layer: Layer) -> Hashable:
-    """Layers that agree in this can read one quantised weight."""
-    return layer.weight.name, layer.kind, layer.transposed
-
-
-def by_shared_weight(layers: Iterable[Layer]) -> list[list[Layer]]:
-    groups: dict[Hashable, list[Layer]] = {}
-    for layer in layers:
-        groups.setdefault(sharing(layer), []).append(layer)
-    return list(groups.values())
-
-
-def narrowed(layer: Layer, most: int) -> Layer:
-    """With evenly spaced output channels alone, which round as they do in the whole layer."""
-    if layer.kind == "embedding" or layer.groups > 1 or layer.shape[0] <= most:
-        return layer
-    kept = np.linspace(0, layer.shape[0] - 1, most).astype(int)
-    bias = constants.tensor_of(layer.bias) if layer.bias and layer.kind == "conv" else None
-    part = None if bias is None else constants.new_constant(ir.Tensor(bias.numpy()[kept]))
-    return replace(layer, tensor=ir.Tensor(layer.weights()[kept]), transposed=False, bias=part)
+def output_port(conv: Layer) -> Port:
+    return output_of(conv).name or "", 1

@@ -1,87 +1,91 @@
-"""Estimates the size and time of a layer under a scheme.
+"""Estimates the size and time of a weight's layers under a scheme.
 
 Times are a fixed model and not a measurement, so that the same inputs give the same plan on a busy machine.
-The figures are those of onnxruntime's x86 kernels, in units of one float multiply-add.
+The figures are those of onnxruntime's x86 kernels, in units of what one weight costs in float.
 """
 
 from __future__ import annotations
 
-import math
-from typing import TypeAlias
+from dataclasses import dataclass
 
 from onnxkit.analysis.layers import Layer
-from onnxkit.passes.frontier import Frontier, Option
-from onnxkit.passes.quantize.candidates import by_shared_weight, sharing
-from onnxkit.passes.quantize.lowering import Findings
-from onnxkit.passes.quantize.observation import input_port, output_port
-from onnxkit.passes.quantize.schemes import FLOAT, Assignment, Scheme
+from onnxkit.passes.calibration.frontier import Frontier, Option
+from onnxkit.passes.quantize.candidates import Weight
+from onnxkit.passes.quantize.findings import Findings
+from onnxkit.passes.quantize.schemes import FLOAT, Scheme, has_own_op, is_symmetric
 from onnxkit.passes.quantize.sensitivity import Sensitivities
+from onnxkit.targets.target import Target
 
-_INTEGER_PRODUCT = 0.5
+SIZE_WEIGHTS = {None: 0.3, "speed": 0.02, "size": 0.98}
+"""By preference, how much a share of the size counts. A share of the time counts for the rest."""
 _DYNAMIC_CONV = 3.0
-_BLOCKED_PRODUCT = {8: 1.15, 4: 0.72}
-_PER_BLOCK = 6
 _PER_ELEMENT = 8
 """One pass of an elementwise op."""
 _NODE_BYTES = 400
 
 
-SIZE_WEIGHTS = {None: 0.3, "speed": 0.02, "size": 0.98}
-"""By preference, how much a share of the size counts. A share of the time counts for the rest."""
-
-Group: TypeAlias = tuple[Layer, ...]
-"""Layers that share a weight, and so a scheme."""
-
-
-def frontier_of(errors: Sensitivities, findings: Findings, prefer: str | None) -> Frontier[Group, Scheme]:
-    groups = [*map(tuple, by_shared_weight(errors))]
-    all_bytes = sum(group[0].tensor.nbytes for group in groups)
-    all_time = sum(time_of(layer, FLOAT, findings) for layer in errors) or 1.0
-
-    def option(group: Group, scheme: Scheme) -> Option[Scheme]:
-        size = size_of(group[0], scheme, findings) / all_bytes
-        time = sum(time_of(layer, scheme, findings) for layer in group) / all_time
-        variance = 0.0 if scheme == FLOAT else sum(errors[layer].get(scheme, math.inf) ** 2 for layer in group)
-        return Option(scheme, SIZE_WEIGHTS[prefer] * size + (1 - SIZE_WEIGHTS[prefer]) * time, variance)
-
-    return Frontier({group: [option(group, it) for it in (FLOAT, *errors[group[0]])] for group in groups})
+@dataclass(frozen=True)
+class _Rates:
+    integer: float
+    blocked: dict[int, float]
+    per_block: float
+    widening: dict[int, float]
+    """Without integer arithmetic, MatMulNBits widens the weight on every call."""
+    per_node: float
 
 
-def weight_bytes(assignment: Assignment, findings: Findings) -> int:
-    """A float weight is stored once, even where a table and a product both read it."""
-    pairs = assignment.items()
-    return sum(
-        {it.weight if scheme == FLOAT else sharing(it): size_of(it, scheme, findings) for it, scheme in pairs}.values()
-    )
+_MANY_ROWS = _Rates(0.5, {8: 1.15, 4: 0.72}, 6, {8: 1, 4: 1}, 0)
+_ONE_ROW = _Rates(0.27, {8: 0.29, 4: 0.17}, 1.5, {8: 4, 4: 0.25}, 20_000)
+"""A decoder's step waits for memory, and for the start of each node."""
 
 
-def size_of(layer: Layer, scheme: Scheme, findings: Findings) -> int:
-    if scheme == FLOAT:
-        return layer.tensor.nbytes
-    scales = layer.shape[0] * -(-layer.depth // (scheme.block or layer.depth))
-    smoothing = findings.smoothing(layer, scheme)
-    floats = scales if smoothing is None else scales + layer.depth + smoothing.outliers.size * layer.shape[0]
-    return layer.tensor.size * scheme.bits // 8 + 4 * floats + _NODE_BYTES
+@dataclass(frozen=True)
+class Costs:
+    findings: Findings
+    target: Target
+    is_decoding: bool
 
+    def frontier(self, variances: Sensitivities, size_weight: float) -> Frontier[Weight, Scheme]:
+        all_bytes = sum(self.size(weight, FLOAT) for weight in variances)
+        all_time = sum(self.time(weight, FLOAT) for weight in variances) or 1.0
 
-def time_of(layer: Layer, scheme: Scheme, findings: Findings) -> float:
-    if layer.kind == "embedding":
-        return 0.0
-    inputs, outputs = layer.input_channels, layer.shape[0]
-    elements = 0
-    if (smoothing := findings.smoothing(layer, scheme)) is not None:
-        elements = inputs + 4 * outputs * bool(smoothing.outliers.size)
-    if scheme.block and layer.kind == "matmul":
-        rate = _BLOCKED_PRODUCT[scheme.bits] + _PER_BLOCK / scheme.block
-        # Without integer arithmetic, MatMulNBits widens the whole weight on every call.
-        rate += findings.target == "onnxruntime" and scheme.activations == "float"
-    elif scheme.activations == "float":
-        rate = 1.0
-    elif layer.kind == "conv":
-        rate, elements = _INTEGER_PRODUCT if scheme.is_static else _DYNAMIC_CONV, inputs + outputs
-    else:
-        rate = _INTEGER_PRODUCT
-        # A fixed range saves little here, and clips data that calibration did not foresee, so it gets no credit.
-        elements += 4 * inputs + 2 * outputs if scheme.activations == "dynamic-row" else (1 + scheme.is_static) * inputs
-    rows = findings.observed[output_port(layer) if layer.kind == "conv" else input_port(layer)].rows
-    return rows * (rate * layer.tensor.size + _PER_ELEMENT * elements)
+        def option(weight: Weight, scheme: Scheme, variance: float) -> Option[Scheme]:
+            size, time = self.size(weight, scheme) / all_bytes, self.time(weight, scheme) / all_time
+            return Option(scheme, size_weight * size + (1 - size_weight) * time, variance)
+
+        return Frontier({it: [option(it, *pair) for pair in {FLOAT: 0.0, **variances[it]}.items()] for it in variances})
+
+    def size(self, weight: Weight, scheme: Scheme) -> int:
+        lead, (channels, depth) = weight.lead, weight.lead.matrix_shape
+        if scheme == FLOAT:
+            return lead.tensor.nbytes
+        blocks, smoothing = -(-depth // (scheme.block or depth)), self.findings.smoothing(lead, scheme)
+        stored = blocks * (scheme.block or 0) if has_own_op(lead, scheme, self.target) else depth
+        per_block = (2 if scheme.block and not is_symmetric(self.target) else 4) + scheme.has_zero_points / 2
+        floats = 0 if smoothing is None else depth + smoothing.outliers.size * channels
+        own = channels * (stored * scheme.bits / 8 + blocks * per_block) + 4 * floats + _NODE_BYTES * len(weight.layers)
+        return int(own) + lead.tensor.nbytes * weight.has_other_readers
+
+    def time(self, weight: Weight, scheme: Scheme) -> float:
+        layers = [layer for layer in weight.layers if layer.kind != "embedding"]
+        if self.is_decoding:  # its branches take turns
+            return max((self._per_row(weight, layer, scheme, _ONE_ROW) for layer in layers), default=0.0)
+        return sum(self.findings.rows(it).mean() * self._per_row(weight, it, scheme, _MANY_ROWS) for it in layers)
+
+    def _per_row(self, weight: Weight, layer: Layer, scheme: Scheme, rates: _Rates) -> float:
+        inputs, outputs, is_own = layer.input_channels, layer.shape[0], has_own_op(layer, scheme, self.target)
+        passes = []
+        if (smoothing := self.findings.smoothing(layer, scheme)) is not None:
+            passes = [inputs, *(0, 2 * outputs, 2 * outputs) * bool(smoothing.outliers.size)]
+        if scheme.block and layer.kind == "matmul" and (is_own or not weight.is_tied):
+            rate = rates.blocked[scheme.bits] + rates.per_block / scheme.block
+            rate += rates.widening[scheme.bits] * (is_own and scheme.activations == "float")
+        elif scheme.activations == "float":
+            rate = 1.0
+        elif layer.kind == "conv":
+            rate, passes = rates.integer if scheme.is_static else _DYNAMIC_CONV, [inputs, outputs]
+        elif scheme.activations == "dynamic-row":
+            rate, passes = rates.integer, [*passes, inputs, inputs, 0, inputs, inputs, 2 * outputs]
+        else:  # a fixed range saves little here, and clips data that calibration did not foresee, so it gets no credit
+            rate, passes = rates.integer, [*passes, *[inputs] * (1 + scheme.is_static)]
+        return rate * layer.tensor.size + _PER_ELEMENT * sum(passes) + rates.per_node * len(passes)

@@ -14,8 +14,9 @@ import onnx_ir as ir
 from onnxkit.analysis.layers import Layer, scaled
 from onnxkit.graph import constants, edges, walk
 from onnxkit.graph.tensors import Array
-from onnxkit.passes.quantize.candidates import by_shared_weight
-from onnxkit.passes.quantize.observation import Observed, Port, input_port
+from onnxkit.passes.calibration.observation import Port, input_port
+from onnxkit.passes.calibration.statistics import Observed
+from onnxkit.passes.quantize.candidates import weights_of
 from onnxkit.passes.quantize.smoothing import InputModel, Smoothing
 from onnxkit.rewrite import VERBATIM, Rewriter
 from onnxkit.terminal import progress
@@ -61,7 +62,7 @@ def equalize(model: ir.Model, layers: Sequence[Layer], observed: dict[Port, Obse
     result = Equalized()
     readers: dict[Port, list[Layer]] = {}
     # A weight with several readers would need a copy for each.
-    own = [group[0] for group in by_shared_weight(layers) if len(group) == 1 and group[0].kind != "embedding"]
+    own = [it.lead for it in weights_of(layers) if len(it.layers) == 1 and _is_plain(it.lead)]
     for layer in own:
         readers.setdefault(input_port(layer), []).append(layer)
     shared = {input_port(layer) for layer in layers if layer not in own}
@@ -101,6 +102,11 @@ def _fold(
     for node in nodes:
         _multiply(rewriter, _Operand(node, 1, layers[node].along_inputs), smoothing.for_weights)
     return passed
+
+
+def _is_plain(layer: Layer) -> bool:
+    is_single = layer.dtype == layer.tensor.dtype == ir.DataType.FLOAT
+    return is_single and layer.kind in ("matmul", "conv") and not layer.setting("transA", 0)
 
 
 def _holds_alone(node: ir.Node, layer: Layer) -> bool:

@@ -1,24 +1,22 @@
-"""Writes a layer under a scheme, in the form that the target runs best."""
+"""Spells a layer under a scheme, in the form that the target runs best."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
-from onnxkit.graph import tensors, walk
-from onnxkit.graph.tensors import Array
-from onnxkit.passes.opset import convert_opset
-from onnxkit.passes.quantize import rounding
-from onnxkit.passes.quantize.candidates import output_of, sharing
-from onnxkit.passes.quantize.observation import Observed, Port, input_port, output_port
-from onnxkit.passes.quantize.schemes import FLOAT, Scheme, opset_for
-from onnxkit.passes.quantize.smoothing import Smoothing
-from onnxkit.rewrite import VERBATIM, Builder, Rewriter
+from onnxkit.graph import tensors
+from onnxkit.passes.calibration.observation import Port, input_port
+from onnxkit.passes.quantize.findings import Findings
+from onnxkit.passes.quantize.grids import activation_grid
+from onnxkit.passes.quantize.rounding import Rounded
+from onnxkit.passes.quantize.schemes import Scheme, has_own_op, is_symmetric
+from onnxkit.passes.quantize.storage import Store
+from onnxkit.rewrite import Builder
+from onnxkit.targets.target import Target
 
 _Type = ir.DataType
 _INT8_ARITHMETIC = 4
@@ -27,235 +25,166 @@ _NIBBLES = np.array([[byte % 16 - 8, byte // 16 - 8] for byte in range(256)], np
 
 
 @dataclass(frozen=True)
-class Findings:
-    """What calibration found, and what to write for."""
-
-    target: str
-    observed: Mapping[Port, Observed]
-    smoothings: Mapping[Port, Smoothing]
-
-    def smoothing(self, layer: Layer, scheme: Scheme) -> Smoothing | None:
-        """8-bit weights alone are too fine to be worth a node that evens out their input."""
-        is_fine = scheme.activations == "float" and scheme.bits >= 8 and not scheme.block
-        return None if is_fine or layer.kind != "matmul" else self.smoothings.get(input_port(layer))
-
-
-@dataclass(frozen=True)
 class Lowering:
-    """One layer under one scheme. It keeps its scales; the integers are computed as they are written."""
-
     layer: Layer
     scheme: Scheme
+    rounded: Rounded
+    store: Store
     findings: Findings
+    target: Target
 
-    stored: dict[Hashable, ir.Value] = field(default_factory=dict, compare=False)
-    """The constants that layers with one weight share, in the model that is being written."""
+    def result(self, b: Builder, node: ir.Node) -> ir.Value:
+        """In place of that of the layer's node, in the model that is being written."""
+        layer = self.layer
+        data, bias = node.inputs[int(layer.kind == "embedding")], next(iter(node.inputs[2:]), None)
+        assert data is not None
+        if layer.kind == "embedding":
+            return self._narrowed(b, self._table(b, data))
+        return self._conv(b, data, bias) if layer.kind == "conv" else self._matmul(b, data, bias)
 
-    def write(self, b: Builder, data: ir.Value) -> ir.Value:
-        """The layer's result, without a Gemm's bias."""
-        return {"matmul": self._matmul, "conv": self._conv, "embedding": self._embedding}[self.layer.kind](b, data)
+    def operand(self, b: Builder) -> ir.Value:
+        """The weight in floats, as it was stored. Runtimes fold Cast and Mul as they load, unlike DequantizeLinear."""
+        shape, rounded = tensors.shape_of(self.layer.tensor), self.rounded
+        blocks, _, channels = rounded.grid.scales.shape
+        is_plain = blocks == 1 and channels == shape[0]
+        stored = shape if is_plain else (channels, blocks, self.layer.tensor.size // channels // blocks)
+        spread = (channels, blocks, *[1] * (len(stored) - 2))
+        levels = b.Cast(self.store.rows(rounded, *stored), to=_Type.FLOAT)
+        if (zeros := self.store.zeros(rounded, *spread)) is not None:
+            levels = b.Sub(levels, b.Cast(zeros, to=_Type.FLOAT))
+        floats = b.Mul(levels, self.store.scales(b, rounded, *spread))
+        return self._narrowed(b, floats if is_plain else b.Reshape(floats, shape))
 
-    @property
-    def rounds_output(self) -> bool:
-        """onnxruntime has an integer convolution only for a result that is rounded too."""
-        return self.layer.kind == "conv" and self.scheme.is_static and self.findings.target != "tensorrt"
+    def on_grid(self, b: Builder, data: ir.Value, port: Port) -> ir.Value:
+        if b.dtype(data) == _Type.FLOAT16:
+            return self._narrowed(b, self.on_grid(b, self._widened(b, data), port))
+        if (source := data.producer()) is not None and source.op_type == "DequantizeLinear":
+            return data  # the layer before has rounded it
+        span = self.findings.span(port, self.scheme, self.findings.smoothing(self.layer, self.scheme))
+        grid = [*map(b.constant, activation_grid(*span, symmetric=is_symmetric(self.target)))]
+        return b.DequantizeLinear(b.QuantizeLinear(data, *grid), *grid)
 
-    def rounded_output(self, b: Builder, output: ir.Value) -> ir.Value:
-        return self._on_grid(b, output, output_port(self.layer))
-
-    def _matmul(self, b: Builder, data: ir.Value) -> ir.Value:
-        if (smoothing := self._smoothing) is None:
-            return self._product(b, data)
-        product = self._product(b, b.Mul(data, smoothing.for_input))
-        if not smoothing.outliers.size:
-            return product
-        return b.Add(product, b.MatMul(b.Gather(data, smoothing.outliers, axis=-1), self._outlier_weights))
+    def _matmul(self, b: Builder, data: ir.Value, bias: ir.Value | None) -> ir.Value:
+        layer = self.layer
+        if layer.setting("transA", 0):
+            last = (layer.input_rank or 2) - 1
+            data = b.Transpose(data, perm=[*range(last - 1), last, last - 1])
+        if (smoothing := self.findings.smoothing(layer, self.scheme)) is None:
+            result = self._product(b, data)
+        else:
+            result = self._product(b, b.Mul(data, smoothing.for_input))
+            if smoothing.outliers.size:
+                weights = np.ascontiguousarray(layer.matrix()[:, smoothing.outliers].T)
+                result = b.Add(result, b.MatMul(b.Gather(data, smoothing.outliers, axis=-1), weights))
+        alpha, beta = (layer.setting(name, 1) for name in ("alpha", "beta"))
+        result = result if alpha == 1 else b.Mul(result, alpha)
+        return result if bias is None or not beta else b.Add(result, bias if beta == 1 else b.Mul(bias, beta))
 
     def _product(self, b: Builder, data: ir.Value) -> ir.Value:
         layer, scheme = self.layer, self.scheme
-        if scheme.block and self.findings.target == "onnxruntime":
+        if has_own_op(layer, scheme, self.target):
             return self._matmul_n_bits(b, data)
-        if scheme.activations == "dynamic-tensor":
-            return self._integer_product(b, data)
-        if scheme.activations == "dynamic-row":
-            rows, peaks = _rows_and_peaks(b, data)
-            return b.Mul(self._integer_product(b, rows), peaks)
+        if scheme.activations == "float":
+            return b.MatMul(data, self._float_columns(b))
         if scheme.is_static:
-            data = self._on_grid(b, data, input_port(layer))
-        return b.MatMul(data, self._dequantized(b))
+            data = self.on_grid(b, self._widened(b, data), input_port(layer))
+            return self._narrowed(b, b.MatMul(data, self._dequantized(b)))
+        data = self._finite(b, self._widened(b, data))
+        if scheme.activations == "dynamic-tensor":
+            return self._narrowed(b, self._integer_product(b, data))
+        # With each row divided by its largest magnitude, one grid serves all rows equally.
+        peaks = b.Add(b.ReduceMax(b.Abs(data), axes=[-1]), np.array(1e-30, np.float32))
+        return self._narrowed(b, b.Mul(self._integer_product(b, b.Div(data, peaks)), peaks))
 
     def _matmul_n_bits(self, b: Builder, data: ir.Value) -> ir.Value:
-        bits, block, (channels, blocks, _) = self.scheme.bits, self.scheme.block or 0, self._scales.shape
-        shape = channels, blocks, block * bits // 8
+        rounded, (channels, depth) = self.rounded, self.layer.shape
         return b.domain("com.microsoft").MatMulNBits(
             data,
-            self._stored(b, lambda integers: rounding.packed(integers, bits), _Type.UINT8, shape),
-            self._stored_scales(b, self._scales[..., 0]),
-            K=self.layer.depth,
+            self.store.packed_rows(rounded),
+            self.store.scales(b, rounded, channels, -1, dtype=self._dtype),
+            self.store.packed_zeros(rounded),
+            K=depth,
             N=channels,
-            bits=bits,
-            block_size=block,
+            bits=self.scheme.bits,
+            block_size=self.scheme.block,
             accuracy_level=0 if self.scheme.activations == "float" else _INT8_ARITHMETIC,
         )
 
-    def _conv(self, b: Builder, data: ir.Value) -> ir.Value:
-        layer, scheme = self.layer, self.scheme
-        bias = b.tensor(layer.bias)
-        if scheme.activations == "dynamic-tensor":
-            result = self._integer_product(b, data)
-            return result if bias is None else b.Add(result, self._along_channels(bias.numpy()))
-        data = self._on_grid(b, data, input_port(layer)) if scheme.is_static else data
-        return b.Conv(data, self._dequantized(b), None if bias is None else bias.numpy(), **layer.attributes)
+    def _conv(self, b: Builder, data: ir.Value, bias: ir.Value | None) -> ir.Value:
+        layer, data = self.layer, self._widened(b, data)
+        offsets = None if (tensor := b.tensor(bias)) is None else tensor.numpy().astype(np.float32)
+        if self.scheme.is_static:
+            data = self.on_grid(b, data, input_port(layer))
+            return self._narrowed(b, b.Conv(data, self._dequantized(b), offsets, **layer.attributes))
+        result = self._integer_product(b, self._finite(b, data))
+        return self._narrowed(b, result if offsets is None else b.Add(result, offsets.reshape(self._along_channels)))
 
-    def _embedding(self, b: Builder, indices: ir.Value) -> ir.Value:
+    def _table(self, b: Builder, indices: ir.Value | None) -> ir.Value:
         """Rows are looked up first, so only they are ever widened. Gather cannot read 4 bits, so bytes hold two."""
-        layer, scales = self.layer, self._scales
-        if self.scheme == FLOAT:
-            return b.Gather(layer.weights(), indices)
-        shape = (*scales.shape[:2], layer.depth // scales.shape[1])
+        rounded, (count, depth) = self.rounded, self.layer.shape
+
+        def rows(value: ir.Value) -> ir.Value:
+            return value if indices is None else b.Gather(value, indices)
+
+        scales = rows(self.store.scales(b, rounded, count, -1))
+        if self.scheme.bits == 8 and not self.scheme.block:
+            return b.Mul(b.Cast(rows(self.store.rows(rounded, count, depth)), to=_Type.FLOAT), scales)
+        stored, rank = rows(self.store.packed_rows(rounded)), 1 if indices is None else self.layer.input_rank or 0
         if self.scheme.bits == 4:
-            table = self._stored(b, lambda it: rounding.packed(it, 4), _Type.UINT8, (*shape[:2], shape[2] // 2))
-            rows = b.Gather(_NIBBLES, b.Cast(b.Gather(table, indices), to=_Type.INT32))
-            scales = scales[..., None]
+            levels, axes = b.Gather(_NIBBLES, b.Cast(stored, to=_Type.INT32)), [rank + 1, rank + 2]
         else:
-            shape, scales = (shape, scales) if self.scheme.block else (layer.shape, scales[:, 0])
-            table = self._stored(b, lambda integers: integers, _Type.INT8, shape)
-            rows = b.Cast(b.Gather(table, indices), to=_Type.FLOAT)
-        rows = b.Mul(rows, b.Gather(self._stored_scales(b, scales), indices))
-        if scales.ndim == 2:
-            return rows
-        return b.Reshape(rows, [*[0] * (layer.input_rank or 0), layer.depth])
+            levels, axes = b.Sub(b.Cast(stored, to=_Type.FLOAT), 128), [rank + 1]
+        return b.Reshape(b.Mul(levels, b.Unsqueeze(scales, axes=axes)), [*[0] * rank, depth])
+
+    def _float_columns(self, b: Builder) -> ir.Value:
+        rounded, store = self.rounded, self.store
+        if rounded.weight.is_tied:
+            return self._narrowed(b, b.Transpose(self._table(b, None), perm=[1, 0]))
+        if self.scheme.block:
+            operands = store.columns(rounded), store.scales(b, rounded, dtype=self._dtype), store.zeros(rounded)
+            return b.DequantizeLinear(*operands, axis=0, block_size=self.scheme.block)
+        return self._narrowed(b, b.Mul(b.Cast(store.columns(rounded), to=_Type.FLOAT), store.scales(b, rounded, -1)))
 
     def _integer_product(self, b: Builder, data: ir.Value) -> ir.Value:
         """The pattern that onnxruntime fuses into one kernel."""
-        rounded, scale, zero = b.DynamicQuantizeLinear(data, outputs=3)
+        levels, scale, zero = b.DynamicQuantizeLinear(data, outputs=3)
         if self.layer.kind == "matmul":
-            sums = b.MatMulInteger(rounded, self._bytes(b), zero)
+            sums = b.MatMulInteger(levels, self._bytes(b), zero)
         else:
-            sums = b.ConvInteger(rounded, self._bytes(b), zero, **self.layer.attributes)
-        scales = b.Mul(scale, self._stored_scales(b, self._along_channels(self._scales)))
+            sums = b.ConvInteger(levels, self._bytes(b), zero, **self.layer.attributes)
+        scales = b.Mul(scale, self.store.scales(b, self.rounded, *self._along_channels))
         return b.Mul(b.Cast(sums, to=_Type.FLOAT), scales)
 
-    def _on_grid(self, b: Builder, data: ir.Value, port: Port) -> ir.Value:
-        if (source := data.producer()) is not None and source.op_type == "DequantizeLinear":
-            return data  # the layer before has rounded it
-        span = self._seen(port).range(by_percentile=self.scheme.activations == "static-percentile")
-        grid = [*map(b.constant, rounding.activation_grid(*span, symmetric=self.findings.target == "tensorrt"))]
-        return b.DequantizeLinear(b.QuantizeLinear(data, *grid), *grid)
-
     def _dequantized(self, b: Builder) -> ir.Value:
-        layer, scheme, is_matmul = self.layer, self.scheme, self.layer.kind == "matmul"
-        if scheme == FLOAT:
-            return b.constant(layer.weights().T if is_matmul else layer.weights())
-        if scheme.is_static:
-            scales = self._stored_scales(b, self._scales.ravel())
-            zeros = np.zeros(layer.shape[0], np.int8)
-            return b.DequantizeLinear(self._bytes(b), scales, zeros, axis=int(is_matmul))
-        if is_matmul and scheme.block:
-            scales = self._stored_scales(b, self._scales[..., 0].T)
-            return b.DequantizeLinear(self._integers(b), scales, axis=0, block_size=scheme.block)
-        # Runtimes fold Cast and Mul as they load, where they would run DequantizeLinear on every call.
-        if is_matmul:
-            floats = b.Cast(self._integers(b), to=_Type.FLOAT)
-            return b.Mul(floats, self._stored_scales(b, self._scales.ravel()))
-        shape = (*self._scales.shape[:2], layer.depth // self._scales.shape[1])
-        floats = b.Cast(self._stored(b, lambda it: it, self._dtype, shape), to=_Type.FLOAT)
-        blocks = b.Mul(floats, self._stored_scales(b, self._scales))
-        return b.Reshape(blocks, layer.shape)
+        scales, zeros = self.store.scales(b, self.rounded, -1), np.zeros(self.layer.shape[0], np.int8)
+        return b.DequantizeLinear(self._bytes(b), scales, zeros, axis=int(self.layer.kind == "matmul"))
 
     def _bytes(self, b: Builder) -> ir.Value:
-        integers = self._integers(b)
+        """In the layout that the layer's op takes."""
+        layer, rounded = self.layer, self.rounded
+        if layer.kind == "conv":
+            integers = self.store.rows(rounded, *layer.shape)
+        elif rounded.weight.is_tied and self.scheme.bits == 8:
+            integers = b.Transpose(self.store.rows(rounded, *layer.shape), perm=[1, 0])
+        else:
+            integers = self.store.columns(rounded)
         return integers if self.scheme.bits == 8 else b.Cast(integers, to=_Type.INT8)
 
-    def _integers(self, b: Builder) -> ir.Value:
-        """In the layout that the layer's op takes."""
-        layer = self.layer
-        if layer.kind == "conv":
-            return self._stored(b, lambda integers: integers, self._dtype, layer.shape)
-        return self._stored(b, lambda it: it.reshape(len(it), -1)[:, : layer.depth].T, self._dtype, layer.shape[::-1])
+    def _finite(self, b: Builder, data: ir.Value) -> ir.Value:
+        """NaN in a padded row would set the range of all rows."""
+        seen = self.findings.observed.get(input_port(self.layer))
+        return data if seen is None or seen.is_finite else b.Where(b.Less(b.Abs(data), np.inf), data, 0)
 
-    def _stored(
-        self, b: Builder, arrange: Callable[[Array], Array], dtype: ir.DataType, shape: Sequence[int]
-    ) -> ir.Value:
-        def compute() -> Array:
-            blocks = rounding.in_blocks(self._weights(), self.scheme.block)
-            return np.ascontiguousarray(
-                arrange(rounding.levels(blocks, self._scales, self.scheme.bits).astype(np.int8))
-            )
+    def _widened(self, b: Builder, value: ir.Value) -> ir.Value:
+        return value if self._dtype == _Type.FLOAT else b.Cast(value, to=_Type.FLOAT)
 
-        if (key := ("weight", sharing(self.layer), self.scheme)) not in self.stored:
-            self.stored[key] = b.constant(tensors.derived(compute, [], dtype, shape))
-        return self.stored[key]
-
-    def _stored_scales(self, b: Builder, scales: Array) -> ir.Value:
-        if (key := ("scales", sharing(self.layer), self.scheme)) not in self.stored:
-            self.stored[key] = b.constant(np.array(scales, order="C"))
-        return self.stored[key]
-
-    def _weights(self) -> Array:
-        return self.layer.weights() if self._smoothing is None else self.layer.weights() * self._smoothing.for_weights
+    def _narrowed(self, b: Builder, value: ir.Value) -> ir.Value:
+        return value if self._dtype == _Type.FLOAT else b.Cast(value, to=self._dtype)
 
     @property
-    def _smoothing(self) -> Smoothing | None:
-        return self.findings.smoothing(self.layer, self.scheme)
-
-    @cached_property
-    def _outlier_weights(self) -> Array:
-        assert self._smoothing is not None
-        return np.ascontiguousarray(self.layer.weights()[:, self._smoothing.outliers].T)
-
-    @cached_property
-    def _scales(self) -> Array:
-        scheme, weights = self.scheme, self._weights()
-        if scheme.bits == 4:
-            energy = self._seen(input_port(self.layer)).energy if self.layer.kind == "matmul" else None
-            return rounding.nibble_scales(
-                weights, scheme.block, energy, self.findings.target != "tensorrt" and not scheme.is_static
-            )
-        if scheme.activations == "float" or scheme.block:
-            return rounding.byte_scales(weights, scheme.block)
-        return rounding.unsaturating_scales(weights)
-
-    def _seen(self, port: Port) -> Observed:
-        seen = self.findings.observed[port]
-        return seen if self._smoothing is None else seen.times(self._smoothing.for_input)
-
-    def _along_channels(self, array: Array) -> Array:
-        return array.reshape(-1, *[1] * (len(self.layer.shape) - 2))
+    def _along_channels(self) -> tuple[int, ...]:
+        return -1, *[1] * (len(self.layer.shape) - 2)
 
     @property
     def _dtype(self) -> ir.DataType:
-        return _Type.INT8 if self.scheme.bits == 8 else _Type.INT4
-
-
-def _rows_and_peaks(b: Builder, data: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """Each row divided by its largest magnitude, so that one grid serves all rows equally."""
-    peaks = b.Add(b.ReduceMax(b.Abs(data), axes=[-1]), np.array(1e-30, np.float32))
-    return b.Div(data, peaks), peaks
-
-
-class Writer:
-    """Writes the model for any assignment. Each layer's scales are computed once for all of them."""
-
-    def __init__(self, findings: Findings) -> None:
-        self._findings, self._stored = findings, dict[Hashable, ir.Value]()
-        self._lowerings: dict[tuple[Layer, Scheme], Lowering] = {}
-
-    def write(self, model: ir.Model, assignment: Mapping[Layer, Scheme]) -> None:
-        """Into the model that the layers are from, or a copy. The rewrite that follows merges what layers share."""
-        opset = max((opset_for(*pair, self._findings.target) for pair in assignment.items()), default=1)
-        chosen = [(layer, scheme, output_of(layer).name) for layer, scheme in assignment.items() if scheme != FLOAT]
-        if model.opset_imports.get("", 0) < opset:
-            convert_opset(model, opset)
-        self._stored.clear()
-        values = {value.name: value for value in walk.own_values(model.graph)}
-        with Rewriter(model, VERBATIM) as rewriter:
-            for layer, scheme, output in chosen:
-                lowering = self._lowerings.setdefault(
-                    (layer, scheme), Lowering(layer, scheme, self._findings, self._stored)
-                )
-                b = rewriter.after(old := values[layer.result.name])
-                new = lowering.write(b, values[layer.input.name])
-                rewriter.replace(old, b.Add(new, values[layer.bias.name]) if layer.op == "Gemm" and layer.bias else new)
-                if lowering.rounds_output:
-                    rewriter.wrap(values[output], lowering.rounded_output)
+        return self.layer.dtype or _Type.FLOAT

@@ -1,78 +1,99 @@
-"""Rounds weights and activations to integers. Weights are symmetric, so they need no zero point."""
+"""Rounds each weight to a format, once for all the models that a search tries."""
 
 from __future__ import annotations
 
+import math
+from dataclasses import dataclass
+
 import numpy as np
 
+from onnxkit.analysis.layers import bias_slot
 from onnxkit.graph.tensors import Array
-
-_SHRINKS = (1.0, 0.94, 0.86, 0.76)
-"""With 16 levels, clipping a few weights pays for finer steps."""
-_TINY = np.float32(1e-30)
-
-
-def in_blocks(weights: Array, block: int | None) -> Array:
-    """[channels, blocks, block], padded with zeros."""
-    rows = weights.reshape(len(weights), -1)
-    if block and rows.shape[1] % block:
-        rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % block)))
-    return rows.reshape(len(rows), -1, block or rows.shape[1])
+from onnxkit.passes.calibration.observation import input_port
+from onnxkit.passes.calibration.spool import Spool, Spooled
+from onnxkit.passes.calibration.statistics import Moments, Window
+from onnxkit.passes.quantize.candidates import Weight
+from onnxkit.passes.quantize.compensation import Curvature
+from onnxkit.passes.quantize.findings import Findings
+from onnxkit.passes.quantize.grids import Format, Grid, fitted_grid, in_blocks, unsaturated
+from onnxkit.passes.quantize.smoothing import Smoothing
 
 
-def byte_scales(weights: Array, block: int | None) -> Array:
-    """[channels, blocks, 1]."""
-    return _positive(np.abs(in_blocks(weights, block)).max(-1, keepdims=True) / 127)
+@dataclass(frozen=True, eq=False)
+class Rounded:
+    weight: Weight
+    form: Format
+    grid: Grid
+    integers: Spooled
+    """Signed, as [depth, channels]."""
+    shift: Array | None
+    """For the bias, so that the layer's mean output stays as it was."""
 
 
-def nibble_scales(weights: Array, block: int | None, energy: Array | None, may_be_negative: bool) -> Array:
-    """The scales with the least squared error, where each weight counts by the `energy` of its input channel.
+class Rounder:
+    def __init__(self, findings: Findings) -> None:
+        self.findings, self.spool = findings, Spool()
+        self._curvatures: dict[Weight, Curvature | None] = {}
+        self._rounded: dict[tuple[Weight, Format, bool], Rounded] = {}
 
-    The levels run from -8 to 7, so a negative scale gives the longer side to a block whose extreme is positive.
-    """
-    blocks = in_blocks(weights, block)
-    highest, lowest = blocks.max(-1, keepdims=True), blocks.min(-1, keepdims=True)
-    signs = np.where(may_be_negative & (highest > -lowest), np.float32(-1), np.float32(1))
-    short, long = np.where(signs < 0, -lowest, highest), np.where(signs < 0, highest, -lowest)
-    tried = np.stack([signs * _positive(np.maximum(short / 7, long / 8)) * np.float32(it) for it in _SHRINKS])
-    counts = 1 if energy is None else in_blocks((energy + np.median(energy))[None], block)
-    errors = [
-        (np.square(levels(blocks, scales, 4) * scales - blocks) * counts).sum(-1, keepdims=True) for scales in tried
-    ]
-    return np.take_along_axis(tried, np.argmin(errors, 0)[None], 0)[0]  # type: ignore[no-any-return]
+    def rounded(self, weight: Weight, form: Format, smoothing: Smoothing | None = None) -> Rounded:
+        if (key := (weight, form, smoothing is None)) not in self._rounded:
+            self._rounded[key] = self._round(weight, form, smoothing)
+        return self._rounded[key]
+
+    def moments(self, weight: Weight) -> Moments | None:
+        inputs = ((self.findings.seen(input_port(it)), it) for it in weight.layers if it.kind in ("matmul", "conv"))
+        parts = [seen.moments[Window.of(layer)] for seen, layer in inputs if seen is not None]
+        return Moments.pooled(parts) if parts else None
+
+    def curvature(self, weight: Weight) -> Curvature | None:
+        """None if nothing is known of what it multiplies."""
+        if weight not in self._curvatures:
+            if (moments := self.moments(weight)) is None or not self.findings.can_be_fitted:
+                self._curvatures[weight] = None if moments is None else Curvature.alone(moments)
+            else:
+                self._curvatures[weight] = Curvature.of(
+                    moments, self._corrects_bias(weight), weight.is_tied, self.spool
+                )
+        return self._curvatures[weight]
+
+    def grid(self, weight: Weight, columns: Array, form: Format, stretch: Array | None) -> Grid:
+        """For all of the weight's columns, or for some if it has no groups."""
+        importance = None if (curvature := self.curvature(weight)) is None else curvature.importance(columns.shape[1])
+        if stretch is not None:
+            columns = columns * stretch
+            importance = None if importance is None else importance / np.where(stretch, stretch, 1) ** 2
+        return fitted_grid(columns, form, importance, _taps(weight))
+
+    def _corrects_bias(self, weight: Weight) -> bool:
+        lead = weight.lead
+        if not self.findings.can_be_fitted or len(weight.layers) > 1 or lead.kind not in ("matmul", "conv"):
+            return False
+        return lead.setting("alpha", 1) == lead.setting("beta", 1) == 1 and bool(bias_slot(lead.node, lead.shape[0]))
+
+    def _round(self, weight: Weight, form: Format, smoothing: Smoothing | None) -> Rounded:
+        columns, curvature = weight.columns(), self.curvature(weight)
+        stretch = None if smoothing is None else smoothing.for_weights[:, None]
+        grid = self.grid(weight, columns, form, stretch)
+        if curvature is not None and curvature.factor is not None:
+            stretches = np.ones((len(columns), 1), np.float32) if stretch is None else stretch
+            levels = curvature.levels(columns, grid, form.block, stretches)
+        else:
+            levels = grid.levels(in_blocks(columns if stretch is None else columns * stretch, form.block))
+            levels = levels.reshape(-1, columns.shape[1])[: len(columns)].astype(np.int8)
+        levels = unsaturated(levels, _taps(weight)) if form.is_unsaturating and form.bits == 8 else levels
+        blocks, shift = in_blocks(levels, form.block), None
+        if self._corrects_bias(weight) and (moments := self.moments(weight)) is not None:
+            values = (blocks * grid.scales).reshape(-1, columns.shape[1])[: len(columns)]
+            errors = (
+                columns - values if smoothing is None else (columns * stretch - values) * smoothing.for_input[:, None]
+            )
+            shift = np.einsum("gk,kgc->gc", moments.mean, errors.reshape(len(errors), len(moments.mean), -1)).ravel()
+        integers = blocks if grid.zeros is None else blocks + grid.zeros.astype(np.int8)
+        return Rounded(
+            weight, form, grid, self.spool.put(integers.reshape(-1, columns.shape[1])[: len(columns)]), shift
+        )
 
 
-def unsaturating_scales(weights: Array) -> Array:
-    """8-bit scales per channel at which no two neighbouring weights add up to more than 128.
-
-    x86 processors without VNNI add two products of a byte and a weight in 16 bits, which saturate past
-    255 * 128. The usual cure is 7-bit weights; bounding the pairs themselves loses half a bit at most on normal
-    weights, and nothing where one outlier sets the scale. Kernels read a convolution's channels innermost.
-    """
-    pairs = in_blocks(np.moveaxis(weights, 1, -1), 2)
-    largest = np.maximum(np.abs(pairs[..., 0] + pairs[..., 1]).max(1), np.abs(pairs).max((1, 2)))
-    return _positive(largest / 127).reshape(-1, 1, 1)
-
-
-def levels(blocks: Array, scales: Array, bits: int) -> Array:
-    """The integers, still as floats."""
-    ratios: Array = blocks / scales
-    return np.clip(np.rint(ratios, out=ratios), -(1 << bits - 1), (1 << bits - 1) - 1, out=ratios)
-
-
-def packed(integers: Array, bits: int) -> Array:
-    """Unsigned bytes along the last axis, offset by half the range, with the first of two nibbles low."""
-    unsigned = (integers.astype(np.int16) + (1 << bits - 1)).astype(np.uint8)
-    return unsigned if bits == 8 else unsigned[..., ::2] | unsigned[..., 1::2] << 4
-
-
-def activation_grid(low: float, high: float, symmetric: bool) -> tuple[Array, Array]:
-    """The scale and zero point that cover the range and hold 0 exactly."""
-    low, high = min(low, 0.0), max(high, 0.0)
-    scale = _positive(np.array(max(high, -low) / 127 if symmetric else (high - low) / 255, np.float32))
-    return scale, np.array(0, np.int8) if symmetric else np.array(np.rint(-low / scale), np.uint8)
-
-
-def _positive(scales: Array) -> Array:
-    """Any scale suits a run of zeros. One of its neighbours' size keeps a bias that is rounded with it in range."""
-    usable = scales > _TINY
-    return np.where(usable, scales, scales.max() if usable.any() else 1).astype(np.float32)
+def _taps(weight: Weight) -> int:
+    return math.prod(weight.lead.shape[2:]) if weight.lead.kind == "conv" else 1

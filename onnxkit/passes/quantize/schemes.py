@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from onnxkit.analysis.layers import Layer
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import split_names
+from onnxkit.passes.quantize.candidates import Weight
+from onnxkit.passes.quantize.grids import Format
+from onnxkit.targets.target import Target
 
 Choices: TypeAlias = int | str | Iterable[int | str]
 
@@ -24,9 +28,11 @@ class Scheme:
     block: int | None
     """How many weights share a scale. None is a whole output channel."""
     activations: str
+    has_zero_points: bool = False
 
     def __str__(self) -> str:
-        return "float" if self == FLOAT else f"int{self.bits}/{self.block or 'channel'}/{self.activations}"
+        name = f"{'u' * self.has_zero_points}int{self.bits}/{self.block or 'channel'}/{self.activations}"
+        return "float" if self == FLOAT else name
 
     @property
     def is_static(self) -> bool:
@@ -37,10 +43,26 @@ class Scheme:
         """Whether all the input is rounded to one grid, so that small rows suffer as much as large ones."""
         return self.is_static or self.activations == "dynamic-tensor"
 
+    def for_layer(self, layer: Layer) -> Scheme:
+        """A table has no activations."""
+        return replace(self, activations="float") if layer.kind == "embedding" else self
+
+    def nearest(self, offered: Sequence[Scheme]) -> Scheme:
+        """With another size of block if it must be, or else with 8 bits for each channel."""
+        alike = [it for it in offered if (it.bits, bool(it.block)) == (self.bits, bool(self.block))]
+
+        def distance(other: Scheme) -> tuple[float, ...]:
+            blocks = abs(math.log((other.block or 1) / (self.block or 1)))
+            activations = other.activations != self.activations, other.activations != "float"
+            return *activations, other.has_zero_points != self.has_zero_points, blocks
+
+        return min(alike or [it for it in offered if (it.bits, it.block) == (8, None)] or [FLOAT], key=distance)
+
 
 FLOAT = Scheme(32, None, "float")
 Assignment: TypeAlias = dict[Layer, Scheme]
 _SCHEMES = [Scheme(*parts) for parts in itertools.product(BITS, BLOCKS, ACTIVATIONS)]
+_SCHEMES += [replace(it, has_zero_points=True) for it in _SCHEMES if it.bits == 4 and it.block]
 
 
 def scheme_named(name: str) -> Scheme:
@@ -50,39 +72,62 @@ def scheme_named(name: str) -> Scheme:
     return known[name]
 
 
-def opset_for(layer: Layer, scheme: Scheme, target: str) -> int:
+def is_symmetric(target: Target) -> bool:
+    """Whether it takes only Q/DQ pairs, with positive scales and no zero points."""
+    return "symmetric_pairs" in target.features
+
+
+def has_own_op(layer: Layer, scheme: Scheme, target: Target) -> bool:
+    return layer.kind == "matmul" and bool(scheme.block) and "blocked_products" in target.features
+
+
+def rounds_output(layer: Layer, scheme: Scheme, target: Target) -> bool:
+    """onnxruntime has an integer convolution only for a result that is rounded too."""
+    return layer.kind == "conv" and scheme.is_static and not is_symmetric(target)
+
+
+def format_of(schemes: Sequence[Scheme], target: Target) -> Format:
+    """One that suits all these, which differ only in their activations."""
+    first = schemes[0]
+    is_integer = not first.block and any(it.activations != "float" for it in schemes)
+    is_positive = is_symmetric(target) or any(it.is_static for it in schemes)
+    return Format(first.bits, first.block, first.has_zero_points, is_positive and first.bits == 4, is_integer)
+
+
+def opset_for(layer: Layer, scheme: Scheme, target: Target) -> int:
     """The oldest opset in which the scheme can be written."""
     if scheme == FLOAT:
         return 1
     if layer.kind == "embedding":
         return 7
-    if layer.kind == "matmul" and scheme.block and target == "onnxruntime":
+    if has_own_op(layer, scheme, target):
         return 11
     if scheme.bits == 4 or (layer.kind == "matmul" and scheme.block):
         return 21
-    if scheme.is_static or target == "tensorrt":
+    if scheme.is_static or is_symmetric(target):
         return 13
     return 7 if scheme.activations == "float" else 11
 
 
-def fits(layer: Layer, scheme: Scheme, target: str) -> bool:
+def fits(layer: Layer, scheme: Scheme, target: Target) -> bool:
     """Whether the target can run the layer that way."""
-    is_weight_only = scheme.activations == "float"
-    if scheme.block and scheme.block >= layer.depth and (layer.kind != "matmul" or scheme.block > 32):
+    is_weight_only, depth = scheme.activations == "float", layer.matrix_shape[1]
+    if scheme.block and scheme.block >= depth and (layer.kind != "matmul" or scheme.block > 32):
         return False
-    if target == "tensorrt":
+    if is_symmetric(target):
         if scheme.block:
-            return layer.kind == "matmul" and is_weight_only and scheme.bits == 4 and scheme.block in (64, 128)
-        return layer.kind != "embedding" and scheme.bits == 8 and scheme.is_static
+            return layer.kind == "matmul" and scheme in (Scheme(4, 64, "float"), Scheme(4, 128, "float"))
+        return layer.kind in ("matmul", "conv") and scheme.bits == 8 and scheme.is_static
     if layer.kind == "matmul":
-        has_own_op = target == "onnxruntime" and scheme.activations == "dynamic-row"
-        return not scheme.block or is_weight_only or has_own_op
-    if scheme.block and layer.depth % scheme.block:
+        is_per_block = has_own_op(layer, scheme, target) and scheme.activations == "dynamic-row"
+        return not scheme.block or is_weight_only or is_per_block
+    if scheme.block and depth % scheme.block:
         return False
-    if layer.kind == "conv":
-        return is_weight_only or (scheme.has_one_range and not scheme.block)
+    if layer.kind != "embedding":
+        return is_weight_only or (layer.kind == "conv" and scheme.has_one_range and not scheme.block)
     is_reshaped = scheme.block or scheme.bits == 4
-    return is_weight_only and (not is_reshaped or (layer.input_rank is not None and layer.depth % 2 == 0))
+    can_be_reshaped = layer.input_rank is not None and depth % 2 == 0
+    return is_weight_only and not scheme.has_zero_points and (not is_reshaped or can_be_reshaped)
 
 
 @dataclass(frozen=True)
@@ -107,7 +152,7 @@ class SchemeSpace:
             [name for kind in _chosen("activations", activations, list(kinds)) for name in kinds[kind]],
         )
 
-    def schemes(self, layer: Layer, target: str, opset: int) -> list[Scheme]:
+    def schemes(self, layer: Layer, target: Target, opset: int) -> list[Scheme]:
         """The finest first. A table has no activations, so that flag does not bind it."""
         return [
             scheme
@@ -117,6 +162,16 @@ class SchemeSpace:
             and (scheme.activations in self.activations or layer.kind == "embedding")
             and fits(layer, scheme, target)
             and opset_for(layer, scheme, target) <= opset
+        ]
+
+    def shared(self, weight: Weight, target: Target, opset: int) -> list[Scheme]:
+        """Those under which all its layers read one constant. No integer product reads a table's nibbles."""
+        each = {layer: set(self.schemes(layer, target, opset)) for layer in weight.layers}
+        return [
+            scheme
+            for scheme in self.schemes(weight.lead, target, opset)
+            if all(scheme.for_layer(layer) in offered for layer, offered in each.items())
+            and not (weight.is_tied and scheme.bits == 4 and not scheme.block and scheme.activations != "float")
         ]
 
 

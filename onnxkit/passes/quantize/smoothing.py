@@ -9,8 +9,7 @@ import numpy as np
 
 from onnxkit.analysis.layers import Layer
 from onnxkit.graph.tensors import Array
-from onnxkit.passes.quantize.candidates import narrowed
-from onnxkit.passes.quantize.observation import Observed
+from onnxkit.passes.calibration.statistics import Observed
 
 _STRENGTHS = (0.25, 0.5, 0.65, 0.8)
 """How much of an input's unevenness may move into the weights."""
@@ -42,10 +41,10 @@ class InputModel:
     """One input, and the layers that read it."""
 
     def __init__(self, layers: Sequence[Layer], seen: Observed) -> None:
-        weights = [np.abs(_by_input_channel(narrowed(layer, _MOST_CHANNELS))) for layer in layers]
+        weights = [np.abs(_by_input_channel(layer)) for layer in layers]
         self._peaks = [(array.max(3), array.shape[3]) for array in weights]
         self._weight_energy = sum(np.square(array).sum((1, 3)).ravel() for array in weights)
-        self._input_energy = seen.energy / seen.rows
+        self._input_energy = seen.energy
         # A channel that was quiet during calibration may not stay so, and must not be amplified.
         self._reach = _at_least_typical(np.maximum(seen.high, -seen.low))
         self._heft = _at_least_typical(np.max([peaks.max(1).ravel() for peaks, _ in self._peaks], 0))
@@ -84,5 +83,6 @@ def _at_least_typical(sizes: Array) -> Array:
 
 
 def _by_input_channel(layer: Layer) -> Array:
-    """[groups, output channels, input channels, taps]."""
-    return layer.weights().reshape(layer.groups, layer.shape[0] // layer.groups, layer.shape[1], -1)
+    """[groups, some output channels, input channels, taps]."""
+    grouped = layer.weights().reshape(layer.groups, layer.shape[0] // layer.groups, layer.shape[1], -1)
+    return grouped[:, np.linspace(0, grouped.shape[1] - 1, min(grouped.shape[1], _MOST_CHANNELS)).astype(int)]

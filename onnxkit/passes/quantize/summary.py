@@ -4,31 +4,21 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from onnxkit.passes.quantize.calibration import Calibration
-from onnxkit.passes.quantize.equalization import Equalized
-from onnxkit.passes.quantize.plan import plan_of
-from onnxkit.passes.quantize.schemes import FLOAT, Assignment
-from onnxkit.passes.quantize.sensitivity import Sensitivities
+from onnxkit.passes.calibration.budget import Trial
+from onnxkit.passes.calibration.data import Calibration
+from onnxkit.passes.quantize.findings import Findings
+from onnxkit.passes.quantize.leftovers import Leftover
+from onnxkit.passes.quantize.plan import Plan
+from onnxkit.passes.quantize.schemes import FLOAT
 from onnxkit.report.section import Curve, Section, Table
 from onnxkit.report.table import spell_bytes
+from onnxkit.verify.metrics import Metrics
 
-
-@dataclass(frozen=True)
-class Trial:
-    """An assignment that was written and run."""
-
-    assignment: Assignment
-    size: int
-    opset: int
-    errors: list[float]
-    """For each checked feed."""
-
-    @property
-    def error(self) -> float:
-        return max(self.errors)
+_MOST_NAMED = 12
 
 
 @dataclass(frozen=True)
@@ -43,67 +33,72 @@ class Row:
 
 @dataclass(frozen=True)
 class Summary:
-    trial: Trial
+    plan: Plan
+    trial: Trial | None
     budget: float | None
+    metrics: Metrics
     candidates: int
     """How many layers could be quantised, with the excluded ones."""
-    calibration: Calibration
-    equalized: Equalized
-    opset_before: int
-    rows: list[Row]
-    sensitivities: Sensitivities
+    calibration: Calibration | None
+    findings: Findings
+    opsets: tuple[int, int]
+    """Before and after."""
+    leftovers: Sequence[Leftover]
+    rows: Sequence[Row] = ()
+    sensitivities: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
     def section(self) -> Section:
-        data, rows = self._data(), self.rows
+        data, rows, curve = self._data(), self.rows, None
         tables = [Table(("scheme", "layers"), [(name, str(count)) for name, count in data["schemes"].items()])]
-        if not rows:
-            return Section("quantization", "quantisation", self._lines(data), tables, None, data)
-        headers = "threshold", "layers", "size", "predicted error", "measured error", ""
-        tables.append(Table(headers, [_cells(row) for row in rows]))
-        points = [(row.size_bytes / 1e6, row.predicted_error) for row in rows]
-        curve = Curve("size (MB)", "predicted error", points, [row.chosen for row in rows].index(True))
+        if named := self.leftovers[:_MOST_NAMED]:
+            cells = [(it.name, spell_bytes(it.size_bytes), it.reason) for it in named]
+            if rest := self.leftovers[_MOST_NAMED:]:
+                cells.append(
+                    (f"{len(rest)} more", spell_bytes(sum(it.size_bytes for it in rest)), "see the JSON report")
+                )
+            tables.append(Table(("left in float", "size", "because"), cells))
+        if rows:
+            headers = "threshold", "layers", "size", "predicted error", "measured error", ""
+            tables.append(Table(headers, [_cells(row) for row in rows]))
+            points = [(row.size_bytes / 1e6, row.predicted_error) for row in rows]
+            curve = Curve("size (MB)", "predicted error", points, [row.chosen for row in rows].index(True))
         return Section("quantization", "quantisation", self._lines(data), tables, curve, data)
 
     def _data(self) -> dict[str, Any]:
-        trial, calibration, opset = self.trial, self.calibration, self.trial.opset
-        held_out = calibration.held_out_of(trial.errors)
+        score, calibration, (before, after) = self.trial.score if self.trial else None, self.calibration, self.opsets
+        schemes = Counter(str(scheme) for scheme in self.plan.layers.values() if scheme != FLOAT)
         return {
             "max_error": self.budget,
-            "error": finite(trial.error),
-            "held_out_error": finite(max(held_out, default=math.inf)),
-            "calibration_feeds": len(calibration.feeds),
-            "held_out_feeds": len(calibration.held_out),
-            "generated_feeds": calibration.is_generated,
+            "metric": self.metrics.label,
+            "error": finite(score.error) if score else None,
+            "held_out_error": finite(score.held_out) if score else None,
+            "calibration_feeds": len(calibration.feeds) if calibration else 0,
+            "held_out_feeds": calibration.held_out if calibration else 0,
+            "generated_feeds": calibration.is_generated if calibration else False,
+            "compensated": self.findings.can_be_fitted,
             "quantizable_layers": self.candidates,
-            "quantized_layers": count_quantized(trial.assignment),
-            "equalized_inputs": self.equalized.folded,
-            "schemes": dict(
-                Counter(str(scheme) for scheme in trial.assignment.values() if scheme != FLOAT).most_common()
-            ),
-            "raised_opset": opset if opset > self.opset_before else None,
-            "thresholds": [asdict(row) for row in self.rows],
+            "quantized_layers": schemes.total(),
+            "equalized_inputs": self.findings.equalized.folded,
+            "schemes": dict(schemes.most_common()),
+            "float_weights": [asdict(it) for it in self.leftovers],
+            "raised_opset": after if after > before else None,
+            "thresholds": [{**asdict(row), "threshold": finite(row.threshold)} for row in self.rows],
             "sensitivity": {
-                layer.name: {str(scheme): finite(error) for scheme, error in errors.items()}
-                for layer, errors in self.sensitivities.items()
+                name: {scheme: finite(error) for scheme, error in errors.items()}
+                for name, errors in self.sensitivities.items()
             },
-            "plan": plan_of(trial.assignment),
+            "plan": self.plan.to_dict(),
         }
 
     def _lines(self, data: dict[str, Any]) -> list[str]:
-        count, held_out = data["calibration_feeds"], data["held_out_error"]
-        lines = [
-            f"{self.candidates} layers could be quantised, and {data['quantized_layers']} were",
-            f"the error is {self.trial.error:.3g}"
-            + ("" if self.budget is None else f", for a budget of {self.budget:g}"),
-            f"calibrated on {count} {'generated ' * data['generated_feeds']}feed{'s' * (count != 1)}; "
-            + (
-                "too little data to hold any out"
-                if held_out is None
-                else f"the error on held-out data is {held_out:.3g}"
-            ),
-        ]
+        lines = [f"{self.candidates} layers could be quantised, and {data['quantized_layers']} were"]
+        score = self.trial.score if self.trial else None
+        if score is not None:
+            budget = "" if self.budget is None else f", for a budget of {self.budget:g}"
+            lines.append(f"the error is {score.error:.3g}{budget}")
+        lines.append("it was not calibrated" if self.calibration is None else self.calibration.describe(score))
         if data["raised_opset"]:
-            lines.append(f"the opset was raised from {self.opset_before} to {data['raised_opset']} for these schemes")
+            lines.append(f"the opset was raised from {self.opsets[0]} to {self.opsets[1]} for these schemes")
         return lines
 
 
@@ -113,9 +108,5 @@ def _cells(row: Row) -> list[str]:
     return [*figures, measured, "chosen" * row.chosen]
 
 
-def count_quantized(assignment: Assignment) -> int:
-    return sum(scheme != FLOAT for scheme in assignment.values())
-
-
-def finite(number: float) -> float | None:
-    return number if math.isfinite(number) else None
+def finite(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None

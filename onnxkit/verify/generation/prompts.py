@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
@@ -17,6 +18,7 @@ from onnxkit.verify.samples.samples import LONGEST_PASSAGE, Samples, main_input
 
 STEPS = 8
 """After the first."""
+HELD_OUT_EVERY = 4
 _ROWS = 3
 _MADE_UP_LENGTHS = (12, 5, 9, 14)
 
@@ -42,8 +44,26 @@ class Prompter:
         if self._encoder is not None and not self._has_main and self.is_made_up:
             feeds = [next(FeedMaker(self._encoder).candidates(index, {})) for index in (2, 0)]
             return [Prompt([self._start] * len(next(iter(feed.values()))), feed) for feed in feeds]
-        return [self._prompt(batch) for batch in islice(self._batches(self._rows()), most)]
+        rows = self._rows[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY] if self.is_held_out else self._rows
+        if self._samples.holds_out:  # rows of a like length waste less on padding
+            rows = sorted(rows[: most and (most - 1) * _ROWS + 1], key=len)
+        return [self._prompt(batch) for batch in islice(self._batches(rows), most)]
 
+    def lessons(self, batch: int) -> list[Prompt]:
+        """Those that `prompts` has not held out. The first has rows of unlike lengths, so that padding is met."""
+        if self._encoder is not None and not self._has_main and self.is_made_up:
+            return self.prompts()
+        rows = [row for number, row in enumerate(self._rows, 1) if number % HELD_OUT_EVERY or not self.is_held_out]
+        rows += (rows * (self._fixed_rows or 1))[: -len(rows) % (self._fixed_rows or 1)]
+        first, count = self._fixed_rows or max(batch, 2), self._fixed_rows or batch
+        rest = sorted(rows[first:], key=len)
+        return [*map(self._prompt, [rows[:first], *(rest[at : at + count] for at in range(0, len(rest), count))])]
+
+    @property
+    def is_held_out(self) -> bool:
+        return self._samples.holds_out and bool(self._samples.files) and len(self._rows) >= HELD_OUT_EVERY
+
+    @cached_property
     def _rows(self) -> list[Array]:
         if self.is_made_up:
             logits = logits_of(self._decoder)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,13 +14,14 @@ from onnxkit.runtime.session import Feed, Outputs, RunError
 from onnxkit.verify import verdicts
 from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.difference import Difference, Tolerance, compare, compare_runs
+from onnxkit.verify.distances import divergences
 from onnxkit.verify.emulation import with_rounding
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.feeds.maker import RecordedFeed
+from onnxkit.verify.feeds.maker import NamedFeed, RecordedFeed
+from onnxkit.verify.gauge import Gauge, Score
 from onnxkit.verify.generation.decoding import Decoding, Generator, Prompt, generating
 from onnxkit.verify.generation.prompts import STEPS, Prompter
 from onnxkit.verify.generation.wiring import Stack
-from onnxkit.verify.metrics import divergences
 from onnxkit.verify.noise import with_shaken_weights
 from onnxkit.verify.reference import Conditions, Reference
 from onnxkit.verify.samples.samples import Samples
@@ -32,6 +34,8 @@ _MOST_PROMPT_LOGITS = 32
 """Of each row. One token's take up to a megabyte."""
 _LEAD_IN = 3
 """Tokens that an encoder's decoder gets at once, so that its first step has something to mask."""
+_BUDGET_BATCHES, _BUDGET_LOGITS, _BUDGET_LEAD_IN = 8, 64, 24
+"""A mean over tokens needs more of them than a tolerance does."""
 
 
 @dataclass(frozen=True)
@@ -67,28 +71,37 @@ class Generation(Reference):
         self.recorded: dict[str, list[RecordedFeed]] = {name: [] for name in stack.names}
         """What each model was fed in the first batches: at the first two steps, and at the last."""
         self.is_made_up = (prompter := Prompter(stack, models, samples)).is_made_up
-        prompts, runs = prompter.prompts(_MOST_BATCHES), []
+        self.prompter, self.share = prompter, 1.0
+        """Of the budget, for the models that have been settled and for `part`."""
+        self.lessons: dict[str, list[NamedFeed]] = {}
+        """What each model is fed on the other prompts, once a pass has asked."""
+        self.settled: dict[str, Executable] = {}
+        """Results that stand in for their originals."""
+        self._lead_in, self._shown = (
+            (_BUDGET_LEAD_IN, _BUDGET_LOGITS) if samples.holds_out else (_LEAD_IN, _MOST_PROMPT_LOGITS)
+        )
+        prompts, runs = prompter.prompts(_BUDGET_BATCHES if samples.holds_out else _MOST_BATCHES), []
         with generating(stack, models, conditions.runtime, self.companions) as generator:
             for number, prompt in enumerate(prompts):
                 transcript, logits = self._transcribe(generator, prompt, number)
                 self.transcripts.append(transcript)
                 runs.append((_outline(transcript.prompt), {LOGITS: logits}))
             provider = generator.sessions(stack.first).provider
-        super().__init__(conditions, runs, "the original")
+        super().__init__(replace(conditions, held_out=()), runs, "the original")
         self.provider = provider
 
     def _transcribe(self, generator: Generator, prompt: Prompt, number: int) -> tuple[Transcript, Array]:
         ends, tokens, fed = self.companions.numbers("eos_token_id"), list[Array](), list[tuple[str, Feed]]()
         if self.stack.encoder and number:
-            prompt = continued(generator, prompt, _LEAD_IN, ends)
+            prompt = continued(generator, prompt, self._lead_in, ends)
         generator.listener = lambda name, feed: fed.append((name, feed))
         decoding = generator.start(prompt)
-        logits = [_shown(decoding)]
+        logits = [_shown(decoding, self._shown)]
         for _ in range(STEPS):
             tokens.append(_best(decoding, ends))
             del fed[2 + bool(self.stack.encoder) :]
             decoding.step(tokens[-1])
-            logits.append(_shown(decoding))
+            logits.append(_shown(decoding, self._shown))
         for name, feed in fed if number < _RECORDED_BATCHES else ():
             self.recorded[name].append(RecordedFeed("a step of generation", feed, len(set(map(len, prompt.rows))) > 1))
         steps = np.repeat(np.arange(len(logits)), [len(it) for it in logits])
@@ -97,17 +110,37 @@ class Generation(Reference):
     def about(self, part: str) -> Generation:
         """The same reference, for candidates that stand in for that model."""
         (other := copy.copy(self)).part = part
+        other.share = (self.stack.names.index(part) + 1) / len(self.stack.names)
         return other
 
+    @property
+    def has_settled(self) -> bool:
+        return not self.settled.keys().isdisjoint(self.stack.names)
+
+    def allowance(self, budget: float) -> float:
+        """The models of a stack get equal shares, and each also what those before it have left."""
+        return float(budget * self.share ** (1 / self.conditions.metrics.power))
+
+    def score(self, runs: Sequence[Outputs]) -> Score:
+        """A model that takes only the later steps is judged on those, where the prompt's tokens would dilute it."""
+        found = self.gauge.score(runs)
+        if self.stack.first != self.stack.later and math.isfinite(found.error):
+            later = Gauge(self.conditions.metrics, self.feeds, self._later(self.expected)).score(self._later(runs))
+            found = max(found, later, key=lambda it: it.feared)
+        return replace(found, held_out=found.error if self.prompter.is_held_out else None)
+
+    def _later(self, runs: Sequence[Outputs]) -> list[Outputs]:
+        return [{LOGITS: run[LOGITS][it.steps > 0]} for it, run in zip(self.transcripts, runs, strict=True)]
+
     def run(self, candidate: Executable, optimize: bool = False) -> list[Outputs]:
-        return self.replay(self.stack, {**self.models, self.part: candidate}, optimize)
+        return self.replay(self.stack, {**self.models, **self.settled, self.part: candidate}, optimize)
 
     def replay(self, stack: Stack, models: Mapping[str, Executable], optimize: bool = False) -> list[Outputs]:
         """They get the original's tokens, so that a near tie does not part them."""
         runs: list[Outputs] = []
         with generating(stack, models, self.runtime, self.companions, optimize) as generator:
             try:
-                runs.extend({LOGITS: np.concatenate([*_forced(generator, it)])} for it in self.transcripts)
+                runs.extend({LOGITS: np.concatenate([*_forced(generator, it, self._shown)])} for it in self.transcripts)
             except RunError as error:
                 error.feed = len(runs)
                 raise
@@ -120,11 +153,14 @@ class Generation(Reference):
         ways, failure = [], "it does not run"
         for way in _ways(stack, models, lossy):
             try:
-                ways.append(self.replay(stack, way, optimize=bool(lossy and lossy.quantized_by)))
+                ways.append(self.replay(stack, way, optimize=bool(lossy and lossy.is_deployed)))
             except RunError as error:
                 failure = str(error)
         if not ways:
             return replace(base, status="failed", reason=f"the result does not generate: {failure}"), None
+        if lossy is not None and self.has_budget(lossy):
+            verification = verdicts.budget_verdict(self, self.measured(ways, failure), lossy)
+            return verification, None if verification.outputs[LOGITS].mismatch else self._agreement(ways[-1], None)
         half = lossy.half.name.lower() if lossy and lossy.half else None
         tolerance = replace(self.tolerance, half=half, relative_l2=lossy.max_error if lossy else None)
         pairs = ((runs, compare_runs(self.expected, runs, tolerance)[LOGITS]) for runs in ways)
@@ -179,16 +215,16 @@ def _best(decoding: Decoding, ends: Sequence[int]) -> Array:
     return np.asarray(scores.argmax(-1))
 
 
-def _shown(decoding: Decoding) -> Array:
-    picks = (np.linspace(0, len(row) - 1, min(len(row), _MOST_PROMPT_LOGITS)).astype(int) for row in decoding.logits)
+def _shown(decoding: Decoding, most: int) -> Array:
+    picks = (np.linspace(0, len(row) - 1, min(len(row), most)).astype(int) for row in decoding.logits)
     return np.concatenate([row[pick] for row, pick in zip(decoding.logits, picks, strict=True)])
 
 
-def _forced(generator: Generator, transcript: Transcript) -> Iterator[Array]:
-    yield _shown(decoding := generator.start(transcript.prompt))
+def _forced(generator: Generator, transcript: Transcript, most: int) -> Iterator[Array]:
+    yield _shown(decoding := generator.start(transcript.prompt), most)
     for tokens in transcript.tokens:
         decoding.step(tokens)
-        yield _shown(decoding)
+        yield _shown(decoding, most)
 
 
 def _outline(prompt: Prompt) -> Feed:

@@ -48,6 +48,10 @@ class Usage:
     def generation_of(self, name: str) -> Generation | None:
         return next((it.about(name) for it in self.generations if name in it.stack.names), None)
 
+    def turn_of(self, name: str) -> int:
+        """A model's errors are met by those that run after it, so those are worked on later."""
+        return max((it.stack.names.index(name) for it in self.generations if name in it.stack.names), default=0)
+
     def conditions_for(self, name: str, given: Conditions, is_lossy: bool, allows_padding: bool = True) -> Conditions:
         """The user's data goes to those models that take it."""
         original = self.models[name]

@@ -35,6 +35,8 @@ class Samples:
     files: Sequence[Path] = ()
     tokenizer: Path | None = None
     companions: Companions = Companions()  # noqa: RUF009 (it is frozen)
+    holds_out: bool = False
+    """Whether a pass is going to learn from them, so that only some are left to judge it."""
 
     def beside(self, model: Path | None) -> Samples:
         """With the tokenizer and the settings that came with that model."""

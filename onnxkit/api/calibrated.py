@@ -1,0 +1,122 @@
+"""Runs the passes that learn from data: on a model alone, on one amid those that it generates with, or on a folder."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from onnxkit.api import jobs
+from onnxkit.api.options import Options
+from onnxkit.api.sources import executables_in
+from onnxkit.errors import OptionError
+from onnxkit.graph.select import NameList
+from onnxkit.interop.source import as_source
+from onnxkit.io.clashes import require_apart
+from onnxkit.io.load import PathLike, path_of
+from onnxkit.io.save import require_writable, write_text
+from onnxkit.passes import Pass
+from onnxkit.passes.calibration.budget import Brief
+from onnxkit.passes.calibration.plans import folder_plan, plans_by_file, read_plan
+from onnxkit.passes.calibration.sources import Data, Sources
+from onnxkit.passes.half import Half
+from onnxkit.pipeline import Pipeline, Result
+from onnxkit.runtime.session import REFERENCE, has_onnxruntime
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.feeds.maker import FeedMaker
+from onnxkit.verify.generation.usage import Usage
+from onnxkit.verify.metrics import Metrics, checked_budget
+
+Steps = Callable[[Brief, Options, Any], Sequence[Pass]]
+"""The lossy passes of one model, given also its stored plan, or None."""
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    steps: Steps
+    plan_in: Callable[[Mapping[str, Any]], Any]
+    """Finds the plan in one model's JSON report."""
+    calibration: Data | None
+    max_error: float | None
+    needs_budget: bool
+    exclude: NameList
+    plan: PathLike | Mapping[str, Any] | None
+    save_plan: PathLike | None
+
+    def run(self, model: Any, output: PathLike | None, given: Mapping[str, Any]) -> Result:
+        started, source, destination = time.perf_counter(), as_source(model), None if output is None else Path(output)
+        checked_budget(self.max_error)
+        options, path = Options.of(given), path_of(source)
+        if options.provider == REFERENCE or not has_onnxruntime():
+            raise OptionError("the error is measured in onnxruntime, which comes with the cpu or gpu extra")
+        sources, stored = Sources.of(self.calibration, path_of(options.tokenizer)), self.plan and read_plan(self.plan)
+        require_apart([(path, output)], [*options.files, path_of(self.plan), *sources.files], [self.save_plan])
+        if self.save_plan is not None:
+            require_writable(Path(self.save_plan))
+        folder = jobs.folder_for(source, destination)
+        if folder is not None and destination is not None:
+            folder.require_outside(destination)
+        names = folder.names if folder else [jobs.name_of(source)]
+        plans = dict.fromkeys(names) if self.plan is None else plans_by_file(stored, names)
+        is_text = folder is not None or bool(sources.samples.files)
+        speaking = (
+            replace(options, metric=Metrics.of(options.metric).defaulting_to("kl"), plugins=()) if is_text else options
+        )
+        usage = self._usage(source, executables_in(folder) if folder else None, speaking, sources)
+
+        def pipeline(name: str, own: Sources) -> Pipeline:
+            generates = usage is not None and usage.generation_of(name) is not None
+            brief = Brief(own, exclude=self.exclude, is_alone=len(names) == 1)
+            return self._pipeline(speaking if generates else options, brief, plans.get(name), name in plans)
+
+        if usage is None:
+            result = pipeline(names[0], sources.beside(path)).run(source, output)
+        else:
+            shares = _shares(sources, {name: usage.models[name] for name in names}, usage)
+            pipelines = {name: pipeline(name, shares[name]) for name in names}
+            result = jobs.finished(
+                jobs.together(pipelines, usage, folder, options).start(destination, started), destination
+            )
+        if self.save_plan is not None:
+            report = result.report.to_dict()
+            each = {name: plan for name, it in report.get("files", {}).items() if (plan := self.plan_in(it))}
+            plan = folder_plan(each) if folder else self.plan_in(report)
+            write_text(Path(self.save_plan), json.dumps(plan, indent=2) + "\n")
+        return result
+
+    def _usage(
+        self, source: Any, models: Mapping[str, Executable] | None, options: Options, sources: Sources
+    ) -> Usage | None:
+        """Arrays are the feeds of single models, so with those nothing generates."""
+        if sources.items:
+            return Usage(models) if models else None
+        is_run = bool(options.verify or self.needs_budget or self.max_error or self.plan or sources)
+        samples = sources.samples if sources else options.samples()
+        if models:
+            return jobs.usage_of(models, options, is_run, samples=samples)
+        return jobs.lone_usage(source, options, is_run, is_lossy=is_run, samples=samples)
+
+    def _pipeline(self, options: Options, brief: Brief, plan: Any, is_wanted: bool) -> Pipeline:
+        budget = self.max_error or (Metrics.of(options.metric).default_budget if self.needs_budget else None)
+        request = options.half_request()
+        later = Half(request, options.settings()) if request else None
+        steps = self.steps(replace(brief, budget=budget, later=later), options, plan) if is_wanted else []
+        # Stored shapes make onnxruntime fuse residuals into norms, with a kernel that is slower than the two ops.
+        return replace(options, max_error=budget if request else None, plugins=()).pipeline(steps, shapes="drop")
+
+
+def _shares(sources: Sources, models: Mapping[str, Executable], usage: Usage) -> dict[str, Sources]:
+    """The data goes to the models that take it. If none does, each says what is wrong with it."""
+
+    def takes(name: str, own: Sources) -> bool:
+        try:
+            return bool(usage.generation_of(name) or own.feeds(models[name].model, FeedMaker(models[name].model)))
+        except OptionError:
+            return False
+
+    each = {name: sources.beside(it.path) for name, it in models.items()}
+    takers = [name for name, own in each.items() if len(models) > 1 and takes(name, own)] or [*each]
+    return {name: own if name in takers else Sources() for name, own in each.items()}

@@ -1,0 +1,1 @@
+"""What the passes that learn from data share: reading it, statistics of tensors, and probes of sensitivity."""

@@ -1,0 +1,149 @@
+"""Turns the outputs of a candidate into the one number that a budget bounds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.errors import OptionError
+from onnxkit.graph.tensors import Array
+from onnxkit.runtime.session import Feed, Outputs
+from onnxkit.shapes.concrete import ConcreteShapes
+from onnxkit.shapes.facts import Facts
+from onnxkit.verify import meters, parts
+from onnxkit.verify.generation.wiring import cache_key
+from onnxkit.verify.metrics import IGNORED, Function, Metric, Metrics
+from onnxkit.verify.padding import Padding
+
+ALL_OUTPUTS = "all outputs"
+_BY_ROW: dict[str, Callable[[Sequence[Array]], meters.Meter]] = {
+    "cosine": meters.Cosine,
+    "top1": meters.Decisions,
+    "kl": meters.Divergence,
+}
+
+
+@dataclass(frozen=True)
+class Score:
+    outputs: Mapping[str, float] = field(default_factory=dict)
+    """The error of each that is judged: on all feeds, or on those that are held out if that is more."""
+    held_out: float | None = None
+    feared: float = 0.0
+    """The error with the doubt that a small sample leaves. Searches keep this one within the budget."""
+
+    @property
+    def error(self) -> float:
+        return max(self.outputs.values(), default=0.0)
+
+
+UNRUN = Score({ALL_OUTPUTS: math.inf}, None, math.inf)
+
+
+class Gauge:
+    def __init__(
+        self,
+        metrics: Metrics,
+        feeds: Sequence[Feed],
+        expected: Sequence[Outputs],
+        model: ir.Model | None = None,
+        held_out: Collection[int] = (),
+    ) -> None:
+        """`model` is the original, and `held_out` numbers the feeds that no pass has learnt from."""
+        self._metrics, self._feeds, self._expected, self._model = metrics, feeds, expected, model
+        self._held_out = held_out
+        self._arrays = {name: [_as_array(run[name]) for run in expected] for name in expected[0]}
+        self._paddings: dict[str, Padding] = {}
+        judged = self._judged()
+        with np.errstate(all="ignore"):
+            self._meters = {name: self._meter(name, it) for name, it in judged.items() if isinstance(it, str)}
+        self._functions = {name: it for name, it in judged.items() if not isinstance(it, str)}
+
+    def score(self, actual: Sequence[Outputs]) -> Score:
+        errors = {name: self._called(name, function, actual) for name, function in self._functions.items()}
+        feared, held_out = [*errors.values()], []
+        for name, meter in self._meters.items():
+            readings = self._readings(name, actual, is_foreseen=False)
+            held_out.append(meter.error([readings[index] for index in self._held_out]))
+            errors[name] = max(meter.error(readings), held_out[-1])
+            feared += [errors[name], meter.error(readings) + meter.doubt(readings)]
+        return Score(errors, max(held_out) if self._held_out and held_out else None, max(feared, default=0.0))
+
+    def variance(self, actual: Sequence[Outputs]) -> float:
+        """For a small change: a smooth estimate of its error, in a form that adds up over independent changes."""
+        errors = (it.foreseen(self._readings(name, actual, is_foreseen=True)) for name, it in self._meters.items())
+        return float(max(errors, default=0.0) ** self._metrics.power)
+
+    def _judged(self) -> dict[str, Metric]:
+        """Labels flip at near ties under any rounding, so where there are scores, only the scores are judged."""
+        named, default = self._metrics.among(self._arrays), self._metrics.default or "l2"
+        if not isinstance(default, str):
+            return {ALL_OUTPUTS: default} | {name: it for name, it in named.items() if it != IGNORED}
+        rest = [name for name in self._arrays if default == "l2" or cache_key(name) is None] or [*self._arrays]
+        rest = [name for name in rest if _holds_floats(self._arrays[name][0]) and named.get(name) != IGNORED] or rest
+        judged = {name: it for name, it in (dict.fromkeys(rest, default) | named).items() if it != IGNORED}
+        if self._arrays and not judged:
+            raise OptionError("the metrics leave no output to judge")
+        return judged
+
+    def _meter(self, name: str, metric: str) -> meters.Meter:
+        whole = self._arrays[name]
+        self._paddings[name] = padding = Padding(self._feeds, whole, metric == "l2" or not _holds_floats(whole[0]))
+        arrays = [padding.removed(index, array) for index, array in enumerate(whole)]
+        if not _holds_floats(whole[0]):
+            return meters.Changes(arrays, is_pooled=metric != "l2")
+        if metric != "l2":
+            return _BY_ROW[metric](arrays)
+        value = next((it for it in self._model.graph.outputs if it.name == name), None) if self._model else None
+        if value is None or cache_key(name) is not None or not parts.is_joined(value):
+            return meters.L2(arrays)
+        numbers = (
+            parts.part_numbers(value, array.shape, ConcreteShapes(self._facts, feed))
+            for feed, array in zip(self._feeds, whole, strict=True)
+        )
+        return meters.L2(arrays, [padding.removed(index, it) for index, it in enumerate(numbers)])
+
+    @cached_property
+    def _facts(self) -> Facts:
+        assert self._model is not None
+        return Facts(self._model.graph)
+
+    def _readings(self, name: str, actual: Sequence[Outputs], is_foreseen: bool) -> list[tuple[float, float]]:
+        meter, readings = self._meters[name], list[tuple[float, float]]()
+        for index, (want, run) in enumerate(zip(self._arrays[name], actual, strict=True)):
+            if name not in run or (got := _as_array(run[name])).shape != want.shape:
+                readings.append((1.0 * want.size, want.size) if isinstance(meter, meters.Changes) else (math.inf, 1))
+                continue
+            with np.errstate(all="ignore"):
+                read = meter.foresee if is_foreseen else meter.read
+                amount, weight = read(index, self._paddings[name].removed(index, got))
+            readings.append((float(amount), float(weight)))
+        return readings
+
+    def _called(self, name: str, function: Function, actual: Sequence[Outputs]) -> float:
+        sides = (runs if name == ALL_OUTPUTS else [run[name] for run in runs] for runs in (self._expected, actual))
+        if not isinstance(error := function(*sides), Real):
+            raise OptionError(f"a metric must return a number, and not a {type(error).__name__}")
+        return math.inf if math.isnan(error) else max(float(error), 0.0)
+
+
+def _holds_floats(array: Array) -> bool:
+    return array.dtype.kind in "fc"
+
+
+def _as_array(output: Any) -> Array:
+    """Also of a sequence, a map or an optional."""
+    if isinstance(output, Mapping):
+        return np.array([[output[key] for key in sorted(output)]])
+    if isinstance(output, list):
+        members = [np.atleast_1d(_as_array(member)) for member in output] or [np.zeros(0)]
+        is_regular = len({member.shape[1:] for member in members}) == 1
+        return np.concatenate(members if is_regular else [member.ravel() for member in members])
+    array = np.zeros(0) if output is None else np.asarray(output)
+    return array.astype(np.float32) if "float" in array.dtype.name and array.itemsize < 4 else array

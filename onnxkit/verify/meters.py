@@ -1,0 +1,190 @@
+"""The built-in metrics, each for one output over all feeds."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from onnxkit.graph.tensors import Array
+from onnxkit.verify.distances import cosine_distances, divergences, softmax
+
+_MASK_VALUE = 1e30
+_LEAST_MASK = 1e4
+"""What stands for infinity in half precision."""
+_LEAST_NORM = 0.5
+"""Of a part's typical one. The scores of an image that shows nothing are no measure of anything."""
+_NEAR_TIES = 0.25
+"""The share of rows from which the density of margins is estimated."""
+_FLIPS = 1 / math.sqrt(2 * math.pi)
+"""The mean of a standard normal number's positive part."""
+_TINY = 1e-30
+
+
+class Meter(ABC):
+    """It reads each feed as an amount and a weight. The error is their ratio: pooled, or for the worst feed."""
+
+    is_pooled = False
+
+    def __init__(self, expected: Sequence[Array]) -> None:
+        self.expected = expected
+
+    @abstractmethod
+    def read(self, index: int, actual: Array) -> tuple[float, float]: ...
+
+    def foresee(self, index: int, actual: Array) -> tuple[float, float]:
+        """Like `read`, but smooth in a change that is too small to be read reliably."""
+        return self.read(index, actual)
+
+    def error(self, readings: Sequence[tuple[float, float]]) -> float:
+        if self.is_pooled:
+            return sum(amount for amount, _ in readings) / (sum(weight for _, weight in readings) or 1)
+        return max((amount / (weight or 1) for amount, weight in readings), default=0.0)
+
+    def foreseen(self, readings: Sequence[tuple[float, float]]) -> float:
+        return self.error(readings)
+
+    def doubt(self, readings: Sequence[tuple[float, float]]) -> float:
+        """How much larger the error may well be on other data of the same kind."""
+        return 0.0
+
+
+class L2(Meter):
+    def __init__(self, expected: Sequence[Array], parts: Sequence[Array] | None = None) -> None:
+        """`parts` numbers the elements that are judged together."""
+        super().__init__(expected)
+        self._parts = parts
+        self._counted = [None if (it := np.abs(want) < np.float64(_MASK_VALUE)).all() else it for want in expected]
+        self._energies = [self._sums(index, want) for index, want in enumerate(expected)]
+        if parts is not None and len({len(it) for it in self._energies}) == 1:
+            sizes = [np.maximum(np.bincount(it.ravel(), minlength=1), 1) for it in parts]
+            typical = np.median(np.divide(self._energies, sizes), 0) * _LEAST_NORM**2
+            self._energies = [np.maximum(it, typical * size) for it, size in zip(self._energies, sizes, strict=True)]
+
+    def read(self, index: int, actual: Array) -> tuple[float, float]:
+        want, counted = self.expected[index], self._counted[index]
+        if counted is not None:  # minus infinity must stay, and anything may replace NaN
+            masked = ~counted & ~np.isnan(want)
+            if not (actual[masked] * np.sign(want[masked]) >= _LEAST_MASK).all():
+                return math.inf, 1
+        squares = self._sums(index, np.subtract(actual, want, dtype=np.result_type(want, actual, np.float32)))
+        ratios = np.where(squares == 0, 0, squares / self._energies[index])
+        return math.sqrt(np.nan_to_num(ratios, nan=np.inf, posinf=np.inf).max()), 1
+
+    def _sums(self, index: int, array: Array) -> Array:
+        counted = self._counted[index]
+        squares = np.square(np.abs(array if counted is None else np.where(counted, array, 0)), dtype=np.float64)
+        if self._parts is None:
+            return np.array([squares.sum()])
+        return np.bincount(self._parts[index].ravel(), squares.ravel(), minlength=1)
+
+
+class Changes(Meter):
+    """The share of labels or indices that are others."""
+
+    def __init__(self, expected: Sequence[Array], is_pooled: bool) -> None:
+        super().__init__(expected)
+        self.is_pooled = is_pooled
+
+    def read(self, index: int, actual: Array) -> tuple[float, float]:
+        return int(np.count_nonzero(actual != self.expected[index])), actual.size
+
+
+class _ByRow(Meter):
+    """Rows that are NaN in the original do not count."""
+
+    def __init__(self, expected: Sequence[Array]) -> None:
+        super().__init__(expected)
+        self._defined = [~np.isnan(self._shaped(want)).any(-1) for want in expected]
+        self.wanted = [self.rows(index, want) for index, want in enumerate(expected)]
+
+    def rows(self, index: int, array: Array) -> Array:
+        rows, defined = self._shaped(array), self._defined[index]
+        return rows if defined.all() else rows[defined]
+
+    def _shaped(self, array: Array) -> Array:
+        return array.reshape(-1, max(1, array.shape[-1]) if array.ndim else 1).astype(np.float32, copy=False)
+
+
+class Cosine(_ByRow):
+    def read(self, index: int, actual: Array) -> tuple[float, float]:
+        return cosine_distances(self.wanted[index], self.rows(index, actual)).sum(), len(self.wanted[index])
+
+
+class _OfScores(_ByRow):
+    """Its rows are logits. Scores between 0 and 1 are probabilities, and a lone score decides between two classes."""
+
+    is_pooled = True
+
+    def __init__(self, expected: Sequence[Array]) -> None:
+        self._are_probabilities = not any((want < 0).any() or (want > 1 + 1e-3).any() for want in expected)
+        super().__init__(expected)
+
+    def _shaped(self, array: Array) -> Array:
+        rows = super()._shaped(array)
+        if rows.shape[1] == 1:
+            rows = np.concatenate([1 - rows if self._are_probabilities else np.zeros_like(rows), rows], 1)
+        return np.log(np.maximum(rows, _TINY)) if self._are_probabilities else rows
+
+
+class Divergence(_OfScores):
+    def __init__(self, expected: Sequence[Array]) -> None:
+        sums = (np.sum(want, -1, np.float64) for want in expected if want.ndim and want.size)
+        self._is_one_choice = not any((np.abs(it - 1) > 0.01).any() for it in sums)
+        super().__init__(expected)
+
+    def _shaped(self, array: Array) -> Array:
+        """Probabilities that do not add up to 1, as after a Sigmoid, are each a choice of their own."""
+        return super()._shaped(array[..., None] if self._are_probabilities and not self._is_one_choice else array)
+
+    def read(self, index: int, actual: Array) -> tuple[float, float]:
+        return divergences(self.wanted[index], self.rows(index, actual)).sum(), len(self.wanted[index])
+
+    def foresee(self, index: int, actual: Array) -> tuple[float, float]:
+        """To second order it is half the variance of the logits' change, which rounding does not drown."""
+        weights, change = self._weights[index], self.rows(index, actual) - self.wanted[index]
+        if not np.isfinite(change).all():
+            return self.read(index, actual)
+        change -= np.einsum("rc,rc->r", weights, change)[:, None]
+        return float(np.einsum("rc,rc->r", weights, change * change).sum()) / 2, len(weights)
+
+    @cached_property
+    def _weights(self) -> list[Array]:
+        return [*map(softmax, self.wanted)]
+
+
+class Decisions(_OfScores):
+    def read(self, index: int, actual: Array) -> tuple[float, float]:
+        want, got = self.wanted[index], self.rows(index, actual)
+        is_kept = np.take_along_axis(want, got.argmax(-1)[:, None], -1)[:, 0] == want.max(-1)
+        return int(np.count_nonzero(~is_kept | np.isnan(got).any(-1))), len(want)
+
+    def foresee(self, index: int, actual: Array) -> tuple[float, float]:
+        """The squared change of the lead that the best score has, in the rows where that lead is small."""
+        leads = self._leads(index, self.wanted[index])
+        is_near = leads <= self._narrow_lead
+        change = (self._leads(index, self.rows(index, actual)) - leads)[is_near]
+        return float(np.nan_to_num(np.square(change).sum(), nan=np.inf)), len(change)
+
+    def foreseen(self, readings: Sequence[tuple[float, float]]) -> float:
+        return _FLIPS * _NEAR_TIES / self._narrow_lead * math.sqrt(self.error(readings))
+
+    def doubt(self, readings: Sequence[tuple[float, float]]) -> float:
+        """The standard deviation of a count."""
+        return math.sqrt(self.error(readings) / (sum(weight for _, weight in readings) or 1))
+
+    def _leads(self, index: int, rows: Array) -> Array:
+        second, best = np.take_along_axis(rows, self._rivals[index], -1).T
+        return np.asarray(best - second)
+
+    @cached_property
+    def _rivals(self) -> list[Array]:
+        return [np.argpartition(want, -2, -1)[:, -2:] for want in self.wanted]
+
+    @cached_property
+    def _narrow_lead(self) -> float:
+        leads = np.concatenate([self._leads(index, want) for index, want in enumerate(self.wanted)])
+        return max(float(np.quantile(leads, _NEAR_TIES, method="higher")), 1e-6) if leads.size else 1.0
