@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -89,8 +90,8 @@ class Context:
         """What the final verdict will measure if the current pass chooses this candidate, which is used up."""
         return self.score(self.finished(candidate), claim).error
 
-    def score(self, finished: Executable, claim: Approximate) -> Score:
-        return self.reference.measure(finished, self.claim.then(claim) if self.claim else claim).score
+    def score(self, finished: Executable, claim: Approximate, limit: float = math.inf) -> Score:
+        return self.reference.measure(finished, self.claim.then(claim) if self.claim else claim, limit).score
 
     def finished(self, candidate: ir.Model) -> Executable:
         """The candidate, edited in place into what would be written if the current pass chose it."""

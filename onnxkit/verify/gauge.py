@@ -69,11 +69,18 @@ class Gauge:
         errors = {name: self._called(name, function, actual) for name, function in self._functions.items()}
         feared, held_out = [*errors.values()], []
         for name, meter in self._meters.items():
-            readings = self._readings(name, actual, is_foreseen=False)
+            readings = self._readings(name, actual)
             held_out.append(meter.error([readings[index] for index in self._held_out]))
             errors[name] = max(meter.error(readings), held_out[-1])
             feared += [errors[name], meter.error(readings) + meter.doubt(readings)]
         return Score(errors, max(held_out) if self._held_out and held_out else None, max(feared, default=0.0))
+
+    def least(self, index: int, run: Outputs) -> Score:
+        """What one feed alone shows the score to be at least."""
+        errors = {
+            name: it.error([self._reading(name, index, run)]) for name, it in self._meters.items() if not it.is_pooled
+        }
+        return Score(errors, None, max(errors.values(), default=0.0))
 
     def variance(self, actual: Sequence[Outputs]) -> float:
         """For a small change: a smooth estimate of its error, in a form that adds up over independent changes."""
@@ -114,17 +121,18 @@ class Gauge:
         assert self._model is not None
         return Facts(self._model.graph)
 
-    def _readings(self, name: str, actual: Sequence[Outputs], is_foreseen: bool) -> list[tuple[float, float]]:
-        meter, readings = self._meters[name], list[tuple[float, float]]()
-        for index, (want, run) in enumerate(zip(self._arrays[name], actual, strict=True)):
-            if name not in run or (got := _as_array(run[name])).shape != want.shape:
-                readings.append((1.0 * want.size, want.size) if isinstance(meter, meters.Changes) else (math.inf, 1))
-                continue
-            with np.errstate(all="ignore"):
-                read = meter.foresee if is_foreseen else meter.read
-                amount, weight = read(index, self._paddings[name].removed(index, got))
-            readings.append((float(amount), float(weight)))
-        return readings
+    def _readings(self, name: str, actual: Sequence[Outputs], is_foreseen: bool = False) -> list[tuple[float, float]]:
+        return [self._reading(name, index, run, is_foreseen) for index, run in enumerate(actual)]
+
+    def _reading(self, name: str, index: int, run: Outputs, is_foreseen: bool = False) -> tuple[float, float]:
+        meter, want = self._meters[name], self._arrays[name][index]
+        if name not in run or (got := _as_array(run[name])).shape != want.shape:
+            return (1.0 * want.size, want.size) if isinstance(meter, meters.Changes) else (math.inf, 1)
+        with np.errstate(all="ignore"):
+            amount, weight = (meter.foresee if is_foreseen else meter.read)(
+                index, self._paddings[name].removed(index, got)
+            )
+        return float(amount), float(weight)
 
     def _called(self, name: str, function: Function, actual: Sequence[Outputs]) -> float:
         sides = (runs if name == ALL_OUTPUTS else [run[name] for run in runs] for runs in (self._expected, actual))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -21,6 +22,7 @@ _NEAR_TIES = 0.25
 """The share of rows from which the density of margins is estimated."""
 _FLIPS = 1 / math.sqrt(2 * math.pi)
 """The mean of a standard normal number's positive part."""
+_FEWEST_FOR_A_SPREAD, _SPREADS = 6, 2.5
 _TINY = 1e-30
 
 
@@ -73,6 +75,15 @@ class L2(Meter):
         squares = self._sums(index, np.subtract(actual, want, dtype=np.result_type(want, actual, np.float32)))
         ratios = np.where(squares == 0, 0, squares / self._energies[index])
         return math.sqrt(np.nan_to_num(ratios, nan=np.inf, posinf=np.inf).max()), 1
+
+    def doubt(self, readings: Sequence[tuple[float, float]]) -> float:
+        """Where the feeds' errors lie far apart, others will be worse still. Their logarithms are about normal."""
+        logarithms = [math.log(amount) for amount, _ in readings if 0 < amount < math.inf]
+        if len(logarithms) < _FEWEST_FOR_A_SPREAD:
+            return 0.0
+        worst, middle = max(logarithms), statistics.median(logarithms)
+        spread = math.sqrt(statistics.fmean((it - middle) ** 2 for it in logarithms if it >= middle))
+        return math.exp(worst) * (min(max(math.exp(middle + _SPREADS * spread - worst), 1), 2) - 1)
 
     def _sums(self, index: int, array: Array) -> Array:
         counted = self._counted[index]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -185,10 +185,11 @@ class Reference:
         model = self.original.model if self.original else None
         return Gauge(self.conditions.metrics, self.feeds, self.expected, model, self.conditions.held_out)
 
-    def measure(self, candidate: Executable, claim: Approximate) -> Measurement:
+    def measure(self, candidate: Executable, claim: Approximate, limit: float = math.inf) -> Measurement:
         """A half model counts by the worse of two runs: really rounded, and as it is.
 
         The last candidate within the budget is remembered, since a search's choice is what is judged in the end.
+        It is given up at a feed that puts it past `limit`, and then has no outputs.
         """
         key = (claim.half, candidate.fingerprint) if claim.chosen_by else None
         if self._kept is not None and self._kept[0] == key:
@@ -199,9 +200,13 @@ class Reference:
         runs, failure = [], ""
         for way in ways:
             try:
-                runs.append(self.run(way, optimize=claim.is_deployed))
+                runs.append(outputs := list[Outputs]())
+                for run in self.each_run(way, optimize=claim.is_deployed):
+                    if limit < math.inf and (least := self.gauge.least(len(outputs), run)).error > limit:
+                        return Measurement(least, [])
+                    outputs.append(run)
             except RunError as error:
-                failure = f"it does not run: {error}"
+                runs, failure = runs[:-1], f"it does not run: {error}"
         found = self.measured(runs, failure)
         if key is not None and found.score.feared <= self.allowance(claim.max_error or math.inf):
             self._kept = key, found
@@ -220,16 +225,18 @@ class Reference:
 
     def run(self, candidate: Executable, optimize: bool = False) -> list[Outputs]:
         """Its outputs on each feed. Raises RunError if it does not run."""
+        return [*self.each_run(candidate, optimize)]
+
+    def each_run(self, candidate: Executable, optimize: bool = False) -> Iterator[Outputs]:
         candidate = self.comparable(candidate)
         with candidate.opened(self.runtime, optimize) as session:
             self.provider = session.provider
-            runs: list[Outputs] = []
-            try:
-                runs.extend(session.run(candidate.adapted(feed)) for feed in self.feeds)
-            except RunError as error:
-                error.feed, error.is_loaded = len(runs), True
-                raise
-        return runs
+            for index, feed in enumerate(self.feeds):
+                try:
+                    yield session.run(candidate.adapted(feed))
+                except RunError as error:
+                    error.feed, error.is_loaded = index, True
+                    raise
 
     def comparable(self, candidate: Executable) -> Executable:
         """The candidate with its randomness pinned as the original's is."""

@@ -97,7 +97,13 @@ def cut(
 
 
 def in_stages(
-    facts: Facts, model: ir.Model, feeds: Sequence[Feed], runtime: Runtime, wanted: Collection[ir.Value], step: str
+    facts: Facts,
+    model: ir.Model,
+    feeds: Sequence[Feed],
+    runtime: Runtime,
+    wanted: Collection[ir.Value],
+    step: str,
+    optimize: bool = False,
 ) -> Iterator[tuple[int, Outputs]]:
     """Some of the wanted values on each feed in turn, with its number, and then the next ones. `step` labels a bar."""
     names, lives = {value.name for value in wanted}, [dict(feed) for feed in feeds]
@@ -114,7 +120,7 @@ def in_stages(
     with progress(step, sum(len(stage.nodes) for stage in stages), "node") as bar:
         for stage in stages:
             part, weights = stage.model(lives[0], feeds_weights=True)
-            with (executable := Executable(part)).opened(runtime) as session:
+            with (executable := Executable(part)).opened(runtime, optimize) as session:
                 for index, live in enumerate(lives):
                     try:
                         outputs = session.run(executable.adapted({**weights, **live}))

@@ -6,6 +6,7 @@ import pytest
 
 from onnxkit.passes.calibration.frontier import Frontier, Option
 from onnxkit.passes.calibration.search import Search
+from onnxkit.verify.gauge import Score
 
 DEPTH = 40
 
@@ -20,7 +21,7 @@ def frontier():
 
 
 def climbed(frontier, measure, **settings):
-    search = Search(measure, 0.05, power=2, trials=12, **settings)
+    search = Search(lambda it: Score({"y": measure(it)}, feared=measure(it)), 0.05, power=2, trials=12, **settings)
     search.climb(frontier)
     return search
 

@@ -65,10 +65,10 @@ class Brief:
         return float(budget * (1 - min(share, _MOST_RESERVED)) ** (1 / power))
 
 
-def trial_of(candidate: ir.Model, context: Context, claim: Approximate) -> Trial:
-    """The candidate is used up."""
+def trial_of(candidate: ir.Model, context: Context, claim: Approximate, limit: float = math.inf) -> Trial:
+    """The candidate is used up. Past `limit`, its error is known only from the feed that shows it."""
     finished = context.finished(candidate)
-    return Trial(SingleFile(candidate).size, candidate.opset_imports[""], context.score(finished, claim))
+    return Trial(SingleFile(candidate).size, candidate.opset_imports[""], context.score(finished, claim, limit))
 
 
 def search_for(
@@ -81,10 +81,7 @@ def search_for(
 ) -> Search[Part, Choice]:
     """`work` is in multiply-adds. `unchanged` is tried first if earlier passes, or other models, have an error."""
 
-    def feared(selection: Selection[Part, Choice]) -> float:
-        return measure(selection).feared
-
     reference = context.reference
     has_floor = context.claim is not None or (isinstance(reference, Generation) and reference.has_settled)
-    floor = min(feared(unchanged), budget) if has_floor and unchanged is not None else 0.0
-    return Search(feared, budget, reference.conditions.metrics.power, trials_for(work), floor, is_cautious)
+    floor = min(measure(unchanged).feared, budget) if has_floor and unchanged is not None else 0.0
+    return Search(measure, budget, reference.conditions.metrics.power, trials_for(work), floor, is_cautious)

@@ -26,7 +26,7 @@ from onnxkit.verify.reference import Conditions, Reference
 _FEWEST_SAMPLES_TO_CUT = 8
 _MOST_CHECKED = 16
 """Of the calibration feeds, and of those held out. Each trial runs them all, and their outputs stay in memory."""
-_PROBE_WORK, _FEWEST_PROBE_ROWS = 6e9, 192
+_PROBE_WORK, _FEWEST_PROBE_ROWS = 2e9, 128
 """In multiply-adds. Probing runs half the model for each layer, on feeds of this much work or else so many rows."""
 
 

@@ -78,7 +78,7 @@ def observe(
     observers = {port: Observer(it.channels, it.windows, len(feeds)) for port, it in watches.items()}
     masks, found = [*map(masks_in, feeds)], dict[Port, Observed]()
     try:
-        for index, seen in in_stages(taps.facts, watched, feeds, runtime, wanted, "calibrating"):
+        for index, seen in in_stages(taps.facts, watched, feeds, runtime, wanted, "calibrating", optimize=True):
             for port in [port for port in observers if shown[port] and shown[port][0] in seen]:
                 for array in _arrays(port, watches[port], *(seen[name] for name in shown[port])):
                     observers[port].see(index, array, _real_rows(array, masks[index]) if port[1] == -1 else None)

@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import Generic
 
 from onnxkit.passes.calibration.frontier import Choice, Frontier, Part, Selection
+from onnxkit.verify.gauge import Score
 
 _CLOSE_ENOUGH = 0.92
 """Of the budget's variance."""
-_WORTH_A_TRIAL = 0.995
+_WORTH_A_TRIAL = 0.06
+"""Divided by the count of trials, the share of the cost that another must save."""
 _HOPELESS = 9
 """A selection that is predicted at so many times the budget's variance is not tried."""
 _CLIFF = 4
@@ -25,7 +27,7 @@ def trials_for(work: float) -> int:
 
 @dataclass
 class Search(Generic[Part, Choice]):
-    measure: Callable[[Selection[Part, Choice]], float]
+    measure: Callable[[Selection[Part, Choice]], Score]
     budget: float
     power: int
     """Errors add up when they are raised to this."""
@@ -62,7 +64,7 @@ class Search(Generic[Part, Choice]):
         hopeful = [it for it in selections if self._is_promising(it) and 0 < it.variance <= reach]
         for selection in sorted(hopeful, key=lambda it: it.variance)[: self.trials // 2]:
             if self._is_promising(selection):
-                self._try(selection)
+                self._try(selection, with_doubt=False)
 
     @property
     def _room(self) -> float:
@@ -70,7 +72,7 @@ class Search(Generic[Part, Choice]):
 
     def _is_promising(self, selection: Selection[Part, Choice]) -> bool:
         is_new = all(selection.differences(other) for other, _ in self.tried)
-        return is_new and (self.best is None or selection.cost < _WORTH_A_TRIAL * self.best.cost)
+        return is_new and (self.best is None or selection.cost < (1 - _WORTH_A_TRIAL / self.trials) * self.best.cost)
 
     def _next(
         self, frontier: Frontier[Part, Choice], bad: Selection[Part, Choice] | None
@@ -87,9 +89,10 @@ class Search(Generic[Part, Choice]):
         is_hopeless = self.tried and mildest.variance * min(self._correction, 1) > _HOPELESS * self._room
         return mildest if self._is_promising(mildest) and not is_hopeless else None
 
-    def _try(self, selection: Selection[Part, Choice]) -> float:
+    def _try(self, selection: Selection[Part, Choice], with_doubt: bool = True) -> float:
         """The share of the budget that it takes."""
-        self.tried.append((selection, error := self.measure(selection)))
+        score = self.measure(selection)
+        self.tried.append((selection, error := score.feared if with_doubt else score.error))
         share = self._share(selection)
         if error <= self.budget:
             self.best = selection

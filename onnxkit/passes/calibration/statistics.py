@@ -90,7 +90,7 @@ class Moments:
 
 @dataclass(frozen=True)
 class Observed:
-    """Over all feeds, without padded rows and those that are not finite."""
+    """Over all feeds, without the rows that are not finite. Padded rows count only for the range, which they share."""
 
     low: Array
     high: Array
@@ -132,13 +132,16 @@ class Observer:
         array = array.astype(np.float32, copy=False)
         is_finite = bool(np.isfinite([array.min(initial=0), array.max(initial=0)]).all())
         self._is_finite &= is_finite
-        array = array if real is None else array[real]
-        if not is_finite:
-            array = array[np.isfinite(array).all(1)] if array.ndim == 2 else np.where(np.isfinite(array), array, 0)
-        if not array.size:
+        if not is_finite and array.ndim == 2:
+            array, real = array[kept := np.isfinite(array).all(1)], None if real is None else real[kept]
+        elif not is_finite:
+            array = np.where(np.isfinite(array), array, 0)
+        if not array.size or not (real is None or real.any()):
             return
-        flat, others = array.reshape(*array.shape[:2], -1), (0, *range(2, array.ndim))
+        others = (0, *range(2, array.ndim))
         self._low, self._high = np.minimum(self._low, array.min(others)), np.maximum(self._high, array.max(others))
+        array = array if real is None else array[real]
+        flat = array.reshape(*array.shape[:2], -1)
         self._squares += np.einsum("nc,nc->c", array, array) if array.ndim == 2 else np.einsum("ncp,ncp->c", flat, flat)
         self._rows[feed] += (count := len(flat) * flat.shape[2])
         most = -(-max(_FEWEST_SAMPLED_ROWS, _SAMPLED_ELEMENTS // flat.shape[1]) // len(self._rows))

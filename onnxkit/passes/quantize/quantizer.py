@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import onnx_ir as ir
 
@@ -135,7 +137,10 @@ class _Job:
         variances = sensitivity.measure(model, offered, calibration, self._rounder, self._target, runtime)
         self._reasons |= {layer: _UNREACHED for it in offered if it not in variances for layer in it.layers}
         chooser = Chooser(
-            self._layers, variances, Costs(self._findings, self._target, calibration.is_decoding), self._trial
+            self._layers,
+            variances,
+            Costs(self._findings, self._target, calibration.is_decoding),
+            partial(self._trial, limit=budget),
         )
         errors = {
             layer.name: {
@@ -185,9 +190,9 @@ class _Job:
                 raise OptionError(f"the plan's layer {layer.name!r} got no finite data during calibration")
         return assignment
 
-    def _trial(self, assignment: Assignment) -> Trial:
+    def _trial(self, assignment: Assignment, limit: float = math.inf) -> Trial:
         self._writer.write(candidate := copy(self._model), assignment)
-        return trial_of(candidate, self._context, self._options.claim)
+        return trial_of(candidate, self._context, self._options.claim, limit)
 
 
 def _highest_opset(model: ir.Model, is_kept: bool) -> int:

@@ -132,8 +132,8 @@ class Generation(Reference):
     def _later(self, runs: Sequence[Outputs]) -> list[Outputs]:
         return [{LOGITS: run[LOGITS][it.steps > 0]} for it, run in zip(self.transcripts, runs, strict=True)]
 
-    def run(self, candidate: Executable, optimize: bool = False) -> list[Outputs]:
-        return self.replay(self.stack, {**self.models, **self.settled, self.part: candidate}, optimize)
+    def each_run(self, candidate: Executable, optimize: bool = False) -> Iterator[Outputs]:
+        yield from self.replay(self.stack, {**self.models, **self.settled, self.part: candidate}, optimize)
 
     def replay(self, stack: Stack, models: Mapping[str, Executable], optimize: bool = False) -> list[Outputs]:
         """They get the original's tokens, so that a near tie does not part them."""
