@@ -13,6 +13,7 @@ from onnxkit.io.load import PathLike
 from onnxkit.passes import Pass
 from onnxkit.passes.calibration.budget import Brief
 from onnxkit.passes.calibration.sources import Data
+from onnxkit.passes.npu import QuantizeFully
 from onnxkit.passes.quantize import Quantize
 from onnxkit.passes.quantize.costs import SIZE_WEIGHTS
 from onnxkit.passes.quantize.plan import Plan
@@ -57,6 +58,12 @@ def quantize(
 
     def steps(brief: Brief, settings: Options, stored: Any) -> list[Pass]:
         fixed, target = uniform if plan is None else Plan.of(stored), target_named(settings.target)
+        if "full_integer" in target.features:
+            if settings.half_request():
+                raise OptionError(f"the target {target.name} leaves nothing for --fp16 or --bf16 to convert")
+            return [QuantizeFully(brief, space, fixed, settings.opset is not None)]
+        if isinstance(fixed, Plan) and fixed.tensors is not None:
+            raise OptionError("the plan was made for --target npu")
         return [Quantize(target, brief, space, prefer, fixed, settings.opset is not None, settings.verify)]
 
     job = Calibrated(steps, _plan_in, calibration, max_error, not is_fixed, exclude, plan, save_plan)

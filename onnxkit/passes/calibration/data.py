@@ -88,7 +88,7 @@ class Calibration:
             else f"{text}; the error on held-out data is {score.held_out:.3g}"
         )
 
-    def for_probes(self, rows: Array, sizes: Sequence[int]) -> list[Feed]:
+    def for_probes(self, rows: Array, sizes: Sequence[int], fewest_rows: int = _FEWEST_PROBE_ROWS) -> list[Feed]:
         """All feeds if that is cheap, or else some that reach every layer.
 
         `rows` is [layers, feeds], and `sizes` has each layer's count of weights.
@@ -97,11 +97,11 @@ class Calibration:
         for index in sorted(range(len(self.feeds)), key=lambda it: it * 0.618 % 1):  # any start of this is spread out
             is_cheap = work[[*chosen, index]].sum() <= _PROBE_WORK
             is_needed = (rows[:, index] > 0) & (rows[:, chosen].sum(1) == 0)
-            if is_cheap or is_needed.any() or _typical(rows[:, chosen].sum(1)) < _FEWEST_PROBE_ROWS:
+            if is_cheap or is_needed.any() or _typical(rows[:, chosen].sum(1)) < fewest_rows:
                 chosen.append(index)
         feeds: list[Feed] = [self.feeds[index] for index in chosen]
         if len(chosen) == 1 and self.is_batched and (count := _batch_size(feeds[0])):
-            share = max(_PROBE_WORK / (work[chosen[0]] or 1), _FEWEST_PROBE_ROWS / (_typical(rows[:, chosen[0]]) or 1))
+            share = max(_PROBE_WORK / (work[chosen[0]] or 1), fewest_rows / (_typical(rows[:, chosen[0]]) or 1))
             return [_part(feeds[0], 0, max(1, round(count * min(share, 1))))]
         return feeds
 

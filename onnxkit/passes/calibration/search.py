@@ -44,6 +44,13 @@ class Search(Generic[Part, Choice]):
     def predicted(self, selection: Selection[Part, Choice]) -> float:
         return float((self.floor**self.power + selection.variance) ** (1 / self.power))
 
+    def start_from(self, selection: Selection[Part, Choice]) -> bool:
+        """For one that has an error of its own, which all others share. Returns whether it leaves any budget."""
+        score = self.measure(selection)
+        self.tried.append((selection, score.feared))
+        self.floor, self.best = min(score.feared, self.budget), selection if score.error <= self.budget else None
+        return score.feared < self.budget
+
     def climb(self, frontier: Frontier[Part, Choice]) -> None:
         bad: Selection[Part, Choice] | None = None
         end = len(self.tried) + self.trials

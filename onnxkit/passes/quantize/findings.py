@@ -29,18 +29,10 @@ class Findings:
     can_be_fitted: bool = False
 
     @classmethod
-    def of(
-        cls,
-        model: ir.Model,
-        layers: Sequence[Layer],
-        calibration: Calibration,
-        runtime: Runtime,
-        further: Mapping[Port, Watch] | None = None,
-    ) -> Findings:
+    def of(cls, model: ir.Model, layers: Sequence[Layer], calibration: Calibration, runtime: Runtime) -> Findings:
         """It equalises the model, after which its layers have to be found again."""
         outputs = {output_port(it): Watch(it.shape[0], len(it.shape)) for it in layers if it.kind == "conv"}
-        watches = {**(further or {}), **outputs, **watching_inputs(layers)}
-        observed = observe_padded_too(model, watches, calibration.feeds, runtime)
+        observed = observe_padded_too(model, {**outputs, **watching_inputs(layers)}, calibration.feeds, runtime)
         return cls(observed, equalize(model, layers, observed), calibration.can_be_fitted)
 
     def seen(self, port: Port) -> Observed | None:

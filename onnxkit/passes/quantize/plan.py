@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,21 +10,23 @@ from onnxkit.errors import OptionError
 from onnxkit.passes.calibration.plans import FORMAT_VERSION, require_version
 from onnxkit.passes.quantize.schemes import Scheme, scheme_named
 
+PRECISIONS = UNROUNDED, WIDE, NARROW, NARROW_PERCENTILE = "float", "uint16", "uint8-minmax", "uint8-percentile"
+
 
 @dataclass(frozen=True)
 class Plan:
     layers: Mapping[str, Scheme]
     is_calibrated: bool = True
     """Otherwise no feeds are generated for it."""
-    wide: Sequence[str] | None = None
-    """For the target `npu`, the tensors that have 16 bits."""
+    tensors: Mapping[str, str] | None = None
+    """For the target `npu`, the precision of each tensor that starts a scale."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "layers": {name: str(scheme) for name, scheme in self.layers.items()},
             **({} if self.is_calibrated else {"calibrated": False}),
-            **({} if self.wide is None else {"wide": [*self.wide]}),
+            **({} if self.tensors is None else {"tensors": dict(self.tensors)}),
         }
 
     @classmethod
@@ -32,12 +34,14 @@ class Plan:
         if not isinstance(stored, Mapping) or not isinstance(stored.get("layers"), Mapping):
             raise OptionError('a plan is a JSON object whose "layers" maps each layer\'s name to its scheme')
         require_version(stored)
-        schemes, wide = {}, stored.get("wide")
+        schemes, tensors = {}, stored.get("tensors")
         for name, scheme in stored["layers"].items():
             try:
                 schemes[name] = scheme_named(str(scheme))
             except OptionError as error:
                 raise OptionError(f"the plan's layer {name!r}: {error}") from None
-        if wide is not None and not (isinstance(wide, list) and all(isinstance(it, str) for it in wide)):
-            raise OptionError('the plan\'s "wide" must be a list of the names of tensors')
-        return cls(schemes, stored.get("calibrated") is not False, wide)
+        if tensors is not None and not (
+            isinstance(tensors, Mapping) and all(it in PRECISIONS for it in tensors.values())
+        ):
+            raise OptionError(f'the plan\'s "tensors" must map each name to one of {", ".join(PRECISIONS)}')
+        return cls(schemes, stored.get("calibrated") is not False, tensors)

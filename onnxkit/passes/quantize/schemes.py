@@ -152,16 +152,14 @@ class SchemeSpace:
             [name for kind in _chosen("activations", activations, list(kinds)) for name in kinds[kind]],
         )
 
+    def __contains__(self, scheme: Scheme) -> bool:
+        return scheme.bits in self.bits and scheme.block in self.blocks and scheme.activations in self.activations
+
     def schemes(self, layer: Layer, target: Target, opset: int) -> list[Scheme]:
         """The finest first. A table has no activations, so that flag does not bind it."""
+        space = replace(self, activations=ACTIVATIONS) if layer.kind == "embedding" else self
         return [
-            scheme
-            for scheme in _SCHEMES
-            if scheme.bits in self.bits
-            and scheme.block in self.blocks
-            and (scheme.activations in self.activations or layer.kind == "embedding")
-            and fits(layer, scheme, target)
-            and opset_for(layer, scheme, target) <= opset
+            it for it in _SCHEMES if it in space and fits(layer, it, target) and opset_for(layer, it, target) <= opset
         ]
 
     def shared(self, weight: Weight, target: Target, opset: int) -> list[Scheme]:

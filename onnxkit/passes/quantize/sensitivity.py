@@ -34,7 +34,7 @@ Sensitivities: TypeAlias = dict[Weight, dict[Scheme, float]]
 
 _LEAST_GAIN = 1e-6
 """A layer that these feeds show to have no effect may have some on others."""
-_WIDER_INPUTS = 1.5**2
+WIDER_INPUTS = 1.5**2
 
 
 def measure(
@@ -63,7 +63,7 @@ def measure(
 def allowing_for_wider_inputs(found: Sensitivities) -> Sensitivities:
     """New data has a larger extreme than a few samples do, and that coarsens a grid that all rows share."""
     return {
-        weight: {scheme: it * (_WIDER_INPUTS if scheme.has_one_range else 1) for scheme, it in variances.items()}
+        weight: {scheme: it * (WIDER_INPUTS if scheme.has_one_range else 1) for scheme, it in variances.items()}
         for weight, variances in found.items()
     }
 
