@@ -23,6 +23,7 @@ _NEAR_TIES = 0.25
 _FLIPS = 1 / math.sqrt(2 * math.pi)
 """The mean of a standard normal number's positive part."""
 _FEWEST_FOR_A_SPREAD, _SPREADS = 6, 2.5
+_LIKELIEST = 1024
 _TINY = 1e-30
 
 
@@ -156,15 +157,21 @@ class Divergence(_OfScores):
 
     def foresee(self, index: int, actual: Array) -> tuple[float, float]:
         """To second order it is half the variance of the logits' change, which rounding does not drown."""
-        weights, change = self._weights[index], self.rows(index, actual) - self.wanted[index]
+        classes, scores, weights = self._likeliest[index]
+        change = np.take_along_axis(self.rows(index, actual), classes, -1) - scores
         if not np.isfinite(change).all():
             return self.read(index, actual)
         change -= np.einsum("rc,rc->r", weights, change)[:, None]
         return float(np.einsum("rc,rc->r", weights, change * change).sum()) / 2, len(weights)
 
     @cached_property
-    def _weights(self) -> list[Array]:
-        return [*map(softmax, self.wanted)]
+    def _likeliest(self) -> list[tuple[Array, Array, Array]]:
+        """The classes that hold nearly all of each row's probability, with their scores and their shares of it."""
+        found = []
+        for want in self.wanted:
+            classes = np.argpartition(want, -(count := min(_LIKELIEST, want.shape[1])), -1)[:, -count:].copy()
+            found.append((classes, scores := np.take_along_axis(want, classes, -1), softmax(scores)))
+        return found
 
 
 class Decisions(_OfScores):

@@ -26,7 +26,7 @@ from onnxkit.verify.reference import Conditions, Reference
 _FEWEST_SAMPLES_TO_CUT = 8
 _MOST_CHECKED = 16
 """Of the calibration feeds, and of those held out. Each trial runs them all, and their outputs stay in memory."""
-_PROBE_WORK, _FEWEST_PROBE_ROWS = 2e9, 128
+_PROBE_WORK, _FEWEST_PROBE_ROWS = 2e9, 96
 """In multiply-adds. Probing runs half the model for each layer, on feeds of this much work or else so many rows."""
 
 
@@ -94,7 +94,7 @@ class Calibration:
         `rows` is [layers, feeds], and `sizes` has each layer's count of weights.
         """
         work, chosen = np.asarray(sizes, np.float64) @ rows, list[int]()
-        for index in sorted(range(len(self.feeds)), key=lambda it: it * 0.618 % 1):  # any start of this is spread out
+        for index in sorted(range(len(self.feeds)), key=lambda it: (it + 1) * 0.618 % 1):  # any start is spread out
             is_cheap = work[[*chosen, index]].sum() <= _PROBE_WORK
             is_needed = (rows[:, index] > 0) & (rows[:, chosen].sum(1) == 0)
             if is_cheap or is_needed.any() or _typical(rows[:, chosen].sum(1)) < fewest_rows:

@@ -19,9 +19,14 @@ _LARGEST_BIAS = 2.0**30
 """Half of what the 32-bit sum holds."""
 
 
-def format_for(layer: Layer) -> Format:
-    """The QNN provider takes a scale for each channel only for convolutions."""
-    return Format(8, is_unsaturating=True) if layer.kind == "conv" else Format(8, is_per_tensor=True)
+def format_for(layer: Layer, is_wide: bool) -> Format:
+    """The QNN provider takes a scale for each channel only for convolutions.
+
+    The result is also tried on processors, where only bytes that are summed over channels can saturate.
+    """
+    if layer.kind == "conv":
+        return Format(8, is_unsaturating=not is_wide and layer.shape[:2] != (layer.groups, 1))
+    return Format(8, is_per_tensor=True)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from onnxkit.passes.calibration.search import Search, trials_for
 from onnxkit.passes.calibration.selection import named_layers, require_known
 from onnxkit.passes.npu.network import FloatOp, Group, Network
 from onnxkit.passes.npu.options import frontier_of, work_of
-from onnxkit.passes.npu.parameters import format_for
 from onnxkit.passes.npu.ranges import Ranges, watches_for
 from onnxkit.passes.npu.summary import with_tensors
 from onnxkit.passes.npu.writer import Writer
@@ -29,7 +28,7 @@ from onnxkit.passes.opset import convert_opset
 from onnxkit.passes.quantize.candidates import weights_of
 from onnxkit.passes.quantize.findings import Findings
 from onnxkit.passes.quantize.plan import NARROW, NARROW_PERCENTILE, UNROUNDED, WIDE, Plan
-from onnxkit.passes.quantize.rounding import Rounded, Rounder
+from onnxkit.passes.quantize.rounding import Rounder
 from onnxkit.passes.quantize.schemes import FLOAT, Scheme, SchemeSpace
 from onnxkit.passes.quantize.summary import Summary
 from onnxkit.terminal import progress
@@ -109,17 +108,12 @@ class _Job:
     ) -> None:
         self._options, self._model, self._context, self._calibration = options, model, context, calibration
         # Equalising has changed the layers' weights, and the ranges between them.
-        layers, rounder = _rounded_among(_layers(model), network), Rounder(findings)
+        layers, self._rounder = _rounded_among(_layers(model), network), Rounder(findings)
         observed = observe_padded_too(model, watches_for(network), calibration.feeds, context.conditions.runtime)
         self._network, self._ranges = network, Ranges(network, observed)
         self._work = work_of(network, self._ranges, layers, findings)
         self._seen = [group for group in network.groups if self._ranges.is_seen(group)]
-        self._rounded: dict[str, tuple[Layer, Rounded]] = {}
-        with progress("rounding", len(weights := weights_of(layers)), "weight") as bar:
-            for weight in weights:
-                rounded = rounder.rounded(weight, format_for(weight.lead))
-                self._rounded |= {layer.result.name or "": (layer, rounded) for layer in weight.layers}
-                bar.update()
+        self._layers = {it.result.name or "": (it, weight) for weight in weights_of(layers) for it in weight.layers}
 
     def given(self, fixed: Plan | Scheme) -> tuple[dict[Group, str], Trial]:
         named = (fixed.tensors or {}) if isinstance(fixed, Plan) else {}
@@ -176,7 +170,7 @@ class _Job:
         return {group: precisions.get(group, UNROUNDED) for group in self._network.groups}
 
     def _writer(self, precisions: Mapping[Group, str]) -> Writer:
-        return Writer(self._network, self._ranges, self._rounded, precisions)
+        return Writer(self._network, self._ranges, self._rounder, self._layers, precisions)
 
     def _trial(self, precisions: Mapping[Group, str], limit: float = math.inf) -> Trial:
         self._writer(precisions).write(candidate := copy(self._model))

@@ -13,10 +13,11 @@ from onnxkit.analysis.layers import Layer
 from onnxkit.graph import walk
 from onnxkit.passes.npu import ops
 from onnxkit.passes.npu.network import Group, Network, Step
-from onnxkit.passes.npu.parameters import Integers
+from onnxkit.passes.npu.parameters import Integers, format_for
 from onnxkit.passes.npu.ranges import Levels, Ranges
+from onnxkit.passes.quantize.candidates import Weight
 from onnxkit.passes.quantize.plan import UNROUNDED, WIDE
-from onnxkit.passes.quantize.rounding import Rounded
+from onnxkit.passes.quantize.rounding import Rounded, Rounder
 from onnxkit.passes.quantize.writer import shift_bias
 from onnxkit.rewrite import VERBATIM, Builder, Rewriter
 
@@ -27,7 +28,8 @@ class Writer:
 
     network: Network
     ranges: Ranges
-    layers: Mapping[str, tuple[Layer, Rounded]]
+    rounder: Rounder
+    layers: Mapping[str, tuple[Layer, Weight]]
     """By their results."""
     precisions: Mapping[Group, str]
     _rounded_to: dict[str, Levels] = field(default_factory=dict)
@@ -37,7 +39,7 @@ class Writer:
         steps = {nodes[step.site]: step for step in self.network.steps if self.is_integer(step)}
         with Rewriter(model, VERBATIM) as rewriter:
             for node, step in steps.items():
-                if step.site in self.layers and (shift := self.layers[step.site][1].shift) is not None:
+                if step.site in self.layers and (shift := self._rounded(step).shift) is not None:
                     shift_bias(rewriter, node, shift)
             for node, step in steps.items():
                 self._write(rewriter, node, step)
@@ -46,8 +48,15 @@ class Writer:
     def is_integer(self, step: Step) -> bool:
         return all(self.precisions[group] != UNROUNDED for group in self.network.groups_at(step))
 
+    def _is_wide(self, step: Step) -> bool:
+        return any(self.precisions[group] == WIDE for group in self.network.groups_at(step))
+
+    def _rounded(self, step: Step) -> Rounded:
+        layer, weight = self.layers[step.site]
+        return self.rounder.rounded(weight, format_for(layer, self._is_wide(step)))
+
     def _write(self, rewriter: Rewriter, node: ir.Node, step: Step) -> None:
-        is_wide = any(self.precisions[group] == WIDE for group in self.network.groups_at(step))
+        is_wide = self._is_wide(step)
 
         def levels_of(name: str) -> Levels:
             group = self.network.group_of[step.site if step.only_moves else name]
@@ -58,7 +67,7 @@ class Writer:
                 rewriter.rewire(node, position, _paired(rewriter.at(node), value, levels_of(name)))
         shared = levels_of(step.site) if step.only_moves else None
         first = levels_of(step.operands[0]) if 0 in step.operands else None
-        for position, integers in self._constants(rewriter.at(node), node, step, is_wide, shared, first).items():
+        for position, integers in self._constants(rewriter.at(node), node, step, shared, first).items():
             rewriter.rewire(node, position, integers.dequantized(rewriter.at(node)))
         self._rounded_to |= {name: levels_of(name) for name in step.results}
         if step.bounds is not None and shared is not None and shared.confines_to(step.bounds):
@@ -68,7 +77,7 @@ class Writer:
                 rewriter.wrap(value, partial(_paired, levels=levels_of(value.name or "")))
 
     def _constants(
-        self, b: Builder, node: ir.Node, step: Step, is_wide: bool, shared: Levels | None, first: Levels | None
+        self, b: Builder, node: ir.Node, step: Step, shared: Levels | None, first: Levels | None
     ) -> dict[int, Integers]:
         """`shared` is the one grid of an op that only moves data, and `first` is that of any op's first operand."""
         positions = [at for at in ops.data_positions(b, node) if at not in step.operands]
@@ -77,14 +86,14 @@ class Writer:
             return {at: Integers.on(shared, array) for at, array in arrays.items()}
         found = {}
         if step.site in self.layers:
-            found[1] = Integers.of_layer(*self.layers[step.site])
+            found[1] = Integers.of_layer(self.layers[step.site][0], self._rounded(step))
         elif step.op == "ConvTranspose" and 1 in arrays and b.attribute(node, "group") == 1:
             found[1] = Integers.by_channel(arrays[1], 1)
         elif step.op in (*ops.WITH_BIAS, "MatMul") and 1 in arrays:
             found[1] = Integers.of(arrays[1], 8)
         if step.op in ops.WITH_BIAS and 1 in found and 2 in arrays and first is not None:
             found[1], found[2] = found[1].with_bias(arrays[2], first.scale)
-        lowest, bits = np.float32(self.ranges.lowest(step.site, is_operand=True)), 16 if is_wide else 8
+        lowest, bits = np.float32(self.ranges.lowest(step.site, is_operand=True)), 16 if self._is_wide(step) else 8
         floor = lowest if step.op in ("Add", "Where") else -np.inf
         return {at: found.get(at) or Integers.of(np.maximum(it, floor), bits) for at, it in arrays.items()} | found
 
