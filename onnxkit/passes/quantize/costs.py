@@ -21,7 +21,9 @@ SIZE_WEIGHTS = {None: 0.3, "speed": 0.02, "size": 0.98}
 _DYNAMIC_CONV = 3.0
 _PER_ELEMENT = 8
 """One pass of an elementwise op."""
-_NODE_BYTES = 400
+_NODE_BYTES = {"float": 300, "dynamic-row": 1200}
+"""What the nodes of a layer add to the file."""
+_USUAL_NODE_BYTES = 700
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ class Costs:
         stored = blocks * (scheme.block or 0) if has_own_op(lead, scheme, self.target) else depth
         per_block = (2 if scheme.block and not is_symmetric(self.target) else 4) + scheme.has_zero_points / 2
         floats = 0 if smoothing is None else depth + smoothing.outliers.size * channels
-        own = channels * (stored * scheme.bits / 8 + blocks * per_block) + 4 * floats + _NODE_BYTES * len(weight.layers)
+        nodes = _NODE_BYTES.get("float" if scheme.block else scheme.activations, _USUAL_NODE_BYTES) * len(weight.layers)
+        own = channels * (stored * scheme.bits / 8 + blocks * per_block) + 4 * floats + nodes
         return int(own) + lead.tensor.nbytes * weight.has_other_readers
 
     def time(self, weight: Weight, scheme: Scheme) -> float:

@@ -1,0 +1,56 @@
+"""Rounding that looks at a layer's input."""
+
+import numpy as np
+import pytest
+from models import run
+from quantizable import MLP, build, error, feeds, normal, section
+
+import onnxkit
+
+PRODUCT = "g (float[N,128] x) => (float[N,32] y) <float[128,32] w, float[32] b> { [it] y = Gemm(x, w, b) }"
+CONV = "g (float[N,8,H,W] x) => (float[N,16,P,Q] y) <float[16,GROUP,4,4] w> { [it] y = Conv<ATTRIBUTES>(x, w) }"
+
+
+def correlated_rows(seed):
+    return {"x": normal(256, 12, seed=seed) @ normal(12, 128, seed=100) + 0.1 * normal(256, 128, seed=seed + 50)}
+
+
+def smooth_images(seed):
+    return {"x": normal(4, 8, 24, 24, seed=seed).cumsum(2).cumsum(3)}
+
+
+@pytest.mark.parametrize(
+    ("text", "data", "scheme"),
+    [
+        (PRODUCT, correlated_rows, "int4/32/float"),
+        (PRODUCT, correlated_rows, "uint4/64/float"),
+        (CONV.replace("GROUP", "8").replace("ATTRIBUTES", "strides=[2,1]"), smooth_images, "int4/channel/float"),
+        (CONV.replace("GROUP", "4").replace("ATTRIBUTES", "group=2"), smooth_images, "int4/32/float"),
+    ],
+)
+def test_later_weights_make_up_for_earlier_ones(text, data, scheme):
+    model = build(text)
+    fitted, plain = (onnxkit.quantize(model, calibration=it, scheme=scheme) for it in ([*map(data, range(8))], None))
+    assert (section(fitted)["compensated"], section(plain)["compensated"]) == (True, False)
+    assert error(model, fitted, data(20)) < 0.6 * error(model, plain, data(20))
+
+
+def test_weights_are_not_fitted_to_data_that_nothing_else_can_judge():
+    assert not section(onnxkit.quantize(build(MLP), calibration=feeds(4, 64, count=1), max_error=0.2))["compensated"]
+
+
+def test_the_bias_keeps_the_mean_output():
+    model, data = build(PRODUCT), [{"x": feed["x"] + 5} for feed in feeds(256, 128, count=9)]
+    results = (onnxkit.quantize(model, calibration=it, scheme="int4/channel/float") for it in (data[1:], None))
+    fitted, plain = (
+        np.abs((run(it.to_proto(), data[0])["y"] - run(model, data[0])["y"]).mean(0)).max() for it in results
+    )
+    assert fitted < plain / 10
+
+
+def test_zero_points_pay_for_weights_of_one_sign():
+    model, feed = build(PRODUCT, w=lambda it: it + 0.6), {"x": normal(64, 128)}
+    shifted, symmetric = (
+        error(model, onnxkit.quantize(model, scheme=f"{it}/32/float"), feed) for it in ("uint4", "int4")
+    )
+    assert shifted < 0.8 * symmetric

@@ -1,0 +1,119 @@
+"""What a budget is about."""
+
+import numpy as np
+import onnx
+import pytest
+from models import parse, run
+from quantizable import MLP, build, feeds, normal, planned, section
+
+import onnxkit
+from onnxkit.cli import main
+from onnxkit.verify.gauge import Gauge
+from onnxkit.verify.metrics import Metrics
+
+f32 = np.float32
+
+
+def scored(metric, expected, actual, feeds=None, model=None):
+    wanted, got = ([{"y": f32(it)} for it in side] for side in (expected, actual))
+    return Gauge(Metrics.of(metric), feeds or [{}] * len(wanted), wanted, model).score(got).error
+
+
+@pytest.mark.parametrize(
+    ("metric", "expected", "actual", "error"),
+    [
+        ("l2", [[3, 4], [30, 40]], [[3, 5], [30, 41]], 0.2),
+        ("cosine", [[[1, 0], [0, 2]]], [[[0, 1], [0, 7]]], 0.5),
+        ("top1", [[[-1, 2]], [[5, 1], [5, 1], [1, 5]]], [[[2, -1]], [[3, 2], [9, 1], [1, 2]]], 0.25),
+        ("top1", [[[2], [-1]]], [[[1], [1]]], 0.5),
+        ("top1", [[[0.9], [0.4]]], [[[0.6], [0.6]]], 0.5),
+        ("top1", [[[2, 2, -1]]], [[[1, 2, -1]]], 0),
+        ("kl", [[[-3, -3]]], [[[0, np.log(3)]]], np.log(4 / 3) / 2),
+        ("kl", [[[0.5, 0.5]]], [[[0.25, 0.75]]], np.log(4 / 3) / 2),
+        ("kl", [[[-1, 4]]], [[[9, 14]]], 0),
+        ("l2", [[np.nan, 3, 4]], [[7, 3, 5]], 0.2),
+        ("l2", [[3, 4]], [[np.nan, 4]], np.inf),
+        ("l2", [[-np.inf, 3, 4]], [[-np.inf, 3, 5]], 0.2),
+        ("l2", [[-np.inf, 3, 4]], [[0, 3, 4]], np.inf),
+        ("top1", [[[-1, 2]]], [[[np.nan, np.nan]]], 1),
+        ("kl", [[[-1, 2]]], [[[np.nan, 2]]], np.inf),
+        ("l2", [[3, 4]], [[3, 4, 5]], np.inf),
+    ],
+)
+def test_each_metric_has_its_textbook_value(metric, expected, actual, error):
+    assert scored(metric, expected, actual) == pytest.approx(error, abs=1e-6)
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine", "top1", "kl"])
+def test_padded_positions_do_not_count(metric):
+    want, feed = normal(2, 3, 5), {"attention_mask": np.array([[1, 1, 1], [1, 0, 0]])}
+    real, padded = want.copy(), want.copy()
+    real[1, 0], padded[1, 1:] = -want[1, 0], np.nan
+    assert scored(metric, [want], [padded], [feed]) < 1e-6 < scored(metric, [want], [real], [feed])
+
+
+def test_the_parts_of_a_final_concat_are_judged_apart():
+    body = "{ c = Concat<axis=1>(boxes, scores) y = Transpose(c) }"
+    model = onnxkit.load(parse(f"g (float[2,4] boxes, float[2,1] scores) => (float[5,2] y) {body}"))
+    feed = {"boxes": np.full((2, 4), 300, f32), "scores": np.full((2, 1), 0.5, f32)}
+    want = np.concatenate([*feed.values()], 1).T
+    assert scored("l2", [want], [want * f32([[1], [1], [1], [1], [0.7]])], [feed], model) == pytest.approx(0.3)
+
+
+@pytest.mark.parametrize(("metric", "budget"), [("cosine", 0.001), ("top1", 0.05), ("kl", 0.001)])
+def test_the_search_holds_each_metric_on_new_data(metric, budget):
+    model, fresh = build(MLP), {"x": normal(2000, 64, seed=99)}
+    result = onnxkit.quantize(model, calibration=feeds(256, 64), metric=metric, max_error=budget, prefer="size")
+    assert section(result)["metric"] == metric
+    assert section(result)["quantized_layers"] == 2
+    assert scored(metric, [run(model, fresh)["y"]], [run(result.to_proto(), fresh)["y"]]) < 1.3 * budget
+
+
+def test_an_output_can_have_a_metric_of_its_own_or_none():
+    model = build(
+        "g (float[N,64] x) => (float[N,32] a, float[N,32] b) <float[64,32] u, float[64,32] v> {"
+        "[first] a = MatMul(x, u) [second] b = MatMul(x, v) }"
+    )
+    options = {"calibration": feeds(64, 64), "max_error": 1e-4, "prefer": "size"}
+    layers = section(onnxkit.quantize(model, metric=["b=none"], **options))["plan"]["layers"]
+    assert (layers["first"], "int4" in layers["second"]) == ("float", True)
+    assert (
+        section(onnxkit.quantize(model, metric={"a": "cosine", "b": "kl"}, **options))["metric"] == "l2,a=cosine,b=kl"
+    )
+
+
+def test_a_function_is_a_metric():
+    def largest_change(expected, actual):
+        return max(np.abs(got["y"] - want["y"]).max() for want, got in zip(expected, actual, strict=True))
+
+    model, data = build(MLP), feeds(64, 64)
+    result = onnxkit.quantize(model, calibration=data, metric=largest_change, max_error=0.2, prefer="size")
+    sides = ([run(it, feed) for feed in data] for it in (model, result.to_proto()))
+    assert section(result)["metric"] == "largest_change"
+    assert 0 < largest_change(*sides) <= 0.2
+
+
+@pytest.mark.parametrize(
+    ("metric", "message"),
+    [
+        ("top5", "top1"),
+        ("l2,kl", "only one metric"),
+        ("z=kl", "output is named 'z'"),
+        ("y=none", "no output to judge"),
+        (lambda expected, actual: "fine", "must return a number"),
+    ],
+)
+def test_a_bad_metric_is_named(metric, message):
+    with pytest.raises(onnxkit.OptionError, match=message):
+        onnxkit.quantize(build(MLP), calibration=feeds(8, 64), metric=metric)
+
+
+def test_compare_and_half_precision_take_the_metrics(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(build(MLP), "m.onnx")
+    np.savez("x.npz", x=normal(500, 64))
+    planned("m.onnx", feeds(64, 64), {"first": "int4/32/float"}, output="q.onnx")
+    compare = ["compare", "m.onnx", "q.onnx", "--feed", "x.npz", "--metric", "top1", "--max-error"]
+    assert (main([*compare, "0.3"]), main([*compare, "0.01"])) == (0, 1)
+    assert main(["slim", "m.onnx", "--fp16", "--keep-io-types", "--metric", "kl", "--max-error", "1e-4"]) == 0
+    assert "KL divergence" in capsys.readouterr().out
