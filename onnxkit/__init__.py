@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from onnxkit.api.half import to_half
     from onnxkit.api.inspect import inspect
     from onnxkit.api.merge import merge
+    from onnxkit.api.prune import prune
     from onnxkit.api.quantize import quantize
     from onnxkit.api.rewriting import apply_rules, explain
     from onnxkit.api.runner import Runner
@@ -66,6 +67,7 @@ __all__ = [
     "merge",
     "model_pass",
     "op",
+    "prune",
     "quantize",
     "rule",
     "save",
@@ -88,6 +90,7 @@ _HOMES = {
     "pipeline": ("Result",),
     "api.slim": ("slim",),
     "api.half": ("to_half",),
+    "api.prune": ("prune",),
     "api.quantize": ("quantize",),
     "report.report": ("Report",),
     "rewrite": ("Builder", "Listener", "Rewriter", "Rule", "RuleSet", "model_pass", "op", "rule"),

@@ -68,6 +68,11 @@ def _attention(past_key: int) -> Callable[[_Operands], int]:
     return lambda of: (math.prod(of.input(0)) + of.output_size) * (of.input(1)[-2] + of.past(past_key))
 
 
+def _projected_attention(of: _Operands) -> int:
+    (batch, length, depth), width = of.input(0), of.input(1)[1]
+    return batch * length * (depth * width + length * width * 2 // 3)
+
+
 def _einsum(of: _Operands) -> int:
     terms = of.node.attributes.get_string("equation", "").replace(" ", "").partition("->")[0].split(",")
     extents: dict[str | int, int] = {}
@@ -90,6 +95,8 @@ _MULTIPLY_ADDS: dict[str, Callable[[_Operands], int]] = {
     "ConvTranspose": lambda of: math.prod(of.input(0)) * math.prod(of.input(1)[1:]),
     "Einsum": _einsum,
     "Attention": _attention(past_key=4),
+    "com.microsoft::FusedMatMul": lambda of: of.output_size * of.input(0)[-1 - of.node.attributes.get_int("transA", 0)],
+    "com.microsoft::Attention": _projected_attention,
     "com.microsoft::MultiHeadAttention": _attention(past_key=6),
     "com.microsoft::GroupQueryAttention": _attention(past_key=3),
 }

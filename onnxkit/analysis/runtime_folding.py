@@ -88,4 +88,7 @@ def _alone(b: Builder, node: ir.Node, inputs: list[str], given: list[Tensor]) ->
         [onnx.helper.make_tensor_value_info(name, it.dtype, tensors.shape_of(it)) for name, it in typed],
         [onnx.ValueInfoProto(name=name) for name in outputs],
     )
-    return onnx.helper.make_model_gen_version(graph, opset_imports=[onnx.helper.make_opsetid("", b.opset)])
+    model = onnx.helper.make_model_gen_version(graph, opset_imports=[onnx.helper.make_opsetid("", b.opset)])
+    if node.domain:
+        model.opset_import.add(domain=node.domain, version=1)
+    return model

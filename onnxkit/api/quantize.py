@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from onnxkit.api import prune as pruning
 from onnxkit.api.calibrated import Calibrated
 from onnxkit.api.options import Options
 from onnxkit.errors import OptionError
@@ -14,12 +16,17 @@ from onnxkit.passes import Pass
 from onnxkit.passes.calibration.budget import Brief
 from onnxkit.passes.calibration.sources import Data
 from onnxkit.passes.npu import QuantizeFully
+from onnxkit.passes.prune import Prune
+from onnxkit.passes.prune import plan as pruning_plans
 from onnxkit.passes.quantize import Quantize
 from onnxkit.passes.quantize.costs import SIZE_WEIGHTS
 from onnxkit.passes.quantize.plan import Plan
 from onnxkit.passes.quantize.schemes import FLOAT, Choices, SchemeSpace, scheme_named
 from onnxkit.pipeline import Result
 from onnxkit.targets import target_named
+
+_PRUNING_SHARE = 0.9
+"""Of the budget. Rounding to 8 bits adds little to a larger error."""
 
 
 def quantize(
@@ -34,6 +41,7 @@ def quantize(
     block_sizes: Choices | None = None,
     exclude: NameList = (),
     scheme: str | None = None,
+    prune: bool = False,
     plan: PathLike | Mapping[str, Any] | None = None,
     save_plan: PathLike | None = None,
     **options: Any,
@@ -43,6 +51,7 @@ def quantize(
     `model`, `output` and the further options are those of `slim`, whose rules run before and after. With `fp16` or
     `bf16`, the budget holds for both together. `calibration` is files, folders of them, or feeds. A `plan` or a
     `scheme` replaces the search, and has no budget unless one is given. Raises VerificationError if it cannot be met.
+    With `prune`, most of the budget is first spent as the function of that name spends it.
     """
     if prefer not in SIZE_WEIGHTS:
         raise OptionError(f"prefer is size or speed, not {prefer!r}")
@@ -57,6 +66,14 @@ def quantize(
         raise OptionError("the scheme float leaves nothing to quantise")
 
     def steps(brief: Brief, settings: Options, stored: Any) -> list[Pass]:
+        is_planned = isinstance(stored, Mapping) and pruning_plans.KEY in stored
+        if not (prune or is_planned):
+            return quantizing(brief, settings, stored)
+        pruning.require_data(calibration)
+        first = Prune(replace(brief, share=_PRUNING_SHARE), None if plan is None else pruning_plans.Plan.of(stored))
+        return [first, *quantizing(brief, settings, stored)]
+
+    def quantizing(brief: Brief, settings: Options, stored: Any) -> list[Pass]:
         fixed, target = uniform if plan is None else Plan.of(stored), target_named(settings.target)
         if "full_integer" in target.features:
             if settings.half_request():
@@ -66,9 +83,10 @@ def quantize(
             raise OptionError("the plan was made for --target npu")
         return [Quantize(target, brief, space, prefer, fixed, settings.opset is not None, settings.verify)]
 
-    job = Calibrated(steps, _plan_in, calibration, max_error, not is_fixed, exclude, plan, save_plan)
+    needs_budget = not is_fixed or (prune and plan is None)
+    job = Calibrated(steps, _plan_in, calibration, max_error, needs_budget, exclude, plan, save_plan)
     return job.run(model, output, options)
 
 
 def _plan_in(report: Mapping[str, Any]) -> Any:
-    return report.get("quantization", {}).get("plan")
+    return report.get("quantization", {}).get("plan", {}) | (pruning.plan_in(report) or {})

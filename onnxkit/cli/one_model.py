@@ -25,6 +25,8 @@ def run(work: Callable[[], Report], arguments: argparse.Namespace, destination: 
         raise
     for warning in report.warnings:
         console.say(f"warning: {warning}")
+    for refusal in report.refusals if getattr(arguments, "verbose", False) else ():
+        console.say(str(refusal))
     reporting.show(f"{arguments.model} -> {destination}", report, getattr(arguments, "brief", False))
     if arguments.report:
         report.save(arguments.report)

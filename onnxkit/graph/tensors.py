@@ -24,6 +24,7 @@ Chunk: TypeAlias = bytes | memoryview
 
 CHUNK_BYTES = 4 << 20
 _BLOCK = 1 << 20
+_MAPPED_BYTES = 16 << 20
 _SAMPLES = 16
 _LARGEST_EAGER = 4096
 _MOST_LAZY_STEPS = 16
@@ -170,6 +171,25 @@ def row_blocks(tensor: Tensor) -> Iterator[tuple[int, Array]]:
     for start in range(0, count, rows):
         shape = (min(rows, count - start), *rest)
         yield start, FileTensor(tensor.file, tensor.offset + start * row_bytes, tensor.dtype, shape).numpy()
+
+
+def first_column(tensor: Tensor) -> Array:
+    """The first element of each row. Of a file, only the pages that hold them are read."""
+    count = shape_of(tensor)[0]
+    if not isinstance(tensor, FileTensor) or is_packed(tensor.dtype):
+        return np.asarray(tensor.numpy().flat[:: tensor.size // count])
+    tensor.file.require_unchanged()
+    row_bytes, found = tensor.nbytes // count, []
+    for start in range(0, count, rows := max(1, _MAPPED_BYTES // row_bytes)):
+        place = tensor.offset + start * row_bytes, (min(rows, count - start), tensor.size // count)
+        found.append(np.array(np.memmap(tensor.file.path, tensor.dtype.numpy(), "r", *place)[:, 0]))
+    return np.concatenate(found)
+
+
+def first_row(tensor: Tensor) -> Array:
+    if isinstance(tensor, FileTensor) and not is_packed(tensor.dtype):
+        return FileTensor(tensor.file, tensor.offset, tensor.dtype, shape_of(tensor)[1:]).numpy()
+    return np.asarray(tensor.numpy()[0])
 
 
 def flat_blocks(tensor: Tensor) -> Iterator[Array]:

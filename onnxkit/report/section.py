@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,3 +34,8 @@ class Section:
     tables: Sequence[Table] = ()
     curve: Curve | None = None
     data: dict[str, Any] = field(default_factory=dict)
+
+
+def finite(number: float | None) -> float | None:
+    """JSON has no others."""
+    return number if number is not None and math.isfinite(number) else None

@@ -31,6 +31,7 @@ FAMILIES = (
     "fusion.runtime_ops",
     "cleanup.functions",
     "cleanup.failing_branches",
+    "cleanup.dead_units",
 )
 """The modules that hold the rules, in the order in which those are tried."""
 

@@ -81,7 +81,7 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(kind, tmp_path, refusal):
 
 def test_a_missing_file_and_a_folder(tmp_path, refusal):
     assert "No such file" in refusal(tmp_path / "m.onnx")
-    assert "not a regular file" in refusal(tmp_path)
+    assert "holds no .onnx file" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize(("data", "cause"), [(None, "is missing"), (b"abc", "too short"), (POINTER, "Git LFS pointer")])

@@ -26,6 +26,7 @@ SIGNATURES = {
     "inspect": "model, *, input_shapes=, dims=",
     "load": "source",
     "model_pass": ", *, late=, name=",
+    "prune": "model, output=, *, calibration=, max_error=, flops=",
     "quantize": "model, output=, *, calibration=, max_error=",
     "rule": "where, *, late=, name=",
     "save": "model, path, *, external_data=",

@@ -44,6 +44,8 @@ class Brief:
     exclude: NameList = ()
     later: Pass | None = None
     """A lossy pass that will follow. Its error on the float model is set aside first."""
+    share: float = 1.0
+    """Of the budget, if another search will follow."""
     is_alone: bool = True
     """In a folder, a name may be another model's, and a model may have nothing to work on."""
 
@@ -58,11 +60,11 @@ class Brief:
             return math.inf
         budget, power = context.reference.allowance(self.budget), context.reference.conditions.metrics.power
         if self.later is None:
-            return budget
+            return budget * self.share
         outcome = self.later.run(trial := copy(model), Context(context.conditions))
         assert isinstance(outcome.claim, Approximate)
         share = min(context.score(Executable(trial), outcome.claim).error / budget, 1) ** power
-        return float(budget * (1 - min(share, _MOST_RESERVED)) ** (1 / power))
+        return float(budget * self.share * (1 - min(share, _MOST_RESERVED)) ** (1 / power))
 
 
 def trial_of(candidate: ir.Model, context: Context, claim: Approximate, limit: float = math.inf) -> Trial:

@@ -12,10 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
+from onnxkit.analysis.weights import Weight
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
 from onnxkit.passes.calibration.spool import Spool
-from onnxkit.passes.calibration.statistics import Observed, Observer, Window
+from onnxkit.passes.calibration.statistics import Moments, Observed, Observer, Window
 from onnxkit.passes.opset import at_opset
 from onnxkit.runtime.session import Feed, RunError, Runtime
 from onnxkit.verify.feeds.maker import NamedFeed
@@ -53,6 +54,13 @@ def watching_inputs(layers: Sequence[Layer]) -> dict[Port, Watch]:
             rank = len(layer.shape) if layer.kind == "conv" else layer.input_rank or 2
             watches.setdefault(port, Watch(layer.input_channels, rank)).windows.add(Window.of(layer))
     return watches
+
+
+def moments_of(weight: Weight, observed: Mapping[Port, Observed]) -> Moments | None:
+    """Of what its products and convolutions read."""
+    inputs = ((observed.get(input_port(it)), it) for it in weight.layers if it.kind in ("matmul", "conv"))
+    parts = [seen.moments[Window.of(layer)] for seen, layer in inputs if seen is not None and seen.is_usable]
+    return Moments.pooled(parts) if parts else None
 
 
 def observe_padded_too(

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
+from onnxkit.analysis.weights import weights_of
 from onnxkit.errors import ModelError, OptionError, unknown_name
 from onnxkit.graph import walk
 from onnxkit.io.copy import copy
@@ -25,7 +26,6 @@ from onnxkit.passes.npu.ranges import Ranges, watches_for
 from onnxkit.passes.npu.summary import with_tensors
 from onnxkit.passes.npu.writer import Writer
 from onnxkit.passes.opset import convert_opset
-from onnxkit.passes.quantize.candidates import weights_of
 from onnxkit.passes.quantize.findings import Findings
 from onnxkit.passes.quantize.plan import NARROW, NARROW_PERCENTILE, UNROUNDED, WIDE, Plan
 from onnxkit.passes.quantize.rounding import Rounder

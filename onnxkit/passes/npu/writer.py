@@ -10,15 +10,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
+from onnxkit.analysis.weights import Weight, shift_bias
 from onnxkit.graph import walk
 from onnxkit.passes.npu import ops
 from onnxkit.passes.npu.network import Group, Network, Step
 from onnxkit.passes.npu.parameters import Integers, format_for
 from onnxkit.passes.npu.ranges import Levels, Ranges
-from onnxkit.passes.quantize.candidates import Weight
 from onnxkit.passes.quantize.plan import UNROUNDED, WIDE
 from onnxkit.passes.quantize.rounding import Rounded, Rounder
-from onnxkit.passes.quantize.writer import shift_bias
 from onnxkit.rewrite import VERBATIM, Builder, Rewriter
 
 

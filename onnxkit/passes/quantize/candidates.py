@@ -1,16 +1,13 @@
-"""The layers that can be quantised, and the weights that they share."""
+"""The layers that can be quantised."""
 
 from __future__ import annotations
-
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
 from onnxkit.graph import constants, edges, walk
-from onnxkit.graph.tensors import Array, row_blocks
+from onnxkit.graph.tensors import row_blocks
 from onnxkit.passes.calibration.observation import Port
 from onnxkit.passes.calibration.selection import named_layers
 
@@ -33,47 +30,6 @@ def obstacle_of(layer: Layer) -> str | None:
     if layer.setting("transA", 0) and layer.op != "Gemm" and (layer.input_rank or 0) < 2:
         return "its layer transposes an input of unknown rank"
     return None if all(np.isfinite(rows).all() for _, rows in row_blocks(layer.tensor)) else "it is not finite"
-
-
-@dataclass(frozen=True)
-class Weight:
-    """Layers that read one tensor as the same matrix, so that it is rounded and stored once for all of them."""
-
-    layers: tuple[Layer, ...]
-
-    @property
-    def lead(self) -> Layer:
-        """The first that computes with it."""
-        return next((it for it in self.layers if it.kind != "embedding"), self.layers[0])
-
-    @property
-    def is_tied(self) -> bool:
-        """Whether it is both a table and a product's operand."""
-        return len({layer.kind for layer in self.layers}) > 1
-
-    @property
-    def has_other_readers(self) -> bool:
-        return not {*final_readers(self.lead.weight)} <= {layer.node for layer in self.layers}
-
-    def columns(self) -> Array:
-        """In float32, with a column for each output channel."""
-        return self.lead.matrix().T
-
-
-def weights_of(layers: Iterable[Layer]) -> list[Weight]:
-    groups: dict[Hashable, list[Layer]] = {}
-    for layer in layers:
-        kind = "matmul" if layer.kind == "embedding" else layer.kind
-        groups.setdefault((layer.weight, kind, layer.transposed, layer.groups), []).append(layer)
-    return [Weight(tuple(group)) for group in groups.values()]
-
-
-def final_readers(weight: ir.Value) -> Iterator[ir.Node]:
-    for node in edges.readers(weight):
-        if walk.op_name(node) in ("Cast", "Transpose") and not node.outputs[0].is_graph_output():
-            yield from final_readers(node.outputs[0])
-        else:
-            yield node
 
 
 def output_of(layer: Layer) -> ir.Value:

@@ -8,16 +8,17 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from onnxkit.analysis.layers import Layer
+from onnxkit.analysis.weights import Weight
 from onnxkit.errors import VerificationError
 from onnxkit.passes import Context
 from onnxkit.passes.calibration.budget import Trial, search_for
 from onnxkit.passes.calibration.frontier import Frontier, Selection
 from onnxkit.passes.calibration.search import Search
-from onnxkit.passes.quantize.candidates import Weight
 from onnxkit.passes.quantize.costs import SIZE_WEIGHTS, Costs
 from onnxkit.passes.quantize.schemes import FLOAT, Assignment, Scheme
 from onnxkit.passes.quantize.sensitivity import Sensitivities, allowing_for_wider_inputs
-from onnxkit.passes.quantize.summary import Row, finite
+from onnxkit.passes.quantize.summary import Row
+from onnxkit.report.section import finite
 from onnxkit.terminal import progress
 from onnxkit.verify.gauge import Score
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxkit.analysis.layers import Layer
+from onnxkit.analysis.weights import Weight
 from onnxkit.passes.calibration.frontier import Frontier, Option
-from onnxkit.passes.quantize.candidates import Weight
 from onnxkit.passes.quantize.findings import Findings
 from onnxkit.passes.quantize.schemes import FLOAT, Scheme, has_own_op, is_symmetric
 from onnxkit.passes.quantize.sensitivity import Sensitivities

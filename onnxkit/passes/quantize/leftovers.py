@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer, layers_at
+from onnxkit.analysis.weights import final_readers
 from onnxkit.graph import constants, walk
-from onnxkit.passes.quantize.candidates import final_readers, obstacle_of
+from onnxkit.passes.quantize.candidates import obstacle_of
 from onnxkit.rewrite import VERBATIM, Rewriter
 
 _FEWEST_ELEMENTS, _SMALLEST_SHARE, _ALWAYS_LARGE = 4096, 0.005, 1 << 22

@@ -7,10 +7,10 @@ from functools import cache, cached_property
 import numpy as np
 
 from onnxkit.analysis.layers import Layer
+from onnxkit.analysis.weights import Weight
 from onnxkit.graph.tensors import Array
 from onnxkit.passes.calibration.observation import input_port
 from onnxkit.passes.calibration.statistics import row_weights
-from onnxkit.passes.quantize.candidates import Weight
 from onnxkit.passes.quantize.compensation import Curvature
 from onnxkit.passes.quantize.grids import Format, activation_grid, in_blocks
 from onnxkit.passes.quantize.rounding import Rounder

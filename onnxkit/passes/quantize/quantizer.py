@@ -10,6 +10,7 @@ from functools import partial
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
+from onnxkit.analysis.weights import Weight, weights_of
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.io.copy import copy
 from onnxkit.passes import Context, Outcome, Pass
@@ -19,7 +20,7 @@ from onnxkit.passes.calibration.observation import input_port
 from onnxkit.passes.calibration.selection import require_known
 from onnxkit.passes.opset import at_opset
 from onnxkit.passes.quantize import sensitivity
-from onnxkit.passes.quantize.candidates import FEWEST_WEIGHTS, Weight, find_layers, weights_of
+from onnxkit.passes.quantize.candidates import FEWEST_WEIGHTS, find_layers
 from onnxkit.passes.quantize.chooser import Chooser
 from onnxkit.passes.quantize.costs import Costs
 from onnxkit.passes.quantize.findings import Findings

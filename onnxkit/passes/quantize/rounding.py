@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxkit.analysis.layers import bias_slot
+from onnxkit.analysis.weights import Weight
 from onnxkit.graph.tensors import Array
-from onnxkit.passes.calibration.observation import input_port
+from onnxkit.passes.calibration.observation import moments_of
 from onnxkit.passes.calibration.spool import Spool, Spooled
-from onnxkit.passes.calibration.statistics import Moments, Window
-from onnxkit.passes.quantize.candidates import Weight
+from onnxkit.passes.calibration.statistics import Moments
 from onnxkit.passes.quantize.compensation import Curvature
 from onnxkit.passes.quantize.findings import Findings
 from onnxkit.passes.quantize.grids import Format, Grid, fitted_grid, in_blocks, unsaturated
@@ -42,9 +41,7 @@ class Rounder:
         return self._rounded[key]
 
     def moments(self, weight: Weight) -> Moments | None:
-        inputs = ((self.findings.seen(input_port(it)), it) for it in weight.layers if it.kind in ("matmul", "conv"))
-        parts = [seen.moments[Window.of(layer)] for seen, layer in inputs if seen is not None]
-        return Moments.pooled(parts) if parts else None
+        return moments_of(weight, self.findings.observed)
 
     def curvature(self, weight: Weight) -> Curvature | None:
         """None if nothing is known of what it multiplies."""
@@ -66,10 +63,7 @@ class Rounder:
         return fitted_grid(columns, form, importance, _taps(weight))
 
     def _corrects_bias(self, weight: Weight) -> bool:
-        lead = weight.lead
-        if not self.findings.can_be_fitted or len(weight.layers) > 1 or lead.kind not in ("matmul", "conv"):
-            return False
-        return lead.setting("alpha", 1) == lead.setting("beta", 1) == 1 and bool(bias_slot(lead.node, lead.shape[0]))
+        return self.findings.can_be_fitted and weight.bias_slot is not None
 
     def _round(self, weight: Weight, form: Format, smoothing: Smoothing | None) -> Rounded:
         columns, curvature = weight.columns(), self.curvature(weight)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from onnxkit.analysis.layers import Layer
+from onnxkit.analysis.weights import Weight
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import split_names
-from onnxkit.passes.quantize.candidates import Weight
 from onnxkit.passes.quantize.grids import Format
 from onnxkit.targets.target import Target
 

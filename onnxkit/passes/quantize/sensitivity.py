@@ -16,11 +16,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
+from onnxkit.analysis.weights import Weight
 from onnxkit.passes.calibration.data import Calibration
 from onnxkit.passes.calibration.knobs import Switch, feeding
 from onnxkit.passes.calibration.observation import Port, input_port
 from onnxkit.passes.calibration.probing import Knob, Probe, effects
-from onnxkit.passes.quantize.candidates import Weight, output_port
+from onnxkit.passes.quantize.candidates import output_port
 from onnxkit.passes.quantize.grids import activation_grid
 from onnxkit.passes.quantize.local_errors import LocalErrors
 from onnxkit.passes.quantize.rounding import Rounder

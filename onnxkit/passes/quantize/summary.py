@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -14,7 +13,7 @@ from onnxkit.passes.quantize.findings import Findings
 from onnxkit.passes.quantize.leftovers import Leftover
 from onnxkit.passes.quantize.plan import Plan
 from onnxkit.passes.quantize.schemes import FLOAT
-from onnxkit.report.section import Curve, Section, Table
+from onnxkit.report.section import Curve, Section, Table, finite
 from onnxkit.report.table import spell_bytes
 from onnxkit.verify.metrics import Metrics
 
@@ -106,7 +105,3 @@ def _cells(row: Row) -> list[str]:
     measured = "" if row.measured_error is None else f"{row.measured_error:.4f}"
     figures = f"{row.threshold:.3g}", str(row.layers), spell_bytes(row.size_bytes), f"{row.predicted_error:.4f}"
     return [*figures, measured, "chosen" * row.chosen]
-
-
-def finite(number: float | None) -> float | None:
-    return number if number is not None and math.isfinite(number) else None

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxkit.analysis.layers import Layer, bias_slot
+from onnxkit.analysis.layers import Layer
+from onnxkit.analysis.weights import shift_bias, weights_of
 from onnxkit.graph import walk
-from onnxkit.graph.tensors import Array
 from onnxkit.passes.opset import convert_opset
-from onnxkit.passes.quantize.candidates import output_port, weights_of
+from onnxkit.passes.quantize.candidates import output_port
 from onnxkit.passes.quantize.lowering import Lowering
 from onnxkit.passes.quantize.rounding import Rounded, Rounder
 from onnxkit.passes.quantize.schemes import FLOAT, Assignment, format_of, is_symmetric, opset_for, rounds_output
@@ -63,15 +62,3 @@ class Writer:
                 smoothing = self._rounder.findings.smoothing(weight.lead, assignment[weight.lead])
                 yield from dict.fromkeys(weight.layers, self._rounder.rounded(weight, form, smoothing)).items()
                 bar.update()
-
-
-def shift_bias(rewriter: Rewriter, node: ir.Node, shift: Array) -> None:
-    slot = bias_slot(node, len(shift))
-    assert slot is not None
-    reader, position = slot
-    b = rewriter.at(reader)
-    reader.resize_inputs(max(len(reader.inputs), position + 1))
-    old, dtype = b.tensor(reader.inputs[position]), b.dtype(node.outputs[0])
-    rewriter.rewire(
-        reader, position, b.constant(shift if old is None else old.numpy().astype(np.float32) + shift, dtype)
-    )

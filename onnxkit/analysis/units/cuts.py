@@ -1,0 +1,174 @@
+"""The edits that take slices out of a model. They go by names, so that they apply to any copy of it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.analysis.operands import first, permutation
+from onnxkit.analysis.units.atoms import Labels
+from onnxkit.graph import edges, tensors
+from onnxkit.graph.tensors import Array, Tensor
+from onnxkit.rewrite import Rewriter
+
+
+class Cutter:
+    """Makes the new operands. The graph is not valid until all cuts are made, so no edit goes by `replace`."""
+
+    def __init__(self, rewriter: Rewriter, weights: Mapping[str, Tensor]) -> None:
+        """`weights` are cut in place of the constants with these names."""
+        self.rewriter, self._weights = rewriter, weights
+        self.origins: dict[ir.Value, ir.Value] = {}
+        """For each new constant, the model's own that it stems from."""
+        self._made: dict[Hashable, ir.Value] = {}
+
+    def set_input(self, node: ir.Node, position: int, value: ir.Value) -> None:
+        node.resize_inputs(max(len(node.inputs), position + 1))
+        edges.set_input(node, position, self.placed(value))
+
+    def set_list(self, node: ir.Node, name: str, numbers: Sequence[int]) -> None:
+        """Whether the opset has it as an attribute or as an input."""
+        b = self.rewriter.at(node)
+        if (schema := b.schema(node)) is not None and name in schema.inputs:
+            self.set_input(node, schema.inputs.index(name), b.constant(numbers, ir.DataType.INT64))
+        else:
+            node.attributes[name] = ir.AttrInt64s(name, numbers)
+
+    def placed(self, value: ir.Value) -> ir.Value:
+        if value.graph is None:
+            self.rewriter.insert(value)
+        return value
+
+    def taken(self, value: ir.Value, axis: int, is_kept: Array, repeats: bool = False) -> ir.Value:
+        """What several nodes read stays shared."""
+        if (key := (value, axis, is_kept.tobytes())) not in self._made:
+            self._made[key] = self.placed(self._taken(value, axis, is_kept, repeats))
+        return self._made[key]
+
+    def scaled(self, sizes: ir.Value, length: int, entry: int, new: int, old: int) -> ir.Value:
+        """A list of sizes, with one of them multiplied by `new / old`."""
+        b, is_entry = self.rewriter.after(sizes), np.arange(length) == entry
+        factors, divisors = (np.where(is_entry, it, 1).astype(np.int64) for it in (new, old))
+        if (known := b.array(sizes)) is not None:
+            return self.placed(b.constant(known * factors // divisors))
+        return self.placed(b.Div(b.Mul(sizes, factors), divisors))
+
+    def _taken(self, value: ir.Value, axis: int, is_kept: Array, repeats: bool) -> ir.Value:
+        b, indices = self.rewriter.after(value), np.flatnonzero(is_kept).astype(np.int64)
+        if (tensor := b.tensor(value)) is not None:
+            tensor = self._weights.get(value.name or "", tensor)
+            shape = [len(indices) if at == axis else size for at, size in enumerate(tensors.shape_of(tensor))]
+            new = b.constant(
+                tensors.derived(partial(np.take, indices=indices, axis=axis), [tensor], tensor.dtype, shape)
+            )
+            self.origins[new] = self.origins.get(value, value)
+            return new
+        if (step := b.producer(value, "Cast", "Transpose")) is not None and self._is_stored(value):
+            order = permutation(b, step) if step.op_type == "Transpose" else None
+            source = self.taken(first(step), axis if order is None else order[axis], is_kept)
+            return self.rewriter.at(step).like(step, source)
+        if not repeats:
+            return b.Gather(value, indices, axis=axis)
+        every = b.Range(
+            np.array(0, np.int64), b.Gather(b.Shape(value), np.array(axis, np.int64)), np.array(1, np.int64)
+        )
+        rows = b.Gather(b.Reshape(every, [-1, len(is_kept)]), indices, axis=1)
+        return b.Gather(value, b.Reshape(rows, [-1]), axis=axis)
+
+    def _is_stored(self, value: ir.Value) -> bool:
+        while (step := value.producer()) is not None and not step.domain and step.op_type in ("Cast", "Transpose"):
+            value = first(step)
+        return self.rewriter.after(value).tensor(value) is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Cut(ABC):
+    """It is made if some of the slices along this axis of the labels go."""
+
+    site: str
+    """The first result of its node."""
+    labels: Labels
+    axis: int
+
+    @abstractmethod
+    def make(self, cutter: Cutter, node: ir.Node, is_kept: Array) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Take(Cut):
+    """From an operand that has no labels of its own, such as a weight or a mask."""
+
+    position: int
+    operand_axis: int
+    repeats: bool = False
+    """Whether that axis is a symbolic multiple of the labels'."""
+
+    def make(self, cutter: Cutter, node: ir.Node, is_kept: Array) -> None:
+        if (value := node.inputs[self.position]) is not None:
+            cutter.set_input(node, self.position, cutter.taken(value, self.operand_axis, is_kept, self.repeats))
+
+
+@dataclass(frozen=True, eq=False)
+class Resize(Cut):
+    """Corrects one entry in the list of sizes that a Reshape, an Expand or a Resize is given."""
+
+    position: int
+    length: int
+    entry: int
+
+    def make(self, cutter: Cutter, node: ir.Node, is_kept: Array) -> None:
+        if (sizes := node.inputs[self.position]) is not None:
+            new = cutter.scaled(sizes, self.length, self.entry, int(is_kept.sum()), len(is_kept))
+            cutter.set_input(node, self.position, new)
+
+
+@dataclass(frozen=True, eq=False)
+class KeepSize(Cut):
+    """Those who read a Shape get the old size, so that all arithmetic on sizes means what it did."""
+
+    length: int
+    entry: int
+
+    def make(self, cutter: Cutter, node: ir.Node, is_kept: Array) -> None:
+        reads = [*node.outputs[0].uses()]
+        old = cutter.scaled(node.outputs[0], self.length, self.entry, len(is_kept), int(is_kept.sum()))
+        for reader, position in reads:
+            edges.set_input(reader, position, old)
+
+
+@dataclass(frozen=True, eq=False)
+class Recount(Cut):
+    """Corrects a count of heads or groups."""
+
+    names: Sequence[str]
+
+    def make(self, cutter: Cutter, node: ir.Node, is_kept: Array) -> None:
+        for old in [node.attributes[name] for name in self.names if name in node.attributes]:
+            new = (np.asarray(old.value) * is_kept.sum() // len(is_kept)).tolist()
+            node.attributes[old.name] = ir.Attr(old.name, old.type, new)
+
+
+@dataclass(frozen=True, eq=False)
+class Rebound(Cut):
+    """Moves the bounds of the parts that a Split, a Slice or a Gather takes."""
+
+    bounds: Sequence[int]
+    drops_axis: bool
+
+    def make(self, cutter: Cutter, node: ir.Node, is_kept: Array) -> None:
+        bounds = [int(is_kept[:it].sum()) for it in self.bounds]
+        if node.op_type == "Split":
+            node.attributes.pop("num_outputs", None)
+            cutter.set_list(node, "split", np.diff(bounds).tolist())
+        elif node.op_type == "Slice":
+            node.resize_inputs(min(len(node.inputs), 4))
+            for name, number in zip(("starts", "ends", "axes"), (*bounds, self.axis), strict=True):
+                cutter.set_list(node, name, [number])
+        else:
+            indices = bounds[0] if self.drops_axis else range(*bounds)
+            cutter.set_input(node, 1, cutter.rewriter.at(node).constant(indices, ir.DataType.INT64))
