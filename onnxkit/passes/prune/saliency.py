@@ -14,8 +14,8 @@ import numpy as np
 from onnxkit.graph.tensors import Array
 from onnxkit.passes.prune.refitting import Reader
 
-_ROUNDS = 16
-"""The matrices are updated so many times. In between, only the likeliest units are looked at."""
+_ROUNDS = 8
+_NARROWEST_HALF = 64
 
 
 @dataclass(frozen=True)
@@ -28,22 +28,29 @@ class Ranking:
 
 def ranked(readers: Sequence[tuple[Reader, Array]]) -> Ranking:
     """Each reader comes with the channels of each unit."""
-    fits = [_Fit.of(reader, channels) for reader, channels in readers]
-    left, order, losses = np.arange(len(readers[0][1])), list[int](), list[float]()
-    batch = -(-len(left) // _ROUNDS)
-    while len(left) > 1:
-        count = min(batch, -(-len(left) // 4))
-        # Each of two twins is cheap to lose, and both together are not, so the cheapest go one by one.
-        candidates = np.argsort(sum(fit.losses() for fit in fits), kind="stable")[: 2 * count]
-        trials, gone = [fit.among(candidates) for fit in fits], []
-        for _ in range(count):
-            each = np.sum([trial.losses() for trial in trials], 0)
-            gone.append(candidates[best := int(each.argmin())])
-            losses.append(max(float(each[best]), 0.0))
-            trials, candidates = [trial.without(np.array([best])) for trial in trials], np.delete(candidates, best)
-        order += left[gone].tolist()
-        fits, left = [fit.without(np.array(gone)) for fit in fits], np.delete(left, gone)
-    return Ranking(np.array(order), np.cumsum(losses))
+    size = len(readers[0][1])
+    order, losses = zip(*_cheapest([_Fit.of(*it) for it in readers], np.arange(size), size - 1), strict=True)
+    return Ranking(np.array(order), np.cumsum(np.maximum(losses, 0)))
+
+
+def _cheapest(fits: Sequence[_Fit], units: Array, count: int) -> list[tuple[int, float]]:
+    """So many units, each with its loss once those before it have gone.
+
+    Each of two twins is cheap to lose, and both together are not, so the fits are updated after every unit. To make that
+    quick, each round updates them only for the cheapest few, by a call on those alone.
+    """
+    found, batch = list[tuple[int, float]](), -(-count // _ROUNDS)
+    while True:
+        losses, size = np.sum([fit.losses() for fit in fits], 0), min(batch, count - len(found), len(units) // 4)
+        cheapest = np.argsort(losses, kind="stable")[: 2 * max(size, 1)]
+        if size > 1:
+            more = _cheapest([fit.among(cheapest) for fit in fits], units[cheapest], size)
+        else:
+            more = [(int(units[cheapest[0]]), float(losses[cheapest[0]]))]
+        if len(found := found + more) == count:
+            return found
+        is_gone = (units[:, None] == [unit for unit, _ in more]).any(1)
+        fits, units = [fit.without(is_gone) for fit in fits], units[~is_gone]
 
 
 @dataclass(frozen=True)
@@ -59,9 +66,9 @@ class _Fit:
     @classmethod
     def of(cls, reader: Reader, channels: Array) -> _Fit:
         gram, weights, columns = reader.gram(), reader.weight.lead.matrix().T, reader.columns(channels)
-        signal = float(np.einsum("kc,kc->", gram.astype(np.float32) @ weights, weights)) or 1.0
-        own = columns.ravel()
-        return cls(np.linalg.inv(gram)[np.ix_(own, own)], weights[own] / np.sqrt(signal), columns.shape[1])
+        signal, own = float(np.einsum("kc,kc->", gram.astype(np.float32) @ weights, weights)), columns.ravel()
+        weights = weights[own] / np.float32(signal**0.5 if signal > 0 else 1)
+        return cls(_inverse(gram).take(own, 0).take(own, 1), weights, columns.shape[1])
 
     def losses(self) -> Array:
         count, width = len(self.weights) // self.width, self.width
@@ -72,18 +79,34 @@ class _Fit:
         return np.asarray(np.einsum("uii->u", np.linalg.solve(blocks, weights @ weights.swapaxes(1, 2))))
 
     def among(self, units: Array) -> _Fit:
-        columns = self._columns(units)
+        columns = np.ravel(units[:, None] * self.width + np.arange(self.width))
         return _Fit(self.inverse[np.ix_(columns, columns)], self.weights[columns], self.width)
 
-    def without(self, units: Array) -> _Fit:
-        gone = self._columns(units)
-        kept = np.delete(np.arange(len(self.weights)), gone)
-        rows = self.inverse[gone][:, kept]
-        shares = (np.linalg.inv(self.inverse[np.ix_(gone, gone)]) @ rows).T
-        inverse, weights = self.inverse[kept][:, kept], self.weights[kept]
-        inverse -= shares @ rows
-        weights -= shares @ self.weights[gone]
-        return _Fit(inverse, weights, self.width)
+    def without(self, is_gone: Array) -> _Fit:
+        gone = is_gone.repeat(self.width)
+        rows = self.inverse[gone]
+        shares = (_inverse(rows[:, gone]) @ (rows := rows.compress(~gone, 1))).T
+        rest, weights = self.inverse[~gone].compress(~gone, 1), self.weights[~gone]
+        rest -= shares @ rows
+        weights -= shares.astype(np.float32) @ self.weights[gone]
+        return _Fit(rest, weights, self.width)
 
-    def _columns(self, units: Array) -> Array:
-        return np.ravel(units[:, None] * self.width + np.arange(self.width))
+
+def _inverse(matrix: Array) -> Array:
+    """Of a positive definite one. It is several times as quick as numpy's."""
+    if len(matrix) == 1:
+        return 1 / matrix
+    factor = _inverse_factor(matrix)
+    return np.asarray(factor.T @ factor)
+
+
+def _inverse_factor(matrix: Array) -> Array:
+    """The inverse of its Cholesky factor, a half at a time."""
+    if (half := len(matrix) // 2) < _NARROWEST_HALF:
+        return np.linalg.inv(np.linalg.cholesky(matrix))
+    found = np.zeros_like(matrix)
+    found[:half, :half] = upper = _inverse_factor(matrix[:half, :half])
+    corner = matrix[half:, :half] @ upper.T
+    found[half:, half:] = lower = _inverse_factor(matrix[half:, half:] - corner @ corner.T)
+    found[half:, :half] = -lower @ (corner @ upper)
+    return found
