@@ -46,6 +46,8 @@ EDITED = {
         <float[20,8] w = random, float[2,8] v = random> {
         a = Gather(w, input_ids) b = Gather(v, token_type_ids) hidden = Add(a, b) }""",
 }
+PRUNED = """g (float[batch,16] x) => (float[batch,16] logits) <float[16,32] u = random, float[32,16] v = random> {
+    a = MatMul(x, u) r = Relu(a) logits = MatMul(r, v) }"""
 ONLY_SHOWN = {"benchmarks"}
 """Its commands take an hour."""
 
@@ -91,6 +93,8 @@ def test_snippets(page, tmp_path, monkeypatch, capsys):
     if page in ("folders", "quantization"):
         write_folder(Path("chat"))
         Path("prompts.txt").write_text("the cat sat on the mat\nand the dog did not\n")
+    if page == "pruning":
+        onnx.save(parse(PRUNED), "model.onnx")
     if page == "export":
         write_torch_files()
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text_of(page), re.M | re.S):
@@ -123,6 +127,7 @@ def test_every_flag_is_documented(command, capsys):
     ("command", "page"),
     [
         ("quantize", "quantization"),
+        ("prune", "pruning"),
         ("export", "export"),
         *((it, "editing") for it in ("edit", "merge", "split", "diff", "view")),
     ],

@@ -65,6 +65,12 @@ BRANCH = """(float[2,3] x, bool c) => (float[6] y) <int64[1] six = {6}> {
         "(float[n,48] x) => (float[n,48] y) <float[48,40] u = random, float[40,48] v = random> "
         "{ a = MatMul(x, u) y = MatMul(a, v) }",
     ),
+    declines(
+        "remove_dead_units",
+        "an output shows the neuron",
+        "(float[n,2] x) => (float[n,2] h, float[n,2] y) <float[2,2] u = random, float[2,2] v = {0, 0, 1, 2}> "
+        "{ a = MatMul(x, u) h = Relu(a) y = MatMul(h, v) }",
+    ),
     declines("inline_functions", "more nodes", FUNCTION, domains={"local": 1}),
     declines("shield_failing_nodes", "sizes fit", BRANCH),
 )

@@ -1,0 +1,151 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+from models import run
+from prunable import ATTENTION, CASES, CHANNELS, MLP, NEURONS, Case, rows
+from units import assert_alike
+
+import onnxkit
+from onnxkit.cli import main
+
+PLAIN = NEURONS["plain"]
+
+
+def data(case, count=8, start=0):
+    """Enough rows for the Gram matrices."""
+    feeds = ([case.feed(100 * at + it) for it in range(8)] for at in range(start, start + count))
+    return [{"x": np.concatenate([feed["x"] for feed in each])} for each in feeds]
+
+
+def section(result):
+    return result.report.to_dict()["pruning"]
+
+
+def error(model, result, feed):
+    want, got = run(model, feed)["y"], run(result.to_proto(), feed)["y"]
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def fading(array):
+    """The first half of the last layer's inputs hardly count."""
+    (array.swapaxes(0, 1) if array.ndim == 4 else array)[: 8 if array.ndim == 4 else 16] *= 0.002
+
+
+def twinned(array):
+    array[:, 16:] = 2 * array[:, :16]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_units_that_hardly_count_go_within_the_budget(name):
+    case = CASES[name]
+    result = onnxkit.prune(model := case.model(last=fading), calibration=data(case), max_error=0.02)
+    assert [(it["kind"], it["kept"]) for it in section(result)["layers"]] == [(case.kind, case.units // 2)]
+    assert section(result)["held_out_error"] <= section(result)["error"] <= 0.02
+    assert error(model, result, *data(case, 1, start=50)) <= 0.02
+    assert result.report.verification.status == "passed"
+
+
+def test_a_twin_takes_over_from_the_neuron_that_goes():
+    result = onnxkit.prune(model := PLAIN.model(first=twinned), calibration=data(PLAIN), max_error=0.02)
+    (removed,) = section(result)["plan"]["removed"].values()
+    assert sorted(it % 16 for it in removed) == [*range(16)]
+    assert error(model, result, PLAIN.feed(7)) < 0.01
+
+
+def test_the_bias_takes_over_from_a_neuron_that_hardly_varies():
+    case = Case(rows("a = MatMul(x, first) h = Sigmoid(a)"))
+    model = case.model(first=lambda it: it[:, :16].__imul__(1e-4))
+    result = onnxkit.prune(model, calibration=data(case), max_error=0.001)
+    assert [*section(result)["plan"]["removed"].values()] == [[*range(16)]]
+
+
+def test_padded_positions_do_not_keep_a_neuron():
+    """Half the neurons fire only on the padding."""
+    case = Case(rows(MLP, inputs=", int64[B,S] attention_mask"))
+    model, feeds = case.model(first=lambda it: (it[1:, :16].fill(0), it[0, :16].fill(1))), data(case)
+    for feed in feeds:
+        feed["attention_mask"] = (np.arange(5) < 3) * np.ones((len(feed["x"]), 1), np.int64)
+        feed["x"][..., 0] = np.where(feed["attention_mask"], -1, 50)
+    assert [*section(onnxkit.prune(model, calibration=feeds))["plan"]["removed"].values()] == [[*range(16)]]
+
+
+def test_with_nothing_removed_the_result_is_exact():
+    case = ATTENTION["unfused"]
+    result = onnxkit.prune(model := case.model(), calibration=data(case), max_error=1e-4)
+    assert (section(result)["flops"], section(result)["error"]) == (1, 0)
+    np.testing.assert_array_equal(run(result.to_proto(), case.feed())["y"], run(model, case.feed())["y"])
+    assert any("nothing was pruned" in it for it in result.report.warnings)
+
+
+@pytest.mark.parametrize("share", [0.8, 0.5, 0.3])
+def test_a_share_of_the_flops_is_met_and_the_error_reported(share):
+    result = onnxkit.prune(model := PLAIN.model(), calibration=(feeds := data(PLAIN)), flops=share)
+    kept = section(result)["layers"][0]["kept"]
+    assert kept == 32 * share // 8 * 8
+    assert section(result)["flops"] == pytest.approx(kept / 32, abs=0.02)
+    assert section(result)["error"] == pytest.approx(max(error(model, result, it) for it in feeds), rel=1e-3)
+
+
+def test_a_share_that_breaks_a_given_budget_writes_nothing(tmp_path):
+    with pytest.raises(onnxkit.VerificationError):
+        onnxkit.prune(PLAIN.model(), tmp_path / "out.onnx", calibration=data(PLAIN), flops=0.3, max_error=0.01)
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("excluded", ["writer", "reader", "last"])
+def test_an_excluded_layer_keeps_its_units(excluded):
+    result = onnxkit.prune(PLAIN.model(last=fading), calibration=data(PLAIN), exclude=excluded)
+    assert section(result)["flops"] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"calibration": None}, "needs real data"),
+        ({"flops": 0}, "above 0"),
+        ({"flops": 0.01}, "cannot leave less than 0.25"),
+        ({"flops": 0.5, "plan": {"format_version": 1, "removed": {}}}, "cannot go with flops"),
+        ({"plan": {"format_version": 1, "layers": {}}}, "a plan for pruning"),
+        ({"plan": {"format_version": 1, "removed": {"writter": [0]}}}, "writer"),
+        ({"plan": {"format_version": 1, "removed": {"writer": [32]}}}, "0 to 31"),
+        ({"plan": {"format_version": 1, "removed": {"writer": [*range(32)]}}}, "must stay"),
+    ],
+)
+def test_bad_options_are_refused_with_the_cause(options, message):
+    with pytest.raises(onnxkit.OptionError, match=message):
+        onnxkit.prune(PLAIN.model(), **{"calibration": data(PLAIN), **options})
+
+
+def test_the_input_model_is_left_as_it_was():
+    model = onnxkit.load(source := PLAIN.model(last=fading))
+    onnxkit.prune(model, calibration=data(PLAIN))
+    assert_alike(source, onnxkit.to_proto(model), PLAIN.feed())
+    assert model.graph.initializers["last"].shape[0] == 32
+
+
+def test_quantize_spends_one_budget_on_both_and_its_plan_holds_both():
+    model, options = PLAIN.model(last=fading), {"calibration": data(PLAIN), "max_error": 0.05}
+    result = onnxkit.quantize(model, prune=True, prefer="size", **options)
+    report = result.report.to_dict()
+    assert report["pruning"]["layers"][0]["kept"] == 16
+    assert report["quantization"]["quantized_layers"]
+    assert max(error(model, result, it) for it in options["calibration"]) <= 0.05
+    plan = report["quantization"]["plan"] | report["pruning"]["plan"]
+    assert onnxkit.quantize(model, plan=plan, **options).to_proto() == result.to_proto()
+
+
+def test_the_command_reports_and_its_plan_gives_the_same_bytes(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    case = CHANNELS["depthwise"]
+    onnx.save(case.model(last=fading), "model.onnx")
+    np.save("data.npy", np.concatenate([it["x"] for it in data(case)]))
+    line = ["prune", "model.onnx", "--calibration", "data.npy"]
+    assert main([*line, "--save-plan", "plan.json", "--verbose"]) == 0
+    text = "".join(capsys.readouterr())
+    assert all(it in text for it in ("of the FLOPs are left", "times the speed", "'y' is an output", "chosen"))
+    assert json.loads((tmp_path / "plan.json").read_text())["removed"] == {"writer": [*range(8)]}
+    assert main([*line, "--plan", "plan.json", "-o", "again.onnx"]) == 0
+    assert (tmp_path / "again.onnx").read_bytes() == (tmp_path / "model.pruned.onnx").read_bytes()
+    assert main(["prune", "model.onnx"]) == 2
