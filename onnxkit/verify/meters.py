@@ -181,11 +181,11 @@ class Decisions(_OfScores):
         return int(np.count_nonzero(~is_kept | np.isnan(got).any(-1))), len(want)
 
     def foresee(self, index: int, actual: Array) -> tuple[float, float]:
-        """The squared change of the lead that the best score has, in the rows where that lead is small."""
+        """The squared change of the lead that the best score has. The wider that lead, the less its row counts."""
         leads = self._leads(index, self.wanted[index])
-        is_near = leads <= self._narrow_lead
-        change = (self._leads(index, self.rows(index, actual)) - leads)[is_near]
-        return float(np.nan_to_num(np.square(change).sum(), nan=np.inf)), len(change)
+        weights = np.nan_to_num(1 / (1 + np.square(leads / self._narrow_lead)))
+        changes = np.square(self._leads(index, self.rows(index, actual)) - leads)[weights > 0]
+        return float(np.nan_to_num(weights[weights > 0] @ changes, nan=np.inf)), weights.sum()
 
     def foreseen(self, readings: Sequence[tuple[float, float]]) -> float:
         return _FLIPS * _NEAR_TIES / self._narrow_lead * math.sqrt(self.error(readings))

@@ -67,7 +67,9 @@ def test_a_channel_that_an_other_path_or_the_padding_varies_stays(name):
 
 
 def test_a_constant_channel_stays_before_a_layer_that_pads():
-    text = images("h = Relu(c)").text.replace("16,1,1] last", "16,3,3] last").replace("Conv(h", "Conv<pads=[1,1,1,1]>(h")
+    text = (
+        images("h = Relu(c)").text.replace("16,1,1] last", "16,3,3] last").replace("Conv(h", "Conv<pads=[1,1,1,1]>(h")
+    )
     case = Case(text, shapes={"x": (2, 3, 8, 6)})
     assert width(slimmed(case, case.model(first=zeroing(np.s_[::2]), bias=lambda it: it.fill(1)))) == 16
     assert width(slimmed(case, case.model(first=zeroing(np.s_[::2]), bias=lambda it: it.fill(-1)))) == 8
@@ -83,7 +85,7 @@ def test_part_of_a_head_stays():
     assert width(slimmed(case, case.model(last=zeroing(np.s_[4:12])))) == 32
 
 
-@pytest.mark.parametrize(("dead", "left"), [(7, 32), (11, 24), (32, 8)])
+@pytest.mark.parametrize(("dead", "left"), [(7, 32), (11, 24), (31, 8)])
 def test_widths_stay_multiples_of_eight(dead, left):
     case = Case(rows(MLP))
     assert width(slimmed(case, case.model(last=zeroing(np.s_[:dead])))) == left

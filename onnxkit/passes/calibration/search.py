@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Generic
 
 from onnxkit.passes.calibration.frontier import Choice, Frontier, Part, Selection
 from onnxkit.verify.gauge import Score
 
+_MOST_TRIALS = 12
 _CLOSE_ENOUGH = 0.92
 """Of the budget's variance."""
 _WORTH_A_TRIAL = 0.06
@@ -22,7 +24,7 @@ _CLIFF = 4
 
 def trials_for(work: float) -> int:
     """From the multiply-adds on the data. A count that went by the clock would tie the result to the machine."""
-    return 12 if work < 5e9 else 6 if work < 5e10 else 4
+    return _MOST_TRIALS if work < 5e9 else 6 if work < 5e10 else 4
 
 
 @dataclass
@@ -66,12 +68,12 @@ class Search(Generic[Part, Choice]):
 
     def rival(self, selections: Iterable[Selection[Part, Choice]]) -> None:
         """Try others that are cheaper than the best so far, and might meet the budget all the same."""
-        reach = self._room * (_HOPELESS if self.trials > 6 else 1.5) / min(self._correction, 1)
+        is_cheap = self.trials == _MOST_TRIALS
+        reach = self._room * (_HOPELESS if is_cheap else 1.5) / min(self._correction, 1)
         reach = min(reach, self._room) if self.is_cautious else reach
-        hopeful = [it for it in selections if self._is_promising(it) and 0 < it.variance <= reach]
-        for selection in sorted(hopeful, key=lambda it: it.variance)[: self.trials // 2]:
-            if self._is_promising(selection):
-                self._try(selection, with_doubt=False)
+        hopeful = sorted((it for it in selections if 0 < it.variance <= reach), key=lambda it: it.variance)
+        for selection in islice(filter(self._is_promising, hopeful), None if is_cheap else self.trials // 2):
+            self._try(selection, with_doubt=False)
 
     @property
     def _room(self) -> float:

@@ -36,8 +36,8 @@ def ranked(readers: Sequence[tuple[Reader, Array]]) -> Ranking:
 def _cheapest(fits: Sequence[_Fit], units: Array, count: int) -> list[tuple[int, float]]:
     """So many units, each with its loss once those before it have gone.
 
-    Each of two twins is cheap to lose, and both together are not, so the fits are updated after every unit. To make that
-    quick, each round updates them only for the cheapest few, by a call on those alone.
+    Each of two twins is cheap to lose, and both together are not, so the fits are updated after every unit. To make
+    that quick, each round updates them only for the cheapest few, by a call on those alone.
     """
     found, batch = list[tuple[int, float]](), -(-count // _ROUNDS)
     while True:

@@ -14,6 +14,7 @@ from onnxkit.passes.calibration.frontier import Frontier, Option
 from onnxkit.passes.quantize.findings import Findings
 from onnxkit.passes.quantize.schemes import FLOAT, Scheme, has_own_op, is_symmetric
 from onnxkit.passes.quantize.sensitivity import Sensitivities
+from onnxkit.passes.quantize.storage import FEWEST_HALF_SCALES
 from onnxkit.targets.target import Target
 
 SIZE_WEIGHTS = {None: 0.3, "speed": 0.02, "size": 0.98}
@@ -63,7 +64,8 @@ class Costs:
             return lead.tensor.nbytes
         blocks, smoothing = -(-depth // (scheme.block or depth)), self.findings.smoothing(lead, scheme)
         stored = blocks * (scheme.block or 0) if has_own_op(lead, scheme, self.target) else depth
-        per_block = (2 if scheme.block and not is_symmetric(self.target) else 4) + scheme.has_zero_points / 2
+        is_half = scheme.block and not is_symmetric(self.target) and channels * blocks >= FEWEST_HALF_SCALES
+        per_block = (2 if is_half else 4) + scheme.has_zero_points / 2
         floats = 0 if smoothing is None else depth + smoothing.outliers.size * channels
         nodes = _NODE_BYTES.get("float" if scheme.block else scheme.activations, _USUAL_NODE_BYTES) * len(weight.layers)
         own = channels * (stored * scheme.bits / 8 + blocks * per_block) + 4 * floats + nodes

@@ -15,7 +15,7 @@ from onnxkit.passes.quantize.rounding import Rounded
 from onnxkit.rewrite import Builder, Rewriter
 
 _Type = ir.DataType
-_FEWEST_HALF_SCALES = 1024
+FEWEST_HALF_SCALES = 1024
 
 
 class Layouts:
@@ -59,7 +59,7 @@ class Store:
     def scales(self, b: Builder, rounded: Rounded, *shape: int, dtype: ir.DataType = _Type.FLOAT) -> ir.Value:
         """[channels, blocks], reshaped, or without a shape [blocks, channels]."""
         grid = rounded.grid
-        is_half = self._halves_scales and rounded.form.block and grid.scales.size >= _FEWEST_HALF_SCALES
+        is_half = self._halves_scales and rounded.form.block and grid.scales.size >= FEWEST_HALF_SCALES
         stored = _Type.FLOAT16 if is_half and grid.fits_half else dtype
         value = self._value(rounded, "scales", (shape, stored), lambda: _arranged(grid.scales, shape), stored)
         return value if stored == dtype else b.Cast(value, to=dtype)
