@@ -33,7 +33,7 @@ _BY_ROW: dict[str, Callable[[Sequence[Array]], meters.Meter]] = {
 @dataclass(frozen=True)
 class Score:
     outputs: Mapping[str, float] = field(default_factory=dict)
-    """The error of each that is judged: on all feeds, or on those that are held out if that is more."""
+    """The error of each that is judged: on all feeds, or on those held out if that is more than chance explains."""
     held_out: float | None = None
     feared: float = 0.0
     """The error with the doubt that a small sample leaves. Searches keep this one within the budget."""
@@ -70,8 +70,8 @@ class Gauge:
         feared, held_out = [*errors.values()], []
         for name, meter in self._meters.items():
             readings = self._readings(name, actual)
-            held_out.append(meter.error([readings[index] for index in self._held_out]))
-            errors[name] = max(meter.error(readings), held_out[-1])
+            held_out.append(meter.error(fresh := [readings[index] for index in self._held_out]))
+            errors[name] = max(meter.error(readings), held_out[-1] - meter.chance(fresh))
             feared += [errors[name], meter.error(readings) + meter.doubt(readings)]
         return Score(errors, max(held_out) if self._held_out and held_out else None, max(feared, default=0.0))
 
@@ -86,6 +86,11 @@ class Gauge:
         """For a small change: a smooth estimate of its error, in a form that adds up over independent changes."""
         errors = (it.foreseen(self._readings(name, actual, is_foreseen=True)) for name, it in self._meters.items())
         return float(max(errors, default=0.0) ** self._metrics.power)
+
+    def leads(self, index: int) -> Array | None:
+        """How close each decision on a feed is, if decisions are all that is judged and the outputs make as many."""
+        each = [it.leads(index) for it in self._meters.values() if isinstance(it, meters.Decisions)]
+        return np.min(each, 0) if len(each) == len(self._meters) and len({*map(len, each)}) == 1 else None
 
     def _judged(self) -> dict[str, Metric]:
         """Labels flip at near ties under any rounding, so where there are scores, only the scores are judged."""

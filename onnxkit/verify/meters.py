@@ -22,6 +22,8 @@ _NEAR_TIES = 0.25
 """The share of rows from which the density of margins is estimated."""
 _FLIPS = 1 / math.sqrt(2 * math.pi)
 """The mean of a standard normal number's positive part."""
+_PRECISE_ENOUGH = 1 / 3
+"""A count is taken as it is once its standard deviation is no more than this share of it."""
 _FEWEST_FOR_A_SPREAD, _SPREADS = 6, 2.5
 _LIKELIEST = 1024
 _TINY = 1e-30
@@ -52,6 +54,10 @@ class Meter(ABC):
 
     def doubt(self, readings: Sequence[tuple[float, float]]) -> float:
         """How much larger the error may well be on other data of the same kind."""
+        return 0.0
+
+    def chance(self, readings: Sequence[tuple[float, float]]) -> float:
+        """How much of the error may be no more than the bad luck of a small sample."""
         return 0.0
 
 
@@ -182,7 +188,7 @@ class Decisions(_OfScores):
 
     def foresee(self, index: int, actual: Array) -> tuple[float, float]:
         """The squared change of the lead that the best score has. The wider that lead, the less its row counts."""
-        leads = self._leads(index, self.wanted[index])
+        leads = self.leads(index)
         weights = np.nan_to_num(1 / (1 + np.square(leads / self._narrow_lead)))
         changes = np.square(self._leads(index, self.rows(index, actual)) - leads)[weights > 0]
         return float(np.nan_to_num(weights[weights > 0] @ changes, nan=np.inf)), weights.sum()
@@ -191,8 +197,18 @@ class Decisions(_OfScores):
         return _FLIPS * _NEAR_TIES / self._narrow_lead * math.sqrt(self.error(readings))
 
     def doubt(self, readings: Sequence[tuple[float, float]]) -> float:
-        """The standard deviation of a count."""
+        return max(self._deviation(readings) - _PRECISE_ENOUGH * self.error(readings), 0.0)
+
+    def chance(self, readings: Sequence[tuple[float, float]]) -> float:
+        return 2 * self._deviation(readings)
+
+    def _deviation(self, readings: Sequence[tuple[float, float]]) -> float:
+        """The standard deviation of a count, as a share."""
         return math.sqrt(self.error(readings) / (sum(weight for _, weight in readings) or 1))
+
+    def leads(self, index: int) -> Array:
+        """Of each row's best score over its second, in the original."""
+        return self._leads(index, self.wanted[index])
 
     def _leads(self, index: int, rows: Array) -> Array:
         second, best = np.take_along_axis(rows, self._rivals[index], -1).T
@@ -204,5 +220,5 @@ class Decisions(_OfScores):
 
     @cached_property
     def _narrow_lead(self) -> float:
-        leads = np.concatenate([self._leads(index, want) for index, want in enumerate(self.wanted)])
+        leads = np.concatenate([self.leads(index) for index in range(len(self.wanted))])
         return max(float(np.quantile(leads, _NEAR_TIES, method="higher")), 1e-6) if leads.size else 1.0

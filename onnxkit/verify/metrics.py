@@ -74,6 +74,10 @@ class Metrics:
         return 0.05 if self._used == {"l2"} else 0.01
 
     @property
+    def counts_decisions(self) -> bool:
+        return "top1" in self._used
+
+    @property
     def power(self) -> int:
         """The errors of independent causes add up when they are raised to this."""
         return 1 if self._used <= {"kl", "cosine"} else 2

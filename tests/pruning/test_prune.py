@@ -9,6 +9,8 @@ from units import assert_alike
 
 import onnxkit
 from onnxkit.cli import main
+from onnxkit.passes.calibration.data import Calibration
+from onnxkit.verify.feeds.maker import NamedFeed
 
 PLAIN = NEURONS["plain"]
 
@@ -149,3 +151,11 @@ def test_the_command_reports_and_its_plan_gives_the_same_bytes(tmp_path, monkeyp
     assert main([*line, "--plan", "plan.json", "-o", "again.onnx"]) == 0
     assert (tmp_path / "again.onnx").read_bytes() == (tmp_path / "model.pruned.onnx").read_bytes()
     assert main(["prune", "model.onnx"]) == 2
+
+
+def test_a_classifier_is_probed_on_its_closest_calls():
+    leads = [np.array([5.0, 0.1, 3.0]), np.array([4.0, 6.0, 7.0]), np.array([0.3, 9.0, 0.2])]
+    feeds = [NamedFeed("", {"x": it}) for it in leads]
+    calibration = Calibration(feeds, 0, False, True, leads=[*zip(feeds, leads, strict=True)])
+    chosen, share = calibration.closest_calls(feeds[1:2])
+    assert ([it["x"].tolist() for it in chosen], share) == ([[0.1], [0.3, 0.2]], 1 / 3)

@@ -117,3 +117,16 @@ def test_compare_and_half_precision_take_the_metrics(tmp_path, monkeypatch, caps
     assert (main([*compare, "0.3"]), main([*compare, "0.01"])) == (0, 1)
     assert main(["slim", "m.onnx", "--fp16", "--keep-io-types", "--metric", "kl", "--max-error", "1e-4"]) == 0
     assert "KL divergence" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("changed", "error"), [(4, 0.01), (36, 0.24)])
+def test_changed_decisions_on_held_out_data_count_beyond_what_chance_explains(changed, error):
+    expected = [{"y": np.tile(f32([-1, 2]), (100, 1))}] * 4
+    fresh = {"y": expected[0]["y"] * np.where(np.arange(100) < changed, -1, 1)[:, None]}
+    score = Gauge(Metrics.of("top1"), [{}] * 4, expected, held_out=[3]).score([*expected[:3], fresh])
+    assert (score.error, score.held_out) == pytest.approx((error, changed / 100))
+
+
+def test_decisions_are_counted_on_more_feeds_where_each_makes_only_one():
+    result = planned(build(MLP), feeds(1, 64, count=100), {"first": "int8/channel/float"}, metric="top1")
+    assert len(result.report.verification.feeds) == 100

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -26,6 +27,8 @@ from onnxkit.verify.reference import Conditions, Reference
 _FEWEST_SAMPLES_TO_CUT = 8
 _MOST_CHECKED = 16
 """Of the calibration feeds, and of those held out. Each trial runs them all, and their outputs stay in memory."""
+_DECISIONS = 512
+"""A share of changed decisions says little of fewer, so more feeds are checked where each makes only a few."""
 _PROBE_WORK, _FEWEST_PROBE_ROWS = 2e9, 96
 """In multiply-adds. Probing runs half the model for each layer, on feeds of this much work or else so many rows."""
 
@@ -41,6 +44,8 @@ class Calibration:
     metrics: Metrics = field(default_factory=Metrics)
     """For the model's own outputs. An encoder's are not what its stack is judged by."""
     is_decoding: bool = False
+    leads: Sequence[tuple[NamedFeed, Array]] = ()
+    """For a classifier, how close the decision on each sample of the checked feeds is."""
 
     @classmethod
     def of(cls, sources: Sources, model: ir.Model, context: Context) -> Calibration:
@@ -61,11 +66,13 @@ class Calibration:
             end = count - count // HELD_OUT_EVERY
             feeds = [NamedFeed(first.name, _part(first, 0, end)), *feeds[1:]]
             held = [NamedFeed(f"the end of {first.name}", _part(first, end, count))]
-        checked = [*_spread(feeds), *_spread(held)]
-        context.measure_on(checked, range(len(_spread(feeds)), len(checked)))
+        most = _most_checked(model, first, conditions)
+        own, fresh = _spread(feeds, most), _spread(held, most)
+        context.measure_on([*own, *fresh], range(len(own), len(own) + len(fresh)))
         if (obstacle := context.reference.obstacle) is not None:
             raise OptionError(obstacle)
-        return cls(feeds, len(held), not sources, is_batched, conditions.metrics.built_in)
+        leads = _leads(context.reference, own, is_batched) if conditions.metrics.counts_decisions else []
+        return cls(feeds, len(held), not sources, is_batched, conditions.metrics.built_in, leads=leads)
 
     @property
     def can_be_fitted(self) -> bool:
@@ -105,6 +112,19 @@ class Calibration:
             return [_part(feeds[0], 0, max(1, round(count * min(share, 1))))]
         return feeds
 
+    def closest_calls(self, instead_of: Sequence[Feed]) -> tuple[Sequence[Feed], float]:
+        """As many samples, but those whose decisions would change first, and their share of all samples."""
+        if not self.leads:
+            return instead_of, 1.0
+        every = np.concatenate([leads for _, leads in self.leads])
+        count = min(sum(max(_batch_size(feed), 1) for feed in instead_of), len(every))
+        is_chosen = np.argsort(np.argsort(every, kind="stable")) < count
+        each = np.split(is_chosen, np.cumsum([len(leads) for _, leads in self.leads])[:-1])
+        pairs = ((feed, it) for (feed, _), it in zip(self.leads, each, strict=True) if it.any())
+        return [
+            feed if it.all() else {name: data[it] for name, data in feed.items()} for feed, it in pairs
+        ], count / len(every)
+
 
 def _typical(rows: Array) -> float:
     return float(np.median(rows)) if rows.size else 0.0
@@ -120,8 +140,27 @@ def _part(feed: Feed, start: int, stop: int) -> Feed:
     return {name: data[start:stop] for name, data in feed.items()}
 
 
-def _spread(feeds: list[NamedFeed]) -> list[NamedFeed]:
-    return feeds[:: max(1, -(-len(feeds) // _MOST_CHECKED))]
+def _spread(feeds: list[NamedFeed], most: int) -> list[NamedFeed]:
+    return feeds[:: max(1, -(-len(feeds) // most))]
+
+
+def _most_checked(model: ir.Model, feed: NamedFeed, conditions: Conditions) -> int:
+    if not conditions.metrics.counts_decisions:
+        return _MOST_CHECKED
+    with Executable(model).opened(conditions.runtime) as session:
+        arrays = [it for it in _outputs(session, feed).values() if isinstance(it, np.ndarray)]
+    return max(_MOST_CHECKED, _DECISIONS // max([1, *(math.prod(it.shape[:-1]) for it in arrays)]))
+
+
+def _leads(reference: Reference, feeds: Sequence[NamedFeed], is_batched: bool) -> list[tuple[NamedFeed, Array]]:
+    """None unless each sample gets one decision. The feeds are the reference's first."""
+    found = []
+    for index, feed in enumerate(feeds):
+        leads = reference.gauge.leads(index)
+        if leads is None or len(leads) != (_batch_size(feed) if is_batched else 1):
+            return []
+        found.append((feed, leads))
+    return found
 
 
 def _generated(model: ir.Model, conditions: Conditions) -> list[NamedFeed]:

@@ -27,6 +27,8 @@ Removal: TypeAlias = Mapping[Pool, Array]
 """Their places."""
 
 _POINTS = 10
+_FEWEST_TRIALS = 6
+"""Losses are too large to be independent, so the predictions need more correcting than those of roundings."""
 
 
 @dataclass
@@ -54,6 +56,7 @@ class Chooser:
                 return self.score(counts)
 
             search = search_for(measure, budget, work, self._frontier.start, context, is_cautious)
+            search.trials = max(search.trials, _FEWEST_TRIALS)
             search.climb(self._frontier)
         return search.best or self._frontier.start
 

@@ -125,9 +125,13 @@ class _Job:
                 bar.update()
         variances = {}
         if studies:
-            feeds = calibration.for_probes(self._rows, self._sizes, _FEWEST_PROBE_ROWS)
+            usual = calibration.for_probes(self._rows, self._sizes, _FEWEST_PROBE_ROWS)
+            feeds, share = calibration.closest_calls(usual) if self._rows.all() else (usual, 1.0)
             found = effects(self._model, [it.probe for it in studies], feeds, calibration.metrics, self._runtime)
-            variances = {it.pool: it.variances(each) for it, each in zip(studies, found, strict=True)}
+            variances = {
+                it.pool: it.variances([effect * share for effect in each])
+                for it, each in zip(studies, found, strict=True)
+            }
         rankings = {it.pool: it.ranking for it in studies}
         return Chooser(rankings, variances, self._costs, self._tried, calibration.metrics.power)
 

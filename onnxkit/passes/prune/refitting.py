@@ -11,7 +11,7 @@ from onnxkit.graph import tensors
 from onnxkit.graph.tensors import Array, Tensor
 from onnxkit.passes.calibration.statistics import Moments
 
-_RIDGE = 0.03
+_RIDGE = 0.3
 """Times the columns for each row that was seen. Few rows show correlations that are not there."""
 _LEAST_RIDGE = 1e-4
 

@@ -23,7 +23,7 @@ from onnxkit.runtime.session import Feed
 from onnxkit.verify.taps import Taps
 
 _WIDTHS = 32
-_PROBED_SHARES = (0.3, 0.75)
+_PROBED_SHARES = (0.4, 0.9)
 _TINY = 1e-30
 
 
