@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -43,6 +44,8 @@ class FolderPipeline:
     """None for a lone model, whose destination is a file."""
     settings_files: Callable[[Mapping[str, Executable]], Mapping[str, str]] = lambda results: {}
     """The texts that are to stand beside the results, by name."""
+    settings_names: Collection[str] = ()
+    """Those that it may give."""
 
     def start(self, destination: Path | None, started: float) -> FolderRun:
         """`started` is when the work began, which was before the originals generated."""
@@ -139,7 +142,8 @@ class FolderRun:
     def _staging(self, destination: Path) -> Iterator[Path]:
         assert self._folder is not None
         self._folder.require_outside(destination)
-        with staged_folder(destination, self._folder.has_counterpart) as draft:
+        is_result = partial(self._folder.has_counterpart, added=self._pipeline.settings_names)
+        with staged_folder(destination, is_result) as draft:
             self._folder.copy_others(draft)
             yield draft
 

@@ -44,6 +44,8 @@ class Layer:
     """The type that it computes in, which is not the weight's if that is cast."""
     position: int = 1
     """Of the weight, among the node's inputs."""
+    is_nested: bool = False
+    """Whether it is in the body of an If, a Loop or a Scan."""
 
     @property
     def kind(self) -> Kind:

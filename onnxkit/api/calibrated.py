@@ -21,6 +21,7 @@ from onnxkit.io.save import require_writable, write_text
 from onnxkit.passes import Pass
 from onnxkit.passes.calibration.budget import Brief
 from onnxkit.passes.calibration.plans import folder_plan, plans_by_file, read_plan
+from onnxkit.passes.calibration.selection import unknown_among
 from onnxkit.passes.calibration.sources import Data, Sources
 from onnxkit.passes.half import Half
 from onnxkit.pipeline import Pipeline, Result
@@ -67,10 +68,16 @@ class Calibrated:
         )
         usage = self._usage(source, executables_in(folder) if folder else None, speaking, sources)
 
+        if usage is not None and len(names) > 1:
+            unknown = unknown_among([usage.models[name].model for name in names], self.exclude)
+            usage = replace(usage, warnings=[*usage.warnings, *(f"no model has a layer {it!r}" for it in unknown)])
+
         def pipeline(name: str, own: Sources) -> Pipeline:
             generates = usage is not None and usage.generation_of(name) is not None
             brief = Brief(own, exclude=self.exclude, is_alone=len(names) == 1)
-            return self._pipeline(speaking if generates else options, brief, plans.get(name), name in plans)
+            settings = speaking if generates else options
+            settings = jobs.own_options(name, settings, usage, names) if usage else settings
+            return self._pipeline(settings, brief, plans.get(name), name in plans)
 
         if usage is None:
             result = pipeline(names[0], sources.beside(path)).run(source, output)

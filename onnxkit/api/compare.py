@@ -123,6 +123,9 @@ def _compare_folders(
         files[name] = _compare_models(
             ours[name], theirs[partner], own if known else replace(own, workload=None), layers, budget, known
         )
+    for stack in (it.stack for it in usage.generations if all(it.stack != done.stack for done in generated)):
+        reason = "the second folder lacks a model that it would generate with"
+        generated.append(Generated(stack, Verification("skipped", reason), None))
     lone = [*(it for it in ours if it not in partners), *(it for it in theirs if it not in partners.values())]
     warnings = [*usage.warnings, *(f"{name} is in only one of the folders" for name in lone)]
     return folder_report(files, generated, warnings, time.perf_counter() - started)

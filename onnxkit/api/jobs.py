@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from onnxkit.api.options import Options
 from onnxkit.api.sources import executable_of, executables_in
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.folders import FolderPipeline, FolderRun
-from onnxkit.io.companions import Companions
+from onnxkit.io.companions import GENAI_CONFIG, Companions
 from onnxkit.io.folder import ModelFolder, folder_at
 from onnxkit.io.load import ModelSource, PathLike, load, path_of
 from onnxkit.passes.genai.config import genai_files
@@ -47,8 +47,16 @@ def start(
         usage, each = found, {name_of(source): options}
     else:
         return options.pipeline().start(source, destination)
-    pipelines = {name: it.pipeline() for name, it in each.items()}
+    pipelines = {name: own_options(name, it, usage, each).pipeline() for name, it in each.items()}
     return together(pipelines, usage, folder, options).start(destination, started)
+
+
+def own_options(name: str, options: Options, usage: Usage, names: Iterable[str]) -> Options:
+    """onnxruntime-genai runs one decoder of a folder. The others are made for onnxruntime."""
+    if not options.shares_cache:
+        return options
+    decoders = [it for it in names if may_generate(usage.models[it].model, alone=True)]
+    return options if name == min(decoders, key=len, default=name) else replace(options, target="onnxruntime")
 
 
 def name_of(source: ModelSource) -> str:
@@ -70,7 +78,9 @@ def together(
         is_lossy = any(step.is_lossy for step in pipeline.passes)
         conditions = usage.conditions_for(name, pipeline.conditions, is_lossy, allows_padding=not options.shares_cache)
         fitted[name] = replace(pipeline, conditions=conditions, data_name=folder.data_name(name) if folder else None)
-    return FolderPipeline(fitted, usage, folder, genai_files if options.shares_cache else lambda results: {})
+    if options.shares_cache:
+        return FolderPipeline(fitted, usage, folder, genai_files, [GENAI_CONFIG])
+    return FolderPipeline(fitted, usage, folder)
 
 
 def usage_of(
@@ -85,7 +95,8 @@ def usage_of(
         return Usage(models)
     if options.edits_behaviour:
         is_generative = any(may_generate(it.model) for it in models.values())
-        return Usage(models, warnings=["the edits change what the models do, so each is handled alone"] * is_generative)
+        warning = "the edits change what the models do, so each is handled alone, and no settings file follows them"
+        return Usage(models, warnings=[warning] * is_generative)
     return Usage.of(models, replace(options.conditions(), samples=samples or options.samples()), only)
 
 

@@ -114,7 +114,7 @@ class Options:
             *edits,
             ConvertOpset(self.opset, settings.target.preferred_opsets),
             *[Inline()] * bool(request),
-            *[Rewrite(settings), ShareCache()] * self.shares_cache,
+            *[Rewrite(settings), ShareCache(settings)] * self.shares_cache,
         ]
         for step in (*lossy, *([Half(request, settings)] if request else [])):
             passes += [Rewrite(settings), step]

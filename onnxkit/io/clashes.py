@@ -7,6 +7,7 @@ from pathlib import Path
 
 from onnxkit.errors import OptionError
 from onnxkit.io import naming
+from onnxkit.io.folder import ModelFolder, folder_at
 from onnxkit.io.load import PathLike, data_locations
 
 
@@ -23,6 +24,8 @@ def require_apart(
     for path in (path for path in (*inputs, *further) for _, it in results if naming.may_be_data_file(path, it)):
         raise OptionError(f"{path} is where the result's weights may go; give it another name")
     sources = [source for source, _ in pairs if source is not None]
+    if further:
+        inputs += [path for source in sources if (it := folder_at(source)) for path in _read_in(it)]
     if further or len(pairs) > 1:  # saving a model already spares its own weights
         inputs += [source.parent / name for source in sources for name in data_locations(source) if "\0" not in name]
     taken = {_identity(path): f"{path}, which is an input too" for path in (*sources, *inputs)}
@@ -31,6 +34,11 @@ def require_apart(
         if key in taken and (source is None or _identity(source) != key):
             raise OptionError(f"writing {path} would overwrite {taken[key]}")
         taken[key] = f"{path}, which is an output too"
+
+
+def _read_in(folder: ModelFolder) -> list[Path]:
+    settings = (path for pattern in ("*config.json", "tokenizer.json") for path in folder.root.glob(pattern))
+    return [*folder.model_files, *settings]
 
 
 def _identity(path: Path) -> Hashable:

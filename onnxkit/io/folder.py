@@ -5,10 +5,10 @@ from __future__ import annotations
 import glob
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from onnxkit.errors import ModelError, OptionError
@@ -38,11 +38,16 @@ class ModelFolder:
             name: [Path(name).parent / it for it in sorted(data_locations(self.root / name))] for name in self.names
         }
 
+    @property
+    def model_files(self) -> list[Path]:
+        """With their data."""
+        return [self.root / it for name, data in self._data_files.items() for it in (Path(name), *data)]
+
     def data_name(self, name: str) -> str | None:
         """That of the model's own data file, by which some loaders fetch it."""
         own, others = self._data_files[name], (it for it in self.names if it != name)
         is_shared = bool(own) and any(own[0] in self._data_files[it] for it in others)
-        return own[0].name if own and own[0].parent == Path(name).parent and not is_shared else None
+        return own[0].name if len(own) == 1 and own[0].parent == Path(name).parent and not is_shared else None
 
     def require_outside(self, destination: Path) -> None:
         ours, theirs = naming.real(self.root), naming.real(destination)
@@ -50,21 +55,25 @@ class ModelFolder:
             raise OptionError(f"{destination} is the folder that is read; name another, or use slim --in-place")
         if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
             raise OptionError(f"cannot write {destination}: it and {self.root} must lie outside each other")
+        for path in (it for it in self.model_files if naming.real(it).is_relative_to(theirs)):
+            raise OptionError(f"cannot write {destination}: {path} is a link into it")
 
     def require_writable(self, destination: Path) -> None:
         self.require_outside(destination)
-        _require_replaceable(destination, self.has_counterpart)
+        _require_replaceable(destination, partial(self.has_counterpart, added=[GENAI_CONFIG]))
         if not destination.absolute().parent.is_dir():
             raise ModelError(f"cannot write {destination}: there is no folder {destination.parent}")
 
-    def has_counterpart(self, path: Path) -> bool:
-        """Whether a copy with new models could hold this file."""
+    def has_counterpart(self, path: Path, added: Collection[str]) -> bool:
+        """Whether a copy with new models, and with the `added` files, could hold this one."""
+        if not set(path.parts).isdisjoint(_BOOKKEEPING):
+            return False
         is_data = any(naming.may_be_data_file(self.root / path, self.root / name) for name in self.names)
-        return is_data or path.name == GENAI_CONFIG or (self.root / path).is_file()
+        return is_data or path.as_posix() in added or (self.root / path).is_file()
 
     def copy_others(self, destination: Path) -> None:
         """All but the models, their data, and what git and the hub's client keep for themselves."""
-        own = {self.root / it for name, data in self._data_files.items() for it in (Path(name), *data)}
+        own = set(self.model_files)
 
         def copy(folder: Path, to: Path) -> None:
             to.mkdir(exist_ok=True)

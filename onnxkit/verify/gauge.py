@@ -23,7 +23,7 @@ from onnxkit.verify.metrics import IGNORED, Function, Metric, Metrics
 from onnxkit.verify.padding import Padding
 
 ALL_OUTPUTS = "all outputs"
-_BY_ROW: dict[str, Callable[[Sequence[Array]], meters.Meter]] = {
+_BY_ROW: dict[str, Callable[[Sequence[Array], bool], meters.Meter]] = {
     "cosine": meters.Cosine,
     "top1": meters.Decisions,
     "kl": meters.Divergence,
@@ -97,12 +97,23 @@ class Gauge:
         named, default = self._metrics.among(self._arrays), self._metrics.default or "l2"
         if not isinstance(default, str):
             return {ALL_OUTPUTS: default} | {name: it for name, it in named.items() if it != IGNORED}
-        rest = [name for name in self._arrays if default == "l2" or cache_key(name) is None] or [*self._arrays]
+        rest = [name for name in self._arrays if default == "l2" or not self._is_cache(name)] or [*self._arrays]
         rest = [name for name in rest if _holds_floats(self._arrays[name][0]) and named.get(name) != IGNORED] or rest
         judged = {name: it for name, it in (dict.fromkeys(rest, default) | named).items() if it != IGNORED}
         if self._arrays and not judged:
             raise OptionError("the metrics leave no output to judge")
         return judged
+
+    def _is_cache(self, name: str) -> bool:
+        return cache_key(name) is not None and self._arrays[name][0].ndim > 2
+
+    def _has_lone_scores(self, name: str) -> bool:
+        """Whether its one axis counts the samples of a batch, and not classes."""
+        pairs = zip(self._feeds, self._arrays[name], strict=True)
+        return all(
+            array.ndim == 1 and any(getattr(it, "ndim", 0) > 1 and len(it) == len(array) for it in feed.values())
+            for feed, array in pairs
+        )
 
     def _meter(self, name: str, metric: str) -> meters.Meter:
         whole = self._arrays[name]
@@ -111,9 +122,9 @@ class Gauge:
         if not _holds_floats(whole[0]):
             return meters.Changes(arrays, is_pooled=metric != "l2")
         if metric != "l2":
-            return _BY_ROW[metric](arrays)
+            return _BY_ROW[metric](arrays, metric != "cosine" and self._has_lone_scores(name))
         value = next((it for it in self._model.graph.outputs if it.name == name), None) if self._model else None
-        if value is None or cache_key(name) is not None or not parts.is_joined(value):
+        if value is None or self._is_cache(name) or not parts.is_joined(value):
             return meters.L2(arrays)
         numbers = (
             parts.part_numbers(value, array.shape, ConcreteShapes(self._facts, feed))

@@ -114,8 +114,10 @@ class Changes(Meter):
 class _ByRow(Meter):
     """Rows that are NaN in the original do not count."""
 
-    def __init__(self, expected: Sequence[Array]) -> None:
+    def __init__(self, expected: Sequence[Array], are_lone: bool) -> None:
+        """`are_lone` makes each element a row."""
         super().__init__(expected)
+        self._are_lone = are_lone
         self._defined = [~np.isnan(self._shaped(want)).any(-1) for want in expected]
         self.wanted = [self.rows(index, want) for index, want in enumerate(expected)]
 
@@ -124,7 +126,8 @@ class _ByRow(Meter):
         return rows if defined.all() else rows[defined]
 
     def _shaped(self, array: Array) -> Array:
-        return array.reshape(-1, max(1, array.shape[-1]) if array.ndim else 1).astype(np.float32, copy=False)
+        width = max(1, array.shape[-1]) if array.ndim and not self._are_lone else 1
+        return array.reshape(-1, width).astype(np.float32, copy=False)
 
 
 class Cosine(_ByRow):
@@ -137,9 +140,9 @@ class _OfScores(_ByRow):
 
     is_pooled = True
 
-    def __init__(self, expected: Sequence[Array]) -> None:
+    def __init__(self, expected: Sequence[Array], are_lone: bool) -> None:
         self._are_probabilities = not any((want < 0).any() or (want > 1 + 1e-3).any() for want in expected)
-        super().__init__(expected)
+        super().__init__(expected, are_lone)
 
     def _shaped(self, array: Array) -> Array:
         rows = super()._shaped(array)
@@ -149,17 +152,21 @@ class _OfScores(_ByRow):
 
 
 class Divergence(_OfScores):
-    def __init__(self, expected: Sequence[Array]) -> None:
+    def __init__(self, expected: Sequence[Array], are_lone: bool) -> None:
         sums = (np.sum(want, -1, np.float64) for want in expected if want.ndim and want.size)
         self._is_one_choice = not any((np.abs(it - 1) > 0.01).any() for it in sums)
-        super().__init__(expected)
+        super().__init__(expected, are_lone)
 
     def _shaped(self, array: Array) -> Array:
         """Probabilities that do not add up to 1, as after a Sigmoid, are each a choice of their own."""
         return super()._shaped(array[..., None] if self._are_probabilities and not self._is_one_choice else array)
 
     def read(self, index: int, actual: Array) -> tuple[float, float]:
-        return divergences(self.wanted[index], self.rows(index, actual)).sum(), len(self.wanted[index])
+        found = divergences(self.wanted[index], got := self.rows(index, actual))
+        if self._are_probabilities:  # the result's need not add up to 1
+            sums = np.exp(got, dtype=np.float64).sum(-1) / np.exp(self.wanted[index], dtype=np.float64).sum(-1)
+            found = found + sums - 1 - np.log(sums)
+        return np.nan_to_num(found, nan=np.inf, posinf=np.inf).sum(), len(got)
 
     def foresee(self, index: int, actual: Array) -> tuple[float, float]:
         """To second order it is half the variance of the logits' change, which rounding does not drown."""

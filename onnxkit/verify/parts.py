@@ -7,20 +7,30 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import edges, walk
+from onnxkit.graph import constants, edges, walk
 from onnxkit.graph.tensors import Array
 from onnxkit.shapes.concrete import ConcreteShapes
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_COPIES = ("Identity", "Cast")
+_KEEPING_PLACES = ("Identity", "Cast", "Clip", "Relu")
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+_SELECTIONS = ("Slice", "Gather", "GatherElements")
 _MOST_PARTS = 16
 """More are the steps or rows of one quantity."""
 
 
 def is_joined(value: ir.Value) -> bool:
-    while (node := value.producer()) is not None and walk.op_name(node) in (*_RESHAPES, *_COPIES, "Transpose"):
-        value = node.inputs[0] or value
+    while (node := value.producer()) is not None and (source := _source(node)) is not None:
+        value = source
     return node is not None and walk.op_name(node) == "Concat"
+
+
+def _source(node: ir.Node) -> ir.Value | None:
+    """The operand whose parts are also those of the result."""
+    if (op := walk.op_name(node)) in _ARITHMETIC:
+        varying = [it for it in node.inputs if it is not None and constants.tensor_of(it) is None]
+        return varying[0] if len(varying) == 1 else None
+    return node.inputs[0] if op in (*_RESHAPES, *_KEEPING_PLACES, *_SELECTIONS, "Transpose") else None
 
 
 def part_numbers(value: ir.Value, shape: tuple[int, ...], shapes: ConcreteShapes) -> Array:
@@ -38,13 +48,37 @@ def _parts(value: ir.Value, positions: Array, shapes: ConcreteShapes) -> list[Ar
     operands, given = [it for it in node.inputs if it is not None], edges.attributes(node)
     if node.op_type == "Concat":
         return _joined(operands, given["axis"].as_int() if "axis" in given else 1, positions, shapes)
+    source = _source(node)
+    assert source is not None
+    if node.op_type in _SELECTIONS:
+        return _selected(node, source, positions, shapes)
     if node.op_type == "Transpose":
         positions = positions.transpose(np.argsort(given["perm"].as_ints())) if "perm" in given else positions.T
-    elif node.op_type in _RESHAPES:
-        if (shape := _completed(shapes[operands[0]], positions.size)) is None:
+    elif node.op_type not in _KEEPING_PLACES:
+        if (shape := _completed(shapes[source], positions.size)) is None:
             return [positions.ravel()]
         positions = positions.reshape(shape)
-    return _parts(operands[0], positions, shapes)
+    return _parts(source, positions, shapes)
+
+
+def _selected(node: ir.Node, source: ir.Value, positions: Array, shapes: ConcreteShapes) -> list[Array]:
+    """Whichever rows are picked, as the best boxes are, each has all the parts."""
+    given, attributes = shapes[source], edges.attributes(node)
+    if not given or None in given or 0 in given:
+        return [positions.ravel()]
+    numbers = part_numbers(source, shape := tuple(it or 0 for it in given), shapes)
+    if node.op_type == "Slice":
+        axes = [axis for axis, size in enumerate(shape) if size != positions.shape[axis]]
+    else:
+        axes = [attributes["axis"].as_int() % len(shape) if "axis" in attributes else 0]
+    row = numbers[tuple(slice(1 if axis in axes else None) for axis in range(len(shape)))]
+    if (row != numbers).any():
+        return [positions.ravel()]
+    if (more := positions.ndim - row.ndim) != 0:
+        row = row.reshape(*shape[: axes[0]], *[1] * (more + 1), *shape[axes[0] + 1 :])
+    if any(size not in (1, wanted) for size, wanted in zip(row.shape, positions.shape, strict=True)):
+        return [positions.ravel()]
+    return [positions[np.broadcast_to(row == number, positions.shape)] for number in np.unique(row)]
 
 
 def _joined(operands: list[ir.Value], axis: int, positions: Array, shapes: ConcreteShapes) -> list[Array]:

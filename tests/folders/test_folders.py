@@ -192,3 +192,35 @@ def test_bench_gives_the_first_token_and_the_rate(kind, capsys):
     assert all(it["first_token_ms"] > 0 and it["tokens_per_second"] > 0 for it in rows)
     with pytest.raises(onnxkit.OptionError, match="room for 300"):
         onnxkit.bench("a", contexts=[400])
+
+
+@pytest.mark.parametrize("name", [".git/config", "genai_config.json"])
+def test_a_file_that_the_run_would_not_write_again_is_kept(name):
+    for path in (write_folder(Path("in")) / ".git/config", Path("out", name)):
+        path.parent.mkdir(parents=True)
+        path.write_text("mine")
+    with pytest.raises(onnxkit.ModelError, match="would be lost"):
+        onnxkit.slim("in", "out")
+    assert Path("out", name).read_text() == "mine"
+
+
+def test_nothing_is_written_over_what_the_folder_is_read_from(capsys):
+    write_folder(Path("out"), subfolder="onnx")
+    assert main(["slim", "out", "-o", "new", "--report", "out/tokenizer.json"]) == 2
+    assert "is an input too" in capsys.readouterr().err
+    Path("in").mkdir()
+    Path("in/onnx").symlink_to("../out/onnx")
+    with pytest.raises(onnxkit.OptionError, match="is a link into it"):
+        onnxkit.slim("in", "out")
+
+
+def test_a_folder_that_cannot_generate_does_not_pass_beside_one_that_can():
+    write_folder(Path("in"), "text")
+    (write_folder(Path("other"), "text") / "encoder_model.onnx").unlink()
+    assert onnxkit.compare("in", "other").verification.status == "skipped"
+
+
+def test_a_layer_to_exclude_that_no_model_has_gets_a_warning():
+    options = {"scheme": "int8/channel/float", "exclude": "Gather,misspelt", "verify": False}
+    warnings = onnxkit.quantize(write_folder(Path("in"), "text"), **options).report.warnings
+    assert [it for it in warnings if "no model has" in it] == ["no model has a layer 'misspelt'"]

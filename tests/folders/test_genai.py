@@ -1,8 +1,10 @@
+import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
-from generative import HEAD, HEADS, LAYERS, write_folder
+from generative import HEAD, HEADS, LAYERS, Graph, decoder, merged, write_folder
 from models import run
 
 import onnxkit
@@ -64,3 +66,23 @@ def test_a_wrong_conversion_is_caught(monkeypatch):
 def test_the_result_converts_to_half_precision():
     onnxkit.slim(write_folder(Path("in")), "out", target=TARGET)
     assert onnxkit.slim("out", fp16=True, strict=True).report.after.op_counts["Cast"] <= 4
+
+
+def test_only_the_decoder_that_the_settings_name_is_converted():
+    onnx.save(decoder(Graph(), False).model(), write_folder(Path("in")) / "a.onnx")
+    onnxkit.slim("in/model.onnx", "in/model_fp16.onnx", fp16=True)
+    result = onnxkit.slim("in", "out", target=TARGET)
+    grouped = [name for name, it in result.models.items() if any(n.op_type == "GroupQueryAttention" for n in it.graph)]
+    assert grouped == [json.loads(Path("out/genai_config.json").read_text())["model"]["decoder"]["filename"]]
+
+
+def test_a_merged_decoder_keeps_its_cached_branch():
+    onnx.save(merged(None).model(), write_folder(Path("in")) / "model.onnx")
+    counts = onnxkit.slim("in", "out", target=TARGET, strict=True).report.after.op_counts
+    assert (counts["com.microsoft::GroupQueryAttention"], "If" in counts) == (LAYERS, False)
+    assert onnxkit.compare("in", "out").verification.status == "passed"
+
+
+def test_a_bias_under_a_window_is_refused():
+    with pytest.raises(onnxkit.OptionError, match="both a sliding window and a bias"):
+        onnxkit.slim(write_folder(Path("in"), alibi=True, window=7), target=TARGET, verify=False)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from prunable import ATTENTION, CASES, CHANNELS, MLP, NEURONS, Case, images, rows
+from prunable import ATTENTION, CASES, CHANNELS, MERGED, MLP, NEURONS, Case, attention, heads, images, rows
 from units import assert_alike
 
 import onnxkit
@@ -94,3 +94,51 @@ def test_widths_stay_multiples_of_eight(dead, left):
 def test_a_weight_that_the_caller_may_override_is_not_dead():
     case = Case(rows(MLP, inputs=", float[32,24] last"))
     assert width(slimmed(case, case.model(last=zeroing(np.s_[:16])))) == 32
+
+
+def _fused_by_batch():
+    body = f"""{heads()} b = Shape<end=1>(x) many = Mul(b, count) n = Shape<start=1, end=2>(x)
+        size = Concat<axis=0>(many, n, head) qb = Reshape(qh, size) kb = Reshape(kh, size) vb = Reshape(vh, size)
+        ob = Attention<q_num_heads=1, kv_num_heads=1>(qb, kb, vb) whole = Shape(vh) o = Reshape(ob, whole) {MERGED}"""
+    return attention(body, "int64[1] count = {4}, int64[1] head = {8}", opset=23)
+
+
+TEMPTING = {
+    "one projection reads all heads, and only the first is masked": (
+        Case(
+            """g (float[B,S,24] x) => (float[B,S,4,6] y) <float[24,64] first = random, float[16,6] last = random,
+            int64[4] split = {0,0,4,16}>
+            { a = MatMul(x, first) r = Relu(a) h = Reshape(r, split) y = MatMul(h, last) }"""
+        ),
+        {"first": zeroing(np.s_[:, :16])},
+    ),
+    "a head without queries still averages its values": (_fused_by_batch(), {"wq": zeroing(np.s_[:, :8])}),
+    "a convolution without a bias gets one, and loses outputs too": (
+        images("s = Sigmoid(c) d = Conv(s, middle) h = Relu(d)", "float[16,16,1,1] middle = random"),
+        {"first": zeroing(np.s_[:8]), "last": zeroing(np.s_[:, :8])},
+    ),
+    "the size that a channel is expanded to is 1": (
+        Case(
+            rows("a = MatMul(x, first) s = Shape(m) e = Expand(a, s) h = Sigmoid(e)", inputs=", float[B,S,N] m"),
+            shapes={"x": (3, 5, 24), "m": (3, 5, 1)},
+        ),
+        {"last": zeroing(np.s_[:8])},
+    ),
+    "a convolution with a fed kernel has the channels in its batch": (
+        Case(
+            """g (float[2,3,8,6] x, float[2,1,3,3] blur) => (float[2,4,8,6] y) <float[16,3,1,1] first = random,
+            float[4,32,1,1] last = random, float[2] bias = random, int64[4] flat = {-1,1,8,6},
+            int64[4] back = {2,32,8,6}>
+            { c = Conv(x, first) f = Reshape(c, flat) k = Conv<pads=[1,1,1,1]>(f, blur, bias) h = Reshape(k, back)
+              y = Conv(h, last) }""",
+            shapes={"x": (2, 3, 8, 6), "blur": (2, 1, 3, 3)},
+        ),
+        {"last": zeroing(np.s_[:, :16])},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TEMPTING)
+def test_the_result_is_exact_where_a_wrong_cut_is_tempting(name):
+    case, edits = TEMPTING[name]
+    assert_alike(model := case.model(**edits), onnxkit.slim(model, verify=False).to_proto(), case.feed())

@@ -159,3 +159,10 @@ def test_a_classifier_is_probed_on_its_closest_calls():
     calibration = Calibration(feeds, 0, False, True, leads=[*zip(feeds, leads, strict=True)])
     chosen, share = calibration.closest_calls(feeds[1:2])
     assert ([it["x"].tolist() for it in chosen], share) == ([[0.1], [0.3, 0.2]], 1 / 3)
+
+
+def test_too_few_rows_get_a_warning_and_no_rows_are_refused():
+    result = onnxkit.prune(PLAIN.model(), calibration=[PLAIN.feed()], flops=0.5)
+    assert "fewer rows than it has inputs" in result.report.warnings[-1]
+    with pytest.raises(onnxkit.OptionError, match=r"can go;.* of 'writer'.*got no finite data"):
+        onnxkit.prune(PLAIN.model(), calibration=[{"x": np.zeros((0, 5, 24), np.float32)}], flops=0.5)

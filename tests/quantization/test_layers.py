@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from generative import write_folder
 from models import ops, run
@@ -143,3 +144,23 @@ def test_a_folder_is_judged_by_kl_and_its_plan_gives_the_same_files(kind, tmp_pa
     assert all(0 < it["kl_divergence"] <= 0.02 for it in report.to_dict()["generation"]["stacks"])
     assert main(["quantize", "in", "-o", "again", "--calibration", "text.txt", "--plan", "plan.json"]) == 0
     assert all(it.read_bytes() == Path("again", it.name).read_bytes() for it in Path("out").iterdir())
+
+
+@pytest.mark.parametrize("scheme", ["int8/32/float", "int4/32/float", "uint4/64/float"])
+@pytest.mark.parametrize("kind", ["both branches", "loop"])
+def test_blocks_in_a_body_load_with_the_runtimes_optimiser_on(kind, scheme):
+    model, feed = build(f"g {KINDS[kind][0]}".replace("64", "80").replace("int80", "int64")), {"x": normal(32, 80)}
+    session = onnxruntime.InferenceSession(onnxkit.quantize(model, scheme=scheme).to_proto().SerializeToString())
+    want = run(model, feed)["y"]
+    assert np.linalg.norm(session.run(None, feed)[0] - want) < 0.3 * np.linalg.norm(want)
+
+
+def test_the_inputs_that_the_runtime_rounds_for_blocks_are_foreseen():
+    """One huge channel, which the weights ignore, leaves no levels for the others of its block."""
+    model = build(
+        "g (float[N,64] x) => (float[N,64] y) <float[64,64] w> { [only] y = MatMul(x, w) }",
+        w=lambda it: it * (np.arange(64) > 0)[:, None],
+    )
+    data = [{"x": feed["x"] + np.float32(1000) * (np.arange(64) == 0)} for feed in feeds(64, 64)]
+    found = section(onnxkit.quantize(model, calibration=data, activations="float", weights=8))["sensitivity"]["only"]
+    assert found["int8/32/float"] > 10 * found["int8/channel/float"]

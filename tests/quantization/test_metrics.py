@@ -31,6 +31,7 @@ def scored(metric, expected, actual, feeds=None, model=None):
         ("kl", [[[-3, -3]]], [[[0, np.log(3)]]], np.log(4 / 3) / 2),
         ("kl", [[[0.5, 0.5]]], [[[0.25, 0.75]]], np.log(4 / 3) / 2),
         ("kl", [[[-1, 4]]], [[[9, 14]]], 0),
+        ("kl", [[[0.5, 0.5]]], [[[0.05, 0.05]]], np.log(10) - 0.9),
         ("l2", [[np.nan, 3, 4]], [[7, 3, 5]], 0.2),
         ("l2", [[3, 4]], [[np.nan, 4]], np.inf),
         ("l2", [[-np.inf, 3, 4]], [[-np.inf, 3, 5]], 0.2),
@@ -130,3 +131,28 @@ def test_changed_decisions_on_held_out_data_count_beyond_what_chance_explains(ch
 def test_decisions_are_counted_on_more_feeds_where_each_makes_only_one():
     result = planned(build(MLP), feeds(1, 64, count=100), {"first": "int8/channel/float"}, metric="top1")
     assert len(result.report.verification.feeds) == 100
+
+
+@pytest.mark.parametrize(
+    ("tail", "rows"),
+    [
+        ("k = Constant<value_float=2.0>() y = Mul(k, c)", 3),
+        ("i = Constant<value_ints=[2,0]>() y = Gather(c, i)", 2),
+        ("s = Constant<value_ints=[0]>() e = Constant<value_ints=[2]>() y = Slice(c, s, e)", 2),
+    ],
+)
+def test_parts_stay_apart_through_a_factor_or_a_choice_of_rows(tail, rows):
+    body = f"{{ c = Concat<axis=1>(boxes, scores) {tail} }}"
+    model = onnxkit.load(parse(f"g (float[3,4] boxes, float[3,1] scores) => (float[{rows},5] y) {body}"))
+    feed = {"boxes": np.full((3, 4), 300, f32), "scores": np.full((3, 1), 0.5, f32)}
+    want = np.concatenate([*feed.values()], 1)[:rows]
+    assert scored("l2", [want], [want * f32([1, 1, 1, 1, 0.7])], [feed], model) == pytest.approx(0.3)
+
+
+def test_a_score_for_each_sample_is_a_decision_of_its_own():
+    assert scored("top1", [[0.9, 0.6, 0.2, 0.1]], [[0.8, 0.4, 0.2, 0.1]], [{"x": normal(4, 8)}]) == 0.25
+
+
+def test_an_output_that_is_only_named_like_a_cache_is_judged():
+    want = {"y": normal(2, 5), "present_value": normal(2, 5)}
+    assert Gauge(Metrics.of("top1"), [{}], [want]).score([want | {"present_value": -want["y"]}]).error == 1

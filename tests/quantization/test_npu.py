@@ -114,3 +114,12 @@ def test_free_sizes_get_a_warning():
 def test_options_that_it_cannot_follow_are_refused(options, message):
     with pytest.raises(onnxkit.OptionError, match=message):
         for_npu(build(MLP), feeds(8, 64), **options)
+
+
+def test_the_body_of_a_scan_is_quantised():
+    model = build(
+        """g (float[T,4,64] x) => (float[4,64] y) <float[64,64] w, float[4,64] start> {
+        y = Scan<num_scan_inputs=1, body = b (float[4,64] state, float[4,64] row) => (float[4,64] next) {
+            a = Add(state, row) m = MatMul(a, w) next = Tanh(m) }>(start, x) }"""
+    )
+    assert section(for_npu(model, feeds(3, 4, 64)))["quantized_layers"] == 1

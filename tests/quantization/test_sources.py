@@ -5,11 +5,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from models import parse
 from PIL import Image
 from quantizable import MLP, build, feeds, normal, section
 
 import onnxkit
 from onnxkit.cli import main
+from onnxkit.passes.calibration.sources import Sources
+from onnxkit.verify.feeds.maker import FeedMaker
 
 NET = """g (float[N,3,8,8] x) => (float[N,16,6,6] y) <float[16,3,3,3] w> { y = Conv(x, w) }"""
 
@@ -62,3 +65,10 @@ def test_a_broken_file_is_named(name, message):
     path.write_bytes(b"\xff\xff not an array")
     with pytest.raises(onnxkit.OptionError, match=message):
         quantized("data")
+
+
+def test_an_image_of_16_bits_is_scaled_and_not_clipped():
+    Image.fromarray(np.full((4, 4), 100 * 257, np.uint16)).save("data/grey.png")
+    model = onnxkit.load(parse("g (uint8[1,4,4,3] x) => (uint8[1,4,4,3] y) { y = Identity(x) }"))
+    (feed,) = Sources.of("data", None).feeds(model, FeedMaker(model))
+    assert (feed["x"] == 100).all()

@@ -109,13 +109,13 @@ class Take(Cut):
     """Whether that axis is a symbolic multiple of the labels'."""
 
     def make(self, cutter: Cutter, node: ir.Node, is_kept: Array) -> None:
-        if (value := node.inputs[self.position]) is not None:
+        if (value := next(iter(node.inputs[self.position :]), None)) is not None:
             cutter.set_input(node, self.position, cutter.taken(value, self.operand_axis, is_kept, self.repeats))
 
 
 @dataclass(frozen=True, eq=False)
 class Resize(Cut):
-    """Corrects one entry in the list of sizes that a Reshape, an Expand or a Resize is given."""
+    """Corrects one entry in the list of sizes that a Reshape or a Resize is given."""
 
     position: int
     length: int
@@ -125,6 +125,16 @@ class Resize(Cut):
         if (sizes := node.inputs[self.position]) is not None:
             new = cutter.scaled(sizes, self.length, self.entry, int(is_kept.sum()), len(is_kept))
             cutter.set_input(node, self.position, new)
+
+
+@dataclass(frozen=True, eq=False)
+class Broadcast(Resize):
+    """Sets that entry of an Expand to 1, which it may have been before, and which fits any width."""
+
+    def make(self, cutter: Cutter, node: ir.Node, is_kept: Array) -> None:
+        if (sizes := node.inputs[self.position]) is not None:
+            b, is_entry = cutter.rewriter.after(sizes), (np.arange(self.length) == self.entry).astype(np.int64)
+            cutter.set_input(node, self.position, b.Add(b.Mul(sizes, 1 - is_entry), is_entry))
 
 
 @dataclass(frozen=True, eq=False)

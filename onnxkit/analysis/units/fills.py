@@ -20,8 +20,13 @@ _ELEMENTWISE |= {f"com.microsoft::{name}" for name in ("Gelu", "FastGelu", "Bias
 _KEEP_ANY = {"Identity", "Transpose", "Expand", "Tile", "Slice", "Split", "Gather", "ReduceMean", "ReduceMax"}
 _KEEP_ANY |= {"ReduceMin", "MaxPool", "GlobalMaxPool", "GlobalAveragePool"}
 _KEEP_ZERO = {"AveragePool", "ReduceSum", "RotaryEmbedding", "com.microsoft::RotaryEmbedding"}
-_ZERO_IF_ANY_IS = {"Mul", "MatMul", "Einsum", "Attention"}
-_ZERO_IF_ANY_IS |= {f"com.microsoft::{name}" for name in ("MultiHeadAttention", "GroupQueryAttention")}
+_ZERO_IF_ANY_IS = {"Mul", "MatMul", "Einsum"}
+_FURTHER_VALUES = {
+    "Attention": (5,),
+    "com.microsoft::MultiHeadAttention": (3, 7),
+    "com.microsoft::GroupQueryAttention": (4,),
+}
+"""The inputs of an attention op that add to the values which it averages: a bias, and a cache."""
 _CROPS = "tf_crop_and_resize"
 
 
@@ -55,7 +60,9 @@ def _computed(b: Builder, step: Step, fills: Array) -> Array | float:
         return own
     if op in _KEEP_ZERO or (op == "Pad" and _pads_with_zeros(b, node)):
         return np.where(own == 0, 0, np.nan)
-    if op == "Conv":
+    if op in _FURTHER_VALUES and not any(node.inputs[at] for at in _FURTHER_VALUES[op] if at < len(node.inputs)):
+        return np.where(known.get(2, np.nan) == 0, 0, np.nan)
+    if op == "Conv" and len(shape) == 2:  # its groups, and not its batch
         return _convolved(b, node, own == 0, shape)
     if op == "MatMul" and _is_an_average(b, first(node)):
         return known.get(1, np.nan)

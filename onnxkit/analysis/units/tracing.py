@@ -14,7 +14,7 @@ from onnxkit.analysis.operands import axis_of, first, inputs
 from onnxkit.analysis.slices import part_of
 from onnxkit.analysis.units.atoms import FIXED, Labels, along, labelled_axes
 from onnxkit.analysis.units.channel_lanes import channel_lanes
-from onnxkit.analysis.units.cuts import KeepSize, Rebound, Recount, Resize, Take
+from onnxkit.analysis.units.cuts import Broadcast, KeepSize, Rebound, Recount, Resize, Take
 from onnxkit.analysis.units.groups import Groups, groups_of
 from onnxkit.analysis.units.reshapes import reshaped
 from onnxkit.analysis.units.trace import Step, Trace
@@ -108,8 +108,8 @@ class _Visit:
             return
         if 2 in self.given:
             trace.atoms.join(self._only(self.given[2], [len(bias) - 1]), written)
-        elif bias[-1:] == layer.shape[:1]:
-            trace.cuts.append(Take(self.site, written, 0, 2, len(bias) - 1))
+        elif bias[-1:] == layer.shape[:1] or layer.bias is None:  # it may be given one before the cut
+            trace.cuts.append(Take(self.site, written, 0, 2, max(len(bias) - 1, 0)))
         trace.labels[layer.result] = along(written, layer.axis, rank)
 
     def _channels(self, layer: Layer) -> Array:
@@ -117,6 +117,9 @@ class _Visit:
         if (labels := self.given.get(0)) is not None and layer.kind != "deconv":
             axis = (1 if layer.kind == "conv" else -1 - layer.setting("transA", 0)) % labels.ndim
             if len(atoms := self._only(labels, [axis]).ravel()) == layer.input_channels:
+                if labels.size > len(atoms):  # what is known of one slice need not hold for the others
+                    self.trace.atoms.join(own := self.trace.atoms.fresh(atoms.shape), atoms)
+                    return own
                 return atoms
         self.stop("cannot do without a channel")
         return np.full(layer.input_channels, FIXED)
@@ -265,8 +268,8 @@ class _Visit:
                 return False
             axes = b.axes(node, result.ndim, range(result.ndim - len(sizes), result.ndim)) or []
             if axis in axes and sizes[axes.index(axis)] != 1:
-                position = node.inputs.index(given)
-                self.trace.cuts.append(Resize(self.site, result, axis, position, len(sizes), axes.index(axis)))
+                position, cut = node.inputs.index(given), Broadcast if node.op_type == "Expand" else Resize
+                self.trace.cuts.append(cut(self.site, result, axis, position, len(sizes), axes.index(axis)))
         return True
 
 

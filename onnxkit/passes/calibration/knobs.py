@@ -32,7 +32,10 @@ class Switch:
 
     @classmethod
     def after(cls, taps: Taps, name: str) -> Switch:
-        taps.rewriter.wrap(taps.values[name], (switch := cls(taps))._rounded)
+        value, switch = taps.values[name], cls(taps)
+        shape = value.shape
+        taps.rewriter.wrap(value, switch._rounded)
+        value.shape = shape  # the body of a Scan must declare those of its outputs
         return switch
 
     @classmethod

@@ -25,9 +25,10 @@ def named_layers(model: ir.Model, is_wanted: Callable[[Layer], bool]) -> list[La
         outer, every = (Counter(it.name for it in nodes) for nodes in (model.graph, walk.nodes(model.graph)))
         for node in walk.nodes(model.graph):
             for layer in filter(is_wanted, layers_at(rewriter.at(node), node)):
-                is_unique = (outer if node.graph is model.graph else every)[node.name] == 1
-                name = layer.name if is_unique else layer.result.name or ""
-                found.append(replace(layer, name=name + ("", "/W", "/R")[layer.position * (layer.kind == "recurrent")]))
+                is_nested = node.graph is not model.graph
+                name = layer.name if (every if is_nested else outer)[node.name] == 1 else layer.result.name or ""
+                name += ("", "/W", "/R")[layer.position * (layer.kind == "recurrent")]
+                found.append(replace(layer, name=name, is_nested=is_nested))
     return found
 
 
@@ -38,6 +39,14 @@ def excluded_among(layers: Sequence[Layer], exclude: NameList, is_strict: bool =
     names = [it for it in split_names(exclude, known) if is_strict or matching(it, known)]
     excluded = set(select("layer", names, known))
     return {name for name, each in labels.items() if not excluded.isdisjoint(each)}
+
+
+def unknown_among(models: Sequence[ir.Model], exclude: NameList) -> list[str]:
+    """The names that match no node, op or tensor of any of them."""
+    nodes = (node for model in models for node in walk.model_nodes(model)) if exclude else ()
+    each = ((node.name, node.op_type, *(it.name for it in (*node.inputs, *node.outputs) if it)) for node in nodes)
+    known = dict.fromkeys(label for labels in each for label in labels if label)
+    return [it for it in split_names(exclude, known) if not matching(it, known)]
 
 
 def require_known(names: Collection[str], layers: Sequence[Layer]) -> None:

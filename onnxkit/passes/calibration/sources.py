@@ -138,7 +138,9 @@ def _image(path: Path, value: ir.Value) -> Array:
 
     try:
         with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened).convert(_MODES[fixed_size(value, 3) or 3])
+            image = ImageOps.exif_transpose(opened)
+            image = image.point(lambda it: it / 257) if image.mode == "I;16" else image  # Pillow would clip it
+            image = image.convert(_MODES[fixed_size(value, 3) or 3])
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise OptionError(f"cannot read the image {path}: {error}") from error
     size = fixed_size(value, 2) or image.width, fixed_size(value, 1) or image.height

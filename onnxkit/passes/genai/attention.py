@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NoReturn
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.operands import first
@@ -17,6 +19,7 @@ from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.passes.genai.probing import Probe
 from onnxkit.rewrite import Builder, Rewriter, Settings
 from onnxkit.rewrite.builder import Op
+from onnxkit.rewrite.driver import rewrite
 from onnxkit.targets.onnxruntime import GENAI
 from onnxkit.verify.claims import Remapped
 from onnxkit.verify.generation.wiring import input_for, may_generate
@@ -28,15 +31,19 @@ _GROUPED = "com.microsoft::GroupQueryAttention"
 _SWAP_HEADS = (0, 2, 1, 3)
 
 
+@dataclass(frozen=True)
 class ShareCache(Pass):
     """The result takes padding only on the right, and counts positions itself."""
 
+    settings: Settings
     name = "the conversion to GroupQueryAttention"
     is_edit = True
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
         if not may_generate(model, alone=True):
             _refuse("it is not a whole decoder that takes tokens and a cache")
+        if (flag := input_for(model, Role.HAS_CACHE)) is not None:
+            self._take_cached_branch(model, flag)
         caches = [value for value in walk.required_inputs(model) if role_of(value) is Role.CACHE]
         if all(walk.op_name(node) in (_GROUPED, "Shape") for value in caches for node in edges.readers(value)):
             return Outcome(False, Remapped())
@@ -54,6 +61,13 @@ class ShareCache(Pass):
         model.graph.inputs[:] = [it for it in model.graph.inputs if edges.is_read(it) or it.is_graph_output()]
         exchanged = {it.name or "": it.name or "" for it in model.graph.outputs}
         return Outcome(True, Remapped(exchanged, stand_ins="agree"))
+
+    def _take_cached_branch(self, model: ir.Model, flag: ir.Value) -> None:
+        """That of a merged decoder takes an empty cache too."""
+        with Rewriter(model, self.settings) as rewriter:
+            always = np.ones([1] * len(flag.shape or ()), (flag.dtype or ir.DataType.BOOL).numpy())
+            rewriter.replace(flag, rewriter.after(flag).constant(always))
+        rewrite(model, self.settings)
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -81,6 +95,8 @@ class _Conversion:
         seen = None if mask is None else self._visibility(mask)
         if seen is None and (mask is not None or not b.attribute(node, "is_causal")):
             _refuse(f"the mask of {walk.describe(node)} is neither causal nor a sliding window")
+        if seen and seen.is_biased and seen.window:
+            _refuse(f"{walk.describe(node)} has both a sliding window and a bias")
         bias = self._by_cache_slot(b, mask) if mask is not None and seen and seen.is_biased else None
         query, key, tables, rotation = self._unrotated(b, query, key, width)
         operands = _packed(b, [_flat(b, it) for it in (query, key, value)])

@@ -13,7 +13,7 @@ from onnxkit.errors import OptionError
 from onnxkit.io.companions import GENAI_CONFIG, Companions
 from onnxkit.passes.genai.attention import DEFAULT_CONTEXT
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.generation.wiring import input_for, logits_of
+from onnxkit.verify.generation.wiring import input_for, logits_of, may_generate
 from onnxkit.verify.samples.roles import Role, fixed_size
 
 _INPUTS = {"input_ids": Role.TOKENS, "attention_mask": Role.MASK, "position_ids": Role.POSITIONS}
@@ -22,7 +22,7 @@ _SEARCH = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "
 
 def genai_files(results: Mapping[str, Executable]) -> dict[str, str]:
     """Of several decoders, it names the one with the plainest name. A folder's own file is kept."""
-    decoder = results[name := min(results, key=len)]
+    decoder = results[name := min((it for it in results if may_generate(results[it].model, alone=True)), key=len)]
     if (companions := Companions.of(decoder.path)).find(GENAI_CONFIG):
         return {}
     length, logits = companions.context_length or DEFAULT_CONTEXT, logits_of(decoder.model)

@@ -82,7 +82,7 @@ class QuantizeFully(Pass):
         spared = self.brief.excluded(every) | {name for name, scheme in planned.items() if scheme == FLOAT}
         network = Network(model, {layer.result.name or "" for layer in every if layer.name in spared})
         if not network.steps:
-            raise ModelError("there is nothing to quantise: no op computes in float32")
+            raise ModelError("there is nothing to quantise: no op that the target runs on integers computes in float32")
         calibration = Calibration.of(self.brief.sources, model, context)
         findings = Findings.of(model, _rounded_among(every, network), calibration, context.conditions.runtime)
         job = _Job(self, model, context, network, findings, calibration)

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnxkit.analysis.units.structure import Pool, Structure
 from onnxkit.analysis.weights import Weight, weights_of
+from onnxkit.errors import OptionError
 from onnxkit.io.copy import copy
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.passes.calibration.budget import Brief, trial_of
@@ -35,6 +36,7 @@ from onnxkit.verify.gauge import Score
 
 _FEWEST_PROBE_ROWS = 1024
 _TIMED_RUNS = 5
+_REASONS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Prune(Pass):
         summary = job.finish()
         refusals = [Refusal("pruning", repr(name), reason) for name, reason in summary.left_alone.items()]
         if summary.score is not None:
-            return Outcome(True, self.claim, summary.section(), refusals=refusals)
+            return Outcome(True, self.claim, summary.section(), job.warnings, refusals)
         reason = "fits the budget" if summary.pools else "was found; --verbose says why"
         warnings = [f"nothing was pruned: no head, neuron or channel that can go {reason}"] * (self.fixed is None)
         return Outcome(False, Exact(), summary.section(), warnings, refusals)
@@ -84,6 +86,9 @@ class _Job:
 
     def finish(self) -> Summary:
         fixed, points = self._options.fixed, list[Point]()
+        if isinstance(fixed, float) and fixed < 1 and not self._pools:
+            reasons = "".join(f"; of {name!r}: {it}" for name, it in [*self._left_alone.items()][-_REASONS_SHOWN:])
+            raise OptionError(f"no head, neuron or channel of this model can go{reasons}")
         if isinstance(fixed, Plan):
             removal: Removal = fixed.places_in(self._pools)
             score = self._tried(removal) if removal else None
@@ -100,6 +105,12 @@ class _Job:
         before = copy(self._model)
         self._cut(self._model, removal)
         return replace(summary, latency_ms=self._latency(before, copy(self._model)))
+
+    @property
+    def warnings(self) -> list[str]:
+        if self._calibration.held_out or all(it.moments.rows >= it.weight.lead.depth for it in self._readers.values()):
+            return []
+        return ["a layer was refitted to fewer rows than it has inputs, so the error on other data will be far larger"]
 
     def _prunable(self) -> Iterator[Pool]:
         for pool in self._structure.pools:

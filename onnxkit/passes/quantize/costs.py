@@ -12,7 +12,7 @@ from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import Weight
 from onnxkit.passes.calibration.frontier import Frontier, Option
 from onnxkit.passes.quantize.findings import Findings
-from onnxkit.passes.quantize.schemes import FLOAT, Scheme, has_own_op, is_symmetric
+from onnxkit.passes.quantize.schemes import FLOAT, Scheme, has_own_op, is_fused_on_loading, is_symmetric
 from onnxkit.passes.quantize.sensitivity import Sensitivities
 from onnxkit.passes.quantize.storage import FEWEST_HALF_SCALES
 from onnxkit.targets.target import Target
@@ -82,7 +82,7 @@ class Costs:
         passes = []
         if (smoothing := self.findings.smoothing(layer, scheme)) is not None:
             passes = [inputs, *(0, 2 * outputs, 2 * outputs) * bool(smoothing.outliers.size)]
-        if scheme.block and layer.kind == "matmul" and (is_own or not weight.is_tied):
+        if scheme.block and (is_own or is_fused_on_loading(weight, layer, scheme, self.target)):
             rate = rates.blocked[scheme.bits] + rates.per_block / scheme.block
             rate += rates.widening[scheme.bits] * (is_own and scheme.activations == "float")
         elif scheme.activations == "float":

@@ -14,7 +14,7 @@ from onnxkit.passes.calibration.statistics import row_weights
 from onnxkit.passes.quantize.compensation import Curvature
 from onnxkit.passes.quantize.grids import Format, activation_grid, in_blocks
 from onnxkit.passes.quantize.rounding import Rounder
-from onnxkit.passes.quantize.schemes import Scheme, format_of, is_symmetric
+from onnxkit.passes.quantize.schemes import Scheme, format_of, is_fused_on_loading, is_symmetric
 from onnxkit.targets.target import Target
 
 _PROBE_LEVELS = 40
@@ -70,9 +70,11 @@ class LocalErrors:
         return self._of_weights(format_of([scheme], self._target), is_smoothed)
 
     def of_inputs(self, scheme: Scheme) -> float:
-        if scheme.activations == "float" or self._layers[0].kind == "embedding":
-            return 0.0
-        seen = [layer for layer in self._layers if self._findings.seen(input_port(layer))]
+        def is_rounded(layer: Layer) -> bool:
+            return scheme.activations != "float" or is_fused_on_loading(self._weight, layer, scheme, self._target)
+
+        seen = [it for it in self._layers if it.kind != "embedding" and self._findings.seen(input_port(it))]
+        seen = [*filter(is_rounded, seen)]
         return float(np.mean([self._of_inputs(it, Scheme(8, scheme.block, scheme.activations)) for it in seen] or [0]))
 
     def _weight_error(self, form: Format, is_smoothed: bool) -> float:

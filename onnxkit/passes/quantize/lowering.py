@@ -13,7 +13,7 @@ from onnxkit.passes.calibration.observation import Port, input_port
 from onnxkit.passes.quantize.findings import Findings
 from onnxkit.passes.quantize.grids import activation_grid
 from onnxkit.passes.quantize.rounding import Rounded
-from onnxkit.passes.quantize.schemes import Scheme, has_own_op, is_symmetric
+from onnxkit.passes.quantize.schemes import Scheme, has_own_op, is_fused_on_loading, is_symmetric
 from onnxkit.passes.quantize.storage import Store
 from onnxkit.rewrite import Builder
 from onnxkit.targets.target import Target
@@ -140,10 +140,16 @@ class Lowering:
         rounded, store = self.rounded, self.store
         if rounded.weight.is_tied:
             return self._narrowed(b, b.Transpose(self._table(b, None), perm=[1, 0]))
-        if self.scheme.block:
+        if is_fused_on_loading(rounded.weight, self.layer, self.scheme, self.target):
             operands = store.columns(rounded), store.scales(b, rounded, dtype=self._dtype), store.zeros(rounded)
             return b.DequantizeLinear(*operands, axis=0, block_size=self.scheme.block)
-        return self._narrowed(b, b.Mul(b.Cast(store.columns(rounded), to=_Type.FLOAT), store.scales(b, rounded, -1)))
+        levels = b.Cast(store.columns(rounded), to=_Type.FLOAT)
+        if not self.scheme.block:
+            return self._narrowed(b, b.Mul(levels, store.scales(b, rounded, -1)))
+        blocks = np.arange(self.layer.depth, dtype=np.int32) // self.scheme.block
+        if (zeros := store.zeros(rounded)) is not None:
+            levels = b.Sub(levels, b.Gather(b.Cast(zeros, to=_Type.FLOAT), blocks))
+        return self._narrowed(b, b.Mul(levels, b.Gather(store.scales(b, rounded), blocks)))
 
     def _integer_product(self, b: Builder, data: ir.Value) -> ir.Value:
         """The pattern that onnxruntime fuses into one kernel."""

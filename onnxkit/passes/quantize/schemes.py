@@ -81,6 +81,15 @@ def has_own_op(layer: Layer, scheme: Scheme, target: Target) -> bool:
     return layer.kind == "matmul" and bool(scheme.block) and "blocked_products" in target.features
 
 
+def is_fused_on_loading(weight: Weight, layer: Layer, scheme: Scheme, target: Target) -> bool:
+    """onnxruntime makes a MatMulNBits with 8-bit inputs of a DequantizeLinear in blocks and its product.
+
+    In a body it fails to load that if the weight is an outer graph's, so there the weight is widened by other ops.
+    """
+    is_blocked = layer.kind == "matmul" and bool(scheme.block) and not has_own_op(layer, scheme, target)
+    return is_blocked and not weight.is_tied and (is_symmetric(target) or not layer.is_nested)
+
+
 def rounds_output(layer: Layer, scheme: Scheme, target: Target) -> bool:
     """onnxruntime has an integer convolution only for a result that is rounded too."""
     return layer.kind == "conv" and scheme.is_static and not is_symmetric(target)

@@ -55,7 +55,7 @@ def measure(
     measured = effects(model, [study.probe for study in studies], feeds, calibration.metrics, runtime)
     found: Sensitivities = {}
     for study, each in zip(studies, measured, strict=True):
-        if any(each) or any(layer.node.graph is model.graph for layer in study.layers):
+        if any(each) or not all(layer.is_nested for layer in study.layers):
             before = found.get(study.weight, {})
             found[study.weight] = {it: before.get(it, 0.0) + more for it, more in study.variances(each).items()}
     return found
