@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import onnx
@@ -61,7 +62,8 @@ def paused_run(folder, event, suffix, *words):
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_a_run_that_is_inside_the_runtime_can_be_stopped(tmp_path, name):
     onnx.save(parse(ENDLESS), tmp_path / "m.onnx")
-    child = subprocess.Popen([*COMMAND, "slim", "m.onnx"], cwd=tmp_path)
+    heeding = partial(signal.signal, getattr(signal, name), signal.SIG_DFL)  # under nohup, it would inherit SIG_IGN
+    child = subprocess.Popen([*COMMAND, "slim", "m.onnx"], cwd=tmp_path, preexec_fn=heeding)
     try:
         while child.poll() is None and not any(tmp_path.glob(".onnxkit-*")):
             time.sleep(0.05)
