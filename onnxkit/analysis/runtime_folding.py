@@ -12,7 +12,8 @@ from onnxkit.graph import schemas, tensors
 from onnxkit.graph.tensors import Tensor
 from onnxkit.io.encode import encode_node
 from onnxkit.rewrite import Builder
-from onnxkit.runtime.session import RunError, has_onnxruntime, run_once
+from onnxkit.runtime.engines import has_onnxruntime, run_once
+from onnxkit.runtime.session import RunError
 
 _AGREED = frozenset(
     "ArgMax ArgMin Compress Einsum EyeLike GatherElements GatherND Gemm IsInf LogSoftmax NonZero OneHot "  # noqa: SIM905

@@ -7,22 +7,25 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from itertools import product
 from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.api.decode_speed import DEFAULT_CONTEXT, DecodeSpeed, decode_speeds, generates
+from onnxkit.api.decode_speed import DEFAULT_CONTEXT, DecodeSpeed, decode_speeds, generates, step_profiles
 from onnxkit.api.options import Options
+from onnxkit.api.profile import Profile, render
 from onnxkit.api.sources import executable_of
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.graph import walk
 from onnxkit.io.folder import ModelFolder, folder_at
 from onnxkit.io.load import PathLike
 from onnxkit.report import table
-from onnxkit.runtime.session import Feed, RunError, Runtime, resolve_provider
+from onnxkit.runtime.engines import resolve_provider
+from onnxkit.runtime.session import Feed, RunError, Runtime
 from onnxkit.runtime.timing import Timing, time_in_turns
 from onnxkit.shapes.facts import PLACEHOLDERS
 from onnxkit.verify.executable import Executable
@@ -32,6 +35,7 @@ from onnxkit.verify.reference import Conditions
 
 FORMAT_VERSION = 1
 _MOST_INPUT_BYTES = 2**31
+_MOST_PROFILED_RUNS = 15
 
 
 class _Contestant(Protocol):
@@ -56,6 +60,7 @@ class Benchmark:
     measurements: list[Measurement]
     generation: list[DecodeSpeed] = field(default_factory=list)
     """For folders that generate."""
+    profiles: list[Profile] = field(default_factory=list)
 
     @property
     def warnings(self) -> list[str]:
@@ -63,7 +68,8 @@ class Benchmark:
         return [f"{name} does not take the first model's input sizes, so it has no speed-up" for name in unlike]
 
     def __str__(self) -> str:
-        return "\n\n".join([self._latencies()] * bool(self.measurements) + [self._speeds()] * bool(self.generation))
+        parts = [self._latencies()] * bool(self.measurements) + [self._speeds()] * bool(self.generation)
+        return "\n\n".join(parts + [render(self.profiles)] * bool(self.profiles))
 
     def _speeds(self) -> str:
         rows = [
@@ -100,24 +106,30 @@ def bench(
     warmup: int = 3,
     contexts: Iterable[int] = (),
     tokenizer: PathLike | None = None,
+    threads: int | None = None,
+    profile: bool = False,
 ) -> Benchmark:
     """The latency of a model, a list of models, or a dict of them by name, with the runtime's optimiser on.
 
     A torch module or a function may stand among them. It gets the feed of the first ONNX model:
     a module as tensors, and a function as one dict of arrays. A folder that generates is timed at `contexts`.
+    With `profile`, the ONNX models run again, and each node is timed.
     """
     contestants, generative = _opened(_named(models))
-    conditions = Options.of({"feeds": feeds, "tokenizer": tokenizer}).conditions()
-    wanted: list[str | None] = [*dict.fromkeys(map(resolve_provider, providers))]
+    conditions = Options.of({"feeds": feeds, "tokenizer": tokenizer, "threads": threads}).conditions()
+    names: list[str | None] = [*dict.fromkeys(map(resolve_provider, providers))]
+    wanted = [Runtime(name, threads=threads, is_profiled=profile) for name in names or [None]]
     batches: list[int | None] = [*dict.fromkeys(batch_sizes)]
     if any(size is not None and size < 1 for size in batches):
         raise OptionError(f"a batch size must be 1 or more, not {batches}")
     if (contexts := [*dict.fromkeys(contexts)]) and not generative:
         raise OptionError("--context is for folders whose models generate, and none was given")
     sizes = contexts or [DEFAULT_CONTEXT], [it or 1 for it in batches or [1]]
-    speeds = decode_speeds(generative, *sizes, wanted or [None], conditions.samples, runs) if generative else []
-    latencies = _latencies(contestants, conditions, wanted, batches, runs, warmup) if contestants or not speeds else []
-    return Benchmark(latencies, speeds)
+    speeds = decode_speeds(generative, *sizes, wanted, conditions.samples, runs) if generative else []
+    result = Benchmark([], speeds, step_profiles(generative, *sizes, wanted, conditions.samples) if profile else [])
+    if contestants or not speeds:
+        _measure_all(result, contestants, conditions, wanted, batches, runs, warmup)
+    return result
 
 
 def _opened(named: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, ModelFolder]]:
@@ -133,27 +145,27 @@ def _opened(named: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, ModelFo
     return models, generative
 
 
-def _latencies(
+def _measure_all(
+    result: Benchmark,
     contestants: Mapping[str, Any],
     conditions: Conditions,
-    wanted: Sequence[str | None],
+    wanted: Sequence[Runtime],
     batches: Sequence[int | None],
     runs: int,
     warmup: int,
-) -> list[Measurement]:
+) -> None:
     executables = {name: executable_of(model) for name, model in contestants.items() if not callable(model)}
     specs = (conditions.fitted(next(iter(executables.values()))) if executables else conditions).feeds[:1]
     if not executables and not specs:
         raise OptionError("with no ONNX model to make up data for, bench needs a feed of arrays")
-    measurements: list[Measurement] = []
     with ExitStack() as stack:
-        base = _base_feeds(executables, specs, wanted[0] if wanted else None)
+        base = _base_feeds(executables, specs, wanted[0].provider)
         entries: list[tuple[str, _Contestant]] = []
         for name, model in contestants.items():
             if name in executables:
                 with _naming(name):
                     sessions = (
-                        executables[name].opened(Runtime(provider), as_deployed=True) for provider in wanted or [None]
+                        executables[name].opened(replace(it, is_profiled=False), as_deployed=True) for it in wanted
                     )
                     entries += [(name, stack.enter_context(session)) for session in sessions]
             else:
@@ -162,8 +174,12 @@ def _latencies(
             sized = {name: _at_batch(name, executables[name].model, feed, batch) for name, feed in base.items()}
             common = next(iter(sized.values())) if sized else specs[0]
             fed = [(name, session, sized.get(name, common)) for name, session in entries]
-            measurements += _measure(fed, batch, runs, warmup)
-    return measurements
+            result.measurements.extend(_measure(fed, batch, runs, warmup))
+            for name, runtime in product(executables, (it for it in wanted if it.is_profiled)):
+                with _naming(name), executables[name].opened(runtime, as_deployed=True) as profiled:
+                    for _ in range(min(runs, _MOST_PROFILED_RUNS) + 2):
+                        profiled.run(sized[name])
+                    result.profiles.append(Profile.of(name, profiled, batch))
 
 
 def _named(models: Any) -> dict[str, Any]:

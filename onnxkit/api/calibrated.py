@@ -25,7 +25,8 @@ from onnxkit.passes.calibration.selection import unknown_among
 from onnxkit.passes.calibration.sources import Data, Sources
 from onnxkit.passes.half import Half
 from onnxkit.pipeline import Pipeline, Result
-from onnxkit.runtime.session import REFERENCE, has_onnxruntime
+from onnxkit.runtime.engines import has_onnxruntime
+from onnxkit.runtime.session import REFERENCE
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.generation.usage import Usage

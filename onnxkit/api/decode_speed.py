@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import TypeAlias
 
 import numpy as np
 
+from onnxkit.api.profile import Profile
 from onnxkit.api.sources import executables_in
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.io.companions import GENAI_CONFIG
 from onnxkit.io.folder import ModelFolder
-from onnxkit.runtime.session import CPU, RunError, Runtime
+from onnxkit.runtime.session import CPU, RunError, Runtime, Session
 from onnxkit.terminal import progress
 from onnxkit.verify.generation.decoding import Generator, Prompt, generating
 from onnxkit.verify.generation.prompts import Prompter
@@ -51,6 +54,8 @@ class _Contestant:
     start: Start
     prompt: Prompt
     longest: int | None
+    session: Session | None = None
+    """That of the later steps, unless onnxruntime-genai runs them."""
 
 
 def generates(folder: ModelFolder) -> bool:
@@ -61,35 +66,53 @@ def decode_speeds(
     folders: Mapping[str, ModelFolder],
     contexts: Sequence[int],
     batches: Sequence[int],
-    providers: Sequence[str | None],
+    runtimes: Sequence[Runtime],
     samples: Samples,
     runs: int,
 ) -> list[DecodeSpeed]:
     if min(contexts) < 1:
         raise OptionError(f"a context is 1 token or more, not {min(contexts)}")
     with ExitStack() as opened:
+        plain = [replace(it, is_profiled=False) for it in runtimes]
         contestants = [
-            _contestant(name, folder, it, samples, opened) for name, folder in folders.items() for it in providers
+            _contestant(name, folder, it, samples, opened) for name, folder in folders.items() for it in plain
         ]
         return [
             speed for batch in batches for context in contexts for speed in _race(contestants, batch, context, runs)
         ]
 
 
-def _contestant(
-    name: str, folder: ModelFolder, provider: str | None, samples: Samples, opened: ExitStack
-) -> _Contestant:
+def step_profiles(
+    folders: Mapping[str, ModelFolder],
+    contexts: Sequence[int],
+    batches: Sequence[int],
+    runtimes: Sequence[Runtime],
+    samples: Samples,
+) -> list[Profile]:
+    """Of a step on the cache, which outnumbers the first step in the medians. It runs in onnxkit's own loop."""
+    profiles = []
+    for batch, context, name, runtime in product(batches, contexts, folders, runtimes):
+        with ExitStack() as opened:
+            contestant = _contestant(name, folders[name], runtime, samples, opened)
+            _timed(contestant, _resized(contestant.prompt, batch, context))
+            assert contestant.session is not None
+            profiles.append(Profile.of(name, contestant.session, batch, context))
+    return profiles
+
+
+def _contestant(name: str, folder: ModelFolder, runtime: Runtime, samples: Samples, opened: ExitStack) -> _Contestant:
     """Of several stacks, that with the fewest files and the plainest names."""
     models = executables_in(folder)
     stack = min(stacks_of({key: it.model for key, it in models.items()}), key=lambda it: (len(it.names), len(str(it))))
     samples = samples.beside(models[stack.first].path)
     prompt, longest = Prompter(stack, models, samples).prompts(1)[0], samples.companions.context_length
-    is_for_genai = (folder.root / GENAI_CONFIG).is_file() and stack.encoder is None and provider in (None, CPU)
-    if is_for_genai and importlib.util.find_spec("onnxruntime_genai"):
-        return _Contestant(name, "onnxruntime-genai", _in_genai(folder), prompt, longest)
-    generator = opened.enter_context(generating(stack, models, Runtime(provider), samples.companions, as_deployed=True))
+    is_for_genai = (folder.root / GENAI_CONFIG).is_file() and stack.encoder is None and runtime.provider in (None, CPU)
+    if is_for_genai and not runtime.is_profiled and importlib.util.find_spec("onnxruntime_genai"):
+        return _Contestant(name, "onnxruntime-genai", _in_genai(folder, runtime.threads), prompt, longest)
+    generator = opened.enter_context(generating(stack, models, runtime, samples.companions, as_deployed=True))
     try:
-        return _Contestant(name, generator.sessions(stack.later).provider, _in_a_loop(generator), prompt, longest)
+        session = generator.sessions(stack.later)
+        return _Contestant(name, session.provider, _in_a_loop(generator), prompt, longest, session)
     except RunError as error:
         raise ModelError(f"{name} does not run: {error}") from error
 
@@ -102,11 +125,14 @@ def _in_a_loop(generator: Generator) -> Start:
     return start
 
 
-def _in_genai(folder: ModelFolder) -> Start:
+def _in_genai(folder: ModelFolder, threads: int | None) -> Start:
     import onnxruntime_genai as genai
 
     try:
-        model = genai.Model(str(folder.root))
+        config = genai.Config(str(folder.root))
+        if threads:
+            config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
+        model = genai.Model(config)
     except RuntimeError as error:
         raise ModelError(f"onnxruntime-genai cannot load {folder.root}: {error}") from error
 

@@ -9,14 +9,17 @@ from pathlib import Path
 
 from onnxkit.api.options import Options
 from onnxkit.api.sources import executable_of, executables_in
+from onnxkit.api.tuning import pipeline_for
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.folders import FolderPipeline, FolderRun
 from onnxkit.io.companions import GENAI_CONFIG, Companions
 from onnxkit.io.folder import ModelFolder, folder_at
 from onnxkit.io.load import ModelSource, PathLike, load, path_of
+from onnxkit.io.save import require_writable
 from onnxkit.passes.genai.config import genai_files
 from onnxkit.pipeline import Pipeline, Result, Run
 from onnxkit.verify.executable import Executable
+from onnxkit.verify.feeds.maker import RecordedFeed
 from onnxkit.verify.generation.usage import Usage
 from onnxkit.verify.generation.wiring import may_generate
 from onnxkit.verify.samples.samples import Samples
@@ -40,15 +43,30 @@ def start(
     options = options_for(path_of(source))
     if options.metric is not None and options.max_error is None:
         raise OptionError("--metric says what --max-error bounds, so it needs that flag")
+    is_run = (verify and options.verify) or options.tune
     if folder is not None:
         each = {name: options_for(folder.root / name) for name in folder.names}
-        usage = usage_of(executables_in(folder), options, verify and options.verify)
-    elif (found := lone_usage(source, options, verify and options.verify)) is not None:
+        usage = usage_of(executables_in(folder), options, is_run)
+    elif (found := lone_usage(source, options, is_run)) is not None:
         usage, each = found, {name_of(source): options}
     else:
-        return options.pipeline().start(source, destination)
-    pipelines = {name: own_options(name, it, usage, each).pipeline() for name, it in each.items()}
+        if destination is not None and options.tune:
+            require_writable(destination)
+        return pipeline_for(source, options).start(source, destination)
+    pipelines = {name: _pipeline_amid(name, own_options(name, it, usage, each), usage) for name, it in each.items()}
     return together(pipelines, usage, folder, options).start(destination, started)
+
+
+def _pipeline_amid(name: str, options: Options, usage: Usage) -> Pipeline:
+    """A model that generates is tuned on its last step, unless the user's feeds fit it."""
+    if not options.tune:
+        return options.pipeline()
+    conditions = usage.conditions_for(name, options.conditions(), is_lossy=False, allows_padding=False)
+    given = [feed for feed in conditions.feeds if not isinstance(feed, RecordedFeed)]
+    original = usage.models[name]
+    return pipeline_for(
+        original.path or original.model, options, replace(conditions, feeds=given or conditions.feeds[-1:])
+    )
 
 
 def own_options(name: str, options: Options, usage: Usage, names: Iterable[str]) -> Options:

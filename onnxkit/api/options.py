@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,8 +26,12 @@ from onnxkit.passes.rewrite import Inline, Rewrite
 from onnxkit.pipeline import Pipeline
 from onnxkit.rewrite import Rule, RuleSet, Settings
 from onnxkit.rules import DEFAULT_RULES
-from onnxkit.runtime.session import Runtime, require_libraries, resolve_provider
+from onnxkit.runtime.engines import require_libraries, resolve_provider
+from onnxkit.runtime.session import OPENVINO, REFERENCE, Runtime
 from onnxkit.targets import target_named
+from onnxkit.targets.releases import installed
+from onnxkit.targets.spellings import spelled
+from onnxkit.targets.target import Target
 from onnxkit.verify.difference import Tolerance
 from onnxkit.verify.feeds.files import FeedSource, feed_paths, is_sample, read_feeds
 from onnxkit.verify.metrics import Metrics, MetricSpec
@@ -46,6 +50,9 @@ class Options:
     distinct_dims: bool = False
     opset: int | None = None
     target: str = "onnx"
+    runtime_version: str | None = None
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    tune: bool = False
     rules: Rule | Iterable[Rule] = DEFAULT_RULES
     plugins: Sequence[PathLike] = ()
     skip: NameList = ()
@@ -62,6 +69,7 @@ class Options:
     rtol: float | None = None
     atol: float | None = None
     provider: str | None = None
+    threads: int | None = None
     timeout: float | None = None
     strict: bool = False
     verify_edits: bool = False
@@ -87,6 +95,8 @@ class Options:
         for name in ("rtol", "atol", "timeout"):
             if (number := getattr(self, name)) is not None and not 0 <= number < math.inf:
                 raise OptionError(f"{name} must be a number that is 0 or more, not {number}")
+        if self.threads is not None and self.threads < 1:
+            raise OptionError(f"threads must be 1 or more, not {self.threads}")
         if self.provider is not None:
             resolve_provider(self.provider)
         if isinstance(self.metric, Iterator):
@@ -107,12 +117,14 @@ class Options:
 
     def pipeline(self, lossy: Sequence[Pass] = (), shapes: Literal["store", "drop"] = "store") -> Pipeline:
         """The passes of `slim`, with the lossy ones of another command before half precision."""
+        if self.tune:
+            raise OptionError("--tune is for slim; give the spellings that it finds to this command")
         settings, request = self.settings(), self.half_request()
         needs_stamp = not all(isinstance(edit, Interface) for edit in self.edits)
         edits, stamp = stamped_passes_for(self._all_edits()) if needs_stamp else (passes_for(self._all_edits()), [])
         passes: list[Pass] = [
             *edits,
-            ConvertOpset(self.opset, settings.target.preferred_opsets),
+            self._conversion(settings.target),
             *[Inline()] * bool(request),
             *[Rewrite(settings), ShareCache(settings)] * self.shares_cache,
         ]
@@ -123,7 +135,21 @@ class Options:
 
     def editing(self) -> Pipeline:
         """The passes of `edit`."""
-        return self.running([*passes_for(self._all_edits()), ConvertOpset(self.opset)])
+        return self.running(
+            [*passes_for(self._all_edits()), self._conversion(replace(self.fitted_target(), preferred_opsets=()))]
+        )
+
+    def _conversion(self, target: Target) -> ConvertOpset:
+        """A target with no opset of its own leaves a model that is too new alone, unless a release is named."""
+        wanted = self.opset or next(iter(target.preferred_opsets), 0)
+        uses_onnxruntime = self.verify and self.provider not in (REFERENCE, OPENVINO)
+        if uses_onnxruntime and installed().newest_opset < wanted <= target.release.newest_opset:
+            raise OptionError(
+                f"opset {wanted} cannot be verified in the installed onnxruntime {installed()}; "
+                "upgrade it, or give a lower --opset or --no-verify"
+            )
+        is_deployed = bool(self.runtime_version or target.preferred_opsets)
+        return ConvertOpset(self.opset, target.preferred_opsets, target.release if is_deployed else None)
 
     def running(self, passes: Sequence[Pass]) -> Pipeline:
         return Pipeline(passes, self.conditions(), self.verify, self.strict, self.external_data)
@@ -139,7 +165,7 @@ class Options:
 
     def conditions(self) -> Conditions:
         require_libraries(libraries := tuple(str(Path(it).absolute()) for it in self.custom_op_libraries))
-        runtime = Runtime(self.provider, self.timeout or Runtime.timeout, libraries)
+        runtime = Runtime(self.provider, self.timeout or Runtime.timeout, libraries, threads=self.threads)
         tolerance = Tolerance(self.rtol, self.atol)
         feeds, metrics = read_feeds(self.feeds), Metrics.of(self.metric)
         return Conditions(
@@ -186,4 +212,7 @@ class Options:
 
     def settings(self) -> Settings:
         rules = RuleSet(self.rules) - split_names(self.skip, ())
-        return Settings(rules, target_named(self.target), self.distinct_dims)
+        return Settings(rules, self.fitted_target(), self.distinct_dims)
+
+    def fitted_target(self) -> Target:
+        return spelled(target_named(self.target, self.runtime_version), self.spellings)

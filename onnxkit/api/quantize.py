@@ -23,7 +23,6 @@ from onnxkit.passes.quantize.costs import SIZE_WEIGHTS
 from onnxkit.passes.quantize.plan import Plan
 from onnxkit.passes.quantize.schemes import FLOAT, Choices, SchemeSpace, scheme_named
 from onnxkit.pipeline import Result
-from onnxkit.targets import target_named
 
 _PRUNING_SHARE = 0.9
 """Of the budget. Rounding to 8 bits adds little to a larger error."""
@@ -74,7 +73,7 @@ def quantize(
         return [first, *quantizing(brief, settings, stored)]
 
     def quantizing(brief: Brief, settings: Options, stored: Any) -> list[Pass]:
-        fixed, target = uniform if plan is None else Plan.of(stored), target_named(settings.target)
+        fixed, target = uniform if plan is None else Plan.of(stored), settings.fitted_target()
         if "full_integer" in target.features:
             if settings.half_request():
                 raise OptionError(f"the target {target.name} leaves nothing for --fp16 or --bf16 to convert")

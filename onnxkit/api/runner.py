@@ -16,7 +16,8 @@ from onnxkit.graph import walk
 from onnxkit.interop.torch.arrays import is_tensor, to_array, to_tensor
 from onnxkit.interop.torch.nesting import leaves
 from onnxkit.pipeline import Result
-from onnxkit.runtime.session import Runtime, resolve_provider
+from onnxkit.runtime.engines import resolve_provider
+from onnxkit.runtime.session import Runtime
 
 
 class Outputs(tuple[Any, ...]):

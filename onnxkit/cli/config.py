@@ -22,7 +22,7 @@ from onnxkit.passes.edit.plan import require_repeatable
 from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.verify.feeds.files import is_sample
 
-_TYPES = {name: hint for name, hint in get_type_hints(Options).items() if name not in ("rules", "edits")} | {
+_TYPES = {name: hint for name, hint in get_type_hints(Options).items() if name not in ("rules", "edits", "tune")} | {
     "feeds": Sequence[str],
     "tokenizer": str,
     "metric": Sequence[str] | Mapping[str, str],

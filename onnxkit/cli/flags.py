@@ -30,6 +30,10 @@ def add_tokenizer_flag(add: Callable[..., object]) -> None:
     add("--tokenizer", metavar="FILE", help="the tokenizer.json for text (default: the one beside the model)")
 
 
+def add_threads_flag(add: Callable[..., object]) -> None:
+    add("--threads", type=int, metavar="N", help="for each run of a model (default: the runtime's choice)")
+
+
 def add_external_data_flag(add: Callable[..., object]) -> None:
     add("--external-data", action="store_true", default=None, help="write the weights to OUT.data")
 
@@ -40,7 +44,16 @@ def add_rewrite_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--target",
         metavar="NAME",
-        help="the ops that may be used: onnx (default), onnxruntime, onnxruntime-genai or tensorrt",
+        help="what runs it: onnx (default), onnxruntime, onnxruntime-genai, web, openvino, tensorrt or npu",
+    )
+    add("--runtime-version", metavar="1.22", help="the onnxruntime that will run it (default: the installed one)")
+    add(
+        "--spelling",
+        dest="spellings",
+        action="extend",
+        type=spellings,
+        metavar="FAMILY=NAME",
+        help="write a part of the model in this way, as in attention=unfused; slim --tune finds the fastest",
     )
     add("--skip", action="append", metavar="RULE,RULE", help="leave these rules out; `onnxkit rules` lists them")
     add("--plugin", dest="plugins", action="append", metavar="FILE_OR_MODULE", help="also run the rules defined there")
@@ -85,7 +98,8 @@ def add_comparison_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     add_tokenizer_flag(add)
     add("--rtol", type=float, help="the error allowed, as a share of an output's scale (default: 1e-4 for float32)")
     add("--atol", type=float, help="the absolute error allowed on top of that")
-    add("--provider", metavar="NAME", help="the onnxruntime provider, such as cpu (default) or cuda")
+    add("--provider", metavar="NAME", help="cpu (default), another of onnxruntime's such as cuda, or openvino")
+    add_threads_flag(add)
     add("--timeout", type=float, metavar="SECONDS", help="for each run of a model with a Loop (default: 30)")
     add(
         "--custom-op-library",
@@ -117,6 +131,7 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     from onnxkit.api.options import Options
 
     found = {item.name: getattr(arguments, item.name, None) for item in fields(Options)}
+    found["spellings"] = found["spellings"] and dict(found["spellings"])
     return {name: value for name, value in found.items() if value is not None} | _given_edits(arguments)
 
 
@@ -153,3 +168,10 @@ def dimensions(word: str) -> dict[str, int]:
     if not all(name.strip() and size.strip().isdecimal() for name, _, size in pairs):
         raise argparse.ArgumentTypeError(f"expected NAME=SIZE, such as batch=1, not {word!r}")
     return {name.strip(): int(size) for name, _, size in pairs}
+
+
+def spellings(argument: str) -> list[tuple[str, str]]:
+    pairs = [part.partition("=") for part in argument.split(",")]
+    if not all(family.strip() and name.strip() for family, _, name in pairs):
+        raise argparse.ArgumentTypeError(f"expected FAMILY=NAME, such as attention=unfused, not {argument!r}")
+    return [(family.strip(), name.strip()) for family, _, name in pairs]

@@ -34,3 +34,8 @@ def import_library() -> None:
         sys.meta_path.remove(finder)
         gc.freeze()  # modules never become garbage, so no collection need look at them
         gc.enable()
+
+
+def keep_openvino_offline() -> None:
+    """Importing openvino also imports its converter, which reports that to its makers. No command needs it."""
+    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]

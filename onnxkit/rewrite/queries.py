@@ -165,7 +165,8 @@ class Queries:
 
     def runs(self, op: str, dtype: ir.DataType | None, opset: int | None = None) -> bool:
         """Whether the opset has the op, written `domain::Op` if it is not standard, and the target runs it."""
-        exists = "::" in op or schemas.schema(op, opset or self.opset) is not None
+        is_loaded = opset is None or opset <= self._settings.target.release.newest_opset
+        exists = is_loaded and ("::" in op or schemas.schema(op, opset or self.opset) is not None)
         return (
             exists
             and op not in self._settings.target.avoided

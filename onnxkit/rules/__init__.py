@@ -29,6 +29,7 @@ FAMILIES = (
     "algebra.gemm",
     "algebra.padding",
     "fusion.runtime_ops",
+    "algebra.products",
     "cleanup.functions",
     "cleanup.failing_branches",
     "cleanup.dead_units",

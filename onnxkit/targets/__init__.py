@@ -2,14 +2,19 @@
 
 from onnxkit.errors import unknown_name
 from onnxkit.targets.npu import NPU
-from onnxkit.targets.onnxruntime import GENAI, ONNX, ONNXRUNTIME
+from onnxkit.targets.onnxruntime import GENAI, ONNX, ONNXRUNTIME, WEB, on_release
+from onnxkit.targets.openvino import OPENVINO
+from onnxkit.targets.releases import OLDEST, Release, installed
 from onnxkit.targets.target import Target
 from onnxkit.targets.tensorrt import TENSORRT
 
-TARGETS = {target.name: target for target in (ONNX, ONNXRUNTIME, GENAI, TENSORRT, NPU)}
+TARGETS = {target.name: target for target in (ONNX, ONNXRUNTIME, GENAI, WEB, OPENVINO, TENSORRT, NPU)}
 
 
-def target_named(name: str) -> Target:
+def target_named(name: str, runtime_version: str | None = None) -> Target:
+    """Fitted to that release of onnxruntime, or else to the installed one."""
     if name not in TARGETS:
         raise unknown_name("target", name, TARGETS)
-    return TARGETS[name]
+    if runtime_version is not None:
+        return on_release(TARGETS[name], Release.named(runtime_version))
+    return on_release(TARGETS[name], installed() if TARGETS[name].follows_installed else OLDEST)

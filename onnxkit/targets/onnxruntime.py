@@ -7,7 +7,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnxkit.targets.target import Target, kernels
+import onnx_ir as ir
+
+from onnxkit.targets.releases import Flaw, Release
+from onnxkit.targets.target import Kernel, Target, kernels
 
 _SINGLE = "float float16"
 _REAL = f"{_SINGLE} double"
@@ -39,7 +42,6 @@ _OWN = {
 ONNXRUNTIME = Target(
     "onnxruntime",
     {**_STANDARD, **_OWN},
-    opsets=range(7, 29),
     preferred_opsets=(23, 21),
     features=frozenset({"packed_projections", "unfused_residuals", "blocked_products"}),
 )
@@ -50,3 +52,20 @@ GENAI = replace(
     kernels={**ONNXRUNTIME.kernels, **kernels("com.microsoft::GroupQueryAttention", _SINGLE)},
     features=ONNXRUNTIME.features | {"shared_cache"},
 )
+
+WEB = replace(ONNX, name="web", follows_installed=False)
+
+
+def on_release(target: Target, release: Release) -> Target:
+    """Without what that release lacks or gets wrong."""
+    table = dict(target.kernels)
+    if release.has(Flaw.FEW_WHERE_TYPES) and (types := table.get("Where", Kernel()).dtypes):
+        table["Where"] = replace(table["Where"], dtypes=types - {ir.DataType.INT8, ir.DataType.UINT32})
+    return replace(
+        target,
+        release=release,
+        kernels=table,
+        preferred_opsets=tuple(opset for opset in target.preferred_opsets if opset <= release.newest_opset),
+        avoided=target.avoided.union(["LayerNormalization"] * release.has(Flaw.ONE_PASS_VARIANCE)),
+        features=target.features.difference(["blocked_products"] * release.has(Flaw.NO_8_BIT_BLOCKS)),
+    )

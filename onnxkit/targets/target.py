@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnxkit.targets.releases import NEWEST, Release
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -28,9 +30,12 @@ class Target:
     """Unless the user names an opset, a model is raised to the first of these that it converts to."""
     features: frozenset[str] = frozenset()
     """Rewrites that need no new op, but pay only on some runtimes."""
-
     avoided: frozenset[str] = frozenset()
     """Ops that it takes, and that rules leave unfused all the same."""
+    release: Release = NEWEST
+    """Of onnxruntime, which deploys the result, or at least verifies it."""
+    follows_installed: bool = True
+    """False where the installed onnxruntime says nothing about the one that deploys."""
 
     def runs(self, op: str, dtype: ir.DataType | None, opset: int) -> bool:
         """`dtype` is the type of the data that the op works on. An unknown one runs only where all do."""

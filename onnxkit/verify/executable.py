@@ -17,7 +17,8 @@ from onnxkit.graph import schemas, tensors, walk
 from onnxkit.io.copy import copy
 from onnxkit.io.encode import encode
 from onnxkit.io.naming import is_utf8
-from onnxkit.runtime.session import Feed, Outputs, Runtime, Session, on_disk, open_session
+from onnxkit.runtime.engines import on_disk, open_session
+from onnxkit.runtime.session import Feed, Outputs, Runtime, Session
 
 _LARGEST_IN_MEMORY = 1 << 22
 
@@ -34,15 +35,7 @@ class Executable:
         deadline = runtime.timeout if has_loop else None
         with ExitStack() as stack:
             source = self._source(stack)
-            session = open_session(
-                source,
-                runtime.provider,
-                optimize=optimize,
-                as_deployed=as_deployed,
-                deadline=deadline,
-                libraries=runtime.libraries,
-                is_small=runtime.is_for_small_models,
-            )
+            session = open_session(source, runtime, optimize=optimize, as_deployed=as_deployed, deadline=deadline)
             yield stack.enter_context(closing(session))
 
     def _source(self, stack: ExitStack) -> Path | onnx.ModelProto:

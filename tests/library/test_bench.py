@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from generative import write_folder
 from models import parse
 
 from onnxkit import OptionError
@@ -59,3 +60,24 @@ def test_a_torch_module_stands_beside_a_model():
 def test_what_cannot_be_measured_is_refused(model, options, message):
     with pytest.raises(OptionError, match=message):
         bench(model, **options)
+
+
+def test_a_profile_counts_each_node_once():
+    model = parse(
+        """g (float[n,64] x, bool c) => (float[n,64] y) <float[64,64] w = random> {
+        [product] p = MatMul(x, w)
+        y = If<then_branch = a () => (float[n,64] t) { t = Tanh(p) },
+            else_branch = b () => (float[n,64] e) { e = Sin(p) }>(c)
+    }"""
+    )
+    result = bench(model, feeds={"c": np.array(True), "x": np.ones((512, 64), "f")}, runs=3, profile=True, threads=1)
+    (profile,) = result.to_dict()["profiles"]
+    assert profile["ops"].keys() == {"MatMul", "Tanh"}
+    assert {it["node"]: it["ms"] for it in profile["nodes"]}["product"] == profile["ops"]["MatMul"] > 0
+    assert "outside products" in str(result)
+
+
+def test_the_profile_of_a_folder_is_that_of_a_step(tmp_path):
+    write_folder(tmp_path / "llm")
+    (profile,) = bench(tmp_path / "llm", contexts=[8], runs=1, profile=True).profiles
+    assert (profile.context, "Softmax" in profile.ops) == (8, True)

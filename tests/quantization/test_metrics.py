@@ -9,6 +9,7 @@ from quantizable import MLP, build, feeds, normal, planned, section
 import onnxkit
 from onnxkit.cli import main
 from onnxkit.verify.gauge import Gauge
+from onnxkit.verify.meters import Divergence
 from onnxkit.verify.metrics import Metrics
 
 f32 = np.float32
@@ -156,3 +157,10 @@ def test_a_score_for_each_sample_is_a_decision_of_its_own():
 def test_an_output_that_is_only_named_like_a_cache_is_judged():
     want = {"y": normal(2, 5), "present_value": normal(2, 5)}
     assert Gauge(Metrics.of("top1"), [{}], [want]).score([want | {"present_value": -want["y"]}]).error == 1
+
+
+def test_a_mean_divergence_is_doubted_by_its_standard_error():
+    meter = Divergence([np.array([[1.0, -1.0]])], are_lone=False)
+    assert meter.doubt([(1.0, 10)] * 8) == 0
+    assert meter.doubt([(0.5, 10), (1.5, 10)] * 4) == pytest.approx(0.05 / 7**0.5)
+    assert meter.doubt([(0.5, 10), (1.5, 10)]) == 0

@@ -10,17 +10,21 @@ import onnx
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
-from onnxkit.graph import marks, schemas, walk
+from onnxkit.graph import schemas, walk
 from onnxkit.graph.functions import CallGraph
 from onnxkit.io.copy import copy
 from onnxkit.passes import Context, Outcome, Pass
-from onnxkit.passes.opset import loadable
+from onnxkit.passes.opset import ir_versions, loadable
 from onnxkit.passes.opset.adapter import InconvertibleError
 from onnxkit.passes.opset.plan import CONVERSION, OpsetPlan, converting
 from onnxkit.rewrite import Listener, Rewriter
 from onnxkit.rewrite.inlining import inline
 from onnxkit.rewrite.settings import VERBATIM
+from onnxkit.targets.releases import Release, installed
 from onnxkit.verify.claims import Exact
+
+_LAST_WITHOUT_GAPS = 21
+"""onnxruntime lacks a few ops at each later opset."""
 
 
 @dataclass(frozen=True)
@@ -28,17 +32,36 @@ class ConvertOpset(Pass):
     opset: int | None
     preferred: Sequence[int] = ()
     """Without an opset, the model is raised to the first of these that it converts to."""
+    deployed_on: Release | None = None
+    """The result must load there, so a newer opset and IR version are lowered."""
     name = CONVERSION
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        before = dict(model.opset_imports)
+        before, release = (dict(model.opset_imports), model.ir_version), self.deployed_on or installed()
         if self.opset is not None:
-            _convert(model, self.opset, context.auditors)
+            _convert(model, self.opset, context.auditors, release)
         for opset in self.preferred if self.opset is None else ():
             if model.opset_imports.get("", opset) < opset:
                 with suppress(OptionError):  # a refusal leaves the model at its opset
-                    _convert(model, opset, context.auditors)
-        return Outcome(model.opset_imports != before, Exact())
+                    _convert(model, opset, context.auditors, release)
+        warnings = self._lower(model, release, context.auditors) if self.deployed_on else []
+        return Outcome((model.opset_imports, model.ir_version) != before, Exact(), warnings=warnings)
+
+    def _lower(self, model: ir.Model, release: Release, listeners: Sequence[Listener]) -> list[str]:
+        """Returns why the model still does not load."""
+        newest, causes = release.newest_opset, list[str]()
+        for opset in dict.fromkeys([*self.preferred, newest, _LAST_WITHOUT_GAPS]):
+            try:
+                if model.opset_imports.get("", 0) > newest and self.opset is None:
+                    _convert(model, opset, listeners, release)
+            except OptionError as error:
+                causes.append(str(error))
+        if (opset := model.opset_imports.get("", 0)) > newest:
+            return [": ".join([f"onnxruntime {release} will not load opset {opset}", *causes[:1]])]
+        if model.ir_version > release.newest_ir_version:
+            model.ir_version = max(ir_versions.least(model), release.newest_ir_version)
+        is_too_new = model.ir_version > release.newest_ir_version
+        return [f"onnxruntime {release} will not load IR version {model.ir_version}"] * is_too_new
 
 
 def at_opset(model: ir.Model, opset: int) -> ir.Model:
@@ -50,21 +73,20 @@ def at_opset(model: ir.Model, opset: int) -> ir.Model:
 
 def convert_opset(model: ir.Model, opset: int) -> None:
     """Raises OptionError, naming the op, where there is no conversion. The model then stays at its opset."""
-    _convert(model, opset, ())
+    _convert(model, opset, (), installed())
 
 
-def _convert(model: ir.Model, opset: int, listeners: Sequence[Listener]) -> None:
+def _convert(model: ir.Model, opset: int, listeners: Sequence[Listener], release: Release) -> None:
     source = model.opset_imports.get("", opset)
     if all(root.opset_imports.get("") == opset for root in walk.roots(model)):
         return
-    if not schemas.OLDEST_OPSET <= opset <= loadable.NEWEST_OPSET and opset != model.opset_imports.get(""):
-        raise OptionError(
-            f"the opset must be between {schemas.OLDEST_OPSET} and {loadable.NEWEST_OPSET}, "
-            f"which onnxruntime loads, not {opset}"
-        )
+    if opset != model.opset_imports.get(""):
+        loadable.require_opset(opset, release)
+    newest = min(schemas.NEWEST_OPSET, onnx.defs.onnx_opset_version())
     for root in walk.roots(model):
-        if not 0 < root.opset_imports.setdefault("", source) <= schemas.NEWEST_OPSET:
+        if not 0 < root.opset_imports.setdefault("", source) <= newest:
             raise OptionError(f"there is no conversion from opset {root.opset_imports['']}, which is not known")
+    loadable.require_same_on(release, model, opset)
     _inline_stuck_functions(model, opset)
     optional = CallGraph(model).optional_inputs()
     with converting(model, opset, listeners) as rewriter:
@@ -74,7 +96,9 @@ def _convert(model: ir.Model, opset: int, listeners: Sequence[Listener]) -> None
             raise OptionError(f"cannot convert to opset {opset}: {error}") from error
         for plan in plans:
             plan.commit()
-    model.ir_version = _ir_version(model, may_lower=opset < source)
+    model.ir_version = (
+        ir_versions.least(model) if opset < source else max(model.ir_version, ir_versions.for_opsets(model))
+    )
 
 
 def _inline_stuck_functions(model: ir.Model, opset: int) -> None:
@@ -102,19 +126,3 @@ def _converts(rewriter: Rewriter, graph: CallGraph, function: ir.Function, optio
     needed = [name for name, default in function.attributes.items() if name in read and default.value is None]
     calls = (call for _, call in graph.calls[function])
     return all(name in it.attributes and not it.attributes[name].is_ref() for it in calls for name in needed)
-
-
-def _ir_version(model: ir.Model, may_lower: bool) -> int:
-    """A runtime that needs an old opset also refuses a new IR version, so it is lowered where nothing needs it."""
-    imports = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
-    needed = max(4, onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True))
-    graphs = list(walk.graphs(model.graph))
-    values = (value for graph in graphs for value in walk.own_values(graph))
-    has_newer_parts = (
-        any(meta.get(marks.EXTRA_FIELDS) for meta in (model.meta, *(graph.meta for graph in graphs)))
-        or any(function.overload for function in model.functions.values())
-        or any((value.dtype or 0) > ir.DataType.BFLOAT16 for value in values)
-    )
-    if not may_lower or has_newer_parts:
-        return max(model.ir_version, needed)
-    return max(needed, min(model.ir_version, 9) if model.functions else 0)

@@ -1,16 +1,17 @@
-"""Where onnxruntime 1.32 cannot load an op that it runs at other opsets."""
+"""Where onnxruntime cannot load an op that it runs at other opsets, or runs it otherwise."""
 
 from __future__ import annotations
 
+import onnx
 import onnx_ir as ir
 
-from onnxkit.graph import schemas
+from onnxkit.errors import OptionError
+from onnxkit.graph import schemas, walk
 from onnxkit.passes.opset.adapter import NodeAdapter, require
+from onnxkit.targets.releases import NEWEST, Flaw, Release
 from onnxkit.targets.target import kernels
 
-NEWEST_OPSET = 28
-
-_END = NEWEST_OPSET + 1
+_END = NEWEST.newest_opset + 1
 _GAPS = {
     **kernels(f"{' '.join(schemas.RANDOM_OPS)} GlobalLpPool MaxRoiPool RoiAlign", opsets=range(22, _END)),
     **kernels("Swish", opsets=range(25, _END)),
@@ -48,3 +49,28 @@ def require_loadable(adapter: NodeAdapter) -> None:
     require(
         adapter.facts[adapter.data].dtype not in (gap.dtypes or ()), "onnxruntime cannot load it for this type there"
     )
+
+
+def require_opset(opset: int, release: Release) -> None:
+    newest, judge = release.newest_opset, f"onnxruntime {release} loads"
+    if (known := onnx.defs.onnx_opset_version()) < newest:
+        newest, judge = known, f"onnx {onnx.__version__} defines"
+    if not schemas.OLDEST_OPSET <= opset <= newest:
+        raise OptionError(f"the opset must be between {schemas.OLDEST_OPSET} and {newest}, which {judge}, not {opset}")
+
+
+def require_same_on(release: Release, model: ir.Model, opset: int) -> None:
+    """Refuses a conversion that is right by the standard, and that an older release would not bear out."""
+    for root in walk.roots(model):
+        source = root.opset_imports.get("", opset)
+        for node in walk.nodes(root):
+            if not node.domain and (flaw := _flaw_between(node, source, opset)) and release.has(flaw):
+                cause = f"in onnxruntime {release}, {flaw.value[0]}"
+                raise OptionError(f"cannot convert {node.name or node.outputs[0].name!r} to opset {opset}: {cause}")
+
+
+def _flaw_between(node: ir.Node, source: int, opset: int) -> Flaw | None:
+    if node.op_type == "AveragePool" and (source < 19) != (opset < 19):
+        settings = (node.attributes.get(name) for name in ("ceil_mode", "count_include_pad"))
+        return Flaw.POOL_OVERHANG if all(it is not None and (it.is_ref() or it.value) for it in settings) else None
+    return Flaw.NO_LP_NORM if node.op_type == "LpNormalization" and source < 22 <= opset else None

@@ -24,6 +24,8 @@ def _is_matrix_product(b: Builder, node: ir.Node) -> bool:
     left, right = (b.shape(value) for value in inputs(node)[:2])
     if left is None or right is None or len(left) != 2 or len(right) != 2 or reads_quantized(b, node):
         return False
+    if node.op_type == "MatMul" and b.wants("linear_as_matmul"):
+        return False
     return node.op_type == "Gemm" or dims.is_nonzero(left[1]) or dims.is_nonzero(right[0])
 
 
@@ -54,7 +56,7 @@ def transpose_into_gemm(b: Builder, node: ir.Node) -> Replacement:
 def unwrap_gemm(b: Builder, node: ir.Node) -> Replacement:
     """A Gemm between a flattening and its undoing is a MatMul and an Add, when that saves a node."""
     gemm, shape = b.sole_producer(node.inputs[0], "Gemm"), b.shape(node.outputs[0])
-    if gemm is None or not shape or b.attribute(gemm, "transA"):
+    if gemm is None or not shape or b.attribute(gemm, "transA") or b.wants("linear_as_gemm"):
         return None
     data, weight, *bias = inputs(gemm)
     rows, result, tensor = b.shape(data), b.shape(gemm.outputs[0]), b.tensor(weight)

@@ -29,30 +29,37 @@ def _tanh_argument(x: Pattern) -> Pattern:
     return root * cubic | root * x * bracket | root * (x * bracket)
 
 
-def needs_opset(b: Builder, opset: int, what: str) -> Replacement:
+def lacks(b: Builder, fused: str, x: ir.Value, opset: int, what: str) -> Replacement:
     """Decline, and have the report say what a later opset would gain."""
-    return b.decline(f"it needs opset {opset}", f"{what} would fuse with --opset {opset}")
+    if b.opset < opset and b.runs(fused, b.dtype(x), opset=opset):
+        return b.decline(f"it needs opset {opset}", f"{what} would fuse with --opset {opset}")
+    return b.decline(f"the target does without {fused} here")
+
+
+def _gelu(b: Builder, x: ir.Value, approximate: str | None = None) -> Replacement:
+    is_at_hand = b.runs("Gelu", b.dtype(x))
+    return b.Gelu(x, approximate=approximate) if is_at_hand else lacks(b, "Gelu", x, 20, "Gelu activation(s)")
 
 
 @rule(lambda x: _halved_product(x, op.Erf(x / op.near(math.sqrt(2)) | x * op.near(math.sqrt(0.5)))))
 @regroups
 def fuse_gelu(b: Builder, x: ir.Value) -> Replacement:
     """0.5 * x * (1 + erf(x / sqrt(2))) is Gelu, from opset 20."""
-    return b.Gelu(x) if b.opset >= 20 else needs_opset(b, 20, "Gelu activation(s)")
+    return _gelu(b, x)
 
 
 @rule(lambda x: _halved_product(x, op.Tanh(_tanh_argument(x))))
 @regroups
 def fuse_tanh_gelu(b: Builder, x: ir.Value) -> Replacement:
     """0.5 * x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3))) is the approximate Gelu, from opset 20."""
-    return b.Gelu(x, approximate="tanh") if b.opset >= 20 else needs_opset(b, 20, "Gelu activation(s)")
+    return _gelu(b, x, "tanh")
 
 
 @rule(lambda x, alpha: x * op.Sigmoid(x | x * op.scalar(alpha)))
 @regroups
 def fuse_sigmoid_gate(b: Builder, x: ir.Value, alpha: float | None) -> Replacement:
     """x * sigmoid(alpha * x) is Swish, at the opsets from 24 at which the target runs it."""
-    return b.Swish(x, alpha=alpha) if b.opset >= 24 else None
+    return b.Swish(x, alpha=alpha) if b.runs("Swish", b.dtype(x)) else None
 
 
 def _relu6(x: Pattern) -> Pattern:

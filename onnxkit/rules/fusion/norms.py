@@ -15,7 +15,7 @@ from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.rewrite.builder import Op
 from onnxkit.rewrite.pattern.language import Pattern, Variable
-from onnxkit.rules.fusion.activations import needs_opset
+from onnxkit.rules.fusion.activations import lacks
 from onnxkit.shapes import dims
 
 _TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
@@ -79,8 +79,8 @@ def fuse_layer_norm(
     """(x - mean) / sqrt(variance + epsilon) over the last axes is LayerNormalization, from opset 17."""
     if not (shape := _trailing_shape(b, x, mean_axes, axes)) or 0 in shape:
         return None
-    if b.opset < 17:
-        return needs_opset(b, 17, "layer norm(s)")
+    if not b.runs("LayerNormalization", b.dtype(x)):
+        return lacks(b, "LayerNormalization", x, 17, "layer norm(s)")
     return _normalized(b, b.LayerNormalization, x, shape, epsilon, gain)
 
 
@@ -95,8 +95,8 @@ def fuse_keras_layer_norm(
     fitting = [(1,) * extra + tuple(shape) for extra in range((b.rank(x) or 0) - len(shape) + 1)]
     if scale.shape not in fitting or bias.shape not in fitting:
         return None
-    if b.opset < 17:
-        return needs_opset(b, 17, "layer norm(s)")
+    if not b.runs("LayerNormalization", b.dtype(x)):
+        return lacks(b, "LayerNormalization", x, 17, "layer norm(s)")
     return b.LayerNormalization(x, scale.reshape(shape), bias.reshape(shape), axis=-len(shape), epsilon=epsilon)
 
 
@@ -150,8 +150,8 @@ def fuse_flax_layer_norm(
         return None
     if not b.shape(centre) == b.shape(spread) == (*(b.shape(x) or ())[: -len(shape)], *[1] * len(shape)):
         return None
-    if b.opset < 17:
-        return needs_opset(b, 17, "layer norm(s)")
+    if not b.runs("LayerNormalization", b.dtype(x)):
+        return lacks(b, "LayerNormalization", x, 17, "layer norm(s)")
     return _normalized(b, b.LayerNormalization, x, shape, epsilon, gain)
 
 
@@ -161,10 +161,10 @@ def fuse_rms_norm(b: Builder, x: ir.Value, axes: list[int], epsilon: float, gain
     """x / sqrt(mean(x * x) + epsilon) over the last axes is RMSNormalization, from opset 23."""
     if not (shape := _trailing_shape(b, x, axes)) or 0 in shape:
         return None
-    if b.opset < 23:
+    if not b.runs("RMSNormalization", b.dtype(x)):
         centring = b.producer(x, "Sub")
         is_layer_norm = centring is not None and b.producer(centring.inputs[1], "ReduceMean") is not None
-        return None if is_layer_norm else needs_opset(b, 23, "RMS norm(s)")
+        return None if is_layer_norm else lacks(b, "RMSNormalization", x, 23, "RMS norm(s)")
     return _normalized(b, b.RMSNormalization, x, shape, epsilon, gain)
 
 

@@ -14,7 +14,7 @@ from onnxkit.analysis.views import View, chain_above, rearranged, shortest, view
 from onnxkit.graph import schemas, tensors
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.rewrite.pattern.language import Pattern
-from onnxkit.rules.fusion.activations import needs_opset
+from onnxkit.rules.fusion.activations import lacks
 from onnxkit.shapes import dims
 
 _DEEPEST = 16
@@ -148,7 +148,7 @@ def _rotary(b: Builder, x: ir.Value, cos: ir.Value | None, sin: ir.Value | None,
     if heads_axis is None or width * 2 != shape[3] or b.shape(b.node.outputs[0]) != shape:
         return None
     if not b.runs("RotaryEmbedding", b.dtype(x)):
-        return needs_opset(b, 23, "rotary embedding(s)") if b.runs("RotaryEmbedding", b.dtype(x), opset=23) else None
+        return lacks(b, "RotaryEmbedding", x, 23, "rotary embedding(s)")
     heads, length, positions = shape[heads_axis], shape[3 - heads_axis], angles[3 - heads_axis]
     tables = [rearranged(b, it, lambda view: view.reshaped((batch, positions, width))) for it in (cos, sin)]
     if (batch, positions) != (shape[0], length):  # the op does not broadcast them

@@ -63,6 +63,18 @@ def shield_residual(b: Builder, x: ir.Value, y: ir.Value, total: ir.Value) -> Re
     return {total: b.Sum(x, y)} if is_fused and b.wants("unfused_residuals") else None
 
 
+@rule("Gelu", late=True)
+@regroups
+def use_runtime_gelu(b: Builder, node: ir.Node) -> Replacement:
+    """Gelu becomes onnxruntime's own, with the bias before it."""
+    x, is_tanh, runtime = first(node), b.attribute(node, "approximate") == "tanh", b.domain("com.microsoft")
+    if not (shape := b.shape(x)) or not b.runs("com.microsoft::FastGelu", b.dtype(x)):
+        return None
+    operands = _biased(b, x, shape[-1:]) or (x,)
+    fuse = runtime.FastGelu if is_tanh else runtime.BiasGelu if len(operands) == 2 else runtime.Gelu
+    return fuse(*operands)
+
+
 @rule("MatMul", late=True)
 def pack_projections(b: Builder, node: ir.Node) -> Replacement:
     """Products of one tensor with several weights, such as Q, K and V, become one product and a Split."""

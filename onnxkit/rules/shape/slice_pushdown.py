@@ -39,9 +39,9 @@ def take_rows_early(b: Builder, node: ir.Node) -> Replacement:
         )
 
     def on_last_axis(inner: ir.Node) -> dict[str, object]:
-        return (
-            {"axes": [-1]} if inner.op_type in schemas.REDUCE_OPS else {"axis": -1} if inner.op_type in _NORMS else {}
-        )
+        if inner.op_type in schemas.REDUCE_OPS:  # before 1.32, onnxruntime ignores a negative axis of an empty tensor
+            return {"axes": [(b.rank(node.outputs[0]) or 0) - 1]}
+        return {"axis": -1} if inner.op_type in _NORMS else {}
 
     region = region_above(b, first(node), joins, lambda inner: inner.op_type == "MatMul")
     result = rebuilt(b, region, bring_in, on_last_axis)
