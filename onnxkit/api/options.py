@@ -103,6 +103,8 @@ class Options:
             object.__setattr__(self, "metric", tuple(self.metric))
         Metrics.of(self.metric)
         joined(self.edits)
+        if self.shares_cache and (release := self.fitted_target().release).newest_opset < 23:
+            raise OptionError(f"the target {self.target} goes by way of opset 23, which onnxruntime {release} lacks")
         self.settings()
         self.half_request()
 

@@ -14,8 +14,13 @@ from onnxkit.graph.edges import attributes
 
 OLDEST_OPSET = 7
 """Before this, arithmetic broadcast by attributes and not by numpy's rules."""
-NEWEST_OPSET = 29
+NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())
 """The newest opset that the rules were written against. An op that changed later is left alone."""
+RECENT_OPS = frozenset(
+    "BitCast CausalConvWithState CumProd DequantizePacked Expm1 GeGLU GroupedMatMul LinearAttention Log1p "  # noqa: SIM905
+    "LogCumSumExp Pack SwiGLU Swish TensorScatter Unpack".split()
+)
+"""From opset 24 on. Rules may name them even if the installed onnx is too old to know them."""
 
 RANDOM_OPS = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}

@@ -111,7 +111,7 @@ class Builder(Queries):
         version = self._facts.opsets.get(domain, _version) if domain else self.opset
         schema = schemas.schema(op_type, version, domain)
         if schema is None and not domain:
-            if schemas.schema(op_type, schemas.NEWEST_OPSET) is None:
+            if schemas.schema(op_type, schemas.NEWEST_OPSET) is None and op_type not in schemas.RECENT_OPS:
                 raise AttributeError(f"ONNX has no op named {op_type!r}")
             raise UnbuildableError(f"opset {self.opset} has no {op_type}")
         operands, attributes = arrange(op_type, schema, inputs, keywords)

@@ -17,7 +17,9 @@ _LIMITS = {(1, 22): (22, 10), (1, 23): (23, 11), (1, 24): (25, 13), (1, 25): (26
 class Flaw(Enum):
     """What it is, and the first release without it."""
 
-    NO_8_BIT_BLOCKS = "MatMulNBits and GatherBlockQuantized take only 4 bits", (1, 23)
+    NO_8_BIT_BLOCKS = "MatMulNBits takes only 4 bits with float inputs", (1, 23)
+    NO_4_BIT_CAST = "Cast takes no 4-bit integers", (1, 23)
+    NO_SIGNED_CONV = "ConvInteger takes no signed weights", (1, 24)
     NO_LP_NORM = "LpNormalization does not load from opset 22", (1, 25)
     ONE_PASS_VARIANCE = "LayerNormalization loses the variance of data with a large mean", (1, 27)
     POOL_OVERHANG = "AveragePool counts what ceil_mode adds as padding before opset 19", (1, 29)

@@ -69,6 +69,7 @@ def test_a_flag_displaces_a_setting_that_it_excludes(cli):
 
 def test_every_switch_of_the_library_is_a_setting(cli):
     switches = {item.name: True for item in fields(Options) if isinstance(item.default, bool)}
+    del switches["tune"]  # settings give the same file on each run
     assert options("\n".join(f"{name.replace('_', '-')} = true" for name in switches)) == switches
 
 

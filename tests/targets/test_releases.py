@@ -85,9 +85,28 @@ def test_a_pool_does_not_cross_the_opset_at_which_its_kernel_changes(source, ops
 def test_an_empty_batch_keeps_its_shape():
     model = parse(
         """g (float[N,5,4] x) => (float[N,4] y) <int64 first = {0}, float[4,4] w = random> {
-        m = ReduceMax<axes=[2]>(x) c = Sub(x, m) p = MatMul(c, w) y = Gather<axis=1>(p, first) }"""
+        p = MatMul(x, w) m = ReduceMax<axes=[2]>(p) c = Sub(p, m) y = Gather<axis=1>(c, first) }"""
     )
     result = onnxkit.slim(model)
     assert "take_rows_early" in result.report.rules
     assert [it.attributes["axes"].value for it in result.model.graph if it.op_type == "ReduceMax"] == [(1,)]
     assert run(result.to_proto(), {"x": np.zeros((0, 5, 4), "f")})["y"].shape == (0, 4)
+
+
+@pytest.mark.parametrize("target", ["onnx", "onnxruntime"])
+def test_the_quantiser_uses_only_kernels_that_the_release_has(target):
+    model = parse(
+        """g (float[N,16,8,8] x) => (float[N,32,6,32] y) <float[32,16,3,3] k = random, float[6,256] a = random,
+        float[256,32] w = random> { c = Conv(x, k) h = MatMul(c, a) t = Tanh(h) y = MatMul(t, w) }"""
+    )
+    result = onnxkit.quantize(model, target=target, runtime_version="1.22", max_error=0.5, prefer="size")
+    assert result.report.after.size_bytes < 0.4 * result.report.before.size_bytes
+    assert "ConvInteger" not in ops(result)
+    assert not any(
+        it.dtype.bitwidth == 4 for node in result.model.graph if node.op_type == "Cast" for it in node.inputs
+    )
+
+
+def test_the_shared_cache_needs_a_release_with_attention():
+    with pytest.raises(OptionError, match=r"opset 23, which onnxruntime 1\.22 lacks"):
+        onnxkit.slim(ENCODER, target="onnxruntime-genai", runtime_version="1.22")

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-import onnx
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
@@ -82,9 +81,8 @@ def _convert(model: ir.Model, opset: int, listeners: Sequence[Listener], release
         return
     if opset != model.opset_imports.get(""):
         loadable.require_opset(opset, release)
-    newest = min(schemas.NEWEST_OPSET, onnx.defs.onnx_opset_version())
     for root in walk.roots(model):
-        if not 0 < root.opset_imports.setdefault("", source) <= newest:
+        if not 0 < root.opset_imports.setdefault("", source) <= schemas.NEWEST_OPSET:
             raise OptionError(f"there is no conversion from opset {root.opset_imports['']}, which is not known")
     loadable.require_same_on(release, model, opset)
     _inline_stuck_functions(model, opset)

@@ -13,6 +13,7 @@ from onnxkit.analysis.weights import Weight
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import split_names
 from onnxkit.passes.quantize.grids import Format
+from onnxkit.targets.releases import Flaw
 from onnxkit.targets.target import Target
 
 Choices: TypeAlias = int | str | Iterable[int | str]
@@ -78,7 +79,8 @@ def is_symmetric(target: Target) -> bool:
 
 
 def has_own_op(layer: Layer, scheme: Scheme, target: Target) -> bool:
-    return layer.kind == "matmul" and bool(scheme.block) and "blocked_products" in target.features
+    has_bits = scheme.bits == 4 or not target.release.has(Flaw.NO_8_BIT_BLOCKS)
+    return layer.kind == "matmul" and bool(scheme.block) and "blocked_products" in target.features and has_bits
 
 
 def is_fused_on_loading(weight: Weight, layer: Layer, scheme: Scheme, target: Target) -> bool:
@@ -127,6 +129,8 @@ def fits(layer: Layer, scheme: Scheme, target: Target) -> bool:
         if scheme.block:
             return layer.kind == "matmul" and scheme in (Scheme(4, 64, "float"), Scheme(4, 128, "float"))
         return layer.kind in ("matmul", "conv") and scheme.bits == 8 and scheme.is_static
+    if not _release_has_kernels(layer, scheme, target):
+        return False
     if layer.kind == "matmul":
         is_per_block = has_own_op(layer, scheme, target) and scheme.activations == "dynamic-row"
         return not scheme.block or is_weight_only or is_per_block
@@ -137,6 +141,13 @@ def fits(layer: Layer, scheme: Scheme, target: Target) -> bool:
     is_reshaped = scheme.block or scheme.bits == 4
     can_be_reshaped = layer.input_rank is not None and depth % 2 == 0
     return is_weight_only and not scheme.has_zero_points and (not is_reshaped or can_be_reshaped)
+
+
+def _release_has_kernels(layer: Layer, scheme: Scheme, target: Target) -> bool:
+    may_cast = scheme.bits == 4 and layer.kind != "embedding" and not has_own_op(layer, scheme, target)
+    is_integer_conv = layer.kind == "conv" and scheme.activations.startswith("dynamic")
+    needs = [Flaw.NO_4_BIT_CAST] * may_cast + [Flaw.NO_SIGNED_CONV] * is_integer_conv
+    return not any(map(target.release.has, needs))
 
 
 @dataclass(frozen=True)

@@ -164,7 +164,7 @@ def root_ops(pattern: object) -> frozenset[str]:
 
 def require_op(name: str, keywords: Iterable[str] = ()) -> None:
     """A misspelt op or attribute would never match, and nothing would say so."""
-    if "::" in name:
+    if "::" in name or (name in schemas.RECENT_OPS and not onnx.defs.has(name)):
         return
     if not onnx.defs.has(name):
         raise TypeError(str(unknown_name("standard op", name, (it.name for it in onnx.defs.get_all_schemas()))))
