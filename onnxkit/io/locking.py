@@ -20,12 +20,18 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 if sys.platform == "win32":
+    import errno
     import msvcrt
 
     def _acquire(folder: Path) -> int:
         descriptor = os.open(folder / ".onnxkit.lock", os.O_CREAT | os.O_RDWR | os.O_TEMPORARY)
-        msvcrt.locking(descriptor, msvcrt.LK_LOCK, 1)
-        return descriptor
+        while True:
+            try:
+                msvcrt.locking(descriptor, msvcrt.LK_LOCK, 1)
+                return descriptor
+            except OSError as error:
+                if error.errno != errno.EDEADLOCK:  # which only says that ten seconds have passed
+                    raise
 
 else:
     import fcntl

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import BinaryIO
 
 import onnx_ir as ir
@@ -39,15 +41,14 @@ class SingleFile:
     def write(self, file: BinaryIO) -> None:
         _write(file, self._chunks(), self.size)
 
-    def _chunks(self) -> Iterator[Chunk]:
-        buffer = _new_buffer()
+    def _chunks(self) -> Iterator[Chunk | FileTensor]:
         for piece in self._pieces:
             if isinstance(piece, bytes):
                 yield piece
             elif isinstance(piece, wire.Span):
                 yield self._skeleton[piece.start : piece.start + piece.nbytes]
             else:
-                yield from _streamed(piece, buffer)  # type: ignore[arg-type]
+                yield from _streamed(piece)  # type: ignore[arg-type]
 
 
 class WithDataFile:
@@ -74,11 +75,11 @@ class WithDataFile:
     def write_data(self, file: BinaryIO) -> None:
         _write(file, self._chunks(), self.data_size)
 
-    def _chunks(self) -> Iterator[Chunk]:
-        position, buffer = 0, _new_buffer()
+    def _chunks(self) -> Iterator[Chunk | FileTensor]:
+        position = 0
         for (_, tensor), offset in zip(self._skeleton.hollow, self._offsets, strict=True):
             yield bytes(offset - position)
-            yield from _streamed(tensor, buffer)
+            yield from _streamed(tensor)
             position = offset + tensor.nbytes
 
 
@@ -90,28 +91,41 @@ def lay_out(model: ir.Model, external_data: bool) -> SingleFile | WithDataFile:
     return split if split.data_size else SingleFile(model)
 
 
-def _new_buffer() -> memoryview:
-    """Copying through one buffer that stays in the processor's cache is twice as fast as through fresh ones."""
-    return memoryview(bytearray(1 << 20))
+def _streamed(tensor: Tensor) -> Iterable[Chunk | FileTensor]:
+    return [tensor] if isinstance(tensor, FileTensor) else chunks(tensor)
 
 
-def _streamed(tensor: Tensor, buffer: memoryview) -> Iterator[Chunk]:
-    """Each chunk is valid only until the next is asked for."""
-    if not isinstance(tensor, FileTensor):
-        yield from chunks(tensor)
-        return
+def _write(file: BinaryIO, pieces: Iterator[Chunk | FileTensor], size: int) -> None:
+    buffer = memoryview(bytearray(1 << 20))  # one that stays in the processor's cache is twice as fast as fresh ones
+    with progress("writing", size, "B") as bar:
+        for piece in pieces:
+            bar.update(_copy(piece, file, buffer) if isinstance(piece, FileTensor) else file.write(piece))
+
+
+def _copy(tensor: FileTensor, file: BinaryIO, buffer: memoryview) -> int:
     tensor.file.require_unchanged()
     with tensor.file.path.open("rb") as source:
-        source.seek(tensor.offset)
-        for start in range(0, tensor.nbytes, len(buffer)):
+        done = _copy_in_kernel(source, tensor, file) if tensor.nbytes >= _PAGE_ALIGNED_FROM else 0
+        source.seek(tensor.offset + done)
+        for start in range(done, tensor.nbytes, len(buffer)):
             chunk = buffer[: tensor.nbytes - start]
             if source.readinto(chunk) != len(chunk):
                 raise ModelError(f"{tensor.file.path} shrank while it was being read")
-            yield chunk
+            file.write(chunk)
     tensor.file.require_unchanged()
+    return tensor.nbytes
 
 
-def _write(file: BinaryIO, pieces: Iterator[Chunk], size: int) -> None:
-    with progress("writing", size, "B") as bar:
-        for piece in pieces:
-            bar.update(file.write(piece))
+def _copy_in_kernel(source: BinaryIO, tensor: FileTensor, file: BinaryIO) -> int:
+    """How many bytes it got through. Some file systems share the blocks, and some refuse."""
+    done = 0
+    if hasattr(os, "copy_file_range"):
+        file.flush()
+        start = file.tell()
+        with suppress(OSError):
+            while count := os.copy_file_range(
+                source.fileno(), file.fileno(), tensor.nbytes - done, tensor.offset + done, start + done
+            ):
+                done += count
+        file.seek(start + done)
+    return done

@@ -67,4 +67,5 @@ def on_release(target: Target, release: Release) -> Target:
         kernels=table,
         preferred_opsets=tuple(opset for opset in target.preferred_opsets if opset <= release.newest_opset),
         avoided=target.avoided.union(["LayerNormalization"] * release.has(Flaw.ONE_PASS_VARIANCE)),
+        features=target.features.union(["forward_axes"] * release.has(Flaw.IGNORED_AXES)),
     )

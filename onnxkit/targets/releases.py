@@ -24,6 +24,7 @@ class Flaw(Enum):
     ONE_PASS_VARIANCE = "LayerNormalization loses the variance of data with a large mean", (1, 27)
     POOL_OVERHANG = "AveragePool counts what ceil_mode adds as padding before opset 19", (1, 29)
     FEW_WHERE_TYPES = "Where takes no int8 or uint32", (1, 31)
+    IGNORED_AXES = "a reduction of an empty tensor ignores negative axes", (1, 32)
 
 
 @dataclass(frozen=True, order=True)

@@ -2,6 +2,7 @@ from rule_cases import cases, declines, rewrites
 
 GEMM, MATMUL = ({"spellings": {"linear": name}} for name in ("gemm", "matmul"))
 PIXELS = {"spellings": {"pointwise": "matmul"}}
+OLD = {"runtime_version": "1.31"}
 OWN_GELU = {"spellings": {"gelu": "runtime"}, "target": "onnxruntime"}
 
 
@@ -26,6 +27,10 @@ def gelu(attributes="", bias="4"):
     )
 
 
+def reduced(op, batch="N", result="float"):
+    return f"(float[{batch},4] x) => ({result}[{batch},1] y) {{ y = {op}(x) }}"
+
+
 @cases(
     rewrites("linear_as_gemm", linear(), "Flatten Gemm Reshape", **GEMM),
     declines("linear_as_gemm", "not asked for", linear()),
@@ -45,6 +50,13 @@ def gelu(attributes="", bias="4"):
     rewrites("use_runtime_gelu", gelu(), "com.microsoft::BiasGelu", 23, **OWN_GELU),
     rewrites("use_runtime_gelu", gelu('<approximate="tanh">'), "com.microsoft::FastGelu", 23, **OWN_GELU),
     rewrites("use_runtime_gelu", gelu(bias="3,1"), "Add com.microsoft::Gelu", 23, **OWN_GELU),
+    rewrites("count_axes_forwards", reduced("ReduceMean<axes=[-1]>"), "ReduceMean", **OLD),
+    rewrites("count_axes_forwards", reduced("ArgMax<axis=-1>", result="int64"), "ArgMax", **OLD),
+    declines(
+        "count_axes_forwards", "a release that takes them", reduced("ReduceMean<axes=[-1]>"), runtime_version="1.32"
+    ),
+    declines("count_axes_forwards", "never empty", reduced("ReduceMean<axes=[-1]>", batch=2), **OLD),
+    declines("count_axes_forwards", "forwards already", reduced("ReduceMean<axes=[1]>"), **OLD),
     declines("use_runtime_gelu", "not asked for", gelu(), 23, target="onnxruntime"),
 )
 def test_spellings(case):

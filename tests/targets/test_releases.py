@@ -110,3 +110,10 @@ def test_the_quantiser_uses_only_kernels_that_the_release_has(target):
 def test_the_shared_cache_needs_a_release_with_attention():
     with pytest.raises(OptionError, match=r"opset 23, which onnxruntime 1\.22 lacks"):
         onnxkit.slim(ENCODER, target="onnxruntime-genai", runtime_version="1.22")
+
+
+def test_a_lowered_norm_takes_an_empty_batch():
+    model = parse("g (float[N,3,4] x) => (float[N,3,4] y) <float[4] s = random> { y = LayerNormalization(x, s) }")
+    result = onnxkit.slim(model, opset=13, runtime_version="1.22")
+    assert min(min(it.attributes["axes"].value) for it in result.model.graph if it.op_type == "ReduceMean") >= 0
+    assert run(result.to_proto(), {"x": np.zeros((0, 3, 4), "f")})["y"].shape == (0, 3, 4)

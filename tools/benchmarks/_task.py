@@ -66,6 +66,11 @@ class Task:
         return [it[mask != 0] if mask is not None and it.ndim == 3 else it for it in outputs]
 
 
+def first_feed(folder: Path) -> Feed:
+    """Of a task, or of a model of the corpus."""
+    return dict(np.load(min([*folder.glob("feed_*.npz"), *folder.glob("test/*.npz")])))
+
+
 def seconds(run: Callable[[], object]) -> float:
     start = time.perf_counter()
     run()

@@ -14,14 +14,11 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+from _task import first_feed
 
 import onnxkit
 
 TARGETS, THREADS = ("onnx", "onnxruntime"), (1, 2)
-
-
-def feed_of(folder: Path) -> dict[str, np.ndarray]:
-    return dict(np.load(min([*folder.glob("feed_*.npz"), *folder.glob("test/*.npz")])))
 
 
 def speedups(models: list[Path], feed: dict[str, np.ndarray], threads: int, seconds: float) -> np.ndarray:
@@ -47,12 +44,14 @@ def slimmed(folder: Path, scratch: Path, **options: object) -> tuple[Path, onnxk
 
 def by_target(folder: Path, scratch: Path, seconds: float) -> list[str]:
     models = [folder / "model.onnx", *(slimmed(folder, scratch, target=target)[0] for target in TARGETS)]
-    return [f"{it:.2f}" for it in np.transpose([speedups(models, feed_of(folder), n, seconds) for n in THREADS]).flat]
+    return [
+        f"{it:.2f}" for it in np.transpose([speedups(models, first_feed(folder), n, seconds) for n in THREADS]).flat
+    ]
 
 
 def by_tuning(folder: Path, scratch: Path, seconds: float, with_rivals: bool) -> list[str]:
     """The tuned model beside the default, and beside each spelling that is fixed alone."""
-    feed, start = feed_of(folder), time.perf_counter()
+    feed, start = first_feed(folder), time.perf_counter()
     tuned, result = slimmed(folder, scratch, target="onnxruntime", tune=True, feeds=feed, threads=THREADS[-1])
     took, found = time.perf_counter() - start, result.report.to_dict()["tuning"]
     rivals = [{}, *({it["family"]: it["spelling"]} for it in found["trials"] if with_rivals)]

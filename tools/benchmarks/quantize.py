@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from _task import Task, written
+from engines import in_openvino
 from onnxruntime import quantization as peer
 
 import onnxkit
@@ -60,10 +61,9 @@ def peer_static(task: Task, output: Path, **options: object) -> None:
 def error_in_openvino(task: Task, path: Path) -> float:
     """On the first test feed."""
     import onnxruntime
-    import openvino
 
     feed = task.feeds("test")[0]
-    got = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(feed)[0]
+    got = in_openvino(path, feed)[0]
     want = onnxruntime.InferenceSession(task.model).run(None, feed)[0]
     return np.linalg.norm(task.judged(got - want)) / np.linalg.norm(task.judged(want))
 

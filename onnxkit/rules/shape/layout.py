@@ -80,6 +80,22 @@ def choose_keepdims(b: Builder, node: ir.Node) -> Replacement:
     return b.like(reduction, *reduction.inputs, keepdims=int(keeps)) if flipped == b.shape(node.outputs[0]) else None
 
 
+@rule(*schemas.REDUCE_OPS, "ArgMax", "ArgMin", late=True)
+def count_axes_forwards(b: Builder, node: ir.Node) -> Replacement:
+    """A reduction of a tensor that may be empty counts its axes from the front, for onnxruntime before 1.32.
+
+    That ignores negative axes there, and other rules go by the shape that the standard gives.
+    """
+    shape = b.shape(first(node))
+    if not b.wants("forward_axes") or not shape or all(map(dims.is_nonzero, shape)):
+        return None
+    if node.op_type not in schemas.REDUCE_OPS:
+        axis = b.attribute(node, "axis")
+        return b.like(node, first(node), axis=axis + len(shape)) if axis < 0 else None
+    is_backwards = any(isinstance(axis, int) and axis < 0 for axis in b.sizes(node, "axes") or ())
+    return b.like(node, first(node), axes=axes) if is_backwards and (axes := b.axes(node, len(shape))) else None
+
+
 @rule("Gather", "Expand")
 def reshape_in_disguise(b: Builder, node: ir.Node) -> Replacement:
     """A Gather of the only element on an axis, or an Expand that only adds axes, is a reshape that can join a chain."""
