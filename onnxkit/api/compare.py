@@ -56,6 +56,7 @@ def compare(
     tokenizer: PathLike | None = None,
     metric: MetricSpec | None = None,
     max_error: float | None = None,
+    threads: int | None = None,
 ) -> Report:
     """Run two models or folders on the same feeds. The verdict is in the report's `verification`, and is never raised.
 
@@ -65,7 +66,10 @@ def compare(
     started = time.perf_counter()
     given = {"feeds": feeds, "rtol": rtol, "atol": atol, "provider": provider, "timeout": timeout}
     given |= {"distinct_dims": distinct_dims, "custom_op_libraries": custom_op_libraries, "tokenizer": tokenizer}
-    options, folders = Options.of(given | {"metric": metric}), [folder_at(it) for it in (original, result)]
+    options, folders = (
+        Options.of(given | {"metric": metric, "threads": threads}),
+        [folder_at(it) for it in (original, result)],
+    )
     budget = _budget(max_error, Metrics.of(options.metric), options)
     if folders[0] is not None and folders[1] is not None:
         return _compare_folders(

@@ -169,13 +169,12 @@ class Divergence(_OfScores):
         return np.nan_to_num(found, nan=np.inf, posinf=np.inf).sum(), len(got)
 
     def doubt(self, readings: Sequence[tuple[float, float]]) -> float:
-        """The standard error of the mean. A few rows give most of it, and a search keeps its luckiest trial."""
+        """Some standard errors of the mean. A few rows give most of it, and a search keeps its luckiest trial."""
         mean, (amounts, weights) = self.error(readings), np.reshape(readings, (-1, 2)).T
         if len(readings) < _FEWEST_FOR_A_SPREAD or not 0 < mean < math.inf:
             return 0.0
-        return min(
-            float(np.std(amounts - mean * weights, ddof=1) / weights.mean()) / math.sqrt(len(readings)), mean / 2
-        )
+        spread = float(np.std(amounts - mean * weights, ddof=1) / weights.mean())
+        return min(_SPREADS * spread / math.sqrt(len(readings)), mean / 2)
 
     def foresee(self, index: int, actual: Array) -> tuple[float, float]:
         """To second order it is half the variance of the logits' change, which rounding does not drown."""

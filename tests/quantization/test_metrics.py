@@ -162,5 +162,5 @@ def test_an_output_that_is_only_named_like_a_cache_is_judged():
 def test_a_mean_divergence_is_doubted_by_its_standard_error():
     meter = Divergence([np.array([[1.0, -1.0]])], are_lone=False)
     assert meter.doubt([(1.0, 10)] * 8) == 0
-    assert meter.doubt([(0.5, 10), (1.5, 10)] * 4) == pytest.approx(0.05 / 7**0.5)
+    assert meter.doubt([(0.5, 10), (1.5, 10)] * 4) == pytest.approx(2.5 * 0.05 / 7**0.5)
     assert meter.doubt([(0.5, 10), (1.5, 10)]) == 0
