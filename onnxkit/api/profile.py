@@ -13,8 +13,8 @@ from onnxkit.terminal import printable
 
 _SLOWEST_SHOWN = 10
 _LONGEST_NAME = 60
-_PRODUCTS = ("MatMul", "Gemm", "Conv", "FullyConnected", "Deconvolution", "Einsum", "LSTM", "GRU")
-"""The runtimes' fused and quantised forms have these in their names."""
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "FullyConnected", "Deconvolution", "Einsum", "LSTM", "GRU", "Attention")
+"""The runtimes' fused and quantised forms have these in their names. Attention is mostly two products."""
 
 
 @dataclass(frozen=True)

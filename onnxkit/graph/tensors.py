@@ -113,6 +113,8 @@ class ComputedTensor(ir.LazyTensor):
 
     steps = 1
     """How many such functions one read evaluates."""
+    from_sources: Callable[[Callable[[Tensor], Array]], Array] | None = None
+    """Evaluates it, given a way to read its sources."""
 
     def __init__(self, compute: Callable[[], Array], dtype: ir.DataType, shape: Sequence[int]) -> None:
         super().__init__(lambda: ir.Tensor(compute(), dtype), dtype, ir.Shape(shape, frozen=True))
@@ -173,6 +175,16 @@ def row_blocks(tensor: Tensor) -> Iterator[tuple[int, Array]]:
         yield start, FileTensor(tensor.file, tensor.offset + start * row_bytes, tensor.dtype, shape).numpy()
 
 
+def glimpse(tensor: Tensor) -> Array:
+    """For a look at a few elements. Files are mapped, so a transposed weight is not read whole. Never keep it."""
+    if isinstance(tensor, ComputedTensor) and tensor.from_sources is not None:
+        return tensor.from_sources(glimpse)
+    if not isinstance(tensor, FileTensor) or is_packed(tensor.dtype) or tensor.nbytes < _BLOCK:
+        return np.asarray(tensor.numpy())
+    tensor.file.require_unchanged()
+    return np.asarray(np.memmap(tensor.file.path, tensor.dtype.numpy(), "c", tensor.offset, shape_of(tensor)))
+
+
 def first_column(tensor: Tensor) -> Array:
     """The first element of each row. Of a file, only the pages that hold them are read."""
     count = shape_of(tensor)[0]
@@ -219,14 +231,14 @@ def sample(tensor: Tensor) -> bytes:
     if isinstance(tensor, FileTensor):
         width = int(tensor.dtype.itemsize)
         return tensor.file.read(tensor.offset + first * width, count * width).tobytes()
-    return np.asarray(tensor.numpy().flat[first : first + count]).tobytes()
+    return np.asarray(glimpse(tensor).flat[first : first + count]).tobytes()
 
 
 def head(tensor: Tensor) -> bytes:
     """The first element, which a tensor shares with its transpose."""
     if isinstance(tensor, FileTensor):
         return tensor.file.read(tensor.offset, math.ceil(tensor.dtype.itemsize)).tobytes()
-    return np.asarray(tensor.numpy().flat[:1]).tobytes()
+    return np.asarray(glimpse(tensor).flat[:1]).tobytes()
 
 
 def digest(tensor: Tensor) -> bytes:
@@ -244,16 +256,16 @@ def derived(
 ) -> Tensor:
     """`compute` of the sources' arrays: at once if that is small, and otherwise whenever it is read."""
 
-    def result() -> Array:
+    def result(read: Callable[[Tensor], Array] = lambda source: source.numpy()) -> Array:
         with np.errstate(all="ignore"):
-            array = compute(*(source.numpy() for source in sources))
+            array = compute(*map(read, sources))
             return np.asarray(array).astype(dtype.numpy(), copy=False).reshape(shape)
 
     steps = 1 + sum(source.steps for source in sources if isinstance(source, ComputedTensor))
     if math.prod(shape) <= _LARGEST_EAGER or steps > _MOST_LAZY_STEPS:
         return ir.Tensor(np.array(result(), order="C"), dtype)
     tensor = ComputedTensor(result, dtype, shape)
-    tensor.steps = steps
+    tensor.steps, tensor.from_sources = steps, result
     return tensor
 
 

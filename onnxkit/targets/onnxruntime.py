@@ -31,7 +31,7 @@ _STANDARD = {
     **kernels("Attention", _SINGLE, opsets=range(23, 25)),
 }
 
-ONNX = Target("onnx", _STANDARD)
+ONNX = Target("onnx", _STANDARD, features=frozenset({"unfused_residuals"}))
 
 # Only what measured no slower than the standard ops is listed; docs/attention.md has the figures.
 _OWN = {

@@ -6,4 +6,4 @@ from dataclasses import replace
 
 from onnxkit.targets.onnxruntime import ONNX
 
-OPENVINO = replace(ONNX, name="openvino")
+OPENVINO = replace(ONNX, name="openvino", features=frozenset())

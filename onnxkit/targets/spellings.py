@@ -55,7 +55,7 @@ FAMILIES = {
     ),
     "projections": Family(["MatMul"], {"packed": Spelling(wants=["packed_projections"]), "separate": Spelling()}),
     "residuals": Family(
-        [*_NORMS, *_SKIP_NORMS],
+        [*_NORMS, *_SKIP_NORMS, "ReduceMean"],
         {
             "skip-norm": Spelling(adds=_SKIP_NORMS),
             "sum": Spelling(avoids=_SKIP_NORMS, wants=["unfused_residuals"]),

@@ -125,7 +125,7 @@ SKIP_NORM = "com.microsoft::SkipSimplifiedLayerNormalization"
         **RUNTIME,
     ),
     rewrites("shield_residual", RESIDUAL.format("", "LayerNormalization"), "Sum LayerNormalization", 23, **RUNTIME),
-    declines("shield_residual", "standard target", RESIDUAL.format("", "LayerNormalization"), 23),
+    declines("shield_residual", "another runtime", RESIDUAL.format("", "LayerNormalization"), 23, target="openvino"),
     rewrites("pack_projections", PROJECTIONS, "MatMul Add Split", 23, **RUNTIME),
     declines("pack_projections", "standard target", PROJECTIONS, 23),
 )

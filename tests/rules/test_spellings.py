@@ -31,6 +31,11 @@ def reduced(op, batch="N", result="float"):
     return f"(float[{batch},4] x) => ({result}[{batch},1] y) {{ y = {op}(x) }}"
 
 
+def centred(residual="Add", last="Sub"):
+    return f"""(float[N,3,4] x, float[N,3,4] z) => (float[N,3,4] y) {{
+        s = {residual}(x, z) m = ReduceMean<axes=[2]>(s) y = {last}(s, m) }}"""
+
+
 @cases(
     rewrites("linear_as_gemm", linear(), "Flatten Gemm Reshape", **GEMM),
     declines("linear_as_gemm", "not asked for", linear()),
@@ -57,6 +62,9 @@ def reduced(op, batch="N", result="float"):
     ),
     declines("count_axes_forwards", "never empty", reduced("ReduceMean<axes=[-1]>", batch=2), **OLD),
     declines("count_axes_forwards", "forwards already", reduced("ReduceMean<axes=[1]>"), **OLD),
+    rewrites("shield_residual", centred(), "Sum ReduceMean Sub"),
+    rewrites("shield_residual", centred("Sum"), "Add ReduceMean Sub", spellings={"residuals": "add"}),
+    declines("shield_residual", "no norm", centred(last="Mul")),
     declines("use_runtime_gelu", "not asked for", gelu(), 23, target="onnxruntime"),
 )
 def test_spellings(case):

@@ -56,7 +56,7 @@ def _is_masked(node: ir.Node) -> bool:
     if weight is None or (tensor := constants.tensor_of(weight)) is None or len(tensor.shape) < 2:
         return False
     if isinstance(tensor, tensors.ComputedTensor):
-        tensor = tensors.from_array(tensor.numpy())
+        tensor = tensors.from_array(tensors.glimpse(tensor))
     if (
         not _is_float(tensor)
         or not tensor.size

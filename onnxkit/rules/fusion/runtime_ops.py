@@ -9,7 +9,7 @@ from onnxkit.analysis.operands import first, inputs, sides
 from onnxkit.analysis.rounding import regroups
 from onnxkit.analysis.slices import split
 from onnxkit.graph import tensors
-from onnxkit.rewrite import Builder, Replacement, op, rule
+from onnxkit.rewrite import Builder, Replacement, rule
 
 _SKIP_NORMS = {"LayerNormalization": "SkipLayerNormalization", "RMSNormalization": "SkipSimplifiedLayerNormalization"}
 _MOST_PROJECTIONS = 4
@@ -50,17 +50,26 @@ def _biased(b: Builder, value: ir.Value, width: tuple[object, ...]) -> tuple[ir.
     return None
 
 
-@rule(
-    lambda x, y, total, weights, rest: op.LayerNormalization(op.named(total, x + y), op.many(weights), attributes=rest),
-    late=True,
-)
-def shield_residual(b: Builder, x: ir.Value, y: ir.Value, total: ir.Value) -> Replacement:
-    """The residual Add before a LayerNormalization becomes a Sum.
+@rule("LayerNormalization", "ReduceMean", late=True)
+def shield_residual(b: Builder, node: ir.Node) -> Replacement:
+    """A residual Add that only a layer norm reads, fused or not, is a Sum where the target asks, and otherwise an Add.
 
-    onnxruntime would otherwise fuse the two as it loads the model, into a kernel that is slower than they are.
+    onnxruntime would fuse an Add and the norm as it loads the model, into a kernel that is slower than they are.
     """
-    is_fused = b.rank(x) == b.rank(y) == 3 and b.dtype(total) == ir.DataType.FLOAT
-    return {total: b.Sum(x, y)} if is_fused and b.wants("unfused_residuals") else None
+    total, is_wanted = first(node), b.wants("unfused_residuals")
+    residual, shape = b.producer(total, "Add" if is_wanted else "Sum"), b.shape(total)
+    if residual is None or not shape or len(shape) != 3 or b.dtype(total) != ir.DataType.FLOAT:
+        return None
+    if [b.rank(it) for it in inputs(residual)] != [3, 3] or not _is_for_one_norm(b, total, node):
+        return None
+    return {total: (b.Sum if is_wanted else b.Add)(*residual.inputs)}
+
+
+def _is_for_one_norm(b: Builder, total: ir.Value, node: ir.Node) -> bool:
+    if node.op_type == "LayerNormalization":
+        return b.is_exclusive(total)
+    centring = b.sole_reader(node.outputs[0], "Sub")
+    return centring is not None and first(centring) is total and b.use_count(total) == 2
 
 
 @rule("Gelu", late=True)
