@@ -6,6 +6,9 @@ from models import run
 from quantizable import MLP, build, error, feeds, normal, section
 
 import onnxkit
+from onnxkit.passes.calibration.spool import Spool
+from onnxkit.passes.calibration.statistics import Moments
+from onnxkit.passes.quantize.compensation import Curvature
 
 PRODUCT = "g (float[N,128] x) => (float[N,32] y) <float[128,32] w, float[32] b> { [it] y = Gemm(x, w, b) }"
 CONV = "g (float[N,8,H,W] x) => (float[N,16,P,Q] y) <float[16,GROUP,4,4] w> { [it] y = Conv<ATTRIBUTES>(x, w) }"
@@ -54,3 +57,21 @@ def test_zero_points_pay_for_weights_of_one_sign():
         error(model, onnxkit.quantize(model, scheme=f"{it}/32/float"), feed) for it in ("uint4", "int4")
     )
     assert shifted < 0.8 * symmetric
+
+
+@pytest.mark.parametrize("is_centred", [False, True])
+def test_the_factors_give_back_the_gram_matrix_of_wild_channels(is_centred):
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((2, 9000, 5)) @ rng.standard_normal((2, 5, 300)) + 300 * rng.standard_normal((2, 1, 300))
+    rows *= 10.0 ** rng.uniform(-1, 1, 300)
+    gram, mean = rows.swapaxes(1, 2) @ rows / 9000, rows.mean(1)
+    moments = Moments(9000, mean.astype("f"), np.square(rows).mean(1).astype("f"), lambda: gram.astype("f"))
+    found = Curvature.of(moments, is_centred, False, Spool())
+    for group, order in enumerate(found.order):
+        wanted = (gram[group] - 0.99 * is_centred * np.outer(mean[group], mean[group]))[np.ix_(order, order)]
+        factor = found.factor()[group].astype("d")
+        rebuilt = factor.T * found.pivots[group, order] @ factor
+        assert np.array_equal(np.triu(factor), np.eye(300))
+        np.testing.assert_allclose(
+            np.triu(rebuilt - 0.99 * wanted, 1) / np.sqrt(np.outer(*[np.diag(rebuilt)] * 2)), 0, atol=1e-4
+        )

@@ -18,7 +18,7 @@ from onnxkit.passes.quantize.grids import Grid
 _LEAST_DOUBT = 0.01
 _DRIFT = 0.01
 """The share of the mean's square that still counts after a bias has been corrected, since means move with the data."""
-_ROWS_AT_ONCE, _CHANNELS_AT_ONCE = 32, 4096
+_ROWS_AT_ONCE, _CHANNELS_AT_ONCE, _CHOLESKY_BLOCK = 32, 4096, 128
 
 
 @dataclass(frozen=True)
@@ -42,19 +42,25 @@ class Curvature:
         doubt = max(moments.mean.shape[1] / 4 / moments.rows, _LEAST_DOUBT)
         if moments.gram is None or doubt >= 1:
             return cls.alone(moments)
-        gram = moments.gram().astype(np.float64)
-        if is_centred:
-            gram -= (1 - _DRIFT) * moments.mean[:, :, None].astype(np.float64) * moments.mean[:, None]
-        diagonal = np.maximum(np.einsum("gkk->gk", gram), 0)
+        energy = moments.energy - is_centred * (1 - _DRIFT) * moments.mean.astype(np.float64) ** 2
+        diagonal = np.maximum(energy, 0)
         diagonal += _floor(diagonal) + is_table * np.median(diagonal)
-        gram *= 1 - doubt
-        np.einsum("gkk->gk", gram)[:] = diagonal
         reverse = np.argsort(diagonal, 1, kind="stable")
-        groups = np.arange(len(gram))[:, None, None]
-        upper = np.linalg.cholesky(gram[groups, reverse[:, :, None], reverse[:, None]])[:, ::-1, ::-1]
-        roots, pivots = np.einsum("gkk->gk", upper), np.empty(diagonal.shape, np.float32)
-        np.put_along_axis(pivots, reverse[:, ::-1], roots**2, 1)
-        return cls(pivots, reverse[:, ::-1], spool.put((upper / roots[:, None]).astype(np.float32).swapaxes(1, 2)))
+        # As correlations, in that order, the matrix is tame enough for float32.
+        spread = np.sqrt(np.take_along_axis(diagonal, reverse, 1)).astype(np.float32)
+        gram = np.stack([it.take(order, 0).take(order, 1) for it, order in zip(moments.gram(), reverse, strict=True)])
+        if is_centred:
+            mean = np.take_along_axis(moments.mean, reverse, 1)
+            gram -= np.float32(1 - _DRIFT) * mean[:, :, None] * mean[:, None]
+        gram *= np.float32(1 - doubt) / spread[:, :, None]
+        gram /= spread[:, None]
+        np.einsum("gkk->gk", gram)[:] = 1
+        factor = _cholesky_in_place(gram)
+        factor *= spread[:, None]
+        roots, pivots = np.einsum("gkk->gk", factor).copy(), np.empty(diagonal.shape, np.float32)
+        factor /= roots[:, :, None]
+        np.put_along_axis(pivots, reverse, roots**2, 1)
+        return cls(pivots, reverse[:, ::-1], spool.put(factor[:, ::-1, ::-1]))
 
     def importance(self, channels: int) -> Array:
         """The pivots, arranged to broadcast against [depth, channels]."""
@@ -89,6 +95,19 @@ class Curvature:
         """As [groups, depth, channels of a group]."""
         grouped = columns.reshape(len(columns), len(self.pivots), -1).swapaxes(0, 1)
         return np.ascontiguousarray(grouped[np.arange(len(grouped))[:, None], self.order])
+
+
+def _cholesky_in_place(matrices: Array) -> Array:
+    """The upper factors. numpy's own works in float64 on copies, and takes several times as long."""
+    for start in range(0, matrices.shape[1], _CHOLESKY_BLOCK):
+        end = start + _CHOLESKY_BLOCK
+        rows, above = matrices[:, start:end], matrices[:, :start]
+        rows[:, :, start:] -= above[:, :, start:end].swapaxes(1, 2) @ above[:, :, start:]
+        lower = np.linalg.cholesky(rows[:, :, start:end])
+        if end < matrices.shape[1]:
+            rows[:, :, end:] = np.linalg.inv(lower) @ rows[:, :, end:]
+        rows[:, :, :start], rows[:, :, start:end] = 0, lower.swapaxes(1, 2)
+    return matrices
 
 
 def _one_by_one(factor: Array, span: int, weights: Array, inverses: Array, steps: Array, lowest: Array) -> Array:
