@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import redirect_stderr, redirect_stdout
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,14 +28,15 @@ def each(work: Callable[[Path], _Result], models: Sequence[Path], jobs: int) -> 
     # A fork would inherit the runtime's locks without its threads.
     with ProcessPoolExecutor(min(jobs, len(groups)), multiprocessing.get_context("spawn"), _begin) as pool:
         try:
-            for group, (results, out, err) in zip(groups, pool.map(partial(_captured, work), groups), strict=True):
+            futures = [pool.submit(_captured, work, group) for group in groups]
+            for group, future in zip(groups, futures, strict=True):
+                results, out, err = future.result()
                 print(err, end="", file=sys.stderr)
                 print(out, end="", flush=True)
                 yield from zip(group, results, strict=True)
         except BrokenProcessPool as error:
             raise OnnxkitError("a job was killed, perhaps for lack of memory; try fewer --jobs") from error
         except BaseException:
-            pool.shutdown(wait=False, cancel_futures=True)
             for worker in multiprocessing.active_children():
                 worker.terminate()
             raise

@@ -12,7 +12,7 @@ from onnxkit.report import advice
 from onnxkit.rewrite import Settings
 from onnxkit.rewrite.driver import rewrite
 from onnxkit.rewrite.inlining import inline_all
-from onnxkit.shapes.annotate import annotate, forget_shapes
+from onnxkit.shapes.annotate import annotate, annotate_attention, forget_shapes
 from onnxkit.shapes.facts import Assumptions, Facts
 from onnxkit.verify.claims import Exact
 
@@ -27,6 +27,8 @@ class Rewrite(Pass):
     def run(self, model: ir.Model, context: Context) -> Outcome:
         result = rewrite(model, self.settings, [*context.listeners, *context.auditors])
         if self.shapes is None:
+            if result.facts is not None:
+                annotate_attention(result.facts)
             return Outcome(result.edits > 0, Exact())
         # The next run will know only what this graph shows, and must write the same labels.
         if (facts := result.facts) is None or facts.assumptions.minimums:

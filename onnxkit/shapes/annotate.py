@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 
 import onnx_ir as ir
@@ -41,10 +41,28 @@ def annotate(facts: Facts) -> None:
         )
 
 
+def annotate_attention(facts: Facts) -> None:
+    """Label only what a model cannot load without."""
+    for value in _attended(walk.nodes(facts.root)):
+        if (fact := facts[value]).dtype is not None and fact.shape is not None:
+            value.type, value.shape = ir.TensorType(fact.dtype), _Labels.numbers(fact.shape)
+
+
 def forget_shapes(root: ir.Graph) -> None:
-    for value in (value for node in walk.nodes(root) for value in node.outputs):
-        if not value.is_graph_output():
-            value.shape = None
+    forget_shapes_of([*walk.nodes(root)])
+
+
+def forget_shapes_of(nodes: Sequence[ir.Node]) -> None:
+    needed = {value: value.shape for value in _attended(nodes)}
+    for value in (value for node in nodes for value in node.outputs if not value.is_graph_output()):
+        shape = needed.get(value)
+        value.shape = ir.Shape([None, None, shape[2]]) if shape is not None and len(shape) == 3 else None
+
+
+def _attended(nodes: Iterable[ir.Node]) -> list[ir.Value]:
+    """Attention's computed values. If onnx cannot infer their width it takes 0, and the next product does not load."""
+    values = (node.inputs[2] for node in nodes if node.op_type == "Attention" and len(node.inputs) > 2)
+    return [it for it in values if it is not None and it.producer() is not None and not it.is_graph_output()]
 
 
 def relabel(model: ir.Model, labels: Mapping[str, str]) -> None:

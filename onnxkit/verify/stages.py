@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxkit.graph import constants, walk
 from onnxkit.graph.clone import Cloner
 from onnxkit.runtime.session import Feed, Outputs, RunError, Runtime
+from onnxkit.shapes.annotate import forget_shapes_of
 from onnxkit.shapes.concrete import ConcreteShapes
 from onnxkit.shapes.facts import Facts
 from onnxkit.terminal import progress
@@ -57,8 +58,7 @@ class Stage:
             copies[value] = copy
         cloner = Cloner(copies, lambda name: name)
         body = [cloner.node(node) for node in self.nodes]
-        for value in (value for node in body for value in node.outputs):
-            value.shape = None
+        forget_shapes_of(body)
         outputs, opsets = [copies[value] or value for value in self.results], dict(self.whole.opset_imports)
         graph = ir.Graph(inputs, outputs, nodes=body, initializers=weights, opset_imports=opsets, name="stage")
         return ir.Model(graph, ir_version=self.whole.ir_version, functions=[*self.whole.functions.values()]), fed

@@ -123,3 +123,9 @@ def test_the_body_of_a_scan_is_quantised():
             a = Add(state, row) m = MatMul(a, w) next = Tanh(m) }>(start, x) }"""
     )
     assert section(for_npu(model, feeds(3, 4, 64)))["quantized_layers"] == 1
+
+
+@pytest.mark.parametrize(("budget", "is_kept"), [(0.2, False), (0.006, True)])
+def test_a_relu_is_left_to_the_rounding_only_at_8_bits(budget, is_kept):
+    result = for_npu(build(NET), max_error=budget)
+    assert ("Relu" in result.report.after.op_counts) == is_kept

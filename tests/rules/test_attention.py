@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from models import ops, parse, run
 
@@ -271,3 +272,17 @@ def test_rows_that_a_float16_mask_hides_wholly_do_not_fail_verification():
     result = onnxkit.slim(parse(f"{text} {BY_HEAD} }}", 23), strict=True)
     assert ops(result)["Attention"] == 1
     assert "half precision" in result.report.verification.reason
+
+
+@pytest.mark.parametrize("command", ["fp16", "quantize"])
+def test_attention_loads_after_a_reshape_whose_width_onnx_cannot_infer(command):
+    model = parse(
+        """g (float[N,S,32] x) => (float[N,S,32] y) <float[32,32] w = random, float[32,32] u = random> {
+        f = Flatten<axis=2>(x) a = Gemm(f, w) r = Softmax(a) sizes = Shape(x) q = Reshape(r, sizes)
+        c = Attention<q_num_heads=4, kv_num_heads=4>(q, q, q) y = MatMul(c, u) }""",
+        23,
+    )
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("q", onnx.TensorProto.FLOAT, ["N", "S", 32]))
+    result = onnxkit.slim(model, fp16=True, feeds="x:1,8,32") if command == "fp16" else onnxkit.quantize(model)
+    assert result.report.verification.status == "passed"
+    assert not [warning for warning in result.report.warnings if "ranges" in warning]

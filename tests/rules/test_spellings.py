@@ -64,6 +64,7 @@ def centred(residual="Add", last="Sub"):
     declines("count_axes_forwards", "forwards already", reduced("ReduceMean<axes=[1]>"), **OLD),
     rewrites("shield_residual", centred(), "Sum ReduceMean Sub"),
     rewrites("shield_residual", centred("Sum"), "Add ReduceMean Sub", spellings={"residuals": "add"}),
+    declines("shield_residual", "Sum cannot broadcast", centred().replace("N,3,4] z", "1,3,4] z"), 7),
     declines("shield_residual", "no norm", centred(last="Mul")),
     declines("use_runtime_gelu", "not asked for", gelu(), 23, target="onnxruntime"),
 )

@@ -75,3 +75,8 @@ def test_an_op_that_is_replaced_by_its_definition_takes_empty_sizes():
     text = "g (float[n,h,8] x, float[n,h,2] c) => (float[n,h,8] y) { y = RotaryEmbedding<num_heads=2>(x, c, c) }"
     feeds = ({"x": normal(*sizes, 8), "c": normal(*sizes, 2)} for sizes in ((0, 2), (2, 0), (2, 3)))
     assert_converts(parse(text, 23), 18, *feeds)
+
+
+def test_a_sum_of_two_that_broadcasts_goes_down_to_an_add():
+    model = parse("g (float[2,3] x, float[3] z) => (float[2,3] y) { y = Sum(x, z) }")
+    assert onnxkit.slim(model, opset=7, strict=True).report.after.op_counts == {"Add": 1}

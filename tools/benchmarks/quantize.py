@@ -25,7 +25,7 @@ import onnxkit
 def contestants(task: Task, for_npu: bool) -> Iterator[tuple[str, Callable[[Path], object]]]:
     ours = partial(onnxkit.quantize, task.model, calibration=task.folder / "calibration")
     if for_npu:
-        yield "onnxkit", partial(ours, target="npu")
+        yield "onnxkit", partial(ours, target="npu", max_error=0.04)
         yield "onnxruntime, static", partial(peer_static, task)
         return
     yield "onnxkit", ours

@@ -102,6 +102,7 @@ def _check_usage(arguments: argparse.Namespace, models: list[Path]) -> None:
     for is_wrong, problem in (
         (arguments.jobs < 1, f"--jobs must be 1 or more, not {arguments.jobs}"),
         (arguments.cache and not (arguments.check or arguments.in_place), "--cache needs --check or --in-place"),
+        (arguments.cache and arguments.cache.is_file(), f"--cache names a folder, and {arguments.cache} is a file"),
         (arguments.save_spellings and not arguments.tune, "--save-spellings needs --tune"),
         (arguments.tune and arguments.jobs > 1, "--tune needs the machine to itself, so it cannot go with --jobs"),
         (arguments.tune and arguments.check, "--tune may choose otherwise on each run, so it cannot go with --check"),

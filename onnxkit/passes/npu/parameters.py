@@ -19,13 +19,14 @@ _LARGEST_BIAS = 2.0**30
 """Half of what the 32-bit sum holds."""
 
 
-def format_for(layer: Layer, is_wide: bool) -> Format:
+def format_for(layer: Layer, reads_bytes: bool) -> Format:
     """The QNN provider takes a scale for each channel only for convolutions.
 
-    The result is also tried on processors, where only bytes that are summed over channels can saturate.
+    The result is also tried on processors, where only bytes that are summed over channels can saturate. OpenVINO
+    keeps them as bytes even where a pair widens them.
     """
     if layer.kind == "conv":
-        return Format(8, is_unsaturating=not is_wide and layer.shape[:2] != (layer.groups, 1))
+        return Format(8, is_unsaturating=reads_bytes and layer.shape[:2] != (layer.groups, 1))
     return Format(8, is_per_tensor=True)
 
 

@@ -52,7 +52,8 @@ class Writer:
 
     def _rounded(self, step: Step) -> Rounded:
         layer, weight = self.layers[step.site]
-        return self.rounder.rounded(weight, format_for(layer, self._is_wide(step)))
+        reads_bytes = 0 not in step.operands or self.precisions[self.network.group_of[step.operands[0]]] != WIDE
+        return self.rounder.rounded(weight, format_for(layer, reads_bytes))
 
     def _write(self, rewriter: Rewriter, node: ir.Node, step: Step) -> None:
         is_wide = self._is_wide(step)
@@ -69,7 +70,8 @@ class Writer:
         for position, integers in self._constants(rewriter.at(node), node, step, shared, first).items():
             rewriter.rewire(node, position, integers.dequantized(rewriter.at(node)))
         self._rounded_to |= {name: levels_of(name) for name in step.results}
-        if step.bounds is not None and shared is not None and shared.confines_to(step.bounds):
+        # OpenVINO's CPU device drops 16-bit pairs, and their clipping with them.
+        if step.bounds is not None and shared is not None and shared.bits == 8 and shared.confines_to(step.bounds):
             rewriter.replace(node.outputs[0], node.inputs[0])  # rounding has clipped it already
         else:
             for value in [it for it in node.outputs if it.name in step.results]:

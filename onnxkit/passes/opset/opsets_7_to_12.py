@@ -41,8 +41,11 @@ def _concat_axis(adapter: NodeAdapter) -> None:
 
 
 @at(8, "Max Min Sum Mean", "down")
-def _no_broadcasting(adapter: NodeAdapter) -> None:
+def _no_broadcasting(adapter: NodeAdapter) -> ir.Value | None:
+    if adapter.op == "Sum" and len(adapter.node.inputs) == 2:
+        return adapter.emit("Add", *adapter.node.inputs)
     require(len({adapter.shape(value) for value in adapter.node.inputs}) == 1, "it does not broadcast there")
+    return None
 
 
 @at(10, "Dropout")

@@ -60,6 +60,8 @@ def shield_residual(b: Builder, node: ir.Node) -> Replacement:
     residual, shape = b.producer(total, "Add" if is_wanted else "Sum"), b.shape(total)
     if residual is None or not shape or len(shape) != 3 or b.dtype(total) != ir.DataType.FLOAT:
         return None
+    if [b.shape(it) for it in inputs(residual)] != [shape, shape] and b.opset < 8:  # when Sum did not broadcast
+        return None
     if [b.rank(it) for it in inputs(residual)] != [3, 3] or not _is_for_one_norm(b, total, node):
         return None
     return {total: (b.Sum if is_wanted else b.Add)(*residual.inputs)}

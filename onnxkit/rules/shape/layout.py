@@ -87,7 +87,7 @@ def count_axes_forwards(b: Builder, node: ir.Node) -> Replacement:
     That ignores negative axes there, and other rules go by the shape that the standard gives.
     """
     shape = b.shape(first(node))
-    if not b.wants("forward_axes") or not shape or all(map(dims.is_nonzero, shape)):
+    if not b.wants("forward_axes") or not shape or all(isinstance(size, int) and size for size in shape):
         return None
     if node.op_type not in schemas.REDUCE_OPS:
         axis = b.attribute(node, "axis")
