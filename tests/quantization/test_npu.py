@@ -125,7 +125,8 @@ def test_the_body_of_a_scan_is_quantised():
     assert section(for_npu(model, feeds(3, 4, 64)))["quantized_layers"] == 1
 
 
-@pytest.mark.parametrize(("budget", "is_kept"), [(0.2, False), (0.006, True)])
-def test_a_relu_is_left_to_the_rounding_only_at_8_bits(budget, is_kept):
-    result = for_npu(build(NET), max_error=budget)
-    assert ("Relu" in result.report.after.op_counts) == is_kept
+def test_a_relu_is_left_to_the_rounding_only_at_8_bits():
+    narrow = for_npu(build(NET), max_error=0.2)
+    plan = section(narrow)["plan"]
+    wide = for_npu(build(NET), plan=plan | {"tensors": dict.fromkeys(plan["tensors"], "uint16")})
+    assert ["Relu" in it.report.after.op_counts for it in (narrow, wide)] == [False, True]
