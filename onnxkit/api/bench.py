@@ -25,7 +25,7 @@ from onnxkit.io.folder import ModelFolder, folder_at
 from onnxkit.io.load import PathLike
 from onnxkit.report import table
 from onnxkit.runtime.engines import resolve_provider
-from onnxkit.runtime.session import Feed, RunError, Runtime
+from onnxkit.runtime.session import Feed, RunError, Runtime, shapes_in
 from onnxkit.runtime.timing import Timing, time_in_turns
 from onnxkit.shapes.facts import PLACEHOLDERS
 from onnxkit.verify.executable import Executable
@@ -118,7 +118,7 @@ def bench(
     contestants, generative = _opened(_named(models))
     conditions = Options.of({"feeds": feeds, "tokenizer": tokenizer, "threads": threads}).conditions()
     names: list[str | None] = [*dict.fromkeys(map(resolve_provider, providers))]
-    wanted = [Runtime(name, threads=threads, is_profiled=profile) for name in names or [None]]
+    wanted = [Runtime(name, threads=threads) for name in names or [None]]
     batches: list[int | None] = [*dict.fromkeys(batch_sizes)]
     if any(size is not None and size < 1 for size in batches):
         raise OptionError(f"a batch size must be 1 or more, not {batches}")
@@ -126,10 +126,12 @@ def bench(
         raise OptionError("--context is for folders whose models generate, and none was given")
     sizes = contexts or [DEFAULT_CONTEXT], [it or 1 for it in batches or [1]]
     speeds = decode_speeds(generative, *sizes, wanted, conditions.samples, runs) if generative else []
-    result = Benchmark([], speeds, step_profiles(generative, *sizes, wanted, conditions.samples) if profile else [])
-    if contestants or not speeds:
-        _measure_all(result, contestants, conditions, wanted, batches, runs, warmup)
-    return result
+    profiled = [replace(it, is_profiled=True) for it in wanted] if profile else []
+    steps = step_profiles(generative, *sizes, profiled, conditions.samples)
+    if speeds and not contestants:
+        return Benchmark([], speeds, steps)
+    latencies, profiles = _latencies(contestants, conditions, wanted, profiled, batches, runs, warmup)
+    return Benchmark(latencies, speeds, steps + profiles)
 
 
 def _opened(named: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, ModelFolder]]:
@@ -145,28 +147,27 @@ def _opened(named: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, ModelFo
     return models, generative
 
 
-def _measure_all(
-    result: Benchmark,
+def _latencies(
     contestants: Mapping[str, Any],
     conditions: Conditions,
     wanted: Sequence[Runtime],
+    profiled: Sequence[Runtime],
     batches: Sequence[int | None],
     runs: int,
     warmup: int,
-) -> None:
+) -> tuple[list[Measurement], list[Profile]]:
     executables = {name: executable_of(model) for name, model in contestants.items() if not callable(model)}
     specs = (conditions.fitted(next(iter(executables.values()))) if executables else conditions).feeds[:1]
     if not executables and not specs:
         raise OptionError("with no ONNX model to make up data for, bench needs a feed of arrays")
+    measurements, profiles = list[Measurement](), list[Profile]()
     with ExitStack() as stack:
         base = _base_feeds(executables, specs, wanted[0].provider)
         entries: list[tuple[str, _Contestant]] = []
         for name, model in contestants.items():
             if name in executables:
                 with _naming(name):
-                    sessions = (
-                        executables[name].opened(replace(it, is_profiled=False), as_deployed=True) for it in wanted
-                    )
+                    sessions = (executables[name].opened(runtime, as_deployed=True) for runtime in wanted)
                     entries += [(name, stack.enter_context(session)) for session in sessions]
             else:
                 entries.append((name, _Torch(model) if _is_torch_module(model) else _Function(model)))
@@ -174,12 +175,17 @@ def _measure_all(
             sized = {name: _at_batch(name, executables[name].model, feed, batch) for name, feed in base.items()}
             common = next(iter(sized.values())) if sized else specs[0]
             fed = [(name, session, sized.get(name, common)) for name, session in entries]
-            result.measurements.extend(_measure(fed, batch, runs, warmup))
-            for name, runtime in product(executables, (it for it in wanted if it.is_profiled)):
-                with _naming(name), executables[name].opened(runtime, as_deployed=True) as profiled:
-                    for _ in range(min(runs, _MOST_PROFILED_RUNS) + 2):
-                        profiled.run(sized[name])
-                    result.profiles.append(Profile.of(name, profiled, batch))
+            measurements += _measure(fed, batch, runs, warmup)
+            for name, runtime in product(executables, profiled):
+                profiles.append(_profile(name, executables[name], runtime, sized[name], batch, runs))
+    return measurements, profiles
+
+
+def _profile(name: str, executable: Executable, runtime: Runtime, feed: Feed, batch: int | None, runs: int) -> Profile:
+    with _naming(name), executable.opened(runtime, as_deployed=True) as session:
+        for _ in range(min(runs, _MOST_PROFILED_RUNS) + 2):
+            session.run(feed)
+        return Profile.of(name, session, batch)
 
 
 def _named(models: Any) -> dict[str, Any]:
@@ -214,7 +220,7 @@ def _measure(
             **asdict(timing),
             model=name,
             provider=session.provider,
-            inputs={key: list(getattr(data, "shape", ())) for key, data in feed.items()},
+            inputs=shapes_in(feed),
             batch_size=batch,
             speedup=timings[0].median_ms / timing.median_ms if _same_sizes(entries[0][2], feed) else None,
         )

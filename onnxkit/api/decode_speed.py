@@ -73,9 +73,8 @@ def decode_speeds(
     if min(contexts) < 1:
         raise OptionError(f"a context is 1 token or more, not {min(contexts)}")
     with ExitStack() as opened:
-        plain = [replace(it, is_profiled=False) for it in runtimes]
         contestants = [
-            _contestant(name, folder, it, samples, opened) for name, folder in folders.items() for it in plain
+            _contestant(name, folder, it, samples, opened) for name, folder in folders.items() for it in runtimes
         ]
         return [
             speed for batch in batches for context in contexts for speed in _race(contestants, batch, context, runs)

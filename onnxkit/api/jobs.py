@@ -16,7 +16,7 @@ from onnxkit.io.companions import GENAI_CONFIG, Companions
 from onnxkit.io.folder import ModelFolder, folder_at
 from onnxkit.io.load import ModelSource, PathLike, load, path_of
 from onnxkit.io.save import require_writable
-from onnxkit.passes.genai.config import genai_files
+from onnxkit.passes.genai.config import genai_files, main_decoder
 from onnxkit.pipeline import Pipeline, Result, Run
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import RecordedFeed
@@ -73,8 +73,8 @@ def own_options(name: str, options: Options, usage: Usage, names: Iterable[str])
     """onnxruntime-genai runs one decoder of a folder. The others are made for onnxruntime."""
     if not options.shares_cache:
         return options
-    decoders = [it for it in names if may_generate(usage.models[it].model, alone=True)]
-    return options if name == min(decoders, key=len, default=name) else replace(options, target="onnxruntime")
+    decoder = main_decoder({it: usage.models[it] for it in names})
+    return options if decoder in (name, None) else replace(options, target="onnxruntime")
 
 
 def name_of(source: ModelSource) -> str:

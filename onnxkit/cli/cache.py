@@ -15,7 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
-from onnxkit.io.load import PathLike, data_locations
+from onnxkit.io.load import PathLike, data_paths
 from onnxkit.io.save import write_text
 from onnxkit.runtime.engines import onnxruntime_version
 
@@ -29,8 +29,8 @@ class Entry:
     @classmethod
     def of(cls, folder: Path, model: Path, options: Mapping[str, Any], files: Iterable[PathLike]) -> Entry:
         """`files` are those that the options name."""
-        data = (model.parent / name for name in sorted(data_locations(model)))
-        parts = [_installation(), sorted(options.items()), [*map(_digest, (model, *data, *map(Path, files)))]]
+        read = model, *data_paths(model), *map(Path, files)
+        parts = [_installation(), sorted(options.items()), [*map(_digest, read)]]
         with np.printoptions(threshold=np.iinfo(np.int32).max, floatmode="unique"):
             return cls(folder / hashlib.sha256(ascii(parts).encode()).hexdigest())
 

@@ -43,13 +43,13 @@ def each(work: Callable[[Path], _Result], models: Sequence[Path], jobs: int) -> 
 
 
 def _sharing_files(models: Sequence[Path]) -> list[list[Path]]:
-    from onnxkit.io.load import data_locations
+    from onnxkit.io.load import data_paths
     from onnxkit.io.naming import real
 
     groups: list[tuple[list[Path], set[Path]]] = []
     for model in models:
         inner = [*model.rglob("*.onnx")] if model.is_dir() else [model]
-        files = {real(path) for it in inner for path in (it, *(it.parent / name for name in data_locations(it)))}
+        files = {real(path) for it in inner for path in (it, *data_paths(it))}
         joined = [group for group in groups if not files.isdisjoint(group[1])]
         groups = [group for group in groups if group not in joined]
         groups.append(([*(it for group, _ in joined for it in group), model], files.union(*(it for _, it in joined))))

@@ -276,6 +276,10 @@ def alias(tensor: Tensor) -> Tensor:
     return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(shape_of(tensor)))
 
 
+def transposed(tensor: Tensor) -> Tensor:
+    return derived(np.transpose, [tensor], tensor.dtype, shape_of(tensor)[::-1])
+
+
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     if isinstance(tensor, FileTensor):
         return FileTensor(tensor.file, tensor.offset, tensor.dtype, shape)

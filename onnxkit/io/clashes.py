@@ -8,7 +8,7 @@ from pathlib import Path
 from onnxkit.errors import OptionError
 from onnxkit.io import naming
 from onnxkit.io.folder import ModelFolder, folder_at
-from onnxkit.io.load import PathLike, data_locations
+from onnxkit.io.load import PathLike, data_paths
 
 
 def require_apart(
@@ -27,7 +27,7 @@ def require_apart(
     if further:
         inputs += [path for source in sources if (it := folder_at(source)) for path in _read_in(it)]
     if further or len(pairs) > 1:  # saving a model already spares its own weights
-        inputs += [source.parent / name for source in sources for name in data_locations(source) if "\0" not in name]
+        inputs += [path for source in sources for path in data_paths(source)]
     taken = {_identity(path): f"{path}, which is an input too" for path in (*sources, *inputs)}
     for source, path in (*results, *((None, path) for path in further)):
         key = _identity(path)

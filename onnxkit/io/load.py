@@ -89,6 +89,11 @@ def read_skeleton(path: Path) -> onnx.ModelProto:
         raise ModelError(f"it is corrupt or not an ONNX model: {error}") from None
 
 
+def data_paths(path: Path) -> list[Path]:
+    """Where its data files would be. A name that no file can have is left out."""
+    return [path.parent / name for name in sorted(data_locations(path)) if "\0" not in name]
+
+
 def data_locations(path: Path) -> set[str]:
     """The data files that the model at `path` names; none when it is not a readable model."""
     try:

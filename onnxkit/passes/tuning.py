@@ -15,7 +15,7 @@ from onnxkit.graph import walk
 from onnxkit.io.encode import encode
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.report.section import Section, Table
-from onnxkit.runtime.session import Feed, RunError
+from onnxkit.runtime.session import Feed, RunError, shapes_in
 from onnxkit.runtime.timing import Lead, race
 from onnxkit.targets.spellings import Family
 from onnxkit.terminal import progress
@@ -123,7 +123,7 @@ class Tuner:
                 for loser in rivals.values():
                     loser.resources.close()
                 bar.update()
-        inputs = [*map(_shapes, self._feeds)]
+        inputs = [*map(shapes_in, self._feeds)]
         is_dynamic = any(not it.shape or not it.shape.is_static() for it in walk.required_inputs(best.model))
         return Tuning(spellings, trials, self._provider, inputs, is_dynamic and not self._conditions.feeds)
 
@@ -141,7 +141,7 @@ class Tuner:
         if not self._feeds:
             specs = self._conditions.feeds[:_MOST_FEEDS]
             runs = FeedMaker(model, self._conditions.distinct_dims).find(session, specs)
-            by_sizes = {str(_shapes(feed)): feed for feed, _ in runs[: len(specs) or 1]}
+            by_sizes = {str(shapes_in(feed)): feed for feed, _ in runs[: len(specs) or 1]}
             self._feeds, self._provider = [*by_sizes.values()], session.provider
 
         def run() -> None:
@@ -150,7 +150,3 @@ class Tuner:
 
         run()
         return _Contestant(model, own, run)
-
-
-def _shapes(feed: Feed) -> dict[str, list[int]]:
-    return {name: list(getattr(data, "shape", ())) for name, data in feed.items()}

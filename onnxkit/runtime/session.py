@@ -81,6 +81,11 @@ class ProfiledSession(Session, Protocol):
         """The medians of the runs so far. It can be asked once."""
 
 
+def shapes_in(feed: Feed) -> dict[str, list[int]]:
+    """As reports give them. What is no array has none."""
+    return {name: list(getattr(data, "shape", ())) for name, data in feed.items()}
+
+
 @contextmanager
 def reporting_failure() -> Iterator[None]:
     try:

@@ -7,11 +7,10 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import constants, edges, walk
+from onnxkit.graph import constants, edges, schemas, walk
 from onnxkit.graph.tensors import Array
 from onnxkit.shapes.concrete import ConcreteShapes
 
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _KEEPING_PLACES = ("Identity", "Cast", "Clip", "Relu")
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _SELECTIONS = ("Slice", "Gather", "GatherElements")
@@ -30,7 +29,7 @@ def _source(node: ir.Node) -> ir.Value | None:
     if (op := walk.op_name(node)) in _ARITHMETIC:
         varying = [it for it in node.inputs if it is not None and constants.tensor_of(it) is None]
         return varying[0] if len(varying) == 1 else None
-    return node.inputs[0] if op in (*_RESHAPES, *_KEEPING_PLACES, *_SELECTIONS, "Transpose") else None
+    return node.inputs[0] if op in (*schemas.VIEW_OPS, *_KEEPING_PLACES, *_SELECTIONS) else None
 
 
 def part_numbers(value: ir.Value, shape: tuple[int, ...], shapes: ConcreteShapes) -> Array:

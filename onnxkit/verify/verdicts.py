@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.runtime.session import REFERENCE, DeadlineError, ResourceError, RunError
+from onnxkit.runtime.session import REFERENCE, DeadlineError, ResourceError, RunError, shapes_in
 from onnxkit.verify.claims import Approximate
 from onnxkit.verify.coverage import Coverage
 from onnxkit.verify.difference import Difference, Tolerance, compare_defined_rows, compare_runs, worst
@@ -202,8 +202,7 @@ def _ill_conditioned(
 
 
 def passed(reference: Reference) -> Verification:
-    shapes = [{name: list(getattr(data, "shape", ())) for name, data in feed.items()} for feed in reference.feeds]
-    return Verification("passed", provider=reference.provider, feeds=shapes)
+    return Verification("passed", provider=reference.provider, feeds=[*map(shapes_in, reference.feeds)])
 
 
 def _failed(differences: dict[str, Difference]) -> dict[str, Difference]:

@@ -100,3 +100,11 @@ def test_wrong_usage(cli, write, flags, message):
     write()
     run = cli(f"slim model.onnx {flags}")
     assert (run.code, message in run.err) == (2, True)
+
+
+@pytest.mark.parametrize("flags", ["--cache seen", "--jobs 2"])
+def test_an_impossible_data_file_gets_a_clear_error(cli, write, flags):
+    path = with_data(write, "a.onnx")
+    path.write_bytes(path.read_bytes().replace(b"weights.bin", b"weights\0bin"))
+    run = cli(f"slim a.onnx --check {flags}", write())
+    assert (run.code, run.err.startswith("error: "), run.err.count("\n")) == (2, True, 1)

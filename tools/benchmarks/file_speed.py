@@ -17,7 +17,7 @@ from pathlib import Path
 import onnx
 
 from onnxkit import load, save
-from onnxkit.io.load import data_locations
+from onnxkit.io.load import data_paths
 
 
 def copy_files(paths, output):
@@ -26,7 +26,7 @@ def copy_files(paths, output):
 
 
 def files_of(path):
-    return [path, *(path.parent / location for location in data_locations(path))]
+    return [path, *data_paths(path)]
 
 
 TOOLS = {"onnxkit": (load, save), "onnx": (onnx.load, onnx.save), "copy": (files_of, copy_files)}

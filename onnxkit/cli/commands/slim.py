@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -170,7 +171,11 @@ class _Slimmer:
             return console.fail(error, path), error.report if isinstance(error, VerificationError) else None
 
     def _settings(self, path: Path | None) -> dict[str, Any]:
-        return self.config.options_for(path or Path(), flags.given_options(self.arguments))
+        return self.config.options_for(path or Path(), self._given)
+
+    @cached_property
+    def _given(self) -> dict[str, Any]:
+        return flags.given_options(self.arguments)
 
     def _cache_entry(self, path: Path) -> Entry | None:
         """None where more is asked for than whether the file is slim, or a plugin's code may have changed."""

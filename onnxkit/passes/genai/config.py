@@ -20,9 +20,16 @@ _INPUTS = {"input_ids": Role.TOKENS, "attention_mask": Role.MASK, "position_ids"
 _SEARCH = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "length_penalty")
 
 
+def main_decoder(models: Mapping[str, Executable]) -> str | None:
+    """The one that onnxruntime-genai runs: of several, that with the plainest name."""
+    return min((name for name, it in models.items() if may_generate(it.model, alone=True)), key=len, default=None)
+
+
 def genai_files(results: Mapping[str, Executable]) -> dict[str, str]:
-    """Of several decoders, it names the one with the plainest name. A folder's own file is kept."""
-    decoder = results[name := min((it for it in results if may_generate(results[it].model, alone=True)), key=len)]
+    """A folder's own file is kept."""
+    name = main_decoder(results)
+    assert name is not None  # or the conversion would have refused
+    decoder = results[name]
     if (companions := Companions.of(decoder.path)).find(GENAI_CONFIG):
         return {}
     length, logits = companions.context_length or DEFAULT_CONTEXT, logits_of(decoder.model)

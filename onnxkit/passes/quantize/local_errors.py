@@ -73,8 +73,8 @@ class LocalErrors:
         def is_rounded(layer: Layer) -> bool:
             return scheme.activations != "float" or is_fused_on_loading(self._weight, layer, scheme, self._target)
 
-        seen = [it for it in self._layers if it.kind != "embedding" and self._findings.seen(input_port(it))]
-        seen = [*filter(is_rounded, seen)]
+        rounded = (it for it in self._layers if it.kind != "embedding" and is_rounded(it))
+        seen = [it for it in rounded if self._findings.seen(input_port(it))]
         return float(np.mean([self._of_inputs(it, Scheme(8, scheme.block, scheme.activations)) for it in seen] or [0]))
 
     def _weight_error(self, form: Format, is_smoothed: bool) -> float:

@@ -69,7 +69,7 @@ def unwrap_gemm(b: Builder, node: ir.Node) -> Replacement:
     if b.attribute(gemm, "transB"):
         if not b.affords(tensor.nbytes, [weight]):
             return None
-        weight = b.constant(tensors.derived(np.transpose, [tensor], tensor.dtype, tensors.shape_of(tensor)[::-1]))
+        weight = b.constant(tensors.transposed(tensor))
     if (unflattened := rearranged(b, data, lambda view: view.reshaped((*shape[:-1], rows[1])))) is None:
         return None
     rebuilt = b.MatMul(unflattened, weight)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis import size_builder
@@ -38,7 +37,7 @@ def linear_as_matmul(b: Builder, node: ir.Node) -> Replacement:
     if b.attribute(node, "transB"):
         if not b.is_exclusive(w):
             return None
-        w = b.constant(tensors.derived(np.transpose, [weight], weight.dtype, tensors.shape_of(weight)[::-1]))
+        w = b.constant(tensors.transposed(weight))
     return b.Add(b.MatMul(x, w), *bias) if bias else b.MatMul(x, w)
 
 
