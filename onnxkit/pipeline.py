@@ -18,6 +18,7 @@ from onnxkit.graph import marks, walk
 from onnxkit.io.copy import copy
 from onnxkit.io.encode import encode
 from onnxkit.io.load import ModelSource, PathLike, files_of, load, path_of
+from onnxkit.io.naming import is_utf8
 from onnxkit.io.save import require_writable, save, staged, to_proto
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.passes.edit_stage import EditStage, joined, movements
@@ -27,7 +28,9 @@ from onnxkit.report.report import Report
 from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary, size_on_disk
 from onnxkit.rewrite.record import EditCounter, Tally
+from onnxkit.runtime.preload import Preload
 from onnxkit.shapes.annotate import forget_shapes
+from onnxkit.verify.branches import branches
 from onnxkit.verify.checker import check
 from onnxkit.verify.claims import Approximate, Exact, Remapped, Resized
 from onnxkit.verify.executable import Executable
@@ -67,11 +70,12 @@ class Pipeline:
     """For the file with the weights, if it is not to be named after the model."""
 
     def start(self, source: ModelSource, destination: Path | None = None) -> Run:
-        """Run the passes on a copy. `destination` is only checked, so that a bad one fails before the work."""
+        """Run the passes on a copy. Nothing is written to `destination` yet, but a bad one fails before the work."""
         with walk.collector_paused():
             run = Run(self, source)
             if destination is not None:
                 require_writable(destination)
+                run.preload_original(destination)
             run.advance()
         return run
 
@@ -114,8 +118,23 @@ class Run:
         self._tally, self._outcomes = Tally(), list[Outcome]()
         self._edits: list[EditStage] = []
         """The result of the last is the original from there on."""
+        self._preload: Preload | None = None
         self._context = Context(pipeline.conditions, [self._original], [self._tally])
         self._stretches = [self._stretch(partial(load, source))]
+
+    def preload_original(self, destination: Path) -> None:
+        """While the passes run, if the file itself is sure to be run next. In place, it may turn out to be slim."""
+        pipeline, path = self._pipeline, path_of(self._source)
+        is_exact = not any(step.is_edit or step.is_lossy for step in pipeline.passes)
+        if (
+            pipeline.verify
+            and is_exact
+            and path is not None
+            and path != destination
+            and is_utf8(str(path))
+            and not branches(self.model)
+        ):
+            self._preload = Preload(path, pipeline.conditions.runtime)
 
     def advance(self) -> None:
         passes, model, context = self._pipeline.passes, self.model, self._context
@@ -200,7 +219,7 @@ class Run:
     def _original_now(self) -> Callable[[], Executable]:
         """Gives a fresh copy of the source, as the user has edited it so far."""
         start, path = self._stretches[0].start, None if self._edits else path_of(self._source)
-        return lambda: Executable(start(), path)
+        return lambda: Executable(start(), path, self._preload)
 
     def _check(self) -> tuple[str | None, Verification | None]:
         """The checker's first complaint, and a failure if it has one that it does not have about the original."""

@@ -14,7 +14,6 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from onnxkit.api.options import Options
 from onnxkit.cli.edit_flags import FLAGS, parsed
-from onnxkit.edits import SetInput, SetWeight
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.interop.plugins import is_file_name
 from onnxkit.passes.edit.interface import Interface
@@ -171,6 +170,8 @@ def _edits(flag: str, given: Any, folder: Path) -> list[ModelEdit]:
         raise OptionError(
             f"{flag[2:]} must be {f'{form!r} or a list of such' if form else 'true or false'}, not {given!r}"
         )
+    from onnxkit.edits import SetInput, SetWeight
+
     return [
         replace(edit, value=folder / edit.value) if isinstance(edit, (SetInput, SetWeight)) and edit.files else edit
         for edit in parsed((flag, it) for it in texts)

@@ -22,7 +22,7 @@ _Result = TypeVar("_Result")
 
 def each(work: Callable[[Path], _Result], models: Sequence[Path], jobs: int) -> Iterator[tuple[Path, _Result]]:
     """Models that share a file take turns, since the work on one may replace it. Their output does not mix."""
-    if jobs == 1 or len(groups := _sharing_files(models)) < 2:
+    if len(groups := _sharing_files(models)) < 2:
         yield from ((model, work(model)) for model in models)
         return
     # A fork would inherit the runtime's locks without its threads.

@@ -50,7 +50,8 @@ def lift_constant_nodes(root: ir.Graph) -> None:
     for graph in list(walk.graphs(root)):
         for node in [node for node in graph if node.op_type == "Constant" and not node.domain and node.outputs]:
             old = node.outputs[0]
-            if old.name and not old.is_graph_output() and old not in pinned and (tensor := _held_by(node)) is not None:
+            is_fixed = old.is_graph_output() or old in pinned or old.name in graph.initializers
+            if old.name and not is_fixed and (tensor := _held_by(node)) is not None:
                 edges.unlink(node)
                 graph.initializers[old.name] = new = new_constant(tensor, old.name)
                 edges.redirect(old, new)

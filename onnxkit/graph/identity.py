@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -136,12 +136,13 @@ class EqualTensors:
             keys.append(_Exact(kind, tensors.digest(tensor)) if math.prod(kind[1]) <= _LARGEST_READ_AT_ONCE else kind)
         while len(keys) <= depth:
             keys.append(
-                (keys[0], tensors.sample(tensor)) if len(keys) == 1 else _Exact(keys[0], tensors.digest(tensor))
+                ("sample", keys[0], tensors.sample(tensor))
+                if len(keys) == 1
+                else _Exact(keys[0], tensors.digest(tensor))
             )
         return keys[depth]
 
 
-@dataclass(frozen=True)
-class _Exact:
+class _Exact(NamedTuple):
     kind: Hashable
     digest: bytes

@@ -79,10 +79,13 @@ class Schema:
         return (
             self.required_inputs <= len(inputs) <= self.max_inputs
             and self.min_outputs <= len(node.outputs) <= self.max_outputs
-            and all(value is not None or index in self.optional_inputs for index, value in enumerate(inputs))
+            and (None not in inputs or self.optional_inputs >= {at for at, it in enumerate(inputs) if it is None})
             and self.required_attributes <= given.keys()
-            and all(self.attribute_types.get(name) == item.type and not item.is_ref() for name, item in given.items())
+            and (not given or all(map(self._takes, given.values())))
         )
+
+    def _takes(self, attribute: ir.Attr) -> bool:
+        return self.attribute_types.get(attribute.name) == attribute.type and not attribute.is_ref()
 
 
 @cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ CHUNK_BYTES = 4 << 20
 _BLOCK = 1 << 20
 _MAPPED_BYTES = 16 << 20
 _SAMPLES = 16
+_STRIP = 16
 _LARGEST_EAGER = 4096
 _MOST_LAZY_STEPS = 16
 
@@ -56,14 +58,22 @@ class DataFile:
 
     def read(self, offset: int, length: int) -> Array:
         try:
-            data = np.fromfile(self.path, np.uint8, length, offset=offset)
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                file.readinto((data := np.empty(length, np.uint8)).data)
         except OSError as error:
             raise ModelError(f"cannot read the weights in {self.path}: {error.strerror}") from error
-        except ValueError:  # it is too short now
-            self.require_unchanged()
-            raise
-        self.require_unchanged()
+        self.require_unchanged()  # and so was not too short
         return data
+
+    def mapped(self, offset: int, dtype: ir.DataType, shape: Sequence[int]) -> Array:
+        """Never keep it: Windows cannot replace a file that is mapped."""
+        self.require_unchanged()
+        start, count = offset - offset % mmap.ALLOCATIONGRANULARITY, math.prod(shape)
+        with self.path.open("rb", buffering=0) as file:
+            length = offset - start + count * int(dtype.itemsize)
+            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=start)
+        return np.frombuffer(pages, dtype.numpy(), count, offset - start).reshape(shape)
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
@@ -77,12 +87,16 @@ class FileTensor(ir.LazyTensor):
         super().__init__(self._load, dtype, ir.Shape(shape, frozen=True))
         self.file, self.offset = file, offset
 
-    def _load(self) -> Tensor:
-        data, shape = self.file.read(self.offset, self.nbytes), self.shape.numpy()
+    def numpy(self) -> Array:
         if is_packed(self.dtype):
-            proto = onnx.TensorProto(data_type=self.dtype, dims=shape, raw_data=data.tobytes())
-            return ir.serde.deserialize_tensor(proto)
-        return ir.Tensor(data.view(self.dtype.numpy()).reshape(shape), self.dtype)
+            return super().numpy()
+        return self.file.read(self.offset, self.nbytes).view(self.dtype.numpy()).reshape(shape_of(self))
+
+    def _load(self) -> Tensor:
+        if not is_packed(self.dtype):
+            return ir.Tensor(self.numpy(), self.dtype)
+        data = self.file.read(self.offset, self.nbytes).tobytes()
+        return ir.serde.deserialize_tensor(onnx.TensorProto(data_type=self.dtype, dims=shape_of(self), raw_data=data))
 
 
 class InlineTensor(ir.TensorProtoTensor):
@@ -126,7 +140,7 @@ def is_packed(dtype: ir.DataType) -> bool:
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
-    return tensor.shape.numpy()  # type: ignore[return-value,unused-ignore]
+    return tensor.shape.dims  # type: ignore[return-value]
 
 
 def from_array(array: npt.ArrayLike) -> Tensor:
@@ -142,7 +156,7 @@ def chunks(tensor: Tensor) -> Iterator[Chunk]:
     if isinstance(tensor, FileTensor):
         for start in range(0, tensor.nbytes, CHUNK_BYTES):
             yield tensor.file.read(tensor.offset + start, min(CHUNK_BYTES, tensor.nbytes - start)).data
-    elif is_packed(tensor.dtype) or tensor.nbytes <= CHUNK_BYTES:
+    elif is_packed(tensor.dtype) or tensor.size <= _LARGEST_EAGER:
         yield tensor.tobytes()
     else:
         yield from (block.reshape(-1).view(np.uint8).data for block in _contiguous_blocks(tensor.numpy()))
@@ -157,8 +171,8 @@ def _contiguous_blocks(array: Array) -> Iterator[Array]:
         source = array[start : start + rows]
         block = np.empty(source.shape, source.dtype)
         # Narrow strips keep a transposed source in the cache.
-        for column in range(0, source.shape[-1], 64):
-            block[..., column : column + 64] = source[..., column : column + 64]
+        for column in range(0, source.shape[-1], _STRIP):
+            block[..., column : column + _STRIP] = source[..., column : column + _STRIP]
         yield block
 
 
@@ -181,8 +195,7 @@ def glimpse(tensor: Tensor) -> Array:
         return tensor.from_sources(glimpse)
     if not isinstance(tensor, FileTensor) or is_packed(tensor.dtype) or tensor.nbytes < _BLOCK:
         return np.asarray(tensor.numpy())
-    tensor.file.require_unchanged()
-    return np.asarray(np.memmap(tensor.file.path, tensor.dtype.numpy(), "c", tensor.offset, shape_of(tensor)))
+    return tensor.file.mapped(tensor.offset, tensor.dtype, shape_of(tensor))
 
 
 def first_column(tensor: Tensor) -> Array:
@@ -190,11 +203,10 @@ def first_column(tensor: Tensor) -> Array:
     count = shape_of(tensor)[0]
     if not isinstance(tensor, FileTensor) or is_packed(tensor.dtype):
         return np.asarray(tensor.numpy().flat[:: tensor.size // count])
-    tensor.file.require_unchanged()
     row_bytes, found = tensor.nbytes // count, []
     for start in range(0, count, rows := max(1, _MAPPED_BYTES // row_bytes)):
-        place = tensor.offset + start * row_bytes, (min(rows, count - start), tensor.size // count)
-        found.append(np.array(np.memmap(tensor.file.path, tensor.dtype.numpy(), "r", *place)[:, 0]))
+        shape = min(rows, count - start), tensor.size // count
+        found.append(tensor.file.mapped(tensor.offset + start * row_bytes, tensor.dtype, shape)[:, 0].copy())
     return np.concatenate(found)
 
 

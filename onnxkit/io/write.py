@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import io
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -18,6 +20,7 @@ from onnxkit.terminal import progress
 
 _PAGE_BYTES = 4096
 _SMALL_ALIGNMENT = 64
+_MOST_BYTES_AHEAD = 16 << 20
 _PAGE_ALIGNED_FROM = 1 << 20
 
 
@@ -96,10 +99,26 @@ def _streamed(tensor: Tensor) -> Iterable[Chunk | FileTensor]:
 
 
 def _write(file: BinaryIO, pieces: Iterator[Chunk | FileTensor], size: int) -> None:
+    """On another thread, while this one computes the weights that follow."""
     buffer = memoryview(bytearray(1 << 20))  # one that stays in the processor's cache is twice as fast as fresh ones
-    with progress("writing", size, "B") as bar:
-        for piece in pieces:
-            bar.update(_copy(piece, file, buffer) if isinstance(piece, FileTensor) else file.write(piece))
+
+    def write(piece: Chunk | FileTensor) -> int:
+        return _copy(piece, file, buffer) if isinstance(piece, FileTensor) else file.write(piece)
+
+    queue, held, writer = deque[tuple[Future[int], int]](), 0, ThreadPoolExecutor(1)
+    try:
+        with progress("writing", size, "B") as bar:
+            for piece in pieces:
+                queue.append((writer.submit(write, piece), 0 if isinstance(piece, FileTensor) else len(piece)))
+                held += queue[-1][1]
+                while queue and (held > _MOST_BYTES_AHEAD or queue[0][0].done()):
+                    written, freed = queue.popleft()
+                    bar.update(written.result())
+                    held -= freed
+            for written, _ in queue:
+                bar.update(written.result())
+    finally:
+        writer.shutdown(cancel_futures=True)
 
 
 def _copy(tensor: FileTensor, file: BinaryIO, buffer: memoryview) -> int:

@@ -6,16 +6,16 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 
 import onnx_ir as ir
 
 from onnxkit.errors import OnnxkitError, RuleError
 from onnxkit.graph import constants, walk
-from onnxkit.graph.names import rename_shadows
 from onnxkit.rewrite.arguments import UnbuildableError
 from onnxkit.rewrite.builder import Builder
 from onnxkit.rewrite.listener import Edit, Listener
+from onnxkit.rewrite.pattern.prefilter import source_ops
 from onnxkit.rewrite.record import Refusal
 from onnxkit.rewrite.rewriter import Rewriter
 from onnxkit.rewrite.rule import ModelPass, NodeRule, Rule, pair_up
@@ -56,6 +56,7 @@ class _Driver(Listener):
         self._pending: dict[ir.Node, None] = {}
         """The worklist, with the next node last."""
         self._result = FixedPoint()
+        self._rules_for = cache(partial(_rules_for, settings))
 
     def touched(self, nodes: Sequence[ir.Node]) -> None:
         self._pending.update(dict.fromkeys(nodes))
@@ -92,17 +93,16 @@ class _Driver(Listener):
     def _round(self, late: bool) -> bool:
         before = self._result.edits, dict(self._assumptions.minimums)
         self._result.refusals = []
-        rules = [rule for rule in self._settings.rules if isinstance(rule, NodeRule) and (late or not rule.late)]
-        rules_for = cache(lambda op: [rule for rule in rules if op in rule.ops or not rule.ops])
         with self._rewriter() as rewriter:
             for root in walk.roots(self._model):
-                rename_shadows(root)
                 constants.lift_constant_nodes(root)
             for root in reversed(walk.roots(self._model)):
                 stage = rewriter.stage(root)
                 self._result.facts = stage.editor.facts
                 for node in self._worklist(stage.editor.facts):
-                    if not self._visit(rules_for(walk.op_name(node)), rewriter, node, stage):
+                    if not self._visit(
+                        self._rules_for(walk.op_name(node), source_ops(node), late), rewriter, node, stage
+                    ):
                         stage.editor.index.add_node(node)
         return before != (self._result.edits, self._assumptions.minimums)
 
@@ -163,6 +163,16 @@ class _Driver(Listener):
     def _endless(self) -> RuleError:
         recent = ", ".join(name for name, _ in Counter(self._recent).most_common(5))
         return RuleError(f"the rules never reach a fixed point; these keep firing: {recent}")
+
+
+def _rules_for(settings: Settings, op: str, sources: frozenset[str], late: bool) -> list[NodeRule]:
+    """Those worth trying at a node whose inputs come from these ops."""
+    rules = (it for it in settings.rules if isinstance(it, NodeRule) and (op in it.ops or not it.ops))
+    return [
+        it
+        for it in rules
+        if (late or not it.late) and (settings.explains or it.admits(op.rpartition("::")[2], sources))
+    ]
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeAlias
@@ -42,6 +42,8 @@ class NodeRule(Rule):
     """Empty for every op."""
     apply: Callable[[Builder, bool], Replacement] = field(repr=False)
     """With True, it also says where a pattern fails to match."""
+    admits: Callable[[str, Collection[str]], bool] = field(default=lambda op_type, sources: True, repr=False)
+    """Whether it can apply at such a node, whose inputs come from these ops."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +110,11 @@ def rule(
         label = name or function.__name__, inspect.getdoc(function) or "", late
         if pattern is None:
             return NodeRule(*label, ops, lambda b, explains: function(b, b.node))
-        return NodeRule(*label, root_ops(pattern[0]), _matching(pattern, function))
+        prefilter = cache(lambda: OpPrefilter(pattern[0]))
+        apply = _matching(pattern, prefilter, function)
+        return NodeRule(
+            *label, root_ops(pattern[0]), apply, lambda op_type, sources: prefilter().admits(op_type, sources)
+        )
 
     return decorate
 
@@ -130,7 +136,9 @@ def _described(describe: Callable[..., Any]) -> list[Pattern]:
     return results
 
 
-def _matching(results: list[Pattern], function: Callable[..., Replacement]) -> Callable[[Builder, bool], Replacement]:
+def _matching(
+    results: list[Pattern], prefilter: Callable[[], OpPrefilter], function: Callable[..., Replacement]
+) -> Callable[[Builder, bool], Replacement]:
     variables = {part.name for part in parts(results) if isinstance(part, Variable)}
     parameters = list(inspect.signature(function).parameters.values())
     if not parameters or parameters.pop(0).name in variables - {"b"}:
@@ -139,8 +147,6 @@ def _matching(results: list[Pattern], function: Callable[..., Replacement]) -> C
         if parameter.name not in variables and parameter.default is parameter.empty:
             raise TypeError(f"{function.__name__} takes {parameter.name!r}, which its pattern does not capture")
     wanted = [parameter.name for parameter in parameters if parameter.name in variables]
-
-    prefilter = cache(lambda: OpPrefilter(results[0]))
 
     def apply(b: Builder, explains: bool) -> Replacement:
         if not explains and not prefilter().passes(b.node):

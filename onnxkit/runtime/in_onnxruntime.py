@@ -44,7 +44,7 @@ class OnnxruntimeSession:
     ) -> None:
         import onnxruntime
 
-        self._runtime, self._deadline = onnxruntime, deadline
+        self._runtime, self._deadline, self._as_deployed = onnxruntime, deadline, as_deployed
         self._is_direct = as_deployed or (runtime.is_for_small_models and deadline is None)
         options = options_with(runtime.libraries)
         options.log_severity_level = 4
@@ -57,8 +57,8 @@ class OnnxruntimeSession:
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
-            # Outputs that lie in an arena keep all of it alive, and it grows by doubling.
-            options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+            options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+            options.enable_mem_pattern = False
         if provider in (CUDA, "TensorrtExecutionProvider"):
             onnxruntime.preload_dlls()  # or it misses the libraries that pip installed, and falls back to the CPU
         providers = list(dict.fromkeys([provider, CPU]))
@@ -100,6 +100,8 @@ class OnnxruntimeSession:
                 results = [_unwrap(value) for value in values]
             else:
                 results = session.run(None, dict(feed), options)
+                if not self._as_deployed:  # an output that lies in the session's arena keeps all of that alive
+                    results = [it.copy() if isinstance(it, np.ndarray) else it for it in results]
         return {item.name: result for item, result in zip(outputs, results, strict=True)}
 
     def _wrap(self, array: Any) -> Any:

@@ -41,6 +41,8 @@ def _apply(function: str, arguments: Iterable[Dim], low: float, high: float) -> 
 
 def at_least(left: Dim, right: Dim) -> bool:
     """Whether `left >= right` on every run."""
+    if isinstance(left, int) and isinstance(right, int):
+        return left >= right
     return _nonnegative(left - right, _PROOF_DEPTH)
 
 

@@ -48,11 +48,12 @@ class TooComplexError(ArithmeticError):
 class Polynomial:
     """A size that is known only when the model runs. `==` means equal on every run."""
 
-    __slots__ = ("key", "terms")
+    __slots__ = ("_multiples", "key", "terms")
 
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
-        spelled = ("*".join((str(factor), *map(_by_key, atoms))) for atoms, factor in terms.items())
+        self._multiples: dict[int, Polynomial] = {}
+        spelled = ["*".join((str(factor), *map(_by_key, atoms))) for atoms, factor in terms.items()]
         self.key = _shortened("+".join(sorted(spelled)))
 
     def __hash__(self) -> int:
@@ -68,10 +69,18 @@ class Polynomial:
         return _collect((*self.terms.items(), *terms_of(other).items())) if other else self
 
     def __mul__(self, other: Dim) -> Dim:
-        if other == 1:
-            return self
-        pairs = ((mine, theirs) for mine in self.terms.items() for theirs in terms_of(other).items())
+        if not isinstance(other, Polynomial):
+            return self._times(other)
+        pairs = ((mine, theirs) for mine in self.terms.items() for theirs in other.terms.items())
         return _collect((_merged(left, right), a * b) for (left, a), (right, b) in pairs)
+
+    def _times(self, number: int) -> Dim:
+        """Every layer asks for the same few multiples."""
+        if number in (0, 1):
+            return self if number else 0
+        if number not in self._multiples:
+            self._multiples[number] = Polynomial({atoms: factor * number for atoms, factor in self.terms.items()})
+        return self._multiples[number]
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -137,6 +146,13 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
         return None if dividend % divisor else dividend // divisor
     if dividend == divisor:
         return 1
+    if isinstance(dividend, int):
+        return None if dividend else 0
+    if isinstance(divisor, int):
+        terms = dividend.terms.items()
+        return (
+            None if any(it % divisor for _, it in terms) else Polynomial({atoms: it // divisor for atoms, it in terms})
+        )
     lead, lead_factor = _leading_term(divisor)
     quotient: Dim = 0
     for _ in range(_MOST_TERMS + 1):

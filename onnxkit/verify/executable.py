@@ -18,6 +18,7 @@ from onnxkit.io.copy import copy
 from onnxkit.io.encode import encode
 from onnxkit.io.naming import is_utf8
 from onnxkit.runtime.engines import on_disk, open_session
+from onnxkit.runtime.preload import Preload
 from onnxkit.runtime.session import Feed, Outputs, Runtime, Session
 
 _LARGEST_IN_MEMORY = 1 << 22
@@ -28,14 +29,18 @@ class Executable:
     model: ir.Model
     path: Path | None = None
     """Where exactly this model is stored already, if it is."""
+    preload: Preload | None = None
+    """Of that file."""
 
     @contextmanager
     def opened(self, runtime: Runtime, optimize: bool = False, as_deployed: bool = False) -> Iterator[Session]:
         has_loop = any(node.op_type == "Loop" for node in walk.model_nodes(self.model))
         deadline = runtime.timeout if has_loop else None
         with ExitStack() as stack:
-            source = self._source(stack)
-            session = open_session(source, runtime, optimize=optimize, as_deployed=as_deployed, deadline=deadline)
+            is_plain = not (optimize or as_deployed or has_loop)
+            session = (self.preload.take(runtime) if self.preload and is_plain else None) or open_session(
+                self._source(stack), runtime, optimize=optimize, as_deployed=as_deployed, deadline=deadline
+            )
             yield stack.enter_context(closing(session))
 
     def _source(self, stack: ExitStack) -> Path | onnx.ModelProto:

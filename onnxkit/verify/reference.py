@@ -46,8 +46,8 @@ class Conditions:
     workload: Reference | None = None
     """What a lossy result is held against, if the model is only a part of what its user runs."""
     metrics: Metrics = field(default_factory=Metrics)
-    seeks_extremes: bool = True
-    """Whether made-up feeds include long ones, and images in each usual range."""
+    is_for_calibration: bool = False
+    """Made-up feeds are then ordinary ones, without long sequences or pictures, and at full batches."""
     held_out: Collection[int] = ()
     """The numbers of the feeds that no pass has learnt from."""
 
@@ -108,14 +108,14 @@ class Reference:
     def of(cls, original: Executable, conditions: Conditions, rivals: Sequence[ir.Model] = ()) -> Reference:
         """Made-up feeds also take the sizes that the inputs of `rivals` are fixed at."""
         model, conditions = narrowed(original.model, rivals), conditions.fitted(original)
-        maker = FeedMaker(model, conditions.distinct_dims)
+        maker = FeedMaker(model, conditions.distinct_dims, may_economise=not conditions.is_for_calibration)
         for spec in conditions.feeds:
             maker.checked(spec)
         try:
             with watching(original, conditions.runtime) as session:
                 runs = maker.find(session, conditions.feeds)
                 if not conditions.feeds:
-                    runs += extreme_runs(maker, session, runs[0]) if conditions.seeks_extremes else []
+                    runs += [] if conditions.is_for_calibration else extreme_runs(maker, session, runs)
                     steering = Steering(maker, session, live_branches(model, conditions.distinct_dims))
                     runs += steering.further_runs([feed for feed, _ in runs])
         except RunError as error:

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxkit.cli import console, flags, one_model, parallel, reporting
+from onnxkit.cli import console, flags, one_model, reporting
 from onnxkit.errors import OnnxkitError, OptionError, VerificationError
 
 if TYPE_CHECKING:
@@ -60,7 +60,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     models: list[Path] = list(dict.fromkeys(arguments.models))
     _check_usage(arguments, models)
-    from onnxkit.cli import saved_spellings
     from onnxkit.io.clashes import require_apart
     from onnxkit.report.report import write_reports
 
@@ -70,6 +69,8 @@ def run(arguments: argparse.Namespace) -> int:
     pairs = [(path, arguments.output) for path in models]
     reporting.prepare(arguments.report, pairs, [slimmer.config.path, *reads])
     if arguments.save_spellings:
+        from onnxkit.cli import saved_spellings
+
         require_apart(pairs, reads, [arguments.save_spellings, arguments.report])
         saved_spellings.require_extensible(arguments.save_spellings)
     codes, written = dict[Path, int](), list[Path | None]()
@@ -80,7 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
                 written.append(destination)
         except OnnxkitError as error:
             codes[path] = console.fail(error, path)
-    results = dict(parallel.each(slimmer.run, [path for path in models if path not in codes], arguments.jobs))
+    results = slimmer.run_all([path for path in models if path not in codes])
     reports = {path: report for path in models if (report := results.get(path, (0, None))[1])}
     if arguments.report and reports:
         write_reports(arguments.report, {str(path): it for path, it in reports.items()}, several=len(models) > 1)
@@ -150,6 +151,13 @@ class _Slimmer:
             if self.arguments.check:
                 require_repeatable(self._options[path].edits, "with --check")
         return self._options[path]
+
+    def run_all(self, paths: list[Path]) -> dict[Path, tuple[int, Report | None]]:
+        if self.arguments.jobs == 1:
+            return {path: self.run(path) for path in paths}
+        from onnxkit.cli import parallel
+
+        return dict(parallel.each(self.run, paths, self.arguments.jobs))
 
     def run(self, path: Path) -> tuple[int, Report | None]:
         """The exit code, and the report if there is one."""

@@ -52,7 +52,7 @@ def measure(units: Units, conditions: Conditions) -> Ranges:
         return recorder.record(given)[0]
     total = Ranges()
     runs = maker.given(recorder, given) if given else maker.find(recorder)
-    for feed, _ in (*runs, *(() if given else extreme_runs(maker, recorder, runs[0]))):
+    for feed, _ in (*runs, *(() if given else extreme_runs(maker, recorder, runs))):
         total.add(next(ranges for seen, ranges in recorder.runs if seen is feed))
     return total
 

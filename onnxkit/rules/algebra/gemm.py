@@ -109,11 +109,11 @@ def _is_plain_product(b: Builder, node: ir.Node, weight: ir.Value) -> bool:
 
 
 def _are_transposes(first_tensor: Tensor | None, second: Tensor) -> bool:
-    """Bit for bit. One of the two is in memory, and only if their first elements agree."""
+    """Bit for bit. They are read only if their first elements agree."""
     if first_tensor is None or tensors.head(first_tensor) != tensors.head(second):
         return False
     bits = f"u{int(second.dtype.itemsize)}"
-    whole = first_tensor.numpy().view(bits)
+    whole = tensors.glimpse(first_tensor).view(bits)
     blocks = tensors.row_blocks(second)
     return all(_equal_in_strips(whole[:, start : start + len(rows)], rows.view(bits).T) for start, rows in blocks)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import onnx_ir as ir
 
 from onnxkit.analysis import size_builder
 from onnxkit.analysis.operands import first, input_if_same_shape, inputs, permutation
-from onnxkit.analysis.views import chain_above, view_of
+from onnxkit.analysis.views import View, chain_above, view_of
 from onnxkit.graph import schemas
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.rewrite.pattern.language import Either, Pattern, Variable
@@ -33,11 +35,19 @@ def shorten_view_chain(b: Builder, node: ir.Node) -> Replacement:
     for start in range(len(chain) - 1):
         source = first(chain[start])
         view = view_of(b, source, chain[start:])
-        for option in view.spellings(b, source) if view else ():
+        for option in view.spellings(b, source) if view and not _is_shortest(b, chain[start:], view) else ():
             saved = b.saves(option)
             if saved > 0 or (saved == 0 and _is_bypass(b, option, source, node)):
                 return option
     return None
+
+
+def _is_shortest(b: Builder, chain: list[ir.Node], view: View) -> bool:
+    """A Reshape and a Transpose that are both needed, with no target to free and no equal node to share."""
+    source, settings = first(chain[0]), (value for node in chain for value in inputs(node)[1:])
+    if len(chain) > 2 or len(view.runs) <= 1 or Counter(b.shape(source)) == Counter(view.shape):
+        return False
+    return b.is_exclusive(source) and all(b.tensor(it) is not None or b.use_count(it) > len(chain) for it in settings)
 
 
 def _is_bypass(b: Builder, option: ir.Value, source: ir.Value, node: ir.Node) -> bool:

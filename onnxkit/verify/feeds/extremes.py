@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -24,9 +24,14 @@ _ACCUMULATING = ("CumSum", "ReduceSum", "RNN", "GRU", "LSTM", "Scan")
 _LONG = (16384, 2048, 256)
 
 
-def extreme_runs(maker: FeedMaker, session: Session, first: Run) -> Iterator[Run]:
-    """`first` is a run on noise."""
-    yield from _on_images(maker, session, first)
+def extreme_runs(maker: FeedMaker, session: Session, on_noise: Sequence[Run]) -> list[Run]:
+    return [
+        *_on_images(maker, session, on_noise[:2][-1 if maker.sizes.is_thrifty else 0]),
+        *_at_extreme_lengths(maker, session),
+    ]
+
+
+def _at_extreme_lengths(maker: FeedMaker, session: Session) -> Iterator[Run]:
     if empty := dict.fromkeys(maker.sizes.cache_lengths, 0):
         yield from if_it_runs(session, islice(maker.at_sizes(1, empty), 2))
     if long := _accumulated(maker):

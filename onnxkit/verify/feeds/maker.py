@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph import walk
 from onnxkit.io.copy import copy
-from onnxkit.runtime.session import Feed, Outputs, ResourceError, RunError, Session
+from onnxkit.runtime.session import Feed, Outputs, ResourceError, RunError, Session, shapes_in
 from onnxkit.shapes import dims
 from onnxkit.shapes.facts import Assumptions, Facts
 from onnxkit.shapes.polynomial import Sizes, lone_atom
@@ -39,11 +39,11 @@ class RecordedFeed(NamedFeed):
 
 
 class FeedMaker:
-    def __init__(self, model: ir.Model, distinct_dims: bool = False) -> None:
+    def __init__(self, model: ir.Model, distinct_dims: bool = False, may_economise: bool = False) -> None:
         self.facts = Facts(model.graph, Assumptions(distinct_dims))
         self._inputs = {value.name or "": value for value in model.graph.inputs}
         self._required = walk.required_inputs(model)
-        self.sizes = SizeSolver(self.facts)
+        self.sizes = SizeSolver(self.facts, may_economise)
         self._values = {value: ValueMaker(self.facts, value) for value in self._inputs.values()}
 
     def find(self, session: Session, specs: Sequence[FeedSpec] = ()) -> list[tuple[Feed, Outputs]]:
@@ -60,7 +60,9 @@ class FeedMaker:
             found += if_it_runs(session, self.candidates(1, shapes))
         # Sizes of 1 broadcast where others do not.
         if any(dims.static(self.facts[value].shape) is None for value in self._required):
-            found += if_it_runs(session, iter([next(self.candidates(2, {}), found[0][0])]))
+            smallest = next(self.candidates(2, {}), found[0][0])
+            if not (self.sizes.is_thrifty and shapes_in(smallest) == shapes_in(found[-1][0])):
+                found += if_it_runs(session, iter([smallest]))
         return found
 
     def given(self, session: Session, specs: Sequence[FeedSpec]) -> list[tuple[Feed, Outputs]]:
