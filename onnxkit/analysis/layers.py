@@ -171,13 +171,6 @@ def _is_regular(b: Builder, node: ir.Node, layer: Layer) -> bool:
     return full[layer.axis] == stored[0] and (not is_last or b.attribute(node, "axis") in (-1, len(full) - 1))
 
 
-def scaled(weight: Tensor, factors: Array) -> Tensor:
-    """Computed only when it is read."""
-    factors = factors.astype(weight.dtype.numpy())
-    shape = np.broadcast_shapes(tensors.shape_of(weight), factors.shape)
-    return tensors.derived(lambda array: array * factors, [weight], weight.dtype, shape)
-
-
 def overflows(weight: Tensor, scale: Array) -> bool:
     """The weight is read only if the scale could enlarge it."""
     if (largest := float(np.abs(scale).max())) <= 1:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onnxkit.api import jobs
+from onnxkit.api import groups, jobs
 from onnxkit.api.options import Options
-from onnxkit.api.sources import executables_in
+from onnxkit.api.sources import executables_in, name_of
 from onnxkit.errors import OptionError
 from onnxkit.graph.select import NameList
 from onnxkit.interop.source import as_source
@@ -61,7 +61,7 @@ class Calibrated:
         folder = jobs.folder_for(source, destination)
         if folder is not None and destination is not None:
             folder.require_outside(destination)
-        names = folder.names if folder else [jobs.name_of(source)]
+        names = folder.names if folder else [name_of(source)]
         plans = dict.fromkeys(names) if self.plan is None else plans_by_file(stored, names)
         is_text = folder is not None or bool(sources.samples.files)
         speaking = (
@@ -77,7 +77,7 @@ class Calibrated:
             generates = usage is not None and usage.generation_of(name) is not None
             brief = Brief(own, exclude=self.exclude, is_alone=len(names) == 1)
             settings = speaking if generates else options
-            settings = jobs.own_options(name, settings, usage, names) if usage else settings
+            settings = groups.own_options(name, settings, usage, names) if usage else settings
             return self._pipeline(settings, brief, plans.get(name), name in plans)
 
         if usage is None:
@@ -86,7 +86,7 @@ class Calibrated:
             shares = _shares(sources, {name: usage.models[name] for name in names}, usage)
             pipelines = {name: pipeline(name, shares[name]) for name in names}
             result = jobs.finished(
-                jobs.together(pipelines, usage, folder, options).start(destination, started), destination
+                groups.together(pipelines, usage, folder, options).start(destination, started), destination
             )
         if self.save_plan is not None:
             report = result.report.to_dict()
@@ -104,7 +104,7 @@ class Calibrated:
         is_run = bool(options.verify or self.needs_budget or self.max_error or self.plan or sources)
         samples = sources.samples if sources else options.samples()
         if models:
-            return jobs.usage_of(models, options, is_run, samples=samples)
+            return groups.usage_of(models, options, is_run, samples=samples)
         return jobs.lone_usage(source, options, is_run, is_lossy=is_run, samples=samples)
 
     def _pipeline(self, options: Options, brief: Brief, plan: Any, is_wanted: bool) -> Pipeline:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import NameList, split_names
@@ -18,9 +18,6 @@ from onnxkit.passes.edit.input_shapes import Size
 from onnxkit.passes.edit.interface import Interface
 from onnxkit.passes.edit.plan import joined, passes_for, stamped_passes_for
 from onnxkit.passes.edit.protocol import ModelEdit
-from onnxkit.passes.genai.attention import ShareCache
-from onnxkit.passes.half import Half, Restamp
-from onnxkit.passes.half.request import Request
 from onnxkit.passes.opset import ConvertOpset
 from onnxkit.passes.rewrite import Inline, Rewrite
 from onnxkit.pipeline import Pipeline
@@ -37,6 +34,9 @@ from onnxkit.verify.feeds.files import FeedSource, feed_paths, is_sample, read_f
 from onnxkit.verify.metrics import Metrics, MetricSpec
 from onnxkit.verify.reference import Conditions
 from onnxkit.verify.samples.samples import Samples
+
+if TYPE_CHECKING:
+    from onnxkit.passes.half.request import Request
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,16 +124,18 @@ class Options:
         settings, request = self.settings(), self.half_request()
         needs_stamp = not all(isinstance(edit, Interface) for edit in self.edits)
         edits, stamp = stamped_passes_for(self._all_edits()) if needs_stamp else (passes_for(self._all_edits()), [])
-        passes: list[Pass] = [
-            *edits,
-            self._conversion(settings.target),
-            *[Inline()] * bool(request),
-            *[Rewrite(settings), ShareCache(settings)] * self.shares_cache,
-        ]
-        for step in (*lossy, *([Half(request, settings)] if request else [])):
+        passes: list[Pass] = [*edits, self._conversion(settings.target), *[Inline()] * bool(request)]
+        if self.shares_cache:
+            from onnxkit.passes.genai.attention import ShareCache
+
+            passes += [Rewrite(settings), ShareCache(settings)]
+        if request:
+            from onnxkit.passes.half import Half, Restamp
+
+            lossy, stamp = [*lossy, Half(request, settings)], [Restamp(request), *stamp]
+        for step in lossy:
             passes += [Rewrite(settings), step]
-        passes += [Rewrite(settings, shapes), *([Restamp(request)] if request else []), *stamp]
-        return self.running(passes)
+        return self.running([*passes, Rewrite(settings, shapes), *stamp])
 
     def editing(self) -> Pipeline:
         """The passes of `edit`."""
@@ -204,6 +206,8 @@ class Options:
         if self.fp16 and self.bf16:
             raise OptionError("--fp16 cannot go with --bf16")
         if self.fp16 or self.bf16:
+            from onnxkit.passes.half.request import Request
+
             return Request.of(
                 "float16" if self.fp16 else "bfloat16", self.keep_fp32, self.keep_io_types, self.max_error
             )

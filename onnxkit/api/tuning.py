@@ -17,9 +17,7 @@ from onnxkit.verify.reference import Conditions
 
 
 def pipeline_for(source: ModelSource, options: Options, timed_on: Conditions | None = None) -> Pipeline:
-    """That of `slim`, with the spellings that run fastest if it is to tune. Those that the user gave stay."""
-    if not options.tune:
-        return options.pipeline()
+    """That of `slim`, with the spellings that run fastest. Those that the user gave stay."""
 
     def spelled(spellings: Mapping[str, str]) -> Pipeline:
         return replace(options, tune=False, plugins=(), spellings={**spellings, **options.spellings}).pipeline()

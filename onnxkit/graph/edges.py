@@ -7,8 +7,11 @@ which makes rewriting quadratic. This is the only module that touches its privat
 from __future__ import annotations
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 import onnx_ir as ir
+
+_node_of_use = attrgetter("node")
 
 
 def use_count(value: ir.Value) -> int:
@@ -23,7 +26,7 @@ def is_read(value: ir.Value) -> bool:
 
 def readers(value: ir.Value) -> Iterator[ir.Node]:
     """The node of each use. Do not edit the graph while iterating."""
-    return (use.node for use in value._uses)
+    return map(_node_of_use, value._uses)
 
 
 def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:

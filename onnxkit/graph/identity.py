@@ -133,7 +133,7 @@ class EqualTensors:
         assert tensor is not None
         if not keys:
             kind = tensor.dtype, tensors.shape_of(tensor)
-            keys.append(_Exact(kind, tensors.digest(tensor)) if math.prod(kind[1]) <= _LARGEST_READ_AT_ONCE else kind)
+            keys.append(_Exact(kind, _contents(tensor)) if math.prod(kind[1]) <= _LARGEST_READ_AT_ONCE else kind)
         while len(keys) <= depth:
             keys.append(
                 ("sample", keys[0], tensors.sample(tensor))
@@ -143,6 +143,11 @@ class EqualTensors:
         return keys[depth]
 
 
+def _contents(small: Tensor) -> bytes:
+    return tensors.digest(small) if small.dtype == ir.DataType.STRING else small.tobytes()
+
+
 class _Exact(NamedTuple):
     kind: Hashable
-    digest: bytes
+    contents: bytes
+    """Or their digest."""

@@ -137,8 +137,9 @@ def understood(node: ir.Node, opset: int) -> Schema | None:
 
 def draws_random_numbers(node: ir.Node) -> bool:
     """Whether this node itself may, leaving its subgraphs aside."""
-    training_dropout = node.op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None
-    return not node.domain and (node.op_type in RANDOM_OPS or training_dropout)
+    op_type = node.op_type
+    training_dropout = op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None
+    return (op_type in RANDOM_OPS or training_dropout) and not node.domain
 
 
 def is_deterministic(node: ir.Node, opset: int) -> bool:

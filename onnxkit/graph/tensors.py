@@ -8,7 +8,7 @@ import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -26,6 +26,7 @@ Chunk: TypeAlias = bytes | memoryview
 CHUNK_BYTES = 4 << 20
 _BLOCK = 1 << 20
 _MAPPED_BYTES = 16 << 20
+_SMALL_BYTES, _MOST_SMALL_READS = 16 << 10, 2048
 _SAMPLES = 16
 _STRIP = 16
 _LARGEST_EAGER = 4096
@@ -57,6 +58,9 @@ class DataFile:
             raise ModelError(f"{self.path} changed after the model was loaded from it; load the model again")
 
     def read(self, offset: int, length: int) -> Array:
+        return _read_small(self, offset, length).copy() if length <= _SMALL_BYTES else self._read(offset, length)
+
+    def _read(self, offset: int, length: int) -> Array:
         try:
             with self.path.open("rb") as file:
                 file.seek(offset)
@@ -76,15 +80,29 @@ class DataFile:
         return np.frombuffer(pages, dtype.numpy(), count, offset - start).reshape(shape)
 
 
+_read_small = lru_cache(_MOST_SMALL_READS)(DataFile._read)
+"""Each round of rules asks for the same biases and samples."""
+
+
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
 
 
-class FileTensor(ir.LazyTensor):
+class _Deferred(ir.LazyTensor):
+    def __init__(self, load: Callable[[], Tensor], dtype: ir.DataType, shape: Sequence[int]) -> None:
+        super().__init__(load, dtype, ir.Shape(shape, frozen=True))
+        self._size = math.prod(shape_of(self))
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+
+class FileTensor(_Deferred):
     """A range of a file, in the byte layout of `raw_data`."""
 
     def __init__(self, file: DataFile, offset: int, dtype: ir.DataType, shape: Sequence[int]) -> None:
-        super().__init__(self._load, dtype, ir.Shape(shape, frozen=True))
+        super().__init__(self._load, dtype, shape)
         self.file, self.offset = file, offset
 
     def numpy(self) -> Array:
@@ -122,16 +140,22 @@ class InlineTensor(ir.TensorProtoTensor):
         return self._array if self.size <= _LARGEST_EAGER else super().numpy()
 
 
-class ComputedTensor(ir.LazyTensor):
+class ComputedTensor(_Deferred):
     """A function of other tensors, evaluated each time it is read and never kept."""
 
     steps = 1
     """How many such functions one read evaluates."""
     from_sources: Callable[[Callable[[Tensor], Array]], Array] | None = None
     """Evaluates it, given a way to read its sources."""
+    part: Callable[[Any], Array] | None = None
+    """Evaluates only the elements at a numpy index."""
 
     def __init__(self, compute: Callable[[], Array], dtype: ir.DataType, shape: Sequence[int]) -> None:
-        super().__init__(lambda: ir.Tensor(compute(), dtype), dtype, ir.Shape(shape, frozen=True))
+        super().__init__(lambda: ir.Tensor(compute(), dtype), dtype, shape)
+
+    @cached_property
+    def sample(self) -> bytes:
+        return _middle(self).tobytes()
 
 
 def is_packed(dtype: ir.DataType) -> bool:
@@ -198,11 +222,17 @@ def glimpse(tensor: Tensor) -> Array:
     return tensor.file.mapped(tensor.offset, tensor.dtype, shape_of(tensor))
 
 
+def _peek(tensor: Tensor, index: Any) -> Array:
+    if isinstance(tensor, ComputedTensor) and tensor.part is not None:
+        return tensor.part(index)
+    return np.array(glimpse(tensor)[index])
+
+
 def first_column(tensor: Tensor) -> Array:
     """The first element of each row. Of a file, only the pages that hold them are read."""
     count = shape_of(tensor)[0]
     if not isinstance(tensor, FileTensor) or is_packed(tensor.dtype):
-        return np.asarray(tensor.numpy().flat[:: tensor.size // count])
+        return _peek(tensor, (slice(None), *[0] * (len(tensor.shape) - 1)))
     row_bytes, found = tensor.nbytes // count, []
     for start in range(0, count, rows := max(1, _MAPPED_BYTES // row_bytes)):
         shape = min(rows, count - start), tensor.size // count
@@ -213,7 +243,7 @@ def first_column(tensor: Tensor) -> Array:
 def first_row(tensor: Tensor) -> Array:
     if isinstance(tensor, FileTensor) and not is_packed(tensor.dtype):
         return FileTensor(tensor.file, tensor.offset, tensor.dtype, shape_of(tensor)[1:]).numpy()
-    return np.asarray(tensor.numpy()[0])
+    return _peek(tensor, 0)
 
 
 def flat_blocks(tensor: Tensor) -> Iterator[Array]:
@@ -236,14 +266,20 @@ def is_same(one: Tensor, other: Tensor) -> bool:
 
 def sample(tensor: Tensor) -> bytes:
     """A few elements from the middle, which tell most tensors of one type and shape apart."""
-    first = tensor.size // 2
-    count = min(_SAMPLES, tensor.size - first)
     if tensor.dtype == ir.DataType.STRING or is_packed(tensor.dtype):
         return b""
+    return tensor.sample if isinstance(tensor, ComputedTensor) else _middle(tensor).tobytes()
+
+
+def _middle(tensor: Tensor) -> Array:
+    first = tensor.size // 2
+    count = min(_SAMPLES, tensor.size - first)
     if isinstance(tensor, FileTensor):
         width = int(tensor.dtype.itemsize)
-        return tensor.file.read(tensor.offset + first * width, count * width).tobytes()
-    return np.asarray(glimpse(tensor).flat[first : first + count]).tobytes()
+        return tensor.file.read(tensor.offset + first * width, count * width)
+    if isinstance(tensor, ComputedTensor) and tensor.part is not None:
+        return tensor.part(np.unravel_index(range(first, first + count), shape_of(tensor)))
+    return np.asarray(glimpse(tensor).flat[first : first + count])
 
 
 def head(tensor: Tensor) -> bytes:
@@ -278,6 +314,21 @@ def derived(
         return ir.Tensor(np.array(result(), order="C"), dtype)
     tensor = ComputedTensor(result, dtype, shape)
     tensor.steps, tensor.from_sources = steps, result
+    return tensor
+
+
+def scaled(weight: Tensor, factors: Array) -> Tensor:
+    """Computed only where it is read."""
+    factors = factors.astype(weight.dtype.numpy())
+    shape = np.broadcast_shapes(shape_of(weight), factors.shape)
+    tensor = derived(lambda array: array * factors, [weight], weight.dtype, shape)
+
+    def part(index: Any) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(_peek(weight, index) * np.broadcast_to(factors, shape)[index], factors.dtype)
+
+    if isinstance(tensor, ComputedTensor) and shape == shape_of(weight):
+        tensor.part = part
     return tensor
 
 

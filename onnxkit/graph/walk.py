@@ -35,7 +35,8 @@ def nodes(graph: ir.Graph) -> Iterator[ir.Node]:
 
 def with_bodies(node: ir.Node) -> list[ir.Node]:
     """The nodes of its subgraphs, and then the node."""
-    return [*(inner for body in subgraphs(node) for inner in nodes(body)), node]
+    bodies = subgraphs(node)
+    return [*(inner for body in bodies for inner in nodes(body)), node] if bodies else [node]
 
 
 def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:

@@ -10,7 +10,7 @@ from typing import Any
 from onnxkit.errors import OptionError
 from onnxkit.io.load import PathLike
 from onnxkit.io.save import write_text
-from onnxkit.report import page, table
+from onnxkit.report import table
 from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary
 from onnxkit.rewrite.record import EditSketch, Refusal
@@ -69,5 +69,7 @@ def write_reports(path: Path, reports: dict[str, Report], several: bool = False)
         listed = [{"model": name, **report.to_dict()} for name, report in reports.items()]
         text = json.dumps(listed if several else next(iter(reports.values())).to_dict(), indent=2) + "\n"
     else:
+        from onnxkit.report import page
+
         text = page.render(reports)
     write_text(path, text)

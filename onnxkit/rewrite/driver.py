@@ -118,7 +118,8 @@ class _Driver(Listener):
                     yield node
                 if self._result.edits > limit:
                     raise self._endless()
-                bar.update(max(0, total - len(pending) - bar.n))
+                if not bar.disable:
+                    bar.update(max(0, total - len(pending) - bar.n))
 
     def _visit(self, rules: Sequence[NodeRule], rewriter: Rewriter, node: ir.Node, stage: Stage) -> bool:
         """Try the rules at the node, until one changes the graph."""

@@ -79,10 +79,11 @@ class Editor:
             self._store(self.facts.root, [it for it in weights if _is_large(it)], stem)
         self._store(graph, [it for it in weights if it.graph is None], stem)
         erased: list[ir.Node] = []
-        for value in [*(value for node in replaced for value in node.outputs), *swaps, *swaps.values()]:
+        for value in dict.fromkeys([*(it for node in replaced for it in node.outputs), *swaps, *swaps.values()]):
             erased += self._release(value)
         _inherit_metadata(nodes, swaps, erased)
-        self._touch([inner for node in reversed(nodes) for inner in reversed(walk.with_bodies(node))])
+        for node in reversed(nodes):
+            self._touch(walk.with_bodies(node)[::-1])
 
     def _reads_outer_weight(self, nodes: Sequence[ir.Node]) -> bool:
         """Whether these nodes do, or those that only they read."""
@@ -149,7 +150,7 @@ class Editor:
             (graph.insert_after if is_after else graph.insert_before)(anchor, nodes)
         elif nodes and len(graph):
             graph.insert_before(graph[0], nodes)
-        else:
+        elif nodes:
             graph.extend(nodes)
 
     def _store(self, graph: ir.Graph, weights: list[ir.Value], stem: str | None, kept: Sequence[ir.Value] = ()) -> None:

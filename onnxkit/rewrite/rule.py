@@ -164,6 +164,8 @@ def _matching(
 
 
 def pair_up(old: Sequence[ir.Value], built: ir.Value | Sequence[ir.Value | None]) -> dict[ir.Value, ir.Value]:
+    if isinstance(built, ir.Value) and old:
+        return {old[0]: built}
     new: Sequence[Any] = built if isinstance(built, (list, tuple)) else [built]
     if len(new) > len(old) or not all(value is None or isinstance(value, ir.Value) for value in new):
         raise TypeError(f"it must return None or at most {len(old)} values from the builder, not {built!r}")

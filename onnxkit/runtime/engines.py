@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
+import re
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -18,13 +20,19 @@ from onnxkit.runtime.in_openvino import OpenvinoSession
 from onnxkit.runtime.in_reference import ReferenceSession
 from onnxkit.runtime.session import CPU, OPENVINO, REFERENCE, Feed, Outputs, RunError, Runtime, Session
 
+_VERSION = re.compile(rb'^__version__ = "(.+)"', re.MULTILINE)
+
 
 def has_onnxruntime() -> bool:
     return importlib.util.find_spec("onnxruntime") is not None
 
 
 def onnxruntime_version() -> str | None:
-    return str(importlib.import_module("onnxruntime").__version__) if has_onnxruntime() else None
+    """From its source if that will do, since a run without verification need not load it."""
+    if (spec := importlib.util.find_spec("onnxruntime")) is None:
+        return None
+    stated = "onnxruntime" not in sys.modules and spec.origin and _VERSION.search(Path(spec.origin).read_bytes())
+    return stated[1].decode() if stated else str(importlib.import_module("onnxruntime").__version__)
 
 
 def open_session(

@@ -235,8 +235,7 @@ def static(shape: Iterable[Dim] | None) -> list[int] | None:
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result = max(shapes, key=len)
     for shape in shapes:
-        if shape != result and shape:
-            start = len(result) - len(shape)
+        if shape != result[(start := len(result) - len(shape)) :]:
             result = (*result[:start], *map(broadcast, result[start:], shape))
     return result
 

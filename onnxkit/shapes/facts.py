@@ -95,9 +95,9 @@ class Facts:
 
     def schema(self, node: ir.Node) -> schemas.Schema | None:
         """The schema of a standard node whose meaning is certain."""
-        if node not in self._schemas:
-            self._schemas[node] = schemas.understood(node, self.opset)
-        return self._schemas[node]
+        if (schema := self._schemas.get(node)) is None:
+            schema = self._schemas[node] = schemas.understood(node, self.opset)
+        return schema
 
     def scopes(self, graph: ir.Graph | None) -> list[ir.Graph]:
         """The graph and those around it, innermost first."""

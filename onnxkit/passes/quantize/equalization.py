@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnxkit.analysis.layers import Layer, scaled
+from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import weights_of
 from onnxkit.graph import constants, edges, walk
-from onnxkit.graph.tensors import Array
+from onnxkit.graph.tensors import Array, scaled
 from onnxkit.passes.calibration.observation import Port, input_port
 from onnxkit.passes.calibration.statistics import Observed
 from onnxkit.passes.quantize.smoothing import InputModel, Smoothing

@@ -26,8 +26,8 @@ def merge_constant_steps(b: Builder, node: ir.Node) -> Replacement:
 
     Only in float32 or wider, and not where the constants cancel or could overflow.
     """
-    inner_node = next(filter(None, (b.sole_producer(value, *_STEPS) for value in node.inputs)), None)
-    outer = None if inner_node is None else as_affine(b, node)
+    follows_a_step = _is_step(b, node) and any(_is_step(b, b.sole_producer(it, *_STEPS)) for it in node.inputs)
+    outer = as_affine(b, node) if follows_a_step else None
     inner = None if outer is None else as_affine(b, b.sole_producer(outer.value, *_STEPS))
     if outer is None or inner is None or (dtype := b.dtype(inner.value)) is None:
         return None
@@ -42,6 +42,10 @@ def merge_constant_steps(b: Builder, node: ir.Node) -> Replacement:
     if not is_safe or not b.affords(int(merged.size * dtype.itemsize), (*inner.constants, *outer.constants)):
         return None
     return build(inner.value, b.constant(merged, dtype))
+
+
+def _is_step(b: Builder, node: ir.Node | None) -> bool:
+    return node is not None and (node.op_type == "Neg" or any(b.tensor(it) is not None for it in node.inputs))
 
 
 @rule(lambda x, c, d: (x + c) + d | (x * c) * d)

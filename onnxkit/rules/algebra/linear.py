@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.affine import AFFINE_OPS, Affine, as_affine, cancels, swamps
-from onnxkit.analysis.layers import NORMS, Layer, layer_at, overflows, scaled
+from onnxkit.analysis.layers import NORMS, Layer, layer_at, overflows
 from onnxkit.analysis.operands import first, inputs, sides
 from onnxkit.analysis.rounding import is_trained, regroups
 from onnxkit.analysis.value_ranges import is_tame
 from onnxkit.graph import schemas, tensors
-from onnxkit.graph.tensors import Array
+from onnxkit.graph.tensors import Array, scaled
 from onnxkit.rewrite import Builder, Replacement, rule
 
 _LONGEST_PATH = 8
