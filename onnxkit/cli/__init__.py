@@ -69,7 +69,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action=console.ShowVersion, nargs=0, help="show the version and exit")
     choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in (found.name for found in pkgutil.iter_modules(commands.__path__)):
+    names = [found.name for found in pkgutil.iter_modules(commands.__path__)]
+    for name in [it for it in arguments[:1] if it in names] or names:
         module = importlib.import_module(f"{commands.__name__}.{name}")
         summary = module.SUMMARY
         command = choices.add_parser(

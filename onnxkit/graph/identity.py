@@ -12,6 +12,8 @@ from onnxkit.graph import constants, edges, schemas, tensors
 from onnxkit.graph.tensors import Tensor
 
 _Kind = ir.AttributeType
+_DEFAULTED_KINDS = _Kind.INT, _Kind.STRING
+_PLAIN_KINDS = *_DEFAULTED_KINDS, _Kind.INTS, _Kind.FLOAT, _Kind.FLOATS, _Kind.STRINGS
 _LARGEST_READ_AT_ONCE, _LARGEST_SETTING = 64, 1024
 _Numbering = dict[ir.Value | None, Hashable]
 
@@ -29,9 +31,9 @@ def stored_key(tensor: Tensor) -> Hashable:
 
 def node_key(node: ir.Node, schema: schemas.Schema) -> Hashable:
     """Commutative operands are unordered, and an attribute that has its default counts as left out."""
-    inputs = node.inputs
-    operands = frozenset(inputs) if node.op_type in schemas.COMMUTATIVE_OPS else inputs
-    return node.op_type, operands, _attributes_key(node, schema.defaults, {}), _outputs_key(node)
+    op_type, inputs = node.op_type, node.inputs
+    operands = frozenset(inputs) if op_type in schemas.COMMUTATIVE_OPS else inputs
+    return op_type, operands, _attributes_key(node, schema.defaults, {}), _outputs_key(node)
 
 
 def op_key(node: ir.Node) -> Hashable:
@@ -60,16 +62,18 @@ def _attributes_key(node: ir.Node, defaults: dict[str, object], numbering: _Numb
     if not (given := edges.attributes(node)):
         return ()
     return tuple(
-        (name, _attribute_key(item, numbering))
-        for name, item in sorted(given.items())
-        if item.type not in (_Kind.INT, _Kind.STRING) or item.value != defaults.get(name)
+        [
+            (name, _attribute_key(item, numbering))
+            for name, item in sorted(given.items())
+            if item.type not in _DEFAULTED_KINDS or item.value != defaults.get(name)
+        ]
     )
 
 
 def _attribute_key(attribute: ir.Attr, numbering: _Numbering) -> Hashable:
+    if attribute.type in _PLAIN_KINDS:
+        return repr(attribute.value)  # which tells -0.0 from 0.0
     match attribute.type:
-        case _Kind.INT | _Kind.INTS | _Kind.FLOAT | _Kind.FLOATS | _Kind.STRING | _Kind.STRINGS:
-            return repr(attribute.value)  # which tells -0.0 from 0.0
         case _Kind.TENSOR:
             return tensor_key(attribute.value)
         case _Kind.GRAPH:

@@ -50,10 +50,12 @@ def rename_at_once(names: Mapping[ir.Value, str]) -> None:
 
 def rename_shadows(root: ir.Graph) -> Names:
     """Give each value a name of its own across all subgraphs, so that moving a read cannot change its meaning."""
-    values = [value for graph in walk.graphs(root) for value in walk.own_values(graph)]
-    names = Names([*(value.name for value in values), *(node.name for node in walk.nodes(root))])
+    graphs = list(walk.graphs(root))
+    values = [value for graph in graphs for value in walk.own_values(graph)]
+    distinct = {value.name for value in values}
+    names = Names([*distinct, *(node.name for graph in graphs for node in graph)])
     seen: set[str | None] = set()
-    for value in values:
+    for value in values if len(distinct) < len(values) else ():
         if value.name in seen:
             value.name = names.fresh(value.name or "")
         seen.add(value.name)

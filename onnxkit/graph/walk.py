@@ -28,9 +28,19 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 def nodes(graph: ir.Graph) -> Iterator[ir.Node]:
     """Every node in order, each after the nodes of its own subgraphs."""
     for node in graph:
-        for body in subgraphs(node):
+        for body in subgraphs(node) if attributes(node) else ():
             yield from nodes(body)
         yield node
+
+
+def owners(root: ir.Graph) -> dict[ir.Graph, ir.Node]:
+    """Each subgraph at any depth, with the node that holds it."""
+    found: dict[ir.Graph, ir.Node] = {}
+    for node in root:
+        for body in subgraphs(node) if attributes(node) else ():
+            found.update(owners(body))
+            found[body] = node
+    return found
 
 
 def with_bodies(node: ir.Node) -> list[ir.Node]:
@@ -43,7 +53,7 @@ def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
     """The graph, then every graph inside it."""
     yield graph
     for node in graph:
-        for body in subgraphs(node):
+        for body in subgraphs(node) if attributes(node) else ():
             yield from graphs(body)
 
 
@@ -74,8 +84,9 @@ def operands(node: ir.Node) -> list[ir.Value]:
 def is_sorted(root: ir.Graph) -> bool:
     seen: set[ir.Node | None] = {None}
     for node in nodes(root):
-        if any(value is not None and value.producer() not in seen for value in node.inputs):
-            return False
+        for value in node.inputs:
+            if value is not None and value.producer() not in seen:
+                return False
         seen.add(node)
     return True
 

@@ -128,8 +128,8 @@ class _Driver(Listener):
             return False
         for rule in rules:
             try:
-                if (built := rule.apply(b, explains)) is not None:
-                    swaps = built if isinstance(built, Mapping) else pair_up(node.outputs, built)
+                if (built := (rule.explain if explains else rule.apply)(b, node)) is not None:
+                    swaps = pair_up(node.outputs, built)
                     if self._commit(rule, swaps, rewriter, b, stage):
                         return True
             except UnbuildableError as obstacle:
@@ -140,7 +140,8 @@ class _Driver(Listener):
                 raise
             except Exception as error:
                 raise _failure(rule, node, error) from error
-            stage.discard()
+            if stage.nodes or stage.weights:
+                stage.discard()
             if stage.refusal is not None or explains:
                 reason = stage.refusal or ("the function returned None",)
                 self._result.refusals.append(Refusal(rule.name, walk.describe(node), *reason))

@@ -40,8 +40,9 @@ class NodeRule(Rule):
 
     ops: frozenset[str] = field(repr=False)
     """Empty for every op."""
-    apply: Callable[[Builder, bool], Replacement] = field(repr=False)
-    """With True, it also says where a pattern fails to match."""
+    apply: Callable[[Builder, ir.Node], Replacement] = field(repr=False)
+    explain: Callable[[Builder, ir.Node], Replacement] = field(repr=False)
+    """Like `apply`, and it also says where a pattern fails to match."""
     admits: Callable[[str, Collection[str]], bool] = field(default=lambda op_type, sources: True, repr=False)
     """Whether it can apply at such a node, whose inputs come from these ops."""
 
@@ -109,11 +110,15 @@ def rule(
     def decorate(function: Callable[..., Replacement]) -> Rule:
         label = name or function.__name__, inspect.getdoc(function) or "", late
         if pattern is None:
-            return NodeRule(*label, ops, lambda b, explains: function(b, b.node))
+            return NodeRule(*label, ops, function, function)
         prefilter = cache(lambda: OpPrefilter(pattern[0]))
-        apply = _matching(pattern, prefilter, function)
+        match = _matching(pattern, function)
         return NodeRule(
-            *label, root_ops(pattern[0]), apply, lambda op_type, sources: prefilter().admits(op_type, sources)
+            *label,
+            root_ops(pattern[0]),
+            lambda b, node: match(b, None) if prefilter().passes(node) else None,
+            lambda b, node: match(b, Misses()),
+            lambda op_type, sources: prefilter().admits(op_type, sources),
         )
 
     return decorate
@@ -137,8 +142,8 @@ def _described(describe: Callable[..., Any]) -> list[Pattern]:
 
 
 def _matching(
-    results: list[Pattern], prefilter: Callable[[], OpPrefilter], function: Callable[..., Replacement]
-) -> Callable[[Builder, bool], Replacement]:
+    results: list[Pattern], function: Callable[..., Replacement]
+) -> Callable[[Builder, Misses | None], Replacement]:
     variables = {part.name for part in parts(results) if isinstance(part, Variable)}
     parameters = list(inspect.signature(function).parameters.values())
     if not parameters or parameters.pop(0).name in variables - {"b"}:
@@ -148,14 +153,11 @@ def _matching(
             raise TypeError(f"{function.__name__} takes {parameter.name!r}, which its pattern does not capture")
     wanted = [parameter.name for parameter in parameters if parameter.name in variables]
 
-    def apply(b: Builder, explains: bool) -> Replacement:
-        if not explains and not prefilter().passes(b.node):
-            return None
-        misses = Misses() if explains else None
+    def apply(b: Builder, misses: Misses | None) -> Replacement:
         for values, captures in Matcher(b, misses).matches(results):
             misses = None
             if (built := function(b, **{name: captures.get(name) for name in wanted})) is not None:
-                return built if isinstance(built, Mapping) else pair_up(values, built)
+                return pair_up(values, built)
         if misses is not None:
             b.decline(misses.reason())
         return None
@@ -163,9 +165,11 @@ def _matching(
     return apply
 
 
-def pair_up(old: Sequence[ir.Value], built: ir.Value | Sequence[ir.Value | None]) -> dict[ir.Value, ir.Value]:
+def pair_up(old: Sequence[ir.Value], built: Replacement) -> Mapping[ir.Value, ir.Value]:
     if isinstance(built, ir.Value) and old:
         return {old[0]: built}
+    if isinstance(built, Mapping):
+        return built
     new: Sequence[Any] = built if isinstance(built, (list, tuple)) else [built]
     if len(new) > len(old) or not all(value is None or isinstance(value, ir.Value) for value in new):
         raise TypeError(f"it must return None or at most {len(old)} values from the builder, not {built!r}")

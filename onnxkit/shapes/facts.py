@@ -51,7 +51,7 @@ class Facts:
         """The value that each symbol was made for, and the axis; no axis for one of its elements."""
         self.labels: dict[Atom, str] = {}
         """The name that the model gives to an input's size."""
-        self.owners = {body: node for node in walk.nodes(root) for body in walk.subgraphs(node)}
+        self.owners = walk.owners(root)
         self._facts: MutableMapping[ir.Value, Fact] = {}
         self._schemas: dict[ir.Node, schemas.Schema | None] = {}
         self._symbols: dict[object, Atom] = {}
@@ -229,18 +229,16 @@ class Facts:
         """Infer the value and what it depends on, without recursion: graphs are deep."""
         known, pending = self._facts, [wanted]
         while pending:
-            value = pending[-1]
-            if value in known:
-                pending.pop()
-            elif (node := value.producer()) is None:
+            if (value := pending.pop()) in known:
+                continue
+            if (node := value.producer()) is None:
                 self._derive_source(value)
-            elif missing := [operand for operand in self._operands(node) if operand not in known]:
-                pending += missing
+                continue
+            operands = walk.operands(node) if self.owners else node.inputs
+            if missing := [it for it in operands if it is not None and it not in known]:
+                pending += [value, *missing]
             else:
                 self._infer(node)
-
-    def _operands(self, node: ir.Node) -> list[ir.Value]:
-        return walk.operands(node) if self.owners else [value for value in node.inputs if value is not None]
 
     def _derive_source(self, value: ir.Value) -> None:
         if (tensor := constants.tensor_of(value)) is not None:

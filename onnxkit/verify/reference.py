@@ -18,7 +18,7 @@ from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.difference import Difference, Tolerance, compare_runs, worst
 from onnxkit.verify.emulation import with_rounding
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.feeds.extremes import extreme_runs
+from onnxkit.verify.feeds.extremes import with_extremes
 from onnxkit.verify.feeds.maker import FeedMaker, FeedSpec, narrowed
 from onnxkit.verify.feeds.steering import Steering
 from onnxkit.verify.gauge import UNRUN, Gauge, Score
@@ -115,7 +115,7 @@ class Reference:
             with watching(original, conditions.runtime) as session:
                 runs = maker.find(session, conditions.feeds)
                 if not conditions.feeds:
-                    runs += [] if conditions.is_for_calibration else extreme_runs(maker, session, runs)
+                    runs = runs if conditions.is_for_calibration else with_extremes(maker, session, runs)
                     steering = Steering(maker, session, live_branches(model, conditions.distinct_dims))
                     runs += steering.further_runs([feed for feed, _ in runs])
         except RunError as error:

@@ -16,7 +16,7 @@ from onnxkit.runtime.session import CPU, Feed, Outputs, Runtime
 from onnxkit.shapes.facts import Facts
 from onnxkit.verify.branches import branches
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.feeds.extremes import extreme_runs
+from onnxkit.verify.feeds.extremes import with_extremes
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.reference import Conditions, Reference
 from onnxkit.verify.stages import in_stages, is_carried
@@ -52,7 +52,7 @@ def measure(units: Units, conditions: Conditions) -> Ranges:
         return recorder.record(given)[0]
     total = Ranges()
     runs = maker.given(recorder, given) if given else maker.find(recorder)
-    for feed, _ in (*runs, *(() if given else extreme_runs(maker, recorder, runs))):
+    for feed, _ in runs if given else with_extremes(maker, recorder, runs):
         total.add(next(ranges for seen, ranges in recorder.runs if seen is feed))
     return total
 

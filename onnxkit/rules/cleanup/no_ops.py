@@ -6,8 +6,9 @@ import math
 
 import onnx_ir as ir
 
-from onnxkit.analysis.operands import axis_of, input_if_same_shape, inputs, keeps_shape, sides
+from onnxkit.analysis.operands import axis_of, first, input_if_same_shape, inputs, keeps_shape, permutation, sides
 from onnxkit.analysis.value_ranges import ignores_zero_sign, uniform
+from onnxkit.graph import schemas
 from onnxkit.rewrite import Builder, Replacement, op, rule
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False, "Xor": False}
@@ -32,6 +33,19 @@ def remove_dropout(b: Builder, node: ir.Node) -> Replacement:
 def remove_single_part(b: Builder, node: ir.Node) -> Replacement:
     """Concat, Sum, Mean, Max or Min of one tensor, and Split into one, are that tensor."""
     return node.inputs[0] if len(node.outputs if node.op_type == "Split" else node.inputs) == 1 else None
+
+
+@rule(*schemas.VIEW_OPS)
+def remove_idle_view(b: Builder, node: ir.Node) -> Replacement:
+    """A layout op that keeps the shape and the order of the elements goes."""
+    shape = b.shape(first(node))
+    if node.op_type == "Transpose":
+        perm = permutation(b, node)
+        moving = [axis for axis in perm or () if shape is None or shape[axis] != 1]
+        if perm is None or moving != sorted(moving):
+            return None
+        return node.inputs[0] if shape is None or shape == b.shape(node.outputs[0]) else None
+    return input_if_same_shape(b, node)
 
 
 @rule("Expand", "Tile")

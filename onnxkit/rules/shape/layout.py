@@ -7,25 +7,12 @@ from collections import Counter
 import onnx_ir as ir
 
 from onnxkit.analysis import size_builder
-from onnxkit.analysis.operands import first, input_if_same_shape, inputs, permutation
+from onnxkit.analysis.operands import first, inputs
 from onnxkit.analysis.views import View, chain_above, view_of
 from onnxkit.graph import schemas
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.rewrite.pattern.language import Either, Pattern, Variable
 from onnxkit.shapes import dims
-
-
-@rule(*schemas.VIEW_OPS)
-def remove_idle_view(b: Builder, node: ir.Node) -> Replacement:
-    """A layout op that keeps the shape and the order of the elements goes."""
-    shape = b.shape(first(node))
-    if node.op_type == "Transpose":
-        perm = permutation(b, node)
-        moving = [axis for axis in perm or () if shape is None or shape[axis] != 1]
-        if perm is None or moving != sorted(moving):
-            return None
-        return node.inputs[0] if shape is None or shape == b.shape(node.outputs[0]) else None
-    return input_if_same_shape(b, node)
 
 
 @rule(*schemas.VIEW_OPS)

@@ -72,8 +72,10 @@ def _of_small_sizes(size: Dim) -> bool:
 def _mapped(
     function: Callable[..., Dim], dtype: ir.DataType | None, context: InferenceContext, count: int
 ) -> Array | None:
+    if dtype not in TRACKED_TYPES:
+        return None
     arrays = [array for index in range(count) if (array := context.input(index).contents) is not None]
-    if dtype not in TRACKED_TYPES or len(arrays) < count:
+    if len(arrays) < count:
         return None
     try:
         together = np.broadcast(*arrays)

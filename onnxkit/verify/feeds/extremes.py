@@ -24,11 +24,14 @@ _ACCUMULATING = ("CumSum", "ReduceSum", "RNN", "GRU", "LSTM", "Scan")
 _LONG = (16384, 2048, 256)
 
 
-def extreme_runs(maker: FeedMaker, session: Session, on_noise: Sequence[Run]) -> list[Run]:
-    return [
-        *_on_images(maker, session, on_noise[:2][-1 if maker.sizes.is_thrifty else 0]),
-        *_at_extreme_lengths(maker, session),
-    ]
+def with_extremes(maker: FeedMaker, session: Session, on_noise: Sequence[Run]) -> list[Run]:
+    """Where each sample takes long, a picture takes the place of the second feed's noise."""
+    first, *later = on_noise
+    if maker.sizes.is_thrifty and later:
+        runs = [first, *(_on_images(maker, session, later[0]) or later[:1]), *later[1:]]
+    else:
+        runs = [*on_noise, *_on_images(maker, session, first)]
+    return [*runs, *_at_extreme_lengths(maker, session)]
 
 
 def _at_extreme_lengths(maker: FeedMaker, session: Session) -> Iterator[Run]:
@@ -40,9 +43,9 @@ def _at_extreme_lengths(maker: FeedMaker, session: Session) -> Iterator[Run]:
         yield from if_it_runs(session, feeds)
 
 
-def _on_images(maker: FeedMaker, session: Session, first: Run) -> list[Run]:
+def _on_images(maker: FeedMaker, session: Session, on_noise: Run) -> list[Run]:
     """In the range that moves the outputs most. Any model responds to excess, so one that blows them up loses."""
-    feed, outputs = first
+    feed, outputs = on_noise
     images = {name: data for name, data in feed.items() if _channel_axis(data) and not maker.sizes.cache_lengths}
     best, most = list[Run](), 0.0
     for low, high in _PIXEL_RANGES if images else ():
