@@ -3,6 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
+import onnxruntime
+from models import parse
+
 import onnxkit
 
 PACKAGE = Path(onnxkit.__file__).parent
@@ -42,6 +46,17 @@ def test_help_imports_no_heavy_package():
 def test_the_library_imports_optional_packages_only_when_they_are_used():
     loaded = loaded_modules("import onnxkit; [getattr(onnxkit, name) for name in onnxkit.__all__]")
     assert not {"onnxruntime", "torch", "onnx_graphsurgeon"} & loaded
+
+
+def test_slimming_without_verification_imports_no_runtime_and_no_other_feature(tmp_path):
+    onnx.save(parse("g (float[2] x) => (float[2] y) { i = Identity(x) y = Neg(i) }"), path := tmp_path / "m.onnx")
+    loaded = loaded_modules(f"import onnxkit.cli; assert not onnxkit.cli.main(['slim', {str(path)!r}, '--no-verify'])")
+    assert not {"onnxruntime", "onnxkit.folders", "onnxkit.passes.half", "onnxkit.passes.tuning"} & loaded
+
+
+def test_the_release_of_onnxruntime_is_known_without_importing_it():
+    check = f"assert onnxruntime_version() == {onnxruntime.__version__!r}"
+    assert "onnxruntime" not in loaded_modules(f"from onnxkit.runtime.engines import onnxruntime_version; {check}")
 
 
 def test_the_command_leaves_sympy_unloaded_until_onnx_ir_needs_it():

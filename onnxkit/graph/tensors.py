@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
-import mmap
-import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from pathlib import Path
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,7 +13,7 @@ import numpy.typing as npt
 import onnx
 import onnx_ir as ir
 
-from onnxkit.errors import ModelError
+from onnxkit.graph.data_file import DataFile
 
 Array: TypeAlias = npt.NDArray[Any]
 Tensor: TypeAlias = ir.TensorProtocol
@@ -26,66 +22,10 @@ Chunk: TypeAlias = bytes | memoryview
 CHUNK_BYTES = 4 << 20
 _BLOCK = 1 << 20
 _MAPPED_BYTES = 16 << 20
-_SMALL_BYTES, _MOST_SMALL_READS = 16 << 10, 2048
 _SAMPLES = 16
 _STRIP = 16
 _LARGEST_EAGER = 4096
 _MOST_LAZY_STEPS = 16
-
-
-@dataclass(frozen=True)
-class DataFile:
-    """A file that holds weights, and how it looked when the model was loaded."""
-
-    path: Path
-    size: int
-    stamp: tuple[int, ...]
-    """A copy can keep a file's size and date, but not its inode and the time at which that last changed."""
-
-    @classmethod
-    def at(cls, path: Path) -> DataFile:
-        status = path.stat()
-        return cls(path.resolve(), status.st_size, _stamp(status))
-
-    def is_unchanged(self) -> bool:
-        try:
-            return _stamp(self.path.stat()) == self.stamp
-        except OSError:
-            return False
-
-    def require_unchanged(self) -> None:
-        if not self.is_unchanged():
-            raise ModelError(f"{self.path} changed after the model was loaded from it; load the model again")
-
-    def read(self, offset: int, length: int) -> Array:
-        return _read_small(self, offset, length).copy() if length <= _SMALL_BYTES else self._read(offset, length)
-
-    def _read(self, offset: int, length: int) -> Array:
-        try:
-            with self.path.open("rb") as file:
-                file.seek(offset)
-                file.readinto((data := np.empty(length, np.uint8)).data)
-        except OSError as error:
-            raise ModelError(f"cannot read the weights in {self.path}: {error.strerror}") from error
-        self.require_unchanged()  # and so was not too short
-        return data
-
-    def mapped(self, offset: int, dtype: ir.DataType, shape: Sequence[int]) -> Array:
-        """Never keep it: Windows cannot replace a file that is mapped."""
-        self.require_unchanged()
-        start, count = offset - offset % mmap.ALLOCATIONGRANULARITY, math.prod(shape)
-        with self.path.open("rb", buffering=0) as file:
-            length = offset - start + count * int(dtype.itemsize)
-            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=start)
-        return np.frombuffer(pages, dtype.numpy(), count, offset - start).reshape(shape)
-
-
-_read_small = lru_cache(_MOST_SMALL_READS)(DataFile._read)
-"""Each round of rules asks for the same biases and samples."""
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
 
 
 class _Deferred(ir.LazyTensor):

@@ -9,7 +9,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxkit.graph import marks, walk
-from onnxkit.graph.tensors import DataFile, FileTensor, Tensor, shape_of
+from onnxkit.graph.data_file import DataFile
+from onnxkit.graph.tensors import FileTensor, Tensor, shape_of
 from onnxkit.io.decode import decode
 from onnxkit.io.encode import Skeleton, encode
 from onnxkit.io.weights import WeightReader

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from onnxkit.errors import ModelError
 from onnxkit.graph import marks, walk
-from onnxkit.graph.tensors import DataFile
+from onnxkit.graph.data_file import DataFile
 from onnxkit.io import wire
 from onnxkit.io.copy import copy
 from onnxkit.io.decode import decode

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxkit.errors import ModelError
 from onnxkit.graph import marks, walk
-from onnxkit.graph.tensors import DataFile
+from onnxkit.graph.data_file import DataFile
 from onnxkit.io import naming
 from onnxkit.io.encode import encode
 from onnxkit.io.load import PathLike, data_locations

@@ -9,7 +9,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxkit.errors import ModelError
-from onnxkit.graph.tensors import DataFile, FileTensor, InlineTensor, Tensor
+from onnxkit.graph.data_file import DataFile
+from onnxkit.graph.tensors import FileTensor, InlineTensor, Tensor
 from onnxkit.io import wire
 from onnxkit.io.text import decode_metadata, text
 

@@ -128,7 +128,7 @@ class Tuner:
         return Tuning(spellings, trials, self._provider, inputs, is_dynamic and not self._conditions.feeds)
 
     def _is_new(self, model: ir.Model) -> bool:
-        """A spelling that the target has anyway, or that nothing in the model takes, gives the same graph again."""
+        """A spelling that nothing in the model takes gives the same graph again."""
         digest = hashlib.sha256(encode(model).proto.SerializeToString()).digest()
         is_new = digest not in self._seen
         self._seen.add(digest)

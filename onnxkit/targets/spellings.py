@@ -43,6 +43,12 @@ class Family:
             features=target.features.difference(features).union(chosen.wants),
         )
 
+    def beside(self, target: Target) -> Family:
+        rivals = {
+            name: it for name, it in self.spellings.items() if it.suits(target) and self.spelled(target, it) != target
+        }
+        return replace(self, spellings=rivals)
+
 
 FAMILIES = {
     "attention": Family(
@@ -93,10 +99,6 @@ def spelled(target: Target, choices: Mapping[str, str]) -> Target:
 
 
 def families_for(target: Target, fixed: Collection[str]) -> dict[str, Family]:
-    """The choices that are open."""
+    """The choices that are open, without those that the target makes anyway."""
     shared_cache = ["attention", "rotary"] * ("shared_cache" in target.features)  # it is built from the fused ops
-    return {
-        name: replace(family, spellings={key: it for key, it in family.spellings.items() if it.suits(target)})
-        for name, family in FAMILIES.items()
-        if name not in (*fixed, *shared_cache)
-    }
+    return {name: family.beside(target) for name, family in FAMILIES.items() if name not in (*fixed, *shared_cache)}

@@ -8,7 +8,7 @@ import pytest
 from models import parse
 
 import onnxkit
-from onnxkit.graph.tensors import DataFile
+from onnxkit.graph.data_file import DataFile
 
 CHAIN = "g (float[n,3] x) => (float[n,3] y) { a = Abs(x) b = Sqrt(a) c = Neg(b) y = Exp(c) }"
 CUSTOM = "g (float[2] x) => (float[2] y) { y = com.example.Warp(x) }"

@@ -1,7 +1,9 @@
 """Passes compose: each exact stretch is verified alone, and lossy passes share one budget."""
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 from models import parse, run
 
@@ -44,3 +46,21 @@ def test_quantisation_and_half_precision_hold_one_budget(budget):
     for feed in FEEDS:
         want, got = run(parse(LAYERS), feed)["y"], run(result.to_proto(), feed)["y"]
         assert np.linalg.norm(got - want) / np.linalg.norm(want) <= budget
+
+
+@pytest.mark.parametrize("output", ["other.onnx", "m.onnx"])
+def test_the_original_is_loaded_once_and_is_what_the_result_is_held_against(tmp_path, monkeypatch, output):
+    @onnxkit.rule(lambda x: op.Tanh(x))
+    def cheap_tanh(b, x):
+        return b.Softsign(x)
+
+    onnx.save(parse(LAYERS), source := tmp_path / "m.onnx")
+    loaded, session = [], onnxruntime.InferenceSession
+    monkeypatch.setattr(
+        onnxruntime, "InferenceSession", lambda it, *rest, **named: loaded.append(it) or session(it, *rest, **named)
+    )
+    with pytest.raises(onnxkit.VerificationError, match="rule cheap_tanh"):
+        onnxkit.slim(source, tmp_path / output, rules=cheap_tanh, rtol=1e-4)
+    loaded.clear()
+    assert onnxkit.slim(source, tmp_path / output).report.verification.status == "passed"
+    assert loaded.count(source) == 1

@@ -6,7 +6,7 @@ from models import ops, parse
 from onnx import helper
 
 import onnxkit
-from onnxkit.graph.tensors import DataFile
+from onnxkit.graph.data_file import DataFile
 from onnxkit.testing import assert_declines, assert_rewrites
 
 PLAIN = """g (float[n,32] x) => (float[n,32] y) <float[32,32] w = random> {

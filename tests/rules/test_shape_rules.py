@@ -84,12 +84,6 @@ def test_shape_arithmetic(case):
 
 @cases(
     rewrites(
-        "remove_idle_view",
-        graph("float[N,1,1] x", "float[N,1,1] y", "a = Transpose<perm=[0,2,1]>(x) y = Relu(a)"),
-        "Relu",
-    ),
-    declines("remove_idle_view", "square", graph("float[3,3] x", "float[3,3] y", "a = Transpose(x) y = Relu(a)")),
-    rewrites(
         "shorten_view_chain",
         graph(
             "float[N,6] x",

@@ -124,3 +124,21 @@ def test_a_range_that_only_blows_the_outputs_up_does_not_keep_a_model_in_float32
     text = """g (float[1,3,32,32] x) => (float[1,3,32,32] y) <float gain = {100}, float bias = {900}> {
         r = Relu(x) m = Mul(r, gain) y = Add(m, bias) }"""
     assert onnxkit.slim(parse(text), fp16=True).report.to_dict()["precision"]["kept"] == {}
+
+
+def convolution(side):
+    """Of 2.4 GFLOPs a sample at a side of 256."""
+    return f"""g (float[N,3,{side},{side}] x) => (float[N,64,1,1] y) <float[64,3,10,10] w = random> {{
+        c = Conv(x, w) r = Relu(c) y = GlobalAveragePool(r) }}"""
+
+
+@pytest.mark.parametrize(("side", "batches"), [(32, [2, 3, 1, 2]), (256, [2, 1])])
+def test_a_costly_model_gets_fewer_samples(side, batches):
+    assert [feed["x"][0] for feed in verdict(convolution(side), convolution(side)).feeds] == batches
+
+
+def test_a_costly_model_is_still_fed_a_picture_and_a_batch_of_one():
+    right = convolution(256).replace("r = Relu(c)", "d = Constant<value=float{150}>() e = Sub(c, d) r = Relu(e)")
+    assert verdict(right, right.replace("Relu(e)", "ThresholdedRelu<alpha=90.0>(e)")).status == "failed"
+    pair = "p = GlobalAveragePool(r) two = Constant<value=int64[4]{2,1,1,1}>() y = Expand(p, two)"
+    assert verdict(convolution(256), convolution(256).replace("y = GlobalAveragePool(r)", pair)).status == "failed"
