@@ -135,7 +135,10 @@ class Options:
             lossy, stamp = [*lossy, Half(request, settings)], [Restamp(request), *stamp]
         for step in lossy:
             passes += [Rewrite(settings), step]
-        return self.running([*passes, Rewrite(settings, shapes), *stamp])
+        pipeline = self.running([*passes, Rewrite(settings, shapes), *stamp])
+        # The built-in rules are tested at many batch sizes, and do not depend on a model's cost.
+        is_routine = not (edits or lossy or self.verify_edits) and all(it in DEFAULT_RULES for it in settings.rules)
+        return replace(pipeline, conditions=replace(pipeline.conditions, may_economise=is_routine))
 
     def editing(self) -> Pipeline:
         """The passes of `edit`."""

@@ -6,8 +6,7 @@ import math
 import mmap
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +27,8 @@ class DataFile:
     size: int
     stamp: tuple[int, ...]
     """A copy can keep a file's size and date, but not its inode and the time at which that last changed."""
+    _small_reads: dict[tuple[int, int], npt.NDArray[Any]] = field(default_factory=dict, compare=False, repr=False)
+    """Each round of rules asks for the same biases. They go with the load: a write through a map leaves no stamp."""
 
     @classmethod
     def at(cls, path: Path) -> DataFile:
@@ -45,7 +46,13 @@ class DataFile:
             raise ModelError(f"{self.path} changed after the model was loaded from it; load the model again")
 
     def read(self, offset: int, length: int) -> npt.NDArray[Any]:
-        return _read_small(self, offset, length).copy() if length <= _SMALL_BYTES else self._read(offset, length)
+        if length > _SMALL_BYTES:
+            return self._read(offset, length)
+        if (data := self._small_reads.get((offset, length))) is None:
+            if len(self._small_reads) >= _MOST_SMALL_READS:
+                self._small_reads.clear()
+            data = self._small_reads[offset, length] = self._read(offset, length)
+        return data.copy()
 
     def _read(self, offset: int, length: int) -> npt.NDArray[Any]:
         try:
@@ -65,10 +72,6 @@ class DataFile:
             length = offset - start + count * int(dtype.itemsize)
             pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=start)
         return np.frombuffer(pages, dtype.numpy(), count, offset - start).reshape(shape)
-
-
-_read_small = lru_cache(_MOST_SMALL_READS)(DataFile._read)
-"""Each round of rules asks for the same biases and samples."""
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import io
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import BinaryIO
 
 import onnx_ir as ir
@@ -109,7 +110,9 @@ def _write(file: BinaryIO, pieces: Iterator[Chunk | FileTensor], size: int) -> N
     try:
         with progress("writing", size, "B") as bar:
             for piece in pieces:
-                queue.append((writer.submit(write, piece), 0 if isinstance(piece, FileTensor) else len(piece)))
+                queue.append(
+                    (_submitted(writer, partial(write, piece)), 0 if isinstance(piece, FileTensor) else len(piece))
+                )
                 held += queue[-1][1]
                 while queue and (held > _MOST_BYTES_AHEAD or queue[0][0].done()):
                     written, freed = queue.popleft()
@@ -119,6 +122,15 @@ def _write(file: BinaryIO, pieces: Iterator[Chunk | FileTensor], size: int) -> N
                 bar.update(written.result())
     finally:
         writer.shutdown(cancel_futures=True)
+
+
+def _submitted(writer: ThreadPoolExecutor, write: Callable[[], int]) -> Future[int]:
+    try:
+        return writer.submit(write)
+    except RuntimeError:  # Python is exiting, as in an `atexit` handler, and hands no more work to threads
+        writer.shutdown()
+        (done := Future[int]()).set_result(write())
+        return done
 
 
 def _copy(tensor: FileTensor, file: BinaryIO, buffer: memoryview) -> int:

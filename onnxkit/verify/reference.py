@@ -46,8 +46,10 @@ class Conditions:
     workload: Reference | None = None
     """What a lossy result is held against, if the model is only a part of what its user runs."""
     metrics: Metrics = field(default_factory=Metrics)
-    is_for_calibration: bool = False
-    """Made-up feeds are then ordinary ones, without long sequences or pictures, and at full batches."""
+    seeks_extremes: bool = True
+    """Whether made-up feeds include long ones, and images in each usual range."""
+    may_economise: bool = False
+    """Whether they hold fewer samples if each takes long."""
     held_out: Collection[int] = ()
     """The numbers of the feeds that no pass has learnt from."""
 
@@ -108,14 +110,14 @@ class Reference:
     def of(cls, original: Executable, conditions: Conditions, rivals: Sequence[ir.Model] = ()) -> Reference:
         """Made-up feeds also take the sizes that the inputs of `rivals` are fixed at."""
         model, conditions = narrowed(original.model, rivals), conditions.fitted(original)
-        maker = FeedMaker(model, conditions.distinct_dims, may_economise=not conditions.is_for_calibration)
+        maker = FeedMaker(model, conditions.distinct_dims, conditions.may_economise)
         for spec in conditions.feeds:
             maker.checked(spec)
         try:
             with watching(original, conditions.runtime) as session:
                 runs = maker.find(session, conditions.feeds)
                 if not conditions.feeds:
-                    runs = runs if conditions.is_for_calibration else with_extremes(maker, session, runs)
+                    runs = with_extremes(maker, session, runs) if conditions.seeks_extremes else runs
                     steering = Steering(maker, session, live_branches(model, conditions.distinct_dims))
                     runs += steering.further_runs([feed for feed, _ in runs])
         except RunError as error:

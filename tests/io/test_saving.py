@@ -1,5 +1,7 @@
 import errno
 import os
+import subprocess
+import sys
 from itertools import count
 from pathlib import Path
 from shutil import copytree
@@ -174,3 +176,10 @@ def test_weights_that_changed_since_loading_are_not_used(tmp_path):
     path.write_bytes(b"other")
     with pytest.raises(onnxkit.ModelError, match="changed after the model was loaded"):
         onnxkit.save(model, tmp_path / "out.onnx")
+
+
+def test_a_model_is_saved_while_python_exits(tmp_path):
+    source, out = write(tmp_path / "m.onnx"), tmp_path / "out.onnx"
+    script = "import atexit, sys, onnxkit; atexit.register(onnxkit.save, onnxkit.load(sys.argv[1]), sys.argv[2])"
+    subprocess.run([sys.executable, "-c", script, source, out], check=True)
+    np.testing.assert_array_equal(answer(out), answer(source))

@@ -48,6 +48,9 @@ def test_a_small_weight_is_not_changed_through_an_array_that_was_read_before(tmp
     assert (tensor.numpy() == 1).all()
 
 
-def test_a_small_weight_is_read_anew_from_a_file_that_was_replaced(tmp_path):
-    for number in (1, 2):
-        assert (stored(tmp_path, np.full(300 + number, number, np.float32)).numpy() == number).all()
+def test_each_load_reads_a_small_weight_anew_although_the_file_looks_the_same(tmp_path):
+    path = stored(tmp_path, np.ones(300, np.float32)).file.path
+    mapped = np.memmap(path, np.float32, "r+", 3)
+    for number in (3, 5, 7):
+        mapped[:] = number
+        assert (tensors.FileTensor(DataFile.at(path), 3, ir.DataType.FLOAT, [300]).numpy() == number).all()

@@ -68,10 +68,10 @@ def test_dead_and_duplicate_nodes(case):
 @cases(
     rewrites(
         "remove_idle_view",
-        "g (float[N,1,1] x) => (float[N,1,1] y) { a = Transpose<perm=[0,2,1]>(x) y = Relu(a) }",
+        "(float[N,1,1] x) => (float[N,1,1] y) { a = Transpose<perm=[0,2,1]>(x) y = Relu(a) }",
         "Relu",
     ),
-    declines("remove_idle_view", "square", "g (float[3,3] x) => (float[3,3] y) { a = Transpose(x) y = Relu(a) }"),
+    declines("remove_idle_view", "square", "(float[3,3] x) => (float[3,3] y) { a = Transpose(x) y = Relu(a) }"),
     rewrites("remove_identity", X + "{ a = Relu(x) y = Identity(a) }", "Relu"),
     declines("remove_identity", "an input that is an output", X + "{ y = Identity(x) }"),
     rewrites("remove_dropout", X + "{ a = Dropout(x) y = Relu(a) }", "Relu"),

@@ -5,6 +5,8 @@ import pytest
 from models import parse
 
 import onnxkit
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.reference import Conditions, Reference
 
 BRANCHING = """g (float[N,T] x, int64 rate, bool flag) => (float[N,T] y)
     <int64 wide = {16000}, int64 one = {1}, int64 long = {300}, float loud = {20}, float odd = {0.123}> {
@@ -132,13 +134,32 @@ def convolution(side):
         c = Conv(x, w) r = Relu(c) y = GlobalAveragePool(r) }}"""
 
 
-@pytest.mark.parametrize(("side", "batches"), [(32, [2, 3, 1, 2]), (256, [2, 1])])
-def test_a_costly_model_gets_fewer_samples(side, batches):
-    assert [feed["x"][0] for feed in verdict(convolution(side), convolution(side)).feeds] == batches
+@onnxkit.rule("Softmax")
+def of_a_user(b, node):
+    return None
 
 
-def test_a_costly_model_is_still_fed_a_picture_and_a_batch_of_one():
-    right = convolution(256).replace("r = Relu(c)", "d = Constant<value=float{150}>() e = Sub(c, d) r = Relu(e)")
-    assert verdict(right, right.replace("Relu(e)", "ThresholdedRelu<alpha=90.0>(e)")).status == "failed"
-    pair = "p = GlobalAveragePool(r) two = Constant<value=int64[4]{2,1,1,1}>() y = Expand(p, two)"
-    assert verdict(convolution(256), convolution(256).replace("y = GlobalAveragePool(r)", pair)).status == "failed"
+@pytest.mark.parametrize(
+    ("side", "options", "batches"),
+    [
+        (32, {}, [2, 3, 1, 2]),
+        (256, {}, [2, 1]),
+        (256, {"verify_edits": True}, [2, 3, 1, 2]),
+        (256, {"rules": onnxkit.DEFAULT_RULES + of_a_user}, [2, 3, 1, 2]),
+    ],
+)
+def test_only_a_routine_run_on_a_costly_model_gets_fewer_samples(side, options, batches):
+    feeds = onnxkit.slim(parse(convolution(side)), **options).report.verification.feeds
+    assert [feed["x"][0] for feed in feeds] == batches
+
+
+def test_compare_tries_a_batch_of_three_on_a_costly_model():
+    cut = "p = GlobalAveragePool(r) a = Constant<value_ints=[0]>() b = Constant<value_ints=[2]>() y = Slice(p, a, b)"
+    assert verdict(convolution(256), convolution(256).replace("y = GlobalAveragePool(r)", cut)).status == "failed"
+
+
+def test_the_fewer_samples_include_a_picture():
+    conditions = Conditions(may_economise=True)
+    noise, picture = Reference.of(Executable(onnxkit.load(parse(convolution(256)))), conditions).feeds
+    roughness = [np.diff(feed["x"]).std() / feed["x"].std() for feed in (noise, picture)]
+    assert roughness[1] < roughness[0] / 2

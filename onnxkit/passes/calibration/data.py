@@ -165,7 +165,7 @@ def _leads(reference: Reference, feeds: Sequence[NamedFeed], is_batched: bool) -
 
 def _generated(model: ir.Model, conditions: Conditions) -> list[NamedFeed]:
     """Ordinary feeds, and those that enter each branch. Extreme ones would set the ranges."""
-    plain = Conditions(runtime=conditions.runtime, distinct_dims=conditions.distinct_dims, is_for_calibration=True)
+    plain = Conditions(runtime=conditions.runtime, distinct_dims=conditions.distinct_dims, seeks_extremes=False)
     if (reference := Reference.of(Executable(model), plain)).obstacle is not None:
         cause = reference.obstacle.removeprefix("the original does not run: ")
         raise OptionError(f"the model runs on no generated feed, so it needs --calibration: {cause}")
