@@ -17,6 +17,7 @@ from onnxkit.shapes.annotate import forget_shapes
 from onnxkit.terminal import progress
 from onnxkit.verify.claims import Exact
 from onnxkit.verify.coverage import Coverage
+from onnxkit.verify.decisions import fault_before_decisions
 from onnxkit.verify.emulation import with_rounding
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.inner import Inner, compare_inner
@@ -61,6 +62,9 @@ class Stretch:
             return failure
         if verification.status == "skipped":  # so the feeds have shown nothing
             return self._audited(verification, reference.without_feeds(), Inner())
+        if self.edits and (fault := fault_before_decisions(reference, end)):
+            culprit = self.culprit(conditions, lambda it: not fault_before_decisions(reference, self._runnable(it)))
+            return replace(verification, status="failed", reason=fault).noting(culprit, ". ")
         if not (reference.silent_outputs or reference.branches_not_run):
             count = self.edits.total()
             return replace(verification, coverage=self.audit.coverage() if self.audit else Coverage(count, count))

@@ -81,13 +81,22 @@ class Executable:
         return sorted(node.outputs[0].name or "" for node in _random_nodes(self.model))
 
     def seeded(self, by_name: bool) -> Executable:
-        """A copy whose random ops draw the same numbers on every load. Without names to go by, all get one seed."""
+        """One whose random ops draw the same numbers on every load. Without names to go by, all get one seed."""
+        if all(
+            (it := node.attributes.get("seed")) and it.value == _seed(node, by_name)
+            for node in _random_nodes(self.model)
+        ):
+            return self
         model = copy(self.model)
         for node in _random_nodes(model):
-            seed = 1 + (zlib.crc32((node.outputs[0].name or "").encode()) % (1 << 20) if by_name else 0)
+            seed = _seed(node, by_name)
             is_dropout = node.op_type == "Dropout"
             node.attributes.add(ir.AttrInt64("seed", seed) if is_dropout else ir.AttrFloat32("seed", float(seed)))
         return Executable(model)
+
+
+def _seed(node: ir.Node, by_name: bool) -> int:
+    return 1 + (zlib.crc32((node.outputs[0].name or "").encode()) % (1 << 20) if by_name else 0)
 
 
 def _random_nodes(model: ir.Model) -> list[ir.Node]:

@@ -139,8 +139,11 @@ class Reference:
 
     def on(self, other: Executable) -> Reference:
         """The same feeds, with another original. Raises RunError if it does not run."""
+        other = other.seeded(by_name=True)
         runs = list(zip(self.feeds, other.run(self.feeds, self.runtime), strict=True))
-        return Reference(replace(self.conditions, metrics=Metrics()), runs, original=other)
+        reference = Reference(replace(self.conditions, metrics=Metrics()), runs, original=other)
+        reference._seeded_by_name = True
+        return reference
 
     @cached_property
     def silent_outputs(self) -> list[str]:

@@ -40,7 +40,7 @@ class Taps:
 
         One from a subgraph comes flattened, with its iterations one after another, and empty if it never ran.
         """
-        dtype = self.facts[value].dtype
+        dtype = None if value.graph is self.model.graph else self.facts[value].dtype
         self.rewriter.insert(value)
         while (body := value.graph) is not None and body is not self.model.graph:
             assert dtype is not None
@@ -130,4 +130,6 @@ def showing(model: ir.Model, names: Iterable[str], alone: bool = False) -> Execu
         taps.model.graph.outputs.clear()
     for name in names:
         taps.show(taps.values[name])
+    if alone:
+        taps.rewriter.remove_dead_nodes()
     return taps.executable()

@@ -15,7 +15,7 @@ from onnxkit.verify.difference import Difference, Tolerance, compare_runs
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.taps import Taps, showing
 
-_DECIDING_OPS = schemas.COMPARISON_OPS | {
+DECIDING_OPS = schemas.COMPARISON_OPS | {
     "TopK",
     "ArgMax",
     "ArgMin",
@@ -78,7 +78,7 @@ class _Probe:
             self._force(node, {} if is_half else sources)
 
     def _decides(self, node: ir.Node) -> bool:
-        if node.domain or node.op_type not in _DECIDING_OPS or not node.outputs:
+        if node.domain or node.op_type not in DECIDING_OPS or not node.outputs:
             return False
         dtype = self._facts[node.outputs[0]].dtype
         return node.op_type != "Cast" or (dtype is not None and not dtype.is_floating_point())
