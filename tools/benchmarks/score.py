@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import csv
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -62,9 +63,22 @@ def describe(path: Path) -> dict:
     }
 
 
+def run(tool: str, source: Path, result: Path, timeout: int) -> referee.Run:
+    return referee.run([{"{in}": source, "{out}": result}.get(word, word) for word in TOOLS[tool]], timeout)
+
+
+def further_times(tools: list[str], source: Path, scratch: Path, runs: int, timeout: int) -> dict[str, list[float]]:
+    """The tools take turns, and each writes into an empty folder."""
+    times = {tool: [] for tool in tools}
+    for tool in tools * runs:
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            times[tool].append(run(tool, source, Path(folder, "model.onnx"), timeout).seconds)
+    return times
+
+
 def attempt(tool: str, source: Path, result: Path, feeds: list[dict], want: list[dict], timeout: int) -> dict:
     result.parent.mkdir()
-    done = referee.run([{"{in}": source, "{out}": result}.get(word, word) for word in TOOLS[tool]], timeout)
+    done = run(tool, source, result, timeout)
     row = {"seconds": round(done.seconds, 2), "peak_mb": round(done.peak_mb)}
     if done.code or not result.exists():
         return row | {"verdict": "timeout" if done.code == 124 else "crash"}
@@ -79,7 +93,7 @@ def attempt(tool: str, source: Path, result: Path, feeds: list[dict], want: list
     return row | {"verdict": "ok" if error <= TOLERANCE else "wrong", "error": f"{error:.0e}"}
 
 
-def score(folder: Path, tools: list[str], latency: bool = False, timeout: int = 600) -> dict[str, dict]:
+def score(folder: Path, tools: list[str], latency: bool = False, timeout: int = 600, runs: int = 1) -> dict[str, dict]:
     source = folder.resolve() / "model.onnx"
     feeds = [dict(np.load(path)) for path in sorted(folder.glob("feed_*.npz"))]
     want = referee.outputs(source, feeds)
@@ -87,6 +101,8 @@ def score(folder: Path, tools: list[str], latency: bool = False, timeout: int = 
     with tempfile.TemporaryDirectory() as scratch:
         results = {tool: Path(scratch, tool, "model.onnx") for tool in tools}
         rows |= {tool: attempt(tool, source, results[tool], feeds, want, timeout) for tool in tools}
+        for tool, seconds in further_times(tools, source, Path(scratch), runs - 1, timeout).items():
+            rows[tool]["seconds"] = round(statistics.median([rows[tool]["seconds"], *seconds]), 2)
         if latency:
             right = {tool: results[tool] for tool in tools if rows[tool]["verdict"] == "ok"}
             best = referee.latencies({"original": source, **right}, feeds[0])
@@ -101,6 +117,7 @@ def main() -> None:
     parser.add_argument("--tools", default="onnxkit,onnxslim,onnxsim,onnxscript", help=",".join(TOOLS))
     parser.add_argument("--models", help="default: all")
     parser.add_argument("--latency", action="store_true", help="also time inference on feed 0")
+    parser.add_argument("--runs", type=int, default=1, help="the time is the median of this many")
     parser.add_argument("--timeout", type=int, default=600)
     parser.add_argument("--tsv", type=argparse.FileType("w"), default=sys.stdout)
     args = parser.parse_args()
@@ -108,7 +125,7 @@ def main() -> None:
     table = csv.DictWriter(args.tsv, COLUMNS, restval="-", delimiter="\t", lineterminator="\n")
     table.writeheader()
     for name in names:
-        for tool, row in score(args.dir / name, args.tools.split(","), args.latency, args.timeout).items():
+        for tool, row in score(args.dir / name, args.tools.split(","), args.latency, args.timeout, args.runs).items():
             table.writerow({"model": name, "tool": tool, **row})
         args.tsv.flush()
 
