@@ -56,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def launch() -> int:
     """`main` for a process of its own, which need not take its graphs apart before it exits."""
-    startup.keep_openvino_offline()
+    startup.own_process()
     code = main()
     gc.freeze()
     return code

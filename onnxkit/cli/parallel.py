@@ -58,7 +58,7 @@ def _sharing_files(models: Sequence[Path]) -> list[list[Path]]:
 
 def _begin() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on
-    startup.keep_openvino_offline()
+    startup.own_process()
     startup.import_library()
 
 

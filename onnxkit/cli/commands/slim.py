@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from onnxkit.cli import console, flags, one_model, reporting
+from onnxkit.cli import console, flags, one_model, reporting, startup
 from onnxkit.errors import OnnxkitError, OptionError, VerificationError
 
 if TYPE_CHECKING:
@@ -200,6 +200,8 @@ class _Slimmer:
         from onnxkit.report import table
 
         arguments, destination = self.arguments, _destination(path, self.arguments)
+        if (options := self.options_for(path)).verify and not (arguments.check or options.tune):
+            startup.keep_freed_memory()
         job = jobs.start(path, destination, self.options_for, verify=not arguments.check)
         leaves_file = arguments.check or (arguments.in_place and not job.changed)
         result = job.finish(None if leaves_file else destination, verify=not leaves_file)

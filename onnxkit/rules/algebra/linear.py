@@ -70,6 +70,8 @@ def _then(
 def _into_layer(b: Builder, node: ir.Node, may_cancel: bool) -> ir.Value | None:
     if not any(b.tensor(value) is not None for value in node.inputs) and node.op_type != "Neg":
         return None
+    if node.op_type == "Add" and any(b.producer(value, "MatMul") for value in node.inputs):
+        return None  # it is the bias already
     layers = ((value, _layer_of(b, value)) for value in inputs(node)[:2])
     value, layer = next(((value, layer) for value, layer in layers if layer), (None, None))
     affine = None if layer is None else as_affine(b, node)
