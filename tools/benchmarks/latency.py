@@ -22,13 +22,18 @@ TARGETS, THREADS = ("onnx", "onnxruntime"), (1, 2)
 
 
 def speedups(models: list[Path], feed: dict[str, np.ndarray], threads: int, seconds: float) -> np.ndarray:
-    """Of the later models over the first: the median of the rounds, in each of which all run once."""
+    """Of the later models over the first. Two sessions of one file can differ by 4%, so each is loaded three times."""
+    return np.median([_in_new_sessions(models, feed, threads, seconds / 3) for _ in range(3)], 0)
+
+
+def _in_new_sessions(models: list[Path], feed: dict[str, np.ndarray], threads: int, seconds: float) -> np.ndarray:
+    """The median of the rounds, in each of which all run once."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or it holds a core while the next runs
     runs = [partial(onnxruntime.InferenceSession(path, options).run, None, feed) for path in models]
     rounds, end = [], time.perf_counter() + seconds
-    while len(rounds) < 8 or time.perf_counter() < end:
+    while len(rounds) < 6 or time.perf_counter() < end:
         rounds.append(times := np.zeros(len(runs)))
         for index in np.roll(range(len(runs)), len(rounds)):
             start = time.perf_counter()
