@@ -42,6 +42,11 @@ class Affine:
         return vectors[0], vectors[1]
 
 
+def may_be_affine(b: Builder, node: ir.Node | None) -> bool:
+    """A quick test that reads no constant."""
+    return node is not None and (node.op_type == "Neg" or any(b.tensor(it) is not None for it in node.inputs))
+
+
 def as_affine(b: Builder, node: ir.Node | None) -> Affine | None:
     """Only in float32 or wider, and only for constants that are far from overflow."""
     if node is None or (dtype := b.dtype(node.outputs[0])) not in WIDE_FLOATS or dtype is None:

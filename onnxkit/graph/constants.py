@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
-
 import numpy as np
 import onnx_ir as ir
 
@@ -17,15 +15,13 @@ _ATTRIBUTE_TYPES = {
 }
 
 
-def tensor_of(value: ir.Value, pinned: Container[ir.Value] | None = None) -> Tensor | None:
+def tensor_of(value: ir.Value) -> Tensor | None:
     """The value's tensor, when every run sees the same one. An initializer that is also an input is a default."""
-    if pinned is not None and value in pinned:
-        return None
     if (producer := value.producer()) is not None:
         return _held_by(producer) if producer.op_type == "Constant" and not producer.domain else None
     if (tensor := value.const_value) is None or value.is_graph_input():
         return None
-    return None if pinned is None and value.graph is not None and value in marks.pinned(value.graph) else tensor
+    return None if value.graph is not None and value in marks.pinned(value.graph) else tensor
 
 
 def _held_by(node: ir.Node) -> Tensor | None:

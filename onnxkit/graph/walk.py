@@ -33,16 +33,6 @@ def nodes(graph: ir.Graph) -> Iterator[ir.Node]:
         yield node
 
 
-def owners(root: ir.Graph) -> dict[ir.Graph, ir.Node]:
-    """Each subgraph at any depth, with the node that holds it."""
-    found: dict[ir.Graph, ir.Node] = {}
-    for node in root:
-        for body in subgraphs(node) if attributes(node) else ():
-            found.update(owners(body))
-            found[body] = node
-    return found
-
-
 def with_bodies(node: ir.Node) -> list[ir.Node]:
     """The nodes of its subgraphs, and then the node."""
     bodies = subgraphs(node)

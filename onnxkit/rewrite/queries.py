@@ -55,7 +55,7 @@ class Queries:
 
     def tensor(self, value: ir.Value | None) -> Tensor | None:
         """A constant's tensor, which is not read from disk until its values are asked for."""
-        return None if value is None else constants.tensor_of(value, self._editor.pinned)
+        return None if value is None or value in self._editor.pinned else constants.tensor_of(value)
 
     def array(self, value: ir.Value | None) -> Array | None:
         """A constant's values. Weights may be shared, so the array cannot be written to."""

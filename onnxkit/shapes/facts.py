@@ -51,7 +51,7 @@ class Facts:
         """The value that each symbol was made for, and the axis; no axis for one of its elements."""
         self.labels: dict[Atom, str] = {}
         """The name that the model gives to an input's size."""
-        self.owners = walk.owners(root)
+        self.owners = {body: node for node in walk.nodes(root) for body in walk.subgraphs(node)}
         self._facts: MutableMapping[ir.Value, Fact] = {}
         self._schemas: dict[ir.Node, schemas.Schema | None] = {}
         self._symbols: dict[object, Atom] = {}

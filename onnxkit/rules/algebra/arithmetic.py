@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis import size_builder
-from onnxkit.analysis.affine import as_affine, cancels, swamps
+from onnxkit.analysis.affine import as_affine, cancels, may_be_affine, swamps
 from onnxkit.analysis.operands import first, inputs
 from onnxkit.analysis.rounding import regroups
 from onnxkit.analysis.value_ranges import WIDE_FLOATS, is_tame, uniform
@@ -26,7 +26,9 @@ def merge_constant_steps(b: Builder, node: ir.Node) -> Replacement:
 
     Only in float32 or wider, and not where the constants cancel or could overflow.
     """
-    follows_a_step = _is_step(b, node) and any(_is_step(b, b.sole_producer(it, *_STEPS)) for it in node.inputs)
+    follows_a_step = may_be_affine(b, node) and any(
+        may_be_affine(b, b.sole_producer(it, *_STEPS)) for it in node.inputs
+    )
     outer = as_affine(b, node) if follows_a_step else None
     inner = None if outer is None else as_affine(b, b.sole_producer(outer.value, *_STEPS))
     if outer is None or inner is None or (dtype := b.dtype(inner.value)) is None:
@@ -42,10 +44,6 @@ def merge_constant_steps(b: Builder, node: ir.Node) -> Replacement:
     if not is_safe or not b.affords(int(merged.size * dtype.itemsize), (*inner.constants, *outer.constants)):
         return None
     return build(inner.value, b.constant(merged, dtype))
-
-
-def _is_step(b: Builder, node: ir.Node | None) -> bool:
-    return node is not None and (node.op_type == "Neg" or any(b.tensor(it) is not None for it in node.inputs))
 
 
 @rule(lambda x, c, d: (x + c) + d | (x * c) * d)

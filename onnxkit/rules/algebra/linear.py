@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.analysis.affine import AFFINE_OPS, Affine, as_affine, cancels, swamps
+from onnxkit.analysis.affine import AFFINE_OPS, Affine, as_affine, cancels, may_be_affine, swamps
 from onnxkit.analysis.layers import NORMS, Layer, layer_at, overflows
 from onnxkit.analysis.operands import first, inputs, sides
 from onnxkit.analysis.rounding import is_trained, regroups
@@ -68,7 +68,7 @@ def _then(
 
 
 def _into_layer(b: Builder, node: ir.Node, may_cancel: bool) -> ir.Value | None:
-    if not any(b.tensor(value) is not None for value in node.inputs) and node.op_type != "Neg":
+    if not may_be_affine(b, node):
         return None
     if node.op_type == "Add" and any(b.producer(value, "MatMul") for value in node.inputs):
         return None  # it is the bias already
