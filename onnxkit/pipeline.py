@@ -280,6 +280,7 @@ class Run:
         self, verification: Verification, fault: str | None, size: int | None, sections: list[Section]
     ) -> Report:
         warnings = [text for outcome in self._outcomes for text in outcome.warnings]
+        warnings += [f"{stage.name}: {guess}" for stage in self._edits for guess in stage.claim.guesses]
         if fault is not None and verification.status != "failed":
             warnings.append(f"the original fails the ONNX checker, and so does the result: {fault}")
         refusals = [refusal for outcome in self._outcomes for refusal in outcome.refusals]

@@ -39,6 +39,8 @@ class EditStage:
         else:
             own = remapping.verdict(before, after, self.claim, conditions)
             self.moved = own.outputs if self.claim.stand_ins == "differ" else None
+        if own.status == "passed" and self.claim.guesses:
+            own = replace(own, status="skipped", reason=f"a guess is left unchecked: {self.claim.guesses[0]}")
         return [*found, own if own.status == "passed" else replace(own, reason=f"after {self.name}, {own.reason}")]
 
     def ran(self, conditions: Conditions) -> bool:

@@ -65,6 +65,8 @@ class Remapped:
     """What has become of named dimensions."""
     stand_ins: Literal["agree", "differ"] | None = None
     """Where nodes were exchanged, whether the outputs are meant to stay. Both models then run."""
+    guesses: Sequence[str] = ()
+    """What the graph could not settle, each with the setting that would. The edit is then not called passed."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Resized:
     """For those that are batches, the axis in each output that has one."""
     wanted: Mapping[str, int] = field(default_factory=dict)
     """Sizes that it must run at."""
+    guesses: Sequence[str] = ()
+    """What the graph could not settle, each with the setting that would. The edit is then not called passed."""
 
 
 Claim: TypeAlias = Exact | Approximate | Remapped | Resized
