@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
 from onnxkit.errors import OnnxkitError, VerificationError
-from onnxkit.io.folder import ModelFolder, staged_folder
-from onnxkit.io.load import PathLike, load
-from onnxkit.io.save import require_writable, staged, write_text
+from onnxkit.io import naming
+from onnxkit.io.draft import Draft
+from onnxkit.io.folder import ModelFolder
+from onnxkit.io.folder_copy import FolderCopy
+from onnxkit.io.load import PathLike, data_paths, files_of, load
+from onnxkit.io.save import publish, require_writable, staged, staged_text
 from onnxkit.pipeline import Pipeline, Result, Run, require_accepted
 from onnxkit.report.folder import Generated, folder_report, lone_report
 from onnxkit.report.report import Report
@@ -96,7 +98,7 @@ class FolderRun:
         else:
             with self._staging(destination) as draft:
                 report = self._verified(draft, verify)
-                self._write_settings(draft)
+                self._write(draft, names=[])
             for name, result in self._results.items():
                 result.model = load(destination / name)
         models = {name: result.model for name, result in self._results.items()}
@@ -136,32 +138,48 @@ class FolderRun:
         )
         if self._folder is None:
             return lone_report(next(iter(files.values())), generated, self._usage.warnings, seconds)
-        return folder_report(files, generated, self._usage.warnings, seconds)
+        return folder_report(files, generated, [*self._folder.warnings, *self._usage.warnings], seconds)
 
-    @contextmanager
-    def _staging(self, destination: Path) -> Iterator[Path]:
+    def _staging(self, destination: Path) -> AbstractContextManager[Path]:
         assert self._folder is not None
-        self._folder.require_outside(destination)
-        is_result = partial(self._folder.has_counterpart, added=self._pipeline.settings_names)
-        with staged_folder(destination, is_result) as draft:
-            self._folder.copy_others(draft)
-            yield draft
+        return FolderCopy(self._folder, destination, self._pipeline.settings_names).staged()
 
     def _save(self, destination: Path) -> None:
         with self._staging(destination) as draft:
-            for name, result in self._results.items():
-                pipeline = self._pipeline.pipelines[name]
-                with staged(result.model, draft / name, pipeline.external_data, pipeline.data_name) as file:
-                    file.publish()
-            self._write_settings(draft)
+            self._write(draft, [*self._results])
 
     def _replace_files(self, folder: ModelFolder) -> None:
+        changed = {naming.entry(folder.root / name): name for name, result in self._results.items() if result.changed}
+        names, links = [], []
         for name, result in self._results.items():
-            if result.changed:
-                result.save(folder.root / name)
-        self._write_settings(folder.root)
+            target = changed.get(naming.real(folder.root / name), name)
+            if target != name and self._can_stay_a_link(folder, name, target):
+                links.append(name)
+            elif target != name or result.changed:
+                names.append(name)
+        self._write(folder.root, names)
+        for name in (*names, *links):
+            self._results[name].model = load(folder.root / name)  # the files that held its weights may be gone
 
-    def _write_settings(self, root: Path) -> None:
+    def _can_stay_a_link(self, folder: ModelFolder, name: str, target: str) -> bool:
+        """Whether both have the same result, and the link will find the weights of its target."""
+        ours, theirs = (Executable(self._results[each].model) for each in (name, target))
+        is_beside = (folder.root / name).parent == (folder.root / target).parent
+        has_data = self._pipeline.pipelines[target].external_data or bool(data_paths(folder.root / target))
+        return (is_beside or not has_data) and ours.fingerprint == theirs.fingerprint
+
+    def _write(self, root: Path, names: Sequence[str]) -> None:
+        """Write these models and the settings files, all or none."""
+        with ExitStack() as stack:
+            drafts: list[Draft] = []
+            for name in names:
+                pipeline, model = self._pipeline.pipelines[name], self._results[name].model
+                staging = staged(model, root / name, pipeline.external_data, pipeline.data_name, drafts)
+                drafts.append(stack.enter_context(staging))
+            for name, text in self._settings_files().items():
+                drafts.append(stack.enter_context(staged_text(root / name, text)))
+            publish(drafts, [file for name in names for file in files_of(self._results[name].model)])
+
+    def _settings_files(self) -> Mapping[str, str]:
         results = {name: Executable(it.model, self._usage.models[name].path) for name, it in self._results.items()}
-        for name, text in self._pipeline.settings_files(results).items():
-            write_text(root / name, text)
+        return self._pipeline.settings_files(results)

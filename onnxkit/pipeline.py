@@ -18,8 +18,8 @@ from onnxkit.graph import marks, walk
 from onnxkit.io.copy import copy
 from onnxkit.io.encode import encode
 from onnxkit.io.load import ModelSource, PathLike, files_of, load, path_of
-from onnxkit.io.naming import is_utf8
-from onnxkit.io.save import require_writable, save, staged, to_proto
+from onnxkit.io.naming import runtimes_can_open
+from onnxkit.io.save import publish, require_writable, save, staged, to_proto
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.passes.edit_stage import EditStage, joined, movements
 from onnxkit.passes.stretch import Stretch
@@ -131,7 +131,7 @@ class Run:
             and is_exact
             and path is not None
             and path != destination
-            and is_utf8(str(path))
+            and runtimes_can_open(path)
             and not branches(self.model)
         ):
             self._preload = Preload(path, pipeline.conditions.runtime)
@@ -210,7 +210,7 @@ class Run:
             report = self._report(verification, fault, draft.size if draft else None, sections)
             require_accepted(report, verify and pipeline.strict)
             if draft:
-                draft.publish(self._files)
+                publish([draft], self._files)
         return Result(self.model, report, self.changed, pipeline.external_data)
 
     def _original(self) -> Executable:

@@ -16,6 +16,7 @@ from onnxkit.errors import OptionError
 from onnxkit.graph.select import NameList
 from onnxkit.interop.source import as_source
 from onnxkit.io.clashes import require_apart
+from onnxkit.io.folder_copy import FolderCopy
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.io.save import require_writable, write_text
 from onnxkit.passes import Pass
@@ -60,7 +61,7 @@ class Calibrated:
             require_writable(Path(self.save_plan))
         folder = jobs.folder_for(source, destination)
         if folder is not None and destination is not None:
-            folder.require_outside(destination)
+            FolderCopy(folder, destination).require_outside()
         names = folder.names if folder else [name_of(source)]
         plans = dict.fromkeys(names) if self.plan is None else plans_by_file(stored, names)
         is_text = folder is not None or bool(sources.samples.files)

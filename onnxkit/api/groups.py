@@ -14,6 +14,7 @@ from onnxkit.folders import FolderPipeline
 from onnxkit.io.companions import GENAI_CONFIG
 from onnxkit.io.folder import ModelFolder
 from onnxkit.io.load import ModelSource, path_of
+from onnxkit.io.naming import is_model_name
 from onnxkit.passes.genai.config import genai_files, main_decoder
 from onnxkit.pipeline import Pipeline
 from onnxkit.verify.executable import Executable
@@ -90,7 +91,7 @@ def usage_around(source: ModelSource, options: Options, verify: bool, samples: S
 
 def _neighbours(path: Path) -> dict[str, Executable]:
     found = {}
-    for other in sorted(path.parent.glob("*.onnx")):
+    for other in sorted(filter(is_model_name, path.parent.glob("*"))):
         try:
             found[other.name] = executable_of(other)
         except ModelError:  # it is no concern of this run

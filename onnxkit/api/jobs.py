@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 from onnxkit.api.options import Options
 from onnxkit.api.sources import executables_in, name_of
 from onnxkit.errors import OptionError
-from onnxkit.io.companions import Companions
+from onnxkit.io.companions import GENAI_CONFIG, Companions
 from onnxkit.io.folder import ModelFolder, folder_at
+from onnxkit.io.folder_copy import FolderCopy
 from onnxkit.io.load import ModelSource, PathLike, load, path_of
 from onnxkit.io.save import require_writable
 from onnxkit.pipeline import Result, Run
@@ -85,6 +86,6 @@ def lone_usage(
 
 def folder_for(source: ModelSource, destination: Path | None) -> ModelFolder | None:
     """A bad destination fails now, and not after the work."""
-    if (folder := folder_at(source)) is not None and destination not in (None, folder.root):
-        folder.require_writable(Path(destination or ""))
+    if (folder := folder_at(source)) is not None and destination is not None and destination != folder.root:
+        FolderCopy(folder, destination, [GENAI_CONFIG]).require_writable()
     return folder

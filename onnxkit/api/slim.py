@@ -10,6 +10,7 @@ from onnxkit.api.options import Options
 from onnxkit.interop.source import as_source
 from onnxkit.io.clashes import require_apart
 from onnxkit.io.folder import folder_at
+from onnxkit.io.folder_copy import FolderCopy
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.pipeline import Result
 
@@ -23,5 +24,5 @@ def slim(model: Any, output: PathLike | None = None, **options: Any) -> Result:
     source, settings = as_source(model), Options.of(options)
     require_apart([(path_of(source), output)], settings.files)
     if output is not None and (folder := folder_at(source)) is not None:
-        folder.require_outside(Path(output))
+        FolderCopy(folder, Path(output)).require_outside()
     return jobs.run(source, output, settings)

@@ -20,9 +20,9 @@ from onnxkit.errors import OptionError
 from onnxkit.graph.select import NameList
 from onnxkit.io import naming
 from onnxkit.io.copy import copy
-from onnxkit.io.folder import staged_folder
 from onnxkit.io.load import PathLike, files_of, load
 from onnxkit.io.save import save
+from onnxkit.io.staging import staged_folder
 from onnxkit.passes.compose.merging import merged
 from onnxkit.passes.compose.splitting import split_at, split_by_size
 from onnxkit.pipeline import require_accepted

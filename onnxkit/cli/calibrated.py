@@ -41,5 +41,7 @@ def run(command: Callable[..., Result], arguments: argparse.Namespace, own: Sequ
     destination = arguments.output or one_model.default_output(path, suffix)
     given = {name: value for name in (*_SHARED, *own) if (value := getattr(arguments, name)) is not None}
     options = flags.given_options(arguments) | given
-    reporting.prepare(arguments.report, [(path, destination)], [arguments.plan], [arguments.save_plan])
+    reporting.prepare(
+        arguments.report, [(path, destination)], [arguments.plan, arguments.tokenizer], [arguments.save_plan]
+    )
     return one_model.run(lambda: command(path, destination, **options).report, arguments, destination)

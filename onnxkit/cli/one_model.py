@@ -33,15 +33,13 @@ def run(work: Callable[[], Report], arguments: argparse.Namespace, destination: 
     return 0
 
 
-def sibling(folder: Path, suffix: str) -> Path:
-    """Where a folder's result goes by default."""
-    named = folder if folder.name not in ("", "..") else folder.resolve()
+def default_output(source: Path, suffix: str) -> Path:
+    """`MODEL.SUFFIX.onnx` beside a model, or `FOLDER.SUFFIX` beside a folder."""
+    if not source.is_dir():
+        return source.parent / f"{stem_of(source)}.{suffix}.onnx"
+    named = source if source.name not in ("", "..") else source.resolve()
     return named.with_name(f"{named.name}.{suffix}")
 
 
-def default_output(source: Path, suffix: str) -> Path:
-    return (
-        sibling(source, suffix)
-        if source.is_dir()
-        else source.parent / f"{source.name.removesuffix('.onnx')}.{suffix}.onnx"
-    )
+def stem_of(model: Path) -> str:
+    return model.stem if model.suffix.lower() == ".onnx" else model.name

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -43,12 +43,16 @@ def each(work: Callable[[Path], _Result], models: Sequence[Path], jobs: int) -> 
 
 
 def _sharing_files(models: Sequence[Path]) -> list[list[Path]]:
+    from onnxkit.io.folder import folder_at
     from onnxkit.io.load import data_paths
     from onnxkit.io.naming import real
 
     groups: list[tuple[list[Path], set[Path]]] = []
     for model in models:
-        inner = [*model.rglob("*.onnx")] if model.is_dir() else [model]
+        inner = [model]
+        with suppress(OnnxkitError):  # the model's own job will say so
+            if (folder := folder_at(model)) is not None:
+                inner = [model / name for name in folder.names]
         files = {real(path) for it in inner for path in (it, *data_paths(it))}
         joined = [group for group in groups if not files.isdisjoint(group[1])]
         groups = [group for group in groups if group not in joined]

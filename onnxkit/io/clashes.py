@@ -7,8 +7,11 @@ from pathlib import Path
 
 from onnxkit.errors import OptionError
 from onnxkit.io import naming
+from onnxkit.io.companions import GENAI_CONFIG
 from onnxkit.io.folder import ModelFolder, folder_at
 from onnxkit.io.load import PathLike, data_paths
+
+_SETTINGS_FILES = ("*config.json", "tokenizer.json", "*_tokens*.json", "vocab.json", "chat_template.*")
 
 
 def require_apart(
@@ -23,6 +26,9 @@ def require_apart(
     results = [(source, result) for source, result in pairs if result is not None]
     for path in (path for path in (*inputs, *further) for _, it in results if naming.may_be_data_file(path, it)):
         raise OptionError(f"{path} is where the result's weights may go; give it another name")
+    for source, result in results:
+        if source is not None and source != result and (folder := folder_at(source)) is not None:
+            _require_outside_result(folder, result, inputs, further)
     sources = [source for source, _ in pairs if source is not None]
     if further:
         inputs += [path for source in sources if (it := folder_at(source)) for path in _read_in(it)]
@@ -36,8 +42,23 @@ def require_apart(
         taken[key] = f"{path}, which is an output too"
 
 
+def _require_outside_result(folder: ModelFolder, result: Path, inputs: list[Path], further: list[Path]) -> None:
+    """A folder's result replaces all that the destination holds."""
+    place = naming.real(result)
+    if place == naming.real(folder.root):
+        return
+    for path in inputs:
+        if naming.real(path).is_relative_to(place):
+            raise OptionError(f"writing {result} would overwrite {path}, which is an input too")
+    for path in further:
+        if (entry := naming.entry(path)).is_relative_to(place):
+            name = entry.relative_to(place)
+            if (folder.root / name).exists() or name == Path(GENAI_CONFIG):
+                raise OptionError(f"writing {path} would overwrite a file of the result; give it another name")
+
+
 def _read_in(folder: ModelFolder) -> list[Path]:
-    settings = (path for pattern in ("*config.json", "tokenizer.json") for path in folder.root.glob(pattern))
+    settings = (path for pattern in _SETTINGS_FILES for path in folder.root.glob(pattern))
     return [*folder.model_files, *settings]
 
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from onnxkit.errors import ModelError
+from onnxkit.io.text_files import read_text
 
 HUB_SUBFOLDER = "onnx"
 GENAI_CONFIG = "genai_config.json"
-_CONFIGS = ("generation_config.json", "config.json", GENAI_CONFIG, "preprocessor_config.json")
+_CONFIGS = ("generation_config.json", "config.json", GENAI_CONFIG)
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Companions:
         if (path := self.find(name)) is None:
             return None
         try:
-            return path.read_text(encoding="utf-8-sig")
+            return read_text(path)
         except (OSError, UnicodeDecodeError) as error:
             raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
@@ -49,9 +50,16 @@ class Companions:
             raise ModelError(f"{self.find(name)} holds no JSON object")
         return table
 
+    @property
+    def feature_extractor(self) -> dict[str, Any]:
+        """How sound is prepared. transformers 5 stores that within the processor's settings, which come first."""
+        processor = self.table("processor_config.json")
+        nested = processor.get("feature_extractor", processor.get("audio_processor"))
+        return nested if isinstance(nested, dict) else self.table("preprocessor_config.json")
+
     def numbers(self, *keys: str) -> list[int]:
         """The first of these settings that is a whole number or a list of them."""
-        tables = [self.table(name) for name in _CONFIGS]
+        tables = [*map(self.table, _CONFIGS), self.feature_extractor]
         for table in tables:
             tables += (table[key] for key in ("model", "decoder", "text_config") if isinstance(table.get(key), dict))
         values = (table.get(key) for key in keys for table in tables)

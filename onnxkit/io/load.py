@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from onnxkit.errors import ModelError
 from onnxkit.graph import marks, walk
 from onnxkit.graph.data_file import DataFile
-from onnxkit.io import wire
+from onnxkit.io import text_models, wire
 from onnxkit.io.copy import copy
 from onnxkit.io.decode import decode
 from onnxkit.io.weights import WeightReader
@@ -57,7 +57,9 @@ def load(source: ModelSource) -> ir.Model:
             _reject_pointer_data(path)
             raise type(error)(f"cannot load {path}: {error}") from None
         except OSError as error:
-            raise ModelError(f"cannot load {path}: {error.strerror}") from error
+            is_dangling = isinstance(error, FileNotFoundError) and path.is_symlink() and not path.exists()
+            cause = f"it is a link to {path.readlink()}, which is missing" if is_dangling else error.strerror
+            raise ModelError(f"cannot load {path}: {cause}") from error
         model.meta[marks.SOURCE], model.meta[marks.PATH] = weights.own_file, path
         return model
 
@@ -76,7 +78,9 @@ def read_skeleton(path: Path) -> onnx.ModelProto:
     if path.exists() and not path.is_file():
         raise ModelError("it is not a regular file")
     with path.open("rb") as file:
-        _reject_other_formats(file.read(256))
+        _reject_other_formats(head := file.read(256))
+        if (text_format := text_models.format_of(path)) and not head.startswith(text_models.FIRST_BINARY_BYTE):
+            return text_models.read(path, text_format)
         pieces = wire.replace_payloads(file, path.stat().st_size, wire.Payload.token)
         if wire.total_bytes(pieces) > wire.MAX_MESSAGE_BYTES:
             raise ModelError("it holds more than 2 GB besides its weights, which protobuf cannot parse")

@@ -1,15 +1,13 @@
-"""Names for temporary files, and for a data file that takes nothing from another model."""
+"""What the names of files say: which are temporary, which are models, and which are the same file."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 import secrets
-from collections.abc import Collection
 from pathlib import Path
 
-from onnxkit.io.load import data_locations
+from onnxkit.io import text_models
 
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
 
@@ -18,9 +16,22 @@ def is_utf8(name: str) -> bool:
     return _NOT_UTF8.search(name) is None
 
 
+def as_utf8(name: str) -> str:
+    """A file's name, in a form that a model can store."""
+    return _NOT_UTF8.sub("_", name)
+
+
+def is_model_name(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def runtimes_can_open(path: Path) -> bool:
+    return is_utf8(str(path)) and text_models.format_of(path) is None
+
+
 def may_be_data_file(path: Path, destination: Path) -> bool:
-    """Whether `data_location` could choose this path for a model at the destination."""
-    is_named = re.fullmatch(rf"{re.escape(destination.name)}(\.\d+)?\.data", path.name) is not None
+    """Whether the weights of a model at the destination could get this path."""
+    is_named = re.fullmatch(rf"{re.escape(destination.name)}((\.\d+)?\.data|_data(_\d+)?)", path.name) is not None
     return is_named and real(path.parent) == real(destination.parent)
 
 
@@ -37,35 +48,6 @@ def real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def data_location(destination: Path, preferred: Collection[str], taken: Collection[Path]) -> str:
-    """The preferred name, if there is just one, or else `DESTINATION.data`, unless another model needs that file."""
-    folder = destination.parent
-    kept = [name for name in preferred if len(preferred) == 1 and _is_own_data_file(folder, name)]
-    stem = _NOT_UTF8.sub("_", destination.name)  # a model stores the name as text
-    candidates = itertools.chain(kept, [f"{stem}.data"], (f"{stem}.{number}.data" for number in itertools.count(1)))
-    return next(it for it in candidates if real(folder / it) not in taken and not is_needed(folder / it, destination))
-
-
-def _is_own_data_file(folder: Path, location: str) -> bool:
-    data = folder / location
-    inside = real(data.parent).is_relative_to(real(folder))
-    return inside and data.is_file() and not is_temporary(data.name) and data.suffix != ".onnx"
-
-
-def is_needed(data: Path, destination: Path) -> bool:
-    """Whether a model near the destination, other than the one there, keeps its weights in this file."""
-    if not data.is_file():
-        return data.exists()
-    nearby = (path for folder in {destination.parent, data.parent} for path in folder.iterdir())
-    others = (path for path in nearby if path not in (destination, data) and _may_be_model(path))
-    used = (other.parent / location.replace("\0", "") for other in others for location in data_locations(other))
-    entry = real(data.parent) / data.name
-    return any(entry in (real(path.parent) / path.name, real(path)) for path in used)
-
-
-def _may_be_model(path: Path) -> bool:
-    """Go by the first field, `ir_version`, and not by the name: `model.onnx.bak` is a model too."""
-    if not path.is_file() or is_temporary(path.name) or not os.access(path, os.R_OK):
-        return False
-    with path.open("rb") as file:
-        return file.read(1) == b"\x08"
+def entry(path: Path) -> Path:
+    """What a rename to this path replaces: a link itself, and not its target."""
+    return real(path.parent) / path.name

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import os
-import shutil
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
 
-from onnxkit.errors import ModelError
-from onnxkit.graph import marks, walk
+from onnxkit.graph import walk
 from onnxkit.graph.data_file import DataFile
-from onnxkit.io import naming
+from onnxkit.io import hub, naming
+from onnxkit.io.data_names import Origin
+from onnxkit.io.draft import Draft
 from onnxkit.io.encode import encode
-from onnxkit.io.load import PathLike, data_locations
+from onnxkit.io.load import PathLike
 from onnxkit.io.locking import locked
-from onnxkit.io.write import SingleFile, WithDataFile, lay_out
+from onnxkit.io.renaming import rename_all
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -34,128 +32,87 @@ def save(model: ir.Model, path: PathLike, *, external_data: bool = False) -> Non
     A model that is saved over its own files must be loaded again before its weights are read.
     """
     with staged(model, Path(path), external_data) as draft:
-        draft.publish()
+        publish([draft])
 
 
 def write_text(path: Path, text: str) -> None:
     """Write a report or a plan atomically."""
-    with Draft(path).cleaning_up() as draft:
-        draft.path = draft.temporary(lambda file: file.write(text.encode()))
-        draft.publish()
+    with staged_text(path, text) as draft:
+        publish([draft])
 
 
 def require_writable(destination: Path) -> None:
     """Fail now, and not after all the work, when nothing can be written to `destination`."""
     with Draft(destination).cleaning_up() as draft:
-        draft.temporary(lambda file: None)
+        draft.holding(b"")
 
 
 @contextmanager
 def staged(
-    model: ir.Model, destination: Path, external_data: bool = False, data_name: str | None = None
+    model: ir.Model,
+    destination: Path,
+    external_data: bool = False,
+    data_name: str | None = None,
+    earlier: Sequence[Draft] = (),
 ) -> Iterator[Draft]:
-    """Write the model under temporary names, which vanish unless the draft is published."""
-    data_files = {file.path for file in model.meta.get(marks.EXTERNAL_DATA, {}).values()}
-    source = model.meta.get(marks.SOURCE)
-    with Draft(destination, source and source.path, data_files).cleaning_up() as draft:
+    """Write the model under temporary names, which vanish unless the draft is published, with the `earlier` ones."""
+    with Draft(destination, Origin.of(model)).cleaning_up() as draft:
         with walk.collector_paused():
-            draft.write(lay_out(model, external_data or bool(data_files)), data_name)
+            draft.write(model, external_data, data_name, earlier)
         yield draft
 
 
-class Draft:
-    """A complete, loadable model at `path`, in the folder of its destination."""
+@contextmanager
+def staged_text(destination: Path, text: str) -> Iterator[Draft]:
+    with Draft(destination).cleaning_up() as draft:
+        draft.path = draft.holding(text.encode(errors="backslashreplace"))  # a file's name need not be UTF-8
+        yield draft
 
-    path: Path
-    size: int
-    """The bytes that the published files will take."""
 
-    def __init__(self, destination: Path, source: Path | None = None, data_files: Collection[Path] = ()) -> None:
-        """`source` and `data_files` are those that the model was loaded from."""
-        self._destination, self._source, self._data_files = destination, source, data_files
-        self._is_in_place = source == naming.real(destination)
-        self._temporaries: list[Path] = []
-        self._locations: set[str] = set()
-        """The data files of the model that is at the destination now."""
-        self._data: tuple[WithDataFile, Path, str] | None = None
-
-    @contextmanager
-    def cleaning_up(self) -> Iterator[Draft]:
+def publish(drafts: Sequence[Draft], inputs: Collection[DataFile] = ()) -> None:
+    """Give the files of all drafts their names, or of none. One of `inputs` that has changed may be a newer model."""
+    with ExitStack() as stack:
+        for folder in sorted({naming.real(draft.destination.parent) for draft in drafts}):
+            stack.enter_context(locked(folder))  # or another run's weights could land between this one's renames
+        configs = [stack.enter_context(staged_text(config.path, config.text())) for config in _new_configs(drafts)]
+        rounds = [draft.renames() for draft in (*drafts, *configs)]
+        renames = [rename for each in rounds for rename in each.stand_ins]
+        renames += [rename for each in rounds for rename in each.data]
+        renames += [rename for each in rounds for rename in each.finals]
+        for file in inputs:
+            file.require_unchanged()
         try:
-            if self._destination.exists() and not self._destination.is_file():
-                raise ModelError(f"cannot write {self._destination}: it is not a regular file")
-            if naming.real(self._destination) in self._data_files:
-                raise ModelError(f"cannot write {self._destination}: it holds the weights of the input")
-            yield self
-        except OSError as error:
-            raise ModelError(f"cannot write {self._destination}: {error.strerror or error}") from error
-        finally:
-            for path in self._temporaries:
-                path.unlink(missing_ok=True)
+            if len(rounds) > 1:
+                rename_all(renames)
+            else:  # a lone model is whole after each rename
+                for source, target in renames:
+                    source.replace(target)
+        except BaseException:
+            for draft in drafts:
+                draft.spare_live_data()
+            raise
+    for draft in drafts:
+        draft.discard_leftovers()
 
-    def temporary(self, write: Callable[[BinaryIO], object]) -> Path:
-        path = self._destination.with_name(naming.temporary_name())
-        with path.open("xb") as file:
-            self._temporaries.append(path)
-            write(file)
-        return path
 
-    def write(self, layout: SingleFile | WithDataFile, data_name: str | None = None) -> None:
-        self._locations = data_locations(self._destination)
-        if isinstance(layout, SingleFile):
-            self.path, self.size = self.temporary(layout.write), layout.size
-            return
-        preferred, taken = (
-            (self._locations, ()) if self._is_in_place else ((), [*self._data_files, *filter(None, [self._source])])
-        )
-        location = data_name or naming.data_location(self._destination, preferred, taken)
-        data = self.temporary(layout.write_data)
-        self._data = layout, data, location
-        self.path = self._model_file(layout, data.name)
-        self.size = layout.data_size + len(layout.message(location))
+def _new_configs(drafts: Sequence[Draft]) -> list[hub.HubConfig]:
+    """The config.json files that must change, for transformers.js to fetch the chunks that these models have."""
+    changed: dict[Path, hub.HubConfig] = {}
+    for draft in drafts:
+        name, origin = draft.destination.name, draft.origin
+        if origin is None or not hub.is_fetched_by_name(name):
+            continue
+        if (config := hub.HubConfig.of(draft.destination)) is None or not config.is_for_browsers:
+            continue
+        count, fetched = hub.chunk_count(name, draft.locations), config.fetched_chunks(name)
+        if count == fetched or (count, fetched) == (origin.chunk_count, _fetched_chunks(origin.path)):
+            continue  # in the second case, the folder's users give the count themselves
+        folders = [path.parent for path in (draft.destination, origin.path) if path is not None]
+        neighbours = {path.name for folder in folders for path in folder.glob("*.onnx")}
+        changed.setdefault(config.path, config).set_chunks(name, count, neighbours)
+    return list(changed.values())
 
-    def publish(self, inputs: Collection[DataFile] = ()) -> None:
-        """Give the files their names, unless one of `inputs` has changed: it may be a newer model."""
-        folder = self._destination.parent
-        left_by_a_kill = [folder / name for name in self._locations if naming.is_temporary(name)]
-        with locked(folder):  # or another run's weights could land between this one's two renames
-            for file in inputs:
-                file.require_unchanged()
-            if self._data is None:
-                self._replace(self.path, self._destination)
-            else:
-                self._publish_pair(*self._data)
-        self._temporaries += [path for path in left_by_a_kill if not naming.is_needed(path, self._destination)]
 
-    def _publish_pair(self, layout: WithDataFile, data: Path, location: str) -> None:
-        final_model, final_data = self._model_file(layout, location), self._destination.parent / location
-        if not (self._destination.exists() and final_data.exists()):
-            self._replace(data, final_data)
-            self._replace(final_model, self._destination)
-            return
-        # Two files cannot be swapped at once, so the draft stands in, with its own data, while they are.
-        # It takes a copy: onnx refuses a data file that has a second hard link.
-        shutil.copyfile(data, copy := self.temporary(lambda file: None))
-        self._flush(data)
-        try:
-            self._replace(self.path, self._destination)
-            self._replace(copy, final_data)
-            self._replace(final_model, self._destination)
-        finally:
-            if not self.path.exists() and final_model.exists():  # the draft is still standing in
-                self._temporaries.remove(data)
-
-    def _model_file(self, layout: WithDataFile, location: str) -> Path:
-        return self.temporary(lambda file: file.write(layout.message(location)))
-
-    def _flush(self, path: Path) -> None:
-        """In place, a power cut could leave neither the old model nor the new. Any other output can be made again."""
-        if self._is_in_place:
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
-
-    def _replace(self, source: Path, target: Path) -> None:
-        self._flush(source)
-        if target.exists() and not target.is_symlink():
-            shutil.copymode(target, source)
-        source.replace(target)
+def _fetched_chunks(model: Path | None) -> int | None:
+    config = hub.HubConfig.of(model)
+    return config.fetched_chunks(model.name) if config and model else None

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
+import onnx
 import onnx_ir as ir
 
 from onnxkit.errors import ModelError
@@ -55,44 +58,77 @@ class SingleFile:
                 yield from _streamed(piece)  # type: ignore[arg-type]
 
 
-class WithDataFile:
-    """A model laid out as a small protobuf message and one file of aligned weights."""
+@dataclass(frozen=True)
+class Chunking:
+    """How weights are shared out among data files."""
+
+    count: int = 1
+    """There are fewer only for want of tensors, and more only to stay within `most_bytes`."""
+    most_bytes: float = math.inf
+
+
+class WithDataFiles:
+    """A model laid out as a small protobuf message and files of aligned weights."""
 
     def __init__(self, model: ir.Model) -> None:
         self._skeleton: Skeleton = encode(model)
-        self._offsets: list[int] = []
-        self.data_size = 0
-        for _, tensor in self._skeleton.take_all_but_index_lists():
+        self._tensors = self._skeleton.take_all_but_index_lists()
+        self._files: list[list[_Placed]] = []
+        self.divide(Chunking())
+
+    @property
+    def file_count(self) -> int:
+        return len(self._files)
+
+    def divide(self, chunking: Chunking) -> None:
+        """Share the tensors out in order, and about evenly."""
+        share = sum(tensor.nbytes for _, tensor in self._tensors) / chunking.count
+        self._files, end = [], 0
+        for index, (proto, tensor) in enumerate(self._tensors):
             # Runtimes map large weights straight from the file; padding small ones that far would bloat it.
             alignment = _PAGE_BYTES if tensor.nbytes >= _PAGE_ALIGNED_FROM else _SMALL_ALIGNMENT
-            self._offsets.append(-(-self.data_size // alignment) * alignment)
-            self.data_size = self._offsets[-1] + tensor.nbytes
+            offset = -(-end // alignment) * alignment
+            files_to_come = chunking.count - len(self._files)
+            is_next_due = files_to_come > 0 and (end >= share or len(self._tensors) - index <= files_to_come)
+            if not self._files or is_next_due or offset + tensor.nbytes > chunking.most_bytes:
+                self._files.append([])
+                offset = 0
+            self._files[-1].append(_Placed(proto, tensor, offset))
+            end = offset + tensor.nbytes
 
-    def message(self, location: str) -> bytes:
-        """The model file, given the name that its data file will have."""
-        for (proto, tensor), offset in zip(self._skeleton.hollow, self._offsets, strict=True):
-            make_external(proto, location=location, offset=offset, length=tensor.nbytes)
+    def message(self, locations: Sequence[str]) -> bytes:
+        """The model file, given the names that its data files will have."""
+        for location, placed in zip(locations, self._files, strict=True):
+            for proto, tensor, offset in placed:
+                make_external(proto, location=location, offset=offset, length=tensor.nbytes)
         if self._skeleton.proto.ByteSize() > wire.MAX_MESSAGE_BYTES:
             raise ModelError("the model holds more than 2 GB besides its weights, which protobuf cannot store")
         return self._skeleton.proto.SerializeToString()
 
-    def write_data(self, file: BinaryIO) -> None:
-        _write(file, self._chunks(), self.data_size)
+    def write_data(self, index: int, file: BinaryIO) -> None:
+        last = self._files[index][-1]
+        _write(file, self._chunks(index), last.offset + last.tensor.nbytes)
 
-    def _chunks(self) -> Iterator[Chunk | FileTensor]:
+    def _chunks(self, index: int) -> Iterator[Chunk | FileTensor]:
         position = 0
-        for (_, tensor), offset in zip(self._skeleton.hollow, self._offsets, strict=True):
+        for _, tensor, offset in self._files[index]:
             yield bytes(offset - position)
             yield from _streamed(tensor)
             position = offset + tensor.nbytes
 
 
-def lay_out(model: ir.Model, external_data: bool) -> SingleFile | WithDataFile:
+class _Placed(NamedTuple):
+    proto: onnx.TensorProto
+    tensor: Tensor
+    offset: int
+
+
+def lay_out(model: ir.Model, external_data: bool) -> SingleFile | WithDataFiles:
     """One file, unless a data file is wanted or the model would pass protobuf's 2 GB."""
     if not external_data and (single := SingleFile(model)).size <= wire.MAX_MESSAGE_BYTES:
         return single
-    split = WithDataFile(model)
-    return split if split.data_size else SingleFile(model)
+    split = WithDataFiles(model)
+    return split if split.file_count else SingleFile(model)
 
 
 def _streamed(tensor: Tensor) -> Iterable[Chunk | FileTensor]:

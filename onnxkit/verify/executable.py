@@ -16,7 +16,7 @@ import onnx_ir as ir
 from onnxkit.graph import schemas, tensors, walk
 from onnxkit.io.copy import copy
 from onnxkit.io.encode import encode
-from onnxkit.io.naming import is_utf8
+from onnxkit.io.naming import runtimes_can_open
 from onnxkit.runtime.engines import on_disk, open_session
 from onnxkit.runtime.preload import Preload
 from onnxkit.runtime.session import Feed, Outputs, Runtime, Session
@@ -44,7 +44,7 @@ class Executable:
             yield stack.enter_context(closing(session))
 
     def _source(self, stack: ExitStack) -> Path | onnx.ModelProto:
-        if self.path and is_utf8(str(self.path)):
+        if self.path and runtimes_can_open(self.path):
             return self.path
         skeleton = encode(self.model)
         is_small = sum(tensor.nbytes for _, tensor in skeleton.hollow) <= _LARGEST_IN_MEMORY

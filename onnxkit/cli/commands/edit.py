@@ -35,6 +35,6 @@ def run(arguments: argparse.Namespace) -> int:
     if not (edits := edit_flags.parsed(vars(arguments).pop("given_edits", ()))):
         raise OptionError("no edit was given; `onnxkit edit --help` lists them")
     path, options = arguments.model, flags.given_options(arguments)
-    destination = arguments.output or path.parent / f"{path.name.removesuffix('.onnx')}.edit.onnx"
+    destination = arguments.output or one_model.default_output(path, "edit")
     reporting.prepare(arguments.report, [(path, destination)], surgery_options(options, edits).files)
     return one_model.run(lambda: edit(path, edits, destination, **options).report, arguments, destination)

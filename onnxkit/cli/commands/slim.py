@@ -77,7 +77,8 @@ def run(arguments: argparse.Namespace) -> int:
     for path in models:
         try:
             if (destination := _destination(path, arguments)) not in (None, path):
-                require_apart([(path, destination)], [*(it for it in models if it != path), *written])
+                others = [*(other for other in models if other != path), *written]
+                require_apart([(path, destination)], [*others, slimmer.config.path, *slimmer.options_for(path).files])
                 written.append(destination)
         except OnnxkitError as error:
             codes[path] = console.fail(error, path)
@@ -126,10 +127,7 @@ def _destination(path: Path, arguments: argparse.Namespace) -> Path | None:
         return path if arguments.in_place else None
     if arguments.output:
         return Path(arguments.output)
-    if path.is_dir():
-        return one_model.sibling(path, "slim")
-    stem = path.stem if path.suffix.lower() == ".onnx" else path.name
-    return path.parent / f"{stem}.slim.onnx"
+    return one_model.default_output(path, "slim")
 
 
 @dataclass

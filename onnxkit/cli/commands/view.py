@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from onnxkit.cli import console
+from onnxkit.cli import console, one_model
 
 SUMMARY = "draw a model, or what changed between two"
 EXAMPLES = """examples:
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     from onnxkit.api.view import view
 
     before, model = (arguments.model, arguments.later) if arguments.later else (None, arguments.model)
-    output = arguments.output or model.parent / f"{model.name.removesuffix('.onnx')}.html"
+    output = arguments.output or model.parent / f"{one_model.stem_of(model)}.html"
     view(model, output, before=before, around=arguments.around, steps=arguments.steps, fold=arguments.fold)
     console.show(f"{model} -> {output}")
     return 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -46,6 +47,7 @@ class Calibration:
     is_decoding: bool = False
     leads: Sequence[tuple[NamedFeed, Array]] = ()
     """For a classifier, how close the decision on each sample of the checked feeds is."""
+    missing: Sequence[Path] = ()
 
     @classmethod
     def of(cls, sources: Sources, model: ir.Model, context: Context) -> Calibration:
@@ -55,7 +57,9 @@ class Calibration:
             held_out = len(generation.feeds) * generation.prompter.is_held_out
             is_decoding = generation.part != generation.stack.encoder
             metrics = generation.conditions.metrics.built_in if is_decoding else Metrics()
-            return cls(rehearsed(generation), held_out, not sources, False, metrics, is_decoding)
+            return cls(
+                rehearsed(generation), held_out, not sources, False, metrics, is_decoding, missing=sources.missing
+            )
         feeds = sources.feeds(model, FeedMaker(model, conditions.distinct_dims)) or _generated(model, conditions)
         is_batched = _is_batch(model, first := feeds[0], conditions)
         held: list[NamedFeed] = []
@@ -72,7 +76,9 @@ class Calibration:
         if (obstacle := context.reference.obstacle) is not None:
             raise OptionError(obstacle)
         leads = _leads(context.reference, own, is_batched) if conditions.metrics.counts_decisions else []
-        return cls(feeds, len(held), not sources, is_batched, conditions.metrics.built_in, leads=leads)
+        return cls(
+            feeds, len(held), not sources, is_batched, conditions.metrics.built_in, leads=leads, missing=sources.missing
+        )
 
     @property
     def can_be_fitted(self) -> bool:
@@ -81,8 +87,11 @@ class Calibration:
 
     @property
     def warnings(self) -> list[str]:
-        text = "calibrated on generated feeds, so the error on real data may differ; pass --calibration"
-        return [text] * self.is_generated
+        if self.is_generated:
+            return ["calibrated on generated feeds, so the error on real data may differ; pass --calibration"]
+        if self.missing:
+            return [f"calibration left out {len(self.missing)} link(s) to missing files, such as {self.missing[0]}"]
+        return []
 
     def describe(self, score: Score | None) -> str:
         count = len(self.feeds)

@@ -14,22 +14,22 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from onnxkit.errors import OptionError, require_extra
+from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.graph.tensors import Array
 from onnxkit.io.load import PathLike
+from onnxkit.passes.calibration.pictures import IMAGES, read_picture
 from onnxkit.runtime.session import Feed
-from onnxkit.verify.feeds.files import is_resource_fork, is_sample, read_arrays
+from onnxkit.verify.feeds.files import is_sample, read_arrays
 from onnxkit.verify.feeds.maker import FeedMaker, NamedFeed
+from onnxkit.verify.samples.listing import SOUND, TEXT, dangling_links, files_of_one_kind
 from onnxkit.verify.samples.roles import fixed_size
-from onnxkit.verify.samples.samples import SOUND, TEXT, Samples, has_real_data
+from onnxkit.verify.samples.samples import Samples, has_real_data
 
 Data: TypeAlias = PathLike | Feed | Iterable[PathLike | Feed]
 
-_IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-_KINDS = ((".npz",), (".npy",), SOUND, _IMAGES, TEXT)
+_KINDS = ((".npz",), (".npy",), SOUND, IMAGES, TEXT)
 """A folder gives the first kind that it holds, so that notes and transcripts beside the data are none."""
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,22 @@ class Sources:
     items: Sequence[Path | Feed] = ()
     """Feeds, files of arrays, images, and folders in the layout of ONNX's tests."""
     samples: Samples = field(default_factory=Samples)
+    missing: Sequence[Path] = ()
+    """The dangling links among the data files."""
 
     @classmethod
     def of(cls, data: Data | None, tokenizer: Path | None = None) -> Sources:
         is_one = isinstance(data, (str, os.PathLike, Mapping)) or not isinstance(data, Iterable)
-        given: Any = [] if data is None else [data] if is_one else data
+        given: Any = [] if data is None else [data] if is_one else [*data]
         items = [item for source in given for item in _items_of(source)]
         if data is not None and not items:
             raise OptionError("the calibration data holds no feed")
         texts = [item for item in items if isinstance(item, Path) and is_sample(item)]
         arrays = [item for item in items if not (isinstance(item, Path) and is_sample(item))]
-        return cls(arrays, Samples(texts, tokenizer, holds_out=True))
+        suffixes = {item.suffix.lower() for item in items if isinstance(item, Path)}
+        folders = [Path(source) for source in given if not isinstance(source, Mapping) and os.path.isdir(source)]  # noqa: PTH112
+        missing = [link for folder in folders for link in dangling_links(folder) if link.suffix.lower() in suffixes]
+        return cls(arrays, Samples(texts, tokenizer, holds_out=True), missing)
 
     def __bool__(self) -> bool:
         return bool(self.items or self.samples.files)
@@ -71,11 +76,11 @@ def _items_of(source: object) -> Sequence[Path | Feed]:
         return [source]
     if not isinstance(source, (str, os.PathLike)):
         raise OptionError(f"a calibration feed maps input names to arrays, and is not a {type(source).__name__}")
-    path, is_folder = Path(source), os.path.isdir(source)  # noqa: PTH112 (`is_dir` raises on a name that is too long)
-    listed = [it for it in sorted(path.iterdir()) if not is_resource_fork(it)] if is_folder else [path]
-    if is_folder and (cases := [it for it in (path, *listed) if os.path.isfile(it / "input_0.pb")]):  # noqa: PTH113
-        return sorted(cases, key=lambda it: (len(it.name), it.name))
-    if found := next(filter(None, ([it for it in listed if it.suffix.lower() in kind] for kind in _KINDS)), None):
+    path = Path(source)
+    folders = [path, *path.glob("*")] if os.path.isdir(path) else []  # noqa: PTH112 (`is_dir` raises on a long name)
+    if cases := [folder for folder in folders if os.path.isfile(folder / "input_0.pb")]:  # noqa: PTH113
+        return sorted(cases, key=lambda case: (len(case.name), case.name))
+    if found := files_of_one_kind(path, _KINDS):
         return found
     raise OptionError(
         "calibration data is an .npz, .npy, .txt, .jsonl, .wav or image file, or a folder that holds such files or "
@@ -94,7 +99,8 @@ def _read(index: int, item: Path | Feed, model: ir.Model) -> Iterator[NamedFeed]
         if len(inputs := walk.required_inputs(model)) != 1:
             names = ", ".join(repr(it.name) for it in inputs)
             raise OptionError(f"{item} can fill only one input, and the model takes {names}; use .npz files")
-        arrays = _batches(read_arrays(item), inputs[0]) if item.suffix.lower() == ".npy" else [_image(item, inputs[0])]
+        is_array = item.suffix.lower() == ".npy"
+        arrays = _batches(read_arrays(item), inputs[0]) if is_array else [read_picture(item, inputs[0])]
         yield from (NamedFeed(str(item), {inputs[0].name or "": array}) for array in arrays)
 
 
@@ -124,28 +130,6 @@ def _test_case(folder: Path, model: ir.Model) -> Feed:
             except (OSError, DecodeError, ValueError, TypeError, KeyError) as error:
                 raise OptionError(f"cannot read {path} as a tensor: {error}") from error
     return feed
-
-
-def _image(path: Path, value: ir.Value) -> Array:
-    """Stretched to the input's size, if that is fixed."""
-    if value.dtype != ir.DataType.UINT8 or len(value.shape or ()) != 4 or (fixed_size(value, 3) or 3) not in _MODES:
-        raise OptionError(
-            f"images need an input of uint8 pixels, and {value.name!r} is not one; "
-            "--image-input says how to prepare them"
-        )
-    require_extra("images", "reading images", "PIL")
-    from PIL import Image, ImageOps
-
-    try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
-            image = image.point(lambda it: it / 257) if image.mode == "I;16" else image  # Pillow would clip it
-            image = image.convert(_MODES[fixed_size(value, 3) or 3])
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise OptionError(f"cannot read the image {path}: {error}") from error
-    size = fixed_size(value, 2) or image.width, fixed_size(value, 1) or image.height
-    pixels = np.atleast_3d(np.asarray(image.resize(size, Image.Resampling.BILINEAR)))
-    return np.repeat(pixels[None], fixed_size(value, 0) or 1, 0)
 
 
 def _checked(feed: NamedFeed, model: ir.Model, maker: FeedMaker) -> NamedFeed:

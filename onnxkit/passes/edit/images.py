@@ -37,6 +37,7 @@ class ImageInput(ModelEdit):
     scale: float = 255.0
     """One below 1 is a factor."""
     bgr: bool = False
+    """Whether the pixels come with blue first, as OpenCV gives them."""
     resize: SizeSetting = False
     crop: SizeSetting = False
     letterbox: SizeSetting = False
@@ -44,6 +45,7 @@ class ImageInput(ModelEdit):
     name, form = "--image-input", "NAME:mean=R/G/B,std=R/G/B, also with scale=, bgr, resize, crop and letterbox"
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "bgr", bool(self.bgr))  # the note on the input spells it out
         numbers = np.concatenate([np.ravel(it) for it in (self.mean, self.std, self.scale, self.pad)])
         if not np.isfinite(numbers).all() or not np.all(self.std) or self.scale <= 0:
             raise OptionError(f"{self.name} needs finite numbers, a scale above 0 and no std of 0")
@@ -93,6 +95,11 @@ class ImageInput(ModelEdit):
         with self.rewriting(model) as rewriter:
             inner = wrap_input(rewriter, port, ir.DataType.UINT8, [batch, *sizes, channels], steps.build).name or ""
         return Remapped({self.input: inner}, adapters=[Adapter([self.input], [inner], steps.compute, steps.sample)])
+
+
+def takes_bgr(port: ir.Value) -> bool:
+    """Whether `--image-input` with `bgr` made this input, in this run or an earlier one."""
+    return "bgr=True" in port.metadata_props.get(_NOTE, "")
 
 
 @dataclass(frozen=True)

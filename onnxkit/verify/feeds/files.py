@@ -17,7 +17,7 @@ import numpy as np
 from onnxkit.errors import OptionError
 from onnxkit.io.load import LFS_POINTER, PathLike
 from onnxkit.verify.feeds.maker import FeedSpec, NamedFeed
-from onnxkit.verify.samples.samples import SOUND, TEXT
+from onnxkit.verify.samples.listing import SOUND, TEXT, files_of_one_kind
 
 FeedSource: TypeAlias = FeedSpec | PathLike
 
@@ -66,9 +66,7 @@ def feed_paths(sources: Iterable[FeedSource]) -> list[Path]:
 
 def data_files(path: Path) -> list[Path]:
     """The file itself, or those in the folder. Notes and transcripts beside arrays or sound are no data."""
-    listed = [file for file in sorted(path.iterdir()) if not is_resource_fork(file)] if os.path.isdir(path) else [path]  # noqa: PTH112
-    kinds = ([file for file in listed if file.suffix.lower() in kind] for kind in ((".npz",), SOUND, TEXT))
-    if (found := next(filter(None, kinds), None)) is None:
+    if not (found := files_of_one_kind(path, ((".npz",), SOUND, TEXT))):
         raise OptionError(
             f"data is an .npz, .txt, .jsonl or .wav file or a folder that holds some, and {path} is neither"
         )

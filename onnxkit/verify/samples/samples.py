@@ -18,9 +18,10 @@ from onnxkit.io.companions import Companions
 from onnxkit.runtime.session import Feed
 from onnxkit.verify.feeds.maker import NamedFeed
 from onnxkit.verify.samples import sound, text
+from onnxkit.verify.samples.listing import SOUND, TEXT
+from onnxkit.verify.samples.passages import read_passages
 from onnxkit.verify.samples.roles import Role, fixed_size, padded, role_of, typed
 
-TEXT, SOUND = (".txt", ".jsonl"), (".wav",)
 LONGEST_PASSAGE = 256
 """In tokens."""
 _LONGEST_SOUND = 30
@@ -60,7 +61,7 @@ class Samples:
 
     def tokens(self, longest: int, keeps_end: bool = False) -> list[list[int]]:
         """For each passage."""
-        passages = [it for path in self._files(TEXT, "text") for it in text.read_passages(path)] or [*text.BUILT_IN]
+        passages = [it for path in self._files(TEXT, "text") for it in read_passages(path)] or [*text.BUILT_IN]
         return [ids for it in passages if (ids := self._tokenizer.encode(it, longest, keeps_end))]
 
     def rows_for(self, model: ir.Model) -> list[Array]:
@@ -107,7 +108,7 @@ class Samples:
         return self.files
 
     def _heard(self, value: ir.Value, samples: Array, rate: int) -> Array:
-        settings, number = self.companions.table("preprocessor_config.json"), self.companions.number
+        settings, number = self.companions.feature_extractor, self.companions.number
         if len(value.shape or ()) == 2:
             samples = samples[: fixed_size(value, 1)]
             return (

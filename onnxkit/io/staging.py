@@ -1,0 +1,52 @@
+"""Writes a folder so that it appears whole or not at all."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from onnxkit.errors import ModelError
+from onnxkit.io import naming
+from onnxkit.io.folder import files_in
+
+
+@contextmanager
+def staged_folder(destination: Path, is_result: Callable[[Path], bool]) -> Iterator[Path]:
+    """An empty folder, which takes the destination's place if the block ends well.
+
+    A folder that is there already is replaced only if each of its files `is_result` of such a run.
+    """
+    place = naming.real(destination)
+    draft, earlier = place.with_name(naming.temporary_name()), place.with_name(naming.temporary_name())
+    try:
+        require_replaceable(destination, is_result)
+        draft.mkdir()
+        if place.exists():
+            shutil.copymode(place, draft)
+        yield draft
+        require_replaceable(destination, is_result)
+        if place.exists():
+            place.rename(earlier)
+        draft.rename(place)
+    except OSError as error:
+        raise ModelError(f"cannot write {destination}: {error.strerror or error}") from error
+    finally:
+        if earlier.exists() and not place.exists():
+            earlier.rename(place)
+        for folder in (draft, earlier):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def require_replaceable(folder: Path, is_result: Callable[[Path], bool]) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise ModelError(f"cannot write {folder}: it is not a folder")
+    try:
+        foreign = next((path for path in files_in(folder) if not is_result(path)), None)
+    except OSError as error:
+        raise ModelError(f"cannot write {folder}: {error.strerror or error}") from error
+    if foreign is not None:
+        raise ModelError(f"cannot write {folder}: it holds {foreign}, which would be lost; name a new folder")

@@ -1,0 +1,68 @@
+"""Lists what a folder holds at any depth, whatever its links do."""
+
+from __future__ import annotations
+
+import heapq
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onnxkit.errors import ModelError
+from onnxkit.io.naming import real
+
+BOOKKEEPING = (".git", ".cache")
+"""What git and the hub's client keep for themselves."""
+
+
+@dataclass
+class Tree:
+    """Paths are relative to the root. Each folder is entered once, so links that lead back end there."""
+
+    folders: list[Path] = field(default_factory=list)
+    """Parents come first, and the root is `.`."""
+    files: list[Path] = field(default_factory=list)
+    """Regular files, and links to them."""
+    links: dict[Path, Path] = field(default_factory=dict)
+    """The links that were not followed, with their targets: dangling ones, and further names of a folder."""
+
+    @classmethod
+    def at(cls, root: Path, with_hidden: bool = True) -> Tree:
+        tree, entered, top = cls(), dict[Path, Path](), real(root)
+        pending = [(False, 0, Path())]  # a folder goes by a visible name, and then by that with the fewest links
+        while pending:
+            _, link_count, folder = heapq.heappop(pending)
+            place = real(root / folder)
+            if place in entered:
+                tree.links[folder] = Path(os.path.relpath(root / entered[place], root / folder.parent))
+            elif folder.parts and top.is_relative_to(place):
+                tree.links[folder] = place
+            else:
+                entered[place] = folder
+                for inner in tree._enter(root, folder, with_hidden):
+                    heapq.heappush(pending, (is_hidden(inner), link_count + (root / inner).is_symlink(), inner))
+        tree.files.sort()
+        return tree
+
+    def _enter(self, root: Path, folder: Path, with_hidden: bool) -> list[Path]:
+        """Note the folder's files and dangling links, and return its subfolders."""
+        self.folders.append(folder)
+        subfolders = []
+        try:
+            for entry in sorted((root / folder).iterdir()):
+                path = folder / entry.name
+                if entry.name in BOOKKEEPING or (is_hidden(path) and not with_hidden):
+                    continue
+                if entry.is_dir():
+                    subfolders.append(path)
+                elif entry.is_file():
+                    self.files.append(path)
+                elif entry.is_symlink():
+                    self.links[path] = entry.readlink()
+        except OSError as error:
+            raise ModelError(f"cannot read {error.filename or root}: {error.strerror}") from error
+        return subfolders
+
+
+def is_hidden(path: Path) -> bool:
+    """This covers the `._NAME` that macOS puts beside each file that it copies to a foreign disk."""
+    return any(part.startswith(".") for part in path.parts)

@@ -1,0 +1,74 @@
+"""Reads an image file as the pixels that a model's input takes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxkit.errors import OptionError, require_extra
+from onnxkit.graph.tensors import Array
+from onnxkit.passes.edit.formats import has_channels_last
+from onnxkit.passes.edit.images import takes_bgr
+from onnxkit.verify.samples.roles import fixed_size
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm")
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+def read_picture(path: Path, value: ir.Value) -> Array:
+    """A batch of the picture, upright, and stretched to the input's size if that is fixed."""
+    axes = _axes(value)
+    batch, height, width, channels = (fixed_size(value, axis) for axis in axes)
+    require_extra("images", "reading images", "PIL")
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path) as opened:
+            image = _with_8_bits(ImageOps.exif_transpose(opened), opened.format)
+            if image.has_transparency_data:  # Pillow warns when a palette's transparency is dropped in one step
+                image = image.convert("RGBA")
+            image = image.convert(_MODES[channels or 3])
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise OptionError(f"cannot read the image {path}: {error}") from error
+    image = image.resize((width or image.width, height or image.height), Image.Resampling.BILINEAR)
+    pixels = np.atleast_3d(np.array(image))
+    if takes_bgr(value):
+        pixels[..., [0, 2]] = pixels[..., [2, 0]]
+    return np.ascontiguousarray(np.repeat(pixels[None], batch or 1, 0).transpose(np.argsort(axes)))
+
+
+def _axes(value: ir.Value) -> tuple[int, ...]:
+    """The input's axes of the batch, the height, the width and the channels."""
+    if value.dtype == ir.DataType.UINT8 and len(value.shape or ()) == 4:
+        is_last = has_channels_last(value)
+        if is_last is None:
+            is_last = fixed_size(value, 3) in _MODES or fixed_size(value, 1) not in _MODES
+        axes = (0, 1, 2, 3) if is_last else (0, 2, 3, 1)
+        if (fixed_size(value, axes[3]) or 3) in _MODES:
+            return axes
+    raise OptionError(
+        f"images need an input of uint8 pixels, and {value.name!r} is not one; --image-input says how to prepare them"
+    )
+
+
+def _with_8_bits(image: Image, file_format: str | None) -> Image:
+    """Pillow would clip the levels of a deeper grey image, where they must be scaled."""
+    from PIL.Image import fromarray
+
+    if image.mode.startswith("I;16") or (image.mode == "I" and file_format != "TIFF"):
+        whites = [65535]
+    elif image.mode in ("I", "F"):  # floats and 32-bit integers do not say which level is white
+        whites = [1, 255, 65535] if image.mode == "F" else [255, 65535]
+    else:
+        return image
+    levels = np.asarray(image, np.float64)
+    white = next((white for white in whites if 0 <= levels.min() <= levels.max() <= white), None)
+    if white is None:
+        raise ValueError("its levels do not lie between 0 and 65535; save it with 8 or 16 bits, or give arrays")
+    return fromarray(np.rint(levels * 255 / white).astype(np.uint8))
