@@ -68,6 +68,8 @@ class Pipeline:
     external_data: bool = False
     data_name: str | None = None
     """For the file with the weights, if it is not to be named after the model."""
+    own_rules: Sequence[str] = ()
+    """The names of the user's rules. The report mentions those that never fire."""
 
     def start(self, source: ModelSource, destination: Path | None = None) -> Run:
         """Run the passes on a copy. Nothing is written to `destination` yet, but a bad one fails before the work."""
@@ -291,7 +293,10 @@ class Run:
             checker_passed=fault is None,
             rules=dict(self._tally.counts.most_common()),
             warnings=warnings,
-            hints=advice.hints(self.model, refusals),
+            hints=[
+                *advice.hints(self.model, refusals),
+                *advice.idle_rules(self._pipeline.own_rules, self._tally.counts),
+            ],
             seconds=time.perf_counter() - self._started,
             sections=sections,
             refusals=refusals,

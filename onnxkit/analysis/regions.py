@@ -13,7 +13,11 @@ from onnxkit.rewrite import Builder
 
 ELEMENTWISE_OPS = schemas.UNARY_OPS | schemas.BROADCAST_OPS | {"Clip", "PRelu"}
 
-_ONE_DATA_INPUT = schemas.REDUCE_OPS | {"Clip", "MatMul", "LayerNormalization", "RMSNormalization"}
+_ONE_DATA_INPUT = (
+    schemas.REDUCE_OPS
+    | {"Clip", "MatMul", "LayerNormalization", "RMSNormalization"}
+    | {"CumSum", "Gather", "Pad", "Resize", "Slice", "Tile"}
+)
 _LARGEST_REGION = 48
 
 

@@ -9,7 +9,8 @@ from itertools import groupby
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.rewrite import Builder
+from onnxkit.graph import walk
+from onnxkit.rewrite import Builder, Listener
 from onnxkit.shapes import dims
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.polynomial import Atom, Dim, Polynomial, lone_atom, product
@@ -49,14 +50,28 @@ def size_scalar(b: Builder, size: Dim) -> ir.Value | None:
     return vector and b.Squeeze(vector)
 
 
+class _PartialShapes(Listener):
+    """OpenCV 4 ignores the `start` and `end` of Shape, so only a model that relies on them already gets more."""
+
+    def __init__(self, model: ir.Model) -> None:
+        shapes = (node for node in walk.model_nodes(model) if node.op_type == "Shape")
+        self.are_in_use = any(_is_partial(node) for node in shapes)
+
+
+def _is_partial(shape: ir.Node) -> bool:
+    start = shape.attributes.get("start")
+    return "end" in shape.attributes or (start is not None and start.value != 0)
+
+
 def _axes_of_one_tensor(b: Builder, sizes: Sequence[Dim]) -> ir.Value | None:
     carriers = (b.earlier_axis(size) for size in sizes if not isinstance(size, int))
     for value in dict.fromkeys(pair[0] for pair in carriers if pair is not None):
         shape = b.shape(value) or ()
+        if list(shape) == list(sizes):
+            return b.Shape(value)
         for start in range(len(shape) - len(sizes) + 1):
-            if list(shape[start : (end := start + len(sizes))]) == list(sizes) and (
-                b.opset >= 15 or len(sizes) == len(shape)
-            ):
+            end = start + len(sizes)
+            if list(shape[start:end]) == list(sizes) and b.opset >= 15 and b.analysis(_PartialShapes).are_in_use:
                 return b.Shape(value, start=start or None, end=end if end < len(shape) else None)
         if all(size in shape for size in sizes):
             return b.Gather(b.Shape(value), [shape.index(size) for size in sizes])
@@ -113,10 +128,11 @@ def reshape(b: Builder, value: ir.Value, shape: Sequence[Dim]) -> ir.Value | Non
         return b.Reshape(value, b.constant(np.array(target, np.int64)))
     if source is not None and (simple := _without_target(b, value, source, shape)) is not None:
         return simple
-    if b.opset < 14 and not all(_survives_zero(source, axis, size) for axis, size in enumerate(shape)):
+    needs_allowzero = not all(_survives_zero(source, axis, size) for axis, size in enumerate(shape))
+    if needs_allowzero and b.opset < 14:
         return None
     computed = size_list(b, shape)
-    return computed and b.Reshape(value, computed, allowzero=1 if b.opset >= 14 else None)
+    return computed and b.Reshape(value, computed, allowzero=int(needs_allowzero) or None)
 
 
 def _survives_zero(source: Shape | None, axis: int, size: Dim) -> bool:
@@ -131,10 +147,15 @@ def _without_target(b: Builder, value: ir.Value, source: Shape, shape: Shape) ->
         return b.Unsqueeze(value, axes=axes)
     if (axes := _extra_ones(source, shape)) is not None:
         return b.Squeeze(value, axes=axes)
-    for axis in range(len(source) + 1):
+    for axis in range(len(source) + 1) if may_flatten(b, source) else ():
         if shape == (product(source[:axis]), product(source[axis:])):
             return b.Flatten(value, axis=axis)
     return None
+
+
+def may_flatten(b: Builder, shape: Shape) -> bool:
+    """Whether a Flatten of this shape suits the target. tract refuses one with two dynamic sizes."""
+    return b.wants("only_onnxruntime") or sum(not isinstance(size, int) for size in shape) < 2
 
 
 def _extra_ones(longer: Shape, shorter: Shape) -> list[int] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -14,6 +14,9 @@ from onnxkit.graph import schemas
 from onnxkit.rewrite import Builder
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.polynomial import Dim, exact_quotient, product
+
+PORTABLE_RANK = 4
+"""Every engine takes this many axes. NNAPI takes no more, and QNN and CoreML stop at five."""
 
 
 class Run(NamedTuple):
@@ -29,6 +32,8 @@ class View:
 
     runs: tuple[Run, ...]
     shape: Shape
+    most_axes: int = field(default=PORTABLE_RANK, compare=False)
+    """That a Transpose may have in its spellings: no more than one had on the way here."""
 
     @classmethod
     def of(cls, shape: Shape) -> View:
@@ -39,12 +44,13 @@ class View:
         return cls(_joined(runs), shape)
 
     def reshaped(self, shape: Sequence[Dim]) -> View:
-        return View(self.runs, tuple(shape))
+        return View(self.runs, tuple(shape), self.most_axes)
 
     def transposed(self, perm: Sequence[int]) -> View | None:
         if (axes := self.axes()) is None:
             return None
-        return View(_joined([run for axis in perm for run in axes[axis]]), tuple(self.shape[axis] for axis in perm))
+        runs = _joined([run for axis in perm for run in axes[axis]])
+        return View(runs, tuple(self.shape[axis] for axis in perm), max(self.most_axes, len(perm)))
 
     def expanded(self, shape: Shape) -> View | None:
         padded = (1,) * (len(shape) - len(self.shape)) + self.shape
@@ -52,9 +58,8 @@ class View:
             old not in (1, new) for old, new in zip(padded, shape, strict=True)
         ):
             return None
-        return View(
-            _joined([run for runs, size in zip(axes, shape, strict=True) for run in runs or [Run(size, 0)]]), shape
-        )
+        repeating = [run for runs, size in zip(axes, shape, strict=True) for run in runs or [Run(size, 0)]]
+        return replace(self, runs=_joined(repeating), shape=shape)
 
     def then(self, b: Builder, node: ir.Node) -> View | None:
         """The view after one more layout op."""
@@ -70,9 +75,8 @@ class View:
         counts = [exact_quotient(new, old) for old, new in zip(self.shape, shape, strict=True)]
         if (axes := self.axes()) is None or None in counts:
             return None
-        return View.from_runs(
-            [run for count, runs in zip(counts, axes, strict=True) for run in (Run(count or 0, 0), *runs)], shape
-        )
+        repeating = [run for count, runs in zip(counts, axes, strict=True) for run in (Run(count or 0, 0), *runs)]
+        return replace(self, runs=_joined(repeating), shape=shape)
 
     def axes(self) -> list[list[Run]] | None:
         """The runs that make up each axis, or None if an axis would begin in the middle of a step."""
@@ -106,6 +110,8 @@ class View:
 
     def _transpose_first(self, b: Builder, source: ir.Value) -> ir.Value | None:
         shape = b.shape(source) or ()
+        if len(shape) > self.most_axes:
+            return None
         axis_at = {product(shape[axis + 1 :]): axis for axis, size in enumerate(shape) if size != 1}
         perm: list[int] = []
         for length, stride in self.runs:
@@ -122,7 +128,7 @@ class View:
         return None if axis_at else size_builder.reshape(b, b.Transpose(source, perm=perm), self.shape)
 
     def _transpose_last(self, b: Builder, source: ir.Value) -> ir.Value | None:
-        if (axes := self.axes()) is None or any(len(runs) > 1 for runs in axes):
+        if (axes := self.axes()) is None or len(axes) > self.most_axes or any(len(runs) > 1 for runs in axes):
             return None
         moving = [axis for axis, runs in enumerate(axes) if runs]
         if (order := _source_order([axes[axis][0] for axis in moving])) is None:

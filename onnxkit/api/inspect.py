@@ -56,6 +56,8 @@ class Inspection(Summary):
     """Of products and convolutions, with each subgraph counted once."""
     flops_at: dict[str, list[int] | None]
     """The shapes taken for dynamic inputs."""
+    peak_bytes: int
+    """The most that a run's tensors take at once, at those shapes and without the weights."""
     uncounted_nodes: int
     """Products and convolutions of unknown size, or inside functions."""
     largest_tensors: list[Weight]
@@ -78,7 +80,7 @@ class Inspection(Summary):
 def inspect(
     model: Any, *, input_shapes: Mapping[str, Sequence[Size]] | None = None, dims: Mapping[str, int] | None = None
 ) -> Inspection:
-    """Summarise a model or a folder. `input_shapes` and `dims` set the sizes at which FLOPs are counted."""
+    """Summarise a model or a folder. `input_shapes` and `dims` set the sizes for FLOPs and memory."""
     if (folder := folder_at(model)) is not None:
         return _inspect_folder(folder, input_shapes or {}, dims or {})
     with walk.collector_paused():
@@ -92,7 +94,8 @@ def inspect(
             fix_shapes(copy, input_shapes or {}, dims or {})
         facts = Facts(copy.graph)
         annotate(facts)
-        sizes = next(SizeSolver(facts).candidates(_SMALLEST_FEED, {}), {})
+        solver = SizeSolver(facts)
+        sizes = next(solver.candidates(_SMALLEST_FEED, {}), {})
         rows = list(_rows(copy, facts, sizes))
     largest = heapq.nlargest(_MOST_TENSORS, weights, key=lambda named: named[1].nbytes)
     return Inspection(
@@ -101,6 +104,7 @@ def inspect(
         parameters=sum(tensor.size for _, tensor in weights),
         flops=sum(row.flops or 0 for row in rows),
         flops_at={value.name or "": shape_at(facts, value, sizes) for value in dynamic},
+        peak_bytes=solver.memory.peak_bytes(sizes),
         uncounted_nodes=sum(row.flops is None for row in rows),
         largest_tensors=[Weight.of(*named) for named in largest],
         checker_error=fault,
@@ -133,6 +137,7 @@ def _inspect_folder(folder: ModelFolder, shapes: Mapping[str, Sequence[Size]], d
         **vars(replace(Summary.total(parts), inputs=[], outputs=[])),
         parameters=sum(it.parameters for it in parts),
         flops=sum(it.flops for it in parts),
+        peak_bytes=max(part.peak_bytes for part in parts),
         uncounted_nodes=sum(it.uncounted_nodes for it in parts),
         producer=", ".join(dict.fromkeys(filter(None, (it.producer for it in parts)))),
         flops_at={},
@@ -190,6 +195,7 @@ def side_by_side(inspections: Mapping[str, Inspection]) -> str:
         row("parameters", lambda model: f"{model.parameters:,}"),
         row("size", lambda model: table.spell_bytes(model.size_bytes)),
         row("FLOPs", lambda model: "at least " * bool(model.uncounted_nodes) + table.spell_count(model.flops)),
+        row("peak memory", lambda model: table.spell_bytes(model.peak_bytes)),
         row("checker", lambda model: "failed" if model.checker_error else "passed"),
     ]
     parts = [table.interface(models, list(inspections)), table.grid(["", *inspections], rows)]
@@ -210,6 +216,6 @@ def _details(prefix: str, model: Inspection) -> Iterator[str]:
         yield table.grid([f"{prefix}largest tensors", "type", "size"], rows, 2)
     if shapes := [f"{name} {shape}" for name, shape in model.flops_at.items()]:
         shown = ", ".join(shapes[:_MOST_SHAPES]) + ", ..." * (len(shapes) > _MOST_SHAPES)
-        yield printable(f"{prefix}FLOPs are for {shown}")
+        yield printable(f"{prefix}FLOPs and peak memory are for {shown}")
     if model.checker_error:
         yield printable(f"{prefix}the checker says: {model.checker_error}")

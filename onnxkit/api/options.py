@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import NameList, split_names
@@ -16,16 +16,18 @@ from onnxkit.io.load import PathLike, path_of
 from onnxkit.passes import Pass
 from onnxkit.passes.edit.input_shapes import Size
 from onnxkit.passes.edit.interface import Interface
+from onnxkit.passes.edit.notes import Strip
 from onnxkit.passes.edit.plan import joined, passes_for, stamped_passes_for
 from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.passes.opset import ConvertOpset
-from onnxkit.passes.rewrite import Inline, Rewrite
+from onnxkit.passes.rewrite import Inline, Rewrite, StoredShapes
 from onnxkit.pipeline import Pipeline
 from onnxkit.rewrite import Rule, RuleSet, Settings
 from onnxkit.rules import DEFAULT_RULES
 from onnxkit.runtime.engines import require_libraries, resolve_provider
-from onnxkit.runtime.session import OPENVINO, REFERENCE, Runtime
+from onnxkit.runtime.session import CPU, OPENVINO, REFERENCE, Runtime
 from onnxkit.targets import target_named
+from onnxkit.targets.onnxruntime import on_accelerator
 from onnxkit.targets.releases import installed
 from onnxkit.targets.spellings import spelled
 from onnxkit.targets.target import Target
@@ -117,7 +119,7 @@ class Options:
                 raise unknown_name("option", name, known)
         return cls(**{name: value for name, value in given.items() if value is not None})
 
-    def pipeline(self, lossy: Sequence[Pass] = (), shapes: Literal["store", "drop"] = "store") -> Pipeline:
+    def pipeline(self, lossy: Sequence[Pass] = (), shapes: StoredShapes = "store") -> Pipeline:
         """The passes of `slim`, with the lossy ones of another command before half precision."""
         if self.tune:
             raise OptionError("--tune is for slim; give the spellings that it finds to this command")
@@ -135,10 +137,13 @@ class Options:
             lossy, stamp = [*lossy, Half(request, settings)], [Restamp(request), *stamp]
         for step in lossy:
             passes += [Rewrite(settings), step]
+        if any(isinstance(edit, Strip) for edit in self.edits):
+            shapes = "strip"
         pipeline = self.running([*passes, Rewrite(settings, shapes), *stamp])
         # The built-in rules are tested at many batch sizes, and do not depend on a model's cost.
         is_routine = not (edits or lossy or self.verify_edits) and all(it in DEFAULT_RULES for it in settings.rules)
-        return replace(pipeline, conditions=replace(pipeline.conditions, may_economise=is_routine))
+        own_rules = [rule.name for rule in settings.rules if rule not in DEFAULT_RULES]
+        return replace(pipeline, conditions=replace(pipeline.conditions, may_economise=is_routine), own_rules=own_rules)
 
     def editing(self) -> Pipeline:
         """The passes of `edit`."""
@@ -147,7 +152,7 @@ class Options:
         )
 
     def _conversion(self, target: Target) -> ConvertOpset:
-        """A target with no opset of its own leaves a model that is too new alone, unless a release is named."""
+        """A model that is too new is lowered where a release is named or assumed, or the target sets the opset."""
         wanted = self.opset or next(iter(target.preferred_opsets), 0)
         uses_onnxruntime = self.verify and self.provider not in (REFERENCE, OPENVINO)
         if uses_onnxruntime and installed().newest_opset < wanted <= target.release.newest_opset:
@@ -155,8 +160,13 @@ class Options:
                 f"opset {wanted} cannot be verified in the installed onnxruntime {installed()}; "
                 "upgrade it, or give a lower --opset or --no-verify"
             )
-        is_deployed = bool(self.runtime_version or target.preferred_opsets)
-        return ConvertOpset(self.opset, target.preferred_opsets, target.release if is_deployed else None)
+        is_deployed = bool(self.runtime_version or target.preferred_opsets) or not target.follows_installed
+        return ConvertOpset(
+            self.opset,
+            target.preferred_opsets,
+            target.release if is_deployed else None,
+            is_release_assumed=not (self.runtime_version or target.follows_installed),
+        )
 
     def running(self, passes: Sequence[Pass]) -> Pipeline:
         return Pipeline(passes, self.conditions(), self.verify, self.strict, self.external_data)
@@ -224,4 +234,8 @@ class Options:
         return Settings(rules, self.fitted_target(), self.distinct_dims)
 
     def fitted_target(self) -> Target:
-        return spelled(target_named(self.target, self.runtime_version), self.spellings)
+        target = target_named(self.target, self.runtime_version)
+        is_on_cpu = self.provider is None or resolve_provider(self.provider) in (CPU, REFERENCE)
+        if self.fp16 or self.bf16 or not is_on_cpu:  # half precision is for GPUs
+            target = on_accelerator(target)
+        return spelled(target, self.spellings)

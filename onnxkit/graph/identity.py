@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxkit.graph import constants, edges, schemas, tensors
+from onnxkit.graph import constants, edges, grids, schemas, tensors
 from onnxkit.graph.tensors import Tensor
 
 _Kind = ir.AttributeType
@@ -102,7 +102,10 @@ def _graph_key(graph: ir.Graph, numbering: _Numbering) -> Hashable:
 
 
 class EqualTensors:
-    """Finds the first constant with the same bytes, reading no more of each than it takes to tell them apart."""
+    """Finds the first constant with the same bytes, reading no more of each than it takes to tell them apart.
+
+    Quantised constants must also be read on the same grid.
+    """
 
     def __init__(self) -> None:
         self._first: dict[Hashable, ir.Value | None] = {}
@@ -137,12 +140,13 @@ class EqualTensors:
         assert tensor is not None
         if not keys:
             kind = tensor.dtype, tensors.shape_of(tensor)
-            keys.append(_Exact(kind, _contents(tensor)) if math.prod(kind[1]) <= _LARGEST_READ_AT_ONCE else kind)
+            is_small = math.prod(kind[1]) <= _LARGEST_READ_AT_ONCE
+            keys.append(_Exact(kind, _contents(tensor), grids.grid_of(value)) if is_small else kind)
         while len(keys) <= depth:
             keys.append(
                 ("sample", keys[0], tensors.sample(tensor))
                 if len(keys) == 1
-                else _Exact(keys[0], tensors.digest(tensor))
+                else _Exact(keys[0], tensors.digest(tensor), grids.grid_of(value))
             )
         return keys[depth]
 
@@ -155,3 +159,4 @@ class _Exact(NamedTuple):
     kind: Hashable
     contents: bytes
     """Or their digest."""
+    grid: Hashable

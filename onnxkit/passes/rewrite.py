@@ -12,15 +12,19 @@ from onnxkit.report import advice
 from onnxkit.rewrite import Settings
 from onnxkit.rewrite.driver import rewrite
 from onnxkit.rewrite.inlining import inline_all
-from onnxkit.shapes.annotate import annotate, annotate_attention, forget_shapes
+from onnxkit.shapes.annotate import annotate, annotate_attention, forget_shapes, strip_shapes
 from onnxkit.shapes.facts import Assumptions, Facts
+from onnxkit.targets.onnxruntime import ONLY_ONNXRUNTIME
 from onnxkit.verify.claims import Exact
+
+StoredShapes = Literal["store", "drop", "strip"]
+"""To drop them leaves the types, and to strip them does not."""
 
 
 @dataclass(frozen=True)
 class Rewrite(Pass):
     settings: Settings
-    shapes: Literal["store", "drop"] | None = None
+    shapes: StoredShapes | None = None
     """What the last rewrite of a pipeline does about the shapes of inner tensors."""
     name = "the rewriting"
 
@@ -30,12 +34,14 @@ class Rewrite(Pass):
             if result.facts is not None:
                 annotate_attention(result.facts)
             return Outcome(result.edits > 0, Exact())
-        # The next run will know only what this graph shows, and must write the same labels.
-        if (facts := result.facts) is None or facts.assumptions.minimums:
-            facts = Facts(model.graph, Assumptions(self.settings.distinct_dims))
-        annotate(facts)
-        if self.shapes == "drop":
+        # What is stored must be true at every size, and the next run must write the same labels.
+        if (facts := result.facts) is None or facts.rests_on_minimums:
+            facts = Facts(model.graph, Assumptions(self.settings.distinct_dims, learns_minimums=False))
+        annotate(facts, with_formulas=ONLY_ONNXRUNTIME in self.settings.target.features)
+        if self.shapes != "store":
             forget_shapes(model.graph)
+        if self.shapes == "strip":
+            strip_shapes(model)
         warnings = [*advice.rejected_nodes(facts, self.settings.target), *advice.frozen_dimensions(facts)]
         return Outcome(result.edits > 0, Exact(), warnings=warnings, refusals=result.refusals)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -27,6 +27,15 @@ def hints(model: ir.Model, refusals: Sequence[Refusal]) -> list[str]:
     if defaults := sum(value.is_initializer() for value in model.graph.inputs):
         found.append(f"{defaults} inputs have a stored default; if those are weights, use --freeze-initializers")
     return found
+
+
+def idle_rules(names: Sequence[str], edits: Mapping[str, int]) -> list[str]:
+    """A hint that names those of these rules that made no edit."""
+    idle = [name for name in names if not edits.get(name)]
+    if not idle:
+        return []
+    subject = f"the rule {idle[0]}" if len(idle) == 1 else f"the rules {', '.join(idle)}"
+    return [f"{subject} never fired; `onnxkit rules --plugin FILE --explain MODEL` says why"]
 
 
 def unread_inputs(model: ir.Model) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, Protocol, overload
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import constants, schemas
+from onnxkit.graph import constants, grids, schemas
 from onnxkit.graph.clone import Cloner
 from onnxkit.graph.erase import erase
 from onnxkit.graph.tensors import from_array
@@ -71,7 +71,8 @@ class Builder(Queries):
             first = self._editor.index.equal_constant(value, self._stage.graph)
             if first is not value:
                 self._editor.index.forget_constant(value, self._stage.graph)
-                return first
+                if grids.first_dequantizer(first) is None:  # or the new reader might give it a second grid
+                    return first
         self._stage.weights.append(value)
         return value
 

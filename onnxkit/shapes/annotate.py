@@ -5,25 +5,37 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 
+import onnx
 import onnx_ir as ir
 
 from onnxkit.graph import walk
 from onnxkit.io.types import decode_type
+from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.fact import Fact
 from onnxkit.shapes.facts import Facts
-from onnxkit.shapes.polynomial import Atom, Dim
+from onnxkit.shapes.polynomial import Atom, Dim, lone_atom, symbols
 
 _LONGEST_LABEL = 80
 
 
-def annotate(facts: Facts) -> None:
-    """Replace the stored type and shape of each intermediate value. An output keeps its own, unless that is wrong."""
+def annotate(facts: Facts, with_formulas: bool = True) -> None:
+    """Replace the stored type and shape of each intermediate value. An output keeps its own, unless that is wrong.
+
+    Engines such as tract check stored shapes against an algebra of their own. Without formulas, all that is stored is
+    numbers, and the inputs' dimensions as far as they are only handed on.
+    """
     computed = (value for value in facts.root.outputs if value.producer() is not None)
     describe(facts, [value for value in computed if _contradicts(value.shape, facts[value].shape)], keep_names=True)
     labels = _Labels(facts)
-    shape_for = cache(lambda shape: ir.Shape([labels.of(size) for size in shape], frozen=True))
     values = [value for node in walk.nodes(facts.root) for value in node.outputs if value.name]
-    for value, fact in [(value, facts[value]) for value in values]:
+    inferred = [(value, facts[value]) for value in values]
+    computed_with = {} if with_formulas else _symbols_computed_with(facts)
+
+    @cache
+    def stored_shape(shape: Shape, doubtful: frozenset[Atom]) -> ir.Shape:
+        return ir.Shape([None if symbols(size) & doubtful else labels.of(size) for size in shape], frozen=True)
+
+    for value, fact in inferred:
         if value.is_graph_output():
             continue
         if fact.dtype is None or (value.graph is not facts.root and facts.always_fails(value.graph)):
@@ -31,14 +43,29 @@ def annotate(facts: Facts) -> None:
             continue
         if type(value.type) is not ir.TensorType or value.type.dtype != fact.dtype:
             value.type = ir.TensorType(fact.dtype)
-        # A runtime takes stored sizes as promises, and inside a body they change with each iteration.
-        value.shape = (
-            None
-            if fact.shape is None
-            else shape_for(fact.shape)
-            if value.graph is facts.root
-            else labels.numbers(fact.shape)
-        )
+        if fact.shape is None:
+            value.shape = None
+        elif value.graph is facts.root:
+            value.shape = stored_shape(fact.shape, computed_with.get(value, frozenset()))
+        else:  # a runtime takes stored sizes as promises, and inside a body they change with each iteration
+            value.shape = labels.numbers(fact.shape)
+
+
+def _symbols_computed_with(facts: Facts) -> dict[ir.Value, frozenset[Atom]]:
+    """For each value, the symbols in those of its own and its ancestors' sizes that are no dimension of an input."""
+
+    @cache
+    def in_formulas(shape: Shape) -> frozenset[Atom]:
+        return frozenset().union(*(symbols(size) for size in shape if lone_atom(size) not in facts.labels))
+
+    found: dict[ir.Value, frozenset[Atom]] = {}
+    for node in facts.root:
+        inherited = frozenset().union(*(found.get(value, ()) for value in walk.operands(node)))
+        for value in node.outputs:
+            own = in_formulas(facts[value].shape or ())
+            # Only the inputs' symbols are handed down: any other is left out wherever it stands.
+            found[value] = frozenset(filter(facts.labels.__contains__, inherited)) | own
+    return found
 
 
 def annotate_attention(facts: Facts) -> None:
@@ -50,6 +77,19 @@ def annotate_attention(facts: Facts) -> None:
 
 def forget_shapes(root: ir.Graph) -> None:
     forget_shapes_of([*walk.nodes(root)])
+
+
+def strip_shapes(model: ir.Model) -> bool:
+    """Drop the stored types and shapes of inner tensors that inference finds again. Returns whether there were any."""
+    nodes, is_changed = list(walk.model_nodes(model)), False
+    needed = set(_attended(nodes))
+    for node in nodes:
+        if not onnx.defs.has(node.op_type, node.domain) and node.op_identifier() not in model.functions:
+            continue
+        for value in node.outputs:
+            if value.type is not None and not value.is_graph_output() and value not in needed:
+                value.shape, value.type, is_changed = None, None, True
+    return is_changed
 
 
 def forget_shapes_of(nodes: Sequence[ir.Node]) -> None:

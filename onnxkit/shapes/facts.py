@@ -33,6 +33,8 @@ class Assumptions:
     """Whether input dimensions may differ although they have the same name."""
     minimums: dict[str, int] = field(default_factory=dict)
     """By the key of an input's size, the value below which the model was seen to fail."""
+    learns_minimums: bool = True
+    """Whether sizes are taken to be large enough for each node to run."""
 
 
 class Facts:
@@ -92,6 +94,11 @@ class Facts:
                 symbol.low = low
             del self.demands[demands[0] :], self.contradictions[demands[1] :]
             self._facts, self.assumptions.minimums, self.failing = known, minimums, defaultdict(dict, failing)
+
+    @property
+    def rests_on_minimums(self) -> bool:
+        """Whether some size was taken to be large enough for a node to run."""
+        return bool(self._raised or self.assumptions.minimums)
 
     def schema(self, node: ir.Node) -> schemas.Schema | None:
         """The schema of a standard node whose meaning is certain."""
@@ -160,6 +167,8 @@ class Facts:
 
     def note_nonnegative(self, node: ir.Node, size: Dim) -> None:
         """The node fails when the size is negative, which may bound the one symbol that it grows with."""
+        if not self.assumptions.learns_minimums:
+            return
         if node.graph is not self.root or len(found := symbols(size)) != 1 or dims.at_least(size, 0):
             return
         (symbol,) = found

@@ -31,7 +31,7 @@ _STANDARD = {
     **kernels("Attention", _SINGLE, opsets=range(23, 25)),
 }
 
-ONNX = Target("onnx", _STANDARD, features=frozenset({"unfused_residuals"}))
+ONNX = Target("onnx", _STANDARD)
 
 # Only what measured no slower than the standard ops is listed; docs/attention.md has the figures.
 _OWN = {
@@ -39,21 +39,33 @@ _OWN = {
     **kernels("com.microsoft::FusedMatMul", _SINGLE),
 }
 
+ONLY_ONNXRUNTIME = "only_onnxruntime"
+"""The feature of a target whose results no other engine has to run. Under the others, rules build no op, attribute or
+rank that is less widely supported than what it replaces."""
+_FOR_THE_CPU = frozenset({"unfused_residuals"})
+"""WebGPU, CoreML, NNAPI and WebNN have no Sum, and CUDA would lose its skip-norms to it."""
+
 ONNXRUNTIME = Target(
     "onnxruntime",
     {**_STANDARD, **_OWN},
     preferred_opsets=(23, 21),
-    features=frozenset({"packed_projections", "unfused_residuals", "blocked_products"}),
+    features=frozenset({ONLY_ONNXRUNTIME, "packed_projections", "blocked_products"}) | _FOR_THE_CPU,
 )
 
 GENAI = replace(
     ONNXRUNTIME,
     name="onnxruntime-genai",
     kernels={**ONNXRUNTIME.kernels, **kernels("com.microsoft::GroupQueryAttention", _SINGLE)},
-    features=ONNXRUNTIME.features | {"shared_cache"},
+    features=ONNXRUNTIME.features - _FOR_THE_CPU | {"shared_cache"},
 )
 
-WEB = replace(ONNX, name="web", follows_installed=False)
+# WebGPU leaves Attention to the CPU.
+WEB = replace(ONNX, name="web", follows_installed=False, avoided=frozenset({"Attention"}))
+
+
+def on_accelerator(target: Target) -> Target:
+    """The target without the rewrites that pay on the CPU provider alone."""
+    return replace(target, features=target.features - _FOR_THE_CPU)
 
 
 def on_release(target: Target, release: Release) -> Target:

@@ -85,12 +85,6 @@ def test_the_last_three_elements_may_be_fewer():
     assert inferred("y = Slice(x, back, end)") != ["3"]
 
 
-def test_the_saved_model_shows_readable_shapes():
-    result = slimmed("g (float[past,4] p, float[seq,4] x) => (float[?,4] y) { c = Concat<axis=0>(p, x) y = Relu(c) }")
-    (info,) = result.to_proto().graph.value_info
-    assert [dim.dim_param or dim.dim_value for dim in info.type.tensor_type.shape.dim] == ["past + seq", 4]
-
-
 def test_a_traced_batch_size_is_reported():
     text = """g (float[batch,2,3] x) => (float[1,5] y) <int64[2] flat = {1, -1}, float[6,5] w = random>
         { r = Reshape(x, flat) [dense] y = MatMul(r, w) }"""

@@ -133,8 +133,13 @@ def test_rules_for_one_runtime(case):
     case.check()
 
 
+NEGATED = "(float[N] x, float[N] z) => (float[N] y) <float k = {{-1}}> {{ n = Mul(k, x) y = {} }}"
+
+
 @cases(
-    rewrites("negate_directly", "(float[N] x) => (float[N] y) <float k = {-1}> { y = Mul(k, x) }", "Neg"),
+    rewrites("negate_directly", NEGATED.format("Sub(z, n)"), "Add", after=["absorb_negation"]),
+    rewrites("negate_directly", NEGATED.format("Neg(n)"), "Identity", after=["cancel_negations"]),
+    declines("negate_directly", "nothing takes it in", NEGATED.format("Sub(n, z)")),
     rewrites(
         "choose_keepdims",
         "(float[N,3,4] x) => (float[N,3] y) { m = ReduceMax<axes=[2]>(x) y = Flatten(m) }",

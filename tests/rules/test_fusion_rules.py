@@ -30,6 +30,8 @@ RELU6 = "a = Add(x, three) c = Clip(a, zero, {}) "
     declines("fuse_hard_sigmoid", "another bound", graph(RELU6.format("three") + "y = Div(c, six)")),
     rewrites("fuse_hard_swish", graph(RELU6.format("six") + "m = Mul(x, c) y = Div(m, six)"), "HardSwish"),
     rewrites("fuse_hard_swish", graph(RELU6.format("six") + "m = Mul(x, c) y = Div(m, six)"), "HardSigmoid Mul", 13),
+    declines("fuse_hard_sigmoid", "WebGPU lacks it", graph(RELU6.format("six") + "y = Div(c, six)"), 22),
+    declines("fuse_hard_swish", "WebGPU lacks it", graph(RELU6.format("six") + "m = Mul(x, c) y = Div(m, six)"), 22),
     declines("fuse_hard_swish", "default slope", graph("s = HardSigmoid(x) y = Mul(x, s)")),
 )
 def test_activations(case):
@@ -43,6 +45,8 @@ def centred(mean_axes, axes):
 
 RMS = """k = Constant<value_ints={}>() p = Pow(x, two) v = ReduceMean(p, k) a = Add(v, eps) r = Sqrt(a)
     i = Reciprocal(r) n = Mul(x, i) """
+TWO_AXES = graph("""k = Constant<value_ints=[1, 2]>() m = ReduceMean(x, k) d = Sub(x, m) p = Mul(d, d)
+    v = ReduceMean(p, k) a = Add(v, eps) r = Sqrt(a) y = Div(d, r)""")
 KERAS = "i = Reciprocal(r) k = Mul(i, g) l = Mul(x, k) q = Mul(m, k) s = Sub(h, q) y = Add(l, s)"
 
 
@@ -53,7 +57,8 @@ KERAS = "i = Reciprocal(r) k = Mul(i, g) l = Mul(x, k) q = Mul(m, k) s = Sub(h, 
         "LayerNormalization",
         after=["complete_norm"],
     ),
-    rewrites("fuse_layer_norm", graph(centred([1, 2], [-1, -2]) + "y = Div(d, r)"), "LayerNormalization"),
+    rewrites("fuse_layer_norm", TWO_AXES, "LayerNormalization", 23, target="onnxruntime"),
+    declines("fuse_layer_norm", "QNN takes one axis", graph(centred([1, 2], [-1, -2]) + "y = Div(d, r)")),
     declines("fuse_layer_norm", "not the last axis", graph(centred([1], [1]) + "y = Div(d, r)")),
     declines("fuse_layer_norm", "two sets of axes", graph(centred([1, 2], [2]) + "y = Div(d, r)")),
     declines("fuse_layer_norm", "another reader", graph(centred([2], [2]) + "n = Div(d, r) y = Add(n, m)")),
@@ -86,7 +91,7 @@ WOVEN = (
 PAIRWISE = (
     "c = Cos(t) s = Sin(t) ac = Mul(a, c) bs = Mul(b, s) bc = Mul(b, c) sa = Mul(s, a) l = Sub(ac, bs) h = Add(sa, bc) "
 )
-TABLES = "Cos Sin Reshape Reshape Shape Concat Expand Expand RotaryEmbedding"
+TABLES = "Cos Sin Reshape Reshape Shape Gather Concat Expand Expand RotaryEmbedding"
 
 
 @cases(

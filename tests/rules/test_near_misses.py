@@ -71,6 +71,12 @@ BRANCH = """(float[2,3] x, bool c) => (float[6] y) <int64[1] six = {6}> {
         "(float[n,2] x) => (float[n,2] h, float[n,2] y) <float[2,2] u = random, float[2,2] v = {0, 0, 1, 2}> "
         "{ a = MatMul(x, u) h = Relu(a) y = MatMul(h, v) }",
     ),
+    declines(
+        "separate_grids",
+        "one grid",
+        "(float[2] x) => (float[2] y) <int8[2] w = {1, 2}, float s = {0.5}, float t = {0.5}> "
+        "{ a = DequantizeLinear(w, s) b = DequantizeLinear(w, t) m = Mul(x, a) y = Add(m, b) }",
+    ),
     declines("inline_functions", "more nodes", FUNCTION, domains={"local": 1}),
     declines("shield_failing_nodes", "sizes fit", BRANCH),
 )

@@ -33,7 +33,16 @@ def graph(inputs, outputs, body, constants=""):
         "either may be 1",
         graph("float[N] x, float[M] z", "int64[1] y", "a = Shape(x) t = Add(x, z) b = Shape(t) y = Add(a, b)"),
     ),
-    rewrites("rebuild_sizes", graph("float[N,M,4] x", "int64[2] y", f"{SIZES} y = Concat<axis=0>(n, m)"), "Shape"),
+    rewrites(
+        "rebuild_sizes", graph("float[N,M,4] x", "int64[2] y", f"{SIZES} y = Concat<axis=0>(n, m)"), "Shape Gather"
+    ),
+    rewrites(
+        "rebuild_sizes",
+        graph(
+            "float[N,M,4] x", "int64[2] y", "n = Shape<end=1>(x) m = Shape<start=1, end=2>(x) y = Concat<axis=0>(n, m)"
+        ),
+        "Shape",
+    ),
     rewrites("rebuild_sizes", graph("float[N,M] x", "int64[2] y", "a = Relu(x) y = Shape(a)"), "Shape"),
     rewrites(
         "fix_reshape_target",
@@ -66,6 +75,8 @@ def graph(inputs, outputs, body, constants=""):
             f"{SIZES} p = Mul(m, i2) t = Concat<axis=0>(n, p) y = Reshape<allowzero=1>(x, t)",
         ),
         "Flatten",
+        23,
+        target="onnxruntime",
     ),
     rewrites(
         "fix_expand_target",

@@ -2,6 +2,7 @@ from rule_cases import cases, declines, rewrites
 
 GEMM, MATMUL = ({"spellings": {"linear": name}} for name in ("gemm", "matmul"))
 PIXELS = {"spellings": {"pointwise": "matmul"}}
+SUM = {"spellings": {"residuals": "sum"}}
 OLD = {"runtime_version": "1.31"}
 OWN_GELU = {"spellings": {"gelu": "runtime"}, "target": "onnxruntime"}
 
@@ -62,10 +63,11 @@ def centred(residual="Add", last="Sub"):
     ),
     declines("count_axes_forwards", "never empty", reduced("ReduceMean<axes=[-1]>", batch=2), **OLD),
     declines("count_axes_forwards", "forwards already", reduced("ReduceMean<axes=[1]>"), **OLD),
-    rewrites("shield_residual", centred(), "Sum ReduceMean Sub"),
+    rewrites("shield_residual", centred(), "Sum ReduceMean Sub", **SUM),
+    declines("shield_residual", "not asked for", centred()),
     rewrites("shield_residual", centred("Sum"), "Add ReduceMean Sub", spellings={"residuals": "add"}),
-    declines("shield_residual", "Sum cannot broadcast", centred().replace("N,3,4] z", "1,3,4] z"), 7),
-    declines("shield_residual", "no norm", centred(last="Mul")),
+    declines("shield_residual", "Sum cannot broadcast", centred().replace("N,3,4] z", "1,3,4] z"), 7, **SUM),
+    declines("shield_residual", "no norm", centred(last="Mul"), **SUM),
     declines("use_runtime_gelu", "not asked for", gelu(), 23, target="onnxruntime"),
 )
 def test_spellings(case):

@@ -18,7 +18,7 @@ from onnxkit.graph.tensors import Array
 from onnxkit.passes.calibration.spool import Spool
 from onnxkit.passes.calibration.statistics import Moments, Observed, Observer, Window
 from onnxkit.passes.opset import at_opset
-from onnxkit.runtime.session import Feed, RunError, Runtime
+from onnxkit.runtime.session import RunError, Runtime
 from onnxkit.verify.feeds.maker import NamedFeed
 from onnxkit.verify.padding import masks_in
 from onnxkit.verify.stages import in_stages
@@ -120,10 +120,29 @@ def _real_rows(rows: Array, masks: Sequence[Array]) -> Array | None:
 
 
 def _with_padding(feeds: Sequence[NamedFeed]) -> list[NamedFeed]:
-    """One such feed, if the model takes a mask and these have none."""
+    """One such feed, if the model seems to take a mask and these hide nothing with it."""
     if any(not mask.all() for feed in feeds for mask in masks_in(feed)):
         return []
-    feed: Feed = feeds[0]
-    names = [name for name, data in feed.items() if masks_in({name: data}) and data.shape[1] > 1]
-    shorter = {name: feed[name] * (np.arange(feed[name].shape[1]) < feed[name].shape[1] - 1) for name in names}
-    return [NamedFeed(f"{feeds[0].name}, with padding", {**feed, **shorter})] * bool(names)
+    first = feeds[0]
+    shorter = {
+        name: _with_last_hidden(data)
+        for name, data in first.items()
+        if all(_is_idle_mask(name, feed.get(name)) for feed in feeds)
+    }
+    return [NamedFeed(f"{first.name}, with padding", {**first, **shorter})] if shorter else []
+
+
+def _is_idle_mask(name: str, data: object) -> bool:
+    """Whether the input is all ones, or all false, along some length."""
+    if not isinstance(data, np.ndarray) or data.dtype.kind not in "biuf" or max(data.shape[1:], default=0) < 2:
+        return False
+    if data.dtype == np.bool_:
+        return bool(data.all() or not data.any())
+    return bool((data == 1).all()) and (data.dtype.kind != "f" or "mask" in name.lower())
+
+
+def _with_last_hidden(mask: Array) -> Array:
+    axis = next(axis for axis in range(1, mask.ndim) if mask.shape[axis] > 1)
+    padded = mask.copy()
+    np.moveaxis(padded, axis, 0)[-1] = not mask.any()
+    return padded

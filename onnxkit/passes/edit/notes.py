@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxkit.graph import marks, walk
 from onnxkit.passes.edit.protocol import ModelEdit
+from onnxkit.shapes.annotate import strip_shapes
 from onnxkit.verify.claims import Remapped
 
 _EXPORTERS_KEYS = ("pkg.", "namespace", "stack_trace")
@@ -42,7 +43,7 @@ class Metadata(ModelEdit):
 
 @dataclass(frozen=True, eq=False)
 class Strip(ModelEdit):
-    """Drops all doc strings, the metadata of nodes, and what exporters have left in other metadata."""
+    """Drops doc strings, the metadata of nodes, what exporters have left in other metadata, and inner shapes."""
 
     name, is_cosmetic = "--strip", True
 
@@ -51,7 +52,7 @@ class Strip(ModelEdit):
         return cls()
 
     def apply(self, model: ir.Model) -> Remapped | None:
-        is_changed = False
+        is_changed = strip_shapes(model)
         for part in _parts(model):
             notes = getattr(part, "metadata_props", {})
             is_node = isinstance(part, ir.Node)

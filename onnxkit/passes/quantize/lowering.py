@@ -32,6 +32,8 @@ class Lowering:
     store: Store
     findings: Findings
     target: Target
+    may_read_nan: bool
+    """Whether the graph shows that padded rows of the layer's input can be NaN."""
 
     def result(self, b: Builder, node: ir.Node) -> ir.Value:
         """In place of that of the layer's node, in the model that is being written."""
@@ -179,7 +181,8 @@ class Lowering:
     def _finite(self, b: Builder, data: ir.Value) -> ir.Value:
         """NaN in a padded row would set the range of all rows."""
         seen = self.findings.observed.get(input_port(self.layer))
-        return data if seen is None or seen.is_finite else b.Where(b.Less(b.Abs(data), np.inf), data, 0)
+        is_finite = not self.may_read_nan and (seen is None or seen.is_finite)
+        return data if is_finite else b.Where(b.Less(b.Abs(data), np.inf), data, 0)
 
     def _widened(self, b: Builder, value: ir.Value) -> ir.Value:
         return value if self._dtype == _Type.FLOAT else b.Cast(value, to=_Type.FLOAT)

@@ -127,7 +127,8 @@ def fits(layer: Layer, scheme: Scheme, target: Target) -> bool:
         return False
     if is_symmetric(target):
         if scheme.block:
-            return layer.kind == "matmul" and scheme in (Scheme(4, 64, "float"), Scheme(4, 128, "float"))
+            is_offered = scheme in (Scheme(4, 64, "float"), Scheme(4, 128, "float"))
+            return is_offered and layer.kind == "matmul" and depth % scheme.block == 0  # it takes no partial block
         return layer.kind in ("matmul", "conv") and scheme.bits == 8 and scheme.is_static
     if not _release_has_kernels(layer, scheme, target):
         return False

@@ -8,6 +8,7 @@ from functools import partial
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
+from onnxkit.analysis.masked_rows import nan_prone_values
 from onnxkit.analysis.weights import shift_bias, weights_of
 from onnxkit.graph import walk
 from onnxkit.passes.opset import convert_opset
@@ -34,6 +35,7 @@ class Writer:
         if model.opset_imports.get("", 0) < opset:
             convert_opset(model, opset)
         values = {value.name: value for node in walk.nodes(model.graph) for value in node.outputs}
+        nan_prone = {value.name for value in nan_prone_values(model)}
         with Rewriter(model, VERBATIM) as rewriter:
             store = Store(rewriter, self._layouts, halves_scales=not is_symmetric(target))
             for layer, name in results.items():
@@ -41,7 +43,8 @@ class Writer:
                 assert node is not None
                 if (shift := rounded[layer].shift) is not None:
                     shift_bias(rewriter, node, shift)
-                lowering, b = Lowering(layer, scheme, rounded[layer], store, findings, target), rewriter.at(node)
+                lowering = Lowering(layer, scheme, rounded[layer], store, findings, target, name in nan_prone)
+                b = rewriter.at(node)
                 if layer.kind not in ("matmul", "embedding") and scheme.activations == "float":
                     rewriter.rewire(node, layer.position, lowering.operand(b))
                 else:

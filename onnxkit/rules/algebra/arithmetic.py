@@ -69,8 +69,13 @@ def cancel_negations(b: Builder, x: ir.Value) -> Replacement:
 
 @rule(lambda x: x * -1)
 def negate_directly(b: Builder, x: ir.Value) -> Replacement:
-    """x * -1 is -x, which other rules recognise."""
-    return b.Neg(x)
+    """x * -1 is -x where another rule can then take it in. Elsewhere it stays, since fewer engines run Neg."""
+    result = b.node.outputs[0]
+    follower = b.sole_reader(result, "Add", "Sub")
+    is_absorbed = follower is not None and (follower.op_type == "Add" or follower.inputs[1] is result)
+    is_cancelled = b.producer(x, "Neg") or b.sole_reader(result, "Neg")
+    may_rotate = b.sole_reader(result, "Concat", "Unsqueeze") and b.runs("RotaryEmbedding", b.dtype(x))
+    return b.Neg(x) if is_absorbed or is_cancelled or may_rotate else None
 
 
 @rule(lambda x, y: x + (-y) | x - (-y))

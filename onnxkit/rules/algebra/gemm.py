@@ -100,7 +100,8 @@ def share_tied_weight(b: Builder, node: ir.Node) -> Replacement:
         return b.like(node, data, original, *bias, transB=int(not b.attribute(node, "transB")))
     if len(shape) > 2 and b.runs("com.microsoft::FusedMatMul", tensor.dtype):
         return b.domain("com.microsoft").FusedMatMul(data, original, transB=1)
-    rows = data if len(shape) == 2 else b.Flatten(data, axis=len(shape) - 1)
+    if (rows := size_builder.reshape(b, data, (product(shape[:-1]), shape[-1]))) is None:
+        return None
     return size_builder.reshape(b, b.Gemm(rows, original, 0.0 if b.opset < 11 else None, transB=1), result)
 
 

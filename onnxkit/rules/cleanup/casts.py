@@ -12,6 +12,11 @@ from onnxkit.rewrite import Builder, Replacement, op, rule
 _Type = ir.DataType
 _FLOAT_BITS = {_Type.FLOAT16: (5, 11), _Type.BFLOAT16: (8, 8), _Type.FLOAT: (8, 24), _Type.DOUBLE: (11, 53)}
 """Of the exponent and of the significand."""
+_LACKING_IN_QNN = {
+    *((_Type.UINT8, _Type.FLOAT), (_Type.UINT8, _Type.INT64), (_Type.BOOL, _Type.INT64)),
+    *((_Type.FLOAT16, _Type.BOOL), (_Type.FLOAT16, _Type.UINT8)),
+}
+"""It leaves these Casts to the CPU or gets them wrong, and runs each by way of a third type."""
 
 
 def holds_all(wide: ir.DataType, narrow: ir.DataType) -> bool:
@@ -50,7 +55,10 @@ def resolve_cast_like(b: Builder, x: ir.Value, like: ir.Value, rest: dict[str, A
     )
 )
 def merge_casts(b: Builder, x: ir.Value, between: ir.Value) -> Replacement:
-    """A Cast through a type that holds every value of the source is one Cast. One through a narrower type stays."""
+    """A Cast through a type that holds every value of the source is one Cast. One through a narrower type stays.
+
+    So does a detour that Qualcomm's QNN needs, such as from uint8 by int32 to float, except for onnxruntime's targets.
+    """
     source, middle, last = (b.dtype(value) for value in (x, between, b.node.outputs[0]))
     if source is None or middle is None or last is None or not holds_all(middle, source):
         return None
@@ -59,5 +67,8 @@ def merge_casts(b: Builder, x: ir.Value, between: ir.Value) -> Replacement:
     if last == _Type.STRING or not (
         is_same_kind or last in _FLOAT_BITS or last == _Type.BOOL or holds_all(last, source)
     ):
+        return None
+    is_detour = (source, last) in _LACKING_IN_QNN and (source, middle) not in _LACKING_IN_QNN
+    if is_detour and not b.wants("only_onnxruntime"):
         return None
     return x if source == last else b.like(b.node, x)

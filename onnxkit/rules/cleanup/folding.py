@@ -5,82 +5,111 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxkit.analysis import kernels
-from onnxkit.analysis.rounding import is_rounded_later
-from onnxkit.analysis.runtime_folding import by_runtime, range_length
-from onnxkit.graph import schemas, tensors
+from onnxkit.analysis.evaluation import evaluate, is_foldable
+from onnxkit.analysis.operands import first, inputs
 from onnxkit.graph.tensors import Tensor
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.shapes import dims
 
 _Type = ir.DataType
-_PLAIN_TYPES = frozenset(
-    {_Type.FLOAT, _Type.DOUBLE, _Type.FLOAT16, _Type.BFLOAT16, _Type.BOOL}
-    | {dtype for dtype in _Type if dtype.is_integer() and dtype.bitwidth >= 8}
-)
-_FORMER_ATTRIBUTES = ("axes", "starts", "ends", "steps", "pads", "min", "max", "constant_value")
-_CANNOT_FAIL = schemas.VIEW_OPS | {"Slice", "Concat", "Add", "Sub", "Mul", "Div", "Neg", "Cast"}
-"""On floats of proved shapes, that is. Large results of these are computed only as they are written."""
-_NEVER_FOLDED = frozenset({"Constant", "Identity", "Dropout", "Shape", "Size", "CastLike"})
-"""Other rules remove these."""
-_SMALLEST_QUANTISED = 256
-_LARGEST_PRODUCT = 1 << 32
-_UNDEFINED = (ValueError, IndexError, TypeError, OverflowError)
+_LONGEST_CHAIN, _DEEPEST_CHAIN = 128, 32
+_MOST_CHAIN_ELEMENTS = 1 << 25
 
 
 @rule()
 def fold_constants(b: Builder, node: ir.Node) -> Replacement:
     """A node whose inputs are all constant becomes a constant, unless that would grow the file.
 
+    A chain of such nodes that starts too large is folded where it has become small.
     Random ops, quantisation and unknown ops are never folded. Layers and rarer ops need onnxruntime to fold.
     """
-    if not node.inputs or b.tensor(node.inputs[0]) is None or not _is_foldable(b, node):
+    if not node.inputs or b.tensor(node.inputs[0]) is None:
         return None
-    sources = [b.tensor(value) for value in node.inputs if value is not None]
-    given = [tensor for tensor in sources if tensor is not None]
-    if len(given) < len(sources):
+    given = [tensor for value in inputs(node) if (tensor := b.tensor(value)) is not None]
+    if len(given) < len(inputs(node)) or not is_foldable(b, node):
         return None
-    types = [b.dtype(value) for value in node.outputs]
-    if node.op_type not in (*kernels.MOVES, "Split") and not _PLAIN_TYPES.issuperset(
-        [*types, *(it.dtype for it in given)]
-    ):
-        return None
-    if node.op_type == "Cast" and _is_quantised_weight(given[0]):
-        return None
-    shapes = [dims.static(b.shape(value)) for value in node.outputs]
-    if None not in shapes and not _is_affordable(b, node, [math.prod(shape or ()) for shape in shapes]):
-        return None
-    try:
-        results = _evaluate(b, node, given, shapes)
-    except _UNDEFINED:  # the node fails at run time too, or its result is undefined
-        return None
+    if (counts := _counts(b, node)) is not None and not _is_affordable(b, node, counts):
+        return _Chain(b).small_ends(node) or None
+    results = evaluate(b, node, given)
     if results is None or not _is_affordable(b, node, [tensor.size for tensor in results]):
         return None
     return [b.constant(tensor) for tensor in results]
 
 
-def _is_foldable(b: Builder, node: ir.Node) -> bool:
-    schema, op = b.schema(node), node.op_type
-    is_quantised = op.startswith("QLinear") or op.endswith(("Linear", "Integer"))
-    if schema is None or schema.has_subgraphs or is_quantised:
-        return False
-    return op not in _NEVER_FOLDED and op not in schemas.RANDOM_OPS
+class _Chain:
+    """Nodes that depend on constants alone, and whose results are too large to store."""
+
+    def __init__(self, b: Builder) -> None:
+        self._b = b
+        self._is_constant: dict[ir.Node, bool] = {}
+        self._results: dict[ir.Node, list[Tensor] | None] = {}
+        self._elements = 0
+
+    def small_ends(self, start: ir.Node) -> dict[ir.Value, ir.Value]:
+        """Constants for the first results below the node that are small enough to store."""
+        b, large, seen = self._b, [start], {start}
+        swaps: dict[ir.Value, ir.Value] = {}
+        for node in large:
+            for reader in (reader for value in node.outputs for reader in self._few_readers(value)):
+                if reader in seen or len(seen) >= _LONGEST_CHAIN:
+                    continue
+                seen.add(reader)
+                if not self._depends_on_constants(reader, _DEEPEST_CHAIN):
+                    continue
+                if not self._is_small(reader):
+                    large.append(reader)
+                elif (results := self._evaluated(reader)) is not None:
+                    swaps.update(zip(reader.outputs, map(b.constant, results), strict=True))
+        return swaps
+
+    def _few_readers(self, value: ir.Value) -> list[ir.Node]:
+        return self._b.readers(value) if self._b.use_count(value) <= _LONGEST_CHAIN else []
+
+    def _is_small(self, node: ir.Node) -> bool:
+        return _is_affordable(self._b, node, _counts(self._b, node) or ())
+
+    def _depends_on_constants(self, node: ir.Node, depth: int) -> bool:
+        if node not in self._is_constant:
+            is_known = depth > 0 and is_foldable(self._b, node) and _counts(self._b, node) is not None
+            is_known = is_known and bool(node.inputs) and self._b.dtype(node.outputs[0]) != _Type.STRING
+            self._is_constant[node] = is_known and all(self._is_link(value, depth - 1) for value in inputs(node))
+        return self._is_constant[node]
+
+    def _is_link(self, value: ir.Value, depth: int) -> bool:
+        """A small result is not: it is folded first, so that its reader can see it as a setting."""
+        if self._b.tensor(value) is not None:
+            return True
+        source = self._b.producer(value)
+        return source is not None and self._depends_on_constants(source, depth) and not self._is_small(source)
+
+    def _evaluated(self, node: ir.Node) -> list[Tensor] | None:
+        if node not in self._results:
+            self._elements += sum(_counts(self._b, node) or ())
+            is_cheap = self._elements <= _MOST_CHAIN_ELEMENTS
+            given = [tensor for value in inputs(node) if is_cheap and (tensor := self._tensor(value)) is not None]
+            self._results[node] = evaluate(self._b, node, given) if len(given) == len(inputs(node)) else None
+        return self._results[node]
+
+    def _tensor(self, value: ir.Value) -> Tensor | None:
+        if (tensor := self._b.tensor(value)) is not None or (source := value.producer()) is None:
+            return tensor
+        results = self._evaluated(source)
+        return None if results is None else results[value.index() or 0]
 
 
-def _is_quantised_weight(tensor: Tensor) -> bool:
-    """A small one would fit the budget, and so be widened again."""
-    return tensor.dtype == _Type.INT8 and tensor.size >= _SMALLEST_QUANTISED
+def _counts(b: Builder, node: ir.Node) -> list[int] | None:
+    """The elements of each result, if all are known."""
+    shapes = [dims.static(b.shape(value)) for value in node.outputs]
+    return None if None in shapes else [math.prod(shape or ()) for shape in shapes]
 
 
 def _is_affordable(b: Builder, node: ir.Node, counts: Sequence[int]) -> bool:
-    dtype, source = b.dtype(node.outputs[0]), node.inputs[0]
-    if dtype is None or source is None or (tensor := b.tensor(source)) is None:
+    if (dtype := b.dtype(node.outputs[0])) is None:
         return False
     size = int(sum(counts) * (_longest_string(b, node) if dtype == _Type.STRING else dtype.itemsize))
-    return b.affords(size, node.inputs) or (node.op_type == "Slice" and _is_sliced_up(b, source, tensor))
+    return b.affords(size, node.inputs) or (node.op_type == "Slice" and _is_sliced_up(b, first(node)))
 
 
 def _longest_string(b: Builder, node: ir.Node) -> int:
@@ -88,82 +117,12 @@ def _longest_string(b: Builder, node: ir.Node) -> int:
     return 2 + max((len(text) for tensor in texts for text in tensor.numpy().flat), default=0)
 
 
-def _is_sliced_up(b: Builder, weight: ir.Value, tensor: Tensor) -> bool:
+def _is_sliced_up(b: Builder, weight: ir.Value) -> bool:
     """Whether only Slices read the weight, which together are no larger than it is."""
-    if b.use_count(weight) > 64:
+    if (tensor := b.tensor(weight)) is None or b.use_count(weight) > 64:
         return False
     slices = [
         node for node in b.readers(weight, "Slice") if all(it is None or b.tensor(it) is not None for it in node.inputs)
     ]
     shapes = [shape for node in slices if (shape := dims.static(b.shape(node.outputs[0]))) is not None]
     return len(shapes) == b.use_count(weight) and sum(map(math.prod, shapes)) <= tensor.size
-
-
-def _needs_runtime(b: Builder, node: ir.Node, given: list[Tensor]) -> bool:
-    """Also where a kernel here would round otherwise than the runtime's, and the last digit matters."""
-    op, dtype = node.op_type, b.dtype(node.outputs[0])
-    if op != "Split" and op not in kernels.MOVES and op not in kernels.ARITHMETIC:
-        return True
-    if dtype is None or not dtype.is_floating_point():
-        return False
-    if op == "Range":  # the runtime adds step by step
-        return not all(float(it.numpy().item()).is_integer() and abs(it.numpy().item()) < 2**11 for it in given)
-    return op in kernels.INEXACT and is_rounded_later(b, node.outputs[0])
-
-
-def _evaluate(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[int] | None]) -> list[Tensor] | None:
-    if _needs_runtime(b, node, given):
-        return by_runtime(b, node, given, shapes)
-    dtype, shape, schema = b.dtype(node.outputs[0]), shapes[0], b.schema(node)
-    if node.op_type == "Range" and shape is None:
-        shape = None if (length := range_length(given)) is None or not _is_affordable(b, node, [length]) else [length]
-    if dtype is None or shape is None or schema is None or None in shapes[1:]:
-        return None
-    if node.op_type == "Split":
-        return _split(given[0], b.attribute(node, "axis"), [part or [] for part in shapes])
-    if node.op_type in schemas.RESHAPE_OPS and given[0].dtype != _Type.STRING:
-        return [tensors.reshaped(given[0], shape)] if math.prod(shape) == given[0].size else None
-    if node.op_type == "MatMul" and given[0].size * math.prod(shape[-1:]) > _LARGEST_PRODUCT:
-        return None
-    names = [*schema.defaults, *b.attributes(node), *(name for name in _FORMER_ATTRIBUTES if b.input(node, name))]
-    call = kernels.KernelArgs({name: b.attribute(node, name) for name in names}, tuple(shape), dtype.numpy())
-    kernel = kernels.MOVES.get(node.op_type) or kernels.ARITHMETIC[node.op_type]
-    if dtype == _Type.FLOAT16 and is_rounded_later(b, node.outputs[0]) and _loses_digits(node.op_type, call, given):
-        return None
-    if node.op_type in _CANNOT_FAIL and dtype.is_floating_point():
-        _require_compatible(node.op_type, call, given)
-        return [tensors.derived(lambda *arrays: kernel(call, *arrays), given, dtype, shape)]
-    with np.errstate(all="ignore"):
-        array = np.asarray(kernel(call, *(tensor.numpy() for tensor in given)))
-        array = array if dtype == _Type.STRING else array.astype(dtype.numpy())
-    return [tensors.from_array(np.array(array, order="C").reshape(shape))]
-
-
-def _loses_digits(op_type: str, call: kernels.KernelArgs, given: list[Tensor]) -> bool:
-    """Whether the float16 result is rounded. Some runtimes carry it on in float32, and others do not."""
-    if op_type == "Cast" or op_type not in kernels.ARITHMETIC:
-        return False
-    arrays = [it.numpy().astype(np.float32) if it.dtype == _Type.FLOAT16 else it.numpy() for it in given]
-    with np.errstate(all="ignore"):
-        wide = np.asarray(kernels.ARITHMETIC[op_type](call, *arrays))
-        return not np.array_equal(wide, wide.astype(np.float16), equal_nan=True)
-
-
-def _require_compatible(op_type: str, call: kernels.KernelArgs, given: list[Tensor]) -> None:
-    """Find a malformed node now, since a large result is computed only when it is written."""
-    shapes = [tensors.shape_of(tensor) for tensor in given]
-    if op_type in schemas.BROADCAST_OPS:
-        np.broadcast_shapes(*shapes)
-    elif op_type == "Concat" and len({tuple(np.delete(shape, call.attributes["axis"])) for shape in shapes}) > 1:
-        raise ValueError("the parts differ in shape")
-
-
-def _split(tensor: Tensor, axis: int, shapes: list[list[int]]) -> list[Tensor] | None:
-    ends = np.cumsum([shape[axis] for shape in shapes]).tolist()
-    if ends[-1] != tensors.shape_of(tensor)[axis] or tensor.dtype == _Type.STRING:
-        return None
-
-    def part(index: int) -> Tensor:
-        return tensors.derived(lambda array: np.split(array, ends, axis)[index], [tensor], tensor.dtype, shapes[index])
-
-    return [part(index) for index in range(len(shapes))]

@@ -70,11 +70,15 @@ def _sixth(pattern: Pattern) -> Pattern:
     return pattern / 6 | pattern * op.near(1 / 6)
 
 
+def _has_hard_sigmoid(b: Builder) -> bool:
+    return b.opset < 22 or b.wants("only_onnxruntime")
+
+
 @rule(lambda x: _sixth(_relu6(x)))
 @regroups
 def fuse_hard_sigmoid(b: Builder, x: ir.Value) -> Replacement:
-    """clip(x + 3, 0, 6) / 6 is HardSigmoid."""
-    return b.HardSigmoid(x, alpha=1 / 6)
+    """clip(x + 3, 0, 6) / 6 is HardSigmoid. From opset 22, where WebGPU lacks that, only for onnxruntime's targets."""
+    return b.HardSigmoid(x, alpha=1 / 6) if _has_hard_sigmoid(b) else None
 
 
 @rule(
@@ -86,6 +90,11 @@ def fuse_hard_sigmoid(b: Builder, x: ir.Value) -> Replacement:
 )
 @regroups
 def fuse_hard_swish(b: Builder, x: ir.Value) -> Replacement:
-    """x * clip(x + 3, 0, 6) / 6 is HardSwish from opset 14, and x * HardSigmoid(x) before that."""
+    """x * clip(x + 3, 0, 6) / 6 is HardSwish from opset 14, and x * HardSigmoid(x) before that.
+
+    It has the same limit as `fuse_hard_sigmoid`.
+    """
+    if not _has_hard_sigmoid(b):
+        return None
     fused = b.HardSwish(x) if b.opset >= 14 else b.Mul(x, b.HardSigmoid(x, alpha=1 / 6))
     return fused if b.saves(fused) > 0 else None

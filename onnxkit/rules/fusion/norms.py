@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxkit.analysis.operands import inputs
 from onnxkit.analysis.rounding import regroups
 from onnxkit.analysis.value_ranges import uniform
+from onnxkit.analysis.views import PORTABLE_RANK
 from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.rewrite.builder import Op
@@ -52,12 +53,14 @@ def _folded_layer_norm(
 
 
 def _trailing_shape(b: Builder, x: ir.Value, *axis_lists: Sequence[int] | None) -> list[int] | None:
-    """The sizes of the axes, if every list names the same last axes."""
+    """The sizes of the axes, if every list names the same last axes. QNN normalises only one, of at most four."""
     shape = b.shape(x)
     if not shape or b.dtype(x) not in _TYPES or not all(axis_lists):
         return None
     named = {frozenset(axis % len(shape) for axis in axes or ()) for axes in axis_lists}
     count = len(next(iter(named)))
+    if (count > 1 or len(shape) > PORTABLE_RANK) and not b.wants("only_onnxruntime"):
+        return None
     return dims.static(shape[-count:]) if named == {frozenset(range(len(shape) - count, len(shape)))} else None
 
 
@@ -76,7 +79,10 @@ def _normalized(b: Builder, norm: Op, x: ir.Value, shape: list[int], epsilon: fl
 def fuse_layer_norm(
     b: Builder, x: ir.Value, mean_axes: list[int], axes: list[int], epsilon: float, gain: Array | None
 ) -> Replacement:
-    """(x - mean) / sqrt(variance + epsilon) over the last axes is LayerNormalization, from opset 17."""
+    """(x - mean) / sqrt(variance + epsilon) over the last axis is LayerNormalization, from opset 17.
+
+    For onnxruntime's targets, every norm also fuses over several last axes, and on more than four axes.
+    """
     if not (shape := _trailing_shape(b, x, mean_axes, axes)) or 0 in shape:
         return None
     if not b.runs("LayerNormalization", b.dtype(x)):
@@ -158,7 +164,7 @@ def fuse_flax_layer_norm(
 @rule(lambda x, axes, epsilon, gain: _divided_by_root(x, _mean_square(x, axes, epsilon), gain))
 @regroups
 def fuse_rms_norm(b: Builder, x: ir.Value, axes: list[int], epsilon: float, gain: Array | None) -> Replacement:
-    """x / sqrt(mean(x * x) + epsilon) over the last axes is RMSNormalization, from opset 23."""
+    """x / sqrt(mean(x * x) + epsilon) over the last axis is RMSNormalization, from opset 23."""
     if not (shape := _trailing_shape(b, x, axes)) or 0 in shape:
         return None
     if not b.runs("RMSNormalization", b.dtype(x)):

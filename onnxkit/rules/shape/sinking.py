@@ -7,14 +7,13 @@ from collections.abc import Callable, Collection
 import onnx_ir as ir
 
 from onnxkit.analysis import size_builder
+from onnxkit.analysis.axis_settings import transposed_settings
 from onnxkit.analysis.operands import axis_of, first, inputs, permutation
 from onnxkit.analysis.regions import ELEMENTWISE_OPS, data_inputs, rebuilt, region_above
-from onnxkit.analysis.views import rearranged
+from onnxkit.analysis.views import PORTABLE_RANK, rearranged
 from onnxkit.graph import schemas
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.shapes.polynomial import product
-
-_ALONG_AN_AXIS = ("Concat", "Softmax", "LogSoftmax")
 
 
 def _reads(b: Builder, ops: Collection[str]) -> Callable[[ir.Node], bool]:
@@ -37,7 +36,11 @@ def _folds(b: Builder, value: ir.Value) -> int:
 
 @rule("Transpose", late=True)
 def cancel_transposes(b: Builder, node: ir.Node) -> Replacement:
-    """A Transpose moves up through elementwise ops, reductions, Softmax and Concat, when it then meets another."""
+    """A Transpose moves up through elementwise ops and those that only name axes, when it then meets another.
+
+    Those are reductions, Softmax, Concat, Pad, Slice, Tile, Gather, CumSum, ArgMax and their like, and a Resize that
+    ends up on channels-first data.
+    """
     if (perm := permutation(b, node)) is None:
         return None
     rank = len(perm)
@@ -45,11 +48,7 @@ def cancel_transposes(b: Builder, node: ir.Node) -> Replacement:
     def joins(inner: ir.Node) -> bool:
         if b.rank(inner.outputs[0]) != rank or any(b.rank(value) is None for value in data_inputs(inner)):
             return False
-        if inner.op_type in schemas.REDUCE_OPS:
-            return b.rank(first(inner)) == rank and bool(b.axes(inner, rank))
-        if inner.op_type in _ALONG_AN_AXIS:  # Softmax flattened its input before opset 13
-            return axis_of(b, inner, rank) is not None and (b.opset >= 13 or inner.op_type == "Concat")
-        return inner.op_type in ELEMENTWISE_OPS
+        return inner.op_type in ELEMENTWISE_OPS or transposed_settings(b, inner, perm) is not None
 
     def move(value: ir.Value) -> ir.Value | None:
         shape = b.shape(value) or ()
@@ -61,9 +60,7 @@ def cancel_transposes(b: Builder, node: ir.Node) -> Replacement:
         return rearranged(b, value, lambda view: view.reshaped(padded).transposed(perm))
 
     def moved_axes(inner: ir.Node) -> dict[str, object]:
-        if inner.op_type in schemas.REDUCE_OPS:
-            return {"axes": sorted(perm.index(axis) for axis in b.axes(inner, rank) or ())}
-        return {"axis": perm.index(axis_of(b, inner, rank) or 0)} if inner.op_type in _ALONG_AN_AXIS else {}
+        return transposed_settings(b, inner, perm) or {}
 
     region = region_above(b, first(node), joins, _reads(b, ["Transpose"]))
     return _if_smaller(b, rebuilt(b, region, move, moved_axes))
@@ -71,9 +68,9 @@ def cancel_transposes(b: Builder, node: ir.Node) -> Replacement:
 
 @rule(*schemas.RESHAPE_OPS, late=True)
 def cancel_reshapes(b: Builder, node: ir.Node) -> Replacement:
-    """A reshape moves up through elementwise ops, when it then meets another."""
+    """A reshape moves up through elementwise ops, when it then meets another. They gain no axis beyond the fourth."""
     old, new = b.shape(first(node)), b.shape(node.outputs[0])
-    if old is None or new is None or product(old) != product(new):
+    if old is None or new is None or product(old) != product(new) or len(new) > max(len(old), PORTABLE_RANK):
         return None
 
     def joins(inner: ir.Node) -> bool:

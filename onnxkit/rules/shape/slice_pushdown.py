@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxkit.analysis.operands import axis_of, first, inputs
-from onnxkit.analysis.regions import ELEMENTWISE_OPS, rebuilt, region_above
+from onnxkit.analysis.regions import ELEMENTWISE_OPS, data_inputs, rebuilt, region_above
 from onnxkit.analysis.slices import slice_windows
 from onnxkit.graph import schemas
 from onnxkit.rewrite import Builder, Replacement, rule
@@ -14,29 +14,35 @@ from onnxkit.shapes import dims
 _NORMS = ("LayerNormalization", "RMSNormalization")
 
 
-@rule("Gather", "Slice", late=True)
+@rule("Gather", "GatherND", "Slice", late=True)
 def take_rows_early(b: Builder, node: ir.Node) -> Replacement:
     """Taking one token moves up through dense layers, norms and elementwise ops that nothing else reads.
 
-    A classifier's last feed-forward layer then runs on the class token alone. It may add one node.
+    A classifier's last feed-forward layer then runs on the class token alone, and a decoder's output layer on
+    the last token of each row. It may add one node.
     """
     shape = b.shape(first(node))
     axis = None if shape is None or len(shape) < 2 else _narrowed_axis(b, node, shape)
     if shape is None or axis is None or axis == len(shape) - 1:
         return None
 
-    def joins(inner: ir.Node) -> bool:
-        return (b.shape(inner.outputs[0]) or ())[:-1] == shape[:-1] and _works_on_rows(b, inner, len(shape))
+    # GatherND does not broadcast its batch.
+    kept = slice(0 if node.op_type == "GatherND" else axis, axis + 1)
 
-    def bring_in(value: ir.Value) -> ir.Value | None:
-        own = b.shape(value)
-        if own is not None and len(own) < len(shape) - axis:
-            return value
-        return (
-            b.like(node, value, *node.inputs[1:])
-            if own and len(own) == len(shape) and own[axis] == shape[axis]
-            else None
-        )
+    def is_below_axis(value: ir.Value) -> bool:
+        return (rank := b.rank(value)) is not None and rank < len(shape) - axis
+
+    def spans_axis(value: ir.Value) -> bool:
+        own = b.shape(value) or ()
+        return len(own) == len(shape) and own[kept] == shape[kept]
+
+    def joins(inner: ir.Node) -> bool:
+        if (b.shape(inner.outputs[0]) or ())[:-1] != shape[:-1] or not _works_on_rows(b, inner, len(shape)):
+            return False
+        return all(is_below_axis(value) or spans_axis(value) for value in data_inputs(inner))
+
+    def bring_in(value: ir.Value) -> ir.Value:
+        return value if is_below_axis(value) else b.like(node, value, *node.inputs[1:])
 
     def on_last_axis(inner: ir.Node) -> dict[str, object]:
         if inner.op_type in schemas.REDUCE_OPS:  # before 1.32, onnxruntime ignores a negative axis of an empty tensor
@@ -52,6 +58,9 @@ def _narrowed_axis(b: Builder, node: ir.Node, shape: dims.Shape) -> int | None:
     """The axis of which the node takes at most one element."""
     if node.op_type == "Gather":
         axis = axis_of(b, node, len(shape)) if b.shape(inputs(node)[1]) in ((), (1,)) else None
+    elif node.op_type == "GatherND":
+        takes_one_a_row = b.attribute(node, "batch_dims") == 1 and (b.shape(inputs(node)[1]) or ())[1:] == (1,)
+        axis = 1 if takes_one_a_row else None
     else:
         windows = slice_windows(b, node) if len(b.sizes(node, "starts") or ()) == 1 else None
         axis = next((axis for axis, taken in (windows or {}).items() if dims.at_least(1, taken.length)), None)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 
 from onnxkit.analysis.flops import flops
+from onnxkit.analysis.memory import MemoryProfile
 from onnxkit.graph import edges, walk
 from onnxkit.shapes import dims
 from onnxkit.shapes.fact import Demand
@@ -22,6 +24,9 @@ _SEARCHED = (*range(1, 1281), 1500, 2048, 3000, 4096, 16000)
 _MOST_REPAIRS = 24
 MOST_ELEMENTS = 1 << 26
 _LARGEST_TENSOR, _MOST_WORK = 1 << 23, 1 << 27
+_MEMORY_BUDGET, _MEMORY_LIMIT = 192 << 20, 4 << 30
+"""Lengths are cut until a run is predicted to fit the budget. Should those not run, any up to the limit are tried."""
+_SHORTEST_CUT = 16
 _GROWTH = 8
 """A size that depends on the data is taken to be this many times the input's length."""
 
@@ -43,12 +48,41 @@ class SizeSolver:
     def candidates(self, feed: int, fixed: Mapping[Atom, int]) -> Iterator[Sizes]:
         """Guesses for one feed, the likeliest first. The runtime has the last word."""
         seen: list[Sizes] = []
+        for sizes in self._guesses(feed, fixed):
+            if sizes not in seen and self._element_count(sizes) <= MOST_ELEMENTS:
+                seen.append(sizes)
+                yield sizes
+
+    def _guesses(self, feed: int, fixed: Mapping[Atom, int]) -> Iterator[Sizes]:
+        uncut = []
         for row in range(len(_LENGTHS)):
             for plain in (False, True):
-                sizes = self._repaired({**self._guess(feed, row, plain), **fixed}, set(fixed))
-                if sizes not in seen and self._element_count(sizes) <= MOST_ELEMENTS:
-                    seen.append(sizes)
-                    yield sizes
+                uncut.append(self._repaired({**self._guess(feed, row, plain), **fixed}, set(fixed)))
+                yield self._within_budget(uncut[-1], set(fixed))
+        yield from (sizes for sizes in uncut if self._peak_bytes(sizes) <= _MEMORY_LIMIT)
+
+    @cached_property
+    def memory(self) -> MemoryProfile:
+        return MemoryProfile(self._facts)
+
+    def _peak_bytes(self, sizes: Sizes) -> int:
+        """A size that inference cannot follow is taken to be the longest of the inputs'."""
+        return self.memory.peak_bytes(sizes, unknown=max(sizes.values(), default=1))
+
+    def _within_budget(self, sizes: Sizes, fixed: set[Atom]) -> Sizes:
+        """The sizes with their lengths halved for as long as that saves memory. A batch keeps its rows."""
+        while lengths := [
+            symbol
+            for symbol, size in sizes.items()
+            if size >= 2 * _SHORTEST_CUT and symbol not in fixed and not self._is_batch(symbol)
+        ]:
+            if (peak := self._peak_bytes(sizes)) <= _MEMORY_BUDGET:
+                break
+            halved = self._repaired(sizes | {symbol: sizes[symbol] // 2 for symbol in lengths}, fixed)
+            if self._peak_bytes(halved) > 0.75 * peak or len(self._broken(halved)) > len(self._broken(sizes)):
+                break
+            sizes = halved
+        return sizes
 
     def is_affordable(self, fixed: Sizes) -> bool:
         """Attention over a long sequence would take gigabytes."""
@@ -65,7 +99,8 @@ class SizeSolver:
             counts = [count(shape) for shape in shapes if dims.static(shape) is None]
         except ZeroDivisionError:
             return False
-        return max(counts, default=0) <= _LARGEST_TENSOR and sum(counts) <= _MOST_WORK
+        is_small = max(counts, default=0) <= _LARGEST_TENSOR and sum(counts) <= _MOST_WORK
+        return is_small and self._peak_bytes(sizes) <= _MEMORY_LIMIT
 
     def small_settings(self) -> list[dict[str, int]]:
         """Two that differ in every free size, the first with a batch of one. The keys are those of the symbols."""
@@ -73,7 +108,7 @@ class SizeSolver:
         guesses = (
             self._repaired(self._guess(feed, 0, False) | dict.fromkeys(batches, feed + 1), set()) for feed in (0, 1)
         )
-        return [{atom.key: size for atom, size in sizes.items()} for sizes in guesses]
+        return [{atom.key: size for atom, size in self._within_budget(sizes, set()).items()} for sizes in guesses]
 
     def _is_costly(self) -> bool:
         """Even in the smallest feed."""
