@@ -9,7 +9,7 @@ from pathlib import Path
 from onnxkit.api.options import Options
 from onnxkit.api.sources import executable_of, name_of
 from onnxkit.api.tuning import pipeline_for
-from onnxkit.errors import ModelError
+from onnxkit.errors import ModelError, OptionError
 from onnxkit.folders import FolderPipeline
 from onnxkit.io.companions import GENAI_CONFIG
 from onnxkit.io.folder import ModelFolder
@@ -19,6 +19,7 @@ from onnxkit.passes.genai.config import genai_files, main_decoder
 from onnxkit.pipeline import Pipeline
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import RecordedFeed
+from onnxkit.verify.generation.decoding import pads_right
 from onnxkit.verify.generation.usage import Usage
 from onnxkit.verify.generation.wiring import may_generate
 from onnxkit.verify.samples.samples import Samples
@@ -74,6 +75,12 @@ def usage_of(
     if not verify and options.half_request() is None:
         return Usage(models)
     if options.edits_behaviour:
+        if verify and options.shares_cache and not any(pads_right(each.model) for each in models.values()):
+            flags = ", ".join(edit.name for edit in options.edits if not edit.is_cosmetic) or "new inputs or outputs"
+            raise OptionError(
+                f"the target {options.target} is verified by generating, which cannot go with {flags}; "
+                "edit in one run, and convert its result in another"
+            )
         is_generative = any(may_generate(it.model) for it in models.values())
         warning = "the edits change what the models do, so each is handled alone, and no settings file follows them"
         return Usage(models, warnings=[warning] * is_generative)

@@ -14,6 +14,7 @@ from onnxkit.graph.select import NameList, split_names
 from onnxkit.interop.plugins import load_plugins
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.passes import Pass
+from onnxkit.passes.edit.encoding import require_utf8
 from onnxkit.passes.edit.input_shapes import Size
 from onnxkit.passes.edit.interface import Interface
 from onnxkit.passes.edit.notes import Strip
@@ -105,10 +106,21 @@ class Options:
             object.__setattr__(self, "metric", tuple(self.metric))
         Metrics.of(self.metric)
         joined(self.edits)
-        if self.shares_cache and (release := self.fitted_target().release).newest_opset < 23:
-            raise OptionError(f"the target {self.target} goes by way of opset 23, which onnxruntime {release} lacks")
+        for edit in self._all_edits():
+            require_utf8(edit)
+        if self.shares_cache:
+            self._require_fit_for_genai()
         self.settings()
         self.half_request()
+
+    def _require_fit_for_genai(self) -> None:
+        if (release := self.fitted_target().release).newest_opset < 23:
+            raise OptionError(f"the target {self.target} goes by way of opset 23, which onnxruntime {release} lacks")
+        if self.bf16:
+            raise OptionError(
+                f"the target {self.target} is set up for the CPU, which cannot run --bf16; use --fp16, "
+                "or for a GPU give --bf16 to a second run, on the result"
+            )
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Options:

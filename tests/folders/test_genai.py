@@ -8,6 +8,7 @@ from generative import HEAD, HEADS, LAYERS, Graph, decoder, merged, write_folder
 from models import run
 
 import onnxkit
+from onnxkit.cli import main
 from onnxkit.passes.genai.probing import Probe, Visibility
 
 TARGET = "onnxruntime-genai"
@@ -27,6 +28,17 @@ def greedy(path, count):
     return tokens
 
 
+def generated(folder, count):
+    genai = pytest.importorskip("onnxruntime_genai")
+    parameters = genai.GeneratorParams(model := genai.Model(folder))
+    parameters.set_search_options(min_length=30, max_length=30)
+    generator = genai.Generator(model, parameters)
+    generator.append_tokens(np.int32(PROMPT))
+    for _ in range(count):
+        generator.generate_next_token()
+    return generator.get_sequence(0).tolist()
+
+
 @pytest.mark.parametrize("options", [{}, {"window": 6}, {"alibi": True}], ids=["rotary", "window", "alibi"])
 def test_the_runtime_generates_the_originals_tokens(options):
     result = onnxkit.slim(write_folder(Path("in"), **options), "out", target=TARGET, strict=True)
@@ -37,14 +49,7 @@ def test_the_runtime_generates_the_originals_tokens(options):
     assert not onnxkit.slim("out", target=TARGET).changed
     assert onnxkit.compare("in", "out").verification.status == "passed"
 
-    genai = pytest.importorskip("onnxruntime_genai")
-    parameters = genai.GeneratorParams(model := genai.Model("out"))
-    parameters.set_search_options(min_length=30, max_length=30)
-    generator = genai.Generator(model, parameters)
-    generator.append_tokens(np.int32(PROMPT))
-    for _ in range(12):
-        generator.generate_next_token()
-    assert generator.get_sequence(0).tolist() == greedy("in/model.onnx", 12)
+    assert generated("out", 12) == greedy("in/model.onnx", 12)
     assert onnxkit.bench("out", runs=1).generation[0].provider == TARGET
 
 
@@ -86,3 +91,31 @@ def test_a_merged_decoder_keeps_its_cached_branch():
 def test_a_bias_under_a_window_is_refused():
     with pytest.raises(onnxkit.OptionError, match="both a sliding window and a bias"):
         onnxkit.slim(write_folder(Path("in"), alibi=True, window=7), target=TARGET, verify=False)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"keep_io_types": True}, {"keep_fp32": "present.1.key"}, {"keep_fp32": "GroupQueryAttention"}, {}],
+    ids=str,
+)
+def test_no_cast_stands_between_the_cache_and_its_op(options):
+    graph = onnxkit.slim(write_folder(Path("in")), "out", target=TARGET, fp16=True, **options).to_proto().graph
+    ports = {port.name: port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)}
+    grouped = [node for node in graph.node if node.op_type == "GroupQueryAttention"]
+    types = {ports[name] for node in grouped for name in (*node.input[3:5], *node.output[1:3])}
+    assert types == {onnx.TensorProto.FLOAT if options else onnx.TensorProto.FLOAT16}
+    assert generated("out", 4) == greedy("in/model.onnx", 4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--bf16", "--bf16"),
+        ("--io-type input_ids=int32", "cannot go with --io-type"),
+        ("--io-type attention_mask=bool --no-verify", "int32 or int64"),
+    ],
+)
+def test_flags_after_which_the_runtime_could_not_generate_are_named(flags, cause, capsys):
+    write_folder(Path("in"))
+    assert main(["slim", "in", "--target", TARGET, *flags.split()]) == 2
+    assert cause in capsys.readouterr().err

@@ -22,13 +22,15 @@ from onnxkit.rewrite.builder import Op
 from onnxkit.rewrite.driver import rewrite
 from onnxkit.targets.onnxruntime import GENAI
 from onnxkit.verify.claims import Remapped
-from onnxkit.verify.generation.wiring import input_for, may_generate
+from onnxkit.verify.generation.wiring import input_for, logits_of, may_generate
 from onnxkit.verify.samples.roles import Role, role_of
 
 DEFAULT_CONTEXT = 2048
 """In tokens, where no settings say."""
 _GROUPED = "com.microsoft::GroupQueryAttention"
 _SWAP_HEADS = (0, 2, 1, 3)
+_INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class ShareCache(Pass):
     def run(self, model: ir.Model, context: Context) -> Outcome:
         if not may_generate(model, alone=True):
             _refuse("it is not a whole decoder that takes tokens and a cache")
+        _require_port_types(model)
         if (flag := input_for(model, Role.HAS_CACHE)) is not None:
             self._take_cached_branch(model, flag)
         caches = [value for value in walk.required_inputs(model) if role_of(value) is Role.CACHE]
@@ -68,6 +71,14 @@ class ShareCache(Pass):
             always = np.ones([1] * len(flag.shape or ()), (flag.dtype or ir.DataType.BOOL).numpy())
             rewriter.replace(flag, rewriter.after(flag).constant(always))
         rewrite(model, self.settings)
+
+
+def _require_port_types(model: ir.Model) -> None:
+    ports = [(input_for(model, role), _INTEGERS) for role in (Role.TOKENS, Role.MASK, Role.POSITIONS)]
+    for port, allowed in (*ports, (logits_of(model), _FLOATS)):
+        if port is not None and port.dtype not in allowed:
+            names = " or ".join(dtype.numpy().name for dtype in allowed)
+            _refuse(f"{port.name!r} must be {names}, which --io-type can make it")
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -76,6 +77,7 @@ class Units:
             reads = [Read(self.graph, index) for index, it in enumerate(self.graph.outputs) if it is value]
             self.outputs[value] = self._add(None, reads, [])
         self._tie()
+        self._tie_shared_caches()
 
     def __iter__(self) -> Iterator[Unit]:
         return iter(self.all)
@@ -133,6 +135,21 @@ class Units:
             for reader in self.readers[value] if is_container else [self.outputs[value]] if passes_through else ():
                 source.ties.append(reader)
                 reader.ties.append(source)
+
+    def _tie_shared_caches(self) -> None:
+        """GroupQueryAttention may update its cache in place, in buffers that have one type in all layers."""
+        tied: list[Unit] = []
+        for unit in self.all:
+            if unit.node is None or unit.op != "com.microsoft::GroupQueryAttention":
+                continue
+            caches = [past for past in unit.node.inputs[3:5] if past in unit.operands]
+            pasts = [self.inputs[past] for past in caches if past in self.inputs]
+            presents = [self.outputs[present] for present in unit.node.outputs[1:3] if present in self.outputs]
+            if pasts and presents:
+                tied += [unit, *pasts, *presents]
+        for one, other in pairwise(tied):
+            one.ties.append(other)
+            other.ties.append(one)
 
 
 def _variables(node: ir.Node) -> list[tuple[list[Read], list[ir.Value]]]:
