@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import soundfile
 from generative import WORDS, write_folder
+from models import parse
 
 import onnxkit
 from onnxkit.cli import main
@@ -84,3 +85,26 @@ def test_the_spectrogram_is_whispers():
     extractor, samples = pytest.importorskip("transformers").WhisperFeatureExtractor(), sound.built_in_sound(0, 16000)
     expected = extractor(samples, sampling_rate=16000).input_features[0]
     np.testing.assert_allclose(sound.log_mel(samples, 16000, 80, 3000, 400, 160), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "utf-8-sig"])
+def test_text_in_any_encoding_of_unicode(encoding):
+    write_folder(Path("in"))
+    Path("A.TXT").write_bytes("the a\r\nof\rit\n".encode(encoding))
+    assert words("A.TXT") == ["the a", "of", "it"]
+
+
+def test_empty_rows_are_left_out_and_half_an_emoji_is_no_error():
+    write_folder(Path("in"))
+    rows = [{"text": ""}, {"text": None}, {"messages": []}, {}, None, " ", {"text": "it \ud83d"}]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert words("a.jsonl") == ["it <unk>"]
+
+
+def test_sound_follows_the_settings_within_a_processors():
+    model = onnxkit.load(parse("g (float[1,n] input_values) => (float[1,n] y) { y = Neg(input_values) }"))
+    soundfile.write("a.wav", 0.1 * np.sin(np.arange(16000) / 9), 16000)
+    settings = {"feature_extractor": {"do_normalize": True, "sampling_rate": 8000}}
+    Path("processor_config.json").write_text(json.dumps(settings))
+    (row,) = Samples([Path("a.wav")]).beside(Path("m.onnx")).rows_for(model)
+    assert (len(row), row.std()) == (8000, pytest.approx(1, abs=1e-3))

@@ -29,11 +29,14 @@ def read_picture(path: Path, value: ir.Value) -> Array:
     from PIL import Image, ImageOps
 
     try:
-        with Image.open(path) as opened:
+        # Given a name, Pillow maps the file, and scrambles an uncompressed TIFF that is to be turned.
+        with path.open("rb") as file, Image.open(file) as opened:
             image = _with_8_bits(ImageOps.exif_transpose(opened), opened.format)
             if image.has_transparency_data:  # Pillow warns when a palette's transparency is dropped in one step
                 image = image.convert("RGBA")
             image = image.convert(_MODES[channels or 3])
+    except Image.UnidentifiedImageError as error:
+        raise OptionError(f"cannot read the image {path}: it is in no format that Pillow knows") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise OptionError(f"cannot read the image {path}: {error}") from error
     image = image.resize((width or image.width, height or image.height), Image.Resampling.BILINEAR)

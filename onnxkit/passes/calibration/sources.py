@@ -42,8 +42,9 @@ class Sources:
 
     @classmethod
     def of(cls, data: Data | None, tokenizer: Path | None = None) -> Sources:
-        is_one = isinstance(data, (str, os.PathLike, Mapping)) or not isinstance(data, Iterable)
-        given: Any = [] if data is None else [data] if is_one else [*data]
+        given: list[Any] = [] if data is None else [data]
+        if isinstance(data, Iterable) and not isinstance(data, (str, Mapping)):
+            given = list(data)
         items = [item for source in given for item in _items_of(source)]
         if data is not None and not items:
             raise OptionError("the calibration data holds no feed")

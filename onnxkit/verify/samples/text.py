@@ -7,6 +7,7 @@ from typing import Any
 
 from onnxkit.errors import OptionError, require_extra
 from onnxkit.io.companions import Companions
+from onnxkit.io.text_files import read_text
 from onnxkit.verify.samples.chats import ChatTemplates
 from onnxkit.verify.samples.passages import Passage
 
@@ -27,7 +28,7 @@ class Tokenizer:
 
         path = path / TOKENIZER if path.is_dir() else path
         try:
-            loaded = tokenizers.Tokenizer.from_file(str(path))
+            loaded = tokenizers.Tokenizer.from_str(read_text(path))
         except Exception as error:  # the package raises nothing narrower
             raise OptionError(f"cannot load the tokenizer {path}: {error}") from error
         self._templates, self._settings = ChatTemplates(Companions((path.parent,))), dict[str, None]()
