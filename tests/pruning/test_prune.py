@@ -3,7 +3,7 @@ import json
 import numpy as np
 import onnx
 import pytest
-from models import run
+from models import parse, run
 from prunable import ATTENTION, CASES, CHANNELS, MLP, NEURONS, Case, rows
 from units import assert_alike
 
@@ -166,3 +166,17 @@ def test_too_few_rows_get_a_warning_and_no_rows_are_refused():
     assert "fewer rows than it has inputs" in result.report.warnings[-1]
     with pytest.raises(onnxkit.OptionError, match=r"can go;.* of 'writer'.*got no finite data"):
         onnxkit.prune(PLAIN.model(), calibration=[{"x": np.zeros((0, 5, 24), np.float32)}], flops=0.5)
+
+
+@pytest.mark.parametrize("wobble", [0, 0.01])
+def test_channels_that_the_data_never_wakes_are_removed(wobble):
+    """Most columns of the Gemm's input are constant, or nearly so."""
+    model = parse("""g (float[n,1,8,8] x) => (float[n,4] y)
+        <float[4,1024] head = random, float[4] bias = random> {
+        a = Conv(x, w, b) r = Relu(a) f = Flatten(r) y = Gemm<transB=1>(f, head, bias) }""")
+    slopes, offsets = np.float32([1] * 4 + [wobble] * 12).reshape(16, 1, 1, 1), np.float32([0] * 4 + [3.3] * 12)
+    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (slopes, offsets), "wb"))
+    batches = np.random.default_rng(0).standard_normal((17, 5, 1, 8, 8), np.float32)
+    pruned = onnxkit.prune(model, calibration=[{"x": x} for x in batches[1:]], max_error=0.05).to_proto()
+    want, found = (run(side, {"x": batches[0]})["y"] for side in (model, pruned))
+    assert pruned.ByteSize() < model.ByteSize() and np.linalg.norm(found - want) < 0.1 * np.linalg.norm(want)

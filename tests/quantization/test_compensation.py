@@ -75,3 +75,11 @@ def test_the_factors_give_back_the_gram_matrix_of_wild_channels(is_centred):
         np.testing.assert_allclose(
             np.triu(rebuilt - 0.99 * wanted, 1) / np.sqrt(np.outer(*[np.diag(rebuilt)] * 2)), 0, atol=1e-4
         )
+
+
+def test_channels_that_hardly_vary_do_not_stop_the_factorisation():
+    """Their Gram matrix, less the mean's square, is all rounding."""
+    mean = np.ones((1, 512), np.float32)
+    moments = Moments(1e6, mean, mean, lambda: np.ones((1, 512, 512), np.float32) * np.float32(1.0002))
+    pivots = Curvature.of(moments, True, False, Spool()).pivots
+    assert np.isfinite(pivots).all() and (pivots > 0).all()

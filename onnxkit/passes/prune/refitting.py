@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from onnxkit.passes.calibration.statistics import Moments
 _RIDGE = 0.3
 """Times the columns for each row that was seen. Few rows show correlations that are not there."""
 _LEAST_RIDGE = 1e-4
+_ROUNDING = 1e-5
+"""How far sums in float32 may be off, as a share of a column's mean square."""
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,27 @@ class Reader:
     """With a Gram matrix."""
 
     def gram(self) -> Array:
-        """Around the mean, if a bias can make up for that."""
+        """Positive definite, and around the mean if a bias can make up for that."""
+        return self._damped(self._damping)
+
+    @cached_property
+    def _damping(self) -> float:
+        """The roundings of columns that hardly vary add up, and can outweigh their variances."""
+        damping = _ROUNDING
+        while damping < 1 and not _is_positive_definite(self._damped(damping / 2)):
+            damping *= 4
+        return damping
+
+    def _damped(self, damping: float) -> Array:
         assert self.moments.gram is not None
         gram, mean = self.moments.gram()[0].astype(np.float64), self.moments.mean[0].astype(np.float64)
+        energy = self.moments.energy[0].astype(np.float64)
         if self.weight.bias_slot is not None:
             gram -= np.outer(mean, mean)
         diagonal, ridge = np.maximum(gram.diagonal(), 0), max(_RIDGE * len(gram) / self.moments.rows, _LEAST_RIDGE)
-        np.fill_diagonal(
-            gram, diagonal + ridge * (diagonal + np.median(diagonal)) + 1e-5 * self.moments.energy[0] + 1e-30
-        )
+        is_constant = diagonal <= _ROUNDING * energy
+        gram[is_constant], gram[:, is_constant] = 0, 0
+        np.fill_diagonal(gram, diagonal + ridge * (diagonal + np.median(diagonal)) + damping * energy + 1e-30)
         return np.asarray(gram)
 
     def columns(self, channels: Array) -> Array:
@@ -63,3 +78,11 @@ class Reader:
         lead = self.weight.lead
         array = (refit.matrix.T if lead.transposed else refit.matrix).reshape(tensors.shape_of(lead.tensor))
         return tensors.from_array(array.astype(lead.tensor.dtype.numpy(), copy=False))
+
+
+def _is_positive_definite(matrix: Array) -> bool:
+    try:
+        np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return False
+    return True

@@ -40,8 +40,16 @@ class Curvature:
     def of(cls, moments: Moments, is_centred: bool, is_table: bool, spool: Spool) -> Curvature:
         """Few rows show correlations that are not there, so these are shrunk. A table's own errors count too."""
         doubt = max(moments.mean.shape[1] / 4 / moments.rows, _LEAST_DOUBT)
-        if moments.gram is None or doubt >= 1:
-            return cls.alone(moments)
+        while moments.gram is not None and doubt < 1:
+            try:
+                return cls._shrunk_by(doubt, moments, is_centred, is_table, spool)
+            except np.linalg.LinAlgError:  # the roundings of channels that hardly vary have added up
+                doubt *= 4
+        return cls.alone(moments)
+
+    @classmethod
+    def _shrunk_by(cls, doubt: float, moments: Moments, is_centred: bool, is_table: bool, spool: Spool) -> Curvature:
+        assert moments.gram is not None
         energy = moments.energy - is_centred * (1 - _DRIFT) * moments.mean.astype(np.float64) ** 2
         diagonal = np.maximum(energy, 0)
         diagonal += _floor(diagonal) + is_table * np.median(diagonal)
