@@ -128,7 +128,7 @@ def test_too_large_an_error_fails_and_max_error_mends_it():
 
 def test_an_ill_conditioned_model_is_skipped_with_both_figures():
     text = """g (float[N,32] x) => (float[N,32] y) <float[32,32] w = random, float k = {30}>
-        { m = MatMul(x, w)  s = Mul(m, k)  y = Sin(s) }"""
+        { p = MatMul(x, w)  t = Tanh(p)  m = MatMul(t, w)  s = Mul(m, k)  y = Sin(s) }"""
     verification = onnxkit.slim(parse(text), fp16=True).report.verification
     assert verification.status == "skipped"
     assert "one rounding of its weights" in verification.reason

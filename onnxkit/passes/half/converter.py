@@ -18,6 +18,7 @@ from onnxkit.passes.half.apply import apply
 from onnxkit.passes.half.magnitudes import hugely_masked, protect_magnitudes
 from onnxkit.passes.half.masks import narrowing
 from onnxkit.passes.half.plan import Plan
+from onnxkit.passes.half.positions import protect_positions
 from onnxkit.passes.half.ranges import Ranges, measure, protect_ranges
 from onnxkit.passes.half.request import Request
 from onnxkit.passes.half.roles import protect_indices, protect_phases, protect_statistics
@@ -149,6 +150,7 @@ def _protect(plan: Plan, ranges: Ranges) -> None:
     protect_magnitudes(plan, ranges.peaks)
     protect_indices(plan)
     protect_phases(plan)
+    protect_positions(plan, ranges.peaks)
     protect_ranges(plan, ranges)
     plan.close_gaps()
 

@@ -19,6 +19,8 @@ TAKES_ANY_TYPE = frozenset({"Cast", "Shape", "Size"})
 _EXACT_OPERANDS = frozenset({"scales", "roi", "indices", "depth", "split", "start", "limit", "delta"})
 _RETYPED_OPS = frozenset({"Cast", "Constant", "ConstantOfShape", "SequenceEmpty", "Optional"})
 """An attribute sets their type. Other such ops generate data, which few runtimes can do in half precision."""
+_GENERATORS = schemas.RANDOM_OPS | {"EyeLike", "MelWeightMatrix"}
+"""Their result has a type variable of its own, which may follow that of an input all the same."""
 _TYPE_ATTRIBUTES = frozenset({"dtype", "output_dtype", "output_datatype", "to", "sparse_value"})
 _CONTAINERS = {"sequence_type": "seq({})", "optional_type": "optional({})"}
 _RUNTIME_OPS: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {
@@ -103,7 +105,7 @@ def _obstacle(node: ir.Node, has_exact_operands: bool) -> str | None:
         return "it depends on the exact type"
     if has_exact_operands and ("Quantize" in op or op == "Range"):
         return YIELDS_INDICES if op == "Range" else "quantisation needs exact scales"
-    if op in schemas.RANDOM_OPS or _has_fixed_type(node):
+    if op in _GENERATORS or _has_fixed_type(node):
         return "it generates data"
     if op.startswith("Scatter") and node.attributes.get_string("reduction", "none") != "none":
         return "onnxruntime cannot accumulate it in half precision"

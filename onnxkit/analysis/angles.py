@@ -1,0 +1,37 @@
+"""Which ops hand a position or an angle on to a periodic function, where its absolute error is what counts."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxkit.graph import schemas, walk
+from onnxkit.shapes.facts import Facts
+
+WAVES = frozenset({"Sin", "Cos", "Tan"})
+_BOUNDED = WAVES | {"Sigmoid", "HardSigmoid", "Tanh", "Erf", "Softsign", "Sign"}
+CARRIERS = (
+    schemas.VIEW_OPS
+    | schemas.UNARY_OPS - _BOUNDED
+    | schemas.BROADCAST_OPS - schemas.COMPARISON_OPS
+    | schemas.REDUCE_OPS
+    | {"Identity", "CastLike", "Concat", "Split", "Slice", "Expand", "Tile", "Pad", "Trilu", "Compress", "Clip"}
+    | {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Range", "CumSum", "Resize", "Upsample"}
+)
+"""Ops that are no layer, and whose result may be as large as their operands."""
+PRODUCTS = frozenset({"MatMul", "Einsum", "Gemm"})
+"""One of them may spread positions over frequencies."""
+
+
+def angle_inputs(facts: Facts) -> set[ir.Value]:
+    """The model's inputs that reach a sine or a cosine through arithmetic and at most one product."""
+    pending = [(node.inputs[0], False) for node in walk.nodes(facts.root) if walk.op_name(node) in WAVES]
+    seen = set(pending)
+    for value, is_past_product in pending:
+        if value is None or (node := value.producer()) is None:
+            continue
+        op = walk.op_name(node)
+        if op in CARRIERS or (op in PRODUCTS and not is_past_product):
+            earlier = {(operand, is_past_product or op in PRODUCTS) for operand in node.inputs}
+            pending += earlier - seen
+            seen |= earlier
+    return {value for value, _ in seen if value is not None and value.is_graph_input()}
