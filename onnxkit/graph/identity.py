@@ -82,6 +82,8 @@ def _attribute_key(attribute: ir.Attr, numbering: _Numbering) -> Hashable:
             return tuple(map(tensor_key, attribute.value))
         case _Kind.TYPE_PROTO | _Kind.TYPE_PROTOS:
             return repr(attribute.value)
+        case _Kind.SPARSE_TENSOR:
+            return attribute.value.SerializeToString(deterministic=True)  # type: ignore[no-any-return]
     return id(attribute)
 
 

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnxkit.analysis.matching import Matching, operations, sources
 from onnxkit.graph import constants, identity, schemas, tensors, walk
+from onnxkit.graph.sparse import sparse_weights
 from onnxkit.graph.tensors import Tensor
 from onnxkit.report import table
 from onnxkit.report.listing import spell_attribute
@@ -101,6 +102,7 @@ class Comparison:
         self.removed, self.added = ([it for it in operations(side) if it not in self._matched] for side in (old, new))
         self._weights: dict[tuple[ir.Value | None, ir.Value | None], WeightChange | None] = {}
         self._overridable = {value for it in (old, new) if it.ir_version >= 4 for value in it.graph.inputs}
+        self._sparse = sparse_weights(old) | sparse_weights(new)
         self.reweighted: set[ir.Node] = set()
         found = ((self.matching.nodes.get(node), node) for node in operations(old))
         self.altered = {theirs: it for theirs, ours in found if theirs and (it := list(self._changes(ours, theirs)))}
@@ -156,7 +158,9 @@ class Comparison:
         """Nodes that came or went are reported as such, and weights apart from their readers."""
         if old is None or new is None:
             return old is new
-        ours, theirs = (value.const_value or constants.tensor_of(value) for value in (old, new))
+        ours, theirs = (
+            value.const_value or constants.tensor_of(value) or self._sparse.get(value) for value in (old, new)
+        )
         if ours is not None and theirs is not None:
             if (old, new) not in self._weights:
                 self._weights[old, new] = _weight_change(new.name or "", ours, theirs)

@@ -35,6 +35,8 @@ class Tolerance:
     """A half type that both models compute in, whatever type their outputs have."""
     skips_undefined: bool = False
     """Whether anything may stand where NaN or infinity is expected."""
+    has_masked_scores: bool = False
+    """Whether Attention returns its scores. The standard hides one as -inf, and onnxruntime as the lowest number."""
 
     @property
     def is_given(self) -> bool:
@@ -151,7 +153,15 @@ def _is_inexact(array: Array) -> bool:
     return array.dtype.kind == "c" or "float" in array.dtype.name
 
 
+def _lowest_as_infinity(array: Array) -> Array:
+    if array.dtype.kind != "f":
+        return array
+    return np.where(array <= np.finfo(array.dtype).min, array.dtype.type(-np.inf), array)
+
+
 def _compare_floats(expected: Array, actual: Array, tolerance: Tolerance, least_scale: float) -> Difference:
+    if tolerance.has_masked_scores:
+        expected, actual = (_lowest_as_infinity(array) for array in (expected, actual))
     if expected.dtype == actual.dtype and np.array_equal(expected, actual):
         return Difference()
     narrower = min(expected.dtype, actual.dtype, key=lambda dtype: dtype.itemsize)

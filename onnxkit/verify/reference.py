@@ -28,6 +28,7 @@ from onnxkit.verify.samples.samples import Samples
 from onnxkit.verify.verdicts import Verification
 
 _MOST_SAMPLE_FEEDS = 8
+_FIRST_ATTENTION_OPSET = 23
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Conditions:
     """The numbers of the feeds that no pass has learnt from."""
 
     def fitted(self, original: Executable) -> Conditions:
+        if not self.tolerance.has_masked_scores and _returns_scores(original.model):
+            return replace(self, tolerance=replace(self.tolerance, has_masked_scores=True)).fitted(original)
         if not self.samples:
             return self
         feeds = self.samples.beside(original.path).feeds_for(original.model)[:_MOST_SAMPLE_FEEDS]
@@ -68,6 +71,14 @@ class Conditions:
             return replace(self, feeds=[maker.checked(spec) and spec for spec in self.feeds])
         except OptionError:
             return replace(self, feeds=())
+
+
+def _returns_scores(model: ir.Model) -> bool:
+    """Whether an Attention gives its scores with the mask added."""
+    if model.opset_imports.get("", 0) < _FIRST_ATTENTION_OPSET:
+        return False
+    attentions = (node for node in walk.model_nodes(model) if walk.op_name(node) == "Attention")
+    return any(len(node.outputs) > 3 and node.attributes.get_int("qk_matmul_output_mode") for node in attentions)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from models import parse
@@ -112,3 +113,20 @@ def test_a_coloured_diff_in_a_browser(name, page, tmp_path):
 def test_inputs_with_equal_defaults_are_told_apart():
     text = "g (float[1] x, float[1] z) => (float[1] y) <float[1] x = {1}, float[1] z = {1}> { y = Sub(%s) }"
     assert list(changes(text % "x, z", text % "z, x")) == ["altered"]
+
+
+@pytest.mark.parametrize("is_node", [False, True])
+def test_sparse_weights_are_compared_by_their_numbers(is_node):
+    def with_weight(number):
+        model = parse("g (float[4] x) => (float[4] y) { y = Add(x, k) }")
+        values = onnx.numpy_helper.from_array(np.float32([number]), "k")
+        sparse = onnx.helper.make_sparse_tensor(values, onnx.numpy_helper.from_array(np.int64([1])), [4])
+        if is_node:
+            model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["k"], sparse_value=sparse))
+        else:
+            model.graph.sparse_initializer.append(sparse)
+        return model
+
+    assert not onnxkit.diff(with_weight(1), with_weight(1)).changed
+    moved = onnxkit.diff(with_weight(1), with_weight(3))
+    assert moved.changed and str(moved) and (is_node or moved.weights[0].max_abs_change == 2)

@@ -80,3 +80,14 @@ def test_an_op_that_is_replaced_by_its_definition_takes_empty_sizes():
 def test_a_sum_of_two_that_broadcasts_goes_down_to_an_add():
     model = parse("g (float[2,3] x, float[3] z) => (float[2,3] y) { y = Sum(x, z) }")
     assert onnxkit.slim(model, opset=7, strict=True).report.after.op_counts == {"Add": 1}
+
+
+@pytest.mark.parametrize("verify_edits", [False, True])
+def test_an_attention_that_returns_its_masked_scores_is_lowered(verify_edits):
+    """onnxruntime's kernel hides a score as the lowest number, and the standard as -inf."""
+    text = """g (float[1,1,3,4] q) => (float[1,1,3,4] y, float[1,1,3,3] scores) {
+        y, "", "", scores = Attention<qk_matmul_output_mode=2, is_causal=1>(q, q, q) }"""
+    q = np.random.default_rng(0).standard_normal((1, 1, 3, 4), np.float32)
+    model = onnxkit.slim(parse(text, 23), opset=21, strict=True, verify_edits=verify_edits).to_proto()
+    want = np.where(np.tri(3), q @ q.swapaxes(2, 3) / 2, -np.inf)
+    np.testing.assert_allclose(run(model, {"q": q})["scores"], want, atol=1e-6)
