@@ -21,9 +21,7 @@ from onnxkit.report.section import Section, Table
 from onnxkit.report.summary import Summary
 from onnxkit.verify import chain
 from onnxkit.verify.checker import check
-from onnxkit.verify.claims import Remapped
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.remapping import disproofs
 from onnxkit.verify.verdicts import Verification
 
 
@@ -53,7 +51,7 @@ def merge(
         if (fault := check(result.model).first) is not None and not any(check(it.model).first for it in parts):
             verification = Verification("failed", f"the result fails the ONNX checker: {fault}")
         elif settings.verify:
-            is_proved = all(_is_inside(link, result) for link in links)
+            is_proved = chain.has_structure_of(result, links)
             verification = chain.verdict(result, links, pipeline.conditions, is_proved)
         else:
             verification = Verification("skipped", "it was turned off")
@@ -64,15 +62,6 @@ def merge(
     before, warnings = Summary.total([*map(summary_of, parts)]), [*whole.warnings, *result.report.warnings]
     report = replace(result.report, before=before, warnings=warnings, seconds=time.perf_counter() - started)
     return replace(result, report=report, changed=True)
-
-
-def _is_inside(link: chain.Link, whole: Executable) -> bool:
-    """Whether the whole computes the part's outputs just as the part does."""
-    part, returned = link.model.model, [value.name or "" for value in whole.model.graph.outputs]
-    kept = {name: own for own, name in link.outputs.items()}
-    is_converted = part.opset_imports.get("") != whole.model.opset_imports.get("")
-    claim = Remapped(link.inputs, kept, outputs=returned)
-    return not is_converted and not any(disproofs(part, whole.model, claim, is_part=True))
 
 
 def _section(links: Mapping[str, chain.Link]) -> Section:

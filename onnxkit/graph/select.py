@@ -14,13 +14,16 @@ NameList: TypeAlias = str | Iterable[str]
 def split_names(given: NameList, known: Collection[str]) -> list[str]:
     """Split at commas, except within a known name."""
     names: list[str] = []
+    most_parts = None
     for argument in [given] if isinstance(given, str) else given:
-        parts = argument.split(",")
-        while parts:
-            longest_first = (",".join(parts[:count]) for count in range(len(parts), 0, -1))
+        parts, start = argument.split(","), 0
+        if len(parts) > 1 and most_parts is None:
+            most_parts = 1 + max((name.count(",") for name in known), default=0)
+        while start < len(parts):
+            longest_first = (",".join(parts[start : start + count]) for count in range(most_parts or 1, 0, -1))
             spellings = (name for joined in longest_first for name in (joined, joined.strip()))
-            names.append(next((name for name in spellings if name in known), parts[0].strip()))
-            del parts[: names[-1].count(",") + 1]
+            names.append(next((name for name in spellings if name in known), parts[start].strip()))
+            start += names[-1].count(",") + 1
     return list(dict.fromkeys(filter(None, names)))
 
 

@@ -21,12 +21,12 @@ class _SharedWeights(WeightReader):
 
     def __init__(self, skeleton: Skeleton) -> None:
         super().__init__(None)
-        self._tensors = {f"#{index}": tensor for index, (_, tensor) in enumerate(skeleton.hollow)}
+        self._hollow = skeleton.hollow
 
     def read(self, proto: onnx.TensorProto) -> Tensor:
         if proto.data_location != onnx.TensorProto.EXTERNAL:
             return super().read(proto)
-        tensor = self._tensors[proto.external_data[0].value]
+        _, tensor = self._hollow[int(proto.external_data[0].value.removeprefix("#"))]
         if isinstance(tensor, ir.ExternalTensor):
             self.data_files[str(tensor.location)] = DataFile.at(Path(tensor.path))
             file, offset = self.data_files[str(tensor.location)], tensor.offset or 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from onnxkit.errors import ModelError
@@ -27,6 +27,9 @@ def staged_folder(destination: Path, is_result: Callable[[Path], bool]) -> Itera
             shutil.copymode(place, draft)
         yield draft
         require_replaceable(destination, is_result)
+        if _is_working_folder(place):
+            _exchange_contents(place, draft, earlier)
+            return
         if place.exists():
             place.rename(earlier)
         draft.rename(place)
@@ -37,6 +40,22 @@ def staged_folder(destination: Path, is_result: Callable[[Path], bool]) -> Itera
             earlier.rename(place)
         for folder in (draft, earlier):
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_working_folder(place: Path) -> bool:
+    return place.exists() and place.samefile(".")
+
+
+def _exchange_contents(place: Path, draft: Path, earlier: Path) -> None:
+    """The folder itself stays, or this process and the user's shell would be left in one that is gone."""
+    earlier.mkdir()
+    moves = [(path, earlier / path.name) for path in place.iterdir()]
+    moves += [(path, place / path.name) for path in draft.iterdir()]
+    with ExitStack() as undo:
+        for source, target in moves:
+            source.rename(target)
+            undo.callback(target.rename, source)
+        undo.pop_all()
 
 
 def require_replaceable(folder: Path, is_result: Callable[[Path], bool]) -> None:

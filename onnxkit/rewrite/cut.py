@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
 from onnxkit.graph import constants, edges, marks, walk
 from onnxkit.graph.erase import sweep
 from onnxkit.graph.select import NameList, select
+from onnxkit.io.copy import copy
+from onnxkit.rewrite.inlining import inline_all
 from onnxkit.shapes.annotate import describe
 from onnxkit.shapes.facts import Facts
 
@@ -20,8 +24,8 @@ def select_outputs(model: ir.Model, names: NameList) -> None:
 
 def expose(model: ir.Model, names: NameList) -> None:
     """Make these tensors the outputs, with their inferred types."""
-    chosen, facts = _tensors(model, names), Facts(model.graph)
-    _give_types(facts, [value for value in chosen if not value.is_graph_output() and not value.is_graph_input()])
+    chosen = _tensors(model, names)
+    give_types(model, [value for value in chosen if not value.is_graph_output() and not value.is_graph_input()])
     model.graph.outputs[:] = chosen
 
 
@@ -30,8 +34,8 @@ def select_inputs(model: ir.Model, names: NameList) -> None:
     graph, chosen = model.graph, _tensors(model, names)
     if model.ir_version < 4:
         constants.freeze_initializers(model)
-    facts, fresh = Facts(graph), [value for value in chosen if not value.is_graph_input()]
-    _give_types(facts, fresh)
+    fresh = [value for value in chosen if not value.is_graph_input()]
+    give_types(model, fresh)
     for value in fresh:
         if value.is_graph_output():
             raise OptionError(f"{value.name!r} is an output, so it cannot become an input")
@@ -53,7 +57,16 @@ def _tensors(model: ir.Model, names: NameList) -> list[ir.Value]:
     return [values[name] for name in chosen]
 
 
-def _give_types(facts: Facts, values: list[ir.Value]) -> None:
-    describe(facts, values)
+def give_types(model: ir.Model, values: Sequence[ir.Value]) -> None:
+    """Declare the inferred types and shapes of these tensors of the main graph, which are to be inputs or outputs."""
+    describe(Facts(model.graph), values)
+    if model.functions and values:  # inference does not enter them
+        inline_all(inlined := copy(model))
+        twins = {value.name: value for value in walk.own_values(inlined.graph)}
+        pairs = [(value, twins[value.name]) for value in values if value.name in twins]
+        describe(Facts(inlined.graph), [twin for _, twin in pairs])
+        for value, twin in pairs:
+            value.type = twin.type or value.type
+            value.shape = value.shape if twin.shape is None else twin.shape
     for value in (value for value in values if value.type is None):
         raise OptionError(f"the type of {value.name!r} cannot be inferred, so it cannot be an input or an output")

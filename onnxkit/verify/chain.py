@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from onnxkit.graph import walk
+from onnxkit.graph.structure import Structure
 from onnxkit.runtime.session import Feed, Outputs, ResourceError, RunError, Runtime
 from onnxkit.verify import verdicts
 from onnxkit.verify.difference import compare_runs
@@ -32,6 +34,26 @@ def run_in_turn(links: Sequence[Link], feeds: Sequence[Feed], runtime: Runtime) 
         for each, outputs in zip(known, link.model.each_run(own, runtime), strict=True):
             each.update({whole: outputs[name] for name, whole in link.outputs.items()})
     return known
+
+
+def has_structure_of(whole: Executable, links: Sequence[Link]) -> bool:
+    """Whether the whole computes the outputs of each part just as the part does."""
+    numbers: dict[Hashable, int] = {}
+    structure, graph = Structure(whole.model, numbers), whole.model.graph
+    structure.assume(graph.inputs, map(structure.number, graph.inputs))
+    values = {value.name: value for value in walk.own_values(graph)}
+    for link in links:
+        part = link.model.model
+        is_converted = part.opset_imports.get("") != whole.model.opset_imports.get("")
+        if is_converted or not values.keys() >= {*link.inputs.values(), *link.outputs.values()}:
+            return False
+        own = Structure(part, numbers)
+        fed = [value for value in part.graph.inputs if value.name in link.inputs]
+        own.assume(fed, structure.of([values[link.inputs[value.name or ""]] for value in fed]))
+        results = [values[link.outputs[value.name or ""]] for value in part.graph.outputs]
+        if own.of(part.graph.outputs) != structure.of(results):
+            return False
+    return True
 
 
 def verdict(whole: Executable, links: Sequence[Link], conditions: Conditions, is_proved: bool) -> Verification:

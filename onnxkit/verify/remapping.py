@@ -6,7 +6,7 @@ it run, alone and against numpy. So no feed has to reach them, and custom ops or
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -18,7 +18,8 @@ from onnxkit.graph import identity, walk
 from onnxkit.graph.names import rename_shadows
 from onnxkit.graph.structure import Structure
 from onnxkit.io.copy import copy
-from onnxkit.rewrite.cut import select_inputs, select_outputs
+from onnxkit.io.excerpts import Excerpts
+from onnxkit.rewrite.cut import give_types
 from onnxkit.runtime.session import RunError
 from onnxkit.verify.claims import Adapter, Approximate, Exact, Remapped
 from onnxkit.verify.coverage import Coverage
@@ -35,9 +36,12 @@ def verdict(before: Executable, after: Executable, claim: Remapped, conditions: 
     """For stand-ins that differ, `outputs` says how far the model's have moved."""
     if (fault := next(disproofs(before.model, after.model, claim), None)) is not None:
         return Verification("failed", fault)
-    for adapter in claim.adapters:
-        if (found := _adapter_verdict(after.model, adapter, conditions)).status != "passed":
-            return found
+    try:
+        for adapter, part in zip(claim.adapters, _adapter_parts(after.model, claim.adapters), strict=True):
+            if (found := _adapter_verdict(part, adapter, conditions)).status != "passed":
+                return found
+    except OptionError as error:
+        return Verification("failed", str(error))
     if claim.stand_ins is None:
         return Verification("passed", coverage=Coverage(1, locally=1))
     reference = Reference.of(before, conditions.suiting(before.model))
@@ -46,8 +50,8 @@ def verdict(before: Executable, after: Executable, claim: Remapped, conditions: 
     return (_agreement if claim.stand_ins == "agree" else _movement)(reference, after)
 
 
-def disproofs(before: ir.Model, after: ir.Model, claim: Remapped, is_part: bool = False) -> Iterator[str]:
-    """What is untrue in the claim. `after` began as a copy of `before`, unless that `is_part` of it."""
+def disproofs(before: ir.Model, after: ir.Model, claim: Remapped) -> Iterator[str]:
+    """What is untrue in the claim. `after` began as a copy of `before`."""
     old, new = _by_name(before), _by_name(after)
     results = {name for adapter in claim.adapters for name in adapter.results}
     returned = [value.name or "" for value in after.graph.outputs]
@@ -56,29 +60,24 @@ def disproofs(before: ir.Model, after: ir.Model, claim: Remapped, is_part: bool 
         yield f"its outputs are {returned}, not {promised}"
     fed = {value.name or "" for value in after.graph.inputs}
     given = {name: name for value in before.graph.inputs if (name := value.name or "") in fed} | {**claim.given}
-    kept = {name: name for name in returned if name not in results and not is_part} | {**claim.kept}
+    kept = {name: name for name in returned if name not in results} | {**claim.kept}
     for name in [*({*given.values(), *kept, *results} - new.keys()), *({*given, *kept.values()} - old.keys())]:
         yield f"it has no tensor {name!r}"
         return
 
     numbers: dict[Hashable, int] = {}
-    first, second = (
-        Structure(it, numbers, identity.tensor_key if is_part else identity.stored_key) for it in (before, after)
-    )
+    first, second = (Structure(model, numbers, identity.stored_key) for model in (before, after))
     second.assume(after.graph.inputs, (second.number(value) for value in after.graph.inputs))
     first.assume([old[name] for name in given], second.of([new[name] for name in given.values()]))
     for name, source in kept.items():
         if not set(first.of([old[source]])) & set(second.of(list(_with_inner_sources(new[name])))):
             yield f"{name!r} is not computed as {source!r} was"
+    required = {value.name for value in walk.required_inputs(after)}
     for source, name in given.items():
         if old[source].is_graph_input() and new[name].is_graph_input():
             for was, now in zip(old[source].shape or (), new[name].shape or (), strict=False):
-                if (size := claim.dims.get(str(was))) is not None and str(now) != str(size) and name in _fed(after):
+                if (size := claim.dims.get(str(was))) is not None and str(now) != str(size) and name in required:
                     yield f"input {name!r} has the size {now} in place of {was}, not {size}"
-
-
-def _fed(model: ir.Model) -> set[str | None]:
-    return {value.name for value in walk.required_inputs(model)}
 
 
 def _by_name(model: ir.Model) -> dict[str, ir.Value]:
@@ -95,15 +94,20 @@ def _with_inner_sources(value: ir.Value) -> Iterator[ir.Value]:
             yield from (it for inner in body.outputs[index : index + 1] for it in _with_inner_sources(inner))
 
 
-def _adapter_verdict(model: ir.Model, adapter: Adapter, conditions: Conditions) -> Verification:
-    part = copy(model)
-    try:
-        select_outputs(part, adapter.results)
-        if adapter.sources:
-            select_inputs(part, adapter.sources)
-    except OptionError as error:
-        return Verification("failed", str(error))
-    part.graph.inputs[:] = [value for value in part.graph.inputs if value.name in adapter.sources or value.uses()]
+def _adapter_parts(model: ir.Model, adapters: Sequence[Adapter]) -> Iterator[ir.Model]:
+    """The nodes of each adapter, as a model."""
+    if not adapters:
+        return
+    model = copy(model)
+    values = {value.name: value for value in walk.own_values(model.graph)}
+    ends = [values[name] for adapter in adapters for name in (*adapter.sources, *adapter.results)]
+    give_types(model, [value for value in ends if not value.is_graph_input() and not value.is_graph_output()])
+    excerpts = Excerpts(model)
+    for adapter in adapters:
+        yield excerpts.between([values[name] for name in adapter.sources], [values[name] for name in adapter.results])
+
+
+def _adapter_verdict(part: ir.Model, adapter: Adapter, conditions: Conditions) -> Verification:
     maker, rng = FeedMaker(part, conditions.distinct_dims), np.random.default_rng(0)
     types = {value.dtype for value in (*part.graph.inputs, *part.graph.outputs)}
     try:

@@ -166,7 +166,9 @@ def test_overlapping_boxes_of_one_class_are_suppressed(is_v8, edit):
     rows[0, :3] = [[10, 10, 4, 4, 1, 0.9, 0.5], [10, 11, 4, 4, 1, 0.8, 0], [10, 10, 4, 4, 1, 0, 0.7]]
     x = np.delete(rows, 4, 2).transpose(0, 2, 1) if is_v8 else rows
     shape = ",".join(map(str, x.shape))
-    model = edit(f"g (float[{shape}] x) => (float[{shape}] y) {{ y = Abs(x) }}", "--append", "y:nms:iou=0.5").model
+    model = edit(
+        f"g (float[{shape}] x) => (float[{shape}] y) {{ y = Abs(x) }}", "--append", "y:nms:iou=0.5,classes=2"
+    ).model
     assert run(model, {"x": x})["y"] == pytest.approx(np.array([[0, 8, 8, 12, 12, 0.9, 0], [0, 8, 8, 12, 12, 0.7, 1]]))
 
 

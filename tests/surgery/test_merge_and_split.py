@@ -10,6 +10,7 @@ import onnxkit
 from onnxkit.api import merge as merging
 from onnxkit.api import split as splitting
 from onnxkit.cli import main
+from onnxkit.edits import AddOutputs
 
 X = np.random.default_rng(0).standard_normal((3, 32), np.float32)
 LAYER = "g (float[n,32] x) => (float[n,32] y) <float[32,32] w = random> { p = MatMul(x, w) y = %s(p) }"
@@ -137,3 +138,71 @@ def test_a_size_that_a_later_model_has_fixed_is_fixed_for_all(connect):
 def test_two_parts_may_read_one_default():
     text = "g (float[n,3] x, float[3] d) => (float[n,3] y) <float[3] d = {1,2,3}> { a = Add(x, d) y = Mul(a, d) }"
     assert [len(part.graph.inputs) for part in onnxkit.split(parse(text), at="a", strict=True).models] == [2, 2]
+
+
+def test_a_name_that_an_output_only_declares_ties_no_sizes():
+    doubler = parse("g (float[n,4] x) => (float[n,4] y) { y = Concat<axis=0>(x, x) }")
+    reader = parse("g (float[k,4] y, float[k,4] z) => (float[k,4] u) { s = Shape(z) u = Reshape(y, s) }")
+    model = onnxkit.slim(onnxkit.merge([doubler, reader], strict=True).model).to_proto()
+    found = run(model, {"x": X[:, :4], "z": np.zeros((6, 4), np.float32)})["u"]
+    assert np.array_equal(found, np.tile(X[:, :4], (2, 1)))
+
+
+def with_minus_ones(text):
+    model = onnx.shape_inference.infer_shapes(parse(text))
+    for info in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+        if (size := info.type.tensor_type.shape.dim[0]).dim_param:
+            size.dim_value = -1
+    return model
+
+
+@pytest.mark.parametrize("sizes", [("n", "n"), ("3", "n"), ("n", "3")])
+def test_sizes_that_are_stored_as_minus_one_are_free(sizes):
+    first, second = (with_minus_ones(LAYER.replace("[n,", f"[{size},") % "Tanh") for size in sizes)
+    model = onnxkit.merge([first, second], connect={"y": "x"}, strict=True).to_proto()
+    assert np.allclose(run(model, {"x": X})["y"], run(second, {"x": run(first, {"x": X})["y"]})["y"])
+    assert len(onnxkit.split(first, at="p", strict=True).models) == 2
+
+
+def test_metadata_that_differs_is_kept_under_another_key():
+    parts = [parse(LAYER % "Relu"), parse(LAYER % "Neg")]
+    for part, names in zip(parts, ("cat", "dog"), strict=True):
+        part.metadata_props.add(key="names", value=names)
+    assert onnxkit.merge(parts, connect={"y": "x"}).model.metadata_props == {"names": "cat", "model1_names": "dog"}
+
+
+@pytest.mark.parametrize("size", range(2000, 3600, 400))
+def test_an_op_stays_between_its_dequantize_and_its_quantize(size):
+    block = """d{0} = DequantizeLinear(q{0}, s) f{0} = DequantizeLinear(w{0}, s) p{0} = MatMul(d{0}, f{0})
+        m{0} = Relu(p{0}) qm{0} = QuantizeLinear(m{0}, s) e{0} = DequantizeLinear(qm{0}, s) a{0} = Add(e{0}, d0)
+        r{0} = Relu(a{0}) q{1} = QuantizeLinear(r{0}, s) """
+    layers = "".join(block.format(index, index + 1) for index in range(3))
+    model = parse(f"""g (float[n,32] x) => (float[n,32] y) <float s = {{0.05}}> {{
+        q0 = QuantizeLinear(x, s) {layers} y = DequantizeLinear(q3, s) }}""")
+    for index in range(3):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(32, k=index, dtype=np.int8), f"w{index}"))
+    parts = [onnxkit.to_proto(part) for part in onnxkit.split(model, max_size=size, strict=True).models]
+    crossing = {value.name for part in parts[:-1] for value in part.graph.output}
+    assert len(parts) > 1 and all(name.startswith("q") for name in crossing)
+    assert np.array_equal(in_turn(parts, {"x": X})["y"], run(model, {"x": X})["y"])
+
+
+def test_a_model_is_split_and_cut_at_the_result_of_a_function():
+    model = parse(
+        CALL.replace("y = custom.F(x)", "a = custom.F(x) b = Neg(a) y = Exp(b)") % "Sin", domains={"custom": 1}
+    )
+    first, second = map(onnxkit.to_proto, onnxkit.split(model, at="a", strict=True).models)
+    assert signature(second.graph.input) == {"a": ["n", 32]} and (len(first.functions), len(second.functions)) == (1, 0)
+    assert in_turn([first, second], {"x": X})["y"] == pytest.approx(np.exp(-np.sin(X)), 1e-5)
+    probed = onnxkit.edit(model, [AddOutputs("b")], strict=True).to_proto()
+    assert run(probed, {"x": X})["b"] == pytest.approx(-np.sin(X), abs=1e-6)
+
+
+def test_the_working_folder_gets_the_parts_and_stays_what_it_is(tmp_path, monkeypatch):
+    onnx.save(parse(DEEP), tmp_path / "m.onnx")
+    (tmp_path / "parts").mkdir()
+    monkeypatch.chdir(tmp_path / "parts")
+    for cut, count in (("--max-size 6kB", 3), ("--at s", 2)):
+        assert main(shlex.split(f"split ../m.onnx -o . {cut}")) == 0
+        assert len(list(Path().iterdir())) == count
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "parts"]

@@ -75,7 +75,11 @@ CASES = [
     ("--append y:l2norm", edits.Append, other_op("ReduceL2", "ReduceL1")),
     ("--append y:mean-pool=mask", edits.Append, other_op("Mul", "Add")),
     ("--append y:last-token=mask", edits.Append, other_attribute("ArgMax", ir.AttrInt64("select_last_index", 0))),
-    ("--append y:nms", edits.Append, other_attribute("NonMaxSuppression", ir.AttrInt64("center_point_box", 0))),
+    (
+        "--append y:nms:layout=rows,classes=1",
+        edits.Append,
+        other_attribute("NonMaxSuppression", ir.AttrInt64("center_point_box", 0)),
+    ),
     ("--replace s:h=my.Act", edits.Replace, in_the_function),
     ("--remove act", edits.Remove, other_op("Tanh", "Sigmoid")),
     ("--set-attribute act:alpha=0.5", edits.SetAttribute, other_op("Sub", "Add")),

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from onnxkit.errors import OptionError, require_extra
 from onnxkit.graph.tensors import Array
-from onnxkit.passes.edit.formats import has_channels_last
 from onnxkit.passes.edit.images import takes_bgr
+from onnxkit.passes.edit.layouts import has_channels_last
 from onnxkit.verify.samples.roles import fixed_size
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -12,12 +12,14 @@ from onnxkit.errors import OptionError
 from onnxkit.graph import constants, edges, identity, marks, walk
 from onnxkit.graph.names import Names, rename_at_once
 from onnxkit.graph.structure import Structure
+from onnxkit.io.copy import copy
 from onnxkit.passes.compose.wiring import Parts, sources_of
 from onnxkit.passes.edit.input_shapes import Size, set_shapes
 from onnxkit.passes.opset import convert_opset
+from onnxkit.rewrite.inlining import inline_all
 from onnxkit.shapes.annotate import relabel
 from onnxkit.shapes.facts import PLACEHOLDERS, Facts
-from onnxkit.shapes.polynomial import lone_atom
+from onnxkit.shapes.polynomial import Dim, lone_atom
 
 WHOLE = "onnxkit.whole"
 """In the metadata of a part's graph: the names of the inputs and outputs of the model that it was split from."""
@@ -41,34 +43,58 @@ def merged(parts: Parts, connections: Iterable[tuple[str, str]] = ()) -> Merged:
     ports = [
         [{it.name or "": it for it in side} for side in (model.graph.inputs, model.graph.outputs)] for model in models
     ]
-    inputs = [it for own, _ in ports for it in own.values() if it not in sources]
-    used = {source for source in sources.values() if source.name not in whole[1]}
-    outputs = [it for _, own in ports for it in own.values() if it not in used]
-    for side, order in zip((inputs, outputs), whole, strict=True):
-        side.sort(key=lambda it: order.index(it.name) if it.name in order else len(order))
+    inputs, outputs = _interface(models, sources, whole)
     if not any(whole):
         _part_dimensions(models, sources)
     warnings = _part_names(parts, [*inputs, *outputs], sources)
-    for model in models[1:]:
-        _part_functions(models[0], model)
-        notes = models[0].metadata_props
-        lost = (key for key, text in model.metadata_props.items() if notes.get(key, text) != text)
-        warnings += (f"the models differ in their metadata {key!r}, and the first is kept" for key in lost)
+    functions = _Functions(models[0])
+    files = models[0].meta.get(marks.EXTERNAL_DATA, {}).values()
+    models[0].meta[marks.EXTERNAL_DATA] = {str(file.path): file for file in files}
+    for label, model in list(parts.items())[1:]:
+        functions.make_room_for(model)
+        warnings += _merge_metadata(model, label, models[0])
         _move(model, models[0])
+    models[0].doc_string = "\n\n".join(dict.fromkeys(filter(None, (model.doc_string for model in models)))) or None
+
+    ends: dict[ir.Value, ir.Value] = {}
+    for taker in (value for own, _ in ports for value in own.values() if value in sources):
+        ends[taker] = ends.get(sources[taker], sources[taker])  # a model may only pass an input on
+        edges.redirect(taker, ends[taker])
 
     def resolved(value: ir.Value) -> ir.Value:
-        return resolved(sources[value]) if value in sources else value
+        return ends.get(value, value)
 
-    for taker in sources:
-        edges.redirect(taker, resolved(taker))
     graph = models[0].graph
-    graph.inputs[:], graph.outputs[:] = inputs, list(dict.fromkeys(map(resolved, outputs)))
+    graph.inputs[:], graph.outputs[:] = inputs, _once_each(outputs, resolved)
     for taker in (taker for taker in sources if graph.initializers.get(taker.name or "") is taker):
         del graph.initializers[taker.name or ""]
     graph.metadata_props.pop(WHOLE, None)
-    warnings += _fix_sizes(models[0], {taker: resolved(taker) for taker in sources})
+    if not any(whole):
+        _forget_untrue_sizes(graph, ends.values())
+    warnings += _fix_sizes(models[0], ends)
     names = [[{name: resolved(it).name or "" for name, it in side.items()} for side in each] for each in ports]
     return Merged(models[0], [it[0] for it in names], [it[1] for it in names], warnings)
+
+
+def _interface(
+    models: list[ir.Model], sources: Mapping[ir.Value, ir.Value], whole: tuple[list[str | None], ...]
+) -> tuple[list[ir.Value], list[ir.Value]]:
+    """The inputs and outputs of the result. Parts of one model get its order back, and any output that it repeats."""
+    input_places, output_places = ({name: place for place, name in enumerate(dict.fromkeys(side))} for side in whole)
+    inputs = [value for model in models for value in model.graph.inputs if value not in sources]
+    inputs.sort(key=lambda value: input_places.get(value.name, len(input_places)))
+    used = {source for source in sources.values() if source.name not in output_places}
+    outputs = [value for model in models for value in model.graph.outputs if value not in used]
+    by_name = {value.name: value for value in reversed(outputs)}
+    original = [by_name[name] for name in whole[1] if name in by_name]
+    placed = set(original)
+    return inputs, [*original, *(value for value in outputs if value not in placed)]
+
+
+def _once_each(outputs: list[ir.Value], resolved: Callable[[ir.Value], ir.Value]) -> list[ir.Value]:
+    """Outputs of several parts that turn out to be one tensor are returned once. One that a part repeats stays so."""
+    firsts: dict[ir.Value, ir.Value] = {}
+    return [resolved(value) for value in outputs if firsts.setdefault(resolved(value), value) is value]
 
 
 def share_weights(graph: ir.Graph) -> None:
@@ -109,17 +135,42 @@ def _whole_interface(models: list[ir.Model]) -> tuple[list[str | None], ...]:
 
 
 def _part_dimensions(models: list[ir.Model], sources: Mapping[ir.Value, ir.Value]) -> None:
-    """Dimensions of one name are taken to be equal, so two models may share a name only where they are joined."""
-    names = Names()
+    """Dimensions of one name are taken to be equal, so two models share a name only where they are joined.
+
+    The name that an output declares may be untrue, as an upscaler's often is, so only inferred sizes count.
+    """
+    names, feeders = Names(), set(sources.values())
+    proved: dict[ir.Value, list[str | None]] = {}
     for model in models:
         values = [it for graph in walk.graphs(model.graph) for it in walk.own_values(graph) if it.shape is not None]
         labels: dict[str, str] = {}
         for taker in (it for it in model.graph.inputs if it in sources):
-            for own, theirs in zip(taker.shape or (), sources[taker].shape or (), strict=False):
-                if _is_named(own) and _is_named(theirs):
-                    labels.setdefault(str(own), str(theirs))
+            for own, theirs in zip(taker.shape or (), proved[sources[taker]], strict=False):
+                if _is_named(own) and theirs is not None:
+                    labels.setdefault(str(own), theirs)
         used = (str(size) for value in values for size in value.shape or () if _is_named(size))
         relabel(model, labels | {it: names.fresh(it) for it in dict.fromkeys(used) if it not in labels})
+        proved |= _input_labels(model, feeders.intersection((*model.graph.inputs, *model.graph.outputs)))
+
+
+def _input_labels(model: ir.Model, ports: set[ir.Value]) -> dict[ir.Value, list[str | None]]:
+    """For each axis of these ports, the name of the inputs' dimension that it provably equals."""
+    if model.functions:  # inference does not enter them
+        inline_all(model := copy(model))
+    facts, twins = Facts(model.graph), {value.name: value for value in (*model.graph.inputs, *model.graph.outputs)}
+    labels: dict[Dim, str] = {symbol.as_dim(): label for symbol, label in facts.labels.items()}
+    return {port: [labels.get(size) for size in facts[twins[port.name]].shape or ()] for port in ports}
+
+
+def _forget_untrue_sizes(graph: ir.Graph, joints: Iterable[ir.Value]) -> None:
+    """Runtimes take a stored size as a promise. A -1 is none, and what an output declared may not hold."""
+    inner = [value for value in joints if value.producer() is not None and not value.is_graph_output()]
+    for value in inner:
+        if value.shape is not None:
+            value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
+    for value in (value for body in walk.graphs(graph) for value in walk.own_values(body)):
+        if value.shape is not None and any(isinstance(size, int) and size < 0 for size in value.shape):
+            value.shape = ir.Shape([None if isinstance(size, int) and size < 0 else size for size in value.shape])
 
 
 def _fix_sizes(model: ir.Model, takers: Mapping[ir.Value, ir.Value]) -> list[str]:
@@ -130,7 +181,7 @@ def _fix_sizes(model: ir.Model, takers: Mapping[ir.Value, ir.Value]) -> list[str
             if not isinstance(number, int) or number < 0 or (symbol := lone_atom(size)) is None or symbol.function:
                 continue
             value, axis = facts.origins[symbol]
-            if value in model.graph.inputs and axis is not None:
+            if value.is_graph_input() and value.graph is model.graph and axis is not None:
                 shapes.setdefault(value.name or "", [None] * len(value.shape or ()))[axis] = number
                 warnings.append(
                     f"axis {axis} of {value.name!r} is fixed at {number}, since a later model takes no other"
@@ -168,33 +219,60 @@ def _part_names(parts: Parts, interface: list[ir.Value], sources: Mapping[ir.Val
     return warnings
 
 
-def _part_functions(first: ir.Model, later: ir.Model) -> None:
-    """Functions of one name stay one if they compute the same."""
-    numbers: dict[Hashable, int] = {}
+class _Functions:
+    """The functions and the custom ops of the result so far. Those of one name stay one if they compute the same."""
 
-    def meaning(model: ir.Model, key: ir.OperatorIdentifier) -> object:
-        function = model.functions.get(key)
-        return function and (
-            Structure(model, numbers).of(function.outputs),
-            repr(function.attributes),
-            len(function.inputs),
-        )
+    def __init__(self, whole: ir.Model) -> None:
+        self._whole, self._names = whole, Names()
+        self._numbers: dict[Hashable, int] = {}
+        self._meanings: dict[ir.OperatorIdentifier, object] = {}
+        self.make_room_for(whole)
 
-    keys = [
-        {*it.functions, *(node.op_identifier() for node in walk.model_nodes(it) if node.domain)}
-        for it in (first, later)
-    ]
-    names = Names(part for each in keys for key in each for part in key[1:])
-    for key in [key for key in sorted(keys[0] & keys[1]) if meaning(first, key) != meaning(later, key)]:
-        model = later if key in later.functions else first
+    def make_room_for(self, part: ir.Model) -> None:
+        """Rename each function of the part whose name means something else in the result, or the other way round."""
+        keys = sorted({*part.functions, *(node.op_identifier() for node in walk.model_nodes(part) if node.domain)})
+        for name in (name for key in keys for name in key[1:]):
+            self._names.claim(name, None)
+        structure = Structure(part, self._numbers)
+        meanings = {
+            key: (structure.of(function.outputs), repr(function.attributes), len(function.inputs))
+            for key, function in part.functions.items()
+        }
+        for key in keys:
+            meaning = meanings.get(key)
+            if self._meanings.setdefault(key, meaning) == meaning:
+                continue
+            if key in part.functions:
+                self._meanings[self._rename(part, key)] = meaning
+            else:
+                self._meanings[self._rename(self._whole, key)] = self._meanings[key]
+                self._meanings[key] = None
+
+    def _rename(self, model: ir.Model, key: ir.OperatorIdentifier) -> ir.OperatorIdentifier:
         function = model.functions.pop(key)
         if marks.OPAQUE in function.metadata_props:  # a kernel goes by the name
-            function.overload, first.ir_version = names.fresh("merged"), max(first.ir_version, 10)
+            function.overload = self._names.fresh("merged")
+            self._whole.ir_version = max(self._whole.ir_version, 10)
         else:
-            function.name = names.fresh(function.name)
+            function.name = self._names.fresh(function.name)
         model.functions[function.identifier()] = function
         for node in (node for node in walk.model_nodes(model) if node.op_identifier() == key):
             node.op_type, node.overload = function.name, function.overload
+        return function.identifier()
+
+
+def _merge_metadata(part: ir.Model, label: str, whole: ir.Model) -> list[str]:
+    """An entry whose key is taken gets the part's label before it. Returns a warning for each."""
+    warnings = []
+    for notes, target in (
+        (part.metadata_props, whole.metadata_props),
+        (part.graph.metadata_props, whole.graph.metadata_props),
+    ):
+        for key, text in notes.items():
+            if target.setdefault(key, text) != text and not key.startswith("onnxkit."):
+                target[new_key := Names(target).fresh(f"{label}_{key}")] = text
+                warnings.append(f"the metadata {key!r} of {label} is now {new_key!r}, since the models differ in it")
+    return warnings
 
 
 def _move(source: ir.Model, target: ir.Model) -> None:
@@ -206,10 +284,9 @@ def _move(source: ir.Model, target: ir.Model) -> None:
     target.graph.extend(nodes)
     for value in weights:
         target.graph.initializers.add(value)
-    target.functions.update({**source.functions, **target.functions})
+    for key, function in source.functions.items():
+        target.functions.setdefault(key, function)
     target.opset_imports.update({**source.opset_imports, **target.opset_imports})
-    target.metadata_props.update({**source.metadata_props, **target.metadata_props})
-    target.doc_string = "\n\n".join(dict.fromkeys(filter(None, (target.doc_string, source.doc_string)))) or None
     target.ir_version = max(target.ir_version, source.ir_version)
-    files = (*target.meta.get(marks.EXTERNAL_DATA, {}).values(), *source.meta.get(marks.EXTERNAL_DATA, {}).values())
-    target.meta[marks.EXTERNAL_DATA] = {str(file.path): file for file in files}
+    files = source.meta.get(marks.EXTERNAL_DATA, {}).values()
+    target.meta[marks.EXTERNAL_DATA].update({str(file.path): file for file in files})

@@ -3,59 +3,73 @@
 from __future__ import annotations
 
 import json
-from collections import Counter, deque
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
 
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
-from onnxkit.graph import constants, edges, marks, schemas, walk
+from onnxkit.graph import edges, marks, schemas, walk
 from onnxkit.graph.erase import sweep
-from onnxkit.graph.functions import drop_uncalled
 from onnxkit.graph.select import NameList, select
-from onnxkit.io.copy import copy
+from onnxkit.io.excerpts import Excerpts
 from onnxkit.io.write import SingleFile
 from onnxkit.passes.compose.merging import WHOLE
+from onnxkit.passes.compose.sizing import (
+    Stage,
+    cheapest_cuts,
+    crossing_costs,
+    is_dequantize,
+    qdq_groups,
+    reads,
+    stored_for,
+)
 from onnxkit.report.table import spell_bytes
 from onnxkit.report.weights import stored_tensors
-from onnxkit.rewrite.cut import select_inputs, select_outputs
-from onnxkit.shapes.facts import Facts
+from onnxkit.rewrite.cut import give_types
 
-Stage = Sequence[ir.Node]
-"""The nodes of one part. Those that only constants feed are in none, and are copied into each that needs them."""
-_UNKNOWN_RANK, _UNKNOWN_TYPE = 1 << 10, 1 << 40
 _MOST_ATTEMPTS = 8
 
 
 def split_at(model: ir.Model, cuts: Iterable[NameList]) -> list[ir.Model]:
     """A part ends with the tensors of each cut. One of them that nothing later reads is an earlier cut."""
-    pending, stages = _moving_nodes(model), list[Stage]()
-    computed = {value.name or "": value for node in pending for value in node.outputs if value.name}
-    ends = [[computed[it] for it in select("computed tensor of the main graph", cut, computed)] for cut in cuts]
+    nodes = _moving_nodes(model)
+    positions = {node: position for position, node in enumerate(nodes)}
+    computed = {value.name or "": value for node in nodes for value in node.outputs if value.name}
+    ends = [[computed[name] for name in select("computed tensor of the main graph", cut, computed)] for cut in cuts]
     for cut in ends:
-        before = _cone(cut, pending)
-        if buried := [it for it in cut if it not in _crossing(before, set(pending) - before, model)]:
+        if len(cut) > 1 and len(buried := _buried(cut, positions)) not in (0, len(cut)):
             ends.append(buried)
-    for before in sorted((_cone(cut, pending) for cut in ends), key=len):
-        stages.append([node for node in pending if node in before])
-        pending = [node for node in pending if node not in before]
-    if len(stages := [stage for stage in (*stages, pending) if stage]) < 2:
+    places = {value: place for place, value in enumerate(computed.values())}
+    ends.sort(key=lambda cut: (max(map(places.__getitem__, cut), default=0), len(cut)))
+    pending, stages = set(nodes), list[Stage]()
+    for cut in ends:
+        cone = _cone(cut, pending)
+        stages.append(sorted(cone, key=positions.__getitem__))
+        pending -= cone
+    stages.append(sorted(pending, key=positions.__getitem__))
+    if len(stages := [stage for stage in stages if stage]) < 2:
         raise OptionError("no node lies after those tensors, so there is nothing to split")
-    return _parts(model, stages)
+    return _parts(model, stages, copied=())
 
 
 def split_by_size(model: ir.Model, limit: int) -> list[ir.Model]:
-    """Into the fewest parts whose files fit, and among those with the fewest tensors crossing."""
+    """Into the fewest parts whose files fit, and among those with the fewest tensors crossing.
+
+    An op stays with the DequantizeLinear nodes before it and the QuantizeLinear after it, or it would run in float.
+    """
     nodes, budget = _moving_nodes(model), limit
-    spare = (SingleFile(model).size - sum(tensor.nbytes for _, tensor in stored_tensors(model))) // max(len(nodes), 1)
-    moving = set(nodes)
-    weights = [{**_weights(node, moving), node.outputs[0]: spare} for node in nodes]
-    costs = _crossing_costs(model, nodes)
+    copied = set(filter(is_dequantize, nodes))
+    groups, staged = qdq_groups(nodes), set(nodes) - copied
+    spare = (SingleFile(model).size - sum(tensor.nbytes for _, tensor in stored_tensors(model))) // len(nodes)
+    weights = [stored_for(group, staged, spare) for group in groups]
+    costs = crossing_costs(model, groups, copied)
     for _ in range(_MOST_ATTEMPTS):
-        for node, own in ((node, own) for node, own in zip(nodes, weights, strict=True) if sum(own.values()) > budget):
-            raise OptionError(f"{walk.describe(node)} alone takes {spell_bytes(sum(own.values()))}, so no part fits")
-        parts = _parts(model, [nodes[start:end] for start, end in pairwise(_cheapest_cuts(weights, costs, budget))])
+        for group, own in zip(groups, weights, strict=True):
+            if (size := sum(own.values())) > budget:
+                raise OptionError(f"{walk.describe(group[0])} alone takes {spell_bytes(size)}, so no part fits")
+        spans = pairwise(cheapest_cuts(weights, costs, budget))
+        parts = _parts(model, [[node for group in groups[start:end] for node in group] for start, end in spans], copied)
         if (excess := max(SingleFile(part).size for part in parts) - limit) <= 0:
             return parts
         budget -= excess + (limit - budget)
@@ -63,6 +77,7 @@ def split_by_size(model: ir.Model, limit: int) -> list[ir.Model]:
 
 
 def _moving_nodes(model: ir.Model) -> list[ir.Node]:
+    """Without those that only constants feed, which are copied into each part that needs them."""
     sweep(model.graph, marks.pinned(model.graph))
     moving, found = set(walk.required_inputs(model)), []
     for node in model.graph:
@@ -75,92 +90,55 @@ def _moving_nodes(model: ir.Model) -> list[ir.Node]:
     return found
 
 
-def _cone(ends: Iterable[ir.Value], nodes: Stage) -> set[ir.Node]:
-    wanted, found = set(ends), set()
-    for node in (node for node in reversed(nodes) if not wanted.isdisjoint(node.outputs)):
-        found.add(node)
-        wanted.update(walk.operands(node))
+def _cone(ends: Iterable[ir.Value], among: Collection[ir.Node]) -> set[ir.Node]:
+    found, pending = set[ir.Node](), list(ends)
+    for value in pending:
+        if (node := value.producer()) is not None and node in among and node not in found:
+            found.add(node)
+            pending += walk.operands(node)
     return found
 
 
-def _crossing(before: Iterable[ir.Node], after: Iterable[ir.Node], model: ir.Model) -> list[ir.Value]:
-    read = {*model.graph.outputs, *(value for node in after for value in walk.operands(node))}
-    return [value for node in before for value in node.outputs if value in read]
+def _buried(cut: list[ir.Value], moving: Collection[ir.Node]) -> list[ir.Value]:
+    """The tensors of a cut that only serve to compute its others."""
+    before = {inner for node in _cone(cut, moving) for inner in walk.with_bodies(node)}
+    return [value for value in cut if not value.is_graph_output() and before.issuperset(edges.readers(value))]
 
 
-def _weights(node: ir.Node, moving: set[ir.Node]) -> dict[ir.Value, int]:
-    """The bytes of what is stored for this node."""
-    found, pending = {}, dict.fromkeys([node])
-    for each in (queue := list(pending)):
-        bodies = (body for inner in walk.subgraphs(each) for body in walk.graphs(inner))
-        held = (value for body in bodies for value in walk.own_values(body))
-        for value in (*walk.operands(each), *held):
-            if (tensor := value.const_value or constants.tensor_of(value)) is not None:
-                found[value] = tensor.nbytes
-            elif (
-                (source := value.producer())
-                and source.graph is node.graph
-                and source not in moving
-                and source not in pending
-            ):
-                pending[source] = None
-                queue.append(source)
-    return found
-
-
-def _crossing_costs(model: ir.Model, nodes: Stage) -> list[int]:
-    """For a cut before each node, and after the last."""
-    facts, changes = Facts(model.graph), [0] * (len(nodes) + 2)
-    last_read = {value: index for index, node in enumerate(nodes) for value in walk.operands(node)}
-    for index, value in ((index, it) for index, node in enumerate(nodes) for it in node.outputs if it in last_read):
-        fact = facts[value]
-        cost = _UNKNOWN_TYPE if not (fact.dtype or fact.container) else _UNKNOWN_RANK if fact.shape is None else 1
-        changes[index + 1] += cost
-        changes[last_read[value] + 1] -= cost
-    return list(accumulate(changes))
-
-
-def _cheapest_cuts(weights: Sequence[dict[ir.Value, int]], costs: Sequence[int], budget: int) -> list[int]:
-    """The best way to reach each position extends the best in the window that a part may start in."""
-    best, previous = [(0, 0, 0)], [0]
-    window, readers, size, start = deque([0]), Counter[ir.Value](), 0, 0
-    for end, own in enumerate(weights, 1):
-        size += sum(count for value, count in own.items() if not readers[value])
-        readers.update(own.keys())
-        while size > budget:
-            readers.subtract(weights[start].keys())
-            size -= sum(count for value, count in weights[start].items() if not readers[value])
-            start += 1
-        while window[0] < start:
-            window.popleft()
-        impossible, parts, crossing = best[window[0]]
-        best.append((impossible + costs[end] // _UNKNOWN_TYPE, parts + 1, crossing + costs[end]))
-        previous.append(window[0])
-        while window and best[window[-1]] >= best[end]:
-            window.pop()
-        window.append(end)
-    cuts = [len(weights)]
-    while cuts[-1]:
-        cuts.append(previous[cuts[-1]])
-    return cuts[::-1]
-
-
-def _parts(model: ir.Model, stages: Sequence[Stage]) -> list[ir.Model]:
-    graph, parts, earlier = model.graph, [], list[ir.Value]()
-    interface = json.dumps([[value.name for value in side] for side in (graph.inputs, graph.outputs)])
-    unread = {value.name for value in graph.inputs if not edges.is_read(value)}
+def _parts(model: ir.Model, stages: Sequence[Stage], copied: Collection[ir.Node]) -> list[ir.Model]:
+    """A `copied` node is repeated in each part that reads its result."""
+    graph = model.graph
+    made_in = {value: index for index, stage in enumerate(stages) for node in stage for value in node.outputs}
+    places = {value: place for place, value in enumerate(made_in)}
+    fed = []
     for index, stage in enumerate(stages):
-        results = _crossing(stage, (node for later in stages[index + 1 :] for node in later), model)
-        results += (it for it in graph.outputs if stage is stages[-1] and it not in (*earlier, *results))
-        read = {value for node in stage for value in walk.operands(node)}
-        select_outputs(part := copy(model), [value.name or "" for value in results])
-        spare = [value for value in part.graph.inputs if value.name in unread and not index]
-        if fed := [value.name or "" for value in earlier if value in read]:
-            select_inputs(part, fed)
-        part.graph.inputs[:] = [value for value in part.graph.inputs if edges.is_read(value) or value in spare]
-        sweep(part.graph, marks.pinned(part.graph))
-        drop_uncalled(part)
+        earlier = {value for value in reads(stage, copied) if made_in.get(value, index) < index}
+        fed.append(sorted(earlier, key=places.__getitem__))
+    crossing = list(dict.fromkeys(value for values in fed for value in values))
+    shapes = _describe_crossing(model, crossing)
+    results: list[list[ir.Value]] = [[] for _ in stages]
+    for value in made_in:
+        if value in shapes or value.is_graph_output():
+            results[made_in[value]].append(value)
+    results[-1] += (value for value in dict.fromkeys(graph.outputs) if value not in made_in)
+    unread = [value for value in graph.inputs if not edges.is_read(value)]
+
+    excerpts, parts = Excerpts(model), list[ir.Model]()
+    interface = json.dumps([[value.name for value in side] for side in (graph.inputs, graph.outputs)])
+    for inputs, outputs in zip(fed, results, strict=True):
+        part = excerpts.between(inputs, outputs, also_inputs=() if parts else unread)
+        for port, value in zip(part.graph.inputs, inputs, strict=False):
+            port.shape = shapes[value]
         part.graph.metadata_props[WHOLE] = interface
         parts.append(part)
-        earlier += results
     return parts
+
+
+def _describe_crossing(model: ir.Model, values: list[ir.Value]) -> dict[ir.Value, ir.Shape | None]:
+    """Returns the inferred shape of each. An output of the model goes on declaring its own, which may be untrue."""
+    declared = {value: value.shape for value in values if value.is_graph_output()}
+    give_types(model, values)
+    inferred = {value: value.shape for value in values}
+    for value, shape in declared.items():
+        value.shape = shape
+    return inferred

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -21,8 +21,13 @@ def sources_of(parts: Parts, connections: Iterable[tuple[str, str]]) -> dict[ir.
     Besides what the user connects, an input takes the latest output of its name, or else an input that is alike.
     """
     found: dict[ir.Value, ir.Value] = {}
+    known = {side: _by_name(parts, side) for side in ("input", "output")}
     for output, name in connections:
-        feeders, takers = (list(_named(parts, *it)) for it in ((output, "output"), (name, "input")))
+        for side, given in (("output", output), ("input", name)):
+            if given not in known[side]:
+                ports = (value for model in parts.values() for value in getattr(model.graph, f"{side}s"))
+                raise unknown_name(side, given, dict.fromkeys(value.name for value in ports))
+        feeders, takers = known["output"][output], known["input"][name]
         pairs = [(late - early, late, it, to) for early, it in feeders for late, to in takers if early < late]
         if not (open_pairs := [pair for pair in pairs if pair[3] not in found]):
             cause = "is connected already" if pairs else f"belongs to no model after that of {output!r}"
@@ -46,16 +51,14 @@ def sources_of(parts: Parts, connections: Iterable[tuple[str, str]]) -> dict[ir.
     return found
 
 
-def _named(parts: Parts, name: str, side: str) -> Iterator[tuple[int, ir.Value]]:
-    """A name may have its model's label and a colon before it."""
-    ports = [
-        (index, label, value)
-        for index, (label, model) in enumerate(parts.items())
-        for value in getattr(model.graph, f"{side}s")
-    ]
-    if not (found := [(index, it) for index, label, it in ports if name in (it.name, f"{label}:{it.name}")]):
-        raise unknown_name(side, name, dict.fromkeys(value.name for *_, value in ports))
-    return iter(found)
+def _by_name(parts: Parts, side: str) -> dict[str, list[tuple[int, ir.Value]]]:
+    """The inputs or the outputs, each with its model's place. A name may follow the model's label and a colon."""
+    found: dict[str, list[tuple[int, ir.Value]]] = {}
+    for index, (label, model) in enumerate(parts.items()):
+        for value in getattr(model.graph, f"{side}s"):
+            for name in (value.name, f"{label}:{value.name}"):
+                found.setdefault(name, []).append((index, value))
+    return found
 
 
 def _default(value: ir.Value) -> object:

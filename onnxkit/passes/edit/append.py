@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,14 +17,24 @@ from onnxkit.graph.tensors import Array
 from onnxkit.passes import Pass
 from onnxkit.passes.edit import steps
 from onnxkit.passes.edit.detections import Nms
-from onnxkit.passes.edit.ports import describe_outputs, port_named, return_instead
+from onnxkit.passes.edit.ports import describe_outputs_of_each, require_plain, return_instead_of_each
 from onnxkit.passes.edit.protocol import ModelEdit, pair
 from onnxkit.passes.edit.steps import Step
+from onnxkit.rewrite import Rewriter
+from onnxkit.shapes.fact import Fact
+from onnxkit.shapes.facts import Facts
+from onnxkit.shapes.polynomial import Dim, symbols
 from onnxkit.verify.claims import Adapter, Remapped
 
-_PLAIN = {"softmax": steps.Softmax, "sigmoid": steps.Sigmoid, "argmax": steps.ArgMax, "l2norm": steps.L2Norm}
+_PLAIN = {"softmax": steps.Softmax, "argmax": steps.ArgMax, "l2norm": steps.L2Norm}
 _MASKED = {"mean-pool": steps.MeanPool, "last-token": steps.LastToken}
-_STEPS = (*_PLAIN, *_MASKED, "topk", "nms")
+_STEPS = (*_PLAIN, *_MASKED, "sigmoid", "topk", "nms")
+_NMS_SETTINGS: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(("iou", "score"), float),
+    **dict.fromkeys(("max", "objectness", "classes", "agnostic"), int),
+    **dict.fromkeys(("layout", "boxes"), str),
+}
+_AXIS = re.compile(r"[:,]\s*axis=(-?\d+)\s*$")
 _NEXT_STEP = re.compile(rf"[:,+]\s*(?=(?:{'|'.join(_STEPS)})(?:$|[=:,+]))")
 
 
@@ -54,70 +66,183 @@ class Append(ModelEdit):
     def is_repeatable(self) -> bool:
         return False
 
-    def passes(self) -> list[Pass]:
-        """Each is checked alone, since the rounding of one could flip a near tie in the next."""
-        return [Append(self.output, text) for text in self.steps] if len(self.steps) > 1 else [self]
+    def joined(self, later: ModelEdit) -> ModelEdit | None:
+        return _Appends([self]).joined(later)
+
+    def passes(self) -> Sequence[Pass]:
+        return [self] if len(self.steps) == 1 else _Appends([self]).passes()
 
     def apply(self, model: ir.Model) -> Remapped:
-        (text,), step = self.steps, _step(self.steps[0])
-        old, returned = port_named("output", self.output, model.graph.outputs), [*model.graph.outputs]
-        names = [self.output + suffix for suffix in step.suffixes]
-        promised = [name for it in returned for name in (names if it is old else [it.name or ""])]
-        mask = None if step.mask is None else port_named("mask", step.mask, [*walk.own_values(model.graph)])
+        (text,) = self.steps
+        return _Round({self.output: text}).apply(model)
+
+
+@dataclass(frozen=True, eq=False)
+class _Appends(ModelEdit):
+    """Several in a row."""
+
+    edits: Sequence[Append]
+    name = Append.name
+
+    @property
+    def least_opset(self) -> int:
+        return max(edit.least_opset for edit in self.edits)
+
+    @property
+    def is_repeatable(self) -> bool:
+        return False
+
+    def joined(self, later: ModelEdit) -> ModelEdit | None:
+        return _Appends([*self.edits, later]) if isinstance(later, Append) else None
+
+    def passes(self) -> Sequence[Pass]:
+        """Steps on one output are checked apart, since the rounding of one could flip a near tie in the next."""
+        rounds: list[dict[str, str]] = []
+        free_from: dict[str, int] = {}  # for each tensor, the first round in which no earlier step touches it
+        for edit in self.edits:
+            for text in edit.steps:
+                step = _step(text)
+                touched = [edit.output, *(edit.output + suffix for suffix in step.suffixes)]
+                index = max(free_from.get(name, 0) for name in (*touched, step.mask or ""))
+                if index == len(rounds):
+                    rounds.append({})
+                rounds[index][edit.output] = text
+                free_from.update(dict.fromkeys(touched, index + 1))
+        return [_Round(steps) for steps in rounds]
+
+
+@dataclass(frozen=True, eq=False)
+class _Round(ModelEdit):
+    """One step on each of some outputs."""
+
+    texts: Mapping[str, str]
+    name = Append.name
+
+    def apply(self, model: ir.Model) -> Remapped:
+        outputs = {value.name or "": value for value in model.graph.outputs}
+        tensors = {value.name or "": value for value in walk.own_values(model.graph)}
+        built: list[_Built] = []
         with self.rewriting(model) as rewriter:
-            b, facts = rewriter.after(old), rewriter.facts()
-            if facts[old].shape is None or (old.shape is not None and old.shape.is_static()):
-                facts.assume([old], [facts.declared(old)])
-            rank = b.rank(old)
-            if (rank is not None and rank < step.least_rank) or (mask is not None and b.rank(mask) not in (2, None)):
-                raise OptionError(f"{text} needs an output of {step.least_rank} or more axes, and a mask of two")
-            results = step.build(b, old, mask)
-            return_instead(rewriter, old, dict(zip(names, results, strict=True)))
-        describe_outputs(model, results, old)
-        types = [(value.dtype or ir.DataType.FLOAT).numpy() for value in results]
+            for name, text in self.texts.items():
+                step, old = _step(text), _port("output", name, outputs)
+                mask = None if step.mask is None else _port("mask", step.mask, tensors)
+                built.append(_Built.of(rewriter, text, step, old, mask))
+            kept = {value: value.name or "" for each in built for value in each.sources}
+            names = {each.sources[0]: list(each.results) for each in built}
+            promised = [name for value in model.graph.outputs for name in names.get(value, [value.name or ""])]
+            return_instead_of_each(rewriter, {each.sources[0]: each.results for each in built})
+        describe_outputs_of_each(model, {each.sources[0]: list(each.results.values()) for each in built})
+        return Remapped(
+            kept={value.name or "": name for value, name in kept.items()},
+            adapters=[each.adapter() for each in built],
+            outputs=promised,
+            guesses=[guess for each in built for guess in each.guesses],
+        )
+
+
+@dataclass(frozen=True)
+class _Built:
+    """A step whose nodes are in the graph."""
+
+    step: Step
+    sources: list[ir.Value]
+    """The output, and the mask if there is one."""
+    results: dict[str, ir.Value]
+    guesses: list[str]
+
+    @classmethod
+    def of(cls, rewriter: Rewriter, text: str, step: Step, old: ir.Value, mask: ir.Value | None) -> _Built:
+        b, facts = rewriter.after(old), rewriter.facts()
+        _trust_declared_sizes(facts, old)
+        rank = b.rank(old)
+        if (rank is not None and rank < step.least_rank) or (mask is not None and b.rank(mask) not in (2, None)):
+            raise OptionError(f"{text} needs an output of {step.least_rank} or more axes, and a mask of two")
+        step, guesses = step.fitted(facts, old, mask)
+        rewriter.insert(*(results := step.build(b, old, mask)))
+        named = {f"{old.name}{suffix}": value for suffix, value in zip(step.suffixes, results, strict=True)}
+        sources = [old] if mask is None else [old, mask]
+        return cls(step, sources, named, [f"on {old.name!r}, {guess}" for guess in guesses])
+
+    def adapter(self) -> Adapter:
+        types = [(value.dtype or ir.DataType.FLOAT).numpy() for value in self.results.values()]
 
         def compute(x: Array, mask: Array | None = None) -> list[Array]:
-            found = step.compute(x if x.dtype.kind in "biu" else x.astype(np.float64), mask)
+            found = self.step.compute(x if x.dtype.kind in "biu" else x.astype(np.float64), mask)
             return [np.asarray(array).astype(dtype) for array, dtype in zip(found, types, strict=True)]
 
-        def sample(rng: np.random.Generator, x: Array, *mask: Array) -> list[Array]:
-            return _samples(step, old, rng, x, *mask)
+        sample = partial(_samples, self.step, self.sources[0])
+        return Adapter([value.name or "" for value in self.sources], list(self.results), compute, sample)
 
-        sources = [it.name or "" for it in (old, mask) if it is not None]
-        kept = dict(zip(sources, [self.output, step.mask or ""], strict=False))
-        return Remapped(kept=kept, adapters=[Adapter(sources, names, compute, sample)], outputs=promised)
+
+def _port(kind: str, name: str, known: Mapping[str, ir.Value]) -> ir.Value:
+    if name not in known:
+        raise unknown_name(kind, name, known)
+    require_plain(known[name])
+    return known[name]
+
+
+def _trust_declared_sizes(facts: Facts, output: ir.Value) -> None:
+    """The numbers that an output declares stand in for the sizes that cannot be inferred."""
+    inferred, declared = facts[output].shape, facts.declared(output)
+    if inferred is None or (output.shape is not None and output.shape.is_static()):
+        facts.assume([output], [declared])
+    elif declared.shape is not None and len(declared.shape) == len(inferred):
+        sizes = zip(inferred, declared.shape, strict=True)
+        shape = tuple(stated if isinstance(stated, int) and _is_opaque(facts, size) else size for size, stated in sizes)
+        facts.assume([output], [Fact(facts[output].dtype or declared.dtype, shape)])
+
+
+def _is_opaque(facts: Facts, size: Dim) -> bool:
+    """Whether inference gave up on the size, which then does not follow from those of the inputs."""
+    return any(not facts.origins[symbol][0].is_graph_input() for symbol in symbols(size))
 
 
 def _samples(step: Step, old: ir.Value, rng: np.random.Generator, x: Array, *mask: Array) -> list[Array]:
     """Dynamic axes are long enough for the step, and a mask has padding on both sides."""
     if isinstance(step, (steps.TopK, Nms)) and old.shape is not None:
         least = step.count + 2 if isinstance(step, steps.TopK) else 64
-        shape = [*x.shape[:1], *(size if isinstance(size, int) and size > 0 else least for size in old.shape[1:])]
-        x = rng.standard_normal([max(least, *shape)] if x.ndim == 1 and old.shape.is_dynamic() else shape).astype(
-            x.dtype
-        )
-    if not mask:
+        shape = [size if isinstance(size, int) and size > 0 else least for size in old.shape]
+        is_first_a_batch = x.ndim > 1 and not (isinstance(step, steps.TopK) and step.axis == 0)
+        if is_first_a_batch:
+            shape[0] = len(x)
+        x = rng.standard_normal(shape).astype(x.dtype)
+    if not mask or not isinstance(step, steps.AlongPositions):
         return [step.sample(rng, x)]
-    length = x.shape[1] if isinstance(step, steps.MeanPool) else max(x.shape[1], mask[0].shape[1])
-    kept = rng.random((len(x), length)) < 0.6
-    kept[:, -1 - x.shape[1] // 2] = True
+    batch, positions = np.moveaxis(x, step.axis or 0, 1).shape[:2]
+    length = positions if isinstance(step, steps.MeanPool) else max(positions, mask[0].shape[1])
+    kept = rng.random((batch, length)) < 0.6
+    kept[:, -1 - positions // 2] = True
     return [x, kept.astype(mask[0].dtype)]
 
 
 def _step(text: str) -> Step:
-    name, argument = (re.split("[=:,]", text.strip(), maxsplit=1) + [""])[:2]  # noqa: RUF005
+    given = _AXIS.search(text)
+    axis = None if given is None else int(given[1])
+    name, *rest = re.split("[=:,]", _AXIS.sub("", text).strip(), maxsplit=1)
+    argument = "".join(rest)
     if name not in _STEPS:
         raise unknown_name("step", name, _STEPS)
     if name in _MASKED:
-        return _MASKED[name](argument or None)
+        return _MASKED[name](argument or None, axis=axis)
     if name in _PLAIN and not argument:
-        return _PLAIN[name]()
+        return _PLAIN[name](axis=axis)
+    if name == "sigmoid" and not argument and axis is None:
+        return steps.Sigmoid()
     try:
         if name == "topk":
-            return steps.TopK(int(argument))
-        settings: dict[str, Any] = dict(pair(part.strip()) for part in re.split("[,:]", argument) if part)
-        if name == "nms" and settings.keys() <= {it.name for it in fields(Nms)}:
-            return Nms(**{key: float(it) if key in ("iou", "score") else int(it) for key, it in settings.items()})  # type: ignore[arg-type]
+            return steps.TopK(int(argument), axis=axis)
+        if name == "nms" and axis is None:
+            return _nms(argument)
     except ValueError:
         pass
-    raise OptionError(f"cannot read the step {text!r}; write softmax, topk=5 or nms:iou=0.45,score=0.25,max=300")
+    raise OptionError(f"cannot read the step {text!r}; write softmax, topk=5:axis=1 or nms:iou=0.45,classes=80")
+
+
+def _nms(argument: str) -> Nms:
+    settings = {}
+    for part in filter(None, map(str.strip, re.split("[,:]", argument))):
+        key, value = ("agnostic", "1") if part == "agnostic" else pair(part)
+        if key not in _NMS_SETTINGS:
+            raise unknown_name("setting of nms", key, _NMS_SETTINGS)
+        settings[key] = _NMS_SETTINGS[key](value)
+    return Nms(**settings)

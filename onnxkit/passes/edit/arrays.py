@@ -35,6 +35,8 @@ def read(name: str, value: Any, dtype: ir.DataType, kind: str) -> Array:
     except ValueError:
         raise OptionError(f"the rows of the value for {name!r} differ in length") from None
     found: Array = converted(name, array, dtype, kind)
+    if dtype.is_floating_point() and array.dtype.kind in "iuf" and (np.isfinite(array) & ~np.isfinite(found)).any():
+        raise OptionError(f"{kind} {name!r} takes {dtype.name.lower()}, in which a given number would be infinite")
     return found
 
 

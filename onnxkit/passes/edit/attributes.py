@@ -29,7 +29,7 @@ def attribute(name: str, value: Any, kind: ir.AttributeType | None) -> ir.Attr:
             break
         try:
             found = [_element(it, element) for it in (items if option in _LISTS else [value]) if it != ""]
-        except (ValueError, TypeError, OverflowError):
+        except (ValueError, TypeError, ArithmeticError):
             continue
         if option in _LISTS or found:
             return ir.Attr(name, option, found if option in _LISTS else found[0])
@@ -39,4 +39,7 @@ def attribute(name: str, value: Any, kind: ir.AttributeType | None) -> ir.Attr:
 def _element(item: Any, kind: ir.AttributeType) -> Any:
     if kind == _Kind.INT:
         return int(np.int64(int({"true": "1", "false": "0"}.get(str(item).lower(), str(item)))))
-    return float(np.float32(float(item))) if kind == _Kind.FLOAT else str(item).strip("\"'")
+    if kind != _Kind.FLOAT:
+        return str(item).strip("\"'")
+    with np.errstate(over="raise"):
+        return float(np.float32(float(item)))

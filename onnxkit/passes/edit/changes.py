@@ -13,11 +13,12 @@ import onnx_ir as ir
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph import constants, edges, identity, schemas, tensors, walk
 from onnxkit.graph.names import rename_shadows
-from onnxkit.graph.select import NameList, select
+from onnxkit.graph.select import NameList, select, split_names
 from onnxkit.io.load import PathLike
 from onnxkit.passes.edit import arrays, attributes
+from onnxkit.passes.edit.batch import BatchableEdit
 from onnxkit.passes.edit.ports import all_named
-from onnxkit.passes.edit.protocol import ModelEdit, pair
+from onnxkit.passes.edit.protocol import pair
 from onnxkit.shapes.annotate import describe
 from onnxkit.shapes.facts import Facts
 from onnxkit.verify.claims import Adapter, Remapped
@@ -56,7 +57,7 @@ def _changing(model: ir.Model) -> Iterator[None]:
 
 
 @dataclass(frozen=True, eq=False)
-class Remove(ModelEdit):
+class Remove(BatchableEdit):
     """What read the node reads its first input that depends on those of the model. Globs work."""
 
     nodes: NameList
@@ -66,25 +67,28 @@ class Remove(ModelEdit):
     def from_text(cls, text: str) -> Self:
         return cls(text)
 
-    def apply(self, model: ir.Model) -> Remapped | None:
+    @classmethod
+    def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
         known = _nodes_by_name(model)
-        chosen = dict.fromkeys(it for name in self.to_remove(model, "node", self.nodes, known) for it in known[name])
+        names = [name for edit in edits for name in split_names(edit.nodes, known)]
+        chosen = dict.fromkeys(node for name in cls.to_remove(model, "node", names, known) for node in known[name])
         if not chosen:
             return None
         fed = walk.fed_values(model)
-        with _changing(model), self.rewriting(model) as rewriter:
-            bypasses = {node.outputs[0]: self._bypass(node, fed) for node in chosen}
-            names = {old.name or "": _source(new, bypasses) for old, new in bypasses.items()}
-            kept = {source: source.name or "" for source in names.values()}
+        with _changing(model), cls.rewriting(model) as rewriter:
+            bypasses = {node.outputs[0]: cls._bypass(node, fed) for node in chosen}
+            sources = {old.name or "": _source(new, bypasses) for old, new in bypasses.items()}
+            kept = {source: source.name or "" for source in sources.values()}
             for node in reversed(chosen):
                 if node.graph is not None:
-                    old, new = node.outputs[0], self._bypass(node, fed)
+                    old, new = node.outputs[0], cls._bypass(node, fed)
                     rewriter.replace(old, rewriter.at(node).Identity(new) if old.is_graph_output() else new)
         alive = {source for source in kept if source.graph is not None}
-        given = {name: source.name or "" for name, source in names.items() if source in alive}
+        given = {name: source.name or "" for name, source in sources.items() if source in alive}
         return Remapped(given, {it.name or "": kept[it] for it in alive}, stand_ins="differ")
 
-    def _bypass(self, node: ir.Node, fed: set[ir.Value]) -> ir.Value:
+    @staticmethod
+    def _bypass(node: ir.Node, fed: set[ir.Value]) -> ir.Value:
         given = [value for value in node.inputs if value is not None]
         if not given or any(map(edges.is_read, node.outputs[1:])):
             cause = "more than its first output is read" if given else "it has no input"
@@ -93,13 +97,18 @@ class Remove(ModelEdit):
 
 
 def _source(value: ir.Value, bypasses: dict[ir.Value, ir.Value]) -> ir.Value:
+    """The end of a chain of bypasses, to which each of them then leads at once."""
+    chain = []
     while value in bypasses:
+        chain.append(value)
         value = bypasses[value]
+    for link in chain:
+        bypasses[link] = value
     return value
 
 
 @dataclass(frozen=True, eq=False)
-class SetAttribute(ModelEdit):
+class SetAttribute(BatchableEdit):
     node: str
     """Globs work."""
     attribute: str
@@ -112,30 +121,41 @@ class SetAttribute(ModelEdit):
         cut = max(place.rfind(":"), place.rfind("."))
         return cls(*pair(place, place[cut] if cut >= 0 else ":"), value)
 
-    def apply(self, model: ir.Model) -> Remapped | None:
-        known, changes = _nodes_by_name(model), {}
-        for node in (node for name in select("node", self.node, known) for node in known[name]):
-            schema = schemas.schema(node.op_type, model.opset_imports.get(node.domain, 0), node.domain)
-            old, kinds = node.attributes.get(self.attribute), schema.attribute_types if schema else {}
-            if schema is not None and self.attribute not in kinds:
-                raise unknown_name(f"attribute of {walk.describe(node)}", self.attribute, kinds)
-            kind = ir.AttributeType(kinds[self.attribute]) if schema else old.type if old else None
-            new = attributes.attribute(self.attribute, self.value, kind)
+    @classmethod
+    def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
+        known = _nodes_by_name(model)
+        wanted = {
+            (node, edit.attribute): edit._for(node, model)
+            for edit in edits
+            for name in select("node", edit.node, known)
+            for node in known[name]
+        }
+        changes: dict[ir.Node, list[ir.Attr]] = {}
+        for (node, name), new in wanted.items():
+            old = node.attributes.get(name)
             if old is None or identity.attribute_key(old) != identity.attribute_key(new):
-                changes[node] = new
+                changes.setdefault(node, []).append(new)
         if not changes:
             return None
         with _changing(model):
-            for node, attribute in changes.items():
-                node.attributes.add(attribute)
+            for node, changed in changes.items():
+                node.attributes.update({attribute.name: attribute for attribute in changed})
         given, kept = (
             _same_names([it for node in changes for it in getattr(node, side)]) for side in ("outputs", "inputs")
         )
         return Remapped(given, kept, stand_ins="differ")
 
+    def _for(self, node: ir.Node, model: ir.Model) -> ir.Attr:
+        schema = schemas.schema(node.op_type, model.opset_imports.get(node.domain, 0), node.domain)
+        old, kinds = node.attributes.get(self.attribute), schema.attribute_types if schema else {}
+        if schema is not None and self.attribute not in kinds:
+            raise unknown_name(f"attribute of {walk.describe(node)}", self.attribute, kinds)
+        kind = ir.AttributeType(kinds[self.attribute]) if schema else old.type if old else None
+        return attributes.attribute(self.attribute, self.value, kind)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SetWeight(ModelEdit):
+class SetWeight(BatchableEdit):
     """A single number fills the weight, and a flat list takes its shape. It keeps its type."""
 
     weight: str
@@ -153,11 +173,16 @@ class SetWeight(ModelEdit):
     def __repr__(self) -> str:
         return f"SetWeight({self.weight!r}, {arrays.fingerprint(self.value)})"
 
-    def apply(self, model: ir.Model) -> Remapped | None:
+    @classmethod
+    def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
         stored = {value: it for each in all_named(model).values() for value in each if (it := _stored(value))}
-        names, changes = select("weight", self.weight, dict.fromkeys(it.name or "" for it in stored)), {}
-        for value, old in ((value, old) for value, old in stored.items() if value.name in names):
-            array, shape = arrays.read(value.name or "", self.value, old.dtype, "weight"), tensors.shape_of(old)
+        known = dict.fromkeys(value.name or "" for value in stored)
+        wanted = {name: edit.value for edit in edits for name in select("weight", edit.weight, known)}
+        changes = {}
+        for value, old in stored.items():
+            if (name := value.name or "") not in wanted:
+                continue
+            array, shape = arrays.read(name, wanted[name], old.dtype, "weight"), tensors.shape_of(old)
             if array.ndim <= 1 and (not array.ndim or array.size == old.size):
                 array = np.broadcast_to(array, old.size).reshape(shape)
             if identity.tensor_key(tensors.from_array(array)) != identity.tensor_key(old):

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError, unknown_name
-from onnxkit.graph import edges, walk
-from onnxkit.graph.select import select
+from onnxkit.graph.select import select, split_names
 from onnxkit.graph.tensors import Array
-from onnxkit.passes.edit.ports import Sizes, require_plain, return_instead, wrap_input
-from onnxkit.passes.edit.protocol import ModelEdit, pair
+from onnxkit.passes.edit import layouts
+from onnxkit.passes.edit.batch import BatchableEdit
+from onnxkit.passes.edit.capacity import Capacity
+from onnxkit.passes.edit.ports import Sizes, require_plain, return_instead_of_each, wrap_input
+from onnxkit.passes.edit.protocol import pair
 from onnxkit.report.weights import type_name
 from onnxkit.rewrite import Builder
+from onnxkit.shapes.facts import Facts
 from onnxkit.verify.claims import Adapter, Remapped
 
 _TYPES = {
@@ -25,8 +28,9 @@ _TYPES = {
     if dtype.value <= ir.DataType.BFLOAT16 and dtype.name not in ("UNDEFINED", "STRING", "COMPLEX64", "COMPLEX128")
 }
 _TYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "fp16": "float16", "fp32": "float32"}
-_LAYOUTS = ("nhwc", "nchw", "nwc", "ncw", "ndhwc", "ncdhw")
-_LAYOUT = "onnxkit.layout"
+_OPPOSITES = {"nhwc": "nchw", "nwc": "ncw", "ndhwc": "ncdhw"}
+_OPPOSITES |= {first: last for last, first in _OPPOSITES.items()}
+_Edit = TypeVar("_Edit", bound="_Reformat")
 
 
 @dataclass(frozen=True)
@@ -40,35 +44,43 @@ class _Format:
 
 
 @dataclass(frozen=True, eq=False)
-class _Reformat(ModelEdit):
+class _Reformat(BatchableEdit):
     port: str
     """An input or an output. Globs work."""
 
-    def _format(self, port: ir.Value) -> _Format | None:
-        raise NotImplementedError
-
-    def apply(self, model: ir.Model) -> Remapped | None:
-        ports = {value.name or "": value for value in (*model.graph.inputs, *model.graph.outputs)}
-        given, kept, adapters = dict[str, str](), dict[str, str](), list[Adapter]()
-        for name in select("input or output", self.port, ports):
-            require_plain(port := ports[name])
-            if (wanted := self._format(port)) is None:
-                continue
-            with self.rewriting(model) as rewriter:
+    @classmethod
+    def _reformat(cls, model: ir.Model, formats: Mapping[ir.Value, _Format], guesses: list[str]) -> Remapped | None:
+        if not formats:
+            return None
+        given, adapters = dict[str, str](), list[Adapter]()
+        results: dict[ir.Value, dict[str, ir.Value]] = {}
+        with cls.rewriting(model) as rewriter:
+            for port, wanted in formats.items():
+                name = port.name or ""
                 if port.is_graph_input():
                     given[name] = wrap_input(rewriter, port, wanted.dtype, wanted.shape, wanted.build).name or ""
-                    ends = [name], [given[name]]
-                else:
-                    return_instead(rewriter, port, {name: (new := wanted.build(rewriter.after(port), port))})
-                    new.type = ir.TensorType(wanted.dtype)
-                    new.shape = None if wanted.shape is None else ir.Shape(wanted.shape)
-                    kept[port.name or ""], ends = name, ([port.name or ""], [name])
-            adapters.append(Adapter(*ends, _listing(wanted.compute), _in_any_range))
-        return Remapped(given, kept, adapters) if adapters else None
+                    adapters.append(_adapter(name, given[name], wanted))
+                    continue
+                rewriter.insert(new := wanted.build(rewriter.after(port), port))
+                new.type = ir.TensorType(wanted.dtype)
+                new.shape = None if wanted.shape is None else ir.Shape(wanted.shape)
+                results[port] = {name: new}
+            return_instead_of_each(rewriter, results)
+        kept = {port.name or "": name for port, named in results.items() for name in named}
+        adapters += [_adapter(port.name or "", kept[port.name or ""], formats[port]) for port in results]
+        return Remapped(given, kept, adapters, guesses=guesses)
 
 
-def _listing(compute: Callable[[Array], Array]) -> Callable[[Array], list[Array]]:
-    return lambda array: [compute(array)]
+def _by_port(edits: Sequence[_Edit], model: ir.Model) -> dict[ir.Value, _Edit]:
+    ports = {value.name or "": value for value in (*model.graph.inputs, *model.graph.outputs)}
+    found = {ports[name]: edit for edit in edits for name in select("input or output", edit.port, ports)}
+    for port in found:
+        require_plain(port)
+    return found
+
+
+def _adapter(source: str, result: str, wanted: _Format) -> Adapter:
+    return Adapter([source], [result], lambda array: [wanted.compute(array)], _in_any_range)
 
 
 def _in_any_range(rng: np.random.Generator, array: Array) -> list[Array]:
@@ -82,6 +94,8 @@ def _in_any_range(rng: np.random.Generator, array: Array) -> list[Array]:
 
 @dataclass(frozen=True, eq=False)
 class IoType(_Reformat):
+    """A type that provably cannot hold a port's numbers is refused, and a glob passes over such a port."""
+
     dtype: str
     name, form = "--io-type", "NAME=TYPE, such as input_ids=int32"
 
@@ -95,74 +109,97 @@ class IoType(_Reformat):
     def from_text(cls, text: str) -> Self:
         return cls(*pair(text))
 
-    def _format(self, port: ir.Value) -> _Format | None:
-        if (wanted := _TYPES[self.dtype]) == port.dtype:
-            return None
-        if port.dtype not in _TYPES.values() or port.dtype is None:
-            raise OptionError(f"{port.name!r} holds {type_name(port.dtype or 0)}, which {self.name} does not convert")
-        to = port.dtype if port.is_graph_input() else wanted
-        shape = None if port.shape is None else list(port.shape)
-        return _Format(wanted, shape, lambda b, x: b.Cast(x, to=to.value), lambda array: np.asarray(array, to.numpy()))
+    @classmethod
+    def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
+        capacity, formats, guesses = Capacity(model), dict[ir.Value, _Format](), list[str]()
+        for port, edit in _by_port(edits, model).items():
+            if (wanted := _TYPES[edit.dtype]) == port.dtype:
+                continue
+            if port.dtype is None or port.dtype not in _TYPES.values():
+                raise OptionError(
+                    f"{port.name!r} holds {type_name(port.dtype or 0)}, which {cls.name} does not convert"
+                )
+            misfit = capacity.misfit(port.name or "", wanted)
+            is_named = port.name in split_names(edit.port, [port.name or ""])
+            if misfit is not None and misfit.kind == "certain":
+                if is_named:
+                    raise OptionError(f"{port.name!r} cannot be {edit.dtype}: {misfit.cause}")
+                warnings.append(f"{cls.name}: {port.name!r} stays {type_name(port.dtype)}: {misfit.cause}")
+                continue
+            if misfit is not None and misfit.kind == "likely":
+                guesses.append(f"{port.name!r} is taken to fit, but {misfit.cause}; a wider type settles it")
+            elif misfit is not None and not is_named:
+                guesses.append(
+                    f"{port.name!r} is taken to fit, but {misfit.cause}; naming it without a glob settles it"
+                )
+            formats[port] = _cast(port, port.dtype if port.is_graph_input() else wanted, wanted)
+        return cls._reformat(model, formats, guesses)
+
+
+def _cast(port: ir.Value, to: ir.DataType, declared: ir.DataType) -> _Format:
+    shape = None if port.shape is None else list(port.shape)
+    return _Format(declared, shape, lambda b, x: b.Cast(x, to=to.value), lambda array: np.asarray(array, to.numpy()))
 
 
 @dataclass(frozen=True, eq=False)
 class Layout(_Reformat):
-    """The port is taken to have the other layout of its rank."""
+    """`nhwc` leaves it to the graph which layout the port has now, and `nchw:nhwc` says so."""
 
     layout: str
-    name, form = "--layout", "NAME=LAYOUT, such as images=nhwc"
+    name, form = "--layout", "NAME=LAYOUT, such as images=nhwc or images=nchw:nhwc"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layout", self.layout.lower())
-        if self.layout not in _LAYOUTS:
-            raise unknown_name("layout", self.layout, _LAYOUTS)
+        for layout in self.layout.split(":", 1):
+            if layout not in _OPPOSITES:
+                raise unknown_name("layout", layout, _OPPOSITES)
+        if len(set(map(len, self.layout.split(":")))) > 1:
+            raise OptionError(f"the layouts in {self.layout!r} differ in their number of axes")
 
     @classmethod
     def from_text(cls, text: str) -> Self:
         return cls(*pair(text))
 
-    def _format(self, port: ir.Value) -> _Format | None:
-        rank = len(self.layout)
-        if port.shape is None or len(port.shape) != rank or port.dtype is None:
-            raise OptionError(f"{port.name!r} has the shape {port.shape}, but {self.layout} has {rank} axes")
-        if has_channels_last(port) == (is_last := self.layout.endswith("c")):
-            return None
-        note_layout(port, self.layout)
-        outwards = [0, *range(2, rank), 1] if is_last else [0, rank - 1, *range(1, rank - 1)]
-        perm = np.argsort(outwards).tolist() if port.is_graph_input() else outwards
-        shape, source = [port.shape[axis] for axis in outwards], -1 if is_last == port.is_graph_input() else 1
-        return _Format(
-            port.dtype,
-            shape,
-            lambda b, x: b.Transpose(x, perm=perm),
-            lambda array: np.moveaxis(array, source, -source),
-        )
+    @classmethod
+    def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
+        facts, formats, guesses = Facts(model.graph), dict[ir.Value, _Format](), list[str]()
+        for port, edit in _by_port(edits, model).items():
+            stated, _, wanted = edit.layout.rpartition(":")
+            if port.shape is None or len(port.shape) != len(wanted) or port.dtype is None:
+                raise OptionError(f"{port.name!r} has the shape {port.shape}, but {wanted} has {len(wanted)} axes")
+            if stated:
+                noted = layouts.noted_as_channels_last(port)
+                is_last = stated.endswith("c") if noted is None else noted
+            elif (shown := layouts.has_channels_last(port, facts)) is not None:
+                is_last = shown
+            else:
+                is_last = not wanted.endswith("c")
+                guesses += _doubts(port.name or "", port.shape, wanted)
+            if is_last != wanted.endswith("c"):
+                formats[port] = _transposed(port, port.dtype, port.shape, wanted)
+                layouts.note_layout(port, wanted)
+        return cls._reformat(model, formats, guesses)
 
 
-def note_layout(port: ir.Value, layout: str) -> None:
-    port.metadata_props[_LAYOUT] = layout
+def _doubts(name: str, shape: ir.Shape, wanted: str) -> list[str]:
+    """Whether a port that no layer tells of has the opposite layout, as the request suggests."""
+    opposite, looks_last = _OPPOSITES[wanted], layouts.looks_channels_last(shape)
+    setting = f"{name}={opposite}:{wanted}"
+    if looks_last is None:
+        return [f"{name!r} is taken to have been {opposite}, which the graph does not show; {setting!r} settles it"]
+    if looks_last == wanted.endswith("c"):
+        raise OptionError(f"{name!r} has the shape {shape}, which looks like {wanted} already; if not, say {setting!r}")
+    return []
 
 
-def has_channels_last(port: ir.Value) -> bool | None:
-    """By an earlier edit, or by a Conv beside the port or one Transpose away. None if nothing says."""
-    if (noted := port.metadata_props.get(_LAYOUT)) is not None:
-        return noted.endswith("c")
-    rank, is_input = len(port.shape or ()), port.is_graph_input()
-
-    def beside(value: ir.Value | None) -> list[ir.Node]:
-        if value is None:
-            return []
-        return (
-            [it for it in edges.readers(value) if it.inputs[0] is value]
-            if is_input
-            else [*filter(None, [value.producer()])]
-        )
-
-    perm = (0, rank - 1, *range(1, rank - 1)) if is_input else (0, *range(2, rank), 1)
-    for node in beside(port):
-        if walk.op_name(node) == "Conv":
-            return False
-        if walk.op_name(node) == "Transpose" and tuple(node.attributes.get_ints("perm", ())) == perm:
-            further = beside(node.outputs[0] if is_input else node.inputs[0])
-            return any(walk.op_name(it) == "Conv" for it in further) or None
-    return None
+def _transposed(port: ir.Value, dtype: ir.DataType, shape: ir.Shape, layout: str) -> _Format:
+    rank, is_last = len(layout), layout.endswith("c")
+    outwards = [0, *range(2, rank), 1] if is_last else [0, rank - 1, *range(1, rank - 1)]
+    perm = np.argsort(outwards).tolist() if port.is_graph_input() else outwards
+    source = -1 if is_last == port.is_graph_input() else 1
+    return _Format(
+        dtype,
+        [shape[axis] for axis in outwards],
+        lambda b, x: b.Transpose(x, perm=perm),
+        lambda array: np.moveaxis(array, source, -source),
+    )

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
 from onnxkit.passes.edit.fitting import Fitting
-from onnxkit.passes.edit.formats import has_channels_last, note_layout
+from onnxkit.passes.edit.layouts import has_channels_last, note_layout
 from onnxkit.passes.edit.ports import Sizes, port_named, wrap_input
 from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.rewrite import Builder

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, Self
@@ -10,24 +11,25 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
-from onnxkit.graph import constants, edges, tensors, walk
-from onnxkit.graph.select import NameList, select
+from onnxkit.graph import constants, edges, marks, tensors, walk
+from onnxkit.graph.erase import sweep
+from onnxkit.graph.select import NameList, matching, select, split_names
 from onnxkit.graph.tensors import Array
 from onnxkit.io.load import PathLike
-from onnxkit.passes import Context, Outcome
 from onnxkit.passes.edit import arrays
+from onnxkit.passes.edit.batch import BatchableEdit
 from onnxkit.passes.edit.input_shapes import set_shapes
 from onnxkit.passes.edit.ports import all_named, require_plain
-from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.report import advice
-from onnxkit.rewrite.cut import expose, select_outputs
+from onnxkit.rewrite import VERBATIM, Rewriter
+from onnxkit.rewrite.cut import give_types
 from onnxkit.shapes.facts import PLACEHOLDERS
 from onnxkit.verify.claims import Adapter, Remapped
 from onnxkit.verify.taps import Taps
 
 
 @dataclass(frozen=True, eq=False)
-class _OnNames(ModelEdit):
+class _OnNames(BatchableEdit):
     names: NameList
     """Globs work."""
     form = "A,B"
@@ -47,40 +49,60 @@ class AddOutputs(_OnNames):
 
     name = "--add-outputs"
 
-    def apply(self, model: ir.Model) -> Remapped | None:
-        known, returned = all_named(model), [value.name or "" for value in model.graph.outputs]
-        if not (chosen := [name for name in select("tensor", self.names, known) if name not in returned]):
+    @classmethod
+    def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
+        known, graph = all_named(model), model.graph
+        returned = [value.name or "" for value in graph.outputs]
+        chosen: dict[str, None] = {}
+        for edit in edits:
+            names = select("tensor", edit.names, known)
+            chosen.update(dict.fromkeys(sorted(names, key=lambda name: known[name][0].graph is not graph)))
+        for name in returned:
+            chosen.pop(name, None)
+        if not chosen:
             return None
-        if own := [name for name in chosen if known[name][0].graph is model.graph]:
-            expose(model, [*returned, *own])
-        kept, taps = dict[str, str](), Taps(model, in_place=True) if own != chosen else None
-        for name in (name for name in chosen if name not in own):
-            assert taps is not None
-            value, *namesakes = known[name]
-            if namesakes or not taps.can_show(value):
-                cause = "several subgraphs have one of that name" if namesakes else "its type or its way out is unknown"
-                raise OptionError(f"{name!r} cannot be an output, because {cause}")
-            outer = taps.show_whole(value)
-            value.name, outer.name, kept[name] = taps.rewriter.names().fresh(f"{name}/inner"), name, name
-        return Remapped(kept=kept, outputs=[*returned, *own, *kept])
+        outputs = list(graph.outputs)
+        added = {name: known[name][0] for name in chosen if known[name][0].graph is graph}
+        give_types(model, [value for value in added.values() if not value.is_graph_input()])
+        if inner := [name for name in chosen if name not in added]:
+            taps = Taps(model, in_place=True)
+            added.update({name: _brought_out(taps, name, known[name]) for name in inner})
+        graph.outputs[:] = [*outputs, *(added[name] for name in chosen)]
+        return Remapped(kept={name: name for name in inner}, outputs=[*returned, *chosen])
+
+
+def _brought_out(taps: Taps, name: str, values: list[ir.Value]) -> ir.Value:
+    """A tensor of a subgraph as one of the main graph, which takes over its name."""
+    value, *namesakes = values
+    if namesakes or not taps.can_show(value):
+        cause = "several subgraphs have one of that name" if namesakes else "its type or its way out is unknown"
+        raise OptionError(f"{name!r} cannot be an output, because {cause}")
+    outer = taps.show_whole(value)
+    value.name = taps.rewriter.names().fresh(f"{name}/inner")
+    outer.name = name
+    return outer
 
 
 class DropOutputs(_OnNames):
     name = "--drop-outputs"
 
-    def run(self, model: ir.Model, context: Context) -> Outcome:
-        returned, unread = [value.name or "" for value in model.graph.outputs], advice.unread_inputs(model)
-        dropped = self.to_remove(model, "output", self.names, returned)
-        if not (left := [name for name in returned if name not in dropped]):
-            raise OptionError(f"{self.name} would leave no output")
-        if dropped:
-            select_outputs(model, left)
-        warnings = [text for text in advice.unread_inputs(model) if text not in unread]
-        return Outcome(bool(dropped), Remapped(outputs=left), warnings=warnings)
+    @classmethod
+    def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
+        graph, unread = model.graph, set(advice.unread_inputs(model))
+        returned = dict.fromkeys(value.name or "" for value in graph.outputs)
+        dropped = set(cls.to_remove(model, "output", [name for edit in edits for name in edit.names], returned))
+        if not dropped:
+            return None
+        if not (left := [value for value in graph.outputs if value.name not in dropped]):
+            raise OptionError(f"{cls.name} would leave no output")
+        graph.outputs[:] = left
+        sweep(graph, marks.pinned(graph))
+        warnings += [text for text in advice.unread_inputs(model) if text not in unread]
+        return Remapped(outputs=[value.name or "" for value in left])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SetInput(ModelEdit):
+class SetInput(BatchableEdit):
     """A single number fills the input's shape. An axis of size 1 follows a size that it shares with other inputs."""
 
     input: str
@@ -98,47 +120,99 @@ class SetInput(ModelEdit):
     def __repr__(self) -> str:
         return f"SetInput({self.input!r}, {arrays.fingerprint(self.value)})"
 
-    def apply(self, model: ir.Model) -> Remapped | None:
+    @classmethod
+    def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
         inputs = {value.name or "": value for value in model.graph.inputs}
-        if not (chosen := [inputs[name] for name in self.to_remove(model, "input", self.input, inputs)]):
+        names = [name for edit in edits for name in split_names(edit.input, inputs)]
+        if not cls.to_remove(model, "input", names, inputs):
             return None
+        given = {
+            inputs[name]: edit.value
+            for edit in edits
+            for pattern in split_names(edit.input, inputs)
+            for name in matching(pattern, inputs)
+        }
+        for value in given:
+            require_plain(value)
         if model.ir_version < 4:
             constants.freeze_initializers(model)
-        others = [value for value in walk.required_inputs(model) if value not in chosen]
-        adapters = [self._set(model, value, others) for value in chosen]
-        return Remapped({name: name for it in adapters for name in it.results}, adapters=adapters)
-
-    def _set(self, model: ir.Model, old: ir.Value, others: list[ir.Value]) -> Adapter:
-        require_plain(old)
-        name, graph = old.name or "", model.graph
-        given = arrays.read(name, self.value, old.dtype or ir.DataType.FLOAT, "input")
-        shared = {axis: it for axis, _ in enumerate(old.shape or ()) if (it := _carrier(old, axis, others))}
-        if not given.ndim and any(not _is_fixed(it) and at not in shared for at, it in enumerate(old.shape or ())):
-            raise OptionError(f"input {name!r} has the shape {old.shape}, which no other input gives; pass a list")
-        array = _fitted(name, given, old.shape)
-        fixed = {str((old.shape or ())[at]): array.shape[at] for at in shared if array.shape[at] != 1}
-        shared = {axis: carrier for axis, carrier in shared.items() if array.shape[axis] == 1}
-        if fixed := {label: size for label, size in fixed.items() if label not in PLACEHOLDERS}:
+        carriers = _Carriers([value for value in walk.required_inputs(model) if value not in given])
+        fills = [_Fill.of(value, data, carriers) for value, data in given.items()]
+        if fixed := {label: size for fill in fills for label, size in fill.fixed_sizes.items()}:
             set_shapes(model, {}, fixed)
-        if old in graph.inputs:
-            graph.inputs.remove(old)
-        graph.initializers.pop(name, None)
-        sources = list(dict.fromkeys(value for value, _ in shared.values()))
-        if shared:
-            with self.rewriting(model) as rewriter:
-                b = rewriter.inside(graph)
-                sizes = [
-                    b.Gather(b.Shape(shared[at][0]), [shared[at][1]]) if at in shared else [1]
-                    for at in range(array.ndim)
-                ]
-                rewriter.insert(new := b.Expand(array, b.Concat(*sizes, axis=0)))
-            new.name, new.type, new.shape = name, old.type, old.shape
+        model.graph.inputs[:] = [value for value in model.graph.inputs if value not in given]
+        for value in given:
+            model.graph.initializers.pop(value.name or "", None)
+        with cls.rewriting(model, VERBATIM) as rewriter:  # or equal constants would be one tensor, with one name
+            for value in given:
+                rewriter.names().claim(value.name or "", None)
+            adapters = [fill.apply(rewriter) for fill in fills]
+        return Remapped({name: name for adapter in adapters for name in adapter.results}, adapters=adapters)
+
+
+class _Carriers:
+    """The inputs that stay, from which a constant can take its sizes."""
+
+    def __init__(self, inputs: Collection[ir.Value]) -> None:
+        self._by_label: dict[str, tuple[ir.Value, int]] = {}
+        self._by_pattern: dict[tuple[bool, ...], ir.Value] = {}
+        for value in inputs:
+            self._by_pattern.setdefault(tuple(map(_is_fixed, value.shape or ())), value)
+            for axis, size in enumerate(value.shape or ()):
+                if not _is_fixed(size):
+                    self._by_label.setdefault(str(size), (value, axis))
+
+    def of(self, value: ir.Value, axis: int) -> tuple[ir.Value, int] | None:
+        """An axis with the same name, or for one without a name, the same axis of an input like this one."""
+        shape = value.shape or ()
+        if _is_fixed(size := shape[axis]):
+            return None
+        if str(size) not in PLACEHOLDERS:
+            return self._by_label.get(str(size))
+        alike = self._by_pattern.get(tuple(map(_is_fixed, shape)))
+        return None if alike is None else (alike, axis)
+
+
+@dataclass(frozen=True)
+class _Fill:
+    """The constant for one input."""
+
+    input: ir.Value
+    array: Array
+    stretched: dict[int, tuple[ir.Value, int]]
+    """For each axis of size 1 that follows another input, that input and its axis."""
+    fixed_sizes: dict[str, int]
+    """For the named dimensions that it shares, and is longer along."""
+
+    @classmethod
+    def of(cls, value: ir.Value, data: Any, carriers: _Carriers) -> _Fill:
+        name, shape = value.name or "", list(value.shape or ())
+        given = arrays.read(name, data, value.dtype or ir.DataType.FLOAT, "input")
+        shared = {axis: carrier for axis in range(len(shape)) if (carrier := carriers.of(value, axis))}
+        if not given.ndim and any(not _is_fixed(size) and axis not in shared for axis, size in enumerate(shape)):
+            raise OptionError(f"input {name!r} has the shape {value.shape}, which no other input gives; pass a list")
+        array = _fitted(name, given, value.shape)
+        stretched = {axis: carrier for axis, carrier in shared.items() if array.shape[axis] == 1}
+        longer = {str(shape[axis]): array.shape[axis] for axis in shared if axis not in stretched}
+        return cls(
+            value, array, stretched, {label: size for label, size in longer.items() if label not in PLACEHOLDERS}
+        )
+
+    def apply(self, rewriter: Rewriter) -> Adapter:
+        name, graph, array = self.input.name or "", rewriter.model.graph, self.array
+        if self.stretched:
+            b, sizes = rewriter.inside(graph), list[Any]([[1]] * array.ndim)
+            for axis, (carrier, its_axis) in self.stretched.items():
+                sizes[axis] = b.Gather(b.Shape(carrier), [its_axis])
+            rewriter.insert(new := b.Expand(array, b.Concat(*sizes, axis=0)))
+            new.name, new.type, new.shape = name, self.input.type, self.input.shape
         else:
             graph.initializers[name] = new = constants.new_constant(tensors.from_array(array), name)
-        edges.redirect(old, new)
+        edges.redirect(self.input, new)
+        sources = list(dict.fromkeys(value for value, _ in self.stretched.values()))
 
         def compute(*fed: Array) -> list[Array]:
-            sizes = {at: fed[sources.index(value)].shape[axis] for at, (value, axis) in shared.items()}
+            sizes = {at: fed[sources.index(value)].shape[axis] for at, (value, axis) in self.stretched.items()}
             return [np.broadcast_to(array, [sizes.get(at, size) for at, size in enumerate(array.shape)])]
 
         return Adapter([value.name or "" for value in sources], [name], compute)
@@ -146,17 +220,6 @@ class SetInput(ModelEdit):
 
 def _is_fixed(size: int | ir.SymbolicDim) -> bool:
     return isinstance(size, int) and size >= 0
-
-
-def _carrier(value: ir.Value, axis: int, others: list[ir.Value]) -> tuple[ir.Value, int] | None:
-    """An axis of another input with the same name, or for one without a name, the same axis of an input like it."""
-    shape = value.shape or ()
-    if _is_fixed(size := shape[axis]):
-        return None
-    if str(size) not in PLACEHOLDERS:
-        return next(((it, at) for it in others for at, own in enumerate(it.shape or ()) if own == size), None)
-    alike = (it for it in others if [*map(_is_fixed, it.shape or ())] == [*map(_is_fixed, shape)])
-    return next(((it, axis) for it in alike), None)
 
 
 def _fitted(name: str, array: Array, shape: ir.Shape | None) -> Array:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxkit.errors import OptionError
 from onnxkit.graph import identity, tensors, walk
 from onnxkit.passes import Context, Outcome, Pass
+from onnxkit.passes.edit.batch import Batch, batched
 from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.passes.opset import ConvertOpset
 from onnxkit.report.summary import Port
@@ -36,7 +37,7 @@ def require_repeatable(edits: Iterable[ModelEdit], place: str) -> None:
 
 
 def passes_for(edits: Iterable[ModelEdit]) -> list[Pass]:
-    return [step for edit in joined(edits) for step in _steps(edit)]
+    return [step for edit in batched(joined(edits)) for step in _steps(edit)]
 
 
 def stamped_passes_for(edits: Iterable[ModelEdit]) -> tuple[list[Pass], list[Pass]]:
@@ -46,8 +47,11 @@ def stamped_passes_for(edits: Iterable[ModelEdit]) -> tuple[list[Pass], list[Pas
     """
     keys = {edit: f"{edit.name.split()[0]}:{_digest(edit)}" for edit in joined(edits)}
     passes: list[Pass] = [_ReadStamp([*keys.values()])]
-    for edit, key in keys.items():
-        passes += (_Once(step, key) if edit.is_repeatable and step.is_edit else step for step in _steps(edit))
+    for edit in batched(keys):
+        if isinstance(edit, Batch):
+            passes.append(_OnceEach(edit, [keys[part] for part in edit.edits]))
+            continue
+        passes += (_Once(step, keys[edit]) if edit.is_repeatable and step.is_edit else step for step in _steps(edit))
     return passes, [_WriteStamp([*keys.values()])]
 
 
@@ -83,6 +87,24 @@ class _Once(Pass):
             return Outcome(False, Remapped())
         if (outcome := self.step.run(model, context)).changed:
             model.meta[_STAMP].add("")
+        return outcome
+
+
+@dataclass(frozen=True)
+class _OnceEach(Pass):
+    batch: Batch
+    keys: Sequence[str]
+    is_edit = True
+
+    def __str__(self) -> str:
+        return str(self.batch)
+
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        stamp = model.meta[_STAMP]
+        if not (left := [edit for edit, key in zip(self.batch.edits, self.keys, strict=True) if key not in stamp]):
+            return Outcome(False, Remapped())
+        if (outcome := Batch(left).run(model, context)).changed:
+            stamp.add("")
         return outcome
 
 

@@ -54,31 +54,38 @@ def wrap_input(
 
 
 def return_instead(rewriter: Rewriter, old: ir.Value, new: Mapping[str, ir.Value]) -> None:
-    """The graph returns these under these names in place of `old`, which is renamed if it must be."""
-    graph, name = old.graph, old.name or ""
-    assert graph is not None
-    rewriter.insert(*new.values())
-    if name in new:
-        old.name = rewriter.names().fresh(f"{name}/before")
-    for label, value in new.items():
-        if label != name and not rewriter.names().claim(label, value.name):
-            raise OptionError(f"the new output cannot be called {label!r}, because that name is taken")
-        value.name = label
-        _carry_notes(old, value)
-    graph.outputs[:] = [it for value in graph.outputs for it in (new.values() if value is old else [value])]
+    return_instead_of_each(rewriter, {old: new})
 
 
-def describe_outputs(model: ir.Model, values: Sequence[ir.Value], like: ir.Value) -> None:
-    """With the types and shapes that follow from those declared for `like`, whose names for sizes they keep."""
+def return_instead_of_each(rewriter: Rewriter, results: Mapping[ir.Value, Mapping[str, ir.Value]]) -> None:
+    """In place of each output, which is renamed if it must be, the model returns these values under these names."""
+    for old, new in results.items():
+        name = old.name or ""
+        rewriter.insert(*new.values())
+        if name in new:
+            old.name = rewriter.names().fresh(f"{name}/before")
+        for label, value in new.items():
+            if label != name and not rewriter.names().claim(label, value.name):
+                raise OptionError(f"the new output cannot be called {label!r}, because that name is taken")
+            value.name = label
+            _carry_notes(old, value)
+    outputs = rewriter.model.graph.outputs
+    outputs[:] = [value for old in outputs for value in (results[old].values() if old in results else [old])]
+
+
+def describe_outputs_of_each(model: ir.Model, results: Mapping[ir.Value, Sequence[ir.Value]]) -> None:
+    """Give the results the types and shapes that follow from those of their former output, and its names for sizes."""
     facts = Facts(model.graph)
-    if like.shape is not None and len(facts[like].shape or ()) != len(like.shape):
-        facts.assume([like], [facts.declared(like)])
-    declared = zip(facts[like].shape or (), like.shape or (), strict=False)
-    names: dict[Dim, int | ir.SymbolicDim] = {size: label for size, label in declared if not isinstance(size, int)}
-    describe(facts, values)
-    for value in (value for value in values if value.shape is not None):
-        pairs = zip(facts[value].shape or (), value.shape or (), strict=True)
-        value.shape = ir.Shape([names.get(size, own) for size, own in pairs])
+    for like in results:
+        if like.shape is not None and len(facts[like].shape or ()) != len(like.shape):
+            facts.assume([like], [facts.declared(like)])
+    describe(facts, [value for values in results.values() for value in values])
+    for like, values in results.items():
+        declared = zip(facts[like].shape or (), like.shape or (), strict=False)
+        names: dict[Dim, int | ir.SymbolicDim] = {size: label for size, label in declared if not isinstance(size, int)}
+        for value in (value for value in values if value.shape is not None):
+            pairs = zip(facts[value].shape or (), value.shape or (), strict=True)
+            value.shape = ir.Shape([names.get(size, own) for size, own in pairs])
 
 
 def _carry_notes(old: ir.Value, new: ir.Value) -> None:

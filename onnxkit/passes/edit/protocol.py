@@ -13,7 +13,7 @@ from onnxkit.errors import OptionError
 from onnxkit.graph.select import NameList, matching, select, split_names
 from onnxkit.io.load import PathLike
 from onnxkit.passes import Context, Outcome, Pass
-from onnxkit.rewrite import Rewriter
+from onnxkit.rewrite import Rewriter, Settings
 from onnxkit.rewrite.arguments import UnbuildableError
 from onnxkit.verify.claims import Remapped, Resized
 
@@ -72,19 +72,21 @@ class ModelEdit(Pass):
         """All that most edits implement. None if the model has the edit already."""
         raise NotImplementedError
 
+    @classmethod
     @contextmanager
-    def rewriting(self, model: ir.Model) -> Iterator[Rewriter]:
+    def rewriting(cls, model: ir.Model, settings: Settings | None = None) -> Iterator[Rewriter]:
         try:
-            with Rewriter(model) as rewriter:
+            with Rewriter(model, settings) as rewriter:
                 yield rewriter
         except UnbuildableError as error:
-            raise OptionError(f"{self.name} cannot be built here: {error}") from None
+            raise OptionError(f"{cls.name} cannot be built here: {error}") from None
 
-    def to_remove(self, model: ir.Model, kind: str, given: NameList, known: Collection[str]) -> list[str]:
+    @classmethod
+    def to_remove(cls, model: ir.Model, kind: str, given: NameList, known: Collection[str]) -> list[str]:
         """Like `select`. The model remembers the names, so that a second run can tell them from typos."""
         notes = model.graph.metadata_props
         gone = notes.get(_REMOVED, "").splitlines()
-        lines = {name: f"{self.name} {json.dumps(name)}" for name in split_names(given, known)}
+        lines = {name: f"{cls.name} {json.dumps(name)}" for name in split_names(given, known)}
         chosen = select(kind, [it for it in lines if matching(it, known) or lines[it] not in gone], known)
         if chosen:
             notes[_REMOVED] = "\n".join(dict.fromkeys([*gone, *lines.values()]))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
@@ -15,8 +16,9 @@ from onnxkit.graph.clone import Cloner
 from onnxkit.graph.names import Names
 from onnxkit.graph.select import NameList, select
 from onnxkit.passes.edit.attributes import attribute
+from onnxkit.passes.edit.batch import BatchableEdit
 from onnxkit.passes.edit.ports import all_named
-from onnxkit.passes.edit.protocol import ModelEdit
+from onnxkit.rewrite import Rewriter
 from onnxkit.shapes.annotate import describe
 from onnxkit.verify.claims import Remapped
 
@@ -25,7 +27,7 @@ _FUNCTIONS_SINCE = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Replace(ModelEdit):
+class Replace(BatchableEdit):
     """The nodes from `inputs` to `outputs` become one `op`, written `DOMAIN.Op`."""
 
     inputs: NameList
@@ -49,8 +51,20 @@ class Replace(ModelEdit):
         given = dict(it.split("=", 1) for it in settings if it != "bare")
         return cls(found[1][:cut], found[1][cut + 1 :], found[2], given, function="bare" not in settings)
 
-    def apply(self, model: ir.Model) -> Remapped | None:
-        known = all_named(model)
+    @classmethod
+    def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
+        index, given, kept = _Index(model), dict[ir.Value, str](), dict[ir.Value, str]()
+        with cls.rewriting(model) as rewriter:
+            for edit in edits:
+                edit._apply(rewriter, index, given, kept)
+        if not given and not kept:
+            return None
+        alive = [{name: name for value, name in side.items() if value.graph is not None} for side in (given, kept)]
+        return Remapped(alive[0], alive[1], stand_ins="agree" if given else None)
+
+    def _apply(self, rewriter: Rewriter, index: _Index, given: dict[ir.Value, str], kept: dict[ir.Value, str]) -> None:
+        """Adds to the two sides of the claim."""
+        model, known = rewriter.model, index.tensors
         outputs = [value for name in select("tensor", self.outputs, known) for value in known[name]]
         if len({value.graph for value in outputs}) > 1:
             raise OptionError(f"the outputs of {self.name} are in several graphs, or several have one of that name")
@@ -61,36 +75,61 @@ class Replace(ModelEdit):
         if (node := outputs[0].producer()) and (node.domain, node.op_type) == (domain, op_type) and domain:
             if any(not _has(node, name, value) for name, value in self.attributes.items()):
                 raise OptionError(f"{walk.describe(node)} is there with other attributes; use --set-attribute")
-            return None
+            return
         has_function = self.function and domain not in _DEFINED_DOMAINS
-        peers = (it for it in walk.model_nodes(model) if (it.domain, it.op_type) == (domain, op_type))
-        if any((it.op_identifier() in model.functions) != has_function for it in peers):
+        if index.has_function[domain, op_type] - {has_function}:
             raise OptionError(f"the nodes of {self.op} must all have a function, or all be bare")
         if not domain and schemas.schema(op_type, model.opset_imports.get("", 0)) is None:
             raise OptionError(f"opset {model.opset_imports.get('')} has no op {op_type!r}; give yours a domain")
-        names = select("tensor", self.inputs, known)
-        with self.rewriting(model) as rewriter:
-            scopes = rewriter.facts().scopes(graph)
-            inputs = [next((it for it in known[name] if it.graph in scopes), known[name][0]) for name in names]
-            region = _region(inputs, outputs)
-            describe(rewriter.facts(), [it for it in outputs if not it.is_graph_output()])
-            schema = schemas.schema(op_type, model.opset_imports.get(domain, 1), domain)
-            kinds = {name: ir.AttributeType(it) for name, it in schema.attribute_types.items()} if schema else {}
-            given = {name: attribute(name, value, kinds.get(name)) for name, value in self.attributes.items()}
-            if has_function:
-                overload = _define(model, domain, op_type, region, inputs, outputs, given)
-            kept = {value.name or "": value.name or "" for value in inputs}
-            try:
-                make = getattr(rewriter.at(region[-1]).domain(domain), op_type)
-                results = make(*inputs, outputs=len(outputs), **(given if schema else {}))
-            except TypeError as error:
-                raise OptionError(f"{self.name}: {error}") from None
-            results[0].producer().overload = overload if has_function else ""
-            results[0].producer().attributes.update(given)
-            rewriter.replace(dict(zip(outputs, results, strict=True)))
+        facts = rewriter.facts()
+        scopes, names = facts.scopes(graph), select("tensor", self.inputs, known)
+        inputs = [next((it for it in known[name] if it.graph in scopes), known[name][0]) for name in names]
+        region = _region(inputs, outputs, index.positions)
+        describe(facts, [it for it in outputs if not it.is_graph_output()])
+        schema = schemas.schema(op_type, model.opset_imports.get(domain, 1), domain)
+        kinds = {name: ir.AttributeType(it) for name, it in schema.attribute_types.items()} if schema else {}
+        settings = {name: attribute(name, value, kinds.get(name)) for name, value in self.attributes.items()}
+        overload = ""
         if has_function:
-            return Remapped(kept={value.name or "": value.name or "" for value in outputs if value.graph})
-        return Remapped({it.name or "": it.name or "" for it in outputs if it.graph}, kept, stand_ins="agree")
+            overload = str(index.overloads[domain, op_type] or "")
+            _define(model, (domain, op_type, overload), region, inputs, outputs, settings)
+            index.overloads[domain, op_type] += 1
+        else:
+            kept.update({value: value.name or "" for value in inputs})
+        touched = {value: value.name or "" for node in region for value in (*walk.operands(node), *node.outputs)}
+        try:
+            make = getattr(rewriter.at(region[-1]).domain(domain), op_type)
+            results = make(*inputs, outputs=len(outputs), **(settings if schema else {}))
+        except TypeError as error:
+            raise OptionError(f"{self.name}: {error}") from None
+        new = results[0].producer()
+        new.overload = overload
+        new.attributes.update(settings)
+        index.positions.setdefault(new, index.positions[region[-1]])
+        index.has_function[domain, op_type].add(has_function)
+        rewriter.replace(dict(zip(outputs, results, strict=True)))
+        index.forget_dead(touched)
+        (kept if has_function else given).update({value: touched[value] for value in outputs})
+
+
+class _Index:
+    """What each replacement would otherwise walk the whole model for."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.tensors = all_named(model)
+        self.positions = {node: position for position, node in enumerate(walk.nodes(model.graph))}
+        self.overloads = Counter(key[:2] for key in model.functions)
+        self.has_function: defaultdict[tuple[str, str], set[bool]] = defaultdict(set)
+        """For each op, whether its nodes have one."""
+        for node in walk.model_nodes(model):
+            self.has_function[node.domain, node.op_type].add(node.op_identifier() in model.functions)
+
+    def forget_dead(self, names: Mapping[ir.Value, str]) -> None:
+        for value, name in names.items():
+            if value.graph is None and value in self.tensors.get(name, ()):
+                self.tensors[name].remove(value)
+                if not self.tensors[name]:
+                    del self.tensors[name]
 
 
 def _has(node: ir.Node, name: str, value: Any) -> bool:
@@ -98,7 +137,7 @@ def _has(node: ir.Node, name: str, value: Any) -> bool:
     return old is not None and identity.attribute_key(old) == identity.attribute_key(attribute(name, value, old.type))
 
 
-def _region(inputs: list[ir.Value], outputs: list[ir.Value]) -> list[ir.Node]:
+def _region(inputs: list[ir.Value], outputs: list[ir.Value], positions: Mapping[ir.Node, int]) -> list[ir.Node]:
     """In the graph's order. It may read constants besides its inputs."""
     graph, nodes, pending = outputs[0].graph, set[ir.Node](), list(outputs)
     for value in pending:
@@ -109,25 +148,33 @@ def _region(inputs: list[ir.Value], outputs: list[ir.Value]) -> list[ir.Node]:
         if node not in nodes:
             nodes.add(node)
             pending += walk.operands(node)
-    later = set(outputs)
-    for node in graph or ():
-        if node not in nodes and not later.isdisjoint(walk.operands(node)):
-            later.update(node.outputs)
-    for value in (value for value in inputs if value in later):
-        raise OptionError(f"the region's input {value.name!r} is computed from one of its outputs")
-    return [node for node in graph or () if node in nodes]
+    first = min(positions.get(node, 0) for node in nodes)
+    for value in inputs:
+        if _depends_on(value, outputs, lambda node: node not in nodes and positions.get(node, first) >= first):
+            raise OptionError(f"the region's input {value.name!r} is computed from one of its outputs")
+    return sorted(nodes, key=lambda node: positions.get(node, 0))
+
+
+def _depends_on(value: ir.Value, sources: list[ir.Value], may_lie_between: Callable[[ir.Node], bool]) -> bool:
+    pending, seen = [value], set[ir.Node]()
+    for value in pending:
+        if value in sources:
+            return True
+        if (node := value.producer()) is not None and node not in seen and may_lie_between(node):
+            seen.add(node)
+            pending += walk.operands(node)
+    return False
 
 
 def _define(
     model: ir.Model,
-    domain: str,
-    op_type: str,
+    key: ir.OperatorIdentifier,
     region: list[ir.Node],
     inputs: list[ir.Value],
     outputs: list[ir.Value],
     given: Mapping[str, ir.Attr],
-) -> str:
-    """Add the region as a function, and return its overload. Each further region of one op gets its own."""
+) -> None:
+    """Add the region as a function. Each further region of one op has an overload of its own."""
     names, nodes = Names(), list[ir.Node]()
     cloner = Cloner({it: ir.Value(name=names.fresh(it.name or "")) for it in inputs}, names.fresh)
     for value in dict.fromkeys(it for node in region for it in walk.operands(node) if it not in inputs):
@@ -140,10 +187,8 @@ def _define(
     body = ir.Graph(
         *ports, nodes=nodes, opset_imports={it: v for it, v in model.opset_imports.items() if it in domains}
     )
-    count = sum(key[:2] == (domain, op_type) for key in model.functions)
     parameters = [ir.Attr(name, item.type, None) for name, item in given.items()]
-    function = ir.Function(domain, op_type, str(count or ""), graph=body, attributes=parameters)
+    function = ir.Function(*key, graph=body, attributes=parameters)
     function.metadata_props[marks.OPAQUE] = "1"
     model.functions[function.identifier()] = function
-    model.ir_version = max(model.ir_version, 10 if count else _FUNCTIONS_SINCE)
-    return function.overload
+    model.ir_version = max(model.ir_version, 10 if function.overload else _FUNCTIONS_SINCE)
