@@ -18,6 +18,7 @@ from onnxkit.api.sources import executables_in
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.io.companions import GENAI_CONFIG
 from onnxkit.io.folder import ModelFolder
+from onnxkit.io.naming import is_utf8
 from onnxkit.runtime.session import CPU, RunError, Runtime, Session
 from onnxkit.terminal import progress
 from onnxkit.verify.generation.decoding import Generator, Prompt, generating
@@ -106,7 +107,8 @@ def _contestant(name: str, folder: ModelFolder, runtime: Runtime, samples: Sampl
     samples = samples.beside(models[stack.first].path)
     prompt, longest = Prompter(stack, models, samples).prompts(1)[0], samples.companions.context_length
     is_for_genai = (folder.root / GENAI_CONFIG).is_file() and stack.encoder is None and runtime.provider in (None, CPU)
-    if is_for_genai and not runtime.is_profiled and importlib.util.find_spec("onnxruntime_genai"):
+    can_open = is_utf8(str(folder.root)) and importlib.util.find_spec("onnxruntime_genai") is not None
+    if is_for_genai and can_open and not runtime.is_profiled:
         return _Contestant(name, "onnxruntime-genai", _in_genai(folder, runtime.threads), prompt, longest)
     generator = opened.enter_context(generating(stack, models, runtime, samples.companions, as_deployed=True))
     try:

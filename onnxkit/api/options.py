@@ -119,7 +119,7 @@ class Options:
         if self.bf16:
             raise OptionError(
                 f"the target {self.target} is set up for the CPU, which cannot run --bf16; use --fp16, "
-                "or for a GPU give --bf16 to a second run, on the result"
+                "or for a GPU give --bf16 to a second run on the result, without the target"
             )
 
     @classmethod

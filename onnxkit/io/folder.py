@@ -22,7 +22,7 @@ class ModelFolder:
 
     @classmethod
     def at(cls, root: Path) -> ModelFolder:
-        tree = Tree.at(root, with_hidden=False)
+        tree = Tree.at(root, is_complete=False)
         names = sorted(path.as_posix() for path in tree.files if naming.is_model_name(path))
         missing = [
             f"{path} is a link to {target}, which is missing"

@@ -1,4 +1,4 @@
-"""Renames several files into place, and puts back what was there if one of them fails."""
+"""Renames several files into place, so that a run that is stopped does not leave them half done."""
 
 from __future__ import annotations
 
@@ -12,7 +12,21 @@ Rename = tuple[Path, Path]
 """A new file, and the path that it is to take."""
 
 
+def rename_onward(renames: Sequence[Rename]) -> None:
+    """For steps that are each safe. Once the first is taken, an interrupt or a passing error does not stop the rest."""
+    try:
+        for source, target in renames:
+            source.replace(target)
+    except BaseException:
+        left = [(source, target) for source, target in renames if source.exists()]
+        if len(left) < len(renames):
+            for source, target in left:
+                source.replace(target)
+        raise
+
+
 def rename_all(renames: Sequence[Rename]) -> None:
+    """After an interrupt or an error, what was there is put back."""
     begun: list[tuple[Path, Path, Path]] = []
     try:
         for source, target in renames:

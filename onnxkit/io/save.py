@@ -17,7 +17,7 @@ from onnxkit.io.draft import Draft
 from onnxkit.io.encode import encode
 from onnxkit.io.load import PathLike
 from onnxkit.io.locking import locked
-from onnxkit.io.renaming import rename_all
+from onnxkit.io.renaming import rename_all, rename_onward
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -29,6 +29,7 @@ def save(model: ir.Model, path: PathLike, *, external_data: bool = False) -> Non
     """Write the model atomically.
 
     Weights go to `PATH.data` if the model was loaded with external data, if it would pass 2 GB, or on request.
+    In a folder of the hub's kind they go to `PATH_data`, and config.json follows the number of their chunks.
     A model that is saved over its own files must be loaded again before its weights are read.
     """
     with staged(model, Path(path), external_data) as draft:
@@ -85,8 +86,7 @@ def publish(drafts: Sequence[Draft], inputs: Collection[DataFile] = ()) -> None:
             if len(rounds) > 1:
                 rename_all(renames)
             else:  # a lone model is whole after each rename
-                for source, target in renames:
-                    source.replace(target)
+                rename_onward(renames)
         except BaseException:
             for draft in drafts:
                 draft.spare_live_data()

@@ -26,7 +26,8 @@ class Tree:
     """The links that were not followed, with their targets: dangling ones, and further names of a folder."""
 
     @classmethod
-    def at(cls, root: Path, with_hidden: bool = True) -> Tree:
+    def at(cls, root: Path, is_complete: bool = True) -> Tree:
+        """A tree that need not be complete lacks what is hidden, and the subfolders that the user may not read."""
         tree, entered, top = cls(), dict[Path, Path](), real(root)
         pending = [(False, 0, Path())]  # a folder goes by a visible name, and then by that with the fewest links
         while pending:
@@ -38,23 +39,24 @@ class Tree:
                 tree.links[folder] = place
             else:
                 entered[place] = folder
-                for inner in tree._enter(root, folder, with_hidden):
+                for inner in tree._enter(root, folder, is_complete):
                     heapq.heappush(pending, (is_hidden(inner), link_count + (root / inner).is_symlink(), inner))
         tree.files.sort()
         return tree
 
-    def _enter(self, root: Path, folder: Path, with_hidden: bool) -> list[Path]:
+    def _enter(self, root: Path, folder: Path, is_complete: bool) -> list[Path]:
         """Note the folder's files and dangling links, and return its subfolders."""
         self.folders.append(folder)
         subfolders = []
         try:
             for entry in sorted((root / folder).iterdir()):
                 path = folder / entry.name
-                if entry.name in BOOKKEEPING or (is_hidden(path) and not with_hidden):
+                if entry.name in BOOKKEEPING or (is_hidden(path) and not is_complete):
                     continue
-                if entry.is_dir():
-                    subfolders.append(path)
-                elif entry.is_file():
+                if os.path.isdir(entry):  # noqa: PTH112 (it tolerates a link to a forbidden place)
+                    if is_complete or os.access(entry, os.R_OK | os.X_OK):
+                        subfolders.append(path)
+                elif os.path.isfile(entry):  # noqa: PTH113
                     self.files.append(path)
                 elif entry.is_symlink():
                     self.links[path] = entry.readlink()

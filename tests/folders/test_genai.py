@@ -119,3 +119,10 @@ def test_flags_after_which_the_runtime_could_not_generate_are_named(flags, cause
     write_folder(Path("in"))
     assert main(["slim", "in", "--target", TARGET, *flags.split()]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_settings_that_had_to_be_assumed_are_named():
+    (write_folder(Path("in")) / "config.json").unlink()
+    warnings = " ".join(onnxkit.slim("in", "out", target=TARGET).report.warnings)
+    assert "max_position_embeddings" in warnings
+    assert "eos_token_id" in warnings

@@ -146,6 +146,10 @@ def test_a_kill_between_any_two_renames_leaves_the_old_model_or_the_new(tmp_path
     onnxkit.save(shifted(), path, external_data=True)
     assert [answer(folder / "m.onnx") for folder in moments] == [expected(2.0)] * 3
     assert listing(path.parent) == ["m.onnx", "m.onnx.data"]
+    monkeypatch.undo()
+    (stand_in,) = data_locations(killed := moments[0] / "m.onnx")
+    onnxkit.save(onnxkit.load(killed), killed)
+    assert (data_locations(killed), killed.with_name(stand_in).exists()) == ({"m.onnx.data"}, False)
 
 
 @pytest.mark.parametrize("failing", range(3))
@@ -161,7 +165,6 @@ def test_an_interrupt_at_any_rename_leaves_the_old_model_or_the_new(failing, tmp
     with pytest.raises(KeyboardInterrupt):
         onnxkit.save(shifted(), path, external_data=True)
     assert answer(path) == expected(2.0 if failing else 1.0)
-    onnxkit.save(onnxkit.load(path), path)
     assert listing(tmp_path) == ["m.onnx", "m.onnx.data"]
 
 

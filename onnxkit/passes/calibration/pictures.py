@@ -26,7 +26,7 @@ def read_picture(path: Path, value: ir.Value) -> Array:
     axes = _axes(value)
     batch, height, width, channels = (fixed_size(value, axis) for axis in axes)
     require_extra("images", "reading images", "PIL")
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
         # Given a name, Pillow maps the file, and scrambles an uncompressed TIFF that is to be turned.
@@ -35,7 +35,7 @@ def read_picture(path: Path, value: ir.Value) -> Array:
             if image.has_transparency_data:  # Pillow warns when a palette's transparency is dropped in one step
                 image = image.convert("RGBA")
             image = image.convert(_MODES[channels or 3])
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise OptionError(f"cannot read the image {path}: it is in no format that Pillow knows") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise OptionError(f"cannot read the image {path}: {error}") from error

@@ -52,7 +52,8 @@ class ShareCache(Pass):
             return Outcome(False, Remapped())
         if input_for(model, Role.MASK) is None:
             _refuse("it takes no attention mask, from which the length of the cache would be read")
-        length = Companions.of(model.meta.get(marks.PATH)).context_length or DEFAULT_CONTEXT
+        companions = Companions.of(model.meta.get(marks.PATH))
+        length = companions.context_length or DEFAULT_CONTEXT
         probe = Probe(copy(model), length, context.conditions.runtime)
         with Rewriter(model, Settings(target=GENAI)) as rewriter:
             conversion = _Conversion(rewriter, probe, caches)
@@ -63,7 +64,7 @@ class ShareCache(Pass):
             _refuse(f"its cache is read by {walk.describe(node)}, which is no attention that could be fused")
         model.graph.inputs[:] = [it for it in model.graph.inputs if edges.is_read(it) or it.is_graph_output()]
         exchanged = {it.name or "": it.name or "" for it in model.graph.outputs}
-        return Outcome(True, Remapped(exchanged, stand_ins="agree"))
+        return Outcome(True, Remapped(exchanged, stand_ins="agree"), warnings=_missing_settings(companions))
 
     def _take_cached_branch(self, model: ir.Model, flag: ir.Value) -> None:
         """That of a merged decoder takes an empty cache too."""
@@ -71,6 +72,15 @@ class ShareCache(Pass):
             always = np.ones([1] * len(flag.shape or ()), (flag.dtype or ir.DataType.BOOL).numpy())
             rewriter.replace(flag, rewriter.after(flag).constant(always))
         rewrite(model, self.settings)
+
+
+def _missing_settings(companions: Companions) -> list[str]:
+    warnings = []
+    if companions.context_length is None:
+        warnings.append(f"config.json gives no max_position_embeddings, so the context is {DEFAULT_CONTEXT} tokens")
+    if not companions.numbers("eos_token_id"):
+        warnings.append("config.json gives no eos_token_id, so onnxruntime-genai will stop at token 0")
+    return warnings
 
 
 def _require_port_types(model: ir.Model) -> None:

@@ -20,7 +20,7 @@ def files_of_one_kind(path: Path, kinds: Sequence[Collection[str]]) -> list[Path
     """
     if not os.path.isdir(path):  # noqa: PTH112 (`is_dir` raises on a name that is too long)
         return _first_kind([path], kinds)
-    everywhere = Tree.at(path, with_hidden=False).files
+    everywhere = Tree.at(path, is_complete=False).files
     at_top = _first_kind([file for file in everywhere if len(file.parts) == 1], kinds)
     found = _first_kind(everywhere, kinds)
     if at_top:
@@ -35,7 +35,7 @@ def files_of_one_kind(path: Path, kinds: Sequence[Collection[str]]) -> list[Path
 
 
 def dangling_links(folder: Path) -> list[Path]:
-    links = (folder / link for link in Tree.at(folder, with_hidden=False).links)
+    links = (folder / link for link in Tree.at(folder, is_complete=False).links)
     return [link for link in links if not link.exists()]
 
 
