@@ -11,12 +11,14 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 from onnxkit.api.edit import surgery_options
 from onnxkit.api.options import Options
 from onnxkit.api.sources import executable_of, summary_of
 from onnxkit.errors import OptionError
+from onnxkit.graph import marks
 from onnxkit.graph.select import NameList
 from onnxkit.io import naming
 from onnxkit.io.copy import copy
@@ -64,6 +66,8 @@ def split(
     cuts = [at] if isinstance(at, str) else list(at)
     if bool(cuts) == (max_size is not None):
         raise OptionError("splitting takes either --at or --max-size")
+    if onnx.ModelProto.FromString(whole.model.meta.get(marks.EXTRA_FIELDS, b"")).training_info:
+        raise OptionError("the model has training data, which its parts would lose")
     for file in files_of(whole.model) if folder is not None else ():
         if file.path.is_relative_to(naming.real(Path(folder or ""))):
             raise OptionError(f"writing {folder} would overwrite {file.path}, which is an input")
@@ -105,15 +109,17 @@ def _written(model: ir.Model, path: Path | None, settings: Options) -> Executabl
 def _verdict(whole: Executable, models: list[ir.Model], parts: list[Executable], settings: Options) -> Verification:
     if not settings.verify:
         return Verification("skipped", "it was turned off")
-    rejoined = merged({str(index): copy(model) for index, model in enumerate(models)})
-    for fault in disproofs(whole.model, rejoined.model, Remapped()):
-        return Verification("failed", f"once the parts are merged again, {fault}")
+    can_rejoin = marks.EXTRA_FIELDS not in whole.model.graph.meta  # only a first part may have sparse weights
+    if can_rejoin:
+        rejoined = merged({str(index): copy(model) for index, model in enumerate(models)})
+        for fault in disproofs(whole.model, rejoined.model, Remapped()):
+            return Verification("failed", f"once the parts are merged again, {fault}")
     ports = (
         [{it.name or "": it.name or "" for it in side} for side in (part.model.graph.inputs, part.model.graph.outputs)]
         for part in parts
     )
     links = [chain.Link(part, *sides) for part, sides in zip(parts, ports, strict=True)]
-    return chain.verdict(whole, links, settings.conditions(), is_proved=True)
+    return chain.verdict(whole, links, settings.conditions(), is_proved=can_rejoin)
 
 
 def _section(parts: Mapping[str, Summary]) -> Section:

@@ -206,3 +206,12 @@ def test_the_working_folder_gets_the_parts_and_stays_what_it_is(tmp_path, monkey
         assert main(shlex.split(f"split ../m.onnx -o . {cut}")) == 0
         assert len(list(Path().iterdir())) == count
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "parts"]
+
+
+def test_a_sparse_weight_goes_to_the_part_that_reads_it():
+    model = parse("g (float[n,32] x) => (float[n,32] y) { a = Neg(x) y = Add(a, k) }")
+    values, indices = onnx.numpy_helper.from_array(np.float32([5]), "k"), onnx.numpy_helper.from_array(np.int64([1]))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, indices, [32]))
+    parts = [onnxkit.to_proto(part) for part in onnxkit.split(model, at="a", strict=True).models]
+    assert [len(part.graph.sparse_initializer) for part in parts] == [0, 1]
+    assert np.array_equal(in_turn(parts, {"x": X})["y"], run(model, {"x": X})["y"])

@@ -27,11 +27,11 @@ def class_axis(facts: Facts, value: ir.Value) -> Choice:
         raise OptionError(f"{value.name!r} has one number in each row; use sigmoid, or give the step an axis=")
     if len(longer) == 1:
         return Choice(longer[0])
-    channels = [axis for axis in longer if _layers(facts, value, axis)]
+    channels = [axis for axis in range(1, last + 1) if _layers(facts, value, axis)]
     if longer[-1] in channels:
         return Choice(longer[-1])
     for axis in channels:
-        if _is_as_computed(facts, value, axis):
+        if axis in longer and _is_as_computed(facts, value, axis):
             return Choice(axis)
     if channels:
         return Choice(longer[-1], f"the last layer's channels are on axis {channels[0]}")
