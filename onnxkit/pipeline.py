@@ -234,6 +234,8 @@ class Run:
             return faults.first, Verification("failed", reason)
         if (fault := faults.new_since(original)) is None:
             return faults.first, None
+        if (cause := advice.certain_failure(self._original().model)) is not None:  # which folding has brought to light
+            return faults.first, Verification("skipped", f"the original cannot run: {cause}")
 
         def is_right(model: ir.Model) -> bool:
             return check(model).new_since(original) is None
@@ -284,7 +286,9 @@ class Run:
         warnings = [text for outcome in self._outcomes for text in outcome.warnings]
         warnings += [f"{stage.name}: {guess}" for stage in self._edits for guess in stage.claim.guesses]
         if fault is not None and verification.status != "failed":
-            warnings.append(f"the original fails the ONNX checker, and so does the result: {fault}")
+            is_old = check(self._original().model).first is not None
+            subject = "the original fails the ONNX checker, and so does the result" if is_old else "the checker says"
+            warnings.append(f"{subject}: {fault}")
         refusals = [refusal for outcome in self._outcomes for refusal in outcome.refusals]
         return Report(
             before=self._before,

@@ -48,6 +48,12 @@ def rejected_nodes(facts: Facts, target: Target) -> list[str]:
     return [f"target {target.name} would reject {reason}" for reason in rejections(facts, target)]
 
 
+def certain_failure(model: ir.Model) -> str | None:
+    """Why the model fails on every run, if its sizes prove that it does."""
+    demand = next(iter(Facts(model.graph).infer_all().contradictions), None)
+    return demand and f"{walk.describe(demand.node)} works only if {demand.left} {demand.relation} {demand.right}"
+
+
 def frozen_dimensions(facts: Facts) -> list[str]:
     """Inputs that are declared dynamic, although some node works for one size only."""
     found: dict[frozenset[Atom], str] = {}

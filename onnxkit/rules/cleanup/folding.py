@@ -9,12 +9,14 @@ import onnx_ir as ir
 
 from onnxkit.analysis.evaluation import evaluate, is_foldable
 from onnxkit.analysis.operands import first, inputs
+from onnxkit.analysis.reshape_targets import is_rejected_target
 from onnxkit.graph.tensors import Tensor
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.shapes import dims
 
 _Type = ir.DataType
 _LONGEST_CHAIN, _DEEPEST_CHAIN = 128, 32
+_MOST_AXES = 64
 _MOST_CHAIN_ELEMENTS = 1 << 25
 
 
@@ -35,6 +37,10 @@ def fold_constants(b: Builder, node: ir.Node) -> Replacement:
     results = evaluate(b, node, given)
     if results is None or not _is_affordable(b, node, [tensor.size for tensor in results]):
         return None
+    for value, tensor in zip(node.outputs, results, strict=True):
+        is_list = tensor.dtype == _Type.INT64 and len(tensor.shape) == 1 and tensor.size <= _MOST_AXES
+        if is_list and is_rejected_target(b, value, tensor.numpy().tolist()):
+            return None
     return [b.constant(tensor) for tensor in results]
 
 

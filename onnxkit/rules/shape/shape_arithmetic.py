@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxkit.analysis import size_builder
 from onnxkit.analysis.operands import first, inputs
+from onnxkit.analysis.reshape_targets import is_rejected_target
 from onnxkit.graph import schemas
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.shapes import dims
@@ -23,6 +24,8 @@ def fold_sizes(b: Builder, node: ir.Node) -> Replacement:
     """Sizes, and comparisons of sizes, that are the same on every run become constants."""
     result = node.outputs[0]
     if (numbers := dims.static(b.elements(result))) is None or (dtype := b.dtype(result)) is None:
+        return None
+    if is_rejected_target(b, result, numbers):
         return None
     return b.constant(np.array(numbers, dtype.numpy()).reshape(dims.static(b.shape(result)) or ()))
 
@@ -41,6 +44,8 @@ def rebuild_sizes(b: Builder, node: ir.Node) -> Replacement:
     result = node.outputs[0]
     elements, rank = b.elements(result), b.rank(result)
     if not elements or b.dtype(result) != ir.DataType.INT64 or rank not in (0, 1):
+        return None
+    if (numbers := dims.static(elements)) is not None and is_rejected_target(b, result, numbers):
         return None
     rebuilt = size_builder.size_list(b, elements) if rank else size_builder.size_scalar(b, elements[0])
     if rebuilt is None or rebuilt is result:
