@@ -290,17 +290,18 @@ class Run:
             subject = "the original fails the ONNX checker, and so does the result" if is_old else "the checker says"
             warnings.append(f"{subject}: {fault}")
         refusals = [refusal for outcome in self._outcomes for refusal in outcome.refusals]
+        after = Summary.of(self.model, size)
+        hints = advice.hints(self.model, refusals)
+        hints += advice.idle_rules(self._pipeline.own_rules, self._tally.counts)
+        hints += advice.unasked_attention(self._before, after)
         return Report(
             before=self._before,
-            after=Summary.of(self.model, size),
+            after=after,
             verification=verification,
             checker_passed=fault is None,
             rules=dict(self._tally.counts.most_common()),
             warnings=warnings,
-            hints=[
-                *advice.hints(self.model, refusals),
-                *advice.idle_rules(self._pipeline.own_rules, self._tally.counts),
-            ],
+            hints=hints,
             seconds=time.perf_counter() - self._started,
             sections=sections,
             refusals=refusals,

@@ -30,8 +30,14 @@ def digest(path, options):
     return hasher.hexdigest()[:8]
 
 
+def fixtures():
+    """The models that are committed, without results such as the README's encoder.slim.onnx."""
+    found = sorted([*FIXTURES.rglob("*.onnx"), *FIXTURES.rglob("*.onnxtxt")])
+    return [path for path in found if len(path.suffixes) == 1]
+
+
 def lines(paths=()):
-    for path in paths or sorted([*FIXTURES.rglob("*.onnx"), *FIXTURES.rglob("*.onnxtxt")]):
+    for path in paths or fixtures():
         yield " ".join([*(digest(path, options) for options in OPTIONS), f"{path.parent.name}/{path.name}"])
 
 

@@ -25,7 +25,7 @@ FLAGS = {
     "--set-attribute": ("NODE:NAME=VALUE", "change an attribute"),
     "--set-weight": ("NAME=VALUE", "change a weight: a number, a list or an .npy file"),
     "--metadata": ("KEY=VALUE", "set an entry of the model's metadata"),
-    "--strip": ("", "drop doc strings, and the stack traces and paths that exporters leave in"),
+    "--strip": ("", "drop doc strings, inner shapes, and the stack traces and paths that exporters leave in"),
 }
 
 

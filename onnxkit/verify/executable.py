@@ -59,14 +59,15 @@ class Executable:
 
     def adapted(self, feed: Feed) -> Feed:
         """The part of a feed that this model takes, in its own float types."""
-        adapted = {value.name or "": feed[value.name or ""] for value in self.model.graph.inputs if value.name in feed}
+        adapted = {}
         for value in self.model.graph.inputs:
-            if (data := adapted.get(value.name or "")) is not None and value.dtype and value.dtype.is_floating_point():
-                dtype = value.dtype.numpy()
-                converted = (
-                    [np.asarray(it, dtype) for it in data] if isinstance(data, list) else np.asarray(data, dtype)
-                )
-                adapted[value.name or ""] = converted
+            if (name := value.name or "") not in feed:
+                continue
+            data, dtype = feed[name], value.dtype
+            if data is not None and dtype is not None and dtype.is_floating_point():
+                own = dtype.numpy()
+                data = [np.asarray(part, own) for part in data] if isinstance(data, list) else np.asarray(data, own)
+            adapted[name] = data
         return adapted
 
     @property

@@ -13,6 +13,7 @@ def graph(body, shape="N,3,4"):
 
 GELU = "d = Div(x, {}) e = Erf(d) a = Add(e, one) "
 TANH = "p = Pow(x, three) c = Mul(cubic, p) s = Add(x, c) m = Mul(s, slope) t = Tanh(m) a = Add(one, t) "
+STEEP_GATE = "m = Mul(x, two) s = Sigmoid(m) y = Mul(s, x)"
 RELU6 = "a = Add(x, three) c = Clip(a, zero, {}) "
 
 
@@ -23,7 +24,9 @@ RELU6 = "a = Add(x, three) c = Clip(a, zero, {}) "
     declines("fuse_gelu", "another constant", graph(GELU.format("rough") + "m = Mul(x, a) y = Mul(m, half)"), 20),
     rewrites("fuse_tanh_gelu", graph(TANH + "k = Mul(x, half) y = Mul(k, a)"), "Gelu", 20),
     declines("fuse_tanh_gelu", "another input", graph(TANH + "k = Mul(g, half) y = Mul(k, a)"), 20),
-    rewrites("fuse_sigmoid_gate", graph("m = Mul(x, two) s = Sigmoid(m) y = Mul(s, x)"), "Swish", 24),
+    rewrites("fuse_sigmoid_gate", graph("s = Sigmoid(x) y = Mul(s, x)"), "Swish", 24),
+    rewrites("fuse_sigmoid_gate", graph(STEEP_GATE), "Swish", 24, target="onnxruntime"),
+    declines("fuse_sigmoid_gate", "tract ignores alpha", graph(STEEP_GATE), 24),
     declines("fuse_sigmoid_gate", "no kernel", graph("s = Sigmoid(x) y = Mul(s, x)"), 25),
     declines("fuse_sigmoid_gate", "old opset", graph("s = Sigmoid(x) y = Mul(s, x)"), 23),
     rewrites("fuse_hard_sigmoid", graph(RELU6.format("six") + "y = Div(c, six)"), "HardSigmoid"),

@@ -1,7 +1,8 @@
 """Transposes and row choices that move through other ops, and constant chains that are folded at their end."""
 
+import onnx
 import pytest
-from models import ops, slimmed
+from models import ops, parse, slimmed
 from rule_cases import cases, declines, rewrites
 
 import onnxkit
@@ -96,3 +97,22 @@ def test_a_rule_of_the_user_that_never_fires_is_mentioned():
     text = "g (float[n] x) => (float[n] y) { y = Relu(x) }"
     (hint,) = slimmed(text, rules=onnxkit.DEFAULT_RULES + idle + busy).report.hints
     assert hint.startswith("the rule idle never fired")
+
+
+@pytest.mark.parametrize(
+    ("shape", "target", "reshape"),
+    [("0,3", "zero, minus", "Reshape<allowzero=1>"), ("2,3", "minus, minus", "Reshape"), ("6", "one, zero", "Reshape")],
+    ids=["onnxruntime runs it", "two unknowns", "nothing to copy"],
+)
+def test_a_target_that_the_checker_would_reject_stays_computed(shape, target, reshape):
+    text = f"""g (float[{shape}] x) => (float[?,?] y) <int64[1] none = {{0}}, int64[1] one = {{1}}> {{
+        minus = Neg(one)  zero = Abs(none)  t = Concat<axis=0>({target})  y = {reshape}(x, t) }}"""
+    onnx.checker.check_model(onnxkit.slim(parse(text)).to_proto(), full_check=True)
+
+
+def test_a_model_that_cannot_run_is_not_blamed_on_folding():
+    text = """g (float[1,3] x) => (float[?,?] y) <int64[2] size = {5, 3}, int64[2] target = {-1, 4}> {
+        t = Abs(size)  e = Expand(x, t)  [cut] y = Reshape(e, target) }"""
+    verification = onnxkit.slim(parse(text)).report.verification
+    assert verification.status == "skipped"
+    assert verification.reason == "the original cannot run: Reshape 'cut' works only if 15 is a multiple of 4"

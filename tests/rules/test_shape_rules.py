@@ -250,6 +250,13 @@ BACKWARDS = "int64[1] back = {-1}, int64[1] front = {-9223372036854775807}"
         "merge_slices",
         graph("float[7] x", "float[2] y", "a = Slice(x, back, front, i0, back) y = Slice(a, i1, i3)", BACKWARDS),
         "Slice",
+        23,
+        target="onnxruntime",
+    ),
+    declines(
+        "merge_slices",
+        "WebGPU reverses only from the end",
+        graph("float[7] x", "float[2] y", "a = Slice(x, back, front, i0, back) y = Slice(a, i1, i3)", BACKWARDS),
     ),
     declines(
         "merge_slices",

@@ -199,3 +199,25 @@ def test_tensorrt_gets_only_whole_blocks(depth, blocks):
     (feed,) = feeds(2, depth, count=1)
     want, got = run(model, feed)["y"], run(result, feed)["y"]
     assert np.linalg.norm(got - want) < 0.2 * np.linalg.norm(want)
+
+
+ATTENTION = """g (float[1,2,6,8] q, float[1,2,6,8] k) => (float[1,2,6,8] y) {
+    t = Transpose<perm=[0,1,3,2]>(k)  s = MatMul(q, t)  p = Softmax(s)  y = MatMul(p, k) }"""
+
+
+def test_attention_that_no_flag_asked_for_comes_with_a_hint():
+    (hint,) = slimmed(ATTENTION, 23).report.hints
+    assert hint.startswith("TensorRT and WebGPU do not take the Attention op")
+    assert not slimmed(ATTENTION, to_opset=23).report.hints
+
+
+def test_attention_stays_spelled_out_for_the_web():
+    assert "Attention" not in ops(slimmed(ATTENTION, 23, target="web", runtime_version="1.31"))
+
+
+@pytest.mark.parametrize(("length", "stays"), [(100, False), (6399, True), ("samples", True)])
+def test_the_scale_after_a_long_instance_norm_stays(length, stays):
+    text = f"""g (float[1,2,{length}] x) => (float[1,2,{length}] y)
+        <float[2] one = {{1, 1}}, float[2] zero = {{0, 0}}, float[2,1] scale = positive> {{
+        n = InstanceNormalization(x, one, zero)  y = Mul(n, scale) }}"""
+    assert ("Mul" in ops(slimmed(text))) == stays

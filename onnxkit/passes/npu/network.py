@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
@@ -73,6 +74,7 @@ class Network:
         self.steps: list[Step] = []
         self.float_ops: list[FloatOp] = []
         self.group_of: dict[str, Group] = {}
+        self._members = defaultdict[Group, list[str]](list)
         self.masked: dict[str, str] = {}
         """For tensors that lead only to a Softmax, and may hold a mask's huge numbers, that Softmax's input."""
         with Rewriter(model, VERBATIM) as rewriter:
@@ -104,12 +106,12 @@ class Network:
         values = {it.name: it for it in (*node.inputs, *node.outputs) if it is not None}
         for name in (name for name in step.operands.values() if name not in self.group_of):
             site = name if values[name].producer() else step.site
-            self.group_of[name] = Group(name, [Source(name, site, _limits(b, values[name]))])
+            self._assign([name], Group(name, [Source(name, site, _limits(b, values[name]))]))
         if not step.only_moves:
             known = ops.RESULT_SPANS.get(step.op)
             for name in step.results:
                 source = Source(name, name, _limits(b, values[name]), known)
-                self.group_of[name] = Group(name, [source], is_fixed=step.op in ("Sigmoid", "Tanh"))
+                self._assign([name], Group(name, [source], is_fixed=step.op in ("Sigmoid", "Tanh")))
             return
         if step.op != "Concat" and (table := b.tensor(node.inputs[0])) is not None:
             group = Group(step.site, [Source(step.site, step.site, known=ops.span_of(table.numpy()))])
@@ -121,13 +123,17 @@ class Network:
                 other = self.group_of[name]
                 if b.use_count(values[name]) == 1 and not other.is_fixed and other.is_final == group.is_final:
                     self._absorb(group, other)
-        self.group_of |= dict.fromkeys(step.results, group)
+        self._assign(step.results, group)
+
+    def _assign(self, names: list[str], group: Group) -> None:
+        self.group_of |= dict.fromkeys(names, group)
+        self._members[group] += names
 
     def _absorb(self, group: Group, other: Group) -> None:
         """What a Concat alone reads is computed on its scale at once, and needs no conversion."""
         if other is not group:
             group.sources += other.sources
-            self.group_of |= {name: group for name, it in self.group_of.items() if it is other}
+            self._assign(self._members.pop(other), group)
 
     def _trace_mask(self, b: Builder, node: ir.Node, step: Step) -> None:
         """Readers come first."""

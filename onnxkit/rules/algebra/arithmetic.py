@@ -119,7 +119,12 @@ def merge_clips(b: Builder, node: ir.Node) -> Replacement:
     )
 )
 def fuse_clip(b: Builder, x: ir.Value, low: float | None, high: float) -> Replacement:
-    """Min and Max, or Min and Relu, with scalar limits in the right order are one Clip."""
+    """Min and Max, or Min and Relu, with scalar limits in the right order are one Clip.
+
+    Before opset 11, where WebGPU lacks Clip and QNN gets it wrong, that is only for onnxruntime's targets.
+    """
+    if b.opset < 11 and not b.wants("only_onnxruntime"):
+        return None
     low = 0 if low is None else low
     # The limits were float32 attributes before opset 11, and onnxruntime has no double kernel at 11.
     has_kernel = b.opset >= 12 or b.dtype(x) != ir.DataType.DOUBLE

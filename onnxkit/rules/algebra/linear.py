@@ -15,8 +15,10 @@ from onnxkit.analysis.value_ranges import is_tame
 from onnxkit.graph import schemas, tensors
 from onnxkit.graph.tensors import Array, scaled
 from onnxkit.rewrite import Builder, Replacement, rule
+from onnxkit.shapes import dims
 
 _LONGEST_PATH = 8
+_LONGEST_UNTILED = 4096
 
 
 def _layer_of(b: Builder, value: ir.Value) -> Layer | None:
@@ -25,13 +27,24 @@ def _layer_of(b: Builder, value: ir.Value) -> Layer | None:
     if node is None or value.index() != 0:
         return None
     if node.op_type != "Add":
-        layer = layer_at(b, node)
+        layer = None if _guards_long_activation(b, node) else layer_at(b, node)
         return layer if layer is not None and layer.tensor.dtype == b.dtype(value) else None
     for product, bias in sides(node):
         matmul = b.sole_producer(product, "MatMul") if b.tensor(bias) is not None and b.rank(bias) in (0, 1) else None
         if matmul is not None and (layer := layer_at(b, matmul)) is not None:
             return replace(layer, bias=bias)
     return None
+
+
+def _guards_long_activation(b: Builder, node: ir.Node) -> bool:
+    """Whether it is an InstanceNormalization along one long axis, as wav2vec 2.0 begins with.
+
+    At many lengths QNN's compiler runs out of memory on the Gelu that follows, unless the Mul stands between them.
+    """
+    if node.op_type != "InstanceNormalization" or b.wants("only_onnxruntime"):
+        return False
+    shape = b.shape(first(node)) or ()
+    return len(shape) == 3 and not dims.at_least(_LONGEST_UNTILED, shape[2])
 
 
 def _then(

@@ -58,7 +58,12 @@ def fuse_tanh_gelu(b: Builder, x: ir.Value) -> Replacement:
 @rule(lambda x, alpha: x * op.Sigmoid(x | x * op.scalar(alpha)))
 @regroups
 def fuse_sigmoid_gate(b: Builder, x: ir.Value, alpha: float | None) -> Replacement:
-    """x * sigmoid(alpha * x) is Swish, at the opsets from 24 at which the target runs it."""
+    """x * sigmoid(alpha * x) is Swish, at the opsets from 24 at which the target runs it.
+
+    tract ignores alpha, so any but 1 is only for onnxruntime's targets.
+    """
+    if alpha not in (None, 1) and not b.wants("only_onnxruntime"):
+        return None
     return b.Swish(x, alpha=alpha) if b.runs("Swish", b.dtype(x)) else None
 
 

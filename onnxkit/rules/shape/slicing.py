@@ -37,7 +37,10 @@ def _constant_bounds(b: Builder, node: ir.Node) -> dict[int, tuple[int, int, int
 
 @rule("Slice")
 def merge_slices(b: Builder, node: ir.Node) -> Replacement:
-    """A Slice of a Slice is one Slice. On a shared axis, the size must be known or both must count from the front."""
+    """A Slice of a Slice is one Slice. On a shared axis, the size must be known or both must count from the front.
+
+    WebGPU reverses an axis rightly only from its end, so a reversal merges on its axis only for onnxruntime's targets.
+    """
     inner = b.sole_producer(node.inputs[0], "Slice")
     merged, later = None if inner is None else _constant_bounds(b, inner), _constant_bounds(b, node)
     if inner is None or merged is None or later is None:
@@ -46,6 +49,8 @@ def merge_slices(b: Builder, node: ir.Node) -> Replacement:
         if axis in merged:
             windows = [(slice_windows(b, it) or {}).get(axis) for it in (inner, node)]
             if (both := _from_front(merged[axis], bounds) or _composed(*windows)) is None:
+                return None
+            if both[2] < 0 and not b.wants("only_onnxruntime"):
                 return None
             bounds = both
         merged[axis] = bounds

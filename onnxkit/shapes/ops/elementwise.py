@@ -152,3 +152,13 @@ def _arg_extreme(context: InferenceContext) -> Fact:
 
 def _reduced(shape: dims.Shape, axes: list[int], keepdims: int) -> dims.Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape) if keepdims or axis not in axes)
+
+
+@infers("QuantizeLinear", "DequantizeLinear")
+def _quantization(context: InferenceContext) -> Fact:
+    """The usual forms, which are most of the nodes of a full-integer model. onnx is asked about the others."""
+    require(not context.attribute("output_dtype"))
+    like = 2 if context.node.op_type == "QuantizeLinear" else 1  # the zero point, or the scale
+    dtype = known(context.input(like).dtype)
+    require(dtype != _Type.FLOAT8E8M0)
+    return Fact(dtype, context.input(0).shape)
