@@ -62,14 +62,17 @@ def _tile(b: Builder, node: ir.Node, perm: list[int]) -> Settings | None:
 
 
 def _pad(b: Builder, node: ir.Node, perm: list[int]) -> Settings | None:
-    rank = len(perm)
-    if b.input(node, "axes") is not None:
-        axes = b.axes(node, rank)
-        return None if axes is None else {"axes": [*map(perm.index, axes)]}
-    pads = dims.static(b.sizes(node, "pads"))
-    if pads is None or len(pads) != 2 * rank:
+    """OpenCV 4 reflects and repeats only along spatial axes."""
+    pads, axes = dims.static(b.sizes(node, "pads")), b.axes(node, len(perm), range(len(perm)))
+    if pads is None or axes is None or len(pads) != 2 * len(axes):
         return None
-    return {"pads": [pads[side + axis] for side in (0, rank) for axis in perm]}
+    before, after = (dict(zip(axes, side, strict=True)) for side in (pads[: len(axes)], pads[len(axes) :]))
+    is_spatial = not any(side.get(axis) for side in (before, after) for axis in perm[:_FIRST_SPATIAL_AXIS])
+    if not is_spatial and b.attribute(node, "mode") != "constant":
+        return None
+    if b.input(node, "axes") is not None:
+        return {"axes": [*map(perm.index, axes)]}
+    return {"pads": [side[axis] for side in (before, after) for axis in perm]}
 
 
 def _resize(b: Builder, node: ir.Node, perm: list[int]) -> Settings | None:

@@ -29,10 +29,7 @@ def _is_rejected(b: Builder, reshape: ir.Node, target: list[int]) -> bool:
     if target.count(-1) > 1 or min(target, default=0) < -1:
         return True
     source = b.shape(first(reshape))
-    if b.attribute(reshape, "allowzero"):
-        copied = []
-    else:
-        copied = [axis for axis, size in enumerate(target) if size == 0]
+    copied = [] if b.attribute(reshape, "allowzero") else [axis for axis, size in enumerate(target) if size == 0]
     if source is not None and any(axis >= len(source) for axis in copied):
         return True
     if -1 not in target:

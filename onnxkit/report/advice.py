@@ -60,7 +60,9 @@ def rejected_nodes(facts: Facts, target: Target) -> list[str]:
 def certain_failure(model: ir.Model) -> str | None:
     """Why the model fails on every run, if its sizes prove that it does."""
     demand = next(iter(Facts(model.graph).infer_all().contradictions), None)
-    return demand and f"{walk.describe(demand.node)} works only if {demand.left} {demand.relation} {demand.right}"
+    if demand is None:
+        return None
+    return f"{walk.describe(demand.node)} works only if {demand.left} {demand.relation} {demand.right}"
 
 
 def frozen_dimensions(facts: Facts) -> list[str]:

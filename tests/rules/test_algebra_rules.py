@@ -140,7 +140,13 @@ PADS = "int64[8] p = {0,0,1,0,0,0,1,1}"
     rewrites("unwrap_gemm", f"{SANDWICH} {{ {FLATTENED.format('')} }}", "MatMul Add"),
     declines("unwrap_gemm", "alpha", f"{SANDWICH} {{ {FLATTENED.format(', alpha=2.0')} }}"),
     rewrites("fold_pad", IMAGE + f"<{KERNEL}, {PADS}> {{ a = Pad(x, p) y = Conv<pads=[1,0,0,1]>(a, w) }}", "Conv"),
-    rewrites("fold_pad", IMAGE + f"<{PADS}> {{ a = Pad(x, p) y = AveragePool<kernel_shape=[3,3]>(a) }}", "AveragePool"),
+    rewrites(
+        "fold_pad",
+        IMAGE + f"<{PADS}> {{ a = Pad(x, p) y = AveragePool<kernel_shape=[3,3]>(a) }}",
+        "AveragePool",
+        23,
+        target="onnxruntime",
+    ),
     rewrites(
         "fold_pad",
         IMAGE + f"<{PADS}> {{ r = Relu(x) a = Pad(r, p) y = MaxPool<kernel_shape=[3,3]>(a) }}",
@@ -161,6 +167,8 @@ PADS = "int64[8] p = {0,0,1,0,0,0,1,1}"
         "overhang",
         f"""(float[1,1,1,1] x) => (float[1,1,H,W] y) <{PADS}>
         {{ a = Pad(x, p) y = AveragePool<kernel_shape=[3,3], strides=[2,2]>(a) }}""",
+        23,
+        target="onnxruntime",
     ),
 )
 def test_gemm_and_padding(case):

@@ -20,7 +20,7 @@ SCALES = ", float[4] scales = {1,2,3,1}"
 
 @cases(
     rewrites("cancel_transposes", sandwiched("Pad(t, pads)", PADS), "Pad"),
-    rewrites("cancel_transposes", sandwiched('Pad<mode="reflect">(t, pads)', PADS), "Pad"),
+    rewrites("cancel_transposes", sandwiched('Pad<mode="reflect">(t, pads)', PADS.replace("3,1}", "3,0}")), "Pad"),
     rewrites("cancel_transposes", sandwiched("Pad<pads=[0,1,2,0,0,0,3,1], value=2.0>(t)"), "Pad", 10),
     rewrites("cancel_transposes", sandwiched("Pad(t, pads, , three)", ", int64[2] pads = {1,2}"), "Pad", 18),
     rewrites("cancel_transposes", sandwiched("Slice(t, one, three, three)"), "Slice"),
@@ -37,6 +37,17 @@ SCALES = ", float[4] scales = {1,2,3,1}"
         "cancel_transposes",
         "channels would come last",
         sandwiched("Resize(t, , scales)", ", float[4] scales = {1,1,2,2}", down="0,3,1,2", up="0,2,3,1"),
+    ),
+    declines(
+        "cancel_transposes",
+        "axis 1 would be reflected",
+        sandwiched('Pad<mode="reflect">(t, pads)', ", int64[8] pads = {0,0,1,1,0,0,1,1}", "0,3,1,2", "0,2,3,1"),
+    ),
+    rewrites("cancel_transposes", sandwiched("PRelu(t, slopes)", ", float[3] slopes = random"), "PRelu"),
+    declines(
+        "cancel_transposes",
+        "slopes would come last",
+        sandwiched("PRelu(t, slopes)", ", float[5,1,1] slopes = random", "0,3,1,2", "0,2,3,1"),
     ),
     declines("cancel_transposes", "Softmax flattens", sandwiched("Softmax<axis=2>(t)"), 12),
 )

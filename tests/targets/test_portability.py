@@ -221,3 +221,13 @@ def test_the_scale_after_a_long_instance_norm_stays(length, stays):
         <float[2] one = {{1, 1}}, float[2] zero = {{0, 0}}, float[2,1] scale = positive> {{
         n = InstanceNormalization(x, one, zero)  y = Mul(n, scale) }}"""
     assert ("Mul" in ops(slimmed(text))) == stays
+
+
+@pytest.mark.parametrize(
+    ("pads", "layer"), [("1, 0, 0, 1", "AveragePool<kernel_shape=[3]>(p)"), ("2, 0, 0, 0", "Conv(p, w)")]
+)
+def test_padding_that_opencv_4_would_get_wrong_stays_a_pad(pads, layer):
+    text = f"""g (float[1,2,9] x) => (float[1,2,9] y) <int64[6] pads = {{0, 0, {pads}}}, float[2,2,3] w = random> {{
+        p = Pad(x, pads)  y = {layer} }}"""
+    assert "Pad" in ops(slimmed(text))
+    assert "Pad" not in ops(slimmed(text, target="onnxruntime"))

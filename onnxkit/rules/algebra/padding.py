@@ -17,6 +17,7 @@ def fold_pad(b: Builder, node: ir.Node) -> Replacement:
 
     The padding must be what the op pads with itself: zeros that count in an average, or, for MaxPool,
     minus infinity or zeros after a Relu. A pool's padding must stay smaller than its kernel.
+    OpenCV 4 gets a padded average wrong, and uneven padding of one axis, so those are for onnxruntime's targets.
     """
     pad = b.producer(node.inputs[0], "Pad")
     if (
@@ -32,6 +33,9 @@ def fold_pad(b: Builder, node: ir.Node) -> Replacement:
         return None
     pads = [mine + theirs for mine, theirs in zip(own, added, strict=True)]
     if node.op_type != "Conv" and not _suits_pool(b, node, pads, b.shape(first(pad))):
+        return None
+    is_uneven_line = len(pads) == 2 and pads[0] != pads[1]
+    if (is_uneven_line or (node.op_type == "AveragePool" and not any(own))) and not b.wants("only_onnxruntime"):
         return None
     counts_padding = {"count_include_pad": 1} if node.op_type == "AveragePool" else {}
     return b.like(node, first(pad), *node.inputs[1:], pads=pads, auto_pad=None, **counts_padding)

@@ -34,6 +34,13 @@ def _folds(b: Builder, value: ir.Value) -> int:
     return sum(node.op_type in schemas.VIEW_OPS and b.tensor(node.inputs[0]) is not None for node in found)
 
 
+def _slopes_follow_channels(b: Builder, prelu: ir.Node, perm: list[int]) -> bool:
+    """Whether they would vary along axis 1 alone, which is all that OpenCV 4 takes."""
+    slopes = b.shape(inputs(prelu)[1]) or ()
+    varying = [axis for axis, size in enumerate(slopes, len(perm) - len(slopes)) if size != 1]
+    return varying in ([], perm[1:2])
+
+
 @rule("Transpose", late=True)
 def cancel_transposes(b: Builder, node: ir.Node) -> Replacement:
     """A Transpose moves up through elementwise ops and those that only name axes, when it then meets another.
@@ -47,6 +54,8 @@ def cancel_transposes(b: Builder, node: ir.Node) -> Replacement:
 
     def joins(inner: ir.Node) -> bool:
         if b.rank(inner.outputs[0]) != rank or any(b.rank(value) is None for value in data_inputs(inner)):
+            return False
+        if inner.op_type == "PRelu" and not _slopes_follow_channels(b, inner, perm):
             return False
         return inner.op_type in ELEMENTWISE_OPS or transposed_settings(b, inner, perm) is not None
 
