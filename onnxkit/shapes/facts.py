@@ -19,7 +19,7 @@ from onnxkit.shapes.context import INFERENCES, InferenceContext, UnknownError
 from onnxkit.shapes.fact import MOST_CONTENTS, TRACKED_TYPES, Demand, Fact
 from onnxkit.shapes.polynomial import Atom, Dim, symbols, terms_of
 
-PLACEHOLDERS = frozenset({"", "?", "-1", "None"})
+PLACEHOLDERS = frozenset({"", "?", "-1", "*", "None", "none", "null", "unk", "unknown"})
 """What exporters write for a size that they do not know. Two of them need not be equal."""
 _LARGEST_MINIMUM = 1 << 20
 _RANGES = {ir.DataType.BOOL: (0, 1), ir.DataType.INT32: (-(2**31), 2**31 - 1), ir.DataType.INT64: (-(2**63), 2**63 - 1)}

@@ -3,7 +3,7 @@ import operator
 
 import numpy as np
 import pytest
-from models import parse, slimmed
+from models import parse, run, slimmed
 
 import onnxkit
 from onnxkit.shapes import dims
@@ -95,3 +95,12 @@ def test_a_traced_batch_size_is_reported():
 def test_a_model_that_is_really_dynamic_gets_no_warning():
     text = "g (float[batch,2,3] x) => (float[batch,5] y) <float[6,5] w = random> { r = Flatten(x) y = MatMul(r, w) }"
     assert slimmed(text).report.warnings == []
+
+
+@pytest.mark.parametrize("label", ["?", "*", "None", "unknown"])
+def test_a_word_for_any_size_ties_no_two_axes(label):
+    model = parse("g (float[a] x, float[b] z) => (int64[1] y) { s = Shape(x) t = Shape(z) y = Sub(s, t) }")
+    for port in model.graph.input:
+        port.type.tensor_type.shape.dim[0].dim_param = label
+    feed = {"x": np.zeros(5, np.float32), "z": np.zeros(2, np.float32)}
+    assert run(onnxkit.slim(model).to_proto(), feed)["y"].tolist() == [3]
