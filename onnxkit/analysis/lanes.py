@@ -33,6 +33,7 @@ _ELEMENTWISE = schemas.BROADCAST_OPS | {"PRelu"}
 _OF_THE_FIRST = schemas.UNARY_OPS | {"Identity", "Clip", "Dropout", "CastLike", "Bernoulli"}
 _OF_THE_FIRST |= {"RandomNormalLike", "RandomUniformLike"}
 _OF_THE_FIRST |= {f"com.microsoft::{name}" for name in ("Gelu", "FastGelu", "BiasGelu", "QuickGelu")}
+_OF_THE_FIRST |= {f"ai.onnx.ml::{name}" for name in ("Binarizer", "LabelEncoder", "CategoryMapper", "OneHotEncoder")}
 _ALONG_AN_AXIS = ("Softmax", "LogSoftmax", "Hardmax", "TopK", "Split", "LpNormalization", "CumSum")
 _FROM_AN_AXIS_ON = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _BY_ROWS = ("com.microsoft::MatMulNBits", "com.microsoft::DynamicQuantizeMatMul")
@@ -53,6 +54,12 @@ _BATCH_FIRST = {
     "com.microsoft::EmbedLayerNormalization": (0, 1, 7, 8),
 }
 """With the positions of the operands that have a row for each sample."""
+_BY_SAMPLES = {
+    f"ai.onnx.ml::{name}"
+    for name in "Imputer Scaler Normalizer FeatureVectorizer ZipMap LinearClassifier LinearRegressor SVMClassifier "  # noqa: SIM905
+    "SVMRegressor TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor".split()
+} | {"TfIdfVectorizer"}
+"""Each row of a matrix is a sample to these, and so is a whole vector."""
 
 
 def lanes(b: Builder, node: ir.Node, shape_of: Callable[[ir.Value], Shape | None]) -> list[Lane]:
@@ -63,6 +70,8 @@ def lanes(b: Builder, node: ir.Node, shape_of: Callable[[ir.Value], Shape | None
         return [Lane(dict.fromkeys(_BATCH_FIRST[op], 0) | extra, 0, extra)]
     if not ranks or (rank := ranks[0]) is None:
         return []
+    if op in _BY_SAMPLES:
+        return [Lane(dict.fromkeys(range(len(ranks)), 0), 0)] if rank > 1 else []
     if op in _ELEMENTWISE:
         every = range(len(ranks))
         return [Lane(dict.fromkeys(every, at), at, every) for at in range(-max(it or 0 for it in ranks), 0)]
@@ -166,6 +175,8 @@ def _special_lanes(
             yield Lane({0: 0, 1: 0, 2: 0, 3: -4, 4: 0, 5: 0, 6: 0}, 0, [3])
         case "RotaryEmbedding":
             yield Lane(dict.fromkeys((0, 3) if len(ranks) > 3 else (0, 1, 2), 0), 0)
+        case "ai.onnx.ml::ArrayFeatureExtractor":
+            yield from (Lane({0: at}, at) for at in range(ranks[0] - 1))
         case "Einsum":
             yield from _einsum_lanes(b.attribute(node, "equation"), ranks)
 

@@ -13,6 +13,7 @@ from onnxkit.io.types import decode_type
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.fact import Fact
 from onnxkit.shapes.facts import Facts
+from onnxkit.shapes.ops import ML
 from onnxkit.shapes.polynomial import Atom, Dim, lone_atom, symbols
 
 _LONGEST_LABEL = 80
@@ -43,12 +44,18 @@ def annotate(facts: Facts, with_formulas: bool = True) -> None:
             continue
         if type(value.type) is not ir.TensorType or value.type.dtype != fact.dtype:
             value.type = ir.TensorType(fact.dtype)
-        if fact.shape is None:
+        if fact.shape is None or _is_normalized(value):
             value.shape = None
         elif value.graph is facts.root:
             value.shape = stored_shape(fact.shape, computed_with.get(value, frozenset()))
         else:  # a runtime takes stored sizes as promises, and inside a body they change with each iteration
             value.shape = labels.numbers(fact.shape)
+
+
+def _is_normalized(value: ir.Value) -> bool:
+    """Given the shape of a Normalizer's result, onnxruntime works in place, and its L2 norm then loses the signs."""
+    node = value.producer()
+    return node is not None and node.op_type == "Normalizer" and node.domain == ML
 
 
 def _symbols_computed_with(facts: Facts) -> dict[ir.Value, frozenset[Atom]]:

@@ -262,7 +262,7 @@ class Facts:
         schema = self.schema(node)
         inference = INFERENCES.get((node.domain, node.op_type))
         found: Sequence[Fact] = ()
-        if inference is not None and (schema is not None or node.domain == ops.MICROSOFT):
+        if inference is not None and (schema is not None or node.domain in (ops.MICROSOFT, ops.ML)):
             try:
                 result = inference(InferenceContext(self, node, schema))
                 found = [result] if isinstance(result, Fact) else result
