@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from onnxkit.api.options import Options
@@ -24,9 +25,14 @@ def edit(model: Any, edits: Iterable[ModelEdit], output: PathLike | None = None,
 
     `model` and `output` are as for `slim`, and so are the options for verifying and writing.
     """
-    source, settings = as_source(model), surgery_options(options, edits)
+    source, settings = as_source(model), edit_options(options, edits)
     require_apart([(path_of(source), output)], settings.files)
     return settings.editing().run(source, output)
+
+
+def edit_options(given: Mapping[str, Any], edits: Iterable[ModelEdit]) -> Options:
+    shared = {name: value for name, value in given.items() if name != "like"}
+    return replace(surgery_options(shared, edits), like=given.get("like") or ())
 
 
 def surgery_options(given: Mapping[str, Any], edits: Iterable[ModelEdit] = ()) -> Options:

@@ -11,9 +11,11 @@ import onnx_ir as ir
 
 from onnxkit.analysis.flops import flops, shape_at
 from onnxkit.api.sources import executable_of, summary_of
+from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.io.folder import ModelFolder, folder_at
 from onnxkit.io.load import load
+from onnxkit.passes.edit.dynamic.exports import Like, Sources
 from onnxkit.passes.edit.input_shapes import Size
 from onnxkit.passes.edit.interface import fix_shapes
 from onnxkit.report import table
@@ -78,10 +80,20 @@ class Inspection(Summary):
 
 
 def inspect(
-    model: Any, *, input_shapes: Mapping[str, Sequence[Size]] | None = None, dims: Mapping[str, int] | None = None
+    model: Any,
+    *,
+    input_shapes: Mapping[str, Sequence[Size]] | None = None,
+    dims: Mapping[str, int] | None = None,
+    like: Sources = (),
 ) -> Inspection:
-    """Summarise a model or a folder. `input_shapes` and `dims` set the sizes for FLOPs and memory."""
-    if (folder := folder_at(model)) is not None:
+    """Summarise a model or a folder. `input_shapes` and `dims` set the sizes for FLOPs and memory.
+
+    `like` is as for `slim`.
+    """
+    folder = folder_at(model)
+    if Like.of(like).sources and (folder is not None or not input_shapes):
+        raise OptionError("--like needs one model and --input-shape")
+    if folder is not None:
         return _inspect_folder(folder, input_shapes or {}, dims or {})
     with walk.collector_paused():
         executable = executable_of(model)
@@ -91,7 +103,7 @@ def inspect(
             value for value in walk.required_inputs(copy) if value.shape is not None and _is_dynamic(value.shape)
         ]
         if input_shapes or dims:
-            fix_shapes(copy, input_shapes or {}, dims or {})
+            fix_shapes(copy, input_shapes or {}, dims or {}, like=like)
         facts = Facts(copy.graph)
         annotate(facts)
         solver = SizeSolver(facts)

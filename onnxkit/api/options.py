@@ -14,11 +14,12 @@ from onnxkit.graph.select import NameList, split_names
 from onnxkit.interop.plugins import load_plugins
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.passes import Pass
+from onnxkit.passes.edit.dynamic.exports import Like, Sources
 from onnxkit.passes.edit.encoding import require_utf8
 from onnxkit.passes.edit.input_shapes import Size
 from onnxkit.passes.edit.interface import Interface
 from onnxkit.passes.edit.notes import Strip
-from onnxkit.passes.edit.plan import joined, passes_for, stamped_passes_for
+from onnxkit.passes.edit.plan import passes_for, stamped_passes_for, with_exports
 from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.passes.opset import ConvertOpset
 from onnxkit.passes.rewrite import Inline, Rewrite, StoredShapes
@@ -48,6 +49,7 @@ class Options:
     inputs: NameList = ()
     input_shapes: Mapping[str, Sequence[Size]] = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)
+    like: Sources = ()
     freeze_initializers: bool = False
     edits: Iterable[ModelEdit] = ()
     distinct_dims: bool = False
@@ -91,6 +93,7 @@ class Options:
             given = getattr(self, name)
             object.__setattr__(self, name, (given,) if isinstance(given, (str, os.PathLike, Mapping)) else tuple(given))
         object.__setattr__(self, "edits", (self.edits,) if isinstance(self.edits, ModelEdit) else tuple(self.edits))
+        object.__setattr__(self, "like", Like.of(self.like).sources)
         object.__setattr__(self, "rules", RuleSet(self.rules) + load_plugins(self.plugins))
         if (self.strict or self.verify_edits) and not self.verify:
             flag = "--strict" if self.strict else "--verify-edits"
@@ -105,7 +108,6 @@ class Options:
         if isinstance(self.metric, Iterator):
             object.__setattr__(self, "metric", tuple(self.metric))
         Metrics.of(self.metric)
-        joined(self.edits)
         for edit in self._all_edits():
             require_utf8(edit)
         if self.shares_cache:
@@ -190,7 +192,8 @@ class Options:
             [*self.edits],
         )
         at = next((at for at, it in enumerate(edits) if isinstance(it, Interface) and it.is_blank), 0)
-        return [it for it in (*edits[:at], own, *edits[at:]) if not (isinstance(it, Interface) and it.is_blank)]
+        given = [it for it in (*edits[:at], own, *edits[at:]) if not (isinstance(it, Interface) and it.is_blank)]
+        return with_exports(given, Like.of(self.like))
 
     def conditions(self) -> Conditions:
         require_libraries(libraries := tuple(str(Path(it).absolute()) for it in self.custom_op_libraries))
@@ -223,6 +226,7 @@ class Options:
             *self.plugins,
             *filter(None, [self.tokenizer]),
             *self.custom_op_libraries,
+            *Like.of(self.like).files,
             *feed_paths(self.feeds),
             *(it for edit in self.edits for it in edit.files),
         ]

@@ -24,6 +24,7 @@ from onnxkit.verify.feeds.files import is_sample
 _TYPES = {name: hint for name, hint in get_type_hints(Options).items() if name not in ("rules", "edits", "tune")} | {
     "feeds": Sequence[str],
     "tokenizer": str,
+    "like": Sequence[str],
     "metric": Sequence[str] | Mapping[str, str],
 }
 _INTERFACE = ("outputs", "inputs", "input_shapes", "dims", "freeze_initializers")
@@ -148,6 +149,8 @@ def _options(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         options["plugins"] = [str(folder / it) if is_file_name(it) else it for it in options["plugins"]]
     if "custom_op_libraries" in options:
         options["custom_op_libraries"] = [str(folder / it) for it in options["custom_op_libraries"]]
+    if "like" in options:
+        options["like"] = [str(folder / path) for path in options["like"]]
     if "tokenizer" in options:
         options["tokenizer"] = str(folder / options["tokenizer"])
     if "feeds" in options:

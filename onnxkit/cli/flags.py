@@ -17,9 +17,15 @@ def add_interface_flags(parser: argparse.ArgumentParser) -> None:
     add("--inputs", action=InOrder, metavar="A,B", help="start the graph at these tensors")
     add("--input-shape", action=InOrder, type=input_shape, metavar="NAME:1,3,224,224", help="set an input's shape")
     add("--dim", action=InOrder, type=dimensions, metavar="NAME=SIZE", help="fix a named dimension")
+    add_like_flag(add)
     add("--freeze-initializers", action=InOrder, nargs=0, help="treat inputs with a stored default as constants")
     add_distinct_dims_flag(add)
     add_edit_flags(parser)
+
+
+def add_like_flag(add: Callable[..., object]) -> None:
+    text = "the same module exported at another size, which shows what a freed size changes; may be repeated"
+    add("--like", action="append", metavar="OTHER.onnx", help=text)
 
 
 def add_distinct_dims_flag(add: Callable[..., object]) -> None:

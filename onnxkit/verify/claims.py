@@ -81,6 +81,8 @@ class Resized:
     """Sizes that it must run at."""
     guesses: Sequence[str] = ()
     """What the graph could not settle, each with the setting that would. The edit is then not called passed."""
+    exports: Sequence[tuple[str, ir.Model]] = ()
+    """The same module exported at other sizes, which it equals there, each with its name."""
 
 
 Claim: TypeAlias = Exact | Approximate | Remapped | Resized

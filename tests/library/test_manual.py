@@ -46,6 +46,8 @@ EDITED = {
         <float[20,8] w = random, float[2,8] v = random> {
         a = Gather(w, input_ids) b = Gather(v, token_type_ids) hidden = Add(a, b) }""",
 }
+POOLER = """g (float[1,{length},4] x) => (float[1,4] y) <int64[1] axes = {{1}}, float count = {{{length}}}> {{
+    sum = ReduceSum<keepdims=0>(x, axes) y = Div(sum, count) }}"""
 PRUNED = """g (float[batch,16] x) => (float[batch,16] logits) <float[16,32] u = random, float[32,16] v = random> {
     a = MatMul(x, u) r = Relu(a) logits = MatMul(r, v) }"""
 ONLY_SHOWN = {"benchmarks"}
@@ -90,6 +92,8 @@ def test_snippets(page, tmp_path, monkeypatch, capsys):
         np.savez(name, **FEED)
     for name, text in EDITED.items() if page == "editing" else ():
         onnx.save(parse(text), f"{name}.onnx")
+    for name, length in {"pooler": 16, "pooler_29": 29}.items() if page == "sizes" else ():
+        onnx.save(parse(POOLER.format(length=length)), f"{name}.onnx")
     if page in ("folders", "quantization"):
         write_folder(Path("chat"))
         Path("prompts.txt").write_text("the cat sat on the mat\nand the dog did not\n")

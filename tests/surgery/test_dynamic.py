@@ -140,3 +140,56 @@ def test_what_cannot_be_freed_is_named(size, body, flag, message, edit):
 def test_a_weight_with_a_row_for_each_sample_is_named(edit):
     text = 'g (float[2,4] x) => (float[2,4] y) <float[2,4] w = random> { ["own"] y = Add(x, w) }'
     assert "Add 'own'" in (error := edit(text, "--dynamic", "x:0=batch", code=2).err) and "'w' differs" in error
+
+
+@pytest.mark.parametrize("target", ["1,6,16", "1,6,-1", "2,6,16"])
+@pytest.mark.parametrize("declared", ["batch", "N", "?"])
+def test_a_batch_that_was_only_declared_is_freed(declared, target):
+    text = BATCHES["a head with the batch in its target"].replace("{b},6,-1", target)
+    model = parse("g " + text.format(b=declared))
+    freed = onnxkit.edit(model, [Dynamic("x", 0, "batch")], strict=True)
+    x = RNG.standard_normal((5, 3, 4, 4), np.float32)
+    right = at_batch(BATCHES["a head with the batch in its target"], 5)
+    assert run(freed.to_proto(), {"x": x})["y"] == pytest.approx(run(right, {"x": x})["y"], abs=1e-5)
+    assert not onnxkit.edit(freed.model, [Dynamic("x", 0, "batch")]).changed
+
+
+def test_a_length_that_was_only_declared_is_freed():
+    text = "g (float[1,n,4] x) => (float[1,n,2,2] y) <int64[4] t = {1,9,2,2}> { y = Reshape(x, t) }"
+    freed = onnxkit.edit(parse(text), [Dynamic("x", 1, "length")], strict=True).to_proto()
+    x = RNG.standard_normal((1, 5, 4), np.float32)
+    assert np.array_equal(run(freed, {"x": x})["y"], x.reshape(1, 5, 2, 2))
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_scores_are_stacked_as_their_boxes_are(channels):
+    model = parse(f"""g (float[1,3,4,4] x) => (float[{16 * channels},1] score, float[{16 * channels},4] box)
+        <float[{channels},3,1,1] u = random, float[{4 * channels},3,1,1] v = random,
+        int64[2] ones = {{-1,1}}, int64[2] fours = {{-1,4}}> {{
+        s = Conv(x, u) st = Transpose<perm=[2,3,0,1]>(s) score = Reshape(st, ones)
+        b = Conv(x, v) bt = Transpose<perm=[2,3,0,1]>(b) box = Reshape(bt, fours) }}""")
+    freed = onnxkit.edit(model, [Dynamic("x", 0, "batch")], strict=True).to_proto()
+    x = RNG.standard_normal((3, 3, 4, 4), np.float32)
+    for name, result in run(freed, {"x": x}).items():
+        assert result == pytest.approx(np.concatenate([run(model, {"x": row[None]})[name] for row in x]), abs=1e-5)
+
+
+@pytest.mark.parametrize("rows", ["3", "n"])
+def test_a_size_that_broadcasts_against_another_input_is_no_batch(rows, edit):
+    text = f"g (float[1,4] x, float[{rows},4] z) => (float[{rows},4] y) {{ y = Add(x, z) }}"
+    assert "broadcasts the axis against" in edit(text, "--dynamic", "x:0=batch", code=2).err
+
+
+def test_a_size_that_broadcasts_against_a_constant_is_a_guess():
+    model = parse("g (float[1,4] x) => (float[3,4] y) <float[3,4] w = random> { y = Add(x, w) }")
+    report = onnxkit.edit(model, [Dynamic("x", 0, "batch")]).report
+    assert report.verification.status == "skipped" and "3 rows of 'w'" in report.warnings[0]
+
+
+def test_the_step_of_a_recurrent_layer_is_not_silently_a_batch(edit):
+    text = """g (float[1,1,3] x) => (float[1,1,1,2] y) <float[1,2,3] w = random, float[1,2,2] r = random> {
+        y = RNN<hidden_size=2>(x, w, r) }"""
+    assert "steps along the axis" in edit(text, "--input-shape", "x:5,1,3", code=1).err
+    x = RNG.standard_normal((5, 1, 3), np.float32)
+    right = parse(text.replace("[1,1,", "[5,1,"))
+    assert run(edit(text, "--dynamic", "x:0=length").model, {"x": x})["y"] == pytest.approx(run(right, {"x": x})["y"])

@@ -30,11 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from onnxkit.api.edit import edit, surgery_options
+    from onnxkit.api.edit import edit, edit_options
 
     if not (edits := edit_flags.parsed(vars(arguments).pop("given_edits", ()))):
         raise OptionError("no edit was given; `onnxkit edit --help` lists them")
     path, options = arguments.model, flags.given_options(arguments)
     destination = arguments.output or one_model.default_output(path, "edit")
-    reporting.prepare(arguments.report, [(path, destination)], surgery_options(options, edits).files)
+    reporting.prepare(arguments.report, [(path, destination)], edit_options(options, edits).files)
     return one_model.run(lambda: edit(path, edits, destination, **options).report, arguments, destination)

@@ -6,6 +6,7 @@ import argparse
 import csv
 import json
 import sys
+import warnings
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the sizes at which FLOPs are counted").add_argument
     add("--input-shape", action="append", type=flags.input_shape, metavar="NAME:1,3,224,224", help="an input's shape")
     add("--dim", action="append", type=flags.dimensions, metavar="NAME=SIZE", help="a named dimension")
+    flags.add_like_flag(add)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -46,7 +48,10 @@ def run(arguments: argparse.Namespace) -> int:
     code, found, paths = 0, {}, dict.fromkeys(arguments.models)
     for path in paths:
         try:
-            found[path] = inspect(path, input_shapes=shapes, dims=dims)
+            with warnings.catch_warnings(record=True, action="always", category=UserWarning) as guesses:
+                found[path] = inspect(path, input_shapes=shapes, dims=dims, like=arguments.like or ())
+            for guess in guesses:
+                console.say(f"warning: {guess.message}")
         except OnnxkitError as error:
             code = console.fail(error, path)
     if found and arguments.json:

@@ -3,32 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from warnings import warn
 
 import onnx_ir as ir
 
 from onnxkit.graph import constants, walk
 from onnxkit.graph.select import NameList
+from onnxkit.io.load import PathLike
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.passes.edit.dynamic import free_changed_sizes
+from onnxkit.passes.edit.dynamic.exports import Like, Sources
 from onnxkit.passes.edit.input_shapes import Size, changed_sizes, dimension_names, fixed_already, set_shapes
 from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.passes.opset import ConvertOpset
 from onnxkit.report import advice
 from onnxkit.report.summary import Port
 from onnxkit.rewrite.cut import select_inputs, select_outputs
-from onnxkit.verify.claims import Remapped, Resized
+from onnxkit.verify.claims import Remapped
 
 
 def fix_shapes(
-    model: ir.Model, shapes: Mapping[str, Sequence[Size]], sizes: Mapping[str, int], distinct_dims: bool = False
+    model: ir.Model,
+    shapes: Mapping[str, Sequence[Size]],
+    sizes: Mapping[str, int],
+    distinct_dims: bool = False,
+    *,
+    like: Sources = (),
 ) -> None:
     """Set whole input shapes, and named dimensions wherever they occur. The outputs' shapes follow.
 
     A number that a shape gives to a named dimension also fixes the other inputs that use the name. A size that was
-    fixed at another number is freed first.
+    fixed at another number is freed first, with a Python warning for each number whose meaning has to be guessed.
+    `like` is the same module exported at another size, which settles them.
     """
-    free_changed_sizes(model, shapes)
+    claim = free_changed_sizes(model, shapes, Like.of(like))
+    for guess in claim.guesses if claim else ():
+        warn(guess, stacklevel=2)
     set_shapes(model, shapes, sizes, distinct_dims)
 
 
@@ -39,26 +50,41 @@ class Interface(ModelEdit):
     inputs: NameList = ()
     input_shapes: Mapping[str, Sequence[Size]] = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)
+    like: Like = field(default=Like(), repr=False)
     name = "the edit of the inputs and outputs"
 
     @property
     def is_blank(self) -> bool:
-        return not any(vars(self).values())
+        return not self._given
+
+    @property
+    def _given(self) -> set[str]:
+        return {name for name, value in vars(self).items() if value and name != "like"}
+
+    @property
+    def files(self) -> Sequence[PathLike]:
+        return self.like.files
+
+    @property
+    def without_shapes(self) -> Interface:
+        return Interface(self.freeze_initializers, self.outputs, self.inputs, {}, self.dims)
 
     def passes(self) -> Sequence[Pass]:
         """Shapes that change a fixed size wait until that is freed."""
-        later = [_FreeChangedSizes(self.input_shapes), Interface(input_shapes=self.input_shapes)]
+        like = replace(self.like, earlier=[*self.like.earlier, self.without_shapes])
+        later = [_FreeChangedSizes(self.input_shapes, like), Interface(input_shapes=self.input_shapes)]
         return [self, *later] if self.input_shapes else [self]
 
     def joined(self, later: ModelEdit) -> ModelEdit | None:
         """A flag that is repeated adds to its list, and sizes are set together."""
         if not isinstance(later, Interface):
             return None
-        given = {name for it in (self, later) for name, value in vars(it).items() if value}
+        given = self._given | later._given
         if given not in ({"outputs"}, {"inputs"}) and not given <= {"input_shapes", "dims"}:
             return None
         shapes, dims = {**self.input_shapes, **later.input_shapes}, {**self.dims, **later.dims}
-        return Interface(False, (*self.outputs, *later.outputs), (*self.inputs, *later.inputs), shapes, dims)
+        outputs, inputs = (*self.outputs, *later.outputs), (*self.inputs, *later.inputs)
+        return Interface(False, outputs, inputs, shapes, dims, self.like.adding(later.like.sources))
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
         before, dims, warnings = _interface(model), dict(self.dims), []
@@ -95,10 +121,12 @@ def _interface(model: ir.Model) -> object:
 @dataclass(frozen=True, eq=False)
 class _FreeChangedSizes(ModelEdit):
     shapes: Mapping[str, Sequence[Size]]
+    like: Like
     name = "--input-shape"
 
-    def apply(self, model: ir.Model) -> Remapped | Resized | None:
-        return free_changed_sizes(model, self.shapes)
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        claim = free_changed_sizes(model, self.shapes, self.like, context)
+        return Outcome(claim is not None, claim or Remapped())
 
 
 def _listed(names: NameList) -> tuple[str, ...]:
@@ -120,8 +148,10 @@ class Inputs(Interface):
 
 
 class InputShapes(Interface):
-    def __init__(self, shapes: Mapping[str, Sequence[Size]]) -> None:
-        super().__init__(input_shapes=shapes)
+    """`like` is an export of the same module at another size, or a list of them, for sizes that are freed first."""
+
+    def __init__(self, shapes: Mapping[str, Sequence[Size]], *, like: Sources = ()) -> None:
+        super().__init__(input_shapes=shapes, like=Like.of(like))
 
 
 class Dims(Interface):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from copy import copy as shallow_copy
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -12,6 +13,9 @@ from onnxkit.errors import OptionError
 from onnxkit.graph import identity, tensors, walk
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.passes.edit.batch import Batch, batched
+from onnxkit.passes.edit.dynamic import Dynamic
+from onnxkit.passes.edit.dynamic.exports import Like
+from onnxkit.passes.edit.interface import Interface
 from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.passes.opset import ConvertOpset
 from onnxkit.report.summary import Port
@@ -29,6 +33,24 @@ def joined(edits: Iterable[ModelEdit]) -> list[ModelEdit]:
         both = found[-1].joined(edit) if found else None
         found[len(found) - (both is not None) :] = [both or edit]
     return found
+
+
+def with_exports(edits: Iterable[ModelEdit], like: Like) -> list[ModelEdit]:
+    """Hand the further exports to each edit that may free a size, with the edits that they must get before it."""
+    found = joined(edits)
+    freeing = [at for at, edit in enumerate(found) if isinstance(edit, Dynamic) or getattr(edit, "input_shapes", None)]
+    if like.sources and not freeing:
+        raise OptionError("--like needs --dynamic or --input-shape")
+    bound = list(found)
+    for at in freeing:
+        edit = found[at]
+        assert isinstance(edit, (Dynamic, Interface))
+        is_last = at == freeing[-1] or bool(edit.like.sources)
+        own = Like(edit.like.adding(like.sources).sources, passes_for(found[:at]), is_last)
+        if own.sources:
+            bound[at] = shallow_copy(edit)
+            object.__setattr__(bound[at], "like", own)
+    return bound
 
 
 def require_repeatable(edits: Iterable[ModelEdit], place: str) -> None:

@@ -5,39 +5,44 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
-from onnxkit.graph import constants, marks, walk
-from onnxkit.graph.erase import sweep
+from onnxkit.graph import walk
 from onnxkit.graph.names import Names
 from onnxkit.graph.select import select
-from onnxkit.passes.edit.dynamic.batch import FreeBatch
-from onnxkit.passes.edit.dynamic.lengths import FreeLengths
+from onnxkit.io.load import PathLike
+from onnxkit.passes import Context, Outcome
+from onnxkit.passes.edit.dynamic.declared import held_sizes
+from onnxkit.passes.edit.dynamic.exports import Axes, Like, Sources, exports_of, usable
+from onnxkit.passes.edit.dynamic.freeing import fixed_size, free, name_axes
 from onnxkit.passes.edit.input_shapes import Size, changed_sizes, dimension_names
 from onnxkit.passes.edit.protocol import ModelEdit, pair, pairs
-from onnxkit.rewrite import Rewriter
-from onnxkit.rewrite.inlining import inline_all
-from onnxkit.shapes.annotate import describe, relabel
-from onnxkit.shapes.facts import PLACEHOLDERS, Facts
+from onnxkit.shapes.annotate import relabel
+from onnxkit.shapes.facts import PLACEHOLDERS
 from onnxkit.verify.claims import Remapped, Resized
 
 _LENGTH_WORDS = re.compile("seq|len|time|frame|step|token|sample|height|width", re.IGNORECASE)
-Axes = Mapping[tuple[ir.Value, int], str]
-"""The name for each axis of an input."""
 
 
 @dataclass(frozen=True, eq=False, init=False)
 class Dynamic(ModelEdit):
-    """Names an axis of an input, for which a glob may stand. Several in a row are freed together."""
+    """Names an axis of an input, for which a glob may stand. Several in a row are freed together.
+
+    `like` is an export of the same module at another size, or a list of them.
+    """
 
     axes: tuple[tuple[str, int, str], ...] = field(default=())
+    like: Like = field(default=Like(), repr=False)
     name, form = "--dynamic", "NAME:AXIS=DIM, such as images:0=batch"
 
-    def __init__(self, input: str, axis: int, dim: str, *further: tuple[str, int, str]) -> None:
+    def __init__(
+        self, input: str, axis: int, dim: str, *further: tuple[str, int, str], like: Sources | Like = ()
+    ) -> None:
         object.__setattr__(self, "axes", ((input, axis, dim), *further))
+        object.__setattr__(self, "like", Like.of(like))
         for _, _, label in self.axes:
             if not isinstance(label, str) or label in PLACEHOLDERS or label.isdecimal():
                 raise OptionError(f"{self.name} needs a name for the size, not {label!r}; --input-shape sets a number")
@@ -48,95 +53,101 @@ class Dynamic(ModelEdit):
         first, *further = ((name, int(axis), label) for axis, label in pairs(rest))
         return cls(*first, *further)
 
-    def joined(self, later: ModelEdit) -> ModelEdit | None:
-        return Dynamic(*self.axes[0], *self.axes[1:], *later.axes) if isinstance(later, Dynamic) else None
+    @property
+    def files(self) -> Sequence[PathLike]:
+        return self.like.files
 
-    def apply(self, model: ir.Model) -> Remapped | Resized | None:
+    def joined(self, later: ModelEdit) -> ModelEdit | None:
+        if not isinstance(later, Dynamic):
+            return None
+        return Dynamic(*self.axes[0], *self.axes[1:], *later.axes, like=self.like.adding(later.like.sources))
+
+    def run(self, model: ir.Model, context: Context) -> Outcome:
+        claim = self.apply(model, context)
+        return Outcome(claim is not None, claim or Remapped())
+
+    def apply(self, model: ir.Model, context: Context | None = None) -> Remapped | Resized | None:
+        axes = self._axes_of(model)
+        loose = {key: label for key, label in axes.items() if fixed_size(*key) is None}
+        is_renamed = any(str((value.shape or ())[axis]) != label for (value, axis), label in loose.items())
+        fixed = {key: label for key, label in axes.items() if key not in loose} | _take_over(model, loose)
+        if not fixed:
+            return Remapped() if is_renamed else None
+        exports = exports_of(model, self.like, context)
+        for export in exports:
+            _take_over(
+                export.model, {key: label for key, label in export.axes_like(axes).items() if fixed_size(*key) is None}
+            )
+        return free(model, fixed, _batches(fixed), exports=usable(exports, self.like, model, fixed))
+
+    def _axes_of(self, model: ir.Model) -> dict[tuple[ir.Value, int], str]:
         inputs, axes = {value.name or "": value for value in walk.required_inputs(model)}, {}
         for pattern, axis, label in self.axes:
             for value in (inputs[name] for name in select("input", pattern, inputs)):
-                if type(value.type) is not ir.TensorType or not -len(value.shape or ()) <= axis < len(
-                    value.shape or ()
-                ):
+                rank = len(value.shape or ())
+                if type(value.type) is not ir.TensorType or not -rank <= axis < rank:
                     raise OptionError(f"input {value.name!r} has the shape {value.shape}, so it has no axis {axis}")
-                axes[value, axis % len(value.shape or ())] = label
-        loose = {key: label for key, label in axes.items() if _fixed_size(*key) is None}
-        is_renamed = any(str((value.shape or ())[axis]) != label for (value, axis), label in loose.items())
-        gone = {str((value.shape or ())[axis]): label for (value, axis), label in loose.items()}
-        _name(loose)
-        relabel(model, {old: new for old, new in gone.items() if old not in (*dimension_names(model), *PLACEHOLDERS)})
-        if not (fixed := {key: label for key, label in axes.items() if key not in loose}):
-            return Remapped() if is_renamed else None
-        return free(model, fixed, _batches(fixed))
+                axes[value, axis % rank] = label
+        return axes
 
 
-def free_changed_sizes(model: ir.Model, shapes: Mapping[str, Sequence[Size]]) -> Resized | None:
+def _take_over(model: ir.Model, loose: Axes) -> dict[tuple[ir.Value, int], str]:
+    """Name these axes, which are declared free. Those that the graph holds at one number get it, and are returned."""
+    if not loose:
+        return {}
+    gone = {str((value.shape or ())[axis]): label for (value, axis), label in loose.items()}
+    name_axes(loose)
+    relabel(model, {old: new for old, new in gone.items() if old not in (*dimension_names(model), *PLACEHOLDERS)})
+    held, axes = held_sizes(model, loose.values(), _batches(loose)), dict[tuple[ir.Value, int], str]()
+    for value in walk.required_inputs(model):
+        named = {(value, axis): str(size) for axis, size in enumerate(value.shape or ()) if str(size) in held}
+        if named:
+            value.shape = ir.Shape([held.get(str(size), size) for size in value.shape or ()])
+        axes |= named
+    return axes
+
+
+def free_changed_sizes(
+    model: ir.Model, shapes: Mapping[str, Sequence[Size]], like: Like | None = None, context: Context | None = None
+) -> Resized | None:
     """Those that these shapes give another number get a name, until they are fixed again."""
     if not (changes := changed_sizes(model, shapes)):
         return None
-    moves = {(value, axis): (_fixed_size(value, axis), new) for (value, axis), new in changes.items()}
+    exports = exports_of(model, like or Like(), context)
+    elsewhere = [{value.name: value.shape or () for value in export.model.graph.inputs} for export in exports]
+    # A size that only the exports change is freed too, and then fixed as it was.
+    for value in (value for value in walk.required_inputs(model) if value.name in shapes):
+        for axis, size in enumerate(value.shape or ()):
+            if isinstance(size, int) and any(inputs[value.name][axis] != size for inputs in elsewhere):
+                changes.setdefault((value, axis), size)
+    # Axes that change alike are taken for one size, if they are in different inputs.
+    moves: dict[tuple[ir.Value, int], _Move] = {}
+    for (value, axis), new in changes.items():
+        move = _Move(fixed_size(value, axis), new, tuple(str(inputs[value.name][axis]) for inputs in elsewhere))
+        while isinstance(new, int) and move in (moves.get((value, other)) for other in range(len(value.shape or ()))):
+            move = move._replace(turn=move.turn + 1)
+        moves[value, axis] = move
     leading = {move for (value, axis), move in moves.items() if not axis and len(value.shape or ()) > 1}
     names, labels = Names(dimension_names(model)), {}
     for move in dict.fromkeys(moves.values()):
-        labels[move] = move[1] if isinstance(move[1], str) else names.fresh("batch" if move in leading else "length")
-    wanted = {label: move[1] for move, label in labels.items() if isinstance(move[1], int)}
+        labels[move] = move.new if isinstance(move.new, str) else names.fresh("batch" if move in leading else "length")
+    wanted = {label: move.new for move, label in labels.items() if isinstance(move.new, int)}
     axes = {key: labels[move] for key, move in moves.items()}
-    named = _batches({key: label for key, label in axes.items() if label not in wanted})
-    return free(model, axes, [*named, *(labels[move] for move in leading if labels[move] in wanted)], wanted)
+    batches = _batches({key: label for key, label in axes.items() if label not in wanted})
+    batches += [label for move, label in labels.items() if move in leading and label in wanted]
+    return free(model, axes, batches, wanted, usable(exports, like or Like(), model, axes))
+
+
+class _Move(NamedTuple):
+    old: int | None
+    new: int | str
+    elsewhere: tuple[str, ...]
+    """The size in each further export."""
+    turn: int = 0
+    """Tells apart the axes of one input."""
 
 
 def _batches(axes: Axes) -> list[str]:
     """By their names, or by coming first."""
     leading = {label for (_, axis), label in axes.items() if not axis and not _LENGTH_WORDS.search(label)}
     return [label for label in dict.fromkeys(axes.values()) if label in leading or "batch" in label.lower()]
-
-
-def free(model: ir.Model, axes: Axes, batches: Sequence[str], wanted: Mapping[str, int] = {}) -> Resized:
-    old_sizes: dict[str, int] = {}
-    for (value, axis), label in axes.items():
-        if old_sizes.setdefault(label, size := _fixed_size(value, axis) or 0) != size or not size:
-            raise OptionError(f"axis {axis} of {value.name!r} has the size {size}, so it cannot become {label!r}")
-    inputs = [(value, label) for (value, _), label in axes.items() if label in batches]
-    batches = [label for label in batches if all(inputs.count(it) == 1 for it in inputs if it[1] == label)]
-    if model.ir_version < 4:
-        constants.freeze_initializers(model)
-    inline_all(model)
-    graph, results = model.graph, {}
-    sweep(graph, marks.pinned(graph))
-    lengths = {label: size for label, size in old_sizes.items() if label not in batches}
-    for labels in (*([label] for label in batches), *[list(lengths)] * bool(lengths)):
-        old = _inferred(graph)
-        _name({key: label for key, label in axes.items() if label in labels})
-        _forget_numbers(graph)
-        with Rewriter(model) as rewriter:
-            if labels[0] in batches:
-                results[labels[0]] = FreeBatch(rewriter, old, labels[0], old_sizes[labels[0]]).run()
-            else:
-                FreeLengths(rewriter, old, lengths, wanted).visit(graph)
-            declared = [it for node in graph for it in node.outputs if it.shape is not None]
-            describe(rewriter.facts(), declared, keep_names=True)
-        sweep(graph, marks.pinned(graph))
-    return Resized(old_sizes, results, wanted)
-
-
-def _inferred(graph: ir.Graph) -> Facts:
-    facts = Facts(graph)
-    for value in (value for body in walk.graphs(graph) for value in walk.own_values(body)):
-        facts[value]
-    return facts
-
-
-def _fixed_size(value: ir.Value, axis: int) -> int | None:
-    return size if isinstance(size := (value.shape or ())[axis], int) and size >= 0 else None
-
-
-def _name(axes: Axes) -> None:
-    for (value, axis), label in axes.items():
-        value.shape = ir.Shape([label if at == axis else size for at, size in enumerate(value.shape or ())])
-
-
-def _forget_numbers(root: ir.Graph) -> None:
-    carried = (value for body in walk.graphs(root) if body is not root for value in body.inputs)
-    computed = (value for node in walk.nodes(root) if node.op_type != "Constant" for value in node.outputs)
-    for value in (value for value in (*carried, *computed) if value.shape is not None):
-        value.shape = ir.Shape([None if isinstance(size, int) else size for size in value.shape or ()])

@@ -17,23 +17,32 @@ from onnxkit.analysis.lanes import Lane, lanes, slice_windows
 from onnxkit.analysis.operands import first
 from onnxkit.graph import schemas, walk
 from onnxkit.passes.edit.dynamic.bodies import mend_bodies
+from onnxkit.passes.edit.dynamic.exports import data_values
 from onnxkit.passes.edit.dynamic.indexing import INDEXING, index_each_row
 from onnxkit.passes.edit.dynamic.rows import Place, Rows
 from onnxkit.passes.edit.dynamic.walker import Walker, built, padded, with_size
 from onnxkit.passes.edit.ports import return_instead
 from onnxkit.rewrite import Rewriter
+from onnxkit.shapes.annotate import spell
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Dim, exact_quotient, product
 
 _COMBINING = schemas.REDUCE_OPS | {"ArgMax", "ArgMin", "Softmax", "LogSoftmax", "Hardmax", "CumSum", "TopK"}
 _COMBINING |= {"LayerNormalization", "RMSNormalization", "LpNormalization"}
+_RECURRENT = ("RNN", "GRU", "LSTM")
 _MIXES = "mixes the rows of the batch"
 
 
 class FreeBatch(Walker):
-    def __init__(self, rewriter: Rewriter, old: Facts, label: str, old_size: int) -> None:
+    def __init__(
+        self, rewriter: Rewriter, old: Facts, label: str, old_size: int, is_called_batch: bool, is_shown: bool
+    ) -> None:
+        """The user may have called it a batch in so many words, and it `is_shown` by an export with another size."""
         super().__init__(rewriter, old, f"the batch {label!r}")
+        self._is_called_batch, self._is_shown = is_called_batch, is_shown
+        self._data = data_values(rewriter.model)
+        self.guesses: list[str] = []
         (symbol,) = (symbol for symbol, name in self.facts.labels.items() if name == label)
         symbol.low = 1
         self.rows = Rows(self, symbol.as_dim(), old_size)
@@ -45,22 +54,37 @@ class FreeBatch(Walker):
     def run(self) -> dict[str, int]:
         """Returns the batch's axis in each output that has one."""
         self.visit(graph := self.rewriter.model.graph)
-        axes = {}
+        axes, stacked = {}, self._stacked_outputs()
         for old in (old for old in list(graph.outputs) if old in self.places):
             name, place = old.name or "", self.places[old]
             if (node := old.producer()) is not None and self.b.rank(old) is not None:
                 with self.mending(node):
                     self.b.node = graph[-1]
-                    place = self._return_on_its_own_axis(old)
+                    place = self._returned(old, old in stacked)
             axes[name] = place.axis
         return axes
 
-    def _return_on_its_own_axis(self, old: ir.Value) -> Place:
-        """If no axis has the size 1, the rows follow each other along the first."""
+    def _stacked_outputs(self) -> set[ir.Value]:
+        """The outputs whose rows follow each other along the first axis, because no axis is the batch's own.
+
+        A last axis of size 1 is taken for a width, as of one score for each box. An output that is as long as a stacked
+        one is stacked too, so that their rows still belong together.
+        """
+        outputs = (value for value in self.rewriter.model.graph.outputs if value in self.places)
+        rows = {value: self.rows.row_shape(value) for value in outputs if self.b.rank(value)}
+        unsure = {value: row for value, row in rows.items() if not self.places[value].is_certain}
+        lengths = {row[0] for row in rows.values() if 1 not in row}
+        lengths |= {row[0] for row in unsure.values() if 1 not in row[:-1]}
+        return {value for value, row in rows.items() if row[0] in lengths and (value in unsure or 1 not in row)}
+
+    def _returned(self, old: ir.Value, is_stacked: bool) -> Place:
         row, place = self.rows.row_shape(old), self.places[old]
-        if row[place.axis] == 1 or (self.rows.old_size > 1 and place.outer == 1):
+        if self.rows.old_size > 1 and (row[place.axis] == 1 or place.outer == 1):
             return place
-        if (new := self.rows.moved(old, place := Place(row.index(1) if 1 in row else 0))) is not old:
+        if row[place.axis] == 1 and not is_stacked:
+            return place
+        place = Place(0 if is_stacked or 1 not in row else row.index(1))
+        if (new := self.rows.moved(old, place)) is not old:
             new = new if new.graph is None else self.b.Identity(new)
             return_instead(self.rewriter, old, {old.name or "": new})
             new.type, new.shape = old.type, old.shape
@@ -78,7 +102,13 @@ class FreeBatch(Walker):
         elif op in schemas.RESHAPE_OPS and set(batched) == {0}:
             self._reshape(node)
         elif options := self._suitable_lanes(node, batched):
+            self._doubt_own_axis(node, batched, options)
             self._put_in_lane(node, min(options, key=lambda lane: self._cost(node, lane)))
+        elif op == "ai.onnx.ml::ArrayFeatureExtractor" and set(batched) == {1}:  # which flattens its indices
+            last = len(self.shape(node.outputs[0])) - 1
+            self.places[node.outputs[0]] = Place(last, self.rows.elements_before(batched[1]))
+        elif op == "Identity":  # of a sequence, such as ZipMap's
+            self.places[node.outputs[0]] = self.places[first(node)]
         elif op in INDEXING:
             index_each_row(self, self.rows, node)
         elif node.domain and all(self.places[value] == Place(0) for value in batched.values()):
@@ -118,6 +148,8 @@ class FreeBatch(Walker):
         place = next((it for it in own or options if shape_for(it) == now), options[0])
         result, shape = node.outputs[0], shape_for(place)
         is_certain = was.is_certain and (own == [place] or (place in own and was.axis == place.axis == 0))
+        if place.axis == len(wanted) - 1 > 0 and was.axis < len(self.shape(first(node))) - 1:
+            is_certain = False  # a last axis of size 1 may as well be a width
         if shape != now:
             new = size_builder.reshape(self.b, source, shape) or self._by_computed_target(node, source, place, shape)
             self.rewriter.replace(result, self.b.Identity(new) if new is source else new)
@@ -190,6 +222,29 @@ class FreeBatch(Walker):
                 self.places[value] = replace(leader, axis=axis % len(shape) if shape else axis)
             elif value.name:
                 self.refuse(node, "has a result whose rank is unknown")
+
+    def _doubt_own_axis(self, node: ir.Node, batched: dict[int, ir.Value], options: list[Lane]) -> None:
+        """An axis of size 1 may be no batch: it may be the one step of a sequence, or only broadcast."""
+        certain = {at: value for at, value in batched.items() if self.places[value].is_certain}
+        if self.rows.old_size > 1 or not certain:
+            return
+        steps_axis = self.b.attribute(node, "layout", 0) if node.op_type in _RECURRENT else None
+        if 0 in certain and self.places[certain[0]].axis == steps_axis and not self._is_called_batch:
+            advice = "--dynamic with the name `batch` or `length` says which it is"
+            self.guesses.append(f"{walk.describe(node)} steps along the axis that is taken for a batch; {advice}")
+        for lane in options:
+            longer = [value for at, value in self._operands(node, lane).items() if self._size(lane, at, value) != 1]
+            is_own = any(self._is_in(lane, at, value) for at, value in certain.items())
+            if is_own and longer and not any(value in self.places for value in longer):
+                self._doubt_broadcast(node, longer[0], self._length(node, lane))
+
+    def _doubt_broadcast(self, node: ir.Node, other: ir.Value, length: Dim) -> None:
+        finding = f"broadcasts the axis against the {spell(self.facts, length)} rows of {other.name!r}"
+        if other in self._data:
+            self.refuse(node, f"{finding}, so it is no batch of its own; give those rows the same name with --dynamic")
+        if not self._is_shown:
+            advice = "--like OTHER.onnx, an export with another batch, would settle it"
+            self.guesses.append(f"{walk.describe(node)} {finding}, and each row is taken to get them all; {advice}")
 
     def _resize_arguments(self, node: ir.Node, lane: Lane, size: Dim, old_source: Shape) -> None:
         b, axis = self.b, lane.axes.get(0, 0)

@@ -1,194 +1,213 @@
 """Frees sizes that are no batch, such as a picture's height.
 
-Inference carries their symbols through most nodes. What is left is each constant that equals what a size was.
+Inference carries their symbols through most nodes. What is left is each number that an exporter may have computed from
+a size. Further exports show what it is. Without them it is read in the likeliest way, which is a guess unless the graph
+allows no other.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice, takewhile
-from itertools import product as combinations
-from math import prod
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxkit.analysis.lanes import lanes, slice_windows
-from onnxkit.analysis.operands import first
-from onnxkit.graph import schemas, walk
+from onnxkit.analysis.lanes import lanes
+from onnxkit.graph import edges, schemas, walk
+from onnxkit.passes.edit.dynamic import generators, positions, windows
 from onnxkit.passes.edit.dynamic.baked import Unbaker
-from onnxkit.passes.edit.dynamic.walker import Walker, built, padded
+from onnxkit.passes.edit.dynamic.doubts import holds
+from onnxkit.passes.edit.dynamic.evidence import constant_behind
+from onnxkit.passes.edit.dynamic.exports import Twins
+from onnxkit.passes.edit.dynamic.reader import Reader
+from onnxkit.passes.edit.dynamic.reshapes import Reshapes
+from onnxkit.passes.edit.dynamic.scales import Scales
+from onnxkit.passes.edit.dynamic.tables import Table, follow_the_exports
+from onnxkit.passes.edit.dynamic.walker import built, padded
 from onnxkit.rewrite import Rewriter
-from onnxkit.shapes import dims
 from onnxkit.shapes.annotate import spell
-from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.fact import Demand
 from onnxkit.shapes.facts import Facts
-from onnxkit.shapes.polynomial import Atom, Dim, product, symbols
+from onnxkit.shapes.polynomial import Dim, symbols
 
-_STAND_INS = (1009, 1013, 1019, 1021, 1031, 1033, 1039, 1049)
-"""Primes for the sizes that were dynamic all along, so that no other size is mistaken for one of them."""
-_MOST_GUESSES = 4096
+_MENDERS: dict[str, tuple[Callable[[Reader, ir.Node], object], Sequence[int]]] = {
+    "Slice": (positions.mend_slice, (1, 2)),
+    "Split": (positions.mend_split, (1,)),
+    "TopK": (positions.mend_top_k, (1,)),
+    **dict.fromkeys(
+        ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"), (positions.mend_gather, (1,))
+    ),
+    **dict.fromkeys(windows.POOLS, (windows.mend_pool, ())),
+    "Conv": (windows.mend_same_padding, ()),
+    "Pad": (windows.mend_pad, (1,)),
+    **dict.fromkeys(("Expand", "Tile", "AffineGrid", "Col2Im", "CenterCropPad"), (generators.mend_target, (1,))),
+    "MaxUnpool": (generators.mend_target, (2,)),
+    "ConstantOfShape": (generators.mend_target, (0,)),
+    "Range": (generators.mend_range, ()),
+    **dict.fromkeys(("Resize", "Upsample"), (generators.mend_resize, (1, 2, 3))),
+}
+"""By op, the function that mends it, and the positions of the operands that are left to that function."""
+_NORMS = ("LayerNormalization", "RMSNormalization")
 
 
-class FreeLengths(Walker):
-    def __init__(self, rewriter: Rewriter, old: Facts, old_sizes: Mapping[str, int], wanted: Mapping[str, int]) -> None:
-        super().__init__(rewriter, old, " and ".join(map(repr, old_sizes)))
-        labels = {label: symbol for symbol, label in self.facts.labels.items()}
-        self._freed = {labels[label] for label in old_sizes}
-        for symbol in self._freed:
-            symbol.low = 1
-        self._numbers: dict[Atom, int] = {labels[label]: size for label, size in old_sizes.items()}
-        self._wanted = {labels[label]: size for label, size in wanted.items() if label in old_sizes}
-        self._seen: dict[Dim, None] = {}
-        """The symbolic sizes, in the order in which they came."""
-        self._note_sizes(rewriter.model.graph.inputs)
+class FreeLengths(Reader):
+    def __init__(
+        self,
+        rewriter: Rewriter,
+        old: Facts,
+        old_sizes: Mapping[str, int],
+        wanted: Mapping[str, int],
+        others: Sequence[Twins],
+    ) -> None:
+        super().__init__(rewriter, old, old_sizes, wanted, others)
+        self._reshapes, self._scales = Reshapes(self), Scales(self)
 
     def mend(self, node: ir.Node) -> None:
-        op, demands = walk.op_name(node), len(self.facts.demands)
-        outputs = node.outputs
-        if op in ("If", "Loop", "Scan"):
-            for body in self.live_bodies(node):
-                self.enter_loop(node, body)
-                self.visit(body)
-        elif any(self._is_free(size) for it in node.inputs if it is not None for size in self.b.shape(it) or ()):
-            self._unbake_operands(node)
-            if op in schemas.RESHAPE_OPS:
-                self._reshape(node)
-            elif op == "Slice":
-                self._slice(node)
-            elif op == "Expand":
-                self._expand(node)
-            elif op == "Resize":
-                self._resize(node)
-        self._note_sizes([value for value in outputs if value.name and value.producer()])
+        outputs, operands, demands = tuple(node.outputs), tuple(node.inputs), len(self.facts.demands)
+        is_touched = any(self._has_free_axis(value) for value in operands)
+        passed = self.doubts.settle_at(node)
+        if node.op_type in ("If", "Loop", "Scan"):
+            self._mend_bodies(node)
+        self.results, self.guessed_axes = list(outputs), []
+        if is_touched:
+            self._doubt_single_position(node)
+        if not self._computes_sizes(node):
+            self._mend_operands(node, is_touched)
+        for index, (old, new) in enumerate(zip(outputs, self.results, strict=True)):
+            if old in self.data:
+                self.data.add(new)
+            if new.name and new.graph is not None and (is_touched or self.evidence.others):
+                self.evidence.note_result(node, index, old, new)
+        if self.results and (result := self.results[0]).graph is not None:
+            self._scales.note(node, operands, result)
+            self.doubts.carry(node, result, passed)
+            for doubt, axis in self.guessed_axes:
+                self.doubts.attach(doubt, result, axis)
+            if is_touched:
+                self._doubt_lost_sizes(node, result)
         for demand in filter(self._pins, self.facts.demands[demands:]):
             needs = f"{spell(self.facts, demand.left)} {demand.relation} {spell(self.facts, demand.right)}"
-            self.refuse(node, f"needs that {needs}, so a weight or a setting depends on the size")
+            self.refuse(node, f"needs that {needs}, so a weight or a setting depends on the size{self._advice()}")
 
-    def _is_free(self, size: Dim) -> bool:
-        return not symbols(size).isdisjoint(self._freed)
+    def mend_outputs(self) -> None:
+        """An output that is a constant, as a detector's anchors are, has no node at which it could be mended."""
+        for value in self.rewriter.model.graph.outputs:
+            tensor = constant_behind(value)
+            sizes = [] if tensor is None else [size for size in tensor.shape.numpy() if size > 2]
+            if any(self.evidence.seen_as(size) for size in sizes) and not self.evidence.others:
+                self.doubts.add_text(f"the output {value.name!r} is a constant, which may follow from the size")
 
-    def _was(self, size: Dim) -> int:
-        for symbol in sorted(symbols(size) - self._numbers.keys(), key=lambda it: it.key):
-            self._numbers[symbol] = _STAND_INS[len(self._numbers) % len(_STAND_INS)]
-        return dims.evaluate(size, self._numbers)
+    def _mend_bodies(self, node: ir.Node) -> None:
+        if node.op_type == "Loop":
+            generators.mend_trip_count(self, node)
+        for body in self.live_bodies(node):
+            self.enter_loop(node, body)
+            self.visit(body)
+        self.rewriter.at(node)
 
-    def _note_sizes(self, values: Sequence[ir.Value]) -> None:
-        self._seen.update((size, None) for it in values for size in self.b.shape(it) or () if symbols(size))
+    def _computes_sizes(self, node: ir.Node) -> bool:
+        """Whether the node is arithmetic on a list of sizes. That is mended where the list is used."""
+        if not node.outputs or node.outputs[0] in self.data or node.op_type == "Range":
+            return False
+        results = [self.old[node.outputs[0]], *(facts[twin.outputs[0]] for facts, twin in self.evidence.twins(node))]
+        is_list = all(fact.contents is not None and fact.shape == results[0].shape for fact in results)
+        return is_list and (node.op_type not in generators.TARGETS or generators.makes_sizes(self, node))
+
+    def _mend_operands(self, node: ir.Node, is_touched: bool) -> None:
+        op = walk.op_name(node)
+        mender, own = _MENDERS.get(op, (None, (1,) if op in schemas.RESHAPE_OPS else ()))
+        rest = [
+            at for at, value in enumerate(node.inputs) if value is not None and at not in own and value not in self.data
+        ]
+        if op not in ("Loop", "Constant") and self.evidence.others:
+            near = self._scales.near(node)
+            rest = [at for at in rest if not (follow_the_exports(self, node, at) or self.mend_numbers(node, at, near))]
+        if is_touched:
+            self._unbake_operands(node)
+        for position in rest:
+            self._scales.doubt(node, position)
+        has_rank = not node.inputs or (node.inputs[0] is not None and self.b.shape(node.inputs[0]) is not None)
+        if op in schemas.RESHAPE_OPS and has_rank:
+            self._reshapes.mend(node)
+        elif mender is not None and has_rank and self.b.schema(node) is not None:
+            mender(self, node)
+
+    def _has_free_axis(self, value: ir.Value | None) -> bool:
+        return value is not None and any(map(self.evidence.is_free, self.b.shape(value) or ()))
+
+    def _doubt_single_position(self, node: ir.Node) -> None:
+        """Along an axis of size 1, the first is the last, a table is a bias, and a transpose moves nothing."""
+        evidence, shapes = self.evidence, [self.b.shape(value) or () for value in node.inputs if value is not None]
+        lone = [
+            (axis, size)
+            for shape in shapes
+            for axis, size in enumerate(shape, -len(shape))
+            if evidence.is_free(size) and evidence.was(size) == 1
+        ]
+        if not lone or self.is_shown(node, [size for _, size in lone]):
+            return
+        ranks = [self.b.rank(value) or 0 for value in node.inputs if value is not None and value not in self.data]
+        may_be_table = node.op_type in schemas.BROADCAST_OPS and max(ranks, default=0) >= -lone[-1][0]
+        if may_be_table or node.op_type in ("Reshape", "Squeeze", "Gather", "Slice", "Expand", "Split"):
+            self.doubts.add(node, "reads an axis whose size was 1, which shows nothing of what it does along it")
+
+    def _doubt_lost_sizes(self, node: ir.Node, result: ir.Value) -> None:
+        is_lost = self.b.shape(result) is None and edges.use_count(result) > 0 and result in self.data
+        if is_lost and not self.is_shown(node):
+            self.doubts.add(node, "has a result of unknown shape, so the numbers after it are kept unread")
 
     def _pins(self, demand: Demand) -> bool:
-        involved = symbols(demand.left) | symbols(demand.right)
-        if not involved or not involved <= self._freed:
+        """Whether the demand keeps a freed size from what it is wanted at, or from growing."""
+        involved, wanted = symbols(demand.left) | symbols(demand.right), self.doubts.wanted
+        if not involved or not involved <= self.evidence.named.keys():
             return False
-        if involved <= self._wanted.keys():
-            return not demand.holds(*(dims.evaluate(side, self._wanted) for side in (demand.left, demand.right)))
+        if involved <= wanted.keys():
+            return not holds(demand, wanted)
         has_number = isinstance(demand.left, int) or isinstance(demand.right, int)
-        return has_number and demand.relation in ("equals", "broadcasts with")
+        larger = {symbol: 4 * self.evidence.was(symbol.as_dim()) + 64 for symbol in involved}
+        return has_number and demand.relation in ("equals", "broadcasts with") and not holds(demand, larger)
+
+    def _advice(self) -> str:
+        return "" if self.evidence.others else "; if the module takes other sizes, give an export at one with --like"
 
     def _unbake_operands(self, node: ir.Node) -> None:
-        for lane in lanes(self.b, node, self.b.shape):
-            operands = {
-                at: it for at, it in enumerate(node.inputs) if it and at in lane.axes and self.b.shape(it) is not None
-            }
-            sizes = {at: padded(self.shape(it), lane.axes[at])[lane.axes[at]] for at, it in operands.items()}
-            if (size := next(filter(self._is_free, sizes.values()), None)) is None:
+        """An operand that has the old number where another has a free size gets that size too."""
+        for position, (sizes, broadcasts) in self._baked_axes(node).items():
+            value = built(node.inputs[position])
+            if (tensor := constant_behind(value)) is not None:
+                table = Table(
+                    self, node, [tensor.numpy()], {axis % len(tensor.shape): size for axis, size in sizes.items()}
+                )
+                new = table.rebuilt(may_broadcast=broadcasts)
+            else:
+                new = self._unbaked(value, sizes, broadcasts)
+            if new is None and value in self.data:
+                reason = "which keeps the old size; if an input gives it that, free that axis too"
+                self.refuse(node, f"reads {value.name!r}, {reason}{self._advice()}")
+            if new is None:
+                reason = "whose values depend on the size, as those of a weight do"
+                self.refuse(node, f"reads {value.name!r}, {reason}{self._advice()}")
+            self.set_input(node, position, new)
+
+    def _unbaked(self, value: ir.Value, sizes: Mapping[int, Dim], broadcasts: bool) -> ir.Value | None:
+        for axis, size in sizes.items():
+            if (new := Unbaker(self, size)(value, axis)) is None:
+                return None
+            value = new if broadcasts else self.expanded(new, axis, size)
+        return value
+
+    def _baked_axes(self, node: ir.Node) -> dict[int, tuple[dict[int, Dim], bool]]:
+        """By operand, the free size for each axis that has its old number, and whether the operand may broadcast."""
+        evidence, found = self.evidence, dict[int, tuple[dict[int, Dim], bool]]()
+        groups = [(lane.axes, lane.broadcasting) for lane in lanes(self.b, node, self.b.shape)]
+        if node.op_type in _NORMS:
+            every = range(len(node.inputs))
+            groups = [(dict.fromkeys(every, axis), ()) for axis in range(-len(self.shape(built(node.inputs[0]))), 0)]
+        for axes, broadcasting in groups:
+            shapes = {at: self.b.shape(value) for at, value in enumerate(node.inputs) if value and at in axes}
+            sizes = {at: padded(shape, axes[at])[axes[at]] for at, shape in shapes.items() if shape is not None}
+            if (size := next(filter(evidence.is_free, sizes.values()), None)) is None:
                 continue
-            for at in (at for at, it in sizes.items() if it == self._was(size)):
-                if (new := Unbaker(self, size)(built(node.inputs[at]), lane.axes[at])) is None:
-                    name = operands[at].name
-                    self.refuse(node, f"reads {name!r}, whose values depend on the size, as those of a weight do")
-                self.set_input(node, at, new if at in lane.broadcasting else self.expanded(new, lane.axes[at], size))
-
-    def _slice(self, node: ir.Node) -> None:
-        shape, ends = self.shape(first(node)), self.b.sizes(node, "ends") or ()
-        axes = list(slice_windows(self.b, node, shape) or ())
-        steps = self.b.sizes(node, "steps", [1] * len(axes)) or ()
-        baked = (
-            at
-            for at, (axis, end, step) in enumerate(zip(axes, ends, steps, strict=False))
-            if self._is_free(shape[axis]) and end == self._was(shape[axis]) and dims.at_least(step, 1)
-        )
-        self.slice_to_the_end(node, list(baked))
-
-    def _expand(self, node: ir.Node) -> None:
-        pairs = zip(self.shape(first(node))[::-1], (self.b.sizes(node, "shape") or ())[::-1], strict=False)
-        baked = [-at for at, (size, it) in enumerate(pairs, 1) if self._is_free(size) and it == self._was(size) != 1]
-        if baked:
-            self.set_input(node, 1, self.patched(built(node.inputs[1]), dict.fromkeys(baked, 1)))
-
-    def _resize(self, node: ir.Node) -> None:
-        """To the size of another tensor if one had it, as in a skip connection, and otherwise by the same factor."""
-        shape, entries = self.shape(first(node)), dict[int, Dim]()
-        axes = self.b.axes(node, len(shape), range(len(shape))) or []
-        for at, (size, target) in enumerate(
-            zip((shape[it] for it in axes), self.b.sizes(node, "sizes") or (), strict=False)
-        ):
-            if self._is_free(size) and isinstance(target, int):
-                alike = (it for it in (size, *self._seen) if symbols(it) == symbols(size) and self._was(it) == target)
-                entries[at] = next(alike, None) or dims.floor_divide(size * target, self._was(size))
-        if entries:
-            self.set_input(node, 3, self.patched(built(node.inputs[3]), entries))
-
-    def _reshape(self, node: ir.Node) -> None:
-        source = self.shape(first(node))
-        if node.op_type == "Squeeze" and any(self._is_free(size) and self._was(size) == 1 for size in source):
-            target = list(self.requested(node, tuple(1 if self._was(it) == 1 else it for it in source)))
-        elif node.op_type == "Reshape":
-            entries = built(self.b.sizes(node, "shape"))
-            copies = not self.b.attribute(node, "allowzero")
-            target = [source[at] if it == 0 and copies and at < len(source) else it for at, it in enumerate(entries)]
-        else:
-            return
-        rest = prod(self._was(size) for size in target if size != -1) or 1
-        was = [self._was(product(source)) // rest if size == -1 else self._was(size) for size in target]
-        shape = tuple(
-            size
-            for group in _groups(source, [*map(self._was, source)], was)
-            for size in self._split(*group, target, was)
-        )
-        if len(shape) == len(target) and shape != self.as_inferred(node) and product(target) != product(source):
-            self.rewriter.replace(
-                result := node.outputs[0],
-                self.b.Identity(new) if (new := self.reshaped(first(node), shape)) is first(node) else new,
-            )
-            self.known(result, shape)
-
-    def _split(self, total: Dim, axes: range, target: Sequence[Dim], was: Sequence[int]) -> Shape:
-        """Sizes for these axes of the result, whose product is the total."""
-        given = [was[at] if target[at] == -1 else target[at] for at in axes]
-        if not axes or product(given) == total:
-            return tuple(given)
-        choices = [
-            [size] if not isinstance(size, int) else [size, *(it for it in self._seen if self._was(it) == size)]
-            for size in given
-        ]
-        for guess in islice(combinations(*choices), _MOST_GUESSES):
-            if product(guess) == total:
-                return guess
-        free = max(range(len(given)), key=lambda at: (target[axes[at]] == -1, was[axes[at]]))
-        others = product(size for at, size in enumerate(given) if at != free)
-        return tuple(dims.floor_divide(total, others) if at == free else size for at, size in enumerate(given))
-
-
-def _groups(source: Shape, before: Sequence[int], after: Sequence[int]) -> Iterator[tuple[Dim, range]]:
-    """The shortest runs of axes that hold the same elements on both sides, each with its size in the source."""
-    left = right = 0
-    while left < len(before) or right < len(after):
-        start, begin = left, right
-        is_one, to_one = before[left : left + 1] == [1], after[right : right + 1] == [1]
-        spare = _leading_ones(before[left:]) - _leading_ones(after[right:])
-        if is_one and source[left] == 1 and spare > 0:
-            left += 1
-        elif to_one and not is_one:
-            right += 1
-        else:
-            left, right = min(left + 1, len(before)), min(right + 1, len(after))
-        while (have := prod(before[start:left])) != (need := prod(after[begin:right])):
-            if (left == len(before) and have < need) or (right == len(after) and need < have):
-                return
-            left, right = left + (have < need), right + (need < have)
-        yield product(source[start:left]), range(begin, right)
-
-
-def _leading_ones(sizes: Sequence[int]) -> int:
-    return sum(takewhile(lambda size: size == 1, sizes))
+            for at in (at for at, own in sizes.items() if own == evidence.was(size)):
+                if sizes[at] != 1 or at not in broadcasting:
+                    found.setdefault(at, ({}, at in broadcasting))[0][axes[at]] = size
+        return found

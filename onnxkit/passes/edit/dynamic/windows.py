@@ -1,0 +1,155 @@
+"""Mends the pools and the padding along a freed axis."""
+
+from __future__ import annotations
+
+from math import prod
+
+import onnx_ir as ir
+
+from onnxkit.analysis.operands import first
+from onnxkit.graph import edges
+from onnxkit.passes.edit.dynamic.formulas import remainder_fits
+from onnxkit.passes.edit.dynamic.reader import Number, Reader
+from onnxkit.passes.edit.dynamic.walker import built
+from onnxkit.rewrite.arguments import UnbuildableError
+from onnxkit.shapes import dims
+from onnxkit.shapes.polynomial import Dim
+
+POOLS = {"MaxPool": "ReduceMax", "AveragePool": "ReduceMean", "LpPool": None}
+"""Each with the op that reduces a window in the same way."""
+_WIDEST_BORDER = 4
+
+
+def mend_pool(reader: Reader, node: ir.Node) -> None:
+    """A kernel that follows the size belongs to a pool with a fixed number of windows."""
+    evidence, sizes = reader.evidence, reader.shape(first(node))[2:]
+    if mend_same_padding(reader, node):
+        return
+    kernels = evidence.arguments(node, "kernel_shape")
+    strides = evidence.arguments(node, "strides", [1] * len(sizes))
+    pads = evidence.arguments(node, "pads", [0] * 2 * len(sizes))
+    counts: dict[int, int] = {}
+    for at, size in enumerate(sizes):
+        kernel, stride, lengths = kernels[at], strides[at], evidence.values(size)[: len(kernels[at])]
+        is_padded = any(pads[at] + pads[at + len(sizes)]) or reader.b.attribute(node, "auto_pad", "").startswith("SAME")
+        windows = {_tiles(*numbers) for numbers in zip(lengths, kernel, stride, strict=True)}
+        count = windows.pop() if len(windows) == 1 and not is_padded else None
+        if len(set(kernel)) > 1 or len(set(stride)) > 1:
+            counts[at + 2] = count or reader.refuse_numbers(node, "kernel", kernel)
+        elif evidence.is_free(size) and not is_padded and not evidence.varies([size], len(kernel)):
+            if count == 1:
+                counts[at + 2] = 1
+                reader.doubts.add(node, f"has a kernel of {kernel[0]}, which is taken to be the whole axis")
+            elif _may_be_adaptive(reader, node, kernel[0], stride[0], count):
+                reader.doubts.add(node, f"has a kernel of {kernel[0]}, which is kept, but may follow from the size")
+    if counts:
+        _pool_to_counts(reader, node, counts)
+
+
+def _tiles(length: int, kernel: int, stride: int) -> int | None:
+    """How many windows there are, if they cover the axis with no gap and no overlap."""
+    if kernel == length:
+        return 1
+    return length // kernel if kernel == stride and length % kernel == 0 else None
+
+
+def _may_be_adaptive(reader: Reader, node: ir.Node, kernel: int, stride: int, count: int | None) -> bool:
+    """Whether an exporter may have worked this pool out from a number of windows. Halving is too common to doubt."""
+    if kernel == 1:
+        return stride == 1 and prod(reader.b.attribute(node, "kernel_shape")) == 1
+    if reader.rewriter.model.producer_name == "pytorch" and "pads" not in node.attributes:
+        return True  # torch writes them for every other pool
+    return kernel > 3 or (kernel == 3 and count is not None)
+
+
+def _pool_to_counts(reader: Reader, node: ir.Node, counts: dict[int, int]) -> None:
+    """Pools are separable: these axes are reduced in so many windows each, and the others are pooled as before."""
+    b, value, reduction = reader.b, first(node), POOLS[node.op_type]
+    if node.op_type == "LpPool":
+        reduction = {1: "ReduceL1", 2: "ReduceL2"}.get(b.attribute(node, "p"))
+    if reduction is None or any(result.name and edges.is_read(result) for result in node.outputs[1:]):
+        raise UnbuildableError("its kernel follows the size, and no reduction gives its results")
+    for axis, count in counts.items():
+        shape = reader.shape(value)
+        if count == 1:
+            value = getattr(b, reduction)(value, axes=[axis], keepdims=1)
+            continue
+        split = (*shape[:axis], count, dims.floor_divide(shape[axis], count), *shape[axis + 1 :])
+        value = getattr(b, reduction)(reader.reshaped(value, split), axes=[axis + 1], keepdims=0)
+    rank = len(reader.shape(value))
+    rest = {
+        name: [
+            1 if axis in counts else number for axis, number in enumerate(b.attribute(node, name, [1] * (rank - 2)), 2)
+        ]
+        for name in ("kernel_shape", "strides")
+    }
+    if any(number > 1 for numbers in rest.values() for number in numbers):
+        value = b.like(node, value, **rest)
+    reader.substitute(node, value)
+
+
+def mend_same_padding(reader: Reader, node: ir.Node) -> bool:
+    """A strided window with more padding behind than before is TensorFlow's SAME, worked out for one size.
+
+    Returns whether the exports have shown that it is.
+    """
+    b, evidence, sizes = reader.b, reader.evidence, reader.shape(first(node))[2:]
+    pads = evidence.arguments(node, "pads", [0] * 2 * len(sizes))
+    if any(len(set(values)) > 1 for values in pads):
+        del node.attributes["pads"]
+        node.attributes.add(ir.AttrString("auto_pad", "SAME_UPPER"))
+        return True
+    strides = b.attribute(node, "strides", [1] * len(sizes))
+    for at, (size, stride) in enumerate(zip(sizes, strides, strict=False)):
+        before, behind = pads[at][0], pads[at + len(sizes)][0]
+        remainders = {length % stride for length in evidence.values(size)[: len(pads[at])]}
+        if evidence.is_free(size) and stride > 1 and behind == before + 1 and len(remainders) == 1:
+            kept = f"which is kept, but may hold only where {stride} divides the size as it did"
+            reader.doubts.add(node, f"pads by {before} and {behind}, {kept}", [0, _remainder(reader, size, stride)])
+    return False
+
+
+def _remainder(reader: Reader, size: Dim, step: int) -> Dim:
+    """It is 0 where the size leaves the remainder that it left."""
+    return size - dims.floor_divide(size, step) * step - reader.evidence.was(size) % step
+
+
+def mend_pad(reader: Reader, node: ir.Node) -> None:
+    b, evidence, shape = reader.b, reader.evidence, reader.shape(first(node))
+    axes, given = b.axes(node, len(shape), range(len(shape))), b.sizes(node, "pads")
+    if axes is None or given is None or len(given) != 2 * len(axes):
+        return
+    entries, pads, result = evidence.arguments(node, "pads"), list(given), list(shape)
+    is_idle = not any(values[0] for values in entries)
+    for at, axis in enumerate(axes):
+        size, sides = shape[axis], (at, at + len(axes))
+        before, behind = (entries[side][0] for side in sides)
+        is_doubtful = evidence.is_free(size) and (is_idle or not _is_border(reader, node, axis, before, behind))
+        for side in (side for side in sides if isinstance(given[side], int)):
+            values, lengths = entries[side], evidence.values(size)[: len(entries[side])]
+            further = list(remainder_fits(values, size, lengths)) if evidence.is_plain(size) and len(values) > 1 else []
+            is_open = is_doubtful and (values[0] != 0 or (is_idle and side != at))
+            pads[side] = reader.read(node, Number("padding", values, size, None, is_open, further))
+        result[axis] = size + pads[at] + pads[at + len(axes)]
+    reader.set_sizes(node, "pads", dict(enumerate(pads)))
+    if all(evidence.was(size) > 0 for size in result):
+        reader.known(reader.results[0], result)
+
+
+def _is_border(reader: Reader, node: ir.Node, axis: int, before: int, behind: int) -> bool:
+    """Whether the padding is a frame, or what a window needs, and so does not make up a size."""
+    b = reader.b
+    if before == behind and (0 <= before <= _WIDEST_BORDER or b.attribute(node, "mode") != "constant"):
+        return True
+    if behind == 0 and 0 < before <= 2 and b.attribute(node, "mode") == "constant":
+        return True  # a shift
+    for window in b.all_readers(node.outputs[0]):
+        kernel = b.attribute(window, "kernel_shape")
+        if window.op_type == "Conv" and window.inputs[1] is not None and b.tensor(window.inputs[1]) is not None:
+            kernel = built(b.shape(window.inputs[1]))[2:]
+        if kernel and axis >= 2:
+            dilation, stride = (
+                b.attribute(window, name, [1] * len(kernel))[axis - 2] for name in ("dilations", "strides")
+            )
+            return bool(before + behind == (kernel[axis - 2] - 1) * dilation and (stride == 1 or before >= behind))
+    return False
