@@ -13,6 +13,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from onnxkit.engines.preload import Preload
 from onnxkit.errors import OptionError, VerificationError
 from onnxkit.graph import marks, walk
 from onnxkit.io.copy import copy
@@ -28,7 +29,6 @@ from onnxkit.report.report import Report
 from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary, size_on_disk
 from onnxkit.rewrite.record import EditCounter, Tally
-from onnxkit.runtime.preload import Preload
 from onnxkit.shapes.annotate import forget_shapes
 from onnxkit.verify.branches import branches
 from onnxkit.verify.checker import check

@@ -11,8 +11,8 @@ import onnxkit
 
 PACKAGE = Path(onnxkit.__file__).parent
 LAYERS = [
-    *("errors", "terminal", "graph", "io", "runtime", "shapes", "targets", "rewrite", "analysis", "rules"),
-    *("verify", "report", "passes", "pipeline", "folders", "interop", "edits", "api", "testing", "cli"),
+    *("errors", "terminal", "graph", "io", "engines", "shapes", "targets", "rewrite", "analysis", "rules"),
+    *("verify", "report", "passes", "compress", "pipeline", "folders", "interop", "edits", "api", "testing", "cli"),
 ]
 
 
@@ -51,12 +51,12 @@ def test_the_library_imports_optional_packages_only_when_they_are_used():
 def test_slimming_without_verification_imports_no_runtime_and_no_other_feature(tmp_path):
     onnx.save(parse("g (float[2] x) => (float[2] y) { i = Identity(x) y = Neg(i) }"), path := tmp_path / "m.onnx")
     loaded = loaded_modules(f"import onnxkit.cli; assert not onnxkit.cli.main(['slim', {str(path)!r}, '--no-verify'])")
-    assert not {"onnxruntime", "onnxkit.folders", "onnxkit.passes.half", "onnxkit.passes.tuning"} & loaded
+    assert not {"onnxruntime", "onnxkit.folders", "onnxkit.compress.half", "onnxkit.passes.tuning"} & loaded
 
 
 def test_the_release_of_onnxruntime_is_known_without_importing_it():
     check = f"assert onnxruntime_version() == {onnxruntime.__version__!r}"
-    assert "onnxruntime" not in loaded_modules(f"from onnxkit.runtime.engines import onnxruntime_version; {check}")
+    assert "onnxruntime" not in loaded_modules(f"from onnxkit.engines.providers import onnxruntime_version; {check}")
 
 
 def test_the_command_leaves_sympy_unloaded_until_onnx_ir_needs_it():

@@ -8,12 +8,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxkit.engines.providers import has_onnxruntime, run_once
+from onnxkit.engines.session import RunError
 from onnxkit.graph import schemas, tensors
 from onnxkit.graph.tensors import Tensor
 from onnxkit.io.encode import encode_node
 from onnxkit.rewrite import Builder
-from onnxkit.runtime.engines import has_onnxruntime, run_once
-from onnxkit.runtime.session import RunError
 
 _AGREED = frozenset(
     "ArgMax ArgMin Compress Einsum EyeLike GatherElements GatherND Gemm IsInf LogSoftmax NonZero OneHot "  # noqa: SIM905

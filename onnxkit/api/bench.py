@@ -19,14 +19,14 @@ from onnxkit.api.decode_speed import DEFAULT_CONTEXT, DecodeSpeed, decode_speeds
 from onnxkit.api.options import Options
 from onnxkit.api.profile import Profile, render
 from onnxkit.api.sources import executable_of
+from onnxkit.engines.providers import resolve_provider
+from onnxkit.engines.session import Feed, RunError, Runtime, shapes_in
+from onnxkit.engines.timing import Timing, time_in_turns
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.graph import walk
 from onnxkit.io.folder import ModelFolder, folder_at
 from onnxkit.io.load import PathLike
 from onnxkit.report import table
-from onnxkit.runtime.engines import resolve_provider
-from onnxkit.runtime.session import Feed, RunError, Runtime, shapes_in
-from onnxkit.runtime.timing import Timing, time_in_turns
 from onnxkit.shapes.facts import PLACEHOLDERS
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.files import FeedSource

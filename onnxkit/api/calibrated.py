@@ -12,6 +12,13 @@ from typing import Any
 from onnxkit.api import groups, jobs
 from onnxkit.api.options import Options
 from onnxkit.api.sources import executables_in, name_of
+from onnxkit.compress.calibration.budget import Brief
+from onnxkit.compress.calibration.plans import folder_plan, plans_by_file, read_plan
+from onnxkit.compress.calibration.selection import unknown_among
+from onnxkit.compress.calibration.sources import Data, Sources
+from onnxkit.compress.half import Half
+from onnxkit.engines.providers import has_onnxruntime
+from onnxkit.engines.session import REFERENCE
 from onnxkit.errors import OptionError
 from onnxkit.graph.select import NameList
 from onnxkit.interop.source import as_source
@@ -20,14 +27,7 @@ from onnxkit.io.folder_copy import FolderCopy
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.io.save import require_writable, write_text
 from onnxkit.passes import Pass
-from onnxkit.passes.calibration.budget import Brief
-from onnxkit.passes.calibration.plans import folder_plan, plans_by_file, read_plan
-from onnxkit.passes.calibration.selection import unknown_among
-from onnxkit.passes.calibration.sources import Data, Sources
-from onnxkit.passes.half import Half
 from onnxkit.pipeline import Pipeline, Result
-from onnxkit.runtime.engines import has_onnxruntime
-from onnxkit.runtime.session import REFERENCE
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.generation.usage import Usage

@@ -12,16 +12,16 @@ import onnx_ir as ir
 from onnxkit.api.jobs import lone_usage
 from onnxkit.api.options import Options
 from onnxkit.api.sources import executable_of, executables_in, summary_of
+from onnxkit.compress.half.request import Request
+from onnxkit.engines.session import RunError
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.interop.source import as_source
 from onnxkit.io.folder import folder_at
 from onnxkit.io.load import PathLike
-from onnxkit.passes.half.request import Request
 from onnxkit.report.folder import Generated, folder_report, lone_report
 from onnxkit.report.report import Report
 from onnxkit.report.section import Section, Table
-from onnxkit.runtime.session import RunError
 from onnxkit.terminal import progress
 from onnxkit.verify.checker import check
 from onnxkit.verify.claims import Approximate, Exact

@@ -15,11 +15,11 @@ import numpy as np
 
 from onnxkit.api.profile import Profile
 from onnxkit.api.sources import executables_in
+from onnxkit.engines.session import CPU, RunError, Runtime, Session
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.io.companions import GENAI_CONFIG
 from onnxkit.io.folder import ModelFolder
 from onnxkit.io.naming import is_utf8
-from onnxkit.runtime.session import CPU, RunError, Runtime, Session
 from onnxkit.terminal import progress
 from onnxkit.verify.generation.decoding import Generator, Prompt, generating
 from onnxkit.verify.generation.prompts import Prompter

@@ -6,20 +6,20 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from onnxkit.compress.half import Half, Restamp
+from onnxkit.compress.half.request import Request
+from onnxkit.compress.half.summary import Conversion
+from onnxkit.engines.session import Runtime
 from onnxkit.graph import marks
 from onnxkit.graph.select import NameList
 from onnxkit.io.copy import copy
 from onnxkit.passes import Context
-from onnxkit.passes.half import Half, Restamp
-from onnxkit.passes.half.request import Request
-from onnxkit.passes.half.summary import Conversion
 from onnxkit.passes.rewrite import Rewrite
 from onnxkit.rewrite import Settings
 from onnxkit.rewrite.driver import rewrite
 from onnxkit.rewrite.inlining import inline_all
 from onnxkit.rules import rules_in
 from onnxkit.rules.cleanup.dead_code import remove_dead_nodes
-from onnxkit.runtime.session import Runtime
 from onnxkit.targets import target_named
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.files import FeedSource, read_feeds

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onnxkit.engines.providers import require_libraries, resolve_provider
+from onnxkit.engines.session import CPU, OPENVINO, REFERENCE, Runtime
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import NameList, split_names
 from onnxkit.interop.plugins import load_plugins
@@ -26,8 +28,6 @@ from onnxkit.passes.rewrite import Inline, Rewrite, StoredShapes
 from onnxkit.pipeline import Pipeline
 from onnxkit.rewrite import Rule, RuleSet, Settings
 from onnxkit.rules import DEFAULT_RULES
-from onnxkit.runtime.engines import require_libraries, resolve_provider
-from onnxkit.runtime.session import CPU, OPENVINO, REFERENCE, Runtime
 from onnxkit.targets import target_named
 from onnxkit.targets.onnxruntime import on_accelerator
 from onnxkit.targets.releases import installed
@@ -40,7 +40,7 @@ from onnxkit.verify.reference import Conditions
 from onnxkit.verify.samples.samples import Samples
 
 if TYPE_CHECKING:
-    from onnxkit.passes.half.request import Request
+    from onnxkit.compress.half.request import Request
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +146,7 @@ class Options:
 
             passes += [Rewrite(settings), ShareCache(settings)]
         if request:
-            from onnxkit.passes.half import Half, Restamp
+            from onnxkit.compress.half import Half, Restamp
 
             lossy, stamp = [*lossy, Half(request, settings)], [Restamp(request), *stamp]
         for step in lossy:
@@ -235,7 +235,7 @@ class Options:
         if self.fp16 and self.bf16:
             raise OptionError("--fp16 cannot go with --bf16")
         if self.fp16 or self.bf16:
-            from onnxkit.passes.half.request import Request
+            from onnxkit.compress.half.request import Request
 
             return Request.of(
                 "float16" if self.fp16 else "bfloat16", self.keep_fp32, self.keep_io_types, self.max_error

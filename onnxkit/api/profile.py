@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from onnxkit.engines.session import NodeTime, ProfiledSession, Session
 from onnxkit.errors import OptionError
 from onnxkit.report import table
-from onnxkit.runtime.session import NodeTime, ProfiledSession, Session
 from onnxkit.terminal import printable
 
 _SLOWEST_SHOWN = 10

@@ -7,14 +7,14 @@ from typing import Any
 
 from onnxkit.api.calibrated import Calibrated
 from onnxkit.api.options import Options
+from onnxkit.compress.calibration.budget import Brief
+from onnxkit.compress.calibration.sources import Data
+from onnxkit.compress.prune import Prune
+from onnxkit.compress.prune.plan import Plan
 from onnxkit.errors import OptionError
 from onnxkit.graph.select import NameList
 from onnxkit.io.load import PathLike
 from onnxkit.passes import Pass
-from onnxkit.passes.calibration.budget import Brief
-from onnxkit.passes.calibration.sources import Data
-from onnxkit.passes.prune import Prune
-from onnxkit.passes.prune.plan import Plan
 from onnxkit.pipeline import Result
 
 

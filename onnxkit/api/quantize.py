@@ -9,19 +9,19 @@ from typing import Any
 from onnxkit.api import prune as pruning
 from onnxkit.api.calibrated import Calibrated
 from onnxkit.api.options import Options
+from onnxkit.compress.calibration.budget import Brief
+from onnxkit.compress.calibration.sources import Data
+from onnxkit.compress.npu import QuantizeFully
+from onnxkit.compress.prune import Prune
+from onnxkit.compress.prune import plan as pruning_plans
+from onnxkit.compress.quantize import Quantize
+from onnxkit.compress.quantize.costs import SIZE_WEIGHTS
+from onnxkit.compress.quantize.plan import Plan
+from onnxkit.compress.quantize.schemes import FLOAT, Choices, SchemeSpace, scheme_named
 from onnxkit.errors import OptionError
 from onnxkit.graph.select import NameList
 from onnxkit.io.load import PathLike
 from onnxkit.passes import Pass
-from onnxkit.passes.calibration.budget import Brief
-from onnxkit.passes.calibration.sources import Data
-from onnxkit.passes.npu import QuantizeFully
-from onnxkit.passes.prune import Prune
-from onnxkit.passes.prune import plan as pruning_plans
-from onnxkit.passes.quantize import Quantize
-from onnxkit.passes.quantize.costs import SIZE_WEIGHTS
-from onnxkit.passes.quantize.plan import Plan
-from onnxkit.passes.quantize.schemes import FLOAT, Choices, SchemeSpace, scheme_named
 from onnxkit.pipeline import Result
 
 _PRUNING_SHARE = 0.9

@@ -11,13 +11,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.api.sources import executable_of
+from onnxkit.engines.providers import resolve_provider
+from onnxkit.engines.session import Runtime
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph import walk
 from onnxkit.interop.torch.arrays import is_tensor, to_array, to_tensor
 from onnxkit.interop.torch.nesting import leaves
 from onnxkit.pipeline import Result
-from onnxkit.runtime.engines import resolve_provider
-from onnxkit.runtime.session import Runtime
 
 
 class Outputs(tuple[Any, ...]):

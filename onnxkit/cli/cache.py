@@ -14,10 +14,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxkit.engines.providers import onnxruntime_version
 from onnxkit.errors import OptionError
 from onnxkit.io.load import PathLike, data_paths
 from onnxkit.io.save import write_text
-from onnxkit.runtime.engines import onnxruntime_version
 
 
 @dataclass(frozen=True)

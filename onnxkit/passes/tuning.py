@@ -10,13 +10,13 @@ from dataclasses import asdict, dataclass, replace
 
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed, RunError, shapes_in
+from onnxkit.engines.timing import Lead, race
 from onnxkit.errors import ModelError
 from onnxkit.graph import walk
 from onnxkit.io.encode import encode
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.report.section import Section, Table
-from onnxkit.runtime.session import Feed, RunError, shapes_in
-from onnxkit.runtime.timing import Lead, race
 from onnxkit.targets.spellings import Family
 from onnxkit.terminal import progress
 from onnxkit.verify.claims import Exact

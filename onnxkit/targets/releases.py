@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cache
 
+from onnxkit.engines.providers import onnxruntime_version
 from onnxkit.errors import OptionError
-from onnxkit.runtime.engines import onnxruntime_version
 
 _LIMITS = {(1, 22): (22, 10), (1, 23): (23, 11), (1, 24): (25, 13), (1, 25): (26, 13), (1, 32): (28, 14)}
 """From each release on, the newest opset and IR version."""

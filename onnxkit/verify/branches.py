@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed, Outputs, RunError, Runtime, Session
 from onnxkit.graph import edges, marks, walk
 from onnxkit.io.copy import copy
 from onnxkit.rewrite.inlining import inline_all
-from onnxkit.runtime.session import Feed, Outputs, RunError, Runtime, Session
 from onnxkit.shapes.facts import Assumptions, Facts
 from onnxkit.shapes.polynomial import Dim, product
 from onnxkit.verify.executable import Executable

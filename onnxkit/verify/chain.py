@@ -6,9 +6,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from onnxkit.engines.session import Feed, Outputs, ResourceError, RunError, Runtime
 from onnxkit.graph import walk
 from onnxkit.graph.structure import Structure
-from onnxkit.runtime.session import Feed, Outputs, ResourceError, RunError, Runtime
 from onnxkit.verify import verdicts
 from onnxkit.verify.difference import compare_runs
 from onnxkit.verify.executable import Executable

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from onnxkit.engines.session import RunError
 from onnxkit.graph import identity, walk
 from onnxkit.graph.structure import Structure
-from onnxkit.runtime.session import RunError
 from onnxkit.verify.branches import Branch, live_branches, watching
 from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.coverage import Coverage

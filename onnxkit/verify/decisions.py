@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
+from onnxkit.engines.session import RunError
 from onnxkit.graph import walk
-from onnxkit.runtime.session import RunError
 from onnxkit.verify.claims import Exact
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.reference import Reference

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxkit.engines.session import Outputs
 from onnxkit.graph.tensors import Array
-from onnxkit.runtime.session import Outputs
 
 _MASK_VALUE = 1e30
 """Larger numbers stand for minus infinity in masks, and would drown the rest of a tensor if they set its scale."""

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed, Outputs
 from onnxkit.graph import constants, schemas, walk
-from onnxkit.runtime.session import Feed, Outputs
 
 _SQUASHES = ("Sigmoid", "Tanh", "HardSigmoid")
 _LEAST_SPREAD, _LEAST_SQUASHED_SPREAD = 1e-4, 1e-2

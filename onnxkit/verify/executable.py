@@ -13,13 +13,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxkit.engines.preload import Preload
+from onnxkit.engines.providers import on_disk, open_session
+from onnxkit.engines.session import Feed, Outputs, Runtime, Session
 from onnxkit.graph import schemas, tensors, walk
 from onnxkit.io.copy import copy
 from onnxkit.io.encode import encode
 from onnxkit.io.naming import runtimes_can_open
-from onnxkit.runtime.engines import on_disk, open_session
-from onnxkit.runtime.preload import Preload
-from onnxkit.runtime.session import Feed, Outputs, Runtime, Session
 
 _LARGEST_IN_MEMORY = 1 << 22
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed, Outputs
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
-from onnxkit.runtime.session import Feed, Outputs
 from onnxkit.shapes.concrete import ConcreteShapes
 from onnxkit.shapes.facts import Facts
 from onnxkit.verify import meters, parts

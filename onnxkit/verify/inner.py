@@ -8,8 +8,8 @@ from itertools import islice
 
 import onnx_ir as ir
 
+from onnxkit.engines.session import RunError
 from onnxkit.graph import walk
-from onnxkit.runtime.session import RunError
 from onnxkit.shapes.facts import Facts
 from onnxkit.verify import evidence
 from onnxkit.verify.claims import Approximate, Exact

@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed, Outputs, Runtime
 from onnxkit.graph import constants, edges, tensors, walk
 from onnxkit.graph.tensors import Array
 from onnxkit.io.copy import copy
-from onnxkit.runtime.session import Feed, Outputs, Runtime
 from onnxkit.verify.difference import Difference, Tolerance, compare_runs, worst
 from onnxkit.verify.executable import Executable
 

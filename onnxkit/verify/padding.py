@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxkit.engines.session import Feed
 from onnxkit.graph.tensors import Array
-from onnxkit.runtime.session import Feed
 
 
 def masks_in(feed: Feed) -> list[Array]:

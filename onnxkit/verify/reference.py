@@ -9,9 +9,9 @@ from functools import cached_property
 
 import onnx_ir as ir
 
+from onnxkit.engines.session import REFERENCE, DeadlineError, Feed, Outputs, ResourceError, RunError, Runtime
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
-from onnxkit.runtime.session import REFERENCE, DeadlineError, Feed, Outputs, ResourceError, RunError, Runtime
 from onnxkit.verify import evidence, reach, verdicts
 from onnxkit.verify.branches import Branch, live_branches, watching
 from onnxkit.verify.claims import Approximate, Exact

@@ -13,6 +13,7 @@ from itertools import islice
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import RunError
 from onnxkit.errors import OptionError
 from onnxkit.graph import identity, walk
 from onnxkit.graph.names import rename_shadows
@@ -20,7 +21,6 @@ from onnxkit.graph.structure import Structure
 from onnxkit.io.copy import copy
 from onnxkit.io.excerpts import Excerpts
 from onnxkit.rewrite.cut import give_types
-from onnxkit.runtime.session import RunError
 from onnxkit.verify.claims import Adapter, Approximate, Exact, Remapped
 from onnxkit.verify.coverage import Coverage
 from onnxkit.verify.difference import compare, worst

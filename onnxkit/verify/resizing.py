@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed, Outputs, ResourceError, RunError, Session
 from onnxkit.io.copy import copy
-from onnxkit.runtime.session import Feed, Outputs, ResourceError, RunError, Session
 from onnxkit.verify import evidence
 from onnxkit.verify.claims import Exact, Resized
 from onnxkit.verify.difference import compare_runs

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed, Outputs, RunError, Runtime
 from onnxkit.graph import constants, walk
 from onnxkit.graph.clone import Cloner
-from onnxkit.runtime.session import Feed, Outputs, RunError, Runtime
 from onnxkit.shapes.annotate import forget_shapes_of
 from onnxkit.shapes.concrete import ConcreteShapes
 from onnxkit.shapes.facts import Facts

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed, Runtime
 from onnxkit.graph import constants, edges, schemas, walk
-from onnxkit.runtime.session import Feed, Runtime
 from onnxkit.shapes.facts import Facts
 from onnxkit.verify.difference import Difference, Tolerance, compare_runs
 from onnxkit.verify.executable import Executable

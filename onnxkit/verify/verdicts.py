@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.runtime.session import REFERENCE, DeadlineError, ResourceError, RunError, shapes_in
+from onnxkit.engines.session import REFERENCE, DeadlineError, ResourceError, RunError, shapes_in
 from onnxkit.verify.claims import Approximate
 from onnxkit.verify.coverage import Coverage
 from onnxkit.verify.difference import Difference, Tolerance, compare_defined_rows, compare_runs, worst

@@ -11,7 +11,7 @@ from models import parse, run
 import onnxkit
 from onnxkit import op
 from onnxkit.cli import main
-from onnxkit.passes.half.search import MOST_TRIALS, Search
+from onnxkit.compress.half.search import MOST_TRIALS, Search
 
 PAIR = """g (float[N,4] x, float[N,4] w) => (float[N,4] y, float[N,4] z)
     { ["block/mul"] p = Mul(x, w)  ["block/tanh"] t = Tanh(p)  [last] y = Elu(t)  z = Selu(x) }"""

@@ -6,9 +6,9 @@ from halving import FLOAT, FLOAT16, Halved
 from models import parse, run
 
 import onnxkit
-from onnxkit.passes.half import converter
-from onnxkit.passes.half.formats import Format
-from onnxkit.passes.half.ranges import Ranges
+from onnxkit.compress.half import converter
+from onnxkit.compress.half.formats import Format
+from onnxkit.compress.half.ranges import Ranges
 from onnxkit.verify import stages
 
 

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from onnxkit.passes.calibration.frontier import Frontier, Option
-from onnxkit.passes.calibration.search import Search
+from onnxkit.compress.calibration.frontier import Frontier, Option
+from onnxkit.compress.calibration.search import Search
 from onnxkit.verify.gauge import Score
 
 DEPTH = 40

@@ -7,9 +7,9 @@ from models import ops, run
 from quantizable import MLP, build, error, feeds, normal, planned, section
 
 import onnxkit
-from onnxkit.passes.quantize import grids
-from onnxkit.passes.quantize.candidates import find_layers
-from onnxkit.passes.quantize.schemes import SchemeSpace
+from onnxkit.compress.quantize import grids
+from onnxkit.compress.quantize.candidates import find_layers
+from onnxkit.compress.quantize.schemes import SchemeSpace
 from onnxkit.targets import target_named
 
 IDS = {"x": np.array([[0, 5, -1], [39, 7, 7]])}

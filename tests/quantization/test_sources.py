@@ -12,7 +12,7 @@ from quantizable import MLP, build, feeds, normal, section
 import onnxkit
 from onnxkit import edits
 from onnxkit.cli import main
-from onnxkit.passes.calibration.sources import Sources
+from onnxkit.compress.calibration.sources import Sources
 from onnxkit.verify.feeds.maker import FeedMaker
 
 NET = """g (float[N,3,8,8] x) => (float[N,16,6,6] y) <float[16,3,3,3] w> { y = Conv(x, w) }"""

@@ -7,8 +7,8 @@ from models import run
 import onnxkit
 from onnxkit.analysis.units.structure import Structure
 from onnxkit.analysis.weights import weights_of
+from onnxkit.compress.calibration.selection import named_layers
 from onnxkit.graph import tensors
-from onnxkit.passes.calibration.selection import named_layers
 from onnxkit.rewrite import VERBATIM, Rewriter
 
 

@@ -11,9 +11,9 @@ from models import ops, parse
 import onnxkit
 from onnxkit import OptionError
 from onnxkit.cli import main
+from onnxkit.engines import timing
+from onnxkit.engines.timing import Lead, race
 from onnxkit.passes import tuning
-from onnxkit.runtime import timing
-from onnxkit.runtime.timing import Lead, race
 from onnxkit.targets.spellings import FAMILIES
 
 ENCODER = Path(__file__).parents[2] / "fixtures" / "encoder.onnx"

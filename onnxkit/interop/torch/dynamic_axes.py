@@ -11,9 +11,9 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Outputs
 from onnxkit.errors import ModelError, OptionError, unknown_name
 from onnxkit.graph.tensors import Array
-from onnxkit.runtime.session import Outputs
 
 DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str] | Sequence[str | None]]
 Arrays: TypeAlias = dict[str, Array]

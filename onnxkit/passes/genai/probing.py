@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Outputs, RunError, Runtime
 from onnxkit.graph import edges, walk
 from onnxkit.graph.tensors import Array
 from onnxkit.io.companions import Companions
 from onnxkit.io.copy import copy
 from onnxkit.rewrite.cut import select_outputs
-from onnxkit.runtime.session import Outputs, RunError, Runtime
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.generation.decoding import EmptyCache
 from onnxkit.verify.samples.roles import Role, role_of, typed

@@ -8,8 +8,8 @@ from itertools import islice
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed, Outputs, Session
 from onnxkit.graph.tensors import Array
-from onnxkit.runtime.session import Feed, Outputs, Session
 from onnxkit.shapes import dims
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Atom, symbols

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed, Outputs, ResourceError, RunError, Session, shapes_in
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph import walk
 from onnxkit.io.copy import copy
-from onnxkit.runtime.session import Feed, Outputs, ResourceError, RunError, Session, shapes_in
 from onnxkit.shapes import dims
 from onnxkit.shapes.facts import Assumptions, Facts
 from onnxkit.shapes.polynomial import Sizes, lone_atom

@@ -8,8 +8,8 @@ from itertools import chain, islice, product
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed, Outputs, ResourceError, RunError
 from onnxkit.graph import constants, walk
-from onnxkit.runtime.session import Feed, Outputs, ResourceError, RunError
 from onnxkit.shapes import dims
 from onnxkit.shapes.polynomial import Atom, Dim, Sizes, lone_atom, symbols
 from onnxkit.verify.branches import Branch, Watched

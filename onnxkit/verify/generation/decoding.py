@@ -10,10 +10,10 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed, Outputs, RunError, Runtime, Session
 from onnxkit.graph import walk
 from onnxkit.graph.tensors import Array
 from onnxkit.io.companions import Companions
-from onnxkit.runtime.session import Feed, Outputs, RunError, Runtime, Session
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.generation.wiring import Stack, cache_key, encoding_of, input_for, logits_of

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnxkit.engines.session import Feed, Outputs, RunError
 from onnxkit.graph.tensors import Array
-from onnxkit.runtime.session import Feed, Outputs, RunError
 from onnxkit.verify import verdicts
 from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.difference import Difference, Tolerance, compare, compare_runs

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from onnxkit.engines.session import RunError
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
-from onnxkit.runtime.session import RunError
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.generation.reference import Generation
 from onnxkit.verify.generation.wiring import Stack, cache_key, stacks_of

@@ -10,9 +10,9 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed, Outputs, ResourceError, RunError, Session
 from onnxkit.graph import constants, identity, schemas, walk
 from onnxkit.rewrite import Edit
-from onnxkit.runtime.session import Feed, Outputs, ResourceError, RunError, Session
 from onnxkit.shapes.facts import Facts
 from onnxkit.verify import evidence
 from onnxkit.verify.claims import Exact

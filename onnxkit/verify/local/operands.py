@@ -9,9 +9,9 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed
 from onnxkit.graph import tensors
 from onnxkit.graph.tensors import Array
-from onnxkit.runtime.session import Feed
 from onnxkit.shapes import dims
 from onnxkit.shapes.fact import Fact
 from onnxkit.shapes.polynomial import Atom, symbols

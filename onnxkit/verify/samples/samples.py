@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.graph.tensors import Array
 from onnxkit.io.companions import Companions
-from onnxkit.runtime.session import Feed
 from onnxkit.verify.feeds.maker import NamedFeed
 from onnxkit.verify.samples import sound, text
 from onnxkit.verify.samples.listing import SOUND, TEXT

@@ -1,0 +1,22 @@
+"""What full-integer quantisation adds to the report's section."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from onnxkit.compress.npu.network import FloatOp
+from onnxkit.compress.quantize.summary import Summary
+from onnxkit.report.section import Section, Table
+
+
+def with_tensors(summary: Summary, float_ops: Sequence[FloatOp]) -> Section:
+    section, precisions = summary.section(), Counter((summary.plan.tensors or {}).values())
+    tables = [Table(("activations", "scales"), [(name, str(count)) for name, count in precisions.most_common()])]
+    if kinds := Counter((it.op, it.reason) for it in float_ops):
+        rows = [(op, str(count), reason) for (op, reason), count in kinds.most_common()]
+        tables.append(Table(("left in float", "nodes", "because"), rows))
+    line = f"{len(float_ops) or 'no'} op{'s stay' if len(float_ops) > 1 else ' stays'} in float"
+    data = {**section.data, "precisions": dict(precisions), "float_ops": [*map(asdict, float_ops)]}
+    return replace(section, lines=[*section.lines, line], tables=tables, data=data)

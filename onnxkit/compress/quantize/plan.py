@@ -1,0 +1,47 @@
+"""The plan: each layer's scheme, as JSON that can be edited and applied again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onnxkit.compress.calibration.plans import FORMAT_VERSION, require_version
+from onnxkit.compress.quantize.schemes import Scheme, scheme_named
+from onnxkit.errors import OptionError
+
+PRECISIONS = UNROUNDED, WIDE, NARROW, NARROW_PERCENTILE = "float", "uint16", "uint8-minmax", "uint8-percentile"
+
+
+@dataclass(frozen=True)
+class Plan:
+    layers: Mapping[str, Scheme]
+    is_calibrated: bool = True
+    """Otherwise no feeds are generated for it."""
+    tensors: Mapping[str, str] | None = None
+    """For the target `npu`, the precision of each tensor that starts a scale."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "layers": {name: str(scheme) for name, scheme in self.layers.items()},
+            **({} if self.is_calibrated else {"calibrated": False}),
+            **({} if self.tensors is None else {"tensors": dict(self.tensors)}),
+        }
+
+    @classmethod
+    def of(cls, stored: Any) -> Plan:
+        if not isinstance(stored, Mapping) or not isinstance(stored.get("layers"), Mapping):
+            raise OptionError('a plan is a JSON object whose "layers" maps each layer\'s name to its scheme')
+        require_version(stored)
+        schemes, tensors = {}, stored.get("tensors")
+        for name, scheme in stored["layers"].items():
+            try:
+                schemes[name] = scheme_named(str(scheme))
+            except OptionError as error:
+                raise OptionError(f"the plan's layer {name!r}: {error}") from None
+        if tensors is not None and not (
+            isinstance(tensors, Mapping) and all(it in PRECISIONS for it in tensors.values())
+        ):
+            raise OptionError(f'the plan\'s "tensors" must map each name to one of {", ".join(PRECISIONS)}')
+        return cls(schemes, stored.get("calibrated") is not False, tensors)

@@ -1,0 +1,203 @@
+"""The ways to quantise one layer, and which of them a run may choose from."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from onnxkit.analysis.layers import Layer
+from onnxkit.analysis.weights import Weight
+from onnxkit.compress.quantize.grids import Format
+from onnxkit.errors import OptionError, unknown_name
+from onnxkit.graph.select import split_names
+from onnxkit.targets.releases import Flaw
+from onnxkit.targets.target import Target
+
+Choices: TypeAlias = int | str | Iterable[int | str]
+
+BITS = (8, 4)
+BLOCKS = (None, 32, 64, 128, 256, 512)
+ACTIVATIONS = ("float", "dynamic-row", "dynamic-tensor", "static-minmax", "static-percentile")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    bits: int
+    block: int | None
+    """How many weights share a scale. None is a whole output channel."""
+    activations: str
+    has_zero_points: bool = False
+
+    def __str__(self) -> str:
+        name = f"{'u' * self.has_zero_points}int{self.bits}/{self.block or 'channel'}/{self.activations}"
+        return "float" if self == FLOAT else name
+
+    @property
+    def is_static(self) -> bool:
+        return self.activations.startswith("static")
+
+    @property
+    def has_one_range(self) -> bool:
+        """Whether all the input is rounded to one grid, so that small rows suffer as much as large ones."""
+        return self.is_static or self.activations == "dynamic-tensor"
+
+    def for_layer(self, layer: Layer) -> Scheme:
+        """A table has no activations."""
+        return replace(self, activations="float") if layer.kind == "embedding" else self
+
+    def nearest(self, offered: Sequence[Scheme]) -> Scheme:
+        """With another size of block if it must be, or else with 8 bits for each channel."""
+        alike = [it for it in offered if (it.bits, bool(it.block)) == (self.bits, bool(self.block))]
+
+        def distance(other: Scheme) -> tuple[float, ...]:
+            blocks = abs(math.log((other.block or 1) / (self.block or 1)))
+            activations = other.activations != self.activations, other.activations != "float"
+            return *activations, other.has_zero_points != self.has_zero_points, blocks
+
+        return min(alike or [it for it in offered if (it.bits, it.block) == (8, None)] or [FLOAT], key=distance)
+
+
+FLOAT = Scheme(32, None, "float")
+Assignment: TypeAlias = dict[Layer, Scheme]
+_SCHEMES = [Scheme(*parts) for parts in itertools.product(BITS, BLOCKS, ACTIVATIONS)]
+_SCHEMES += [replace(it, has_zero_points=True) for it in _SCHEMES if it.bits == 4 and it.block]
+
+
+def scheme_named(name: str) -> Scheme:
+    known = {str(scheme): scheme for scheme in (FLOAT, *_SCHEMES)}
+    if name not in known:
+        raise unknown_name("scheme", name, known)
+    return known[name]
+
+
+def is_symmetric(target: Target) -> bool:
+    """Whether it takes only Q/DQ pairs, with positive scales and no zero points."""
+    return "symmetric_pairs" in target.features
+
+
+def has_own_op(layer: Layer, scheme: Scheme, target: Target) -> bool:
+    has_bits = scheme.bits == 4 or not target.release.has(Flaw.NO_8_BIT_BLOCKS)
+    return layer.kind == "matmul" and bool(scheme.block) and "blocked_products" in target.features and has_bits
+
+
+def is_fused_on_loading(weight: Weight, layer: Layer, scheme: Scheme, target: Target) -> bool:
+    """onnxruntime makes a MatMulNBits with 8-bit inputs of a DequantizeLinear in blocks and its product.
+
+    In a body it fails to load that if the weight is an outer graph's, so there the weight is widened by other ops.
+    """
+    is_blocked = layer.kind == "matmul" and bool(scheme.block) and not has_own_op(layer, scheme, target)
+    return is_blocked and not weight.is_tied and (is_symmetric(target) or not layer.is_nested)
+
+
+def rounds_output(layer: Layer, scheme: Scheme, target: Target) -> bool:
+    """onnxruntime has an integer convolution only for a result that is rounded too."""
+    return layer.kind == "conv" and scheme.is_static and not is_symmetric(target)
+
+
+def format_of(schemes: Sequence[Scheme], target: Target) -> Format:
+    """One that suits all these, which differ only in their activations."""
+    first = schemes[0]
+    is_integer = not first.block and any(it.activations != "float" for it in schemes)
+    is_positive = is_symmetric(target) or any(it.is_static for it in schemes)
+    return Format(first.bits, first.block, first.has_zero_points, is_positive and first.bits == 4, is_integer)
+
+
+def opset_for(layer: Layer, scheme: Scheme, target: Target) -> int:
+    """The oldest opset in which the scheme can be written."""
+    if scheme == FLOAT:
+        return 1
+    if layer.kind == "embedding":
+        return 7
+    if has_own_op(layer, scheme, target):
+        return 11
+    if scheme.bits == 4 or (layer.kind == "matmul" and scheme.block):
+        return 21
+    if scheme.is_static or is_symmetric(target):
+        return 13
+    return 7 if scheme.activations == "float" else 11
+
+
+def fits(layer: Layer, scheme: Scheme, target: Target) -> bool:
+    """Whether the target can run the layer that way."""
+    is_weight_only, depth = scheme.activations == "float", layer.matrix_shape[1]
+    if scheme.block and scheme.block >= depth and (layer.kind != "matmul" or scheme.block > 32):
+        return False
+    if is_symmetric(target):
+        if scheme.block:
+            is_offered = scheme in (Scheme(4, 64, "float"), Scheme(4, 128, "float"))
+            return is_offered and layer.kind == "matmul" and depth % scheme.block == 0  # it takes no partial block
+        return layer.kind in ("matmul", "conv") and scheme.bits == 8 and scheme.is_static
+    if not _release_has_kernels(layer, scheme, target):
+        return False
+    if layer.kind == "matmul":
+        is_per_block = has_own_op(layer, scheme, target) and scheme.activations == "dynamic-row"
+        return not scheme.block or is_weight_only or is_per_block
+    if scheme.block and depth % scheme.block:
+        return False
+    if layer.kind != "embedding":
+        return is_weight_only or (layer.kind == "conv" and scheme.has_one_range and not scheme.block)
+    is_reshaped = scheme.block or scheme.bits == 4
+    can_be_reshaped = layer.input_rank is not None and depth % 2 == 0
+    return is_weight_only and not scheme.has_zero_points and (not is_reshaped or can_be_reshaped)
+
+
+def _release_has_kernels(layer: Layer, scheme: Scheme, target: Target) -> bool:
+    may_cast = scheme.bits == 4 and layer.kind != "embedding" and not has_own_op(layer, scheme, target)
+    is_integer_conv = layer.kind == "conv" and scheme.activations.startswith("dynamic")
+    needs = [Flaw.NO_4_BIT_CAST] * may_cast + [Flaw.NO_SIGNED_CONV] * is_integer_conv
+    return not any(map(target.release.has, needs))
+
+
+@dataclass(frozen=True)
+class SchemeSpace:
+    """What the flags allow."""
+
+    bits: Sequence[int] = BITS
+    blocks: Sequence[int | None] = BLOCKS
+    activations: Sequence[str] = ACTIVATIONS
+
+    @classmethod
+    def of(cls, weights: Choices | None, block_sizes: Choices | None, activations: Choices | None) -> SchemeSpace:
+        kinds = {
+            kind: [it for it in ACTIVATIONS if it.startswith(kind)] for kind in ("dynamic", "static", *ACTIVATIONS)
+        }
+        return cls(
+            [int(name) for name in _chosen("weights", weights, [str(bits) for bits in BITS])],
+            [
+                None if name == "channel" else int(name)
+                for name in _chosen("block sizes", block_sizes, [str(block or "channel") for block in BLOCKS])
+            ],
+            [name for kind in _chosen("activations", activations, list(kinds)) for name in kinds[kind]],
+        )
+
+    def __contains__(self, scheme: Scheme) -> bool:
+        return scheme.bits in self.bits and scheme.block in self.blocks and scheme.activations in self.activations
+
+    def schemes(self, layer: Layer, target: Target, opset: int) -> list[Scheme]:
+        """The finest first. A table has no activations, so that flag does not bind it."""
+        space = replace(self, activations=ACTIVATIONS) if layer.kind == "embedding" else self
+        return [
+            it for it in _SCHEMES if it in space and fits(layer, it, target) and opset_for(layer, it, target) <= opset
+        ]
+
+    def shared(self, weight: Weight, target: Target, opset: int) -> list[Scheme]:
+        """Those under which all its layers read one constant. No integer product reads a table's nibbles."""
+        each = {layer: set(self.schemes(layer, target, opset)) for layer in weight.layers}
+        return [
+            scheme
+            for scheme in self.schemes(weight.lead, target, opset)
+            if all(scheme.for_layer(layer) in offered for layer, offered in each.items())
+            and not (weight.is_tied and scheme.bits == 4 and not scheme.block and scheme.activations != "float")
+        ]
+
+
+def _chosen(what: str, given: Choices | None, known: list[str]) -> list[str]:
+    if given is None:
+        return known
+    names = split_names(map(str, given if isinstance(given, Iterable) and not isinstance(given, str) else [given]), ())
+    if not names or not set(names) <= set(known):
+        raise OptionError(f"the {what} must be among {', '.join(known)}, not {','.join(names)!r}")
+    return names

@@ -1,5 +1,0 @@
-"""Removes heads, neurons and channels, and refits the layers that read them."""
-
-from onnxkit.passes.prune.pruner import Prune
-
-__all__ = ["Prune"]

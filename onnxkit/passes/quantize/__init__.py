@@ -1,5 +1,0 @@
-"""Quantisation to an error budget. `quantizer` runs the steps; docs/quantization.md explains them."""
-
-from onnxkit.passes.quantize.quantizer import Quantize
-
-__all__ = ["Quantize"]
