@@ -11,6 +11,7 @@ from typing import Any
 
 from onnxkit.api import groups, jobs
 from onnxkit.api.options import Options
+from onnxkit.api.pipelines import slim_pipeline
 from onnxkit.api.sources import executables_in, name_of
 from onnxkit.compress.calibration.budget import Brief
 from onnxkit.compress.calibration.plans import folder_plan, plans_by_file, read_plan
@@ -114,7 +115,7 @@ class Calibrated:
         later = Half(request, options.settings()) if request else None
         steps = self.steps(replace(brief, budget=budget, later=later), options, plan) if is_wanted else []
         # Stored shapes make onnxruntime fuse residuals into norms, with a kernel that is slower than the two ops.
-        return replace(options, max_error=budget if request else None, plugins=()).pipeline(steps, shapes="drop")
+        return slim_pipeline(replace(options, max_error=budget if request else None, plugins=()), steps, shapes="drop")
 
 
 def _shares(sources: Sources, models: Mapping[str, Executable], usage: Usage) -> dict[str, Sources]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from onnxkit.api.options import Options
+from onnxkit.api.pipelines import edit_pipeline
 from onnxkit.errors import unknown_name
 from onnxkit.interop.source import as_source
 from onnxkit.io.clashes import require_apart
@@ -27,7 +28,7 @@ def edit(model: Any, edits: Iterable[ModelEdit], output: PathLike | None = None,
     """
     source, settings = as_source(model), edit_options(options, edits)
     require_apart([(path_of(source), output)], settings.files)
-    return settings.editing().run(source, output)
+    return edit_pipeline(settings).run(source, output)
 
 
 def edit_options(given: Mapping[str, Any], edits: Iterable[ModelEdit]) -> Options:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxkit.api.options import Options
+from onnxkit.api.pipelines import slim_pipeline
 from onnxkit.errors import OnnxkitError
 from onnxkit.interop.torch.dynamic_axes import Axes, DynamicAxes
 from onnxkit.io.clashes import require_apart
@@ -67,7 +68,7 @@ def export(
     if not settings.feeds and not settings.edits_interface:
         settings = replace(settings, feeds=[feed for feed, _ in (runs if settings.fp16 or settings.bf16 else runs[:1])])
     torch = Reference(settings.conditions(), runs, "torch")
-    result = settings.pipeline().run(traced, path, partial(_testimony, torch) if settings.verify else None)
+    result = slim_pipeline(settings).run(traced, path, partial(_testimony, torch) if settings.verify else None)
     warnings = [f"torch accepted no other size of axis {label!r}, so none was compared" for label in unvaried]
     report = replace(
         result.report, warnings=[*result.report.warnings, *warnings], seconds=time.perf_counter() - started

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxkit.api.options import Options
+from onnxkit.api.pipelines import slim_pipeline
 from onnxkit.api.sources import executable_of, name_of
 from onnxkit.api.tuning import pipeline_for
 from onnxkit.errors import ModelError, OptionError
@@ -34,7 +35,7 @@ def slimming(each: Mapping[str, Options], usage: Usage, folder: ModelFolder | No
 def _pipeline_amid(name: str, options: Options, usage: Usage) -> Pipeline:
     """A model that generates is tuned on its last step, unless the user's feeds fit it."""
     if not options.tune:
-        return options.pipeline()
+        return slim_pipeline(options)
     conditions = usage.conditions_for(name, options.conditions(), is_lossy=False, allows_padding=False)
     given = [feed for feed in conditions.feeds if not isinstance(feed, RecordedFeed)]
     original = usage.models[name]

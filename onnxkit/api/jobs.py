@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxkit.api.options import Options
+from onnxkit.api.pipelines import slim_pipeline
 from onnxkit.api.sources import executables_in, name_of
 from onnxkit.errors import OptionError
 from onnxkit.io.companions import GENAI_CONFIG, Companions
@@ -59,7 +60,7 @@ def start(
 
 def _alone(source: ModelSource, destination: Path | None, options: Options) -> Run:
     if not options.tune:
-        return options.pipeline().start(source, destination)
+        return slim_pipeline(options).start(source, destination)
     from onnxkit.api.tuning import pipeline_for
 
     if destination is not None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from onnxkit.api.edit import surgery_options
+from onnxkit.api.pipelines import pipeline_of
 from onnxkit.api.sources import executable_of, summary_of
 from onnxkit.errors import OptionError
 from onnxkit.graph import marks
@@ -57,7 +58,7 @@ def merge(
             verification = Verification("skipped", "it was turned off")
         return verification, _section(dict(zip(copies, links, strict=True)))
 
-    pipeline = replace(settings.running([]), verify=False)
+    pipeline = replace(pipeline_of(settings, []), verify=False)
     result = pipeline.run(whole.model, output, testimony)
     before, warnings = Summary.total([*map(summary_of, parts)]), [*whole.warnings, *result.report.warnings]
     report = replace(result.report, before=before, warnings=warnings, seconds=time.perf_counter() - started)

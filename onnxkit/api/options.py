@@ -5,32 +5,26 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxkit.engines.providers import require_libraries, resolve_provider
-from onnxkit.engines.session import CPU, OPENVINO, REFERENCE, Runtime
+from onnxkit.engines.session import CPU, REFERENCE, Runtime
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import NameList, split_names
 from onnxkit.interop.plugins import load_plugins
 from onnxkit.io.load import PathLike, path_of
-from onnxkit.passes import Pass
 from onnxkit.passes.edit.dynamic.exports import Like, Sources
 from onnxkit.passes.edit.encoding import require_utf8
 from onnxkit.passes.edit.input_shapes import Size
 from onnxkit.passes.edit.interface import Interface
-from onnxkit.passes.edit.notes import Strip
-from onnxkit.passes.edit.plan import passes_for, stamped_passes_for, with_exports
+from onnxkit.passes.edit.plan import with_exports
 from onnxkit.passes.edit.protocol import ModelEdit
-from onnxkit.passes.opset import ConvertOpset
-from onnxkit.passes.rewrite import Inline, Rewrite, StoredShapes
-from onnxkit.pipeline import Pipeline
 from onnxkit.rewrite import Rule, RuleSet, Settings
 from onnxkit.rules import DEFAULT_RULES
 from onnxkit.targets import target_named
 from onnxkit.targets.onnxruntime import on_accelerator
-from onnxkit.targets.releases import installed
 from onnxkit.targets.spellings import spelled
 from onnxkit.targets.target import Target
 from onnxkit.verify.difference import Tolerance
@@ -108,7 +102,7 @@ class Options:
         if isinstance(self.metric, Iterator):
             object.__setattr__(self, "metric", tuple(self.metric))
         Metrics.of(self.metric)
-        for edit in self._all_edits():
+        for edit in self.all_edits():
             require_utf8(edit)
         if self.shares_cache:
             self._require_fit_for_genai()
@@ -133,59 +127,7 @@ class Options:
                 raise unknown_name("option", name, known)
         return cls(**{name: value for name, value in given.items() if value is not None})
 
-    def pipeline(self, lossy: Sequence[Pass] = (), shapes: StoredShapes = "store") -> Pipeline:
-        """The passes of `slim`, with the lossy ones of another command before half precision."""
-        if self.tune:
-            raise OptionError("--tune is for slim; give the spellings that it finds to this command")
-        settings, request = self.settings(), self.half_request()
-        needs_stamp = not all(isinstance(edit, Interface) for edit in self.edits)
-        edits, stamp = stamped_passes_for(self._all_edits()) if needs_stamp else (passes_for(self._all_edits()), [])
-        passes: list[Pass] = [*edits, self._conversion(settings.target), *[Inline()] * bool(request)]
-        if self.shares_cache:
-            from onnxkit.passes.genai.attention import ShareCache
-
-            passes += [Rewrite(settings), ShareCache(settings)]
-        if request:
-            from onnxkit.compress.half import Half, Restamp
-
-            lossy, stamp = [*lossy, Half(request, settings)], [Restamp(request), *stamp]
-        for step in lossy:
-            passes += [Rewrite(settings), step]
-        if any(isinstance(edit, Strip) for edit in self.edits):
-            shapes = "strip"
-        pipeline = self.running([*passes, Rewrite(settings, shapes), *stamp])
-        # The built-in rules are tested at many batch sizes, and do not depend on a model's cost.
-        is_routine = not (edits or lossy or self.verify_edits) and all(it in DEFAULT_RULES for it in settings.rules)
-        own_rules = [rule.name for rule in settings.rules if rule not in DEFAULT_RULES]
-        return replace(pipeline, conditions=replace(pipeline.conditions, may_economise=is_routine), own_rules=own_rules)
-
-    def editing(self) -> Pipeline:
-        """The passes of `edit`."""
-        return self.running(
-            [*passes_for(self._all_edits()), self._conversion(replace(self.fitted_target(), preferred_opsets=()))]
-        )
-
-    def _conversion(self, target: Target) -> ConvertOpset:
-        """A model that is too new is lowered where a release is named or assumed, or the target sets the opset."""
-        wanted = self.opset or next(iter(target.preferred_opsets), 0)
-        uses_onnxruntime = self.verify and self.provider not in (REFERENCE, OPENVINO)
-        if uses_onnxruntime and installed().newest_opset < wanted <= target.release.newest_opset:
-            raise OptionError(
-                f"opset {wanted} cannot be verified in the installed onnxruntime {installed()}; "
-                "upgrade it, or give a lower --opset or --no-verify"
-            )
-        is_deployed = bool(self.runtime_version or target.preferred_opsets) or not target.follows_installed
-        return ConvertOpset(
-            self.opset,
-            target.preferred_opsets,
-            target.release if is_deployed else None,
-            is_release_assumed=not (self.runtime_version or target.follows_installed),
-        )
-
-    def running(self, passes: Sequence[Pass]) -> Pipeline:
-        return Pipeline(passes, self.conditions(), self.verify, self.strict, self.external_data)
-
-    def _all_edits(self) -> list[ModelEdit]:
+    def all_edits(self) -> list[ModelEdit]:
         """The options that cut the graph and set sizes are one edit. It comes first, or where a blank one stands."""
         own, edits = (
             Interface(self.freeze_initializers, self.outputs, self.inputs, self.input_shapes, self.dims),
@@ -213,11 +155,11 @@ class Options:
 
     @property
     def edits_behaviour(self) -> bool:
-        return not all(edit.is_cosmetic for edit in self._all_edits())
+        return not all(edit.is_cosmetic for edit in self.all_edits())
 
     @property
     def edits_interface(self) -> bool:
-        return bool(self._all_edits())
+        return bool(self.all_edits())
 
     @property
     def files(self) -> list[PathLike]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxkit.api.options import Options
+from onnxkit.api.pipelines import slim_pipeline
 from onnxkit.api.sources import executable_of
 from onnxkit.io.load import ModelSource
 from onnxkit.passes.tuning import Tuner
@@ -20,7 +21,7 @@ def pipeline_for(source: ModelSource, options: Options, timed_on: Conditions | N
     """That of `slim`, with the spellings that run fastest. Those that the user gave stay."""
 
     def spelled(spellings: Mapping[str, str]) -> Pipeline:
-        return replace(options, tune=False, plugins=(), spellings={**spellings, **options.spellings}).pipeline()
+        return slim_pipeline(replace(options, tune=False, plugins=(), spellings={**spellings, **options.spellings}))
 
     def build(spellings: Mapping[str, str]) -> ir.Model:
         pipeline = spelled(spellings)

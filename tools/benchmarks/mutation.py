@@ -96,7 +96,7 @@ def measure(folder, count, scratch):
     data = (sorted(folder.glob("feed_*.npz")) or sorted(folder.glob("test/*.npz")))[:2]
     feeds, source, rng = [dict(np.load(path)) for path in data], scratch / "slim.onnx", np.random.default_rng(0)
     onnxkit.save(seeded(onnxkit.slim(folder / "model.onnx", verify=False).model), source)
-    model, expected, conditions = onnxkit.load(source), referee.outputs(source, feeds), Options().pipeline().conditions
+    model, expected, conditions = onnxkit.load(source), referee.outputs(source, feeds), Options().conditions()
     # What `slim` does, but with one reference for all mutants, and without the search for the wrong edit.
     reference = Reference.of(Executable(model, source), conditions)
     nodes = [(node.outputs[0].name, found) for node in walk.nodes(model.graph) if (found := [*mutations(node)])]

@@ -1,0 +1,86 @@
+"""Turns options into the list of passes that a command runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnxkit.api.options import Options
+from onnxkit.engines.session import OPENVINO, REFERENCE
+from onnxkit.errors import OptionError
+from onnxkit.passes import Pass
+from onnxkit.passes.edit.interface import Interface
+from onnxkit.passes.edit.notes import Strip
+from onnxkit.passes.edit.plan import passes_for, stamped_passes_for
+from onnxkit.passes.opset import ConvertOpset
+from onnxkit.passes.rewrite import Inline, Rewrite, StoredShapes
+from onnxkit.pipeline import Pipeline
+from onnxkit.rules import DEFAULT_RULES
+from onnxkit.targets.releases import installed
+from onnxkit.targets.target import Target
+
+
+def slim_pipeline(options: Options, lossy: Sequence[Pass] = (), shapes: StoredShapes = "store") -> Pipeline:
+    """The passes of `slim`, with the lossy ones of another command before half precision."""
+    if options.tune:
+        raise OptionError("--tune is for slim; give the spellings that it finds to this command")
+    settings = options.settings()
+    half = options.half_request()
+    edits, stamps = _edits_and_stamps(options)
+
+    passes: list[Pass] = [*edits, _conversion(options, settings.target)]
+    if half is not None:
+        passes.append(Inline())  # each call of a function may need other types
+    if options.shares_cache:
+        from onnxkit.passes.genai.attention import ShareCache
+
+        passes += [Rewrite(settings), ShareCache(settings)]
+    if half is not None:
+        from onnxkit.compress.half import Half, Restamp
+
+        lossy = [*lossy, Half(half, settings)]
+        stamps = [Restamp(half), *stamps]
+    for step in lossy:
+        passes += [Rewrite(settings), step]
+    if any(isinstance(edit, Strip) for edit in options.edits):
+        shapes = "strip"
+    passes += [Rewrite(settings, shapes), *stamps]
+
+    own_rules = [rule.name for rule in settings.rules if rule not in DEFAULT_RULES]
+    return replace(pipeline_of(options, passes), own_rules=own_rules)
+
+
+def edit_pipeline(options: Options) -> Pipeline:
+    """The passes of `edit`, which leaves the opset alone unless the user names one."""
+    target = replace(options.fitted_target(), preferred_opsets=())
+    return pipeline_of(options, [*passes_for(options.all_edits()), _conversion(options, target)])
+
+
+def pipeline_of(options: Options, passes: Sequence[Pass]) -> Pipeline:
+    """These passes, verified and written as the options say."""
+    return Pipeline(passes, options.conditions(), options.verify, options.strict, options.external_data)
+
+
+def _edits_and_stamps(options: Options) -> tuple[Sequence[Pass], Sequence[Pass]]:
+    """The passes that make the edits, and those that note them in the result so that a second run skips them."""
+    if all(isinstance(edit, Interface) for edit in options.edits):
+        return passes_for(options.all_edits()), []
+    return stamped_passes_for(options.all_edits())
+
+
+def _conversion(options: Options, target: Target) -> ConvertOpset:
+    """A model that is too new is lowered where a release is named or assumed, or the target sets the opset."""
+    wanted = options.opset or next(iter(target.preferred_opsets), 0)
+    uses_onnxruntime = options.verify and options.provider not in (REFERENCE, OPENVINO)
+    if uses_onnxruntime and installed().newest_opset < wanted <= target.release.newest_opset:
+        raise OptionError(
+            f"opset {wanted} cannot be verified in the installed onnxruntime {installed()}; "
+            "upgrade it, or give a lower --opset or --no-verify"
+        )
+    is_deployed = bool(options.runtime_version or target.preferred_opsets) or not target.follows_installed
+    return ConvertOpset(
+        options.opset,
+        target.preferred_opsets,
+        target.release if is_deployed else None,
+        is_release_assumed=not (options.runtime_version or target.follows_installed),
+    )
