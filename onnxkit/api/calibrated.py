@@ -27,12 +27,12 @@ from onnxkit.io.clashes import require_apart
 from onnxkit.io.folder_copy import FolderCopy
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.io.save import require_writable, write_text
+from onnxkit.metrics.choice import Metrics, checked_budget
 from onnxkit.passes import Pass
 from onnxkit.pipeline import Pipeline, Result
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.generation.usage import Usage
-from onnxkit.verify.metrics import Metrics, checked_budget
 
 Steps = Callable[[Brief, Options, Any], Sequence[Pass]]
 """The lossy passes of one model, given also its stored plan, or None."""

@@ -19,6 +19,8 @@ from onnxkit.graph import walk
 from onnxkit.interop.source import as_source
 from onnxkit.io.folder import folder_at
 from onnxkit.io.load import PathLike
+from onnxkit.metrics.choice import Metrics, MetricSpec, checked_budget
+from onnxkit.metrics.tolerance import Difference, compare_runs
 from onnxkit.report.folder import Generated, folder_report, lone_report
 from onnxkit.report.report import Report
 from onnxkit.report.section import Section, Table
@@ -26,12 +28,10 @@ from onnxkit.terminal import progress
 from onnxkit.verify.checker import check
 from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.comparison import verdict
-from onnxkit.verify.difference import Difference, compare_runs
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.files import FeedSource
 from onnxkit.verify.generation.usage import Usage
 from onnxkit.verify.generation.wiring import stacks_of
-from onnxkit.verify.metrics import Metrics, MetricSpec, checked_budget
 from onnxkit.verify.reference import Conditions, Reference
 from onnxkit.verify.taps import showing
 from onnxkit.verify.verdicts import Verification
@@ -201,7 +201,7 @@ def _differences(
         for start in range(0, len(names), _TENSORS_PER_RUN):
             batch = names[start : start + _TENSORS_PER_RUN]
             expected, actual = (showing(it.model, batch).run(reference.feeds, reference.runtime) for it in models)
-            differences = compare_runs(expected, actual, reference.tolerance)
+            differences = compare_runs(expected, actual, reference.tolerance, reference.layouts)
             yield from ((name, differences[name]) for name in batch)
             bar.update(len(batch))
 

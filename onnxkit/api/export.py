@@ -17,10 +17,10 @@ from onnxkit.interop.torch.dynamic_axes import Axes, DynamicAxes
 from onnxkit.io.clashes import require_apart
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.io.save import require_writable
+from onnxkit.metrics.tolerance import worst
 from onnxkit.pipeline import Result
 from onnxkit.report.section import Section
 from onnxkit.verify.claims import Exact
-from onnxkit.verify.difference import worst
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.reference import Reference
 from onnxkit.verify.verdicts import Verification, spell_feed

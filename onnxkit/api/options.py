@@ -15,6 +15,8 @@ from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import NameList, split_names
 from onnxkit.interop.plugins import load_plugins
 from onnxkit.io.load import PathLike, path_of
+from onnxkit.metrics.choice import Metrics, MetricSpec
+from onnxkit.metrics.tolerance import Tolerance
 from onnxkit.passes.edit.dynamic.exports import Like, Sources
 from onnxkit.passes.edit.encoding import require_utf8
 from onnxkit.passes.edit.input_shapes import Size
@@ -27,9 +29,7 @@ from onnxkit.targets import target_named
 from onnxkit.targets.onnxruntime import on_accelerator
 from onnxkit.targets.spellings import spelled
 from onnxkit.targets.target import Target
-from onnxkit.verify.difference import Tolerance
 from onnxkit.verify.feeds.files import FeedSource, feed_paths, is_sample, read_feeds
-from onnxkit.verify.metrics import Metrics, MetricSpec
 from onnxkit.verify.reference import Conditions
 from onnxkit.verify.samples.samples import Samples
 

@@ -1,12 +1,15 @@
-"""Unique names for values and nodes."""
+"""Unique names for values and nodes, and what the names of a decoder's caches mean."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
 from onnxkit.graph import walk
+
+_CACHE_PREFIX = re.compile(r"(past_key_values|present_key_values|past|presents?)[._]?", re.IGNORECASE)
 
 
 class Names:
@@ -60,3 +63,9 @@ def rename_shadows(root: ir.Graph) -> Names:
             value.name = names.fresh(value.name or "")
         seen.add(value.name)
     return names
+
+
+def cache_key(name: str | None) -> str | None:
+    """What a cache's input and its output have in common."""
+    prefix = _CACHE_PREFIX.match(name or "")
+    return (name or "")[prefix.end() :] if prefix else None

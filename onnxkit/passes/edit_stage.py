@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass, replace
 
 import onnx_ir as ir
 
+from onnxkit.metrics.tolerance import Difference
 from onnxkit.passes.stretch import Stretch
 from onnxkit.report.section import Section, Table
 from onnxkit.verify import remapping, resizing
 from onnxkit.verify.checker import check
 from onnxkit.verify.claims import Remapped, Resized
 from onnxkit.verify.coverage import Coverage
-from onnxkit.verify.difference import Difference
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.reference import Conditions, Reference
 from onnxkit.verify.verdicts import Verification

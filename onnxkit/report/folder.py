@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
+from onnxkit.metrics.tolerance import worst
 from onnxkit.report.report import Report
 from onnxkit.report.section import Section, Table
 from onnxkit.report.summary import Summary
 from onnxkit.report.table import spell_bytes
 from onnxkit.verify.coverage import Coverage
-from onnxkit.verify.difference import worst
 from onnxkit.verify.generation.reference import Agreement
 from onnxkit.verify.generation.wiring import Stack
 from onnxkit.verify.verdicts import Verification

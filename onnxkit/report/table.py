@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from colorama import Fore, Style
 from tabulate import SEPARATING_LINE, tabulate
 
+from onnxkit.metrics.tolerance import worst
 from onnxkit.report.summary import Summary
 from onnxkit.terminal import printable
-from onnxkit.verify.difference import worst
 from onnxkit.verify.verdicts import Verification
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from itertools import islice
 from onnxkit.engines.session import Feed, Outputs, ResourceError, RunError, Runtime
 from onnxkit.graph import walk
 from onnxkit.graph.structure import Structure
+from onnxkit.metrics.tolerance import compare_runs
 from onnxkit.verify import verdicts
-from onnxkit.verify.difference import compare_runs
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.reference import Conditions, Reference
@@ -70,7 +70,10 @@ def verdict(whole: Executable, links: Sequence[Link], conditions: Conditions, is
         return Verification(
             "skipped" if isinstance(error, ResourceError) else "failed", f"a part does not run: {error}"
         )
-    found = replace(verdicts.passed(reference), outputs=compare_runs(reference.expected, runs, conditions.tolerance))
+    found = replace(
+        verdicts.passed(reference),
+        outputs=compare_runs(reference.expected, runs, conditions.tolerance, reference.layouts),
+    )
     if not (failed := {name: it for name, it in found.outputs.items() if not it.passed}):
         return found if is_proved else shown(reference, found)
     name, difference = next(iter(failed.items()))

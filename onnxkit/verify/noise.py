@@ -12,7 +12,8 @@ from onnxkit.engines.session import Feed, Outputs, Runtime
 from onnxkit.graph import constants, edges, tensors, walk
 from onnxkit.graph.tensors import Array
 from onnxkit.io.copy import copy
-from onnxkit.verify.difference import Difference, Tolerance, compare_runs, worst
+from onnxkit.metrics.layout import Layouts
+from onnxkit.metrics.tolerance import Difference, Tolerance, compare_runs, worst
 from onnxkit.verify.executable import Executable
 
 _WEIGHT_READERS = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "Gather", "Mul", "Add", "LayerNormalization"})
@@ -28,7 +29,8 @@ def own_noise(
         {name: _shaken(it) if isinstance(it, np.ndarray) else it for name, it in feed.items()} for feed in feeds
     ]
     runs = with_shaken_weights(original).run(shaken_feeds, runtime), original.run(feeds, runtime, optimize=True)
-    differences = [compare_runs(expected, run, Tolerance()) for run in runs]
+    layouts = Layouts(original.model, feeds)
+    differences = [compare_runs(expected, run, Tolerance(), layouts) for run in runs]
     return {name: worst(each[name] for each in differences) for name in expected[0]}
 
 

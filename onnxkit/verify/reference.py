@@ -12,17 +12,18 @@ import onnx_ir as ir
 from onnxkit.engines.session import REFERENCE, DeadlineError, Feed, Outputs, ResourceError, RunError, Runtime
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
+from onnxkit.metrics.choice import Metrics
+from onnxkit.metrics.layout import Layouts
+from onnxkit.metrics.scoring import UNRUN, Score, Scorer
+from onnxkit.metrics.tolerance import Difference, Tolerance, compare_runs, worst
 from onnxkit.verify import evidence, reach, verdicts
 from onnxkit.verify.branches import Branch, live_branches, watching
 from onnxkit.verify.claims import Approximate, Exact
-from onnxkit.verify.difference import Difference, Tolerance, compare_runs, worst
 from onnxkit.verify.emulation import with_rounding
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.extremes import with_extremes
 from onnxkit.verify.feeds.maker import FeedMaker, FeedSpec, narrowed
 from onnxkit.verify.feeds.steering import Steering
-from onnxkit.verify.gauge import UNRUN, Gauge, Score
-from onnxkit.verify.metrics import Metrics
 from onnxkit.verify.noise import own_noise
 from onnxkit.verify.samples.samples import Samples
 from onnxkit.verify.verdicts import Verification
@@ -197,9 +198,13 @@ class Reference:
         return budget
 
     @cached_property
-    def gauge(self) -> Gauge:
-        model = self.original.model if self.original else None
-        return Gauge(self.conditions.metrics, self.feeds, self.expected, model, self.conditions.held_out)
+    def layouts(self) -> Layouts:
+        """Where the outputs have their parts and their padding."""
+        return Layouts(self.original.model if self.original else None, self.feeds)
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self.conditions.metrics, self.expected, self.layouts, self.conditions.held_out)
 
     def measure(self, candidate: Executable, claim: Approximate, limit: float = math.inf) -> Measurement:
         """A half model counts by the worse of two runs: really rounded, and as it is.
@@ -218,13 +223,13 @@ class Reference:
             try:
                 runs.append(outputs := list[Outputs]())
                 for run in self.each_run(way, optimize=claim.is_deployed):
-                    if limit < math.inf and (least := self.gauge.least(len(outputs), run)).error > limit:
+                    if limit < math.inf and (least := self.scorer.least(len(outputs), run)).error > limit:
                         return Measurement(least, [])
                     outputs.append(run)
             except RunError as error:
                 runs, failure = runs[:-1], f"it does not run: {error}"
         found = self.measured(runs, failure)
-        if key is not None and found.score.feared <= self.allowance(claim.max_error or math.inf):
+        if key is not None and found.score.upper_bound <= self.allowance(claim.max_error or math.inf):
             self._kept = key, found
         return found
 
@@ -232,10 +237,10 @@ class Reference:
         return Measurement(max(map(self.score, ways), key=lambda it: it.error, default=UNRUN), ways, failure)
 
     def score(self, runs: Sequence[Outputs]) -> Score:
-        return self.gauge.score(runs)
+        return self.scorer.score(runs)
 
     def differences(self, found: Measurement) -> dict[str, Difference]:
-        each = [compare_runs(self.expected, runs, self.tolerance) for runs in found.ways]
+        each = [compare_runs(self.expected, runs, self.tolerance, self.layouts) for runs in found.ways]
         unrun = Difference(False, mismatch=found.failure)
         return {name: worst(way[name] for way in each) if each else unrun for name in self.expected[0]}
 
@@ -262,5 +267,5 @@ class Reference:
         if by_name != self._seeded_by_name:
             self._seeded_by_name, self.original = by_name, self.original.seeded(by_name)
             self.expected = self.original.run(self.feeds, self.runtime)
-            vars(self).pop("gauge", None)
+            vars(self).pop("scorer", None)
         return candidate.seeded(by_name)

@@ -20,10 +20,10 @@ from onnxkit.graph.names import rename_shadows
 from onnxkit.graph.structure import Structure
 from onnxkit.io.copy import copy
 from onnxkit.io.excerpts import Excerpts
+from onnxkit.metrics.tolerance import compare, worst
 from onnxkit.rewrite.cut import give_types
 from onnxkit.verify.claims import Adapter, Approximate, Exact, Remapped
 from onnxkit.verify.coverage import Coverage
-from onnxkit.verify.difference import compare, worst
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.reference import Conditions, Reference

@@ -12,9 +12,10 @@ import onnx_ir as ir
 
 from onnxkit.engines.session import Feed, Outputs, ResourceError, RunError, Session
 from onnxkit.io.copy import copy
+from onnxkit.metrics.layout import Layouts
+from onnxkit.metrics.tolerance import compare_runs
 from onnxkit.verify import evidence
 from onnxkit.verify.claims import Exact, Resized
-from onnxkit.verify.difference import compare_runs
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker, FeedSpec
 from onnxkit.verify.reference import Conditions, Reference
@@ -123,7 +124,8 @@ def _row_fault(
     outputs = reference.original.model.graph.outputs
     responsive |= expected[0].keys() - set(evidence.silent(reference.original.model, outputs, batches, expected))
     try:
-        differences = compare_runs(expected, after.run(batches, reference.runtime), reference.tolerance)
+        layouts = Layouts(after.model, batches)
+        differences = compare_runs(expected, after.run(batches, reference.runtime), reference.tolerance, layouts)
     except RunError as error:
         status = "skipped" if isinstance(error, ResourceError) else "failed"
         return Verification(status, f"it does not run on a batch: {error}")  # type: ignore[arg-type]

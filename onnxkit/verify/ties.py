@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from onnxkit.engines.session import Feed, Runtime
 from onnxkit.graph import constants, edges, schemas, walk
+from onnxkit.metrics.layout import Layouts
+from onnxkit.metrics.tolerance import Difference, Tolerance, compare_runs
 from onnxkit.shapes.facts import Facts
-from onnxkit.verify.difference import Difference, Tolerance, compare_runs
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.taps import Taps, showing
 
@@ -50,7 +51,9 @@ def with_ties_settled(
     forcing = [{name: run[source] for name, source in probe.forced.items()} for run in expected]
     actual = probe.taps.executable().run([{**a, **b} for a, b in zip(feeds, forcing, strict=True)], runtime)
     compared = [*(value.name or "" for value in original.model.graph.outputs), *probe.floats]
-    differences = compare_runs([{name: run[name] for name in compared} for run in expected], actual, tolerance)
+    differences = compare_runs(
+        [{name: run[name] for name in compared} for run in expected], actual, tolerance, Layouts(original.model, feeds)
+    )
     runs = zip(expected, actual, strict=True)
     pairs = [(want[name], got[own]) for want, got in runs for name, own in probe.decisions.items()]
     flips = sum(

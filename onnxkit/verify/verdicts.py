@@ -10,9 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.engines.session import REFERENCE, DeadlineError, ResourceError, RunError, shapes_in
+from onnxkit.metrics.layout import Layouts
+from onnxkit.metrics.tolerance import Difference, Tolerance, compare_defined_rows, compare_runs, worst
 from onnxkit.verify.claims import Approximate
 from onnxkit.verify.coverage import Coverage
-from onnxkit.verify.difference import Difference, Tolerance, compare_defined_rows, compare_runs, worst
 from onnxkit.verify.emulation import half_type, with_rounding
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.noise import with_shaken_weights
@@ -52,7 +53,9 @@ def exact(reference: Reference, candidate: Executable, tolerance: Tolerance) -> 
         return Verification("skipped", f"the model draws random numbers, which differ from {reference.name}'s")
     try:
         actual = reference.run(candidate)
-        base = replace(passed(reference), outputs=compare_runs(reference.expected, actual, tolerance))
+        base = replace(
+            passed(reference), outputs=compare_runs(reference.expected, actual, tolerance, reference.layouts)
+        )
     except MemoryError:
         return Verification("skipped", "there is too little memory to compare the outputs")
     except RunError as error:
@@ -65,7 +68,9 @@ def exact(reference: Reference, candidate: Executable, tolerance: Tolerance) -> 
     failure = replace(base, status="failed", reason=f"output {name!r} differs: {difference}")
     if (original := reference.original) is None:
         runs = zip(base.feeds, reference.expected, actual, strict=True)
-        shapes = next(it for it, want, got in runs if not compare_runs([want], [got], tolerance)[name].passed)
+        shapes = next(
+            it for it, want, got in runs if not compare_runs([want], [got], tolerance, Layouts())[name].passed
+        )
         return replace(
             failure, reason=f"output {name!r} differs from {reference.name}'s at {spell_feed(shapes)}: {difference}"
         )
@@ -102,10 +107,10 @@ def _excused(
     if (half := half_type(original.model)) is not None:
         rounded = Executable(with_rounding(original.model, half)).run(feeds, runtime)
         actual = candidate.run(feeds, runtime)
-        if not _failed(as_specified := compare_runs(rounded, actual, tolerance)):
+        if not _failed(as_specified := compare_runs(rounded, actual, tolerance, reference.layouts)):
             reason = "it agrees with the original when that rounds to half precision between nodes, as a GPU does"
             return replace(base, reason=reason, outputs=as_specified)
-        defined = compare_defined_rows(reference.expected, rounded, actual, tolerance)
+        defined = compare_defined_rows(reference.expected, rounded, actual, tolerance, reference.layouts)
         if defined is not None and not _failed(defined):
             reason = "left out are the rows, such as wholly masked ones, that depend on where half precision is rounded"
             return replace(base, reason=reason, outputs=defined)
@@ -182,7 +187,11 @@ def _ill_conditioned(
 
     def settled(model: Executable) -> dict[str, Difference]:
         ties = with_ties_settled(original, reference.comparable(model), reference.feeds, reference.runtime, tolerance)
-        found = compare_runs(reference.expected, reference.run(model), tolerance) if ties is None else ties.differences
+        found = (
+            compare_runs(reference.expected, reference.run(model), tolerance, reference.layouts)
+            if ties is None
+            else ties.differences
+        )
         return {name: found[name] for name in failure.outputs}
 
     try:

@@ -6,7 +6,7 @@ import pytest
 
 from onnxkit.compress.calibration.frontier import Frontier, Option
 from onnxkit.compress.calibration.search import Search
-from onnxkit.verify.gauge import Score
+from onnxkit.metrics.scoring import Score
 
 DEPTH = 40
 
@@ -21,7 +21,7 @@ def frontier():
 
 
 def climbed(frontier, measure, **settings):
-    search = Search(lambda it: Score({"y": measure(it)}, feared=measure(it)), 0.05, power=2, trials=12, **settings)
+    search = Search(lambda it: Score({"y": measure(it)}, upper_bound=measure(it)), 0.05, power=2, trials=12, **settings)
     search.climb(frontier)
     return search
 

@@ -8,16 +8,17 @@ from quantizable import MLP, build, feeds, normal, planned, section
 
 import onnxkit
 from onnxkit.cli import main
-from onnxkit.verify.gauge import Gauge
-from onnxkit.verify.meters import Divergence
-from onnxkit.verify.metrics import Metrics
+from onnxkit.metrics.choice import Metrics
+from onnxkit.metrics.layout import Layouts
+from onnxkit.metrics.meters import Divergence
+from onnxkit.metrics.scoring import Scorer
 
 f32 = np.float32
 
 
 def scored(metric, expected, actual, feeds=None, model=None):
     wanted, got = ([{"y": f32(it)} for it in side] for side in (expected, actual))
-    return Gauge(Metrics.of(metric), feeds or [{}] * len(wanted), wanted, model).score(got).error
+    return Scorer(Metrics.of(metric), wanted, Layouts(model, feeds or [{}] * len(wanted))).score(got).error
 
 
 @pytest.mark.parametrize(
@@ -125,7 +126,7 @@ def test_compare_and_half_precision_take_the_metrics(tmp_path, monkeypatch, caps
 def test_changed_decisions_on_held_out_data_count_beyond_what_chance_explains(changed, error):
     expected = [{"y": np.tile(f32([-1, 2]), (100, 1))}] * 4
     fresh = {"y": expected[0]["y"] * np.where(np.arange(100) < changed, -1, 1)[:, None]}
-    score = Gauge(Metrics.of("top1"), [{}] * 4, expected, held_out=[3]).score([*expected[:3], fresh])
+    score = Scorer(Metrics.of("top1"), expected, Layouts(None, [{}] * 4), held_out=[3]).score([*expected[:3], fresh])
     assert (score.error, score.held_out) == pytest.approx((error, changed / 100))
 
 
@@ -156,7 +157,9 @@ def test_a_score_for_each_sample_is_a_decision_of_its_own():
 
 def test_an_output_that_is_only_named_like_a_cache_is_judged():
     want = {"y": normal(2, 5), "present_value": normal(2, 5)}
-    assert Gauge(Metrics.of("top1"), [{}], [want]).score([want | {"present_value": -want["y"]}]).error == 1
+    assert (
+        Scorer(Metrics.of("top1"), [want], Layouts(None, [{}])).score([want | {"present_value": -want["y"]}]).error == 1
+    )
 
 
 def test_a_mean_divergence_is_doubted_by_its_standard_error():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxkit.verify.difference import Tolerance, compare
+from onnxkit.metrics.tolerance import Tolerance, compare
 
 NAN, INF, LOW = np.nan, np.inf, np.finfo(np.float32).min
 

@@ -16,10 +16,10 @@ from onnxkit.compress.calibration.sources import Sources
 from onnxkit.graph.select import NameList
 from onnxkit.io.copy import copy
 from onnxkit.io.write import SingleFile
+from onnxkit.metrics.scoring import Score
 from onnxkit.passes import Context, Pass
 from onnxkit.verify.claims import Approximate
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.gauge import Score
 from onnxkit.verify.generation.reference import Generation
 
 _MOST_RESERVED = 0.5
@@ -85,5 +85,5 @@ def search_for(
 
     reference = context.reference
     has_floor = context.claim is not None or (isinstance(reference, Generation) and reference.has_settled)
-    floor = min(measure(unchanged).feared, budget) if has_floor and unchanged is not None else 0.0
+    floor = min(measure(unchanged).upper_bound, budget) if has_floor and unchanged is not None else 0.0
     return Search(measure, budget, reference.conditions.metrics.power, trials_for(work), floor, is_cautious)

@@ -14,15 +14,15 @@ from onnxkit.compress.calibration.sources import Sources
 from onnxkit.engines.session import Feed, Outputs, RunError, Session
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
+from onnxkit.metrics.choice import Metrics
+from onnxkit.metrics.scoring import Score
+from onnxkit.metrics.tolerance import Tolerance, compare
 from onnxkit.passes import Context
-from onnxkit.verify.difference import Tolerance, compare
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker, NamedFeed
-from onnxkit.verify.gauge import Score
 from onnxkit.verify.generation.prompts import HELD_OUT_EVERY
 from onnxkit.verify.generation.reference import Generation
 from onnxkit.verify.generation.rehearsal import rehearsed
-from onnxkit.verify.metrics import Metrics
 from onnxkit.verify.reference import Conditions, Reference
 
 _FEWEST_SAMPLES_TO_CUT = 8
@@ -165,7 +165,7 @@ def _leads(reference: Reference, feeds: Sequence[NamedFeed], is_batched: bool) -
     """None unless each sample gets one decision. The feeds are the reference's first."""
     found = []
     for index, feed in enumerate(feeds):
-        leads = reference.gauge.leads(index)
+        leads = reference.scorer.leads(index)
         if leads is None or len(leads) != (_batch_size(feed) if is_batched else 1):
             return []
         found.append((feed, leads))

@@ -18,9 +18,9 @@ from onnxkit.compress.calibration.statistics import Moments, Observed, Observer,
 from onnxkit.engines.session import RunError, Runtime
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
+from onnxkit.metrics.padding import masks_in
 from onnxkit.passes.opset import at_opset
 from onnxkit.verify.feeds.maker import NamedFeed
-from onnxkit.verify.padding import masks_in
 from onnxkit.verify.stages import in_stages
 from onnxkit.verify.taps import Taps
 

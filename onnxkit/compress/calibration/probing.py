@@ -16,12 +16,13 @@ import onnx_ir as ir
 from onnxkit.compress.calibration.observation import TAP_OPSET
 from onnxkit.engines.session import Feed, Outputs, RunError, Runtime
 from onnxkit.graph import walk
+from onnxkit.metrics.choice import Metrics
+from onnxkit.metrics.layout import Layouts
+from onnxkit.metrics.scoring import Scorer
 from onnxkit.passes.opset import at_opset
 from onnxkit.shapes.facts import Facts
 from onnxkit.terminal import progress
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.gauge import Gauge
-from onnxkit.verify.metrics import Metrics
 from onnxkit.verify.stages import Stage, cut
 from onnxkit.verify.taps import Taps
 
@@ -63,9 +64,9 @@ def effects(
             rest = {name: data for knob in knobs.values() for name, data in knob.rest.items()}
             with ExitStack() as meanwhile:
                 chain = [opened(taps.executable().model, meanwhile), *runs[index:]]
-                gauge = Gauge(metrics, feeds, _outputs(chain, lives, rest, returned), model)
+                scorer = Scorer(metrics, _outputs(chain, lives, rest, returned), Layouts(model, feeds))
                 for number, knob in knobs.items():
-                    found[number] = [_effect(gauge, chain, lives, {**rest, **it}, returned) for it in knob.turns()]
+                    found[number] = [_effect(scorer, chain, lives, {**rest, **it}, returned) for it in knob.turns()]
                     bar.update()
                 lives = _outputs(chain[:1], lives, rest, stage.read_later | returned)
     return [found.get(number, []) for number in range(len(probes))]
@@ -102,9 +103,9 @@ def _outputs(
 
 
 def _effect(
-    gauge: Gauge, chain: Sequence[Callable[[Feed], Outputs]], lives: Sequence[Feed], setting: Feed, names: set[str]
+    scorer: Scorer, chain: Sequence[Callable[[Feed], Outputs]], lives: Sequence[Feed], setting: Feed, names: set[str]
 ) -> float:
     try:
-        return gauge.variance(_outputs(chain, lives, setting, names))
+        return scorer.variance(_outputs(chain, lives, setting, names))
     except RunError:  # the change made a size or an index wrong
         return math.inf

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Generic
 
 from onnxkit.compress.calibration.frontier import Choice, Frontier, Part, Selection
-from onnxkit.verify.gauge import Score
+from onnxkit.metrics.scoring import Score
 
 _MOST_TRIALS = 12
 _CLOSE_ENOUGH = 0.92
@@ -49,9 +49,9 @@ class Search(Generic[Part, Choice]):
     def start_from(self, selection: Selection[Part, Choice]) -> bool:
         """For one that has an error of its own, which all others share. Returns whether it leaves any budget."""
         score = self.measure(selection)
-        self.tried.append((selection, score.feared))
-        self.floor, self.best = min(score.feared, self.budget), selection if score.error <= self.budget else None
-        return score.feared < self.budget
+        self.tried.append((selection, score.upper_bound))
+        self.floor, self.best = min(score.upper_bound, self.budget), selection if score.error <= self.budget else None
+        return score.upper_bound < self.budget
 
     def climb(self, frontier: Frontier[Part, Choice]) -> None:
         bad: Selection[Part, Choice] | None = None
@@ -101,7 +101,7 @@ class Search(Generic[Part, Choice]):
     def _try(self, selection: Selection[Part, Choice], with_doubt: bool = True) -> float:
         """The share of the budget that it takes."""
         score = self.measure(selection)
-        self.tried.append((selection, error := score.feared if with_doubt else score.error))
+        self.tried.append((selection, error := score.upper_bound if with_doubt else score.error))
         share = self._share(selection)
         if error <= self.budget:
             self.best = selection

@@ -29,11 +29,11 @@ from onnxkit.compress.quantize.summary import Summary
 from onnxkit.errors import ModelError, OptionError, unknown_name
 from onnxkit.graph import walk
 from onnxkit.io.copy import copy
+from onnxkit.metrics.scoring import Score
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.passes.opset import convert_opset
 from onnxkit.terminal import progress
 from onnxkit.verify.claims import Approximate
-from onnxkit.verify.gauge import Score
 
 _FIRST_OPSET, _FIRST_WIDE_OPSET = 13, 21
 _NARROW = {Scheme(8, None, "static-minmax"): NARROW, Scheme(8, None, "static-percentile"): NARROW_PERCENTILE}

@@ -16,10 +16,10 @@ from onnxkit.compress.prune.saliency import Ranking
 from onnxkit.compress.prune.summary import Point
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
+from onnxkit.metrics.scoring import Score
 from onnxkit.passes import Context
 from onnxkit.report.section import finite
 from onnxkit.terminal import progress
-from onnxkit.verify.gauge import Score
 
 Counts: TypeAlias = Selection[Pool, int]
 """How many units go from each pool."""

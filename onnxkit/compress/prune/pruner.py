@@ -27,12 +27,12 @@ from onnxkit.compress.prune.summary import Point, Summary
 from onnxkit.engines.timing import time_in_turns
 from onnxkit.errors import OptionError
 from onnxkit.io.copy import copy
+from onnxkit.metrics.scoring import Score
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.rewrite import VERBATIM, Rewriter
 from onnxkit.rewrite.record import Refusal
 from onnxkit.terminal import progress
 from onnxkit.verify.claims import Approximate, Exact
-from onnxkit.verify.gauge import Score
 
 _FEWEST_PROBE_ROWS = 1024
 _TIMED_RUNS = 5

@@ -9,9 +9,9 @@ from typing import Any
 from onnxkit.analysis.units.structure import Pool
 from onnxkit.compress.calibration.data import Calibration
 from onnxkit.compress.prune.plan import Plan
+from onnxkit.metrics.choice import Metrics
+from onnxkit.metrics.scoring import Score
 from onnxkit.report.section import Curve, Section, Table, finite
-from onnxkit.verify.gauge import Score
-from onnxkit.verify.metrics import Metrics
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,10 @@ from onnxkit.compress.quantize.schemes import FLOAT, Assignment, Scheme
 from onnxkit.compress.quantize.sensitivity import Sensitivities, allowing_for_wider_inputs
 from onnxkit.compress.quantize.summary import Row
 from onnxkit.errors import VerificationError
+from onnxkit.metrics.scoring import Score
 from onnxkit.passes import Context
 from onnxkit.report.section import finite
 from onnxkit.terminal import progress
-from onnxkit.verify.gauge import Score
 
 Mix: TypeAlias = Selection[Weight, Scheme]
 

@@ -13,9 +13,9 @@ from onnxkit.compress.quantize.findings import Findings
 from onnxkit.compress.quantize.leftovers import Leftover
 from onnxkit.compress.quantize.plan import Plan
 from onnxkit.compress.quantize.schemes import FLOAT
+from onnxkit.metrics.choice import Metrics
 from onnxkit.report.section import Curve, Section, Table, finite
 from onnxkit.report.table import spell_bytes
-from onnxkit.verify.metrics import Metrics
 
 _MOST_NAMED = 12
 

@@ -12,11 +12,12 @@ import onnx_ir as ir
 
 from onnxkit.engines.session import Feed, Outputs, RunError, Runtime, Session
 from onnxkit.graph import walk
+from onnxkit.graph.names import cache_key
 from onnxkit.graph.tensors import Array
 from onnxkit.io.companions import Companions
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
-from onnxkit.verify.generation.wiring import Stack, cache_key, encoding_of, input_for, logits_of
+from onnxkit.verify.generation.wiring import Stack, encoding_of, input_for, logits_of
 from onnxkit.verify.samples.roles import Role, fixed_size, padded, role_of, typed
 
 

@@ -11,14 +11,14 @@ import numpy as np
 
 from onnxkit.engines.session import Feed, Outputs, RunError
 from onnxkit.graph.tensors import Array
+from onnxkit.metrics.distances import divergences
+from onnxkit.metrics.scoring import Score, Scorer
+from onnxkit.metrics.tolerance import Difference, Tolerance, compare, compare_runs
 from onnxkit.verify import verdicts
 from onnxkit.verify.claims import Approximate, Exact
-from onnxkit.verify.difference import Difference, Tolerance, compare, compare_runs
-from onnxkit.verify.distances import divergences
 from onnxkit.verify.emulation import with_rounding
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import NamedFeed, RecordedFeed
-from onnxkit.verify.gauge import Gauge, Score
 from onnxkit.verify.generation.decoding import Decoding, Generator, Prompt, generating
 from onnxkit.verify.generation.prompts import STEPS, Prompter
 from onnxkit.verify.generation.wiring import Stack
@@ -123,10 +123,10 @@ class Generation(Reference):
 
     def score(self, runs: Sequence[Outputs]) -> Score:
         """A model that takes only the later steps is judged on those, where the prompt's tokens would dilute it."""
-        found = self.gauge.score(runs)
+        found = self.scorer.score(runs)
         if self.stack.first != self.stack.later and math.isfinite(found.error):
-            later = Gauge(self.conditions.metrics, self.feeds, self._later(self.expected)).score(self._later(runs))
-            found = max(found, later, key=lambda it: it.feared)
+            later = Scorer(self.conditions.metrics, self._later(self.expected), self.layouts).score(self._later(runs))
+            found = max(found, later, key=lambda it: it.upper_bound)
         return replace(found, held_out=found.error if self.prompter.is_held_out else None)
 
     def _later(self, runs: Sequence[Outputs]) -> list[Outputs]:
@@ -163,7 +163,7 @@ class Generation(Reference):
             return verification, None if verification.outputs[LOGITS].mismatch else self._agreement(ways[-1], None)
         half = lossy.half.name.lower() if lossy and lossy.half else None
         tolerance = replace(self.tolerance, half=half, relative_l2=lossy.max_error if lossy else None)
-        pairs = ((runs, compare_runs(self.expected, runs, tolerance)[LOGITS]) for runs in ways)
+        pairs = ((runs, compare_runs(self.expected, runs, tolerance, self.layouts)[LOGITS]) for runs in ways)
         runs, difference = max(pairs, key=lambda pair: (not pair[1].passed, pair[1].relative_l2))
         base = replace(base, outputs={LOGITS: difference})
         if any(want[LOGITS].shape != got[LOGITS].shape for want, got in zip(self.expected, runs, strict=True)):
@@ -177,7 +177,7 @@ class Generation(Reference):
 
     def _excused(self, failure: Verification, difference: Difference) -> Verification:
         shaken = {name: with_shaken_weights(self.models[name]) for name in self.stack.names}
-        noise = compare_runs(self.expected, self.replay(self.stack, shaken, optimize=True), Tolerance())
+        noise = compare_runs(self.expected, self.replay(self.stack, shaken, optimize=True), Tolerance(), self.layouts)
         return verdicts.excused_by_noise(replace(failure, status="passed"), {LOGITS: difference}, noise) or failure
 
     def _agreement(self, runs: Sequence[Outputs], tolerance: Tolerance | None) -> Agreement:

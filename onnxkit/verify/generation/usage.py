@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from onnxkit.engines.session import RunError
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
+from onnxkit.graph.names import cache_key
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.generation.reference import Generation
-from onnxkit.verify.generation.wiring import Stack, cache_key, stacks_of
+from onnxkit.verify.generation.wiring import Stack, stacks_of
 from onnxkit.verify.reference import Conditions
 from onnxkit.verify.samples.samples import Samples, has_real_data, main_input
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
@@ -11,9 +10,8 @@ from pathlib import PurePosixPath
 import onnx_ir as ir
 
 from onnxkit.graph import walk
+from onnxkit.graph.names import cache_key
 from onnxkit.verify.samples.roles import Role, fixed_size, role_of
-
-_CACHE_PREFIX = re.compile(r"(past_key_values|present_key_values|past|presents?)[._]?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -30,12 +28,6 @@ class Stack:
 
     def __str__(self) -> str:
         return " + ".join(self.names)
-
-
-def cache_key(name: str | None) -> str | None:
-    """What a cache's input and its output have in common."""
-    prefix = _CACHE_PREFIX.match(name or "")
-    return (name or "")[prefix.end() :] if prefix else None
 
 
 def logits_of(model: ir.Model) -> ir.Value | None:

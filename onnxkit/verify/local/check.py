@@ -12,11 +12,12 @@ import onnx_ir as ir
 
 from onnxkit.engines.session import Feed, Outputs, ResourceError, RunError, Session
 from onnxkit.graph import constants, identity, schemas, walk
+from onnxkit.metrics.layout import Layouts
+from onnxkit.metrics.tolerance import compare_runs
 from onnxkit.rewrite import Edit
 from onnxkit.shapes.facts import Facts
 from onnxkit.verify import evidence
 from onnxkit.verify.claims import Exact
-from onnxkit.verify.difference import compare_runs
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.local import operands
 from onnxkit.verify.local.operands import Sizing
@@ -116,7 +117,7 @@ class LocalCheck:
         wrong = {
             _ranks(feed): difference
             for feed, want, got in far
-            for difference in compare_runs([want], [got], tolerance).values()
+            for difference in compare_runs([want], [got], tolerance, Layouts(old.model, [feed])).values()
             if not difference.passed
         }
         if not wrong or (status := reference.judge(new, Exact()).status) == "passed":

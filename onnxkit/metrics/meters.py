@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from onnxkit.graph.tensors import Array
-from onnxkit.verify.distances import cosine_distances, divergences, softmax
+from onnxkit.metrics.distances import cosine_distances, divergences, softmax
 
 _MASK_VALUE = 1e30
 _LEAST_MASK = 1e4

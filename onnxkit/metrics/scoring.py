@@ -10,17 +10,17 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
-from onnxkit.engines.session import Feed, Outputs
+from onnxkit.engines.session import Outputs
 from onnxkit.errors import OptionError
+from onnxkit.graph.names import cache_key
 from onnxkit.graph.tensors import Array
+from onnxkit.metrics import meters, parts
+from onnxkit.metrics.choice import IGNORED, Function, Metric, Metrics
+from onnxkit.metrics.layout import Layouts
+from onnxkit.metrics.padding import Padding
 from onnxkit.shapes.concrete import ConcreteShapes
 from onnxkit.shapes.facts import Facts
-from onnxkit.verify import meters, parts
-from onnxkit.verify.generation.wiring import cache_key
-from onnxkit.verify.metrics import IGNORED, Function, Metric, Metrics
-from onnxkit.verify.padding import Padding
 
 ALL_OUTPUTS = "all outputs"
 _BY_ROW: dict[str, Callable[[Sequence[Array], bool], meters.Meter]] = {
@@ -35,7 +35,7 @@ class Score:
     outputs: Mapping[str, float] = field(default_factory=dict)
     """The error of each that is judged: on all feeds, or on those held out if that is more than chance explains."""
     held_out: float | None = None
-    feared: float = 0.0
+    upper_bound: float = 0.0
     """The error with the doubt that a small sample leaves. Searches keep this one within the budget."""
 
     @property
@@ -46,17 +46,16 @@ class Score:
 UNRUN = Score({ALL_OUTPUTS: math.inf}, None, math.inf)
 
 
-class Gauge:
+class Scorer:
     def __init__(
         self,
         metrics: Metrics,
-        feeds: Sequence[Feed],
         expected: Sequence[Outputs],
-        model: ir.Model | None = None,
+        layouts: Layouts,
         held_out: Collection[int] = (),
     ) -> None:
         """`model` is the original, and `held_out` numbers the feeds that no pass has learnt from."""
-        self._metrics, self._feeds, self._expected, self._model = metrics, feeds, expected, model
+        self._metrics, self._feeds, self._expected, self._model = metrics, layouts.feeds, expected, layouts.model
         self._held_out = held_out
         self._arrays = {name: [_as_array(run[name]) for run in expected] for name in expected[0]}
         self._paddings: dict[str, Padding] = {}
@@ -67,13 +66,13 @@ class Gauge:
 
     def score(self, actual: Sequence[Outputs]) -> Score:
         errors = {name: self._called(name, function, actual) for name, function in self._functions.items()}
-        feared, held_out = [*errors.values()], []
+        upper_bound, held_out = [*errors.values()], []
         for name, meter in self._meters.items():
             readings = self._readings(name, actual)
             held_out.append(meter.error(fresh := [readings[index] for index in self._held_out]))
             errors[name] = max(meter.error(readings), held_out[-1] - meter.chance(fresh))
-            feared += [errors[name], meter.error(readings) + meter.doubt(readings)]
-        return Score(errors, max(held_out) if self._held_out and held_out else None, max(feared, default=0.0))
+            upper_bound += [errors[name], meter.error(readings) + meter.doubt(readings)]
+        return Score(errors, max(held_out) if self._held_out and held_out else None, max(upper_bound, default=0.0))
 
     def least(self, index: int, run: Outputs) -> Score:
         """What one feed alone shows the score to be at least."""

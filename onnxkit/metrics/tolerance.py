@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxkit.engines.session import Outputs
 from onnxkit.graph.tensors import Array
+from onnxkit.metrics.layout import Layouts
 
 _MASK_VALUE = 1e30
 """Larger numbers stand for minus infinity in masks, and would drown the rest of a tensor if they set its scale."""
@@ -84,8 +85,10 @@ def worst(differences: Iterable[Difference]) -> Difference:
     )
 
 
-def compare_runs(expected: Sequence[Outputs], actual: Sequence[Outputs], tolerance: Tolerance) -> dict[str, Difference]:
-    """By the name of each expected output."""
+def compare_runs(
+    expected: Sequence[Outputs], actual: Sequence[Outputs], tolerance: Tolerance, layouts: Layouts
+) -> dict[str, Difference]:
+    """The difference of each expected output, by its name. `layouts` comes from the original and the feeds."""
     pairs = list(zip(expected, actual, strict=True))
 
     def of(name: str) -> Iterator[Difference]:
@@ -98,7 +101,11 @@ def compare_runs(expected: Sequence[Outputs], actual: Sequence[Outputs], toleran
 
 
 def compare_defined_rows(
-    expected: Sequence[Outputs], also_right: Sequence[Outputs], actual: Sequence[Outputs], tolerance: Tolerance
+    expected: Sequence[Outputs],
+    also_right: Sequence[Outputs],
+    actual: Sequence[Outputs],
+    tolerance: Tolerance,
+    layouts: Layouts,
 ) -> dict[str, Difference] | None:
     """Leave out the rows in which two right runs disagree. None if that is most of some output."""
     kept = [dict(run) for run in expected], [dict(run) for run in actual]
@@ -115,7 +122,7 @@ def compare_defined_rows(
                 shares.append(rows.mean())
         if shares and np.mean(shares) < 0.5:
             return None
-    return compare_runs(*kept, tolerance)
+    return compare_runs(*kept, tolerance, Layouts())
 
 
 def _scale(output: Any) -> float:
