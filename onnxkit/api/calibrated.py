@@ -13,11 +13,11 @@ from onnxkit.api import groups, jobs
 from onnxkit.api.options import Options
 from onnxkit.api.pipelines import slim_pipeline
 from onnxkit.api.sources import executables_in, name_of
-from onnxkit.compress.calibration.budget import Brief
-from onnxkit.compress.calibration.plans import folder_plan, plans_by_file, read_plan
-from onnxkit.compress.calibration.selection import unknown_among
 from onnxkit.compress.calibration.sources import Data, Sources
 from onnxkit.compress.half import Half
+from onnxkit.compress.layers import unknown_among
+from onnxkit.compress.options import CompressionOptions
+from onnxkit.compress.plans import folder_plan, plans_by_file, read_plan
 from onnxkit.engines.providers import has_onnxruntime
 from onnxkit.engines.session import REFERENCE
 from onnxkit.errors import OptionError
@@ -34,7 +34,7 @@ from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.generation.usage import Usage
 
-Steps = Callable[[Brief, Options, Any], Sequence[Pass]]
+Steps = Callable[[CompressionOptions, Options, Any], Sequence[Pass]]
 """The lossy passes of one model, given also its stored plan, or None."""
 
 
@@ -77,7 +77,7 @@ class Calibrated:
 
         def pipeline(name: str, own: Sources) -> Pipeline:
             generates = usage is not None and usage.generation_of(name) is not None
-            brief = Brief(own, exclude=self.exclude, is_alone=len(names) == 1)
+            brief = CompressionOptions(own, exclude=self.exclude, is_alone=len(names) == 1)
             settings = speaking if generates else options
             settings = groups.own_options(name, settings, usage, names) if usage else settings
             return self._pipeline(settings, brief, plans.get(name), name in plans)
@@ -109,7 +109,7 @@ class Calibrated:
             return groups.usage_of(models, options, is_run, samples=samples)
         return jobs.lone_usage(source, options, is_run, is_lossy=is_run, samples=samples)
 
-    def _pipeline(self, options: Options, brief: Brief, plan: Any, is_wanted: bool) -> Pipeline:
+    def _pipeline(self, options: Options, brief: CompressionOptions, plan: Any, is_wanted: bool) -> Pipeline:
         budget = self.max_error or (Metrics.of(options.metric).default_budget if self.needs_budget else None)
         request = options.half_request()
         later = Half(request, options.settings()) if request else None

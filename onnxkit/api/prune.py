@@ -7,8 +7,8 @@ from typing import Any
 
 from onnxkit.api.calibrated import Calibrated
 from onnxkit.api.options import Options
-from onnxkit.compress.calibration.budget import Brief
 from onnxkit.compress.calibration.sources import Data
+from onnxkit.compress.options import CompressionOptions
 from onnxkit.compress.prune import Prune
 from onnxkit.compress.prune.plan import Plan
 from onnxkit.errors import OptionError
@@ -41,7 +41,7 @@ def prune(
     if flops is not None and plan is not None:
         raise OptionError("a plan fixes what is removed, so it cannot go with flops")
 
-    def steps(brief: Brief, settings: Options, stored: Any) -> list[Pass]:
+    def steps(brief: CompressionOptions, settings: Options, stored: Any) -> list[Pass]:
         return [Prune(brief, flops if plan is None else Plan.of(stored))]
 
     job = Calibrated(steps, plan_in, calibration, max_error, flops is None and plan is None, exclude, plan, save_plan)

@@ -9,13 +9,13 @@ from typing import Any
 from onnxkit.api import prune as pruning
 from onnxkit.api.calibrated import Calibrated
 from onnxkit.api.options import Options
-from onnxkit.compress.calibration.budget import Brief
 from onnxkit.compress.calibration.sources import Data
-from onnxkit.compress.npu import QuantizeFully
+from onnxkit.compress.options import CompressionOptions
 from onnxkit.compress.prune import Prune
 from onnxkit.compress.prune import plan as pruning_plans
 from onnxkit.compress.quantize import Quantize
 from onnxkit.compress.quantize.costs import SIZE_WEIGHTS
+from onnxkit.compress.quantize.npu import QuantizeFully
 from onnxkit.compress.quantize.plan import Plan
 from onnxkit.compress.quantize.schemes import FLOAT, Choices, SchemeSpace, scheme_named
 from onnxkit.errors import OptionError
@@ -64,7 +64,7 @@ def quantize(
     if uniform == FLOAT:
         raise OptionError("the scheme float leaves nothing to quantise")
 
-    def steps(brief: Brief, settings: Options, stored: Any) -> list[Pass]:
+    def steps(brief: CompressionOptions, settings: Options, stored: Any) -> list[Pass]:
         is_planned = isinstance(stored, Mapping) and pruning_plans.KEY in stored
         if not (prune or is_planned):
             return quantizing(brief, settings, stored)
@@ -72,7 +72,7 @@ def quantize(
         first = Prune(replace(brief, share=_PRUNING_SHARE), None if plan is None else pruning_plans.Plan.of(stored))
         return [first, *quantizing(brief, settings, stored)]
 
-    def quantizing(brief: Brief, settings: Options, stored: Any) -> list[Pass]:
+    def quantizing(brief: CompressionOptions, settings: Options, stored: Any) -> list[Pass]:
         fixed, target = uniform if plan is None else Plan.of(stored), settings.fitted_target()
         if "full_integer" in target.features:
             if settings.half_request():

@@ -9,7 +9,7 @@ from units import assert_alike
 
 import onnxkit
 from onnxkit.cli import main
-from onnxkit.compress.calibration.data import Calibration
+from onnxkit.compress.statistics.calibration import Calibration
 from onnxkit.verify.feeds.maker import NamedFeed
 
 PLAIN = NEURONS["plain"]

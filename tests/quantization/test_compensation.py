@@ -6,9 +6,9 @@ from models import run
 from quantizable import MLP, build, error, feeds, normal, section
 
 import onnxkit
-from onnxkit.compress.calibration.spool import Spool
-from onnxkit.compress.calibration.statistics import Moments
 from onnxkit.compress.quantize.compensation import Curvature
+from onnxkit.compress.statistics.moments import Moments
+from onnxkit.compress.statistics.spool import Spool
 
 PRODUCT = "g (float[N,128] x) => (float[N,32] y) <float[128,32] w, float[32] b> { [it] y = Gemm(x, w, b) }"
 CONV = "g (float[N,8,H,W] x) => (float[N,16,P,Q] y) <float[16,GROUP,4,4] w> { [it] y = Conv<ATTRIBUTES>(x, w) }"

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from onnxkit.compress.calibration.frontier import Frontier, Option
-from onnxkit.compress.calibration.search import Search
+from onnxkit.compress.search.climb import Search
+from onnxkit.compress.search.frontier import Frontier, Option
 from onnxkit.metrics.scoring import Score
 
 DEPTH = 40

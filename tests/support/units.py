@@ -7,7 +7,7 @@ from models import run
 import onnxkit
 from onnxkit.analysis.units.structure import Structure
 from onnxkit.analysis.weights import weights_of
-from onnxkit.compress.calibration.selection import named_layers
+from onnxkit.compress.layers import named_layers
 from onnxkit.graph import tensors
 from onnxkit.rewrite import VERBATIM, Rewriter
 

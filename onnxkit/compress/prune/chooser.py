@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from onnxkit.analysis.units.structure import Pool
-from onnxkit.compress.calibration.budget import search_for
-from onnxkit.compress.calibration.frontier import Frontier, Option, Selection
+from onnxkit.compress.options import search_for
 from onnxkit.compress.prune.costs import Costs
 from onnxkit.compress.prune.saliency import Ranking
 from onnxkit.compress.prune.summary import Point
+from onnxkit.compress.search.frontier import Frontier, Option, Selection
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
 from onnxkit.metrics.scoring import Score

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxkit.analysis.units.structure import Pool
-from onnxkit.compress.calibration.plans import FORMAT_VERSION, require_version
+from onnxkit.compress.plans import FORMAT_VERSION, require_version
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.tensors import Array
 

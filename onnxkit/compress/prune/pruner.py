@@ -12,11 +12,8 @@ import onnx_ir as ir
 
 from onnxkit.analysis.units.structure import Pool, Structure
 from onnxkit.analysis.weights import Weight, weights_of
-from onnxkit.compress.calibration.budget import Brief, trial_of
-from onnxkit.compress.calibration.data import Calibration
-from onnxkit.compress.calibration.observation import input_port, moments_of, observe, watching_inputs
-from onnxkit.compress.calibration.probing import effects
-from onnxkit.compress.calibration.selection import named_layers
+from onnxkit.compress.layers import named_layers
+from onnxkit.compress.options import CompressionOptions, trial_of
 from onnxkit.compress.prune.chooser import Chooser, Counts, Removal
 from onnxkit.compress.prune.costs import Costs
 from onnxkit.compress.prune.plan import Plan
@@ -24,6 +21,9 @@ from onnxkit.compress.prune.refitting import Reader
 from onnxkit.compress.prune.saliency import ranked
 from onnxkit.compress.prune.sensitivity import Study
 from onnxkit.compress.prune.summary import Point, Summary
+from onnxkit.compress.statistics.calibration import Calibration
+from onnxkit.compress.statistics.observation import input_port, moments_of, observe, watching_inputs
+from onnxkit.compress.statistics.probing import effects
 from onnxkit.engines.timing import time_in_turns
 from onnxkit.errors import OptionError
 from onnxkit.io.copy import copy
@@ -41,7 +41,7 @@ _REASONS_SHOWN = 3
 
 @dataclass(frozen=True)
 class Prune(Pass):
-    brief: Brief
+    brief: CompressionOptions
     fixed: Plan | float | None = None
     """Takes the place of the search. A number is the share of the FLOPs to keep."""
     name = "the pruning"

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from onnxkit.analysis.weights import Weight
-from onnxkit.compress.calibration.statistics import Moments
+from onnxkit.compress.statistics.moments import Moments
 from onnxkit.graph import tensors
 from onnxkit.graph.tensors import Array, Tensor
 

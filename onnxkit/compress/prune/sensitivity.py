@@ -13,10 +13,10 @@ import numpy as np
 
 from onnxkit.analysis.units.structure import Pool
 from onnxkit.analysis.weights import Weight
-from onnxkit.compress.calibration.knobs import feeding
-from onnxkit.compress.calibration.probing import Knob, Probe
 from onnxkit.compress.prune.refitting import Reader
 from onnxkit.compress.prune.saliency import Ranking
+from onnxkit.compress.statistics.probing import Knob, Probe
+from onnxkit.compress.statistics.switches import feeding
 from onnxkit.engines.session import Feed
 from onnxkit.graph import constants
 from onnxkit.graph.tensors import Array

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from onnxkit.analysis.units.structure import Pool
-from onnxkit.compress.calibration.data import Calibration
 from onnxkit.compress.prune.plan import Plan
+from onnxkit.compress.statistics.calibration import Calibration
 from onnxkit.metrics.choice import Metrics
 from onnxkit.metrics.scoring import Score
 from onnxkit.report.section import Curve, Section, Table, finite

@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
-from onnxkit.compress.calibration.observation import Port
-from onnxkit.compress.calibration.selection import named_layers
+from onnxkit.compress.layers import named_layers
+from onnxkit.compress.statistics.observation import Port
 from onnxkit.graph import constants, edges, walk
 from onnxkit.graph.tensors import row_blocks
 

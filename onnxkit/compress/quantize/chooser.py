@@ -9,13 +9,13 @@ from typing import TypeAlias
 
 from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import Weight
-from onnxkit.compress.calibration.budget import Trial, search_for
-from onnxkit.compress.calibration.frontier import Frontier, Selection
-from onnxkit.compress.calibration.search import Search
+from onnxkit.compress.options import Trial, search_for
 from onnxkit.compress.quantize.costs import SIZE_WEIGHTS, Costs
 from onnxkit.compress.quantize.schemes import FLOAT, Assignment, Scheme
 from onnxkit.compress.quantize.sensitivity import Sensitivities, allowing_for_wider_inputs
 from onnxkit.compress.quantize.summary import Row
+from onnxkit.compress.search.climb import Search
+from onnxkit.compress.search.frontier import Frontier, Selection
 from onnxkit.errors import VerificationError
 from onnxkit.metrics.scoring import Score
 from onnxkit.passes import Context

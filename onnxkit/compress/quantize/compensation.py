@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxkit.compress.calibration.spool import Spool, Spooled
-from onnxkit.compress.calibration.statistics import Moments
 from onnxkit.compress.quantize.grids import Grid
+from onnxkit.compress.statistics.moments import Moments
+from onnxkit.compress.statistics.spool import Spool, Spooled
 from onnxkit.graph.tensors import Array
 
 _LEAST_DOUBT = 0.01

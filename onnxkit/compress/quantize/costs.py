@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import Weight
-from onnxkit.compress.calibration.frontier import Frontier, Option
 from onnxkit.compress.quantize.findings import Findings
 from onnxkit.compress.quantize.schemes import FLOAT, Scheme, has_own_op, is_fused_on_loading, is_symmetric
 from onnxkit.compress.quantize.sensitivity import Sensitivities
 from onnxkit.compress.quantize.storage import FEWEST_HALF_SCALES
+from onnxkit.compress.search.frontier import Frontier, Option
 from onnxkit.targets.target import Target
 
 SIZE_WEIGHTS = {None: 0.3, "speed": 0.02, "size": 0.98}

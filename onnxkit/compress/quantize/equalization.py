@@ -13,9 +13,9 @@ import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import weights_of
-from onnxkit.compress.calibration.observation import Port, input_port
-from onnxkit.compress.calibration.statistics import Observed
 from onnxkit.compress.quantize.smoothing import InputModel, Smoothing
+from onnxkit.compress.statistics.moments import Observed
+from onnxkit.compress.statistics.observation import Port, input_port
 from onnxkit.graph import constants, edges, walk
 from onnxkit.graph.tensors import Array, scaled
 from onnxkit.rewrite import VERBATIM, Rewriter

@@ -9,13 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
-from onnxkit.compress.calibration.data import Calibration
-from onnxkit.compress.calibration.observation import Port, Watch, input_port, observe_padded_too, watching_inputs
-from onnxkit.compress.calibration.statistics import Observed
 from onnxkit.compress.quantize.candidates import output_port
 from onnxkit.compress.quantize.equalization import Equalized, equalize
 from onnxkit.compress.quantize.schemes import Scheme
 from onnxkit.compress.quantize.smoothing import Smoothing
+from onnxkit.compress.statistics.calibration import Calibration
+from onnxkit.compress.statistics.moments import Observed
+from onnxkit.compress.statistics.observation import Port, Watch, input_port, observe_padded_too, watching_inputs
 from onnxkit.engines.session import Runtime
 from onnxkit.graph.tensors import Array
 

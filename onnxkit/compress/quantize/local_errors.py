@@ -8,12 +8,12 @@ import numpy as np
 
 from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import Weight
-from onnxkit.compress.calibration.observation import input_port
-from onnxkit.compress.calibration.statistics import row_weights
 from onnxkit.compress.quantize.compensation import Curvature
 from onnxkit.compress.quantize.grids import Format, activation_grid, in_blocks
 from onnxkit.compress.quantize.rounding import Rounder
 from onnxkit.compress.quantize.schemes import Scheme, format_of, is_fused_on_loading, is_symmetric
+from onnxkit.compress.statistics.moments import row_weights
+from onnxkit.compress.statistics.observation import input_port
 from onnxkit.graph.tensors import Array
 from onnxkit.targets.target import Target
 

@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
-from onnxkit.compress.calibration.observation import Port, input_port
 from onnxkit.compress.quantize.findings import Findings
 from onnxkit.compress.quantize.grids import activation_grid
 from onnxkit.compress.quantize.rounding import Rounded
 from onnxkit.compress.quantize.schemes import Scheme, has_own_op, is_fused_on_loading, is_symmetric
 from onnxkit.compress.quantize.storage import Store
+from onnxkit.compress.statistics.observation import Port, input_port
 from onnxkit.graph import tensors
 from onnxkit.rewrite import Builder
 from onnxkit.targets.target import Target

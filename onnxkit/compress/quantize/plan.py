@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onnxkit.compress.calibration.plans import FORMAT_VERSION, require_version
+from onnxkit.compress.plans import FORMAT_VERSION, require_version
 from onnxkit.compress.quantize.schemes import Scheme, scheme_named
 from onnxkit.errors import OptionError
 

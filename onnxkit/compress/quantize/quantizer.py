@@ -11,10 +11,8 @@ import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import Weight, weights_of
-from onnxkit.compress.calibration.budget import Brief, Trial, trial_of
-from onnxkit.compress.calibration.data import Calibration
-from onnxkit.compress.calibration.observation import input_port
-from onnxkit.compress.calibration.selection import require_known
+from onnxkit.compress.layers import require_known
+from onnxkit.compress.options import CompressionOptions, Trial, trial_of
 from onnxkit.compress.quantize import sensitivity
 from onnxkit.compress.quantize.candidates import FEWEST_WEIGHTS, find_layers
 from onnxkit.compress.quantize.chooser import Chooser
@@ -26,6 +24,8 @@ from onnxkit.compress.quantize.rounding import Rounder
 from onnxkit.compress.quantize.schemes import FLOAT, Assignment, Scheme, SchemeSpace, fits, opset_for
 from onnxkit.compress.quantize.summary import Row, Summary
 from onnxkit.compress.quantize.writer import Writer
+from onnxkit.compress.statistics.calibration import Calibration
+from onnxkit.compress.statistics.observation import input_port
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.io.copy import copy
 from onnxkit.passes import Context, Outcome, Pass
@@ -42,7 +42,7 @@ _UNREACHED = "no calibration feed gives it finite data"
 @dataclass(frozen=True)
 class Quantize(Pass):
     target: Target
-    brief: Brief
+    brief: CompressionOptions
     space: SchemeSpace = field(default_factory=SchemeSpace)
     prefer: str | None = None
     fixed: Plan | Scheme | None = None

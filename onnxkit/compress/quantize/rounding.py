@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxkit.analysis.weights import Weight
-from onnxkit.compress.calibration.observation import moments_of
-from onnxkit.compress.calibration.spool import Spool, Spooled
-from onnxkit.compress.calibration.statistics import Moments
 from onnxkit.compress.quantize.compensation import Curvature
 from onnxkit.compress.quantize.findings import Findings
 from onnxkit.compress.quantize.grids import Format, Grid, fitted_grid, in_blocks, unsaturated
 from onnxkit.compress.quantize.smoothing import Smoothing
+from onnxkit.compress.statistics.moments import Moments
+from onnxkit.compress.statistics.observation import moments_of
+from onnxkit.compress.statistics.spool import Spool, Spooled
 from onnxkit.graph.tensors import Array
 
 

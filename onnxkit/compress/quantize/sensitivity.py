@@ -17,15 +17,15 @@ import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import Weight
-from onnxkit.compress.calibration.data import Calibration
-from onnxkit.compress.calibration.knobs import Switch, feeding
-from onnxkit.compress.calibration.observation import Port, input_port
-from onnxkit.compress.calibration.probing import Knob, Probe, effects
 from onnxkit.compress.quantize.candidates import output_port
 from onnxkit.compress.quantize.grids import activation_grid
 from onnxkit.compress.quantize.local_errors import LocalErrors
 from onnxkit.compress.quantize.rounding import Rounder
 from onnxkit.compress.quantize.schemes import Scheme, is_symmetric, rounds_output
+from onnxkit.compress.statistics.calibration import Calibration
+from onnxkit.compress.statistics.observation import Port, input_port
+from onnxkit.compress.statistics.probing import Knob, Probe, effects
+from onnxkit.compress.statistics.switches import Switch, feeding
 from onnxkit.engines.session import Feed, Runtime
 from onnxkit.targets.target import Target
 from onnxkit.verify.taps import Taps

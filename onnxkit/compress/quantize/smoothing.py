@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxkit.analysis.layers import Layer
-from onnxkit.compress.calibration.statistics import Observed
+from onnxkit.compress.statistics.moments import Observed
 from onnxkit.graph.tensors import Array
 
 _STRENGTHS = (0.25, 0.5, 0.65, 0.8)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.compress.calibration.spool import Spool, Spooled
 from onnxkit.compress.quantize.grids import packed
 from onnxkit.compress.quantize.rounding import Rounded
+from onnxkit.compress.statistics.spool import Spool, Spooled
 from onnxkit.graph import constants, tensors
 from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Builder, Rewriter

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from onnxkit.compress.calibration.budget import Trial
-from onnxkit.compress.calibration.data import Calibration
+from onnxkit.compress.options import Trial
 from onnxkit.compress.quantize.findings import Findings
 from onnxkit.compress.quantize.leftovers import Leftover
 from onnxkit.compress.quantize.plan import Plan
 from onnxkit.compress.quantize.schemes import FLOAT
+from onnxkit.compress.statistics.calibration import Calibration
 from onnxkit.metrics.choice import Metrics
 from onnxkit.report.section import Curve, Section, Table, finite
 from onnxkit.report.table import spell_bytes

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
-from onnxkit.compress.npu.ops import span_of
-from onnxkit.compress.npu.ranges import Levels
 from onnxkit.compress.quantize.grids import Format, fitted_grid
+from onnxkit.compress.quantize.npu.ops import span_of
+from onnxkit.compress.quantize.npu.ranges import Levels
 from onnxkit.compress.quantize.rounding import Rounded
 from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Builder

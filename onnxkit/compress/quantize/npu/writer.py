@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import Weight, shift_bias
-from onnxkit.compress.npu import ops
-from onnxkit.compress.npu.network import Group, Network, Step
-from onnxkit.compress.npu.parameters import Integers, format_for
-from onnxkit.compress.npu.ranges import Levels, Ranges
+from onnxkit.compress.quantize.npu import ops
+from onnxkit.compress.quantize.npu.network import Group, Network, Step
+from onnxkit.compress.quantize.npu.parameters import Integers, format_for
+from onnxkit.compress.quantize.npu.ranges import Levels, Ranges
 from onnxkit.compress.quantize.plan import UNROUNDED, WIDE
 from onnxkit.compress.quantize.rounding import Rounded, Rounder
 from onnxkit.graph import walk

@@ -10,15 +10,15 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
-from onnxkit.compress.calibration.data import Calibration
-from onnxkit.compress.calibration.frontier import Frontier, Option
-from onnxkit.compress.calibration.knobs import Switch
-from onnxkit.compress.calibration.probing import Knob, Probe, effects
-from onnxkit.compress.npu.network import Group, Network
-from onnxkit.compress.npu.ranges import Ranges
 from onnxkit.compress.quantize.findings import Findings
+from onnxkit.compress.quantize.npu.network import Group, Network
+from onnxkit.compress.quantize.npu.ranges import Ranges
 from onnxkit.compress.quantize.plan import UNROUNDED, WIDE
 from onnxkit.compress.quantize.sensitivity import WIDER_INPUTS
+from onnxkit.compress.search.frontier import Frontier, Option
+from onnxkit.compress.statistics.calibration import Calibration
+from onnxkit.compress.statistics.probing import Knob, Probe, effects
+from onnxkit.compress.statistics.switches import Switch
 from onnxkit.engines.session import Feed, Runtime
 from onnxkit.graph.tensors import Array
 from onnxkit.verify.taps import Taps

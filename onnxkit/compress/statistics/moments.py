@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from onnxkit.analysis.layers import Layer
-from onnxkit.compress.calibration.spool import Spool, Spooled
+from onnxkit.compress.statistics.spool import Spool, Spooled
 from onnxkit.graph.tensors import Array
 
 _PERCENTILE = 99.99

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnxkit.compress.npu import ops
-from onnxkit.compress.npu.ops import EVERYTHING, Span
+from onnxkit.compress.quantize.npu import ops
+from onnxkit.compress.quantize.npu.ops import EVERYTHING, Span
 from onnxkit.graph import walk
 from onnxkit.rewrite import VERBATIM, Builder, Rewriter
 

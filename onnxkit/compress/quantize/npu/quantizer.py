@@ -10,22 +10,22 @@ import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import weights_of
-from onnxkit.compress.calibration.budget import Brief, Trial, trial_of
-from onnxkit.compress.calibration.data import Calibration
-from onnxkit.compress.calibration.frontier import Selection
-from onnxkit.compress.calibration.observation import observe_padded_too
-from onnxkit.compress.calibration.search import Search, trials_for
-from onnxkit.compress.calibration.selection import named_layers, require_known
-from onnxkit.compress.npu.network import FloatOp, Group, Network
-from onnxkit.compress.npu.options import frontier_of, work_of
-from onnxkit.compress.npu.ranges import Ranges, watches_for
-from onnxkit.compress.npu.summary import with_tensors
-from onnxkit.compress.npu.writer import Writer
+from onnxkit.compress.layers import named_layers, require_known
+from onnxkit.compress.options import CompressionOptions, Trial, trial_of
 from onnxkit.compress.quantize.findings import Findings
+from onnxkit.compress.quantize.npu.network import FloatOp, Group, Network
+from onnxkit.compress.quantize.npu.options import frontier_of, work_of
+from onnxkit.compress.quantize.npu.ranges import Ranges, watches_for
+from onnxkit.compress.quantize.npu.summary import with_tensors
+from onnxkit.compress.quantize.npu.writer import Writer
 from onnxkit.compress.quantize.plan import NARROW, NARROW_PERCENTILE, UNROUNDED, WIDE, Plan
 from onnxkit.compress.quantize.rounding import Rounder
 from onnxkit.compress.quantize.schemes import FLOAT, Scheme, SchemeSpace
 from onnxkit.compress.quantize.summary import Summary
+from onnxkit.compress.search.climb import Search, trials_for
+from onnxkit.compress.search.frontier import Selection
+from onnxkit.compress.statistics.calibration import Calibration
+from onnxkit.compress.statistics.observation import observe_padded_too
 from onnxkit.errors import ModelError, OptionError, unknown_name
 from onnxkit.graph import walk
 from onnxkit.io.copy import copy
@@ -44,7 +44,7 @@ _FURTHER_TRIALS = 2
 
 @dataclass(frozen=True)
 class QuantizeFully(Pass):
-    brief: Brief
+    brief: CompressionOptions
     space: SchemeSpace
     fixed: Plan | Scheme | None = None
     keeps_opset: bool = False

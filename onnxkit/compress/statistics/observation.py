@@ -13,8 +13,8 @@ import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import Weight
-from onnxkit.compress.calibration.spool import Spool
-from onnxkit.compress.calibration.statistics import Moments, Observed, Observer, Window
+from onnxkit.compress.statistics.moments import Moments, Observed, Observer, Window
+from onnxkit.compress.statistics.spool import Spool
 from onnxkit.engines.session import RunError, Runtime
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array

@@ -1,5 +1,5 @@
 """Full-integer quantisation: every op between Q/DQ pairs, at 8 bits or at 16."""
 
-from onnxkit.compress.npu.quantizer import QuantizeFully
+from onnxkit.compress.quantize.npu.quantizer import QuantizeFully
 
 __all__ = ["QuantizeFully"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Generic
 
-from onnxkit.compress.calibration.frontier import Choice, Frontier, Part, Selection
+from onnxkit.compress.search.frontier import Choice, Frontier, Part, Selection
 from onnxkit.metrics.scoring import Score
 
 _MOST_TRIALS = 12

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from onnxkit.compress.npu.network import FloatOp
+from onnxkit.compress.quantize.npu.network import FloatOp
 from onnxkit.compress.quantize.summary import Summary
 from onnxkit.report.section import Section, Table
 

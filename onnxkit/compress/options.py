@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
-from onnxkit.compress.calibration.frontier import Choice, Part, Selection
-from onnxkit.compress.calibration.search import Search, trials_for
-from onnxkit.compress.calibration.selection import excluded_among
 from onnxkit.compress.calibration.sources import Sources
+from onnxkit.compress.layers import excluded_among
+from onnxkit.compress.search.climb import Search, trials_for
+from onnxkit.compress.search.frontier import Choice, Part, Selection
 from onnxkit.graph.select import NameList
 from onnxkit.io.copy import copy
 from onnxkit.io.write import SingleFile
@@ -36,7 +36,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Brief:
+class CompressionOptions:
     """What every pass that learns from data is told."""
 
     sources: Sources = field(default_factory=Sources)

@@ -8,12 +8,12 @@ from functools import cache
 
 import numpy as np
 
-from onnxkit.compress.calibration.observation import Port, Watch
-from onnxkit.compress.calibration.statistics import Observed
-from onnxkit.compress.npu.network import Group, Network, Source
-from onnxkit.compress.npu.ops import Span, overlap, span_of
 from onnxkit.compress.quantize.grids import activation_grid
+from onnxkit.compress.quantize.npu.network import Group, Network, Source
+from onnxkit.compress.quantize.npu.ops import Span, overlap, span_of
 from onnxkit.compress.quantize.plan import NARROW_PERCENTILE, WIDE
+from onnxkit.compress.statistics.moments import Observed
+from onnxkit.compress.statistics.observation import Port, Watch
 from onnxkit.graph.tensors import Array
 
 _HEADROOM = 2

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxkit.compress.calibration.observation import TAP_OPSET
+from onnxkit.compress.statistics.observation import TAP_OPSET
 from onnxkit.engines.session import Feed, Outputs, RunError, Runtime
 from onnxkit.graph import walk
 from onnxkit.metrics.choice import Metrics

@@ -1,0 +1,1 @@
+"""The one search that quantisation and pruning share."""
