@@ -6,26 +6,17 @@ import runpy
 from pathlib import Path
 
 import pytest
+from report_keys import keys
 
 import onnxkit
 from onnxkit.cli import main
 
 RELEASED = Path(__file__).parent / "released"
 HALF = "--fp16 --keep-io-types --keep-fp32 down --max-error 0.01"
-NAMED_BY_THE_MODEL = {"op_counts", "rules", "weight_bytes", "kept", "schemes", "sensitivity"}
 
 
 def stored(name):
     return json.loads((RELEASED / f"{name}.json").read_text(encoding="utf-8"))
-
-
-def keys(data, path=""):
-    """Each nested key, with whether it holds a list, an object or a plain value."""
-    if isinstance(data, list):
-        return {f"{path}[]"}.union(*(keys(item, f"{path}[]") for item in data))
-    if isinstance(data, dict) and path.rpartition(".")[2] not in NAMED_BY_THE_MODEL:
-        return {f"{path}."}.union(*(keys(item, f"{path}.{key}") for key, item in data.items()))
-    return {path}
 
 
 @pytest.fixture(autouse=True)
