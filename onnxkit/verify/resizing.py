@@ -154,7 +154,8 @@ def _length_fault(maker: FeedMaker, after: Executable, claim: Resized, condition
             after.run([feed], conditions.runtime)
         except RunError as error:
             shapes = spell_feed({name: list(np.shape(data)) for name, data in feed.items()})
-            cause = claim.guesses[0] if claim.guesses else error
+            advice = "" if claim.exports else "; --like OTHER.onnx, an export at another size, shows what must change"
+            cause = claim.guesses[0] if claim.guesses else f"{error}{advice}"
             failure = Verification("failed", f"it does not run at {shapes}: {cause}")
             failure = replace(failure, status="skipped") if is_excused or isinstance(error, ResourceError) else failure
         else:

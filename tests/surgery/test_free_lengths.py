@@ -65,6 +65,10 @@ SETTLED = {
         f"float[8,3] w = random, {ints('s', 1, n // 2, 8)}",
         "t = Transpose<perm=[0,2,1]>(x) r = Reshape(t, s) y = MatMul(r, w)",
     ),
+    "types from a buffer": lambda n: (
+        f"{table('b', [[0] * 32], 'int64')}, {table('p', [range(n)], 'int64')}, {table('e', [3.0, 5.0])}",
+        "t = GatherElements<axis=1>(b, p) v = Gather(e, t) y = Add(x, v)",
+    ),
     "a causal padding": lambda n: (
         f"float[4,4,6] w = random, {ints('p', 0, 0, 5, 0, 0, 0)}",
         "q = Pad(x, p) y = Conv(q, w)",
@@ -102,6 +106,16 @@ GUESSED = {
     "a split": lambda n: (ints("s", n - 5, 5), "y, z = Split<axis=2>(x, s)"),
     "a resize by half": lambda n: (ints("s", 1, 4, n * 3 // 2), "y = Resize(x, , , s)"),
     "a fixed resize": lambda n: (ints("s", 1, 4, 32), "y = Resize(x, , , s)"),
+    "zeros up to 64": lambda n: (table("z", np.zeros((1, 4, 64 - n))), "y = Concat<axis=2>(x, z)"),
+    "the length as a feature": lambda n: (
+        table("c", [[n]]),
+        "m = ReduceMax<axes=[2], keepdims=0>(x) y = Concat<axis=1>(m, c)",
+    ),
+    "a position as one-hot": lambda n: (
+        f"int64 d = {{{n}}}, {table('v', [0.0, 1.0])}",
+        "i = ArgMax<axis=2>(x) y = OneHot(i, d, v)",
+    ),
+    "a diagonal": lambda n: (f"int64 k = {{{n - 5}}}", f"{SCORES} y = Trilu(q, k)"),
     "all sorted": lambda n: (ints("k", n), "y, i = TopK(x, k)"),
     "a loop over positions": lambda n: (
         f"int64 n = {{{n}}}, bool t = {{1}}",
@@ -167,7 +181,7 @@ def test_what_one_export_leaves_open_is_named(name):
 
 @pytest.mark.parametrize("name", GUESSED)
 def test_another_export_settles_it(name):
-    other = graph(GUESSED[name], 36 if "pool" in name or "windows" in name else 29)
+    other = graph(GUESSED[name], 36 if "pool" in name or "windows" in name or "cap" in name else 29)
     assert_same(onnxkit.edit(graph(GUESSED[name], 16), [LENGTH], like=other, strict=True), graph(GUESSED[name], 44))
 
 
@@ -212,12 +226,20 @@ def test_a_length_of_1_shows_nothing():
     assert onnxkit.edit(graph(positions, 1), [LENGTH]).report.verification.status == "skipped"
 
 
-def test_same_padding_needs_an_odd_size():
+@pytest.mark.parametrize("is_own_node", [False, True])
+def test_same_padding_needs_an_odd_size(is_own_node):
     def same(n):
+        if is_own_node:
+            return (
+                f"float[4,4,3] w = random, {ints('p', 0, 0, n % 2, 0, 0, 1)}",
+                "q = Pad(x, p) y = Conv<strides=[2]>(q, w)",
+            )
         return "float[4,4,3] w = random", f"y = Conv<strides=[2], pads=[{n % 2},1]>(x, w)"
 
     assert onnxkit.edit(graph(same, 16), [LENGTH], like=graph(same, 20)).report.verification.status == "skipped"
-    assert_same(onnxkit.edit(graph(same, 16), [InputShapes({"x": [1, 4, 20]})], strict=True), graph(same, 20))
+    assert_same(
+        onnxkit.edit(graph(same, 16), [InputShapes({"x": [1, 4, 20]})], strict=not is_own_node), graph(same, 20)
+    )
     assert_same(onnxkit.edit(graph(same, 16), [LENGTH], like=graph(same, 21), strict=True), graph(same, 13))
 
 

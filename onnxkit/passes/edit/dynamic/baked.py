@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+
 import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.lanes import lanes, slice_windows
-from onnxkit.analysis.operands import first
+from onnxkit.analysis.operands import axis_of, first
 from onnxkit.graph import schemas, walk
 from onnxkit.graph.tensors import Array
-from onnxkit.passes.edit.dynamic.walker import Walker, padded, with_size
+from onnxkit.passes.edit.dynamic.walker import Walker, built, padded, with_size
 from onnxkit.shapes.polynomial import Dim, product
 
 _DEEPEST = 100
+Tables = Callable[[Array, Mapping[int, Dim]], ir.Value | None]
+"""Rebuilds a constant for these sizes of its axes, if its entries follow a rule."""
 
 
 class Unbaker:
     """With a `size`, positions count on, as those of a Range do. Without one, all slices must be equal."""
 
-    def __init__(self, walker: Walker, size: Dim | None = None) -> None:
-        self._walker, self._b, self._size = walker, walker.b, size
+    def __init__(self, walker: Walker, size: Dim | None = None, tables: Tables | None = None) -> None:
+        self._walker, self._b, self._size, self._tables = walker, walker.b, size, tables
         self._done: dict[tuple[ir.Value, int], ir.Value | None] = {}
 
     def __call__(self, value: ir.Value, axis: int, depth: int = 0) -> ir.Value | None:
@@ -37,19 +41,10 @@ class Unbaker:
         return self._done[key]
 
     def _of_array(self, array: Array, axis: int) -> ir.Value | None:
-        b, start = self._b, array.take([0], axis)
-        if np.array_equal(array, np.broadcast_to(start, array.shape)):
-            return b.constant(start)
-        if self._size is None or array.dtype.kind not in "if" or b.opset < 11:
-            return None
-        steps = np.diff(array, axis=axis)
-        if not (steps == 1).all() or (start % 1).any():
-            return None
-        counting = b.Range(0, b.Squeeze(self._walker.sizes([self._size]), axes=[0]), 1)
-        shaped = self._walker.reshaped(
-            self._walker.known(counting, [self._size]), with_size([1] * array.ndim, axis, self._size)
-        )
-        return b.Add(b.Cast(shaped, to=ir.DataType.from_numpy(array.dtype).value), start)
+        if self._tables is not None and self._size is not None:
+            return self._tables(array, {axis: self._size})
+        start = array.take([0], axis)
+        return self._b.constant(start) if np.array_equal(array, np.broadcast_to(start, array.shape)) else None
 
     def _of_node(self, node: ir.Node, axis: int, depth: int) -> ir.Value | None:
         b, walker, op = self._b, self._walker, walk.op_name(node)
@@ -96,6 +91,9 @@ class Unbaker:
             return source and b.like(node, source, *node.inputs[1:])
         if size is None:
             return None
+        if node.op_type == "GatherElements" and axis_of(b, node, b.rank(first(node))) == axis:
+            indices = self(built(node.inputs[1]), axis, depth)
+            return indices and b.like(node, first(node), indices)
         if node.op_type == "Trilu" and (source := self(first(node), axis, depth)) is not None:
             return b.like(node, walker.expanded(source, axis, size), *node.inputs[1:])
         if node.op_type == "Range" and b.scalar(node.inputs[2]) == 1 and (dtype := b.dtype(first(node))):

@@ -50,8 +50,8 @@ def linear_fits(numbers: Sequence[int], sizes: Samples) -> Iterator[Fit]:
 
 
 def _cost(factor: int, divisor: int, offset: int) -> int:
-    """A half is so common in what is centred that it is free beside an offset. 3/4 counts as one number."""
-    if offset and (factor, divisor) == (1, 2):
+    """Halving and doubling are so common that they are free beside an offset. 3/4 counts as one number."""
+    if offset and factor * divisor == 2:
         return 1
     if not offset and divisor <= _SIMPLE_DIVISOR:
         return int((factor, divisor) != (1, 1))
@@ -64,6 +64,14 @@ def remainder_fits(numbers: Sequence[int], size: Dim, samples: Sequence[int]) ->
     for step in range(max(*numbers, 1) + 1, common + 1) if min(numbers) >= 0 else ():
         if common % step == 0:
             yield Fit(dims.ceil_divide(size, step) * step - size, 1)
+
+
+def multiple_fits(numbers: Sequence[int], size: Dim, samples: Sequence[int]) -> Iterator[Fit]:
+    """The size, rounded down to a multiple of some step."""
+    cuts, common = [sample - number for sample, number in zip(samples, numbers, strict=True)], math.gcd(*numbers)
+    for step in range(max(cuts) + 1, common + 1) if min(cuts) >= 0 and len(set(cuts)) > 1 else ():
+        if common % step == 0:
+            yield Fit(dims.floor_divide(size, step) * step, 1)
 
 
 @dataclass(frozen=True)

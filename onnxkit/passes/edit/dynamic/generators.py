@@ -51,6 +51,11 @@ def mend_trip_count(reader: Reader, loop: ir.Node) -> None:
             _doubt_if_kept(reader, loop, "trip count", values)
 
 
+def mend_depth(reader: Reader, one_hot: ir.Node) -> None:
+    for values in reader.evidence.elements(one_hot, 1) if constant_behind(one_hot.inputs[1]) is not None else ():
+        _doubt_if_kept(reader, one_hot, "depth", values)
+
+
 def mend_range(reader: Reader, node: ir.Node) -> None:
     for position, operand in enumerate(node.inputs):
         elements = operand and reader.b.elements(operand)

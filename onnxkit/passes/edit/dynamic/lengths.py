@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from onnxkit.analysis.lanes import lanes
 from onnxkit.graph import edges, schemas, walk
+from onnxkit.graph.tensors import Array
 from onnxkit.passes.edit.dynamic import generators, positions, windows
 from onnxkit.passes.edit.dynamic.baked import Unbaker
 from onnxkit.passes.edit.dynamic.doubts import holds
@@ -21,7 +22,7 @@ from onnxkit.passes.edit.dynamic.exports import Twins
 from onnxkit.passes.edit.dynamic.reader import Reader
 from onnxkit.passes.edit.dynamic.reshapes import Reshapes
 from onnxkit.passes.edit.dynamic.scales import Scales
-from onnxkit.passes.edit.dynamic.tables import Table, follow_the_exports
+from onnxkit.passes.edit.dynamic.tables import Table, doubt_kept_table, follow_the_exports
 from onnxkit.passes.edit.dynamic.walker import built, padded
 from onnxkit.rewrite import Rewriter
 from onnxkit.shapes.annotate import spell
@@ -42,6 +43,8 @@ _MENDERS: dict[str, tuple[Callable[[Reader, ir.Node], object], Sequence[int]]] =
     **dict.fromkeys(("Expand", "Tile", "AffineGrid", "Col2Im", "CenterCropPad"), (generators.mend_target, (1,))),
     "MaxUnpool": (generators.mend_target, (2,)),
     "ConstantOfShape": (generators.mend_target, (0,)),
+    "OneHot": (generators.mend_depth, ()),
+    "Trilu": (positions.mend_diagonal, ()),
     "Range": (generators.mend_range, ()),
     **dict.fromkeys(("Resize", "Upsample"), (generators.mend_resize, (1, 2, 3))),
 }
@@ -113,7 +116,7 @@ class FreeLengths(Reader):
         return is_list and (node.op_type not in generators.TARGETS or generators.makes_sizes(self, node))
 
     def _mend_operands(self, node: ir.Node, is_touched: bool) -> None:
-        op = walk.op_name(node)
+        op, operands = walk.op_name(node), tuple(node.inputs)
         mender, own = _MENDERS.get(op, (None, (1,) if op in schemas.RESHAPE_OPS else ()))
         rest = [
             at for at, value in enumerate(node.inputs) if value is not None and at not in own and value not in self.data
@@ -125,6 +128,8 @@ class FreeLengths(Reader):
             self._unbake_operands(node)
         for position in rest:
             self._scales.doubt(node, position)
+            if node.inputs[position] is operands[position]:
+                doubt_kept_table(self, node, position)
         has_rank = not node.inputs or (node.inputs[0] is not None and self.b.shape(node.inputs[0]) is not None)
         if op in schemas.RESHAPE_OPS and has_rank:
             self._reshapes.mend(node)
@@ -174,12 +179,10 @@ class FreeLengths(Reader):
         for position, (sizes, broadcasts) in self._baked_axes(node).items():
             value = built(node.inputs[position])
             if (tensor := constant_behind(value)) is not None:
-                table = Table(
-                    self, node, [tensor.numpy()], {axis % len(tensor.shape): size for axis, size in sizes.items()}
-                )
-                new = table.rebuilt(may_broadcast=broadcasts)
+                counted = {axis % len(tensor.shape): size for axis, size in sizes.items()}
+                new = Table(self, node, [tensor.numpy()], counted).rebuilt(may_broadcast=broadcasts)
             else:
-                new = self._unbaked(value, sizes, broadcasts)
+                new = self._unbaked(node, value, sizes, broadcasts)
             if new is None and value in self.data:
                 reason = "which keeps the old size; if an input gives it that, free that axis too"
                 self.refuse(node, f"reads {value.name!r}, {reason}{self._advice()}")
@@ -188,9 +191,12 @@ class FreeLengths(Reader):
                 self.refuse(node, f"reads {value.name!r}, {reason}{self._advice()}")
             self.set_input(node, position, new)
 
-    def _unbaked(self, value: ir.Value, sizes: Mapping[int, Dim], broadcasts: bool) -> ir.Value | None:
+    def _unbaked(self, node: ir.Node, value: ir.Value, sizes: Mapping[int, Dim], broadcasts: bool) -> ir.Value | None:
+        def rebuilt(array: Array, own: Mapping[int, Dim]) -> ir.Value | None:
+            return Table(self, node, [array], own).rebuilt(may_broadcast=True)
+
         for axis, size in sizes.items():
-            if (new := Unbaker(self, size)(value, axis)) is None:
+            if (new := Unbaker(self, size, rebuilt)(value, axis)) is None:
                 return None
             value = new if broadcasts else self.expanded(new, axis, size)
         return value

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from onnxkit.analysis.lanes import slice_windows
 from onnxkit.analysis.operands import axis_of, first
+from onnxkit.passes.edit.dynamic.formulas import multiple_fits
 from onnxkit.passes.edit.dynamic.reader import Number, Reader
 from onnxkit.passes.edit.dynamic.tables import follow_the_exports
 from onnxkit.passes.edit.dynamic.walker import built
@@ -80,7 +81,9 @@ def _position(
         is_doubtful = 0 < number < was + _NEAR and (number > 2 or 2 * number >= was)
         is_near_end = 0 < was - number <= _NEAR and 2 * number > was
         likeliest = alike[0] if alike else size - (was - number) if is_near_end else None
-    reading = reader.read(node, Number(what, values, size, likeliest, is_doubtful, result_axis=result_axis))
+    is_trim = what == "end" and len(values) > 1 and evidence.is_plain(size)
+    further = list(multiple_fits(values, size, evidence.values(size)[: len(values)])) if is_trim else []
+    reading = reader.read(node, Number(what, values, size, likeliest, is_doubtful, further, result_axis))
     from_the_end = reading - size
     if not isinstance(reading, int) and isinstance(from_the_end, int) and from_the_end < 0:
         return from_the_end
@@ -98,7 +101,7 @@ def mend_gather(reader: Reader, node: ir.Node) -> None:
     if indices in reader.data or not sizes or follow_the_exports(reader, node, 1):
         return
     elements = b.elements(indices)
-    if elements is not None and len(elements) <= _NEAR * len(sizes):
+    if elements is not None and len(set(elements)) <= _NEAR * len(sizes):
         entries = {
             at: _position(reader, node, "index", values, sizes[at % len(sizes)])
             for at, values in enumerate(reader.evidence.elements(node, 1))
@@ -106,6 +109,8 @@ def mend_gather(reader: Reader, node: ir.Node) -> None:
         }
         if any(entry != elements[at] for at, entry in entries.items()):
             reader.set_entries(node, 1, indices, entries)
+    elif reader.evidence.others and reader.mend_numbers(node, 1, sizes):
+        return
     elif any(map(reader.evidence.is_free, sizes)) and not (
         reader.follows_sizes(indices) or reader.is_shown(node, sizes)
     ):
@@ -133,6 +138,17 @@ def mend_split(reader: Reader, node: ir.Node) -> None:
     axis = axis_of(b, node, len(shape)) or 0
     for at, result in enumerate(reader.results):
         reader.known(result, (*shape[:axis], parts[at], *shape[axis + 1 :]))
+
+
+def mend_diagonal(reader: Reader, trilu: ir.Node) -> None:
+    sizes, offset = reader.shape(first(trilu))[-2:], reader.b.attribute(trilu, "k")
+    if (
+        isinstance(offset, int)
+        and abs(offset) > 2
+        and any(map(reader.evidence.is_free, sizes))
+        and not reader.is_shown(trilu, sizes)
+    ):
+        reader.doubts.add(trilu, f"has the diagonal {offset}, which is kept, but may follow from the size")
 
 
 def mend_top_k(reader: Reader, node: ir.Node) -> None:

@@ -72,8 +72,8 @@ class Reader(Walker):
         fits = self._fits(number)
         if is_constant:
             # So small a change may not have moved it, as with a count of whole blocks.
-            rivals = [fit.size for fit in fits if fit.cost <= 1 and not _has_offset(fit.size, number)]
-            return self._choose(node, number, [values[0], *rivals])
+            shares = [fit.size for fit in fits if fit.cost <= 1 and values[0] > 1 and _is_proportional(fit.size)]
+            return self._choose(node, number, [values[0], *(fit.size for fit in number.further), *shares])
         if not fits:
             self.refuse_numbers(node, number.what, values)
         readings = [fit.size for fit in fits if fit.cost <= max(fits[0].cost, 1)]
@@ -113,7 +113,8 @@ class Reader(Walker):
         if tensor is None or tensor.size > MOST_FORMULAS:
             return False
         arrays = self.evidence.arrays(node, position)
-        if all(array.tobytes() == arrays[0].tobytes() for array in arrays) or not tensor.dtype.is_floating_point():
+        is_same = all(np.array_equal(array, arrays[0]) or array.tobytes() == arrays[0].tobytes() for array in arrays)
+        if is_same or not tensor.dtype.is_floating_point():
             return False
         self.set_input(node, position, self.numbers_of(node, arrays, near, tensor.dtype))
         return True
@@ -223,10 +224,9 @@ def tolerance_of(dtype: ir.DataType) -> float:
     return {ir.DataType.FLOAT16: 2e-3, ir.DataType.BFLOAT16: 2e-2}.get(dtype, 2e-6)
 
 
-def _has_offset(formula: Dim, number: Number) -> bool:
-    """Whether it is a line that does not go through 0, of which one passes any two numbers that are close."""
-    is_further = any(fit.size == formula for fit in number.further)
-    return not is_further and dims.evaluate(formula, dict.fromkeys(symbols(formula), 0)) != 0
+def _is_proportional(formula: Dim) -> bool:
+    """Whether it is 0 where the sizes are. Some other line passes through any two numbers that are close."""
+    return dims.evaluate(formula, dict.fromkeys(symbols(formula), 0)) == 0
 
 
 def _listed(values: Sequence[float]) -> str:

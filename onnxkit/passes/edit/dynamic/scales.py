@@ -15,9 +15,10 @@ from onnxkit.passes.edit.dynamic.formulas import scale_fits
 from onnxkit.passes.edit.dynamic.reader import Reader, tolerance_of
 from onnxkit.shapes.polynomial import Dim, product
 
-_ARITHMETIC = schemas.BROADCAST_OPS | {"Clip", "Cast", "CastLike", "Sqrt", "Reciprocal", "Log"}
+_ARITHMETIC = schemas.BROADCAST_OPS | {"Clip", "Cast", "CastLike", "Sqrt", "Reciprocal", "Log", "Concat", "Expand"}
 _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "CumSum", "MatMul", "Gemm", "Einsum")
 _PASSES_ON = schemas.VIEW_OPS | {"Identity", "Cast", "Sqrt", "Abs", "Neg", "Pow", "Add", "Sub", "Mul", "Clip", "Concat"}
+_PASSES_ON |= {"Relu", "LeakyRelu", "Max", "Min", "Div", "Log", "Reciprocal", "Slice", "Gather", "MatMul", "Gemm"}
 _COMMONPLACE = (0, 0.5, 1, 2, 3, 6, 1 / 6, 2**0.5, 2**-0.5, 127.5, 255, 1 / 255)
 """Those of activations and of pixels, which say nothing by being equal to a size."""
 _MOST_ELEMENTS = 4
@@ -71,7 +72,7 @@ class Scales:
             fits = scale_fits([abs(number)] * count, sizes, tolerance_of(tensor.dtype)) if math.isfinite(number) else []
             if fits and not self._has_other_cause(node, abs(number), tolerance_of(tensor.dtype)):
                 text = f"has the number {number:.6g}, which is kept, but may be {reader.doubts.spelled(fits[0])}"
-                reader.doubts.add(node, text, lapses=True)
+                reader.doubts.add(node, text)
                 return
 
     def _mend_mean(self, node: ir.Node, position: int, number: float, count: Dim, tensor: ir.TensorProtocol) -> None:
@@ -124,11 +125,19 @@ class Scales:
             return
         count = product(filter(self._evidence.is_free, self._reduced_sizes(node)))
         if count != 1:
-            is_weighted = any(self._b.producer(value, "Softmax") for value in operands)
+            is_weighted = any(map(self._is_softmax, data))
             earlier = self._reduced.get(operands[0], _Reduced(1, False))
             self._reduced[result] = _Reduced(count * earlier.count, node.op_type in _SUMS and not is_weighted)
         elif node.op_type in (*_PASSES_ON, *schemas.REDUCE_OPS) and all(value in self._reduced for value in data):
             self._reduced[result] = self._reduced[data[0]]
+
+    def _is_softmax(self, value: ir.Value | None) -> bool:
+        """Its weights add up to 1, however many they are."""
+        while (
+            source := self._b.producer(value, *schemas.VIEW_OPS, "Identity", "Cast", "Dropout", "Where")
+        ) is not None:
+            value = source.inputs[-1 if source.op_type == "Where" else 0]
+        return self._b.producer(value, "Softmax") is not None
 
     def _reduced_sizes(self, node: ir.Node) -> list[Dim]:
         b, op = self._b, node.op_type

@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis.operands import axis_of, first, inputs
+from onnxkit.graph import schemas
 from onnxkit.graph.tensors import Array, shape_of
 from onnxkit.passes.edit.dynamic import patterns
 from onnxkit.passes.edit.dynamic.evidence import constant_behind
 from onnxkit.passes.edit.dynamic.exports import MOST_FORMULAS
 from onnxkit.passes.edit.dynamic.reader import Number, Reader, tolerance_of
-from onnxkit.passes.edit.dynamic.walker import with_size
+from onnxkit.passes.edit.dynamic.walker import built, padded, with_size
 from onnxkit.shapes import dims
 from onnxkit.shapes.polynomial import Dim
 
@@ -35,6 +37,43 @@ def follow_the_exports(reader: Reader, node: ir.Node, position: int) -> bool:
         reader.refuse(node, f"reads {name!r}, whose values follow the size in no simple way, or are other weights")
     reader.set_input(node, position, new)
     return True
+
+
+def doubt_kept_table(reader: Reader, node: ir.Node, position: int) -> None:
+    """A constant that meets no free axis may still be made for the size: a filler, a grid, or positions."""
+    b, evidence, operand = reader.b, reader.evidence, built(node.inputs[position])
+    op, shape = node.op_type, dims.static(b.shape(operand))
+    others = [b.shape(value) or () for value in inputs(node) if value in reader.data]
+    if not shape or not others or op not in ("Concat", "GridSample", *schemas.BROADCAST_OPS):
+        return
+    free = [size for other in others for size in other if evidence.is_free(size)]
+    if op == "Concat":
+        axis = axis_of(b, node, len(shape)) or 0
+        is_doubtful = shape[axis] > 2 and any(
+            evidence.is_free(other[axis]) for other in others if len(other) == len(shape)
+        )
+        is_doubtful = is_doubtful and _is_filler(reader, operand)
+    elif op == "GridSample":
+        is_doubtful = bool(free)
+    else:
+        stretching = (
+            size
+            for axis, size in enumerate(shape, -len(shape))
+            if all(padded(other, axis)[axis] == 1 for other in others)
+        )
+        free = [size for length in stretching if length > 2 for size in evidence.seen_as(length)]
+        is_doubtful = bool(free)
+    if is_doubtful and not reader.is_shown(node, free):
+        reader.doubts.add(node, f"reads {operand.name!r}, whose shape {shape} is kept, but may follow from the size")
+
+
+def _is_filler(reader: Reader, value: ir.Value) -> bool:
+    """Whether it has one number throughout, which learnt tokens have not."""
+    if (source := reader.b.producer(value, "Expand", "Cast")) is not None:
+        return _is_filler(reader, first(source))
+    if (tensor := constant_behind(value)) is None:
+        return reader.b.producer(value, "ConstantOfShape") is not None
+    return len(np.unique(tensor.numpy())) == 1
 
 
 def _beside(reader: Reader, node: ir.Node, lengths: Sequence[int]) -> Dim:

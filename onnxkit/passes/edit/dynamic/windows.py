@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from onnxkit.analysis.operands import first
 from onnxkit.graph import edges
-from onnxkit.passes.edit.dynamic.formulas import remainder_fits
+from onnxkit.graph.tensors import shape_of
+from onnxkit.passes.edit.dynamic.evidence import constant_behind
+from onnxkit.passes.edit.dynamic.formulas import Fit, remainder_fits
 from onnxkit.passes.edit.dynamic.reader import Number, Reader
-from onnxkit.passes.edit.dynamic.walker import built
 from onnxkit.rewrite.arguments import UnbuildableError
 from onnxkit.shapes import dims
 from onnxkit.shapes.polynomial import Dim
@@ -18,14 +19,16 @@ from onnxkit.shapes.polynomial import Dim
 POOLS = {"MaxPool": "ReduceMax", "AveragePool": "ReduceMean", "LpPool": None}
 """Each with the op that reduces a window in the same way."""
 _WIDEST_BORDER = 4
+_WIDEST_PYRAMID = 13
+"""Detectors pool with padded kernels of up to this size, however small the map is."""
 
 
 def mend_pool(reader: Reader, node: ir.Node) -> None:
     """A kernel that follows the size belongs to a pool with a fixed number of windows."""
     evidence, sizes = reader.evidence, reader.shape(first(node))[2:]
-    if mend_same_padding(reader, node):
-        return
     kernels = evidence.arguments(node, "kernel_shape")
+    if all(len(set(kernel)) == 1 for kernel in kernels) and mend_same_padding(reader, node):
+        return
     strides = evidence.arguments(node, "strides", [1] * len(sizes))
     pads = evidence.arguments(node, "pads", [0] * 2 * len(sizes))
     counts: dict[int, int] = {}
@@ -36,11 +39,12 @@ def mend_pool(reader: Reader, node: ir.Node) -> None:
         count = windows.pop() if len(windows) == 1 and not is_padded else None
         if len(set(kernel)) > 1 or len(set(stride)) > 1:
             counts[at + 2] = count or reader.refuse_numbers(node, "kernel", kernel)
-        elif evidence.is_free(size) and not is_padded and not evidence.varies([size], len(kernel)):
+        elif evidence.is_free(size) and not evidence.varies([size], len(kernel)):
+            is_wide = kernel[0] >= max(lengths[0], _WIDEST_PYRAMID + 1)
             if count == 1:
                 counts[at + 2] = 1
                 reader.doubts.add(node, f"has a kernel of {kernel[0]}, which is taken to be the whole axis")
-            elif _may_be_adaptive(reader, node, kernel[0], stride[0], count):
+            elif is_wide if is_padded else _may_be_adaptive(reader, node, kernel[0], stride[0], count):
                 reader.doubts.add(node, f"has a kernel of {kernel[0]}, which is kept, but may follow from the size")
     if counts:
         _pool_to_counts(reader, node, counts)
@@ -124,32 +128,48 @@ def mend_pad(reader: Reader, node: ir.Node) -> None:
     for at, axis in enumerate(axes):
         size, sides = shape[axis], (at, at + len(axes))
         before, behind = (entries[side][0] for side in sides)
-        is_doubtful = evidence.is_free(size) and (is_idle or not _is_border(reader, node, axis, before, behind))
+        reach, stride = _window_after(reader, node, axis)
+        is_for_window = before + behind == reach and (stride == 1 or before >= behind)
+        is_sure = is_for_window or (not is_idle and _is_border(reader, node, before, behind))
         for side in (side for side in sides if isinstance(given[side], int)):
-            values, lengths = entries[side], evidence.values(size)[: len(entries[side])]
-            further = list(remainder_fits(values, size, lengths)) if evidence.is_plain(size) and len(values) > 1 else []
-            is_open = is_doubtful and (values[0] != 0 or (is_idle and side != at))
-            pads[side] = reader.read(node, Number("padding", values, size, None, is_open, further))
+            values = entries[side]
+            is_open = values[0] != 0 or (is_idle and side != at) or (stride == 2 and side == at)
+            is_doubtful = evidence.is_free(size) and not is_sure and is_open
+            further = _padding_fits(reader, values, size, stride == 2 and side == at)
+            pads[side] = reader.read(node, Number("padding", values, size, None, is_doubtful, further))
         result[axis] = size + pads[at] + pads[at + len(axes)]
     reader.set_sizes(node, "pads", dict(enumerate(pads)))
     if all(evidence.was(size) > 0 for size in result):
         reader.known(reader.results[0], result)
 
 
-def _is_border(reader: Reader, node: ir.Node, axis: int, before: int, behind: int) -> bool:
-    """Whether the padding is a frame, or what a window needs, and so does not make up a size."""
+def _padding_fits(reader: Reader, values: list[int], size: Dim, is_before_halving: bool) -> list[Fit]:
+    """Padding to a multiple, and the front of TensorFlow's SAME, which is one more for an odd size."""
+    evidence = reader.evidence
+    if not evidence.is_plain(size) or len(values) == 1:
+        return []
+    same = _remainder(reader, size, 2) + values[0]
+    if is_before_halving and evidence.values(same) == values:
+        return [Fit(same, 0)]
+    return list(remainder_fits(values, size, evidence.values(size)))
+
+
+def _is_border(reader: Reader, node: ir.Node, before: int, behind: int) -> bool:
+    """Whether the padding is a frame or a shift, and so does not make up a size."""
+    is_filled = reader.b.attribute(node, "mode") == "constant"
+    if before == behind:
+        return 0 <= before <= _WIDEST_BORDER or not is_filled
+    return is_filled and behind == 0 and 0 < before <= 2
+
+
+def _window_after(reader: Reader, pad: ir.Node, axis: int) -> tuple[int | None, int]:
+    """How much a Conv or a pool that reads the result takes off this axis, and its stride."""
     b = reader.b
-    if before == behind and (0 <= before <= _WIDEST_BORDER or b.attribute(node, "mode") != "constant"):
-        return True
-    if behind == 0 and 0 < before <= 2 and b.attribute(node, "mode") == "constant":
-        return True  # a shift
-    for window in b.all_readers(node.outputs[0]):
+    for window in b.all_readers(pad.outputs[0]) if axis >= 2 else ():
         kernel = b.attribute(window, "kernel_shape")
-        if window.op_type == "Conv" and window.inputs[1] is not None and b.tensor(window.inputs[1]) is not None:
-            kernel = built(b.shape(window.inputs[1]))[2:]
-        if kernel and axis >= 2:
-            dilation, stride = (
-                b.attribute(window, name, [1] * len(kernel))[axis - 2] for name in ("dilations", "strides")
-            )
-            return bool(before + behind == (kernel[axis - 2] - 1) * dilation and (stride == 1 or before >= behind))
-    return False
+        if window.op_type == "Conv" and (weight := constant_behind(window.inputs[1])) is not None:
+            kernel = shape_of(weight)[2:]
+        if kernel:
+            dilations, strides = (b.attribute(window, name, [1] * len(kernel)) for name in ("dilations", "strides"))
+            return (kernel[axis - 2] - 1) * dilations[axis - 2], strides[axis - 2]
+    return None, 1
