@@ -65,6 +65,10 @@ SETTLED = {
         f"float[8,3] w = random, {ints('s', 1, n // 2, 8)}",
         "t = Transpose<perm=[0,2,1]>(x) r = Reshape(t, s) y = MatMul(r, w)",
     ),
+    "a mask of booleans": lambda n: (
+        f"{table('m', 1 * (distances(n) > 0), 'bool')}, {ints('a', 0)}, {number('low', -1e9)}, {number('z', 0)}",
+        f"{SCORES} u = Unsqueeze(m, a) w = Where(u, low, z) b = Add(q, w) y = Softmax(b)",
+    ),
     "types from a buffer": lambda n: (
         f"{table('b', [[0] * 32], 'int64')}, {table('p', [range(n)], 'int64')}, {table('e', [3.0, 5.0])}",
         "t = GatherElements<axis=1>(b, p) v = Gather(e, t) y = Add(x, v)",

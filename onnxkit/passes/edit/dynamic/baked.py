@@ -65,6 +65,8 @@ class Unbaker:
             alike = (at for at, size in enumerate(before) if (size, product(before[:at])) == (shape[axis], outer))
             if (at := next(alike, None)) is None or (source := self(first(node), at, depth)) is None:
                 return None
+            if op == "Unsqueeze":
+                return b.like(node, source, *node.inputs[1:])
             return walker.reshaped(source, with_size(shape, axis, walker.shape(source)[at]))
         for lane in lanes(b, node, b.shape):
             if lane.result_axis(0) in (axis, back) and op not in ("Slice", "Resize"):

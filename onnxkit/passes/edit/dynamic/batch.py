@@ -17,9 +17,9 @@ from onnxkit.analysis.lanes import Lane, lanes, slice_windows
 from onnxkit.analysis.operands import first
 from onnxkit.graph import schemas, walk
 from onnxkit.passes.edit.dynamic.bodies import mend_bodies
-from onnxkit.passes.edit.dynamic.exports import data_values
 from onnxkit.passes.edit.dynamic.indexing import INDEXING, index_each_row
 from onnxkit.passes.edit.dynamic.rows import Place, Rows
+from onnxkit.passes.edit.dynamic.twins import data_values
 from onnxkit.passes.edit.dynamic.walker import Walker, built, padded, with_size
 from onnxkit.passes.edit.ports import return_instead
 from onnxkit.rewrite import Rewriter

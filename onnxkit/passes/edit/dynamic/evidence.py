@@ -9,8 +9,8 @@ import onnx_ir as ir
 from onnxkit.analysis.operands import axis_of, inputs
 from onnxkit.graph import constants
 from onnxkit.graph.tensors import Array
-from onnxkit.passes.edit.dynamic.exports import Twins
 from onnxkit.passes.edit.dynamic.formulas import Samples
+from onnxkit.passes.edit.dynamic.twins import Twins
 from onnxkit.passes.edit.dynamic.walker import Walker
 from onnxkit.shapes import dims
 from onnxkit.shapes.dims import Shape

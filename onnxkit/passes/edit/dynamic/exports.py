@@ -1,4 +1,4 @@
-"""Further exports of one module, at other sizes, and which of their nodes answer to the model's."""
+"""Further exports of one module, at other sizes, as `--like` names them."""
 
 from __future__ import annotations
 
@@ -11,11 +11,10 @@ import onnx
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
-from onnxkit.graph import constants, edges, identity, walk
+from onnxkit.graph import constants, identity, walk
 from onnxkit.graph.tensors import shape_of
 from onnxkit.io.load import ModelSource, PathLike, load, path_of
 from onnxkit.passes import Context, Pass
-from onnxkit.shapes.facts import Facts
 
 Sources: TypeAlias = ModelSource | Iterable[ModelSource]
 Axes: TypeAlias = Mapping[tuple[ir.Value, int], str]
@@ -23,14 +22,6 @@ Axes: TypeAlias = Mapping[tuple[ir.Value, int], str]
 
 MOST_FORMULAS = 16
 """The elements of a longer constant are not taken for numbers that follow from the sizes, one by one."""
-_SIZE_ATTRIBUTES = {
-    **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), ("kernel_shape", "strides", "pads")),
-    "Conv": ("pads",),
-    "Slice": ("starts", "ends"),
-    "Split": ("split",),
-    "Pad": ("pads",),
-}
-"""Those that may differ between exports."""
 
 
 @dataclass(frozen=True)
@@ -150,65 +141,6 @@ def usable(exports: Sequence[Export], like: Like, model: ir.Model, axes: Axes) -
     return found
 
 
-class Twins:
-    """The node of an export that answers to each of the model's, found from the outputs upwards.
-
-    What the data passes through must be alike. What is computed from constants and sizes need not be, since exporters
-    fold and share that as the numbers allow.
-    """
-
-    def __init__(self, model: ir.Model, export: Export, facts: Facts) -> None:
-        self.export, self.facts = export, facts
-        self.nodes: dict[ir.Node, ir.Node] = {}
-        self._data = data_values(model) | data_values(export.model)
-        pending = list(zip(model.graph.outputs, export.model.graph.outputs, strict=True))
-        done = set()
-        while pending:
-            if (pair := pending.pop()) not in done:
-                done.add(pair)
-                pending += self._match(*map(_behind_identities, pair))
-
-    def _match(self, ours: ir.Value, theirs: ir.Value) -> list[tuple[ir.Value, ir.Value]]:
-        """Returns the operands that then answer to each other."""
-        node, twin = ours.producer(), theirs.producer()
-        is_data = ours in self._data or theirs in self._data
-        own, other = _stored(ours), _stored(theirs)
-        if own is not None and other is not None:
-            is_weight = own.size > MOST_FORMULAS and shape_of(own) == shape_of(other)
-            if is_weight and identity.tensor_key(own) != identity.tensor_key(other):
-                self.export.refuse(f"has other weights: {ours.name!r} differs")
-            return []
-        if node is None and twin is None and (ours in self._data) == (theirs in self._data):
-            return []
-        if node is None or twin is None or _outline(node) != _outline(twin) or ours.index() != theirs.index():
-            if is_data:
-                one, other_one = _origin(ours), _origin(theirs)
-                self._refuse(f"its {one} has other operands" if one == other_one else f"it has {other_one} for {one}")
-            return []
-        if node in self.nodes:
-            return []
-        if (name := _other_attribute(node, twin)) is not None:
-            if is_data:
-                self._refuse(f"the attribute {name!r} of {walk.describe(node)} differs")
-            return []
-        self.nodes[node] = twin
-        pairs = zip(_sources(node), _sources(twin), strict=True)
-        return [(one, other) for one, other in pairs if one is not None and other is not None]
-
-    def _refuse(self, reason: str) -> NoReturn:
-        self.export.refuse(f"is another model, or one whose graph changes with the size: {reason}")
-
-
-def data_values(model: ir.Model) -> set[ir.Value]:
-    """The values that depend on the elements of the inputs, and not only on their sizes."""
-    found = set(walk.required_inputs(model))
-    found.update(value for body in walk.graphs(model.graph) if body is not model.graph for value in body.inputs)
-    for node in walk.nodes(model.graph):
-        if node.op_type not in ("Shape", "Size") and not found.isdisjoint(walk.operands(node)):
-            found.update(node.outputs)
-    return found
-
-
 def _is_same_source(one: ModelSource, other: ModelSource) -> bool:
     return one is other or (path_of(one) is not None and path_of(one) == path_of(other))
 
@@ -219,44 +151,12 @@ def _interface(model: ir.Model) -> str:
     return f"takes {', '.join(inputs)} and gives {', '.join(outputs)}"
 
 
-def _stored(value: ir.Value) -> ir.TensorProtocol | None:
+def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     return constants.tensor_of(value) if value.const_value is None else value.const_value
 
 
 def _weights(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
     for root in walk.roots(model):
         for value in (value for graph in walk.graphs(root) for value in walk.own_values(graph)):
-            if (tensor := _stored(value)) is not None and tensor.size > MOST_FORMULAS:
+            if (tensor := stored_tensor(value)) is not None and tensor.size > MOST_FORMULAS:
                 yield value, tensor
-
-
-def _behind_identities(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) is not None and walk.op_name(node) == "Identity" and node.inputs[0] is not None:
-        value = node.inputs[0]
-    return value
-
-
-def _sources(node: ir.Node) -> list[ir.Value | None]:
-    return [*node.inputs, *(value for body in identity.bodies_by_name(node) for value in body.outputs)]
-
-
-def _outline(node: ir.Node) -> object:
-    return walk.op_name(node), len(node.outputs), [value is None for value in _sources(node)]
-
-
-def _origin(value: ir.Value) -> str:
-    node = value.producer()
-    return repr(value.name) if node is None else walk.describe(node)
-
-
-def _other_attribute(node: ir.Node, twin: ir.Node) -> str | None:
-    ours, theirs = edges.attributes(node), edges.attributes(twin)
-    for name in sorted(ours.keys() | theirs.keys()):
-        if name in _SIZE_ATTRIBUTES.get(walk.op_name(node), ()):
-            continue
-        if name not in ours or name not in theirs:
-            return name
-        is_body = ours[name].type == ir.AttributeType.GRAPH
-        if not is_body and identity.attribute_key(ours[name]) != identity.attribute_key(theirs[name]):
-            return name
-    return None

@@ -130,6 +130,6 @@ def scale_fits(numbers: Sequence[float], sizes: Samples, tolerance: float) -> li
             factors = [number / curve.compute(max(sample, 1)) for number, sample in zip(numbers, samples, strict=True)]
             if all(math.isclose(factor, 1, rel_tol=tolerance) for factor in factors):
                 plain.append(Scale(size, curve))
-            elif len(set(numbers)) > 1 and all(math.isclose(it, factors[0], rel_tol=tolerance) for it in factors):
+            elif len(set(numbers)) > 1 and all(math.isclose(own, factors[0], rel_tol=tolerance) for own in factors):
                 scaled.append(Scale(size, curve, factors[0]))
     return plain + scaled

@@ -11,7 +11,8 @@ from onnxkit.graph import constants, marks, walk
 from onnxkit.graph.erase import sweep
 from onnxkit.io.copy import copy
 from onnxkit.passes.edit.dynamic.batch import FreeBatch
-from onnxkit.passes.edit.dynamic.exports import Axes, Export, Twins
+from onnxkit.passes.edit.dynamic.exports import Axes, Export
+from onnxkit.passes.edit.dynamic.twins import Twins
 from onnxkit.rewrite import Rewriter
 from onnxkit.rewrite.inlining import inline_all
 from onnxkit.shapes.annotate import describe

@@ -18,11 +18,11 @@ from onnxkit.passes.edit.dynamic import generators, positions, windows
 from onnxkit.passes.edit.dynamic.baked import Unbaker
 from onnxkit.passes.edit.dynamic.doubts import holds
 from onnxkit.passes.edit.dynamic.evidence import constant_behind
-from onnxkit.passes.edit.dynamic.exports import Twins
 from onnxkit.passes.edit.dynamic.reader import Reader
 from onnxkit.passes.edit.dynamic.reshapes import Reshapes
 from onnxkit.passes.edit.dynamic.scales import Scales
 from onnxkit.passes.edit.dynamic.tables import Table, doubt_kept_table, follow_the_exports
+from onnxkit.passes.edit.dynamic.twins import Twins
 from onnxkit.passes.edit.dynamic.walker import built, padded
 from onnxkit.rewrite import Rewriter
 from onnxkit.shapes.annotate import spell
@@ -193,7 +193,12 @@ class FreeLengths(Reader):
 
     def _unbaked(self, node: ir.Node, value: ir.Value, sizes: Mapping[int, Dim], broadcasts: bool) -> ir.Value | None:
         def rebuilt(array: Array, own: Mapping[int, Dim]) -> ir.Value | None:
-            return Table(self, node, [array], own).rebuilt(may_broadcast=True)
+            new = Table(self, node, [array], own).rebuilt(may_broadcast=True)
+            size = next(iter(own.values()))
+            if new is None and [*sizes.values()] == [size, size] and array.shape[-2:] == (self.evidence.was(size),) * 2:
+                square = dict.fromkeys((array.ndim - 2, array.ndim - 1), size)  # a mask changes along both at once
+                return Table(self, node, [array], square).rebuilt(may_broadcast=True)
+            return new
 
         for axis, size in sizes.items():
             if (new := Unbaker(self, size, rebuilt)(value, axis)) is None:

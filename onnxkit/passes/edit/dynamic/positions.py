@@ -55,7 +55,9 @@ def _note_lengths(reader: Reader, node: ir.Node, bounds: dict[int, tuple[Dim, Di
     for axis, (start, end, step) in bounds.items():
         size = source[axis]
         is_capped = isinstance(end, int) and 0 <= end < _END
-        if not evidence.is_free(size) or not isinstance(step, int) or step < 1 or is_capped:
+        is_tail = isinstance(start, int) and start < 0  # which is shorter if the axis is
+        is_known = all(isinstance(bound, int) or evidence.is_plain(bound) for bound in (start, end))
+        if not evidence.is_free(size) or not isinstance(step, int) or step < 1 or is_capped or is_tail or not is_known:
             continue
         begin, stop = (bound + size if evidence.was(bound) < 0 else bound for bound in (start, end))
         stop = size if dims.at_least(end, _END) else stop

@@ -12,8 +12,9 @@ import onnx_ir as ir
 from onnxkit.graph.tensors import Array
 from onnxkit.passes.edit.dynamic.doubts import Doubt, Doubts, Reading
 from onnxkit.passes.edit.dynamic.evidence import Evidence, constant_behind
-from onnxkit.passes.edit.dynamic.exports import MOST_FORMULAS, Twins, data_values
+from onnxkit.passes.edit.dynamic.exports import MOST_FORMULAS
 from onnxkit.passes.edit.dynamic.formulas import Fit, Scale, linear_fits, scale_fits
+from onnxkit.passes.edit.dynamic.twins import Twins, data_values
 from onnxkit.passes.edit.dynamic.walker import Walker, built
 from onnxkit.rewrite import Rewriter
 from onnxkit.rewrite.arguments import UnbuildableError
@@ -82,9 +83,9 @@ class Reader(Walker):
             return readings[0]
         return self._choose(node, number, readings)
 
-    def read_real(self, node: ir.Node, values: Sequence[float], near: Iterable[Dim], dtype: ir.DataType) -> Scale:
+    def read_real(self, node: ir.Node, values: Sequence[float], near: Iterable[Dim], tolerance: float) -> Scale:
         """A number that differs between the exports. The sizes that are `near` go before all others."""
-        evidence, tolerance = self.evidence, tolerance_of(dtype)
+        evidence = self.evidence
         for sizes in (near, [*evidence.input_sizes(), *evidence.seen]):
             if fits := scale_fits(values, evidence.samples(sizes, len(values)), tolerance):
                 break
@@ -116,16 +117,17 @@ class Reader(Walker):
         is_same = all(np.array_equal(array, arrays[0]) or array.tobytes() == arrays[0].tobytes() for array in arrays)
         if is_same or not tensor.dtype.is_floating_point():
             return False
-        self.set_input(node, position, self.numbers_of(node, arrays, near, tensor.dtype))
+        self.set_input(node, position, self.numbers_of(node, arrays, near, tensor.dtype, tolerance_of(tensor.dtype)))
         return True
 
-    def numbers_of(self, node: ir.Node, arrays: Sequence[Array], near: Sequence[Dim], dtype: ir.DataType) -> ir.Value:
+    def numbers_of(
+        self, node: ir.Node, arrays: Sequence[Array], near: Sequence[Dim], dtype: ir.DataType, tolerance: float
+    ) -> ir.Value:
         """A tensor that is each of these arrays at the sizes of its export."""
         parts = []
         for values in zip(*(array.astype(np.float64).ravel().tolist() for array in arrays), strict=True):
-            parts.append(
-                self.real(values[0] if len(set(values)) == 1 else self.read_real(node, values, near, dtype), dtype)
-            )
+            reading = values[0] if len(set(values)) == 1 else self.read_real(node, values, near, tolerance)
+            parts.append(self.real(reading, dtype))
         return self.reshaped(parts[0] if len(parts) == 1 else self.b.Concat(*parts, axis=0), arrays[0].shape)
 
     def is_shown(self, node: ir.Node, sizes: Iterable[Dim] = ()) -> bool:

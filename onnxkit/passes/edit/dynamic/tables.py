@@ -230,7 +230,7 @@ class Table:
         is_short = arrays[0].size <= MOST_FORMULAS and arrays[0].dtype.kind in "iuf"
         if not is_short or any(array.shape != arrays[0].shape for array in arrays):
             return None
-        return self._reader.numbers_of(self._node, arrays, list(self._sizes.values()), dtype)
+        return self._reader.numbers_of(self._node, arrays, list(self._sizes.values()), dtype, self._tolerance)
 
     def _is_close(self, one: Array, other: Array) -> bool:
         return patterns.is_close(one, other, self._tolerance)

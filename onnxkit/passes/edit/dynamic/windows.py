@@ -73,6 +73,9 @@ def _pool_to_counts(reader: Reader, node: ir.Node, counts: dict[int, int]) -> No
         reduction = {1: "ReduceL1", 2: "ReduceL2"}.get(b.attribute(node, "p"))
     if reduction is None or any(result.name and edges.is_read(result) for result in node.outputs[1:]):
         raise UnbuildableError("its kernel follows the size, and no reduction gives its results")
+    if node.op_type != "LpPool" and [*counts.values()] == [1] * (len(reader.shape(value)) - 2):
+        reader.substitute(node, getattr(b, f"Global{node.op_type}")(value))
+        return
     for axis, count in counts.items():
         shape = reader.shape(value)
         if count == 1:
