@@ -283,7 +283,8 @@ class Run:
     def _report(
         self, verification: Verification, fault: str | None, size: int | None, sections: list[Section]
     ) -> Report:
-        warnings = [text for outcome in self._outcomes for text in outcome.warnings]
+        warnings = list(self._pipeline.conditions.warnings)
+        warnings += [text for outcome in self._outcomes for text in outcome.warnings]
         warnings += [f"{stage.name}: {guess}" for stage in self._edits for guess in stage.claim.guesses]
         if fault is not None and verification.status != "failed":
             is_old = check(self._original().model).first is not None

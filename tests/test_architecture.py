@@ -11,7 +11,7 @@ import onnxkit
 
 PACKAGE = Path(onnxkit.__file__).parent
 LAYERS = [
-    *("errors", "terminal", "graph", "io", "engines", "shapes", "targets", "rewrite", "analysis", "rules"),
+    *("errors", "terminal", "graph", "io", "engines", "shapes", "targets", "rewrite", "analysis", "rules", "data"),
     "metrics",
     *("verify", "report", "passes", "compress", "pipeline", "folders", "interop", "edits", "api", "testing", "cli"),
 ]

@@ -19,6 +19,8 @@ from onnxkit.api.decode_speed import DEFAULT_CONTEXT, DecodeSpeed, decode_speeds
 from onnxkit.api.options import Options
 from onnxkit.api.profile import Profile, render
 from onnxkit.api.sources import executable_of
+from onnxkit.data.feeds import FeedSpec, bind
+from onnxkit.data.reader import DataSources
 from onnxkit.engines.providers import resolve_provider
 from onnxkit.engines.session import Feed, RunError, Runtime, shapes_in
 from onnxkit.engines.timing import Timing, time_in_turns
@@ -29,8 +31,7 @@ from onnxkit.io.load import PathLike
 from onnxkit.report import table
 from onnxkit.shapes.facts import PLACEHOLDERS
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.feeds.files import FeedSource
-from onnxkit.verify.feeds.maker import FeedMaker, FeedSpec, narrowed
+from onnxkit.verify.feeds.maker import FeedMaker, narrowed
 from onnxkit.verify.reference import Conditions
 
 FORMAT_VERSION = 1
@@ -61,11 +62,13 @@ class Benchmark:
     generation: list[DecodeSpeed] = field(default_factory=list)
     """For folders that generate."""
     profiles: list[Profile] = field(default_factory=list)
+    data_warnings: Sequence[str] = ()
 
     @property
     def warnings(self) -> list[str]:
         unlike = dict.fromkeys(row.model for row in self.measurements if row.speedup is None)
-        return [f"{name} does not take the first model's input sizes, so it has no speed-up" for name in unlike]
+        problem = "does not take the first model's input sizes, so it has no speed-up"
+        return [*self.data_warnings, *(f"{name} {problem}" for name in unlike)]
 
     def __str__(self) -> str:
         parts = [self._latencies()] * bool(self.measurements) + [self._speeds()] * bool(self.generation)
@@ -93,7 +96,9 @@ class Benchmark:
         return table.grid(["model", "provider", "inputs", "median ms", "spread ms", "min ms", "speed-up"], rows, 3)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        found = {"format_version": FORMAT_VERSION, **asdict(self), "warnings": self.warnings}
+        del found["data_warnings"]
+        return found
 
 
 def bench(
@@ -101,7 +106,7 @@ def bench(
     *,
     batch_sizes: Iterable[int] = (),
     providers: Iterable[str] = (),
-    feeds: FeedSource | Iterable[FeedSource] = (),
+    feeds: DataSources = (),
     runs: int = 30,
     warmup: int = 3,
     contexts: Iterable[int] = (),
@@ -129,9 +134,9 @@ def bench(
     profiled = [replace(it, is_profiled=True) for it in wanted] if profile else []
     steps = step_profiles(generative, *sizes, profiled, conditions.samples)
     if speeds and not contestants:
-        return Benchmark([], speeds, steps)
+        return Benchmark([], speeds, steps, conditions.warnings)
     latencies, profiles = _latencies(contestants, conditions, wanted, profiled, batches, runs, warmup)
-    return Benchmark(latencies, speeds, steps + profiles)
+    return Benchmark(latencies, speeds, steps + profiles, conditions.warnings)
 
 
 def _opened(named: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, ModelFolder]]:
@@ -158,11 +163,11 @@ def _latencies(
 ) -> tuple[list[Measurement], list[Profile]]:
     executables = {name: executable_of(model) for name, model in contestants.items() if not callable(model)}
     specs = (conditions.fitted(next(iter(executables.values()))) if executables else conditions).feeds[:1]
-    if not executables and not specs:
+    if not executables and not any(specs):
         raise OptionError("with no ONNX model to make up data for, bench needs a feed of arrays")
     measurements, profiles = list[Measurement](), list[Profile]()
     with ExitStack() as stack:
-        base = _base_feeds(executables, specs, wanted[0].provider)
+        base = _base_feeds(executables, specs, wanted[0])
         entries: list[tuple[str, _Contestant]] = []
         for name, model in contestants.items():
             if name in executables:
@@ -233,21 +238,19 @@ def _same_sizes(first: Feed, second: Feed) -> bool:
     return all(getattr(one, "size", None) == getattr(other, "size", None) for one, other in pairs)
 
 
-def _base_feeds(
-    executables: Mapping[str, Executable], specs: Sequence[FeedSpec], provider: str | None
-) -> dict[str, Feed]:
+def _base_feeds(executables: Mapping[str, Executable], specs: Sequence[FeedSpec], runtime: Runtime) -> dict[str, Feed]:
     """Models with the same inputs get the same data, at the sizes that any of them is fixed at."""
     feeds: dict[str, Feed] = {}
     models = [executable.model for executable in executables.values()]
     for name, executable in executables.items():
         inputs = {value.name for value in walk.required_inputs(executable.model)}
         earlier = [feed for feed in feeds.values() if feed.keys() == inputs]
-        with _naming(name), executable.opened(Runtime(provider), optimize=True) as session:
+        with _naming(name), executable.opened(runtime, optimize=True) as session:
             try:
                 maker = FeedMaker(narrowed(executable.model, models))
-                feeds[name] = maker.find(session, earlier[:1] or specs)[0][0]
+                feeds[name] = maker.find(session, earlier[:1] or bind(specs, executable.model)[:1])[0][0]
             except OptionError:  # the names are the same, but not the shapes
-                feeds[name] = FeedMaker(executable.model).find(session, specs)[0][0]
+                feeds[name] = FeedMaker(executable.model).find(session, bind(specs, executable.model)[:1])[0][0]
     return feeds
 
 

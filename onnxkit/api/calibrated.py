@@ -13,11 +13,12 @@ from onnxkit.api import groups, jobs
 from onnxkit.api.options import Options
 from onnxkit.api.pipelines import slim_pipeline
 from onnxkit.api.sources import executables_in, name_of
-from onnxkit.compress.calibration.sources import Data, Sources
 from onnxkit.compress.half import Half
 from onnxkit.compress.layers import unknown_among
 from onnxkit.compress.options import CompressionOptions
 from onnxkit.compress.plans import folder_plan, plans_by_file, read_plan
+from onnxkit.compress.statistics.feeds import calibration_feeds
+from onnxkit.data.reader import Data, DataSources
 from onnxkit.engines.providers import has_onnxruntime
 from onnxkit.engines.session import REFERENCE
 from onnxkit.errors import OptionError
@@ -43,7 +44,7 @@ class Calibrated:
     steps: Steps
     plan_in: Callable[[Mapping[str, Any]], Any]
     """Finds the plan in one model's JSON report."""
-    calibration: Data | None
+    calibration: DataSources | None
     max_error: float | None
     needs_budget: bool
     exclude: NameList
@@ -56,7 +57,12 @@ class Calibrated:
         options, path = Options.of(given), path_of(source)
         if options.provider == REFERENCE or not has_onnxruntime():
             raise OptionError("the error is measured in onnxruntime, which comes with the cpu or gpu extra")
-        sources, stored = Sources.of(self.calibration, path_of(options.tokenizer)), self.plan and read_plan(self.plan)
+        sources, stored = (
+            Data.of(self.calibration, path_of(options.tokenizer), holds_out=True),
+            self.plan and read_plan(self.plan),
+        )
+        if self.calibration is not None and not (sources or sources.has_feeds):
+            raise OptionError("the calibration data holds no feed")
         require_apart([(path, output)], [*options.files, path_of(self.plan), *sources.files], [self.save_plan])
         if self.save_plan is not None:
             require_writable(Path(self.save_plan))
@@ -75,7 +81,7 @@ class Calibrated:
             unknown = unknown_among([usage.models[name].model for name in names], self.exclude)
             usage = replace(usage, warnings=[*usage.warnings, *(f"no model has a layer {it!r}" for it in unknown)])
 
-        def pipeline(name: str, own: Sources) -> Pipeline:
+        def pipeline(name: str, own: Data) -> Pipeline:
             generates = usage is not None and usage.generation_of(name) is not None
             brief = CompressionOptions(own, exclude=self.exclude, is_alone=len(names) == 1)
             settings = speaking if generates else options
@@ -98,10 +104,10 @@ class Calibrated:
         return result
 
     def _usage(
-        self, source: Any, models: Mapping[str, Executable] | None, options: Options, sources: Sources
+        self, source: Any, models: Mapping[str, Executable] | None, options: Options, sources: Data
     ) -> Usage | None:
         """Arrays are the feeds of single models, so with those nothing generates."""
-        if sources.items:
+        if sources.has_feeds:
             return Usage(models) if models else None
         is_run = bool(options.verify or self.needs_budget or self.max_error or self.plan or sources)
         samples = sources.samples if sources else options.samples()
@@ -118,15 +124,17 @@ class Calibrated:
         return slim_pipeline(replace(options, max_error=budget if request else None, plugins=()), steps, shapes="drop")
 
 
-def _shares(sources: Sources, models: Mapping[str, Executable], usage: Usage) -> dict[str, Sources]:
+def _shares(sources: Data, models: Mapping[str, Executable], usage: Usage) -> dict[str, Data]:
     """The data goes to the models that take it. If none does, each says what is wrong with it."""
 
-    def takes(name: str, own: Sources) -> bool:
+    def takes(name: str, own: Data) -> bool:
         try:
-            return bool(usage.generation_of(name) or own.feeds(models[name].model, FeedMaker(models[name].model)))
+            return bool(
+                usage.generation_of(name) or calibration_feeds(own, models[name].model, FeedMaker(models[name].model))
+            )
         except OptionError:
             return False
 
     each = {name: sources.beside(it.path) for name, it in models.items()}
     takers = [name for name, own in each.items() if len(models) > 1 and takes(name, own)] or [*each]
-    return {name: own if name in takers else Sources() for name, own in each.items()}
+    return {name: own if name in takers else Data() for name, own in each.items()}

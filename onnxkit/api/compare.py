@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from onnxkit.api.jobs import lone_usage
 from onnxkit.api.options import Options
 from onnxkit.api.sources import executable_of, executables_in, summary_of
 from onnxkit.compress.half.request import Request
+from onnxkit.data.reader import DataSources
 from onnxkit.engines.session import RunError
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
@@ -29,7 +30,6 @@ from onnxkit.verify.checker import check
 from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.comparison import verdict
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.feeds.files import FeedSource
 from onnxkit.verify.generation.usage import Usage
 from onnxkit.verify.generation.wiring import stacks_of
 from onnxkit.verify.reference import Conditions, Reference
@@ -46,7 +46,7 @@ def compare(
     result: Any,
     *,
     layers: bool = False,
-    feeds: FeedSource | Iterable[FeedSource] = (),
+    feeds: DataSources = (),
     rtol: float | None = None,
     atol: float | None = None,
     provider: str | None = None,
@@ -160,7 +160,10 @@ def _compare_models(
         if is_judged
         else verdict(reference, second, budget or _claim(first, second)),
         checker_passed=not any(faults.values()),
-        warnings=[f"the {side} fails the ONNX checker: {fault}" for side, fault in faults.items() if fault],
+        warnings=[
+            *conditions.warnings,
+            *(f"the {side} fails the ONNX checker: {fault}" for side, fault in faults.items() if fault),
+        ],
         sections=[_layers(reference, second)] if layers and reference.feeds else [],
         seconds=time.perf_counter() - started,
     )

@@ -15,6 +15,7 @@ import numpy as np
 
 from onnxkit.api.profile import Profile
 from onnxkit.api.sources import executables_in
+from onnxkit.data.samples import Samples
 from onnxkit.engines.session import CPU, RunError, Runtime, Session
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.io.companions import GENAI_CONFIG
@@ -24,7 +25,6 @@ from onnxkit.terminal import progress
 from onnxkit.verify.generation.decoding import Generator, Prompt, generating
 from onnxkit.verify.generation.prompts import Prompter
 from onnxkit.verify.generation.wiring import stacks_of
-from onnxkit.verify.samples.samples import Samples
 
 DEFAULT_CONTEXT = 128
 _STEPS = 16

@@ -10,6 +10,7 @@ from onnxkit.api.options import Options
 from onnxkit.api.pipelines import slim_pipeline
 from onnxkit.api.sources import executable_of, name_of
 from onnxkit.api.tuning import pipeline_for
+from onnxkit.data.samples import Samples
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.folders import FolderPipeline
 from onnxkit.io.companions import GENAI_CONFIG
@@ -23,7 +24,6 @@ from onnxkit.verify.feeds.maker import RecordedFeed
 from onnxkit.verify.generation.decoding import pads_right
 from onnxkit.verify.generation.usage import Usage
 from onnxkit.verify.generation.wiring import may_generate
-from onnxkit.verify.samples.samples import Samples
 
 
 def slimming(each: Mapping[str, Options], usage: Usage, folder: ModelFolder | None, options: Options) -> FolderPipeline:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from onnxkit.api.options import Options
 from onnxkit.api.pipelines import slim_pipeline
 from onnxkit.api.sources import executables_in, name_of
+from onnxkit.data.samples import Samples
 from onnxkit.errors import OptionError
 from onnxkit.io.companions import GENAI_CONFIG, Companions
 from onnxkit.io.folder import ModelFolder, folder_at
@@ -18,7 +19,6 @@ from onnxkit.io.folder_copy import FolderCopy
 from onnxkit.io.load import ModelSource, PathLike, load, path_of
 from onnxkit.io.save import require_writable
 from onnxkit.pipeline import Result, Run
-from onnxkit.verify.samples.samples import Samples
 
 if TYPE_CHECKING:
     from onnxkit.folders import FolderRun

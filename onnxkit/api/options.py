@@ -6,9 +6,12 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from onnxkit.data.reader import Data, DataSource
+from onnxkit.data.samples import Samples
 from onnxkit.engines.providers import require_libraries, resolve_provider
 from onnxkit.engines.session import CPU, REFERENCE, Runtime
 from onnxkit.errors import OptionError, unknown_name
@@ -29,9 +32,7 @@ from onnxkit.targets import target_named
 from onnxkit.targets.onnxruntime import on_accelerator
 from onnxkit.targets.spellings import spelled
 from onnxkit.targets.target import Target
-from onnxkit.verify.feeds.files import FeedSource, feed_paths, is_sample, read_feeds
 from onnxkit.verify.reference import Conditions
-from onnxkit.verify.samples.samples import Samples
 
 if TYPE_CHECKING:
     from onnxkit.compress.half.request import Request
@@ -63,7 +64,7 @@ class Options:
     max_error: float | None = None
     metric: MetricSpec | Metrics | None = None
     verify: bool = True
-    feeds: Iterable[FeedSource] = ()
+    feeds: Iterable[DataSource] = ()
     tokenizer: PathLike | None = None
     rtol: float | None = None
     atol: float | None = None
@@ -141,13 +142,25 @@ class Options:
         require_libraries(libraries := tuple(str(Path(it).absolute()) for it in self.custom_op_libraries))
         runtime = Runtime(self.provider, self.timeout or Runtime.timeout, libraries, threads=self.threads)
         tolerance = Tolerance(self.rtol, self.atol)
-        feeds, metrics = read_feeds(self.feeds), Metrics.of(self.metric)
+        feeds, metrics = self.data.feeds(), Metrics.of(self.metric)
         return Conditions(
-            feeds, runtime, tolerance, self.distinct_dims, self.verify_edits, self.samples(), metrics=metrics
+            feeds,
+            runtime,
+            tolerance,
+            self.distinct_dims,
+            self.verify_edits,
+            self.samples(),
+            metrics=metrics,
+            warnings=self.data.warnings,
         )
 
     def samples(self) -> Samples:
-        return Samples([*filter(is_sample, feed_paths(self.feeds))], path_of(self.tokenizer))
+        return self.data.samples
+
+    @cached_property
+    def data(self) -> Data:
+        """What `feeds` names."""
+        return Data.of(self.feeds, path_of(self.tokenizer))
 
     @property
     def shares_cache(self) -> bool:
@@ -169,7 +182,7 @@ class Options:
             *filter(None, [self.tokenizer]),
             *self.custom_op_libraries,
             *Like.of(self.like).files,
-            *feed_paths(self.feeds),
+            *self.data.files,
             *(it for edit in self.edits for it in edit.files),
         ]
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from onnxkit.api.calibrated import Calibrated
 from onnxkit.api.options import Options
-from onnxkit.compress.calibration.sources import Data
 from onnxkit.compress.options import CompressionOptions
 from onnxkit.compress.prune import Prune
 from onnxkit.compress.prune.plan import Plan
+from onnxkit.data.reader import Data, DataSources
 from onnxkit.errors import OptionError
 from onnxkit.graph.select import NameList
 from onnxkit.io.load import PathLike
@@ -22,7 +22,7 @@ def prune(
     model: Any,
     output: PathLike | None = None,
     *,
-    calibration: Data | None = None,
+    calibration: DataSources | None = None,
     max_error: float | None = None,
     flops: float | None = None,
     exclude: NameList = (),
@@ -35,6 +35,7 @@ def prune(
     `flops` asks for that share of the FLOPs instead, and a `plan` names the units. Neither has a budget unless one is
     given. The other arguments are those of `quantize`, but `calibration` must be given.
     """
+    calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
     require_data(calibration)
     if flops is not None and not 0 < flops <= 1:
         raise OptionError(f"flops is the share to keep, above 0 and at most 1, and not {flops}")
@@ -48,8 +49,8 @@ def prune(
     return job.run(model, output, options)
 
 
-def require_data(calibration: Data | None) -> None:
-    if calibration is None:
+def require_data(calibration: DataSources | None) -> None:
+    if not Data.of(calibration):
         raise OptionError("pruning needs real data as --calibration: made-up data would remove the wrong things")
 
 

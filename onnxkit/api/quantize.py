@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from onnxkit.api import prune as pruning
 from onnxkit.api.calibrated import Calibrated
 from onnxkit.api.options import Options
-from onnxkit.compress.calibration.sources import Data
 from onnxkit.compress.options import CompressionOptions
 from onnxkit.compress.prune import Prune
 from onnxkit.compress.prune import plan as pruning_plans
@@ -18,6 +17,7 @@ from onnxkit.compress.quantize.costs import SIZE_WEIGHTS
 from onnxkit.compress.quantize.npu import QuantizeFully
 from onnxkit.compress.quantize.plan import Plan
 from onnxkit.compress.quantize.schemes import FLOAT, Choices, SchemeSpace, scheme_named
+from onnxkit.data.reader import DataSources
 from onnxkit.errors import OptionError
 from onnxkit.graph.select import NameList
 from onnxkit.io.load import PathLike
@@ -32,7 +32,7 @@ def quantize(
     model: Any,
     output: PathLike | None = None,
     *,
-    calibration: Data | None = None,
+    calibration: DataSources | None = None,
     max_error: float | None = None,
     prefer: str | None = None,
     weights: Choices | None = None,
@@ -52,6 +52,7 @@ def quantize(
     `scheme` replaces the search, and has no budget unless one is given. Raises VerificationError if it cannot be met.
     With `prune`, most of the budget is first spent as the function of that name spends it.
     """
+    calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
     if prefer not in SIZE_WEIGHTS:
         raise OptionError(f"prefer is size or speed, not {prefer!r}")
     if plan is not None and scheme is not None:

@@ -85,7 +85,10 @@ def split(
             replace(Summary.total([*summaries.values()]), inputs=before.inputs, outputs=before.outputs),
             _verdict(whole, models, [*parts.values()], settings),
             checker_passed=not faults,
-            warnings=[f"{name} fails the ONNX checker: {fault}" for name, fault in faults.items()],
+            warnings=[
+                *settings.data.warnings,
+                *(f"{name} fails the ONNX checker: {fault}" for name, fault in faults.items()),
+            ],
             seconds=time.perf_counter() - started,
             sections=[_section(summaries)],
         )

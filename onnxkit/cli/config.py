@@ -7,19 +7,19 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from os.path import abspath, isdir, isfile, relpath
+from os.path import abspath, relpath
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from onnxkit.api.options import Options
 from onnxkit.cli.edit_flags import FLAGS, parsed
+from onnxkit.data.reader import relative_to
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.interop.plugins import is_file_name
 from onnxkit.passes.edit.interface import Interface
 from onnxkit.passes.edit.plan import require_repeatable
 from onnxkit.passes.edit.protocol import ModelEdit
-from onnxkit.verify.feeds.files import is_sample
 
 _TYPES = {name: hint for name, hint in get_type_hints(Options).items() if name not in ("rules", "edits", "tune")} | {
     "feeds": Sequence[str],
@@ -154,7 +154,7 @@ def _options(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     if "tokenizer" in options:
         options["tokenizer"] = str(folder / options["tokenizer"])
     if "feeds" in options:
-        options["feeds"] = [_feed_in(folder, word) for word in options["feeds"]]
+        options["feeds"] = [relative_to(folder, word) for word in options["feeds"]]
     return options
 
 
@@ -179,13 +179,6 @@ def _edits(flag: str, given: Any, folder: Path) -> list[ModelEdit]:
         replace(edit, value=folder / edit.value) if isinstance(edit, (SetInput, SetWeight)) and edit.files else edit
         for edit in parsed((flag, it) for it in texts)
     ]
-
-
-def _feed_in(folder: Path, word: str) -> str:
-    if word.lower().endswith(".npz") or is_sample(Path(word)) or isdir(folder / word):  # noqa: PTH112
-        return str(folder / word)
-    cuts = (index + 1 for index, letter in enumerate(word) if letter == ":" and word.lower().endswith(".npy"))
-    return next((f"{word[:cut]}{folder / word[cut:]}" for cut in cuts if isfile(folder / word[cut:])), word)  # noqa: PTH113
 
 
 def _has_type(value: object, hint: Any) -> bool:

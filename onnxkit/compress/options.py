@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
-from onnxkit.compress.calibration.sources import Sources
 from onnxkit.compress.layers import excluded_among
 from onnxkit.compress.search.climb import Search, trials_for
 from onnxkit.compress.search.frontier import Choice, Part, Selection
+from onnxkit.data.reader import Data
 from onnxkit.graph.select import NameList
 from onnxkit.io.copy import copy
 from onnxkit.io.write import SingleFile
@@ -39,7 +39,7 @@ class Trial:
 class CompressionOptions:
     """What every pass that learns from data is told."""
 
-    sources: Sources = field(default_factory=Sources)
+    sources: Data = field(default_factory=Data)
     budget: float | None = None
     exclude: NameList = ()
     later: Pass | None = None

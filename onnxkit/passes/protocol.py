@@ -10,13 +10,13 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
+from onnxkit.data.feeds import FeedSpec
 from onnxkit.metrics.scoring import Score
 from onnxkit.report.section import Section
 from onnxkit.rewrite import Listener
 from onnxkit.rewrite.record import Refusal
 from onnxkit.verify.claims import Approximate, Claim
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.feeds.maker import FeedSpec
 from onnxkit.verify.reference import Conditions, Reference
 
 

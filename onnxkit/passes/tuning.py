@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, replace
 
 import onnx_ir as ir
 
+from onnxkit.data.feeds import bind
 from onnxkit.engines.session import Feed, RunError, shapes_in
 from onnxkit.engines.timing import Lead, race
 from onnxkit.errors import ModelError
@@ -139,7 +140,7 @@ class Tuner:
         own, executable = resources.enter_context(ExitStack()), Executable(model)
         session = own.enter_context(executable.opened(self._runtime, as_deployed=True))
         if not self._feeds:
-            specs = self._conditions.feeds[:_MOST_FEEDS]
+            specs = bind(self._conditions.feeds[:_MOST_FEEDS], model)[:_MOST_FEEDS]
             runs = FeedMaker(model, self._conditions.distinct_dims).find(session, specs)
             by_sizes = {str(shapes_in(feed)): feed for feed, _ in runs[: len(specs) or 1]}
             self._feeds, self._provider = [*by_sizes.values()], session.provider

@@ -9,6 +9,8 @@ from functools import cached_property
 
 import onnx_ir as ir
 
+from onnxkit.data.feeds import FeedSpec, bind
+from onnxkit.data.samples import Samples
 from onnxkit.engines.session import REFERENCE, DeadlineError, Feed, Outputs, ResourceError, RunError, Runtime
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
@@ -22,10 +24,9 @@ from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.emulation import with_rounding
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.extremes import with_extremes
-from onnxkit.verify.feeds.maker import FeedMaker, FeedSpec, narrowed
+from onnxkit.verify.feeds.maker import FeedMaker, narrowed
 from onnxkit.verify.feeds.steering import Steering
 from onnxkit.verify.noise import own_noise
-from onnxkit.verify.samples.samples import Samples
 from onnxkit.verify.verdicts import Verification
 
 _MOST_SAMPLE_FEEDS = 8
@@ -54,6 +55,8 @@ class Conditions:
     """Whether they hold fewer samples if each takes long."""
     held_out: Collection[int] = ()
     """The numbers of the feeds that no pass has learnt from."""
+    warnings: Sequence[str] = ()
+    """What the user should know about the data that the feeds came from."""
 
     def fitted(self, original: Executable) -> Conditions:
         if not self.tolerance.has_masked_scores and _returns_scores(original.model):
@@ -69,7 +72,7 @@ class Conditions:
             return self
         maker = FeedMaker(model, self.distinct_dims)
         try:
-            return replace(self, feeds=[maker.checked(spec) and spec for spec in self.feeds])
+            return replace(self, feeds=[maker.checked(spec) and spec for spec in bind(self.feeds, model)])
         except OptionError:
             return replace(self, feeds=())
 
@@ -122,6 +125,7 @@ class Reference:
     def of(cls, original: Executable, conditions: Conditions, rivals: Sequence[ir.Model] = ()) -> Reference:
         """Made-up feeds also take the sizes that the inputs of `rivals` are fixed at."""
         model, conditions = narrowed(original.model, rivals), conditions.fitted(original)
+        conditions = replace(conditions, feeds=bind(conditions.feeds, model))
         maker = FeedMaker(model, conditions.distinct_dims, conditions.may_economise)
         for spec in conditions.feeds:
             maker.checked(spec)

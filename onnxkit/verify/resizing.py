@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.data.feeds import FeedSpec, UnboundFeed
 from onnxkit.engines.session import Feed, Outputs, ResourceError, RunError, Session
 from onnxkit.io.copy import copy
 from onnxkit.metrics.layout import Layouts
@@ -17,7 +18,7 @@ from onnxkit.metrics.tolerance import compare_runs
 from onnxkit.verify import evidence
 from onnxkit.verify.claims import Exact, Resized
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.feeds.maker import FeedMaker, FeedSpec
+from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.reference import Conditions, Reference
 from onnxkit.verify.remapping import shown
 from onnxkit.verify.verdicts import Verification, is_within, spell_feed
@@ -30,6 +31,8 @@ _ROWS_FOR_LABELS = 17
 def verdict(before: Executable, after: Executable, claim: Resized, conditions: Conditions) -> Verification:
     axes = {label: _axes_named(after.model, label) for label in claim.old_sizes}
     before, specs = _at_old_sizes(before, axes, claim.old_sizes), conditions.feeds
+    if any(isinstance(spec, UnboundFeed) for spec in specs):
+        specs = conditions.suiting(after.model).feeds
     for label in claim.batches:
         specs = [_taken(spec, axes[label], list(range(claim.old_sizes[label]))) for spec in specs]
     reference = Reference.of(before, replace(conditions, feeds=specs).suiting(before.model))

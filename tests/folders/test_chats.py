@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from generative import write_tokenizer
 
+from onnxkit.data.chats import ChatTemplates
+from onnxkit.data.passages import read_passages
 from onnxkit.io.companions import Companions
-from onnxkit.verify.samples.chats import ChatTemplates
-from onnxkit.verify.samples.passages import read_passages
 
 USER = {"role": "user", "content": "é <b>"}
 PARTS = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "é <b>"}]}

@@ -9,8 +9,8 @@ from models import parse
 
 import onnxkit
 from onnxkit.cli import main
-from onnxkit.verify.samples import sound
-from onnxkit.verify.samples.samples import Samples
+from onnxkit.data import sound
+from onnxkit.data.samples import Samples
 
 CHAT = [{"role": "user", "content": "where is it"}]
 

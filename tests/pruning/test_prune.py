@@ -10,7 +10,7 @@ from units import assert_alike
 import onnxkit
 from onnxkit.cli import main
 from onnxkit.compress.statistics.calibration import Calibration
-from onnxkit.verify.feeds.maker import NamedFeed
+from onnxkit.data.feeds import NamedFeed
 
 PLAIN = NEURONS["plain"]
 

@@ -12,8 +12,8 @@ from quantizable import MLP, build, feeds, normal, section
 import onnxkit
 from onnxkit import edits
 from onnxkit.cli import main
-from onnxkit.compress.calibration.sources import Sources
-from onnxkit.verify.feeds.maker import FeedMaker
+from onnxkit.data.feeds import bind
+from onnxkit.data.reader import Data
 
 NET = """g (float[N,3,8,8] x) => (float[N,16,6,6] y) <float[16,3,3,3] w> { y = Conv(x, w) }"""
 
@@ -70,7 +70,7 @@ def test_a_broken_file_is_named(name, message):
 
 def pixels(data, model=None):
     model = model or onnxkit.load(parse("g (uint8[1,h,w,3] x) => (uint8[1,h,w,3] y) { y = Identity(x) }"))
-    return [feed["x"][0] for feed in Sources.of(data).feeds(model, FeedMaker(model))]
+    return [feed["x"][0] for feed in bind(Data.of(data).feeds(), model)]
 
 
 GREY = np.uint8([[0, 100, 255], [7, 50, 200]])
@@ -127,9 +127,9 @@ def test_images_in_class_subfolders(beside):
 def test_arrays_in_a_subfolder_count_only_without_any_at_the_top():
     Path("data/test").mkdir()
     np.save("data/test/a.npy", normal(16, 64))
-    assert Sources.of("data").files == [Path("data/test/a.npy")]
+    assert Data.of("data").files == [Path("data/test/a.npy")]
     np.save("data/b.npy", normal(16, 64))
-    assert Sources.of("data").files == [Path("data/b.npy")]
+    assert Data.of("data").files == [Path("data/b.npy")]
 
 
 def test_a_dangling_link_among_the_data_is_left_out_with_a_warning():

@@ -5,8 +5,8 @@ import pytest
 from models import parse
 
 import onnxkit
+from onnxkit.data.reader import Data
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.feeds.files import read_feeds
 from onnxkit.verify.reference import Conditions, Reference
 
 TEXT = """g (int64[B,S] ids, int64[B,S] attention_mask) => (float[B,S,2] y)
@@ -15,7 +15,7 @@ TEXT = """g (int64[B,S] ids, int64[B,S] attention_mask) => (float[B,S,2] y)
 
 
 def feeds(text, given=()):
-    comparison = Reference.of(Executable(onnxkit.load(parse(text))), Conditions(read_feeds(given)))
+    comparison = Reference.of(Executable(onnxkit.load(parse(text))), Conditions(Data.of(given).feeds()))
     assert comparison.obstacle is None
     return comparison.feeds
 

@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from onnxkit.api.export import export, require_torch
     from onnxkit.api.options import Options
-    from onnxkit.verify.feeds.files import read_arrays
+    from onnxkit.data.arrays import read_arrays
 
     require_torch()
     from onnxkit.interop.torch.locating import default_output, locate

@@ -20,6 +20,7 @@ from onnxkit.compress.half.roles import protect_indices, protect_phases, protect
 from onnxkit.compress.half.search import MOST_TRIALS, Search
 from onnxkit.compress.half.summary import Conversion
 from onnxkit.compress.half.units import Units
+from onnxkit.data.feeds import holds_data
 from onnxkit.engines.session import RunError
 from onnxkit.errors import OptionError
 from onnxkit.graph import constants, schemas
@@ -163,6 +164,6 @@ def _ranges(plan: Plan, context: Context, conversion: Conversion) -> Ranges:
     except RunError as error:
         conversion.warnings.append(f"no ranges were measured, because the model does not run: {error}")
         return Ranges()
-    has_data = any(not isinstance(given, tuple) for spec in context.conditions.feeds for given in spec.values())
+    has_data = any(map(holds_data, context.conditions.feeds))
     conversion.ranges = "user" if has_data else "generated"
     return ranges

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxkit.compress.half.formats import least, peak
 from onnxkit.compress.half.plan import Plan
 from onnxkit.compress.half.units import MOVES, Units
+from onnxkit.data.feeds import bind
 from onnxkit.engines.session import CPU, Feed, Outputs, Runtime
 from onnxkit.shapes.facts import Facts
 from onnxkit.verify.branches import branches
@@ -45,7 +46,7 @@ class Ranges:
 def measure(units: Units, conditions: Conditions) -> Ranges:
     """Raises RunError if the model does not run."""
     recorder, maker = _Recorder(units, conditions.runtime), FeedMaker(units.model, conditions.distinct_dims)
-    given = [maker.checked(spec) for spec in conditions.feeds]
+    given = [maker.checked(spec) for spec in bind(conditions.feeds, units.model)]
     if not given and branches(units.model):  # finding the feeds that enter them takes the whole model
         given = [dict(feed) for feed in Reference.of(Executable(units.model), conditions).feeds]
     if given and all(map(maker.is_complete, given)):

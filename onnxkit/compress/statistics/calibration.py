@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.compress.calibration.sources import Sources
+from onnxkit.compress.statistics.feeds import calibration_feeds, data_warnings
+from onnxkit.data.feeds import NamedFeed
+from onnxkit.data.reader import Data
 from onnxkit.engines.session import Feed, Outputs, RunError, Session
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
@@ -19,7 +20,7 @@ from onnxkit.metrics.scoring import Score
 from onnxkit.metrics.tolerance import Tolerance, compare
 from onnxkit.passes import Context
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.feeds.maker import FeedMaker, NamedFeed
+from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.generation.prompts import HELD_OUT_EVERY
 from onnxkit.verify.generation.reference import Generation
 from onnxkit.verify.generation.rehearsal import rehearsed
@@ -47,10 +48,10 @@ class Calibration:
     is_decoding: bool = False
     leads: Sequence[tuple[NamedFeed, Array]] = ()
     """For a classifier, how close the decision on each sample of the checked feeds is."""
-    missing: Sequence[Path] = ()
+    data_warnings: Sequence[str] = ()
 
     @classmethod
-    def of(cls, sources: Sources, model: ir.Model, context: Context) -> Calibration:
+    def of(cls, sources: Data, model: ir.Model, context: Context) -> Calibration:
         """It gives the context's reference the feeds on which a result must meet the budget."""
         conditions = context.conditions
         if isinstance(generation := conditions.workload, Generation):
@@ -58,9 +59,17 @@ class Calibration:
             is_decoding = generation.part != generation.stack.encoder
             metrics = generation.conditions.metrics.built_in if is_decoding else Metrics()
             return cls(
-                rehearsed(generation), held_out, not sources, False, metrics, is_decoding, missing=sources.missing
+                rehearsed(generation),
+                held_out,
+                not sources,
+                False,
+                metrics,
+                is_decoding,
+                data_warnings=data_warnings(sources),
             )
-        feeds = sources.feeds(model, FeedMaker(model, conditions.distinct_dims)) or _generated(model, conditions)
+        feeds = calibration_feeds(sources, model, FeedMaker(model, conditions.distinct_dims)) or _generated(
+            model, conditions
+        )
         is_batched = _is_batch(model, first := feeds[0], conditions)
         held: list[NamedFeed] = []
         if sources and len(feeds) >= HELD_OUT_EVERY:
@@ -77,7 +86,13 @@ class Calibration:
             raise OptionError(obstacle)
         leads = _leads(context.reference, own, is_batched) if conditions.metrics.counts_decisions else []
         return cls(
-            feeds, len(held), not sources, is_batched, conditions.metrics.built_in, leads=leads, missing=sources.missing
+            feeds,
+            len(held),
+            not sources,
+            is_batched,
+            conditions.metrics.built_in,
+            leads=leads,
+            data_warnings=data_warnings(sources),
         )
 
     @property
@@ -89,9 +104,7 @@ class Calibration:
     def warnings(self) -> list[str]:
         if self.is_generated:
             return ["calibrated on generated feeds, so the error on real data may differ; pass --calibration"]
-        if self.missing:
-            return [f"calibration left out {len(self.missing)} link(s) to missing files, such as {self.missing[0]}"]
-        return []
+        return list(self.data_warnings)
 
     def describe(self, score: Score | None) -> str:
         count = len(self.feeds)

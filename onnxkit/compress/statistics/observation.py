@@ -15,12 +15,12 @@ from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import Weight
 from onnxkit.compress.statistics.moments import Moments, Observed, Observer, Window
 from onnxkit.compress.statistics.spool import Spool
+from onnxkit.data.feeds import NamedFeed
 from onnxkit.engines.session import RunError, Runtime
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
 from onnxkit.metrics.padding import masks_in
 from onnxkit.passes.opset import at_opset
-from onnxkit.verify.feeds.maker import NamedFeed
 from onnxkit.verify.stages import in_stages
 from onnxkit.verify.taps import Taps
 

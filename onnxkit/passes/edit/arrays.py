@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.data.arrays import read_arrays
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
-from onnxkit.verify.feeds.files import read_arrays
 from onnxkit.verify.feeds.maker import converted
 
 

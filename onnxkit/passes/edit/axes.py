@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnxkit.analysis.origins import ARITHMETIC, CHANNELS_FIRST, Place, is_channel_axis, origins
 from onnxkit.errors import OptionError
-from onnxkit.passes.edit.origins import ARITHMETIC, CHANNELS_FIRST, Place, is_channel_axis, origins
 from onnxkit.shapes.facts import Facts
 
 

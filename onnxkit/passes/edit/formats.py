@@ -9,10 +9,10 @@ from typing import Self, TypeVar
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis import layouts
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import select, split_names
 from onnxkit.graph.tensors import Array
-from onnxkit.passes.edit import layouts
 from onnxkit.passes.edit.batch import BatchableEdit
 from onnxkit.passes.edit.capacity import Capacity
 from onnxkit.passes.edit.ports import Sizes, require_plain, return_instead_of_each, wrap_input

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.errors import OptionError
-from onnxkit.graph import constants
-from onnxkit.passes.edit.origins import (
+from onnxkit.analysis.origins import (
     ARITHMETIC,
     CHANNELS_FIRST,
     CHANNELS_LAST,
@@ -18,6 +16,8 @@ from onnxkit.passes.edit.origins import (
     is_channel_axis,
     origins,
 )
+from onnxkit.errors import OptionError
+from onnxkit.graph import constants
 from onnxkit.shapes.facts import Facts
 
 BOX = 4

@@ -11,16 +11,15 @@ from typing import Any, Self
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis.layouts import IMAGE_NOTE, has_channels_last, note_layout
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
 from onnxkit.passes.edit.fitting import Fitting
-from onnxkit.passes.edit.layouts import has_channels_last, note_layout
 from onnxkit.passes.edit.ports import Sizes, port_named, wrap_input
 from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.rewrite import Builder
 from onnxkit.verify.claims import Adapter, Remapped
 
-_NOTE = "onnxkit.image"
 _KEYS = "mean|std|scale|bgr|resize|crop|letterbox|pad"
 _CHANNELS = (1, 3, 4)
 SizeSetting = bool | int | tuple[int, int]
@@ -77,7 +76,7 @@ class ImageInput(ModelEdit):
 
     def apply(self, model: ir.Model) -> Remapped | None:
         port, settings = port_named("input", self.input, model.graph.inputs), repr(self).partition(", mean=")[2]
-        if port.metadata_props.get(_NOTE) == settings:
+        if port.metadata_props.get(IMAGE_NOTE) == settings:
             return None
         if port.dtype is None or not port.dtype.is_floating_point() or port.shape is None or len(port.shape) != 4:
             raise OptionError(f"{self.name} needs an input of floats with four axes, and {self.input!r} is not one")
@@ -90,16 +89,11 @@ class ImageInput(ModelEdit):
         fitting = Fitting.of(self.resize, self.crop, self.letterbox, self.pad, (height, width))
         steps = _Steps(self, fitting, count, port.dtype, is_last)
         sizes: Sizes = [f"{self.input}_{it}" for it in ("height", "width")] if fitting else [height, width]
-        port.metadata_props[_NOTE] = settings
+        port.metadata_props[IMAGE_NOTE] = settings
         note_layout(port, "nhwc")
         with self.rewriting(model) as rewriter:
             inner = wrap_input(rewriter, port, ir.DataType.UINT8, [batch, *sizes, channels], steps.build).name or ""
         return Remapped({self.input: inner}, adapters=[Adapter([self.input], [inner], steps.compute, steps.sample)])
-
-
-def takes_bgr(port: ir.Value) -> bool:
-    """Whether `--image-input` with `bgr` made this input, in this run or an earlier one."""
-    return "bgr=True" in port.metadata_props.get(_NOTE, "")
 
 
 @dataclass(frozen=True)

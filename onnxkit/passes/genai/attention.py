@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.operands import first
+from onnxkit.data.roles import Role, role_of
 from onnxkit.errors import OptionError
 from onnxkit.graph import edges, marks, walk
 from onnxkit.io.companions import Companions
@@ -23,7 +24,6 @@ from onnxkit.rewrite.driver import rewrite
 from onnxkit.targets.onnxruntime import GENAI
 from onnxkit.verify.claims import Remapped
 from onnxkit.verify.generation.wiring import input_for, logits_of, may_generate
-from onnxkit.verify.samples.roles import Role, role_of
 
 DEFAULT_CONTEXT = 2048
 """In tokens, where no settings say."""

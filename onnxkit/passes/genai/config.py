@@ -9,12 +9,12 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxkit.data.roles import Role, fixed_size
 from onnxkit.errors import OptionError
 from onnxkit.io.companions import GENAI_CONFIG, Companions
 from onnxkit.passes.genai.attention import DEFAULT_CONTEXT
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.generation.wiring import input_for, logits_of, may_generate
-from onnxkit.verify.samples.roles import Role, fixed_size
 
 _INPUTS = {"input_ids": Role.TOKENS, "attention_mask": Role.MASK, "position_ids": Role.POSITIONS}
 _SEARCH = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "length_penalty")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.data.roles import Role, role_of, typed
 from onnxkit.engines.session import Outputs, RunError, Runtime
 from onnxkit.graph import edges, walk
 from onnxkit.graph.tensors import Array
@@ -15,7 +16,6 @@ from onnxkit.io.copy import copy
 from onnxkit.rewrite.cut import select_outputs
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.generation.decoding import EmptyCache
-from onnxkit.verify.samples.roles import Role, role_of, typed
 
 _HIDES = -1e4
 _PROBES = ((5, 0), (3, 4), (1, 9))

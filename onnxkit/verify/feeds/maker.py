@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.data.feeds import FeedSpec, NamedFeed, UnboundFeed
 from onnxkit.engines.session import Feed, Outputs, ResourceError, RunError, Session, shapes_in
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph import walk
@@ -17,17 +18,6 @@ from onnxkit.shapes.facts import Assumptions, Facts
 from onnxkit.shapes.polynomial import Sizes, lone_atom
 from onnxkit.verify.feeds.size_solver import MOST_ELEMENTS, SizeSolver
 from onnxkit.verify.feeds.values import Style, ValueMaker
-
-FeedSpec: TypeAlias = Mapping[str, Any]
-"""By input name, an array to use as it is, or a tuple of sizes for one that is made up. Other inputs are made up."""
-
-
-class NamedFeed(dict[str, Any]):
-    """A feed that messages can point at."""
-
-    def __init__(self, name: str, arrays: Feed) -> None:
-        super().__init__(arrays)
-        self.name = name
 
 
 class RecordedFeed(NamedFeed):
@@ -83,6 +73,7 @@ class FeedMaker:
 
     def checked(self, spec: FeedSpec) -> dict[str, Any]:
         """The spec with arrays of the inputs' own types. Raises OptionError if it does not fit the model."""
+        assert not isinstance(spec, UnboundFeed), "`bind` must be called first"
         checked = {}
         for name, given in spec.items():
             if name not in self._inputs and isinstance(spec, RecordedFeed):

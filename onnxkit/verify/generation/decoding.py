@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.data.roles import Role, fixed_size, padded, role_of, typed
 from onnxkit.engines.session import Feed, Outputs, RunError, Runtime, Session
 from onnxkit.graph import walk
 from onnxkit.graph.names import cache_key
@@ -18,7 +19,6 @@ from onnxkit.io.companions import Companions
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.generation.wiring import Stack, encoding_of, input_for, logits_of
-from onnxkit.verify.samples.roles import Role, fixed_size, padded, role_of, typed
 
 
 @dataclass(frozen=True)

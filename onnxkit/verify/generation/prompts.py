@@ -8,13 +8,13 @@ from itertools import islice
 
 import numpy as np
 
+from onnxkit.data.roles import Role, fixed_size, role_of
+from onnxkit.data.samples import LONGEST_PASSAGE, Samples, main_input
 from onnxkit.graph.tensors import Array
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.generation.decoding import Prompt
 from onnxkit.verify.generation.wiring import Stack, input_for, logits_of
-from onnxkit.verify.samples.roles import Role, fixed_size, role_of
-from onnxkit.verify.samples.samples import LONGEST_PASSAGE, Samples, main_input
 
 STEPS = 8
 """After the first."""

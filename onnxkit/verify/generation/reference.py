@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnxkit.data.feeds import NamedFeed
+from onnxkit.data.samples import Samples
 from onnxkit.engines.session import Feed, Outputs, RunError
 from onnxkit.graph.tensors import Array
 from onnxkit.metrics.distances import divergences
@@ -18,13 +20,12 @@ from onnxkit.verify import verdicts
 from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.emulation import with_rounding
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.feeds.maker import NamedFeed, RecordedFeed
+from onnxkit.verify.feeds.maker import RecordedFeed
 from onnxkit.verify.generation.decoding import Decoding, Generator, Prompt, generating
 from onnxkit.verify.generation.prompts import STEPS, Prompter
 from onnxkit.verify.generation.wiring import Stack
 from onnxkit.verify.noise import with_shaken_weights
 from onnxkit.verify.reference import Conditions, Reference
-from onnxkit.verify.samples.samples import Samples
 from onnxkit.verify.verdicts import Verification
 
 LOGITS = "logits"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from onnxkit.data.feeds import NamedFeed
 from onnxkit.engines.session import Feed, RunError
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
-from onnxkit.verify.feeds.maker import NamedFeed
 from onnxkit.verify.generation.decoding import Generator, Prompt, generating
 from onnxkit.verify.generation.reference import Generation, continued
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from onnxkit.data.samples import Samples, has_real_data, main_input
 from onnxkit.engines.session import RunError
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
@@ -13,7 +14,6 @@ from onnxkit.verify.executable import Executable
 from onnxkit.verify.generation.reference import Generation
 from onnxkit.verify.generation.wiring import Stack, stacks_of
 from onnxkit.verify.reference import Conditions
-from onnxkit.verify.samples.samples import Samples, has_real_data, main_input
 
 
 @dataclass

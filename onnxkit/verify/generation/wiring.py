@@ -9,9 +9,9 @@ from pathlib import PurePosixPath
 
 import onnx_ir as ir
 
+from onnxkit.data.roles import Role, fixed_size, role_of
 from onnxkit.graph import walk
 from onnxkit.graph.names import cache_key
-from onnxkit.verify.samples.roles import Role, fixed_size, role_of
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxkit.graph import constants, walk
-from onnxkit.passes.edit.origins import (
+from onnxkit.analysis.origins import (
     ARITHMETIC,
     CHANNELS_FIRST,
     CHANNELS_LAST,
@@ -15,8 +14,11 @@ from onnxkit.passes.edit.origins import (
     origins,
     reshaped_axis,
 )
+from onnxkit.graph import constants, walk
 from onnxkit.shapes.facts import Facts
 
+IMAGE_NOTE = "onnxkit.image"
+"""In the metadata of an input that `--image-input` made: the settings of that edit."""
 _NOTE = "onnxkit.layout"
 _KEEPS_AXES = ARITHMETIC | COPIES | {"Concat", "Slice", "Split", "Gather"}
 _PICTURE_CHANNELS = (1, 3, 4)
@@ -30,6 +32,11 @@ def noted_as_channels_last(port: ir.Value) -> bool | None:
     """What an earlier edit has made of the port, if one has."""
     noted = port.metadata_props.get(_NOTE)
     return None if noted is None else noted.endswith("c")
+
+
+def takes_bgr(port: ir.Value) -> bool:
+    """Whether `--image-input` with `bgr` made this input, in this run or an earlier one."""
+    return "bgr=True" in port.metadata_props.get(IMAGE_NOTE, "")
 
 
 def has_channels_last(port: ir.Value, facts: Facts | None = None) -> bool | None:

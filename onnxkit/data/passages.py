@@ -6,10 +6,10 @@ import json
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from onnxkit.data.chats import Chat
 from onnxkit.errors import OptionError
 from onnxkit.io.load import LFS_POINTER
 from onnxkit.io.text_files import read_text
-from onnxkit.verify.samples.chats import Chat
 
 Passage: TypeAlias = str | Chat
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from onnxkit.data.chats import ChatTemplates
+from onnxkit.data.passages import Passage
 from onnxkit.errors import OptionError, require_extra
 from onnxkit.io.companions import Companions
 from onnxkit.io.text_files import read_text
-from onnxkit.verify.samples.chats import ChatTemplates
-from onnxkit.verify.samples.passages import Passage
 
 TOKENIZER = "tokenizer.json"
 BUILT_IN = (

@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis.layouts import has_channels_last, takes_bgr
+from onnxkit.data.roles import fixed_size
 from onnxkit.errors import OptionError, require_extra
 from onnxkit.graph.tensors import Array
-from onnxkit.passes.edit.images import takes_bgr
-from onnxkit.passes.edit.layouts import has_channels_last
-from onnxkit.verify.samples.roles import fixed_size
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 

@@ -11,16 +11,16 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.data import sound, text
+from onnxkit.data.feeds import NamedFeed
+from onnxkit.data.listing import SOUND, TEXT
+from onnxkit.data.passages import read_passages
+from onnxkit.data.roles import Role, fixed_size, padded, role_of, typed
 from onnxkit.engines.session import Feed
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.graph.tensors import Array
 from onnxkit.io.companions import Companions
-from onnxkit.verify.feeds.maker import NamedFeed
-from onnxkit.verify.samples import sound, text
-from onnxkit.verify.samples.listing import SOUND, TEXT
-from onnxkit.verify.samples.passages import read_passages
-from onnxkit.verify.samples.roles import Role, fixed_size, padded, role_of, typed
 
 LONGEST_PASSAGE = 256
 """In tokens."""

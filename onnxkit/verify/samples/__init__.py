@@ -1,1 +1,0 @@
-"""Text and sound, as the data that models are run on."""
