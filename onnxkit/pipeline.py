@@ -294,7 +294,6 @@ class Run:
         after = Summary.of(self.model, size)
         hints = advice.hints(self.model, refusals)
         hints += advice.idle_rules(self._pipeline.own_rules, self._tally.counts)
-        hints += advice.unasked_attention(self._before, after)
         return Report(
             before=self._before,
             after=after,

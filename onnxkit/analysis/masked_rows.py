@@ -1,4 +1,4 @@
-"""Finds the values whose padded rows may be NaN, because a Softmax before them can meet a row of minus infinity."""
+"""Finds the values whose padded rows may be NaN, because a Softmax before them meets only -inf, or a division 0."""
 
 from __future__ import annotations
 
@@ -14,32 +14,62 @@ _KEEP_INFINITY = (
     | {"Add", "Sub", "Sum", "Mul", "Div", "Neg", "Min", "Where", "Cast", "CastLike", "Identity", "If"}
     | {"Expand", "Tile", "Concat", "Slice", "Split", "Gather", "Trilu", "Pad", "ScatterND", "ScatterElements"}
 )
+_KEEP_ZERO = (
+    schemas.VIEW_OPS
+    | schemas.COMPARISON_OPS
+    | {"ReduceL1", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum", "ReduceSumSquare", "Abs", "Neg", "Pow", "Sqrt"}
+    | {"Mul", "MatMul", "Relu", "Cast", "CastLike", "Identity", "Expand", "Tile", "Concat", "Slice", "Split", "Gather"}
+)
+"""An Add, a Max or a Clip is how models keep a divisor above 0."""
+_CHOICES = ("Where", "Not", "And", "Or")
+_DIVISIONS = ("Div", "Reciprocal")
 _CHOOSE_BY = {"Where": 0, "Gather": 1, "ScatterND": 1, "ScatterElements": 1}
 """The ops that place elements by another operand, with its position."""
 _LARGEST_SCANNED = 1 << 16
 
 
 def nan_prone_values(model: ir.Model) -> set[ir.Value]:
-    """A mask that follows from sizes alone, as a causal one does, is taken to leave something of each row."""
-    fed = {value for graph in walk.graphs(model.graph) for value in graph.inputs}
-    stored = (value for graph in walk.graphs(model.graph) for value in graph.initializers.values())
-    infinite = {value for value in stored if _holds_infinity(constants.tensor_of(value))}
-    masked: set[ir.Value] = set()
-    prone: set[ir.Value] = set()
+    """Any input may be padded with 0, or be a mask that holds -inf.
+
+    A mask that follows from sizes alone, as a causal one does, is taken to leave something of each row.
+    """
+    rows = _Rows(model)
     for node in walk.nodes(model.graph):
-        if node.op_type in _READ_ONLY_SIZES:
-            continue
+        if node.op_type not in _READ_ONLY_SIZES:
+            rows.follow(node)
+    return rows.nan
+
+
+class _Rows:
+    """What whole rows of each value may hold."""
+
+    def __init__(self, model: ir.Model) -> None:
+        graphs = list(walk.graphs(model.graph))
+        stored = (value for graph in graphs for value in graph.initializers.values())
+        self._fed = {value for graph in graphs for value in graph.inputs}
+        self._zero = set(self._fed)
+        self._hidden = {value for value in model.graph.inputs if value.dtype and value.dtype.is_floating_point()}
+        """Those in which the data decides where -inf stands."""
+        self._infinite = self._hidden | {value for value in stored if _holds_infinity(constants.tensor_of(value))}
+        self.nan: set[ir.Value] = set()
+
+    def follow(self, node: ir.Node) -> None:
+        op = node.op_type
         operands = {*filter(None, node.inputs), *(value for body in walk.subgraphs(node) for value in body.outputs)}
-        if not fed.isdisjoint(operands):
-            fed.update(node.outputs)
-        if _makes_infinity(node) or (node.op_type in _KEEP_INFINITY and not infinite.isdisjoint(operands)):
-            infinite.update(node.outputs)
-            if _is_placed_by_data(node, fed) or not masked.isdisjoint(operands):
-                masked.update(node.outputs)
-        is_source = node.op_type in _SOFTMAXES and not masked.isdisjoint(operands)
-        if (is_source or not prone.isdisjoint(operands)) and not _replaces_nan(node):
-            prone.update(node.outputs)
-    return prone
+        reads_hidden = not self._hidden.isdisjoint(operands)
+        if not self._fed.isdisjoint(operands):
+            self._fed.update(node.outputs)
+        if _makes_infinity(node) or (op in _KEEP_INFINITY and not self._infinite.isdisjoint(operands)):
+            self._infinite.update(node.outputs)
+            if reads_hidden or _is_placed_by_data(node, self._fed):
+                self._hidden.update(node.outputs)
+        keeps_zero = op in _KEEP_ZERO and not self._zero.isdisjoint(operands)
+        if keeps_zero or (op == "Exp" and reads_hidden) or (op in _CHOICES and node.inputs[0] in self._fed):
+            self._zero.update(node.outputs)
+        divides_by_zero = op in _DIVISIONS and node.inputs[-1] in self._zero
+        is_source = divides_by_zero or (op in _SOFTMAXES and reads_hidden)
+        if (is_source or not self.nan.isdisjoint(operands)) and not _replaces_nan(node):
+            self.nan.update(node.outputs)
 
 
 def _holds_infinity(tensor: tensors.Tensor | None) -> bool:

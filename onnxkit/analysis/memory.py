@@ -12,9 +12,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxkit.graph import constants, walk
+from onnxkit.io.copy import copy
+from onnxkit.rewrite.inlining import inline_all
 from onnxkit.shapes import dims
 from onnxkit.shapes.dims import Shape
-from onnxkit.shapes.facts import Facts
+from onnxkit.shapes.facts import Assumptions, Facts
 from onnxkit.shapes.polynomial import Sizes, symbols
 
 _HEAD_COUNTS = {"Attention": "q_num_heads", "com.microsoft::MultiHeadAttention": "num_heads"}
@@ -31,7 +33,11 @@ class _Tensor(NamedTuple):
 class MemoryProfile:
     """The nodes run in their order, and each tensor is freed after its last reader. A body counts as run once."""
 
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, model: ir.Model, facts: Facts) -> None:
+        """`facts` are those of the main graph, in which a call hides the tensors of its function."""
+        if model.functions:
+            inline_all(model := copy(model))
+            facts = Facts(model.graph, Assumptions(facts.assumptions.distinct_dims))
         self._facts = facts
         nodes = list(walk.nodes(facts.root))
         self._steps = len(nodes) + 1
@@ -39,10 +45,11 @@ class MemoryProfile:
 
     def peak_bytes(self, sizes: Sizes, unknown: int = 0) -> int:
         """The most that is held at once. Each size that does not follow from `sizes` is taken to be `unknown`."""
+        by_key = {symbol.key: size for symbol, size in sizes.items()}
 
         @cache
         def elements(shape: Shape) -> int:
-            known = {atom: sizes.get(atom, unknown) for size in shape for atom in symbols(size)}
+            known = {atom: by_key.get(atom.key, unknown) for size in shape for atom in symbols(size)}
             return math.prod(max(0, dims.evaluate(size, known)) for size in shape)
 
         changes = [0] * (self._steps + 1)

@@ -14,6 +14,7 @@ from onnxkit.rewrite import Builder, Listener
 from onnxkit.shapes import dims
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.polynomial import Atom, Dim, Polynomial, lone_atom, product
+from onnxkit.targets.onnxruntime import ONLY_ONNXRUNTIME
 
 _INT64 = ir.DataType.INT64
 _DEEPEST_FORMULA = 3
@@ -155,7 +156,7 @@ def _without_target(b: Builder, value: ir.Value, source: Shape, shape: Shape) ->
 
 def may_flatten(b: Builder, shape: Shape) -> bool:
     """Whether a Flatten of this shape suits the target. tract refuses one with two dynamic sizes."""
-    return b.wants("only_onnxruntime") or sum(not isinstance(size, int) for size in shape) < 2
+    return b.wants(ONLY_ONNXRUNTIME) or sum(not isinstance(size, int) for size in shape) < 2
 
 
 def _extra_ones(longer: Shape, shorter: Shape) -> list[int] | None:

@@ -106,7 +106,7 @@ def inspect(
             fix_shapes(copy, input_shapes or {}, dims or {}, like=like)
         facts = Facts(copy.graph)
         annotate(facts)
-        solver = SizeSolver(facts)
+        solver = SizeSolver(copy, facts)
         sizes = next(solver.candidates(_SMALLEST_FEED, {}), {})
         rows = list(_rows(copy, facts, sizes))
     largest = heapq.nlargest(_MOST_TENSORS, weights, key=lambda named: named[1].nbytes)

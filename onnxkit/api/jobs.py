@@ -89,4 +89,6 @@ def folder_for(source: ModelSource, destination: Path | None) -> ModelFolder | N
     """A bad destination fails now, and not after the work."""
     if (folder := folder_at(source)) is not None and destination is not None and destination != folder.root:
         FolderCopy(folder, destination, [GENAI_CONFIG]).require_writable()
+    elif folder is not None and destination is not None:
+        folder.require_own_models()
     return folder

@@ -16,6 +16,7 @@ from onnxkit.graph.names import Names
 from onnxkit.io.clashes import require_apart
 from onnxkit.io.copy import copy
 from onnxkit.io.load import PathLike
+from onnxkit.io.naming import as_utf8
 from onnxkit.passes.compose.merging import merged, share_weights
 from onnxkit.pipeline import Result
 from onnxkit.report.section import Section, Table
@@ -42,7 +43,9 @@ def merge(
         raise OptionError("merging takes two or more models")
     require_apart([*((part.path, None) for part in parts), (None, output)], settings.files)
     labels = Names()
-    copies = {labels.fresh(it.path.stem if it.path else f"model{at}"): copy(it.model) for at, it in enumerate(parts)}
+    copies = {
+        labels.fresh(as_utf8(it.path.stem) if it.path else f"model{at}"): copy(it.model) for at, it in enumerate(parts)
+    }
     whole = merged(copies, connect.items() if isinstance(connect, Mapping) else connect)
     share_weights(whole.model.graph)
     whole.model.meta.pop(marks.SOURCE, None)

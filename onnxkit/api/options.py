@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,7 +29,7 @@ from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.rewrite import Rule, RuleSet, Settings
 from onnxkit.rules import DEFAULT_RULES
 from onnxkit.targets import target_named
-from onnxkit.targets.onnxruntime import on_accelerator
+from onnxkit.targets.onnxruntime import ATTENTION_UNASKED, ONNX, on_accelerator
 from onnxkit.targets.spellings import spelled
 from onnxkit.targets.target import Target
 from onnxkit.verify.reference import Conditions
@@ -209,4 +209,6 @@ class Options:
         is_on_cpu = self.provider is None or resolve_provider(self.provider) in (CPU, REFERENCE)
         if self.fp16 or self.bf16 or not is_on_cpu:  # half precision is for GPUs
             target = on_accelerator(target)
+        if target.name == ONNX.name and self.opset is None and "attention" not in self.spellings:
+            target = replace(target, features=target.features | {ATTENTION_UNASKED})
         return spelled(target, self.spellings)

@@ -23,6 +23,8 @@ _NOW = datetime(2025, 1, 1)
 """For templates that state today's date, so that runs repeat."""
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _PROBE = "probe0text"
+_OPENINGS = (("user",), ("system", "user"), ("user", "assistant"))
+"""A template may refuse a chat that begins otherwise than it expects."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,14 @@ class ChatTemplates:
         if (reasoning := next((fitted[key] for key in _REASONING_KEYS if key in fitted), None)) is not None:
             fitted = {"thinking": reasoning, **fitted, "reasoning_content": reasoning}
         content = fitted.get("content")
-        if isinstance(content, list) and not self._understands(source, as_parts=True):
+        if isinstance(content, list) and self._needs_text(source):
             fitted["content"] = _text_of(content)
         elif isinstance(content, str) and self._needs_parts(source):
             fitted["content"] = _as_parts(content)
         return fitted
+
+    def _needs_text(self, source: str) -> bool:
+        return not self._understands(source, as_parts=True) and self._understands(source, as_parts=False)
 
     def _needs_parts(self, source: str) -> bool:
         return not self._understands(source, as_parts=False) and self._understands(source, as_parts=True)
@@ -72,11 +77,13 @@ class ChatTemplates:
     def _shows_text(self, source: str, as_parts: bool) -> bool:
         """A template for plain text fails on a list of parts, or prints it as Python or JSON."""
         content = _as_parts(_PROBE) if as_parts else _PROBE
-        try:
-            text = self._render(source, Chat([{"role": "user", "content": content}]))
-        except OptionError:
-            return False
-        return _PROBE in text and re.search(rf"""text['"]: ['"]{_PROBE}""", text) is None
+        for roles in _OPENINGS:
+            try:
+                text = self._render(source, Chat([{"role": role, "content": content} for role in roles]))
+            except OptionError:
+                continue
+            return _PROBE in text and re.search(rf"""text['"]: ['"]{_PROBE}""", text) is None
+        return False
 
     def _render(self, source: str, chat: Chat) -> str:
         from jinja2 import TemplateError

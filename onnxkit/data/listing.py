@@ -58,8 +58,10 @@ def _files_of_one_kind(folder: Path) -> list[Path]:
     kind = _kind_of(at_top[0])
     if kind in (SOUND, IMAGES):
         return [file for file in everywhere if file.suffix.lower() in kind]
-    holds_labels = kind == TEXT and _kind_of(at_any_depth[0]) != TEXT and len(at_any_depth) > len(at_top)
-    return at_any_depth if holds_labels else at_top
+    # A few lists or arrays beside many files of another kind are their labels.
+    below = _first_kind([file for file in everywhere if len(file.parts) > 1])
+    is_sorted_data = bool(below) and (_kind_of(below[0]) in (SOUND, IMAGES) or kind == TEXT != _kind_of(below[0]))
+    return below if is_sorted_data and kind != (".npz",) and len(below) > len(at_top) else at_top
 
 
 def _kind_of(file: Path) -> Sequence[str]:

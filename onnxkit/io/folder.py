@@ -56,6 +56,15 @@ class ModelFolder:
         needed = {place for model in copied_models for place in sharing.files_named_by(model)}
         return [path for path in self.tree.files if path in others or naming.entry(self.root / path) in needed]
 
+    def require_own_models(self) -> None:
+        """Refuses to work in place where that would change a model in another folder."""
+        top = naming.real(self.root)
+        for name in self.names:
+            if not naming.entry(self.root / name).is_relative_to(top):
+                raise ModelError(
+                    f"{self.root / name} lies outside {self.root}, behind a link; name a new folder with -o"
+                )
+
     def data_name(self, name: str) -> str | None:
         """The name for the model's first data file in a result, if loaders expect one."""
         path = self.root / name

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 from onnxkit.errors import ModelError, OptionError
-from onnxkit.io import hub, naming
+from onnxkit.io import hub, naming, sharing
 from onnxkit.io.folder import ModelFolder
 from onnxkit.io.load import data_paths
 from onnxkit.io.staging import require_replaceable, staged_folder
@@ -67,7 +67,11 @@ class FolderCopy:
 
     @cached_property
     def _earlier_data(self) -> set[Path]:
-        return {path for name in self.source.names for path in data_paths(self.destination / name)}
+        """The weights of the models that are replaced, except those that a model which stays names too."""
+        models = [self.destination / name for name in self.source.names]
+        copied = [self.destination / path for path in self.source.other_files]
+        weights = {path for model in models for path in data_paths(model)}
+        return {path for path in weights if not sharing.is_needed(path, [*models, *copied])}
 
     @cached_property
     def _other_files(self) -> set[Path]:

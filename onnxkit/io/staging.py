@@ -68,4 +68,5 @@ def require_replaceable(folder: Path, is_result: Callable[[Path], bool]) -> None
     except OSError as error:
         raise ModelError(f"cannot write {folder}: {error.strerror or error}") from error
     if foreign is not None:
-        raise ModelError(f"cannot write {folder}: it holds {foreign}, which would be lost; name a new folder")
+        loss = f"it holds {foreign}, which would be lost, since this run writes no such file"
+        raise ModelError(f"cannot write {folder}: {loss}; name a new folder")

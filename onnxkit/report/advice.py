@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxkit.graph import edges, walk
-from onnxkit.report.summary import Summary
 from onnxkit.rewrite.record import Refusal
 from onnxkit.shapes import dims
 from onnxkit.shapes.annotate import spell
@@ -37,14 +36,6 @@ def idle_rules(names: Sequence[str], edits: Mapping[str, int]) -> list[str]:
         return []
     subject = f"the rule {idle[0]}" if len(idle) == 1 else f"the rules {', '.join(idle)}"
     return [f"{subject} never fired; `onnxkit rules --plugin FILE --explain MODEL` says why"]
-
-
-def unasked_attention(before: Summary, after: Summary) -> list[str]:
-    """A hint for a model that came at an opset with Attention, and so gained that op without any flag."""
-    is_gained = after.op_counts.get("Attention", 0) > before.op_counts.get("Attention", 0)
-    if not is_gained or after.opsets != before.opsets:
-        return []
-    return ["TensorRT and WebGPU do not take the Attention op; their targets, tensorrt and web, leave it spelled out"]
 
 
 def unread_inputs(model: ir.Model) -> list[str]:

@@ -42,6 +42,8 @@ _OWN = {
 ONLY_ONNXRUNTIME = "only_onnxruntime"
 """The feature of a target whose results no other engine has to run. Under the others, rules build no op, attribute or
 rank that is less widely supported than what it replaces."""
+ATTENTION_UNASKED = "attention_unasked"
+"""The feature of the default target when no opset or spelling asks for Attention, which several engines lack."""
 _FOR_THE_CPU = frozenset({"unfused_residuals"})
 """WebGPU, CoreML, NNAPI and WebNN have no Sum, and CUDA would lose its skip-norms to it."""
 

@@ -53,6 +53,14 @@ CASES = {
         {"messages": [USER, {"role": "assistant", "content": None, "thinking": "hm"}]},
         "hm",
     ),
+    "parts after a system message": (
+        {
+            "chat_template.jinja": "{{ raise_exception('no system') if messages[0].role != 'system' }}"
+            + BY_PARTS.replace("[0]", "[1]")
+        },
+        {"messages": [{"role": "system", "content": [{"type": "text", "text": "s"}]}, PARTS]},
+        "[i]é <b>",
+    ),
     "parts": ({"chat_template.jinja": BY_PARTS}, {"messages": [PARTS]}, "[i]é <b>"),
 }
 

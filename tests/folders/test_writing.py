@@ -197,3 +197,32 @@ def test_default_names_drop_an_extension_in_upper_case():
     save("M.ONNX")
     assert main(["edit", "M.ONNX", "--metadata", "a=b"]) == 0
     assert_computes("M.edit.onnx")
+
+
+def test_a_result_spares_the_weights_of_a_model_above_it():
+    save("source/model.onnx")
+    save("top/out/model.onnx", "w.bin")
+    save_sharing("top/big.onnx", "top/out/model.onnx", "out/w.bin")
+    with pytest.raises(onnxkit.ModelError, match=r"w\.bin, which would be lost"):
+        onnxkit.slim("source", "top/out")
+    assert_computes("top/big.onnx")
+
+
+@needs_posix
+def test_in_place_does_not_follow_a_link_out_of_the_folder(capsys):
+    save("mine/model.onnx")
+    save("shared/other.onnx")
+    Path("mine/linked").symlink_to("../shared")
+    before = contents("shared")
+    assert main(["slim", "mine", "--in-place", "--fp16"]) == 2
+    assert "behind a link" in capsys.readouterr().err
+    assert contents("shared") == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_that_is_not_utf_8_can_be_merged():
+    odd = os.fsdecode(b"\xff.onnx")
+    save("model.onnx")
+    shutil.copy("model.onnx", odd)
+    onnxkit.merge(["model.onnx", odd], "both.onnx")
+    assert len(run(Path("both.onnx"), {"x": np.ones((1, 32), np.float32)})) == 2

@@ -19,6 +19,18 @@ MASKS = {
         np.arange(1, 17).reshape(1, 16, 1),
         REAL * 7,
     ),
+    "additive": (
+        "float[1,t,1] bias",
+        "m = Add(x, bias)  p = Softmax(m)  h = Mul(p, x)",
+        np.zeros(REAL.shape, np.float32),
+        np.where(REAL, 0, -np.inf).astype(np.float32),
+    ),
+    "floats that keep": (
+        "float[1,t,1] keep",
+        "z = Mul(x, keep)  n = ReduceL2<axes=[2]>(z)  h = Div(z, n)",
+        np.ones(REAL.shape, np.float32),
+        REAL.astype(np.float32),
+    ),
     "zero by zero": (
         "int64[1,t,1] keep",
         "f = Cast<to=1>(keep)  z = Mul(x, f)  n = ReduceL2<axes=[2]>(z)  h = Div(z, n)",

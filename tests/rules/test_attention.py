@@ -34,6 +34,7 @@ def hard_feed():
 
 
 def fused(model, feed=None, **options):
+    options = options or {"opset": 23}
     result = onnxkit.slim(model, feeds=[feed or hard_feed()], strict=True, **options)
     assert "Softmax" not in ops(result), [str(refusal) for refusal in result.report.refusals]
     assert not onnxkit.slim(result.model, verify=False, **options).changed
@@ -78,7 +79,7 @@ def test_the_nan_guard_is_absorbed():
 
 def test_a_row_that_was_nan_may_become_zeros():
     model, feed = block(f"{VISIBLE} z = Where(seen, s, never)"), hard_feed()
-    expected, actual = run(model, feed)["y"], run(onnxkit.slim(model, verify=False).to_proto(), feed)["y"]
+    expected, actual = run(model, feed)["y"], run(onnxkit.slim(model, opset=23, verify=False).to_proto(), feed)["y"]
     np.testing.assert_allclose(actual, np.nan_to_num(expected), atol=1e-5)
 
 
@@ -114,7 +115,7 @@ def test_a_mask_is_causal_only_when_proved(scoring, is_causal):
     ],
 )
 def test_a_lookalike_is_left_alone_with_a_reason(model, reason):
-    report = onnxkit.slim(model, feeds=[hard_feed()], strict=True).report
+    report = onnxkit.slim(model, opset=23, feeds=[hard_feed()], strict=True).report
     assert report.after.op_counts["Softmax"] == 1
     assert [reason in refusal.reason for refusal in report.refusals if refusal.rule == "fuse_attention"] == [True]
 
@@ -208,7 +209,9 @@ def test_cached_cross_attention_does_not_copy_its_keys(opset, target, frames):
     text = f"""g (float[B,S,8] x, float[B,2,{frames},4] k, float[B,2,{frames},4] v) => (float[B,S,8] y) <{CONSTANTS}> {{
         q4 = Reshape(x, split) q = Transpose<perm=[0,2,1,3]>(q4) kt = Transpose<perm=[0,1,3,2]>(k)
         s = MatMul(q, kt) p = Softmax(s) o = MatMul(p, v) {MERGED} }}"""
-    result = fused(parse(text, opset), random_feed(x=(2, 1, 8), k=(2, 2, 600, 4), v=(2, 2, 600, 4)), target=target)
+    result = fused(
+        parse(text, opset), random_feed(x=(2, 1, 8), k=(2, 2, 600, 4), v=(2, 2, 600, 4)), opset=opset, target=target
+    )
     assert [value.name for value in attention_node(result).inputs[1:3]] == ["k", "v"]
 
 
@@ -240,7 +243,7 @@ def test_attention_by_einsum_fuses(scoring, mixing):
 def test_an_einsum_that_does_not_mix_along_the_softmax_stays(equation):
     mixing = f'o = Einsum<equation="{equation}">(p, v4) y = Reshape(o, merge)'
     model = einsum_block('Einsum<equation="bqhd,bkhd->bhqk">(qs, k4)', mixing)
-    assert ops(onnxkit.slim(model, feeds=[hard_feed()], strict=True))["Einsum"] == 2
+    assert ops(onnxkit.slim(model, opset=23, feeds=[hard_feed()], strict=True))["Einsum"] == 2
 
 
 @pytest.mark.parametrize(
@@ -269,7 +272,7 @@ def test_rows_that_a_float16_mask_hides_wholly_do_not_fail_verification():
         e = Unsqueeze(mask, middle) real = Cast<to=9>(e) shape = Shape(mask) n = Gather(shape, i1)
         at = Range(i0, n, i1) row = Unsqueeze(at, a1) early = LessOrEqual(at, row) seen = And(early, real)
         m = Where(seen, zero, fill)"""
-    result = onnxkit.slim(parse(f"{text} {BY_HEAD} }}", 23), strict=True)
+    result = onnxkit.slim(parse(f"{text} {BY_HEAD} }}", 23), opset=23, strict=True)
     assert ops(result)["Attention"] == 1
     assert "half precision" in result.report.verification.reason
 
@@ -283,6 +286,10 @@ def test_attention_loads_after_a_reshape_whose_width_onnx_cannot_infer(command):
         23,
     )
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("q", onnx.TensorProto.FLOAT, ["N", "S", 32]))
-    result = onnxkit.slim(model, fp16=True, feeds="x:1,8,32") if command == "fp16" else onnxkit.quantize(model)
+    result = (
+        onnxkit.slim(model, opset=23, fp16=True, feeds="x:1,8,32")
+        if command == "fp16"
+        else onnxkit.quantize(model, opset=23)
+    )
     assert result.report.verification.status == "passed"
     assert not [warning for warning in result.report.warnings if "ranges" in warning]

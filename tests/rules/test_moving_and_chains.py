@@ -127,3 +127,10 @@ def test_a_model_that_cannot_run_is_not_blamed_on_folding():
     verification = onnxkit.slim(parse(text)).report.verification
     assert verification.status == "skipped"
     assert verification.reason == "the original cannot run: Reshape 'cut' works only if 15 is a multiple of 4"
+
+
+def test_the_last_token_is_taken_before_a_log_softmax_too():
+    text = """g (float[b,s,8] x, int64[b,s] mask) => (float[b,s,50] y) <float[8,50] w = random> {
+        logits = MatMul(x, w)  y = LogSoftmax(logits) }"""
+    order = [node.op_type for node in slimmed(text, edits=Append("y", "last-token=mask")).model.graph]
+    assert order[-3:] == ["GatherND", "MatMul", "LogSoftmax"]

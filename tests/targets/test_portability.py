@@ -205,10 +205,18 @@ ATTENTION = """g (float[1,2,6,8] q, float[1,2,6,8] k) => (float[1,2,6,8] y) {
     t = Transpose<perm=[0,1,3,2]>(k)  s = MatMul(q, t)  p = Softmax(s)  y = MatMul(p, k) }"""
 
 
-def test_attention_that_no_flag_asked_for_comes_with_a_hint():
-    (hint,) = slimmed(ATTENTION, 23).report.hints
-    assert hint.startswith("TensorRT and WebGPU do not take the Attention op")
-    assert not slimmed(ATTENTION, to_opset=23).report.hints
+def test_attention_is_fused_only_where_a_flag_asks_for_it():
+    plain = slimmed(ATTENTION, 23)
+    assert "Attention" not in ops(plain)
+    assert plain.report.hints == ["1 attention block would fuse with --opset 23"]
+    for asking in ({"to_opset": 23}, {"target": "onnxruntime"}, {"spellings": {"attention": "standard"}}):
+        assert "Attention" in ops(slimmed(ATTENTION, 23, **asking))
+
+
+def test_an_exponent_of_several_numbers_keeps_its_expand():
+    text = """g (float[2,3,4] x, float[2,1,1] e) => (float[2,3,4] y) <int64[3] full = {2, 3, 4}> {
+        base = Exp(x)  exponent = Expand(e, full)  y = Pow(base, exponent) }"""
+    assert "Expand" in ops(slimmed(text))
 
 
 def test_attention_stays_spelled_out_for_the_web():

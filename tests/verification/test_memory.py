@@ -38,3 +38,10 @@ def test_inspect_shows_the_peak():
     found = onnxkit.inspect(parse(text), dims={"n": 5})
     assert found.peak_bytes == found.to_dict()["peak_bytes"] == 3 * 5 * 1000 * 4
     assert "peak memory" in str(found)
+
+
+def test_the_tensors_inside_a_function_count():
+    text = """g (float[n,4] x) => (float[n,4] y) { y = local.Attend(x) }
+        <domain: "local", opset_import: ["": 17]>
+        Attend(x) => (y) { t = Transpose(x)  s = MatMul(x, t)  p = Softmax(s)  y = MatMul(p, x) }"""
+    assert onnxkit.inspect(parse(text, domains={"local": 1}), dims={"n": 1000}).peak_bytes == (2 * 1000 + 4) * 1000 * 4

@@ -15,6 +15,7 @@ from onnxkit.analysis.value_ranges import WIDE_FLOATS, is_tame, uniform
 from onnxkit.graph import schemas
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.shapes import dims
+from onnxkit.targets.onnxruntime import ONLY_ONNXRUNTIME
 
 _STEPS = ("Add", "Sub", "Mul", "Div", "Neg")
 
@@ -74,7 +75,8 @@ def negate_directly(b: Builder, x: ir.Value) -> Replacement:
     follower = b.sole_reader(result, "Add", "Sub")
     is_absorbed = follower is not None and (follower.op_type == "Add" or follower.inputs[1] is result)
     is_cancelled = b.producer(x, "Neg") or b.sole_reader(result, "Neg")
-    may_rotate = b.sole_reader(result, "Concat", "Unsqueeze") and b.runs("RotaryEmbedding", b.dtype(x))
+    is_half = b.rank(x) == 4 and b.producer(x, "Slice", "Split")
+    may_rotate = is_half and b.sole_reader(result, "Concat", "Unsqueeze") and b.runs("RotaryEmbedding", b.dtype(x))
     return b.Neg(x) if is_absorbed or is_cancelled or may_rotate else None
 
 
@@ -123,7 +125,7 @@ def fuse_clip(b: Builder, x: ir.Value, low: float | None, high: float) -> Replac
 
     Before opset 11, where WebGPU lacks Clip and QNN gets it wrong, that is only for onnxruntime's targets.
     """
-    if b.opset < 11 and not b.wants("only_onnxruntime"):
+    if b.opset < 11 and not b.wants(ONLY_ONNXRUNTIME):
         return None
     low = 0 if low is None else low
     # The limits were float32 attributes before opset 11, and onnxruntime has no double kernel at 11.
@@ -133,7 +135,10 @@ def fuse_clip(b: Builder, x: ir.Value, low: float | None, high: float) -> Replac
 
 @rule(*schemas.BROADCAST_OPS)
 def drop_implied_expand(b: Builder, node: ir.Node) -> Replacement:
-    """An operand that was expanded, or filled with one number, stays small when the op broadcasts it anyway."""
+    """An operand that was expanded, or filled with one number, stays small when the op broadcasts it anyway.
+
+    WebGPU fails on some exponents that broadcast, so one of several numbers stays small only for onnxruntime's targets.
+    """
     if node.op_type in ("Sum", "Mean", "Max", "Min") and b.opset < 8:
         return None
     operands = inputs(node)
@@ -144,6 +149,9 @@ def drop_implied_expand(b: Builder, node: ir.Node) -> Replacement:
         fill = uniform(b, value) if source.op_type == "ConstantOfShape" else None
         shapes = [b.shape(other) for other in operands]
         shapes[index] = b.shape(first(source)) if source.op_type == "Expand" else None if fill is None else ()
+        is_exponent = node.op_type == "Pow" and index == 1
+        if is_exponent and any(size != 1 for size in shapes[1] or ()) and not b.wants(ONLY_ONNXRUNTIME):
+            continue
         known = [shape for shape in shapes if shape is not None]
         if len(known) == len(shapes) and dims.broadcast_shapes(*known) == b.shape(node.outputs[0]):
             operands[index] = first(source) if fill is None else b.constant(fill, dtype)

@@ -16,6 +16,7 @@ from onnxkit.graph import schemas, tensors
 from onnxkit.graph.tensors import Array, scaled
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.shapes import dims
+from onnxkit.targets.onnxruntime import ONLY_ONNXRUNTIME
 
 _LONGEST_PATH = 8
 _LONGEST_UNTILED = 4096
@@ -41,7 +42,7 @@ def _guards_long_activation(b: Builder, node: ir.Node) -> bool:
 
     At many lengths QNN's compiler runs out of memory on the Gelu that follows, unless the Mul stands between them.
     """
-    if node.op_type != "InstanceNormalization" or b.wants("only_onnxruntime"):
+    if node.op_type != "InstanceNormalization" or b.wants(ONLY_ONNXRUNTIME):
         return False
     shape = b.shape(first(node)) or ()
     return len(shape) == 3 and not dims.at_least(_LONGEST_UNTILED, shape[2])

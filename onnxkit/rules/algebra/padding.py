@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxkit.analysis.operands import first
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.shapes import dims
+from onnxkit.targets.onnxruntime import ONLY_ONNXRUNTIME
 
 
 @rule("Conv", "AveragePool", "MaxPool")
@@ -35,7 +36,7 @@ def fold_pad(b: Builder, node: ir.Node) -> Replacement:
     if node.op_type != "Conv" and not _suits_pool(b, node, pads, b.shape(first(pad))):
         return None
     is_uneven_line = len(pads) == 2 and pads[0] != pads[1]
-    if (is_uneven_line or (node.op_type == "AveragePool" and not any(own))) and not b.wants("only_onnxruntime"):
+    if (is_uneven_line or (node.op_type == "AveragePool" and not any(own))) and not b.wants(ONLY_ONNXRUNTIME):
         return None
     counts_padding = {"count_include_pad": 1} if node.op_type == "AveragePool" else {}
     return b.like(node, first(pad), *node.inputs[1:], pads=pads, auto_pad=None, **counts_padding)

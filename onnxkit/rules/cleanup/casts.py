@@ -8,13 +8,17 @@ import onnx_ir as ir
 
 from onnxkit.analysis.operands import first
 from onnxkit.rewrite import Builder, Replacement, op, rule
+from onnxkit.targets.onnxruntime import ONLY_ONNXRUNTIME
 
 _Type = ir.DataType
 _FLOAT_BITS = {_Type.FLOAT16: (5, 11), _Type.BFLOAT16: (8, 8), _Type.FLOAT: (8, 24), _Type.DOUBLE: (11, 53)}
 """Of the exponent and of the significand."""
 _LACKING_IN_QNN = {
-    *((_Type.UINT8, _Type.FLOAT), (_Type.UINT8, _Type.INT64), (_Type.BOOL, _Type.INT64)),
-    *((_Type.FLOAT16, _Type.BOOL), (_Type.FLOAT16, _Type.UINT8)),
+    (_Type.UINT8, _Type.FLOAT),
+    (_Type.UINT8, _Type.INT64),
+    (_Type.BOOL, _Type.INT64),
+    (_Type.FLOAT16, _Type.BOOL),
+    (_Type.FLOAT16, _Type.UINT8),
 }
 """It leaves these Casts to the CPU or gets them wrong, and runs each by way of a third type."""
 
@@ -69,6 +73,6 @@ def merge_casts(b: Builder, x: ir.Value, between: ir.Value) -> Replacement:
     ):
         return None
     is_detour = (source, last) in _LACKING_IN_QNN and (source, middle) not in _LACKING_IN_QNN
-    if is_detour and not b.wants("only_onnxruntime"):
+    if is_detour and not b.wants(ONLY_ONNXRUNTIME):
         return None
     return x if source == last else b.like(b.node, x)

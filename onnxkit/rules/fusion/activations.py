@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxkit.analysis.rounding import regroups
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.rewrite.pattern.language import Pattern
+from onnxkit.targets.onnxruntime import ONLY_ONNXRUNTIME
 
 
 def _halved_product(x: Pattern, wave: Pattern) -> Pattern:
@@ -62,7 +63,7 @@ def fuse_sigmoid_gate(b: Builder, x: ir.Value, alpha: float | None) -> Replaceme
 
     tract ignores alpha, so any but 1 is only for onnxruntime's targets.
     """
-    if alpha not in (None, 1) and not b.wants("only_onnxruntime"):
+    if alpha not in (None, 1) and not b.wants(ONLY_ONNXRUNTIME):
         return None
     return b.Swish(x, alpha=alpha) if b.runs("Swish", b.dtype(x)) else None
 
@@ -76,7 +77,7 @@ def _sixth(pattern: Pattern) -> Pattern:
 
 
 def _has_hard_sigmoid(b: Builder) -> bool:
-    return b.opset < 22 or b.wants("only_onnxruntime")
+    return b.opset < 22 or b.wants(ONLY_ONNXRUNTIME)
 
 
 @rule(lambda x: _sixth(_relu6(x)))

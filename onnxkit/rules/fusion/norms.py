@@ -18,6 +18,7 @@ from onnxkit.rewrite.builder import Op
 from onnxkit.rewrite.pattern.language import Pattern, Variable
 from onnxkit.rules.fusion.activations import lacks
 from onnxkit.shapes import dims
+from onnxkit.targets.onnxruntime import ONLY_ONNXRUNTIME
 
 _TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 """The fused ops take their statistics in float32, which would lose precision for doubles."""
@@ -59,7 +60,7 @@ def _trailing_shape(b: Builder, x: ir.Value, *axis_lists: Sequence[int] | None) 
         return None
     named = {frozenset(axis % len(shape) for axis in axes or ()) for axes in axis_lists}
     count = len(next(iter(named)))
-    if (count > 1 or len(shape) > PORTABLE_RANK) and not b.wants("only_onnxruntime"):
+    if (count > 1 or len(shape) > PORTABLE_RANK) and not b.wants(ONLY_ONNXRUNTIME):
         return None
     return dims.static(shape[-count:]) if named == {frozenset(range(len(shape) - count, len(shape)))} else None
 

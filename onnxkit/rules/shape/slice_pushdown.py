@@ -12,11 +12,12 @@ from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.shapes import dims
 
 _NORMS = ("LayerNormalization", "RMSNormalization")
+_SOFTMAXES = ("Softmax", "LogSoftmax")
 
 
 @rule("Gather", "GatherND", "Slice", late=True)
 def take_rows_early(b: Builder, node: ir.Node) -> Replacement:
-    """Taking one token moves up through dense layers, norms and elementwise ops that nothing else reads.
+    """Taking one token moves up through dense layers, norms, Softmax and elementwise ops that nothing else reads.
 
     A classifier's last feed-forward layer then runs on the class token alone, and a decoder's output layer on
     the last token of each row. It may add one node.
@@ -47,7 +48,7 @@ def take_rows_early(b: Builder, node: ir.Node) -> Replacement:
     def on_last_axis(inner: ir.Node) -> dict[str, object]:
         if inner.op_type in schemas.REDUCE_OPS:  # before 1.32, onnxruntime ignores a negative axis of an empty tensor
             return {"axes": [(b.rank(node.outputs[0]) or 0) - 1]}
-        return {"axis": -1} if inner.op_type in _NORMS else {}
+        return {"axis": -1} if inner.op_type in (*_NORMS, *_SOFTMAXES) else {}
 
     region = region_above(b, first(node), joins, lambda inner: inner.op_type == "MatMul")
     result = rebuilt(b, region, bring_in, on_last_axis)
@@ -70,6 +71,8 @@ def _narrowed_axis(b: Builder, node: ir.Node, shape: dims.Shape) -> int | None:
 def _works_on_rows(b: Builder, node: ir.Node, rank: int) -> bool:
     if node.op_type == "MatMul":
         return b.tensor(node.inputs[1]) is not None and b.rank(inputs(node)[1]) == 2
+    if node.op_type in _SOFTMAXES:
+        return b.opset >= 11 and axis_of(b, node, rank) == rank - 1
     if node.op_type in _NORMS:
         return axis_of(b, node, rank) == rank - 1 and all(b.rank(value) == 1 for value in inputs(node)[1:])
     if node.op_type in schemas.REDUCE_OPS:

@@ -10,6 +10,7 @@ from onnxkit.analysis.slices import Part, part_of, slice_windows, split
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.shapes import dims
 from onnxkit.shapes.ops.indexing import Window
+from onnxkit.targets.onnxruntime import ONLY_ONNXRUNTIME
 
 _TO_THE_END = 2**63 - 1
 _MOST_SIBLINGS = 64
@@ -50,7 +51,7 @@ def merge_slices(b: Builder, node: ir.Node) -> Replacement:
             windows = [(slice_windows(b, it) or {}).get(axis) for it in (inner, node)]
             if (both := _from_front(merged[axis], bounds) or _composed(*windows)) is None:
                 return None
-            if both[2] < 0 and not b.wants("only_onnxruntime"):
+            if both[2] < 0 and not b.wants(ONLY_ONNXRUNTIME):
                 return None
             bounds = both
         merged[axis] = bounds

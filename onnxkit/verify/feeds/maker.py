@@ -33,7 +33,7 @@ class FeedMaker:
         self.facts = Facts(model.graph, Assumptions(distinct_dims))
         self._inputs = {value.name or "": value for value in model.graph.inputs}
         self._required = walk.required_inputs(model)
-        self.sizes = SizeSolver(self.facts, may_economise)
+        self.sizes = SizeSolver(model, self.facts, may_economise)
         self._values = {value: ValueMaker(self.facts, value) for value in self._inputs.values()}
 
     def find(self, session: Session, specs: Sequence[FeedSpec] = ()) -> list[tuple[Feed, Outputs]]:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
+import onnx_ir as ir
+
 from onnxkit.analysis.flops import flops
 from onnxkit.analysis.memory import MemoryProfile
 from onnxkit.graph import edges, walk
@@ -32,8 +34,8 @@ _GROWTH = 8
 
 
 class SizeSolver:
-    def __init__(self, facts: Facts, may_economise: bool = False) -> None:
-        self._facts = facts.infer_all()
+    def __init__(self, model: ir.Model, facts: Facts, may_economise: bool = False) -> None:
+        self._model, self._facts = model, facts.infer_all()
         self._shapes = [facts[value].shape or () for value in facts.root.inputs if not value.is_initializer()]
         self.symbols = list(
             dict.fromkeys(atom for shape in self._shapes for size in shape if (atom := lone_atom(size)))
@@ -63,7 +65,7 @@ class SizeSolver:
 
     @cached_property
     def memory(self) -> MemoryProfile:
-        return MemoryProfile(self._facts)
+        return MemoryProfile(self._model, self._facts)
 
     def _peak_bytes(self, sizes: Sizes) -> int:
         """A size that inference cannot follow is taken to be the longest of the inputs'."""

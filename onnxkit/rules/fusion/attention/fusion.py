@@ -18,6 +18,7 @@ from onnxkit.rules.fusion.attention.heads import SWAP_HEADS, Layout, Operand, re
 from onnxkit.rules.fusion.attention.scores import Block, NotAttentionError, find_block, leads_to_softmax
 from onnxkit.shapes import dims
 from onnxkit.shapes.polynomial import Dim, product
+from onnxkit.targets.onnxruntime import ATTENTION_UNASKED
 
 _MULTI_HEAD = "com.microsoft::MultiHeadAttention"
 _LONG_SEQUENCE = 512
@@ -30,7 +31,8 @@ def fuse_attention(b: Builder, node: ir.Node) -> Replacement:
     """softmax(scale * Q @ K^T + mask) @ V becomes one op, with the split and merge of heads and a key/value cache.
 
     It is the standard Attention op at opsets 23 and 24, or MultiHeadAttention where the target runs that.
-    The scores and the probabilities must have no other reader. docs/attention.md lists the spellings.
+    Under the default target, `--opset` must ask for it. The scores and the probabilities must have no other reader.
+    docs/attention.md lists the spellings.
     """
     try:
         block = find_block(b, node)
@@ -38,6 +40,9 @@ def fuse_attention(b: Builder, node: ir.Node) -> Replacement:
             if not b.runs("Attention", block.dtype, opset=23):
                 raise NotAttentionError(f"the target has no attention op for {block.dtype.name.lower()}")
             return b.decline("it needs opset 23 or 24", "attention block(s) would fuse with --opset 23")
+        if b.wants(ATTENTION_UNASKED):
+            remedy = f"attention block(s) would fuse with --opset {b.opset}"
+            return b.decline("TensorRT and WebGPU do not take Attention, and no flag asks for it", remedy)
         return _Fusion(b, block).best()
     except NotAttentionError as obstacle:
         return b.decline(str(obstacle))
@@ -48,7 +53,13 @@ def measure_before_scores(b: Builder, node: ir.Node) -> Replacement:
     """Sizes that are read off attention's scores are taken from earlier tensors, so that the block can fuse."""
     scores, elements = first(node), b.elements(node.outputs[0])
     can_fuse = b.runs("Attention", b.dtype(scores)) or b.runs(_MULTI_HEAD, b.dtype(scores))
-    if not can_fuse or not elements or not b.producer(scores) or not leads_to_softmax(b, scores):
+    if (
+        not can_fuse
+        or b.wants(ATTENTION_UNASKED)
+        or not elements
+        or not b.producer(scores)
+        or not leads_to_softmax(b, scores)
+    ):
         return None
     carriers = (b.earlier_axis(size) for size in elements if not isinstance(size, int))
     is_elsewhere = all(found is not None and not leads_to_softmax(b, found[0]) for found in carriers)
