@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,7 +17,7 @@ def masks_in(feed: Feed) -> list[Array]:
 
 
 def _marks_padding(name: str, data: object) -> bool:
-    """Ones and then zeros. Zeros first are left padding in an attention mask, but elsewhere the ones may be."""
+    """Whether each row is ones and then zeros. Only in an attention mask may the zeros come first."""
     if not isinstance(data, np.ndarray) or data.ndim != 2 or data.dtype.kind not in "biuf" or not data.size:
         return False
     steps = np.diff(data.astype(np.float32))
@@ -24,23 +25,31 @@ def _marks_padding(name: str, data: object) -> bool:
     return bool(is_ordered and np.isin(data, (0, 1)).all() and data.any(1).all())
 
 
+@dataclass(frozen=True)
 class Padding:
-    """Of one output, over all feeds. An axis is the mask's only if it has its length in each of them."""
+    """Where one output is padded, on each feed."""
 
-    def __init__(self, feeds: Sequence[Feed], arrays: Sequence[Array], may_be_last: bool) -> None:
-        self._masks: Sequence[Array] = ()
+    masks: Sequence[Array] = ()
+    axis: int = 1
+
+    @classmethod
+    def of(cls, feeds: Sequence[Feed], arrays: Sequence[Array], may_be_last: bool) -> Padding:
+        """An axis is a mask's only if it has that mask's length on every feed."""
         rank = min(array.ndim for array in arrays)
         for masks in zip(*map(masks_in, feeds), strict=False):
             # A last axis, as of a span's scores, must show by varying that it does not count classes.
             is_varied = len({mask.shape[1] for mask in masks}) > 1
-            for self._axis in range(1, rank - (not (may_be_last and is_varied))):
+            for axis in range(1, rank if may_be_last and is_varied else rank - 1):
                 pairs = zip(masks, arrays, strict=True)
-                if all(mask.shape == (len(array), array.shape[self._axis]) for mask, array in pairs):
-                    self._masks = masks
-                    return
+                if all(mask.shape == (len(array), array.shape[axis]) for mask, array in pairs):
+                    return cls(masks, axis)
+        return cls()
+
+    def __bool__(self) -> bool:
+        return not all(mask.all() for mask in self.masks)
 
     def removed(self, index: int, array: Array) -> Array:
-        """From the array of that feed."""
-        if not self._masks or (mask := self._masks[index]).all():
+        """The real positions of the array that belongs to the feed of this index."""
+        if not self.masks or self.masks[index].all():
             return array
-        return np.moveaxis(array, self._axis, 1)[mask]
+        return np.moveaxis(array, self.axis, 1)[self.masks[index]]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -13,30 +12,27 @@ import numpy as np
 
 from onnxkit.engines.session import Outputs
 from onnxkit.errors import OptionError
-from onnxkit.graph.names import cache_key
 from onnxkit.graph.tensors import Array
-from onnxkit.metrics import meters, parts
-from onnxkit.metrics.choice import IGNORED, Function, Metric, Metrics
+from onnxkit.metrics.choice import DEFAULT, IGNORED, METRICS, MetricFunction, Metrics, NameOrFunction
+from onnxkit.metrics.classes import ChangedElements, ChangedLabels, Top1
+from onnxkit.metrics.distances import RelativeL2
 from onnxkit.metrics.layout import Layouts
-from onnxkit.metrics.padding import Padding
-from onnxkit.shapes.concrete import ConcreteShapes
-from onnxkit.shapes.facts import Facts
+from onnxkit.metrics.metric import BudgetMetric, Sample
 
 ALL_OUTPUTS = "all outputs"
-_BY_ROW: dict[str, Callable[[Sequence[Array], bool], meters.Meter]] = {
-    "cosine": meters.Cosine,
-    "top1": meters.Decisions,
-    "kl": meters.Divergence,
-}
 
 
 @dataclass(frozen=True)
 class Score:
     outputs: Mapping[str, float] = field(default_factory=dict)
-    """The error of each that is judged: on all feeds, or on those held out if that is more than chance explains."""
+    """The error of each output that is judged: on all feeds, or on those held out if that is more."""
     held_out: float | None = None
     upper_bound: float = 0.0
-    """The error with the doubt that a small sample leaves. Searches keep this one within the budget."""
+    """The error with a margin for what a small sample leaves open. Searches keep this within the budget."""
+    description: str = "error"
+    """What the metric that measured the largest error calls it, such as `cosine distance`."""
+    feeds: Mapping[int, float] = field(default_factory=dict)
+    """By the index of each feed, its error under the metrics that go by the worst feed."""
 
     @property
     def error(self) -> float:
@@ -48,120 +44,128 @@ UNRUN = Score({ALL_OUTPUTS: math.inf}, None, math.inf)
 
 class Scorer:
     def __init__(
-        self,
-        metrics: Metrics,
-        expected: Sequence[Outputs],
-        layouts: Layouts,
-        held_out: Collection[int] = (),
+        self, metrics: Metrics, expected: Sequence[Outputs], layouts: Layouts, held_out: Collection[int] = ()
     ) -> None:
-        """`model` is the original, and `held_out` numbers the feeds that no pass has learnt from."""
-        self._metrics, self._feeds, self._expected, self._model = metrics, layouts.feeds, expected, layouts.model
-        self._held_out = held_out
-        self._arrays = {name: [_as_array(run[name]) for run in expected] for name in expected[0]}
-        self._paddings: dict[str, Padding] = {}
-        judged = self._judged()
+        """`held_out` has the indices of the feeds that no pass has learnt from."""
+        self._power, self._expected, self._held_out = metrics.power, expected, held_out
+        self._layouts = {name: layouts.of(name, [_as_array(run[name]) for run in expected]) for name in expected[0]}
+        self._functions: dict[str, MetricFunction] = {}
+        self._judges: list[tuple[str, BudgetMetric]] = []
+        """The metric of each view, after its output's name."""
+        self._guides: list[tuple[str, BudgetMetric]] = []
+        """Metrics that only help to estimate a small change."""
+        judged = self._judged(metrics)
         with np.errstate(all="ignore"):
-            self._meters = {name: self._meter(name, it) for name, it in judged.items() if isinstance(it, str)}
-        self._functions = {name: it for name, it in judged.items() if not isinstance(it, str)}
+            for name, metric in judged.items():
+                if isinstance(metric, str):
+                    self._add(name, METRICS[metric], judged)
+                else:
+                    self._functions[name] = metric
 
     def score(self, actual: Sequence[Outputs]) -> Score:
         errors = {name: self._called(name, function, actual) for name, function in self._functions.items()}
-        upper_bound, held_out = [*errors.values()], []
-        for name, meter in self._meters.items():
-            readings = self._readings(name, actual)
-            held_out.append(meter.error(fresh := [readings[index] for index in self._held_out]))
-            errors[name] = max(meter.error(readings), held_out[-1] - meter.chance(fresh))
-            upper_bound += [errors[name], meter.error(readings) + meter.doubt(readings)]
-        return Score(errors, max(held_out) if self._held_out and held_out else None, max(upper_bound, default=0.0))
+        described = [(error, "error") for error in errors.values()]
+        bounds, held_out, feeds = [*errors.values()], [], dict[int, float]()
+        for name, metric in self._judges:
+            samples = [_sample(name, metric, index, run) for index, run in enumerate(actual)]
+            fresh = [samples[index] for index in self._held_out]
+            error = max(metric.error(samples), metric.error(fresh))
+            errors[name] = max(error, errors.get(name, 0.0))
+            described.append((error, metric.description))
+            bounds += [error, metric.upper_bound(samples, fresh)]
+            if fresh:
+                held_out.append(metric.error(fresh))
+            if not metric.is_pooled:
+                for index, sample in enumerate(samples):
+                    feeds[index] = max(metric.error([sample]), feeds.get(index, 0.0))
+        _, description = max(described, key=lambda pair: pair[0], default=(0.0, "error"))
+        return Score(errors, max(held_out, default=None), max(bounds, default=0.0), description, feeds)
 
     def least(self, index: int, run: Outputs) -> Score:
         """What one feed alone shows the score to be at least."""
-        errors = {
-            name: it.error([self._reading(name, index, run)]) for name, it in self._meters.items() if not it.is_pooled
-        }
-        return Score(errors, None, max(errors.values(), default=0.0))
+        errors: dict[str, float] = {}
+        worst, description = 0.0, "error"
+        for name, metric in self._judges:
+            if not metric.is_pooled:
+                error = metric.error([_sample(name, metric, index, run)])
+                errors[name] = max(error, errors.get(name, 0.0))
+                worst, description = max((worst, description), (error, metric.description))
+        return Score(errors, None, worst, description)
 
     def variance(self, actual: Sequence[Outputs]) -> float:
-        """For a small change: a smooth estimate of its error, in a form that adds up over independent changes."""
-        errors = (it.foreseen(self._readings(name, actual, is_foreseen=True)) for name, it in self._meters.items())
-        return float(max(errors, default=0.0) ** self._metrics.power)
+        """A smooth estimate of a small change's error, in a form that adds up over independent changes."""
+        errors = [0.0]
+        for name, metric in (*self._judges, *self._guides):
+            samples = [_sample(name, metric, index, run, is_estimate=True) for index, run in enumerate(actual)]
+            errors.append(metric.estimated_error(samples))
+        return float(max(errors) ** self._power)
 
     def leads(self, index: int) -> Array | None:
         """How close each decision on a feed is, if decisions are all that is judged and the outputs make as many."""
-        each = [it.leads(index) for it in self._meters.values() if isinstance(it, meters.Decisions)]
-        return np.min(each, 0) if len(each) == len(self._meters) and len({*map(len, each)}) == 1 else None
+        metrics = [metric for _, metric in (*self._judges, *self._guides)]
+        leads = [metric.leads(index) for metric in metrics if isinstance(metric, Top1)]
+        if all(metric.counts_decisions for metric in metrics) and len({*map(len, leads)}) == 1:
+            return np.asarray(np.min(leads, 0))
+        return None
 
-    def _judged(self) -> dict[str, Metric]:
-        """Labels flip at near ties under any rounding, so where there are scores, only the scores are judged."""
-        named, default = self._metrics.among(self._arrays), self._metrics.default or "l2"
-        if not isinstance(default, str):
-            return {ALL_OUTPUTS: default} | {name: it for name, it in named.items() if it != IGNORED}
-        rest = [name for name in self._arrays if default == "l2" or not self._is_cache(name)] or [*self._arrays]
-        rest = [name for name in rest if _holds_floats(self._arrays[name][0]) and named.get(name) != IGNORED] or rest
-        judged = {name: it for name, it in (dict.fromkeys(rest, default) | named).items() if it != IGNORED}
-        if self._arrays and not judged:
+    def _judged(self, metrics: Metrics) -> dict[str, NameOrFunction]:
+        named, default = metrics.among(self._layouts), metrics.default or DEFAULT
+        unnamed = self._judged_by_default(default, named) if isinstance(default, str) else [ALL_OUTPUTS]
+        chosen = dict.fromkeys(unnamed, default) | named
+        judged = {name: metric for name, metric in chosen.items() if metric != IGNORED}
+        if self._layouts and not judged:
             raise OptionError("the metrics leave no output to judge")
         return judged
 
-    def _is_cache(self, name: str) -> bool:
-        return cache_key(name) is not None and self._arrays[name][0].ndim > 2
+    def _judged_by_default(self, default: str, named: Mapping[str, NameOrFunction]) -> list[str]:
+        """Labels flip at near ties under any rounding, so beside scores they count only if decisions are the metric."""
+        names = [*self._layouts]
+        if default != DEFAULT:
+            names = [name for name in names if not self._layouts[name].is_cache] or names
+        if default != IGNORED and METRICS[default].counts_decisions:
+            return names
+        return [name for name in names if self._holds_floats(name) and named.get(name) != IGNORED] or names
 
-    def _has_lone_scores(self, name: str) -> bool:
-        """Whether its one axis counts the samples of a batch, and not classes."""
-        pairs = zip(self._feeds, self._arrays[name], strict=True)
-        return all(
-            array.ndim == 1 and any(getattr(it, "ndim", 0) > 1 and len(it) == len(array) for it in feed.values())
-            for feed, array in pairs
-        )
+    def _add(self, name: str, kind: type[BudgetMetric], judged: Collection[str]) -> None:
+        layout = self._layouts[name]
+        if not self._holds_floats(name):
+            kind = ChangedElements if kind is RelativeL2 else ChangedLabels
+        elif kind.counts_decisions and layout.ranked_axis is not None:
+            # TopK's first value is the best whichever class it belongs to, so only its labels show a decision.
+            if any(map(self._holds_ranked_labels, judged)):
+                self._guides += [(name, metric) for metric in kind.for_output(layout)]
+                return
+            kind = RelativeL2
+        self._judges += [(name, metric) for metric in kind.for_output(layout)]
 
-    def _meter(self, name: str, metric: str) -> meters.Meter:
-        whole = self._arrays[name]
-        self._paddings[name] = padding = Padding(self._feeds, whole, metric == "l2" or not _holds_floats(whole[0]))
-        arrays = [padding.removed(index, array) for index, array in enumerate(whole)]
-        if not _holds_floats(whole[0]):
-            return meters.Changes(arrays, is_pooled=metric != "l2")
-        if metric != "l2":
-            return _BY_ROW[metric](arrays, metric != "cosine" and self._has_lone_scores(name))
-        value = next((it for it in self._model.graph.outputs if it.name == name), None) if self._model else None
-        if value is None or self._is_cache(name) or not parts.is_joined(value):
-            return meters.L2(arrays)
-        numbers = (
-            parts.part_numbers(value, array.shape, ConcreteShapes(self._facts, feed))
-            for feed, array in zip(self._feeds, whole, strict=True)
-        )
-        return meters.L2(arrays, [padding.removed(index, it) for index, it in enumerate(numbers)])
+    def _holds_ranked_labels(self, name: str) -> bool:
+        return name in self._layouts and not self._holds_floats(name) and self._layouts[name].ranked_axis is not None
 
-    @cached_property
-    def _facts(self) -> Facts:
-        assert self._model is not None
-        return Facts(self._model.graph)
+    def _holds_floats(self, name: str) -> bool:
+        return self._layouts[name].outputs[0].dtype.kind in "fc"
 
-    def _readings(self, name: str, actual: Sequence[Outputs], is_foreseen: bool = False) -> list[tuple[float, float]]:
-        return [self._reading(name, index, run, is_foreseen) for index, run in enumerate(actual)]
-
-    def _reading(self, name: str, index: int, run: Outputs, is_foreseen: bool = False) -> tuple[float, float]:
-        meter, want = self._meters[name], self._arrays[name][index]
-        if name not in run or (got := _as_array(run[name])).shape != want.shape:
-            return (1.0 * want.size, want.size) if isinstance(meter, meters.Changes) else (math.inf, 1)
-        with np.errstate(all="ignore"):
-            amount, weight = (meter.foresee if is_foreseen else meter.read)(
-                index, self._paddings[name].removed(index, got)
-            )
-        return float(amount), float(weight)
-
-    def _called(self, name: str, function: Function, actual: Sequence[Outputs]) -> float:
-        sides = (runs if name == ALL_OUTPUTS else [run[name] for run in runs] for runs in (self._expected, actual))
-        if not isinstance(error := function(*sides), Real):
+    def _called(self, name: str, function: MetricFunction, actual: Sequence[Outputs]) -> float:
+        if name == ALL_OUTPUTS:
+            error = function(self._expected, actual)
+        else:
+            error = function([run[name] for run in self._expected], [run[name] for run in actual])
+        if not isinstance(error, Real):
             raise OptionError(f"a metric must return a number, and not a {type(error).__name__}")
         return math.inf if math.isnan(error) else max(float(error), 0.0)
 
 
-def _holds_floats(array: Array) -> bool:
-    return array.dtype.kind in "fc"
+def _sample(name: str, metric: BudgetMetric, index: int, run: Outputs, is_estimate: bool = False) -> Sample:
+    output = _as_array(run[name]) if name in run else None
+    if output is None or output.shape != metric.view.outputs[index].shape:
+        return metric.unlike(index)
+    measure = metric.estimate if is_estimate else metric.measure
+    with np.errstate(all="ignore"):
+        amount, weight = measure(index, metric.view.take(index, output))
+    return Sample(float(amount), float(weight))
 
 
 def _as_array(output: Any) -> Array:
-    """Also of a sequence, a map or an optional."""
+    """A tensor, a sequence, a map or an optional as one array, with half floats widened."""
     if isinstance(output, Mapping):
         return np.array([[output[key] for key in sorted(output)]])
     if isinstance(output, list):

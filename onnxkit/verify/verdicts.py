@@ -136,19 +136,19 @@ def within_budget(reference: Reference, candidate: Executable, claim: Approximat
 
 
 def budget_verdict(reference: Reference, found: Measurement, claim: Approximate) -> Verification:
-    error, budget, metrics, failure = found.score.error, claim.max_error, reference.conditions.metrics, None
+    error, budget, metric, failure = found.score.error, claim.max_error, found.score.description, None
     if not found.ways:
         failure = f"the result does not run: {found.failure.removeprefix('it does not run: ')}"
     elif budget is not None and error > budget and claim.chosen_by:
         failure = f"the error budget of {budget:g} cannot be met: {claim.chosen_by} has an error of {error:.3g}"
     elif budget is not None and error > budget:
-        failure = f"the {metrics} is {error:.3g}, which exceeds the budget of {budget:g}"
+        failure = f"the {metric} is {error:.3g}, which exceeds the budget of {budget:g}"
     elif not math.isfinite(error):
         failure = f"under {claim.chosen_by or 'the conversion'}, an output changes its shape or is not finite"
     return replace(
         passed(reference),
         status="failed" if failure else "passed",
-        reason=failure or f"the {metrics} is {error:.3g}",
+        reason=failure or f"the {metric} is {error:.3g}",
         outputs={name: replace(it, passed=not failure) for name, it in reference.differences(found).items()},
         errors={name: it if math.isfinite(it) else None for name, it in found.score.outputs.items()},
     )
@@ -225,6 +225,4 @@ def _is_all_nan(output: object) -> bool:
 
 
 def is_within(difference: Difference, noise: Difference) -> bool:
-    if difference.mismatch is not None:
-        return noise.mismatch is not None
-    return difference.max_abs_error <= NOISE_MARGIN * noise.max_abs_error
+    return difference.is_within(noise, NOISE_MARGIN)

@@ -9,8 +9,9 @@ from quantizable import MLP, build, feeds, normal, planned, section
 import onnxkit
 from onnxkit.cli import main
 from onnxkit.metrics.choice import Metrics
-from onnxkit.metrics.layout import Layouts
-from onnxkit.metrics.meters import Divergence
+from onnxkit.metrics.classes import KLDivergence
+from onnxkit.metrics.layout import Layouts, View
+from onnxkit.metrics.metric import Sample
 from onnxkit.metrics.scoring import Scorer
 
 f32 = np.float32
@@ -122,12 +123,12 @@ def test_compare_and_half_precision_take_the_metrics(tmp_path, monkeypatch, caps
     assert "KL divergence" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("changed", "error"), [(4, 0.01), (36, 0.24)])
-def test_changed_decisions_on_held_out_data_count_beyond_what_chance_explains(changed, error):
+@pytest.mark.parametrize(("changed", "bound"), [(4, 0.06), (36, 0.42)])
+def test_changed_decisions_on_held_out_data_count_in_full_and_a_search_keeps_a_margin(changed, bound):
     expected = [{"y": np.tile(f32([-1, 2]), (100, 1))}] * 4
     fresh = {"y": expected[0]["y"] * np.where(np.arange(100) < changed, -1, 1)[:, None]}
     score = Scorer(Metrics.of("top1"), expected, Layouts(None, [{}] * 4), held_out=[3]).score([*expected[:3], fresh])
-    assert (score.error, score.held_out) == pytest.approx((error, changed / 100))
+    assert (score.error, score.held_out, score.upper_bound) == pytest.approx((changed / 100, changed / 100, bound))
 
 
 def test_decisions_are_counted_on_more_feeds_where_each_makes_only_one():
@@ -162,8 +163,11 @@ def test_an_output_that_is_only_named_like_a_cache_is_judged():
     )
 
 
-def test_a_mean_divergence_is_doubted_by_its_standard_error():
-    meter = Divergence([np.array([[1.0, -1.0]])], are_lone=False)
-    assert meter.doubt([(1.0, 10)] * 8) == 0
-    assert meter.doubt([(0.5, 10), (1.5, 10)] * 4) == pytest.approx(2.5 * 0.05 / 7**0.5)
-    assert meter.doubt([(0.5, 10), (1.5, 10)]) == 0
+def test_the_margin_of_a_mean_divergence_is_some_standard_errors():
+    metric, uneven = (
+        KLDivergence(View(lambda index, array: array, [f32([[1, -1]])])),
+        [Sample(0.5, 10), Sample(1.5, 10)],
+    )
+    assert metric.upper_bound([Sample(1.0, 10)] * 8, []) == 0.1
+    assert metric.upper_bound(uneven * 4, []) == pytest.approx(0.1 + 2.5 * 0.05 / 7**0.5)
+    assert metric.upper_bound(uneven, []) == 0.1

@@ -49,6 +49,7 @@ def effects(
     """For each turn of each probe's knob, the variance that it causes."""
     stages, places = _stages(model := at_opset(model, TAP_OPSET), probes)
     returned, found = {value.name or "" for value in model.graph.outputs}, dict[int, list[float]]()
+    layouts = Layouts(model, feeds)
     with ExitStack() as stack, progress("measuring sensitivity", len(probes), "probe") as bar:
 
         def opened(part: ir.Model, until: ExitStack) -> Callable[[Feed], Outputs]:
@@ -64,7 +65,7 @@ def effects(
             rest = {name: data for knob in knobs.values() for name, data in knob.rest.items()}
             with ExitStack() as meanwhile:
                 chain = [opened(taps.executable().model, meanwhile), *runs[index:]]
-                scorer = Scorer(metrics, _outputs(chain, lives, rest, returned), Layouts(model, feeds))
+                scorer = Scorer(metrics, _outputs(chain, lives, rest, returned), layouts)
                 for number, knob in knobs.items():
                     found[number] = [_effect(scorer, chain, lives, {**rest, **it}, returned) for it in knob.turns()]
                     bar.update()

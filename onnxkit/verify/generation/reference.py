@@ -13,7 +13,7 @@ from onnxkit.data.feeds import NamedFeed
 from onnxkit.data.samples import Samples
 from onnxkit.engines.session import Feed, Outputs, RunError
 from onnxkit.graph.tensors import Array
-from onnxkit.metrics.distances import divergences
+from onnxkit.metrics.classes import divergences
 from onnxkit.metrics.scoring import Score, Scorer
 from onnxkit.metrics.tolerance import Difference, Tolerance, compare, compare_runs
 from onnxkit.verify import verdicts
