@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxkit.graph import schemas, walk
+from onnxkit.graph import traits, walk
 from onnxkit.shapes.facts import Facts
 
 WAVES = frozenset({"Sin", "Cos", "Tan"})
 _BOUNDED = WAVES | {"Sigmoid", "HardSigmoid", "Tanh", "Erf", "Softsign", "Sign"}
 CARRIERS = (
-    schemas.VIEW_OPS
-    | schemas.UNARY_OPS - _BOUNDED
-    | schemas.BROADCAST_OPS - schemas.COMPARISON_OPS
-    | schemas.REDUCE_OPS
+    traits.VIEW_OPS
+    | traits.UNARY_OPS - _BOUNDED
+    | traits.BROADCAST_OPS - traits.COMPARISON_OPS
+    | traits.REDUCE_OPS
     | {"Identity", "CastLike", "Concat", "Split", "Slice", "Expand", "Tile", "Pad", "Trilu", "Compress", "Clip"}
     | {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Range", "CumSum", "Resize", "Upsample"}
 )

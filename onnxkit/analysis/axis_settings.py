@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.operands import axis_of, first, inputs
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.rewrite import Builder
 from onnxkit.shapes import dims
 
@@ -92,7 +92,7 @@ def _resize(b: Builder, node: ir.Node, perm: list[int]) -> Settings | None:
 _RESTATEMENTS: dict[str, Callable[[Builder, ir.Node, list[int]], Settings | None]] = {
     **dict.fromkeys(("Concat", "ArgMax", "ArgMin", "CumSum", "LpNormalization"), _axis),
     **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), _softmax),
-    **dict.fromkeys(schemas.REDUCE_OPS, _reduction),
+    **dict.fromkeys(traits.REDUCE_OPS, _reduction),
     "Gather": _gather,
     "Slice": _slice,
     "Tile": _tile,

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxkit.analysis import kernels
 from onnxkit.analysis.rounding import is_rounded_later
 from onnxkit.analysis.runtime_folding import by_runtime, range_length
-from onnxkit.graph import schemas, tensors
+from onnxkit.graph import tensors, traits
 from onnxkit.graph.tensors import Tensor
 from onnxkit.rewrite import Builder
 from onnxkit.shapes import dims
@@ -21,7 +21,7 @@ _PLAIN_TYPES = frozenset(
     | {dtype for dtype in _Type if dtype.is_integer() and dtype.bitwidth >= 8}
 )
 _FORMER_ATTRIBUTES = ("axes", "starts", "ends", "steps", "pads", "min", "max", "constant_value")
-_CANNOT_FAIL = schemas.VIEW_OPS | {"Slice", "Concat", "Add", "Sub", "Mul", "Div", "Neg", "Cast"}
+_CANNOT_FAIL = traits.VIEW_OPS | {"Slice", "Concat", "Add", "Sub", "Mul", "Div", "Neg", "Cast"}
 """On floats of proved shapes, that is. Large results of these are computed only as they are written."""
 _NEVER_FOLDED = frozenset({"Constant", "Identity", "Dropout", "Shape", "Size", "CastLike"})
 """Other rules remove these."""
@@ -35,7 +35,7 @@ def is_foldable(b: Builder, node: ir.Node) -> bool:
     """Random ops, quantisation, control flow and unknown ops are not, nor is arithmetic on rare types."""
     schema, op = b.schema(node), node.op_type
     is_quantised = op.startswith("QLinear") or op.endswith(("Linear", "Integer"))
-    if schema is None or schema.has_subgraphs or is_quantised or op in _NEVER_FOLDED or op in schemas.RANDOM_OPS:
+    if schema is None or schema.has_subgraphs or is_quantised or op in _NEVER_FOLDED or op in traits.RANDOM_OPS:
         return False
     types = [b.dtype(value) for value in (*node.inputs, *node.outputs) if value is not None]
     if op not in (*kernels.MOVES, "Split") and not _PLAIN_TYPES.issuperset(types):
@@ -80,7 +80,7 @@ def _evaluate(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[
         return None
     if node.op_type == "Split":
         return _split(given[0], b.attribute(node, "axis"), [part or [] for part in shapes])
-    if node.op_type in schemas.RESHAPE_OPS and given[0].dtype != _Type.STRING:
+    if node.op_type in traits.RESHAPE_OPS and given[0].dtype != _Type.STRING:
         return [tensors.reshaped(given[0], shape)] if math.prod(shape) == given[0].size else None
     if node.op_type == "MatMul" and given[0].size * math.prod(shape[-1:]) > _LARGEST_PRODUCT:
         return None
@@ -111,7 +111,7 @@ def _loses_digits(op_type: str, call: kernels.KernelArgs, given: list[Tensor]) -
 def _require_compatible(op_type: str, call: kernels.KernelArgs, given: list[Tensor]) -> None:
     """Find a malformed node now, since a large result is computed only when it is written."""
     shapes = [tensors.shape_of(tensor) for tensor in given]
-    if op_type in schemas.BROADCAST_OPS:
+    if op_type in traits.BROADCAST_OPS:
         np.broadcast_shapes(*shapes)
     elif op_type == "Concat" and len({tuple(np.delete(shape, call.attributes["axis"])) for shape in shapes}) > 1:
         raise ValueError("the parts differ in shape")

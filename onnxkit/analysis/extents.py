@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import constants, schemas, walk
+from onnxkit.graph import constants, traits, walk
 from onnxkit.graph.tensors import Tensor
 from onnxkit.shapes.facts import Facts
 
 _LARGEST_READ = 1 << 16
-_MOVES_FIRST_INPUT = schemas.VIEW_OPS | {
+_MOVES_FIRST_INPUT = traits.VIEW_OPS | {
     *("Identity", "Dropout", "Slice", "Split", "Expand", "Tile", "Compress", "Gather", "GatherElements", "GatherND"),
     *("ReduceMax", "ReduceMin", "TopK", "MaxPool", "GlobalMaxPool", "DepthToSpace", "SpaceToDepth", "ReverseSequence"),
 }

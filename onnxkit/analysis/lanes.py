@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxkit.analysis.operands import axis_of, first, permutation
-from onnxkit.graph import schemas, walk
+from onnxkit.graph import traits, walk
 from onnxkit.rewrite import Builder
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.ops.indexing import Window, window
@@ -29,8 +29,8 @@ class Lane:
         return self.result if isinstance(self.result, int) else self.result[index]
 
 
-_ELEMENTWISE = schemas.BROADCAST_OPS | {"PRelu"}
-_OF_THE_FIRST = schemas.UNARY_OPS | {"Identity", "Clip", "Dropout", "CastLike", "Bernoulli"}
+_ELEMENTWISE = traits.BROADCAST_OPS | {"PRelu"}
+_OF_THE_FIRST = traits.UNARY_OPS | {"Identity", "Clip", "Dropout", "CastLike", "Bernoulli"}
 _OF_THE_FIRST |= {"RandomNormalLike", "RandomUniformLike"}
 _OF_THE_FIRST |= {f"com.microsoft::{name}" for name in ("Gelu", "FastGelu", "BiasGelu", "QuickGelu")}
 _OF_THE_FIRST |= {f"ai.onnx.ml::{name}" for name in ("Binarizer", "LabelEncoder", "CategoryMapper", "OneHotEncoder")}
@@ -77,7 +77,7 @@ def lanes(b: Builder, node: ir.Node, shape_of: Callable[[ir.Value], Shape | None
         return [Lane(dict.fromkeys(every, at), at, every) for at in range(-max(it or 0 for it in ranks), 0)]
     if (taken := _taken_axes(b, node, op, rank, shape_of)) is not None:
         operands = range(len(ranks)) if op == "Concat" else (0, 1) if op in _SKIP_NORMS else (0,)
-        keeps = op not in (*schemas.REDUCE_OPS, "ArgMax", "ArgMin") or b.attribute(node, "keepdims")
+        keeps = op not in (*traits.REDUCE_OPS, "ArgMax", "ArgMin") or b.attribute(node, "keepdims")
         free = [axis for axis in range(rank) if axis not in taken]
         return [Lane(dict.fromkeys(operands, axis), axis if keeps else at) for at, axis in enumerate(free)]
     return list(_special_lanes(b, node, op, [it or 0 for it in ranks], shape_of))
@@ -94,7 +94,7 @@ def _taken_axes(
         return range(rank - 1 if axis is None else axis, rank)
     if op in (*_ALONG_AN_AXIS, "Concat", "ArgMax", "ArgMin"):
         return every if axis is None else [axis]
-    if op in schemas.REDUCE_OPS:
+    if op in traits.REDUCE_OPS:
         return b.axes(node, rank) or every
     if op in ("QuantizeLinear", "DequantizeLinear"):
         return [axis or 0] if node.inputs[1] is not None and b.shape(node.inputs[1]) not in ((), (1,)) else ()

@@ -5,18 +5,16 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import constants, schemas, tensors, walk
+from onnxkit.graph import constants, tensors, traits, walk
 
-_SOFTMAXES = ("Softmax", "LogSoftmax")
-_READ_ONLY_SIZES = ("Shape", "Size")
 _KEEP_INFINITY = (
-    schemas.VIEW_OPS
+    traits.VIEW_OPS
     | {"Add", "Sub", "Sum", "Mul", "Div", "Neg", "Min", "Where", "Cast", "CastLike", "Identity", "If"}
     | {"Expand", "Tile", "Concat", "Slice", "Split", "Gather", "Trilu", "Pad", "ScatterND", "ScatterElements"}
 )
 _KEEP_ZERO = (
-    schemas.VIEW_OPS
-    | schemas.COMPARISON_OPS
+    traits.VIEW_OPS
+    | traits.COMPARISON_OPS
     | {"ReduceL1", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum", "ReduceSumSquare", "Abs", "Neg", "Pow", "Sqrt"}
     | {"Mul", "MatMul", "Relu", "Cast", "CastLike", "Identity", "Expand", "Tile", "Concat", "Slice", "Split", "Gather"}
 )
@@ -35,7 +33,7 @@ def nan_prone_values(model: ir.Model) -> set[ir.Value]:
     """
     rows = _Rows(model)
     for node in walk.nodes(model.graph):
-        if node.op_type not in _READ_ONLY_SIZES:
+        if node.op_type not in traits.SIZE_OPS:
             rows.follow(node)
     return rows.nan
 
@@ -67,7 +65,7 @@ class _Rows:
         if keeps_zero or (op == "Exp" and reads_hidden) or (op in _CHOICES and node.inputs[0] in self._fed):
             self._zero.update(node.outputs)
         divides_by_zero = op in _DIVISIONS and node.inputs[-1] in self._zero
-        is_source = divides_by_zero or (op in _SOFTMAXES and reads_hidden)
+        is_source = divides_by_zero or (op in traits.SOFTMAX_OPS and reads_hidden)
         if (is_source or not self.nan.isdisjoint(operands)) and not _replaces_nan(node):
             self.nan.update(node.outputs)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.rewrite import Builder
 from onnxkit.shapes import dims
 
@@ -26,7 +26,7 @@ def sides(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Value]]:
     """A binary op's operands, and also the other way round if it commutes."""
     left, right = inputs(node)
     yield left, right
-    if node.op_type in schemas.COMMUTATIVE_OPS:
+    if node.op_type in traits.COMMUTATIVE_OPS:
         yield right, left
 
 

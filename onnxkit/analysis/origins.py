@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxkit.graph import constants, schemas, walk
+from onnxkit.graph import constants, traits, walk
 from onnxkit.shapes import dims
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.facts import Facts
@@ -16,18 +16,20 @@ from onnxkit.shapes.facts import Facts
 COPIES = frozenset({"Identity", "Cast", "CastLike", "Dropout", "QuantizeLinear", "DequantizeLinear"})
 """Ops whose result holds the numbers of their first input, up to rounding."""
 _RESIZES = frozenset({"Resize", "Upsample", "Pad", "Tile"})
-ARITHMETIC = schemas.UNARY_OPS | schemas.BROADCAST_OPS | _RESIZES | {"Clip", "PRelu", "Expand"}
+ARITHMETIC = traits.ELEMENTWISE_OPS | _RESIZES | {"Expand"}
 """Ops that leave each axis its meaning."""
-CONVOLUTIONS = frozenset({"Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "DeformConv"})
-CHANNELS_FIRST = CONVOLUTIONS | {
-    *("MaxPool", "AveragePool", "LpPool", "GlobalMaxPool", "GlobalAveragePool", "GlobalLpPool", "MaxUnpool"),
-    *("BatchNormalization", "InstanceNormalization", "GroupNormalization", "LRN"),
-    *("DepthToSpace", "SpaceToDepth", "GridSample", "RoiAlign"),
-}
+CONVOLUTIONS = traits.CONVOLUTION_OPS | frozenset({"ConvInteger", "QLinearConv", "DeformConv"})
+CHANNELS_FIRST = (
+    CONVOLUTIONS
+    | traits.POOL_OPS
+    | traits.CHANNEL_NORM_OPS
+    | {"MaxUnpool", "LRN", "DepthToSpace", "SpaceToDepth", "GridSample", "RoiAlign"}
+)
 """Ops whose first input and result have their channels on axis 1."""
-CHANNELS_LAST = frozenset(
-    {"MatMul", "Gemm", "MatMulInteger", "QLinearMatMul", "com.microsoft::MatMulNBits"}
-    | {"LayerNormalization", "RMSNormalization", "LSTM", "GRU", "RNN"}
+CHANNELS_LAST = (
+    frozenset({"MatMul", "Gemm", "MatMulInteger", "QLinearMatMul", "com.microsoft::MatMulNBits"})
+    | traits.LAST_AXES_NORM_OPS
+    | traits.RECURRENT_OPS
 )
 
 
@@ -64,7 +66,7 @@ def is_channel_axis(facts: Facts, place: Place) -> bool:
     node, rank = place.value.producer(), len(facts[place.value].shape or ())
     if node is None or not rank:
         return False
-    if place.op in ("Softmax", "LogSoftmax"):
+    if place.op in traits.SOFTMAX_OPS:
         default = -1 if facts.opset >= 13 else 1
         return place.axis == node.attributes.get_int("axis", default) % rank
     if place.op in CHANNELS_FIRST:
@@ -88,7 +90,7 @@ def _one_step_back(facts: Facts, place: Place, through: Collection[str]) -> Iter
         return
     if op in COPIES:
         yield place._replace(value=data)
-    elif op in schemas.VIEW_OPS:
+    elif op in traits.VIEW_OPS:
         yield _before_view(facts, place, node, data)
     elif op == "Concat":
         yield from _before_concat(facts, place, node)

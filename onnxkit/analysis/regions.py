@@ -8,13 +8,11 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnxkit.analysis.operands import inputs, reads_quantized
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.rewrite import Builder
 
-ELEMENTWISE_OPS = schemas.UNARY_OPS | schemas.BROADCAST_OPS | {"Clip", "PRelu"}
-
 _ONE_DATA_INPUT = (
-    schemas.REDUCE_OPS
+    traits.REDUCE_OPS
     | {"Clip", "MatMul", "LayerNormalization", "RMSNormalization"}
     | {"CumSum", "Gather", "Pad", "Resize", "Slice", "Tile"}
 )
@@ -59,6 +57,6 @@ def rebuilt(
         operands = [new for value in data_inputs(node) if (new := done.get(value) or bring_in(value)) is not None]
         if len(operands) < len(data_inputs(node)):
             return None
-        settings = () if node.op_type in schemas.REDUCE_OPS else node.inputs[len(operands) :]
+        settings = () if node.op_type in traits.REDUCE_OPS else node.inputs[len(operands) :]
         done[node.outputs[0]] = b.like(node, *operands, *settings, **changes(node))
     return done[region[-1].outputs[0]] if region else None

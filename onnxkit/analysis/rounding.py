@@ -13,14 +13,14 @@ from typing import Concatenate, ParamSpec
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import constants, edges, schemas, tensors, walk
+from onnxkit.graph import constants, edges, tensors, traits, walk
 from onnxkit.rewrite import Builder, Edit, Listener, Replacement
 
 _Captures = ParamSpec("_Captures")
 
 _ALL = slice(None)
 _STEP_INPUTS = {
-    **dict.fromkeys(schemas.COMPARISON_OPS | {"Floor", "Ceil", "Round", "Sign", "Mod", "Range", "BitCast"}, _ALL),
+    **dict.fromkeys(traits.COMPARISON_OPS | {"Floor", "Ceil", "Round", "Sign", "Mod", "Range", "BitCast"}, _ALL),
     **dict.fromkeys(("ThresholdedRelu", "Shrink", "NonZero", "Unique", "QuantizeLinear", "CastLike"), slice(1)),
     **dict.fromkeys(("Resize", "Upsample", "RoiAlign", "MaxRoiPool"), slice(1, None)),
     "OneHot": slice(2),
@@ -29,13 +29,14 @@ _STEP_INPUTS = {
     **{f"ai.onnx.ml::TreeEnsemble{kind}": _ALL for kind in ("", "Classifier", "Regressor")},
 }
 """By op, the inputs in which its result jumps."""
-_BLURS = frozenset(
-    {"Softmax", "LogSoftmax", "Attention", "RNN", "GRU", "LSTM", "DynamicQuantizeLinear"}
-    | {f"{kind}Normalization" for kind in ("Layer", "RMS", "Instance", "Group")}
-    | {"Shape", "Size", "ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression"}
+_BLURS = (
+    traits.SOFTMAX_OPS
+    | traits.RECURRENT_OPS
+    | traits.NORM_OPS - {"BatchNormalization"}
+    | traits.SIZE_OPS
+    | {"Attention", "DynamicQuantizeLinear", "ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression"}
 )
 """No input of these sets the last digit of a result by design. A tie after them is an accident."""
-_PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 _FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _SAMPLED, _FEWEST_DISTINCT = 1024, 32
 
@@ -118,7 +119,7 @@ class RoundedValues(Listener):
 
 
 def _blurs(node: ir.Node, result: ir.Value) -> bool:
-    if node.op_type in _PRODUCTS:
+    if node.op_type in traits.WEIGHTED_OPS:
         weights = (constants.tensor_of(value) for value in node.inputs[:2] if value is not None)
         return any(weight is not None and is_trained(weight) for weight in weights)
     return node.op_type in _BLURS or (node.op_type in ("TopK", "MaxPool") and result.index() == 1)

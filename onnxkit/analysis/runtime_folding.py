@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxkit.engines.providers import has_onnxruntime, run_once
 from onnxkit.engines.session import RunError
-from onnxkit.graph import schemas, tensors
+from onnxkit.graph import tensors, traits
 from onnxkit.graph.tensors import Tensor
 from onnxkit.io.encode import encode_node
 from onnxkit.rewrite import Builder
@@ -23,7 +23,7 @@ _AGREED = frozenset(
 _LARGEST_REFERENCE_INPUT = 1 << 16
 _MOST_ELEMENTS = 1 << 26
 _MOST_WORK = 1 << 32
-_NO_LARGER_THAN_INPUT = ("NonZero", "Compress", "Unique", "MaxPool", "AveragePool", "LpPool")
+_NO_LARGER_THAN_INPUT = traits.WINDOW_POOL_OPS | {"NonZero", "Compress", "Unique"}
 
 
 def by_runtime(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[int] | None]) -> list[Tensor] | None:
@@ -65,7 +65,7 @@ def _is_cheap(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[
         size = given[0].size if node.op_type in _NO_LARGER_THAN_INPUT and not is_padded_far else None
     if size is None or not size <= _MOST_ELEMENTS:
         return False
-    is_product = node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention")
+    is_product = node.op_type in traits.PRODUCT_OPS or node.op_type == "Attention"
     return not is_product or math.sqrt(size * math.prod(it.size for it in given[:2])) <= _MOST_WORK
 
 
@@ -76,7 +76,7 @@ def _is_disputed(b: Builder, node: ir.Node, arrays: list[tensors.Array]) -> bool
         return True
     if node.op_type == "OneHot":
         return arrays[0].dtype.kind == "f" or (b.opset < 11 and bool(arrays[0].min() < 0))
-    lacks_axis = not arrays[0].ndim and (b.attribute(node, "axis") is not None or node.op_type in schemas.REDUCE_OPS)
+    lacks_axis = not arrays[0].ndim and (b.attribute(node, "axis") is not None or node.op_type in traits.REDUCE_OPS)
     return lacks_axis or b.attribute(node, "sorted") == 0 or bool(b.attribute(node, "training_mode"))
 
 

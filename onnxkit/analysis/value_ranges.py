@@ -7,25 +7,28 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import schemas, tensors
+from onnxkit.graph import tensors, traits
 from onnxkit.rewrite import Builder
 
 WIDE_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 """Arithmetic is reordered only in these types: in narrower ones its order guards against overflow."""
 
-_COPIES = schemas.VIEW_OPS | {"Expand", "Tile", "Slice", "Gather", "Identity"}
+_COPIES = traits.VIEW_OPS | {"Expand", "Tile", "Slice", "Gather", "Identity"}
 _DEEPEST_COPY = 8
 _LARGEST_UNIFORM = 1 << 22
 _FORGETS_ZERO_SIGN = (
-    schemas.COMPARISON_OPS
-    | schemas.REDUCE_OPS - {"ReduceMax", "ReduceMin", "ReduceProd"}
-    | {"MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Attention", "Softmax", "LogSoftmax", "Shape", "Size"}
+    traits.COMPARISON_OPS
+    | traits.REDUCE_OPS - {"ReduceMax", "ReduceMin", "ReduceProd"}
+    | traits.PRODUCT_OPS
+    | traits.SOFTMAX_OPS
+    | traits.SIZE_OPS
+    | {"Attention"}
     | {"LayerNormalization", "BatchNormalization", "Exp", "Sigmoid", "Cos", "Abs", "Log", "IsNaN", "ArgMax", "ArgMin"}
 )
 """Their result is the same for 0.0 and -0.0, or its sign already depends on the order of a sum."""
 _PASSES_ZERO_SIGN = (
     _COPIES
-    | schemas.UNARY_OPS - {"Reciprocal", "Sign"}
+    | traits.UNARY_OPS - {"Reciprocal", "Sign"}
     | {"Add", "Sub", "Mul", "Sum", "Max", "Min", "Where", "Concat", "Split", "Clip", "Pad", "Dropout", "MaxPool"}
     | {"AveragePool", "GlobalAveragePool", "Resize", "RMSNormalization", "RotaryEmbedding", "GatherND"}
 )
@@ -50,7 +53,7 @@ def uniform(b: Builder, value: ir.Value | None) -> Any:
 def _is_past_start(b: Builder, comparison: ir.Node) -> bool:
     """`arange(n) >= 0`, which is how a mask that hides nothing is often written."""
     positions, bound = comparison.inputs[0], b.scalar(comparison.inputs[1])
-    while (view := b.producer(positions, *schemas.VIEW_OPS)) is not None:
+    while (view := b.producer(positions, *traits.VIEW_OPS)) is not None:
         positions = view.inputs[0]
     if bound is None or (steps := b.producer(positions, "Range")) is None:
         return False

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxkit.analysis import size_builder
 from onnxkit.analysis.operands import first, permutation
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.rewrite import Builder
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.polynomial import Dim, exact_quotient, product
@@ -186,7 +186,7 @@ def view_of(b: Builder, source: ir.Value, chain: Sequence[ir.Node]) -> View | No
 
 def rearranged(b: Builder, value: ir.Value, change: Callable[[View], View | None]) -> ir.Value | None:
     """The value in another layout, built from wherever above it that takes the fewest nodes."""
-    chain = chain_above(b, value, schemas.VIEW_OPS)
+    chain = chain_above(b, value, traits.VIEW_OPS)
     sources = [*map(first, chain), value]
     views = ((source, view_of(b, source, chain[start:])) for start, source in enumerate(sources))
     return shortest(b, [(source, changed) for source, view in views if view and (changed := change(view))])

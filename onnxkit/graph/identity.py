@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxkit.graph import constants, edges, grids, schemas, tensors
+from onnxkit.graph import constants, edges, grids, schemas, tensors, traits
 from onnxkit.graph.tensors import Tensor
 
 _Kind = ir.AttributeType
@@ -32,7 +32,7 @@ def stored_key(tensor: Tensor) -> Hashable:
 def node_key(node: ir.Node, schema: schemas.Schema) -> Hashable:
     """Commutative operands are unordered, and an attribute that has its default counts as left out."""
     op_type, inputs = node.op_type, node.inputs
-    operands = frozenset(inputs) if op_type in schemas.COMMUTATIVE_OPS else inputs
+    operands = frozenset(inputs) if op_type in traits.COMMUTATIVE_OPS else inputs
     return op_type, operands, _attributes_key(node, schema.defaults, {}), _outputs_key(node)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from onnxkit.graph import walk
+from onnxkit.graph import traits, walk
 from onnxkit.graph.edges import attributes
 
 OLDEST_OPSET = 7
@@ -21,28 +21,6 @@ RECENT_OPS = frozenset(
     "LogCumSumExp Pack SwiGLU Swish TensorScatter Unpack".split()
 )
 """From opset 24 on. Rules may name them even if the installed onnx is too old to know them."""
-
-RANDOM_OPS = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
-COMMUTATIVE_OPS = frozenset({"Add", "Mul", "And", "Or", "Xor", "Equal", "BitwiseAnd", "BitwiseOr", "BitwiseXor"})
-UNARY_OPS = frozenset(
-    "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Cos Cosh Elu Erf Exp Expm1 Floor Gelu "  # noqa: SIM905
-    "HardSigmoid HardSwish IsInf IsNaN LeakyRelu Log Log1p Mish Neg Not Reciprocal Relu Round Selu Shrink Sigmoid "
-    "Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu".split()
-)
-"""Ops that map each element of their one input on its own."""
-COMPARISON_OPS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
-BROADCAST_OPS = (
-    COMMUTATIVE_OPS | COMPARISON_OPS | {"Sub", "Div", "Mod", "Pow", "BitShift", "Max", "Min", "Sum", "Mean", "Where"}
-)
-"""Elementwise ops whose inputs all broadcast against each other."""
-REDUCE_OPS = frozenset(
-    f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
-)
-RESHAPE_OPS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
-"""Ops that keep the elements in their order."""
-VIEW_OPS = RESHAPE_OPS | {"Transpose"}
 
 
 @dataclass(frozen=True)
@@ -139,7 +117,7 @@ def draws_random_numbers(node: ir.Node) -> bool:
     """Whether this node itself may, leaving its subgraphs aside."""
     op_type = node.op_type
     training_dropout = op_type == "Dropout" and len(node.inputs) > 2 and node.inputs[2] is not None
-    return (op_type in RANDOM_OPS or training_dropout) and not node.domain
+    return (op_type in traits.RANDOM_OPS or training_dropout) and not node.domain
 
 
 def is_deterministic(node: ir.Node, opset: int) -> bool:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import gc
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import onnx_ir as ir
 
+from onnxkit.graph import traits
 from onnxkit.graph.edges import attributes
 
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
@@ -34,7 +35,7 @@ def nodes(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def with_bodies(node: ir.Node) -> list[ir.Node]:
-    """The nodes of its subgraphs, and then the node."""
+    """The nodes of a node's subgraphs, and then the node itself."""
     bodies = subgraphs(node)
     return [*(inner for body in bodies for inner in nodes(body)), node] if bodies else [node]
 
@@ -69,6 +70,52 @@ def operands(node: ir.Node) -> list[ir.Value]:
     for body in subgraphs(node):
         found += [value for inner in body for value in operands(inner) if value.graph is not body]
     return found
+
+
+def data_operands(node: ir.Node) -> list[ir.Value]:
+    """The operands whose elements the node reads, and not only their sizes."""
+    return [] if op_name(node) in traits.SIZE_OPS else operands(node)
+
+
+def ancestors(
+    ends: Iterable[ir.Value],
+    reads: Callable[[ir.Node], Iterable[ir.Value]] = operands,
+    stops_at: Callable[[ir.Value], bool] | None = None,
+) -> set[ir.Node]:
+    """The nodes that these values are computed by. The walk leaves out the producer of a value that it `stops_at`."""
+    found: set[ir.Node] = set()
+    pending = list(ends)
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if node is None or node in found or (stops_at is not None and stops_at(value)):
+            continue
+        found.add(node)
+        pending += reads(node)
+    return found
+
+
+def descendants(
+    graph: Iterable[ir.Node], starts: Iterable[ir.Value], reads: Callable[[ir.Node], Iterable[ir.Value]] = operands
+) -> set[ir.Value]:
+    """These values, and those of the sorted graph that are computed from them. `nodes(graph)` includes its bodies."""
+    found = set(starts)
+    for node in graph:
+        if not found.isdisjoint(reads(node)):
+            found.update(node.outputs)
+    return found
+
+
+def fed_values(model: ir.Model, reads: Callable[[ir.Node], Iterable[ir.Value]] = operands) -> set[ir.Value]:
+    """The values that depend on what the caller must feed, or on a body's inputs."""
+    bodies = [graph for graph in graphs(model.graph) if graph is not model.graph]
+    body_inputs = [value for body in bodies for value in body.inputs]
+    return descendants(nodes(model.graph), [*required_inputs(model), *body_inputs], reads)
+
+
+def data_values(model: ir.Model) -> set[ir.Value]:
+    """The values that depend on the elements of the inputs, and not only on their sizes."""
+    return fed_values(model, data_operands)
 
 
 def is_sorted(root: ir.Graph) -> bool:
@@ -114,15 +161,3 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def fed_values(model: ir.Model) -> set[ir.Value]:
-    """Those that depend on what the caller must feed, or on a body's inputs."""
-    found = {
-        *required_inputs(model),
-        *(it for body in graphs(model.graph) if body is not model.graph for it in body.inputs),
-    }
-    for node in nodes(model.graph):
-        if not found.isdisjoint(operands(node)):
-            found.update(node.outputs)
-    return found

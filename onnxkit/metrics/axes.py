@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxkit.graph import constants, schemas, walk
+from onnxkit.graph import constants, traits, walk
 from onnxkit.graph.tensors import Array
 from onnxkit.shapes.concrete import ConcreteShapes
 
@@ -44,7 +44,7 @@ def class_axis(value: ir.Value, shapes: ConcreteShapes, opset: int, reach: int =
         return len(shape)
     if op == "Transpose":
         return list(node.attributes.get_ints("perm") or range(last, -1, -1)).index(axis)
-    if len(before) == len(shape) and op not in schemas.RESHAPE_OPS:
+    if len(before) == len(shape) and op not in traits.RESHAPE_OPS:
         return axis
     return _after_reshape(axis, before, shape)
 
@@ -70,7 +70,7 @@ def ranked_axis(value: ir.Value, shapes: ConcreteShapes, reach: int = _LONGEST_C
         return node.attributes.get_int("axis", -1) % len(shape) if node.attributes.get_int("sorted", 1) else None
     if node.op_type in ("Gather", "GatherElements"):  # labels or scores, looked up by the indices
         source = node.inputs[1]
-    elif node.op_type in schemas.UNARY_OPS | _SOFTMAXES | {"Identity", "If", "Add", "Mul", "Div"}:
+    elif node.op_type in traits.UNARY_OPS | _SOFTMAXES | {"Identity", "If", "Add", "Mul", "Div"}:
         source = _main_source(node, value, shapes)
     else:
         return None
@@ -94,7 +94,7 @@ def _main_source(node: ir.Node, result: ir.Value, shapes: ConcreteShapes) -> ir.
         return walk.subgraphs(node)[0].outputs[node.outputs.index(result)]
     if node.op_type == "Concat":
         return node.inputs[-1]  # a detector's scores follow its boxes
-    if node.op_type not in schemas.BROADCAST_OPS:
+    if node.op_type not in traits.BROADCAST_OPS:
         return next(iter(node.inputs), None)
     operands = node.inputs[1:] if node.op_type == "Where" else node.inputs
     computed = (operand for operand in operands if operand is not None and not _is_constant(operand))

@@ -9,14 +9,14 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import constants, schemas, walk
+from onnxkit.graph import constants, traits, walk
 from onnxkit.graph.tensors import Array
 from onnxkit.shapes.concrete import ConcreteShapes
 from onnxkit.shapes.facts import Facts
 
 Shape: TypeAlias = tuple[int, ...]
 
-_ELEMENTWISE = schemas.UNARY_OPS | schemas.BROADCAST_OPS | {"Identity", "Clip", "CastLike", "Dropout", "PRelu"}
+_ELEMENTWISE = traits.UNARY_OPS | traits.BROADCAST_OPS | {"Identity", "Clip", "CastLike", "Dropout", "PRelu"}
 _SELECTIONS = frozenset({"Slice", "Split", "Gather", "GatherElements", "GatherND", "Compress", "Pad", "Tile", "Expand"})
 """Ops that pick, repeat or add rows of their first operand."""
 _MOST_PARTS = 16
@@ -55,7 +55,7 @@ def _sources(value: ir.Value) -> list[ir.Value]:
         return [body.outputs[position] for body in walk.subgraphs(node) if position < len(body.outputs)]
     if node.op_type in _ELEMENTWISE:
         return [operand for operand in node.inputs if operand is not None and operand.producer() is not None]
-    if node.op_type in _SELECTIONS or node.op_type in schemas.VIEW_OPS:
+    if node.op_type in _SELECTIONS or node.op_type in traits.VIEW_OPS:
         return [operand for operand in node.inputs[:1] if operand is not None]
     return []
 
@@ -83,7 +83,7 @@ class _Tracer:
             return None
         if node.op_type == "Transpose":
             return self._transposed(node, sources[0], shape, reach)
-        if node.op_type in schemas.RESHAPE_OPS:
+        if node.op_type in traits.RESHAPE_OPS:
             return self._reshaped(sources[0], shape, reach)
         if node.op_type in _SELECTIONS:
             return self._selected(node, value, sources[0], shape, reach)
@@ -195,7 +195,7 @@ def _count(numbers: Array) -> int:
 
 def _kind(value: ir.Value) -> str:
     """The op that computed the value, apart from those that only reshaped it."""
-    while (node := value.producer()) is not None and node.op_type in schemas.VIEW_OPS and node.inputs[0] is not None:
+    while (node := value.producer()) is not None and node.op_type in traits.VIEW_OPS and node.inputs[0] is not None:
         value = node.inputs[0]
     return "" if node is None else node.op_type
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from onnxkit.graph import edges, identity, schemas
+from onnxkit.graph import edges, identity, schemas, traits
 from onnxkit.graph.tensors import shape_of
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Dim, Polynomial
@@ -17,7 +17,7 @@ _LARGEST_LOCAL_CONSTANT = 1024
 """A subgraph keeps its own copy of a smaller constant, because shape inference cannot read an outer one."""
 
 
-_FUSED_AFTER = schemas.UNARY_OPS | {"Add", "Mul", "Clip", "BatchNormalization"}
+_FUSED_AFTER = traits.UNARY_OPS | {"Add", "Mul", "Clip", "BatchNormalization"}
 
 
 class Index:

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from onnxkit.graph import constants, edges, identity, schemas
+from onnxkit.graph import constants, edges, identity, traits
 from onnxkit.shapes.facts import Facts
 
 _MAY_FOLD = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization")
@@ -33,7 +33,7 @@ def _surroundings(reader: ir.Node) -> list[Hashable]:
             break
         if _may_fold(node := next(edges.readers(node.outputs[0]))):
             nodes.append(node)
-        elif node.op_type not in schemas.VIEW_OPS:
+        elif node.op_type not in traits.VIEW_OPS:
             break
     held = ([constants.tensor_of(value) for value in node.inputs if value is not None] for node in nodes)
     return [

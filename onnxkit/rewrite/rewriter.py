@@ -12,6 +12,8 @@ from onnxkit.errors import OptionError, RuleError
 from onnxkit.graph import constants, edges, marks, walk
 from onnxkit.graph.erase import sweep
 from onnxkit.graph.names import Names, rename_shadows
+from onnxkit.graph.retype import with_element
+from onnxkit.graph.tensors import Tensor, shape_of
 from onnxkit.rewrite.arguments import UnbuildableError
 from onnxkit.rewrite.builder import Builder
 from onnxkit.rewrite.editor import Editor
@@ -147,6 +149,28 @@ class Rewriter:
             value.name = name
             self.note()
 
+    def set_attributes(self, node: ir.Node, *attributes: ir.Attr, without: Iterable[str] = ()) -> None:
+        """Give a node these attributes in place of any of the same names, and remove those named in `without`."""
+        for name in without:
+            node.attributes.pop(name, None)
+        for attribute in attributes:
+            node.attributes.add(attribute)
+        self._changed_in_place(node.outputs, [node])
+
+    def set_weight(self, value: ir.Value, tensor: Tensor) -> None:
+        """Let an initializer or a Constant node hold another tensor, for all of its readers."""
+        if (node := value.producer()) is not None:
+            self.set_attributes(node, ir.AttrTensor("value", tensor), without=list(node.attributes))
+            return
+        self._forget_constant(value)
+        value.const_value, value.shape = tensor, ir.Shape(shape_of(tensor))
+        self.set_type(value, tensor.dtype)
+
+    def set_type(self, value: ir.Value, dtype: ir.DataType) -> None:
+        """Declare another element type for a value. A sequence or an optional stays one."""
+        value.type = with_element(value.type, dtype)
+        self._changed_in_place([value], list(edges.readers(value)))
+
     def remove_dead_nodes(self) -> None:
         """With the constants that nothing reads. The inputs stay."""
         count = sum(sweep(root, marks.pinned(root)) for root in walk.roots(self.model))
@@ -213,6 +237,17 @@ class Rewriter:
         self._edited[root] = None
         apply(stage.take(nodes))
         self._announce(edit)
+
+    def _changed_in_place(self, values: Sequence[ir.Value], nodes: Sequence[ir.Node]) -> None:
+        """Have these values inferred again. What is known of later values stays, so edit in the graph's order."""
+        for stage in self._stages.values():
+            stage.editor.facts.forget_values(values)
+        self._touched(nodes)
+        self.note(at=nodes)
+
+    def _forget_constant(self, value: ir.Value) -> None:
+        for stage in self._stages.values():
+            stage.editor.index.forget_constant(value, value.graph)
 
     def _announce(self, edit: Edit) -> None:
         for listener in self.listeners if edit.count else ():

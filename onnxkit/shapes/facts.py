@@ -189,8 +189,12 @@ class Facts:
         """Drop what was inferred inside a subgraph from an assumption that did not hold."""
         for inner in walk.graphs(graph):
             self.failing.pop(inner, None)
-            for value in walk.own_values(inner):
-                self._facts.pop(value, None)
+            self.forget_values(walk.own_values(inner))
+
+    def forget_values(self, values: Iterable[ir.Value]) -> None:
+        """Drop what was inferred about these values, so that the next question infers it again."""
+        for value in values:
+            self._facts.pop(value, None)
 
     def declared(self, value: ir.Value) -> Fact:
         """What the model says about a value, with a symbol of its own for each size that is not a number."""

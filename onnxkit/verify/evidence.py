@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.engines.session import Feed, Outputs
-from onnxkit.graph import constants, schemas, walk
+from onnxkit.graph import constants, traits, walk
 
 _SQUASHES = ("Sigmoid", "Tanh", "HardSigmoid")
 _LEAST_SPREAD, _LEAST_SQUASHED_SPREAD = 1e-4, 1e-2
@@ -66,7 +66,7 @@ def _is_same(one: Any, other: Any) -> bool:
 def _is_squashed(value: ir.Value | None) -> bool:
     """Deep in the tail of such a function, a runtime's result hardly depends on the operand."""
     while value is not None and (node := value.producer()) is not None:
-        if node.op_type not in schemas.VIEW_OPS | {"Identity"}:
+        if node.op_type not in traits.VIEW_OPS | {"Identity"}:
             return node.op_type in _SQUASHES
         value = node.inputs[0]
     return False

@@ -9,14 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.engines.session import Feed, Runtime
-from onnxkit.graph import constants, edges, schemas, walk
+from onnxkit.graph import constants, edges, traits, walk
 from onnxkit.metrics.layout import Layouts
 from onnxkit.metrics.tolerance import Difference, Tolerance, compare_runs
 from onnxkit.shapes.facts import Facts
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.taps import Taps, showing
 
-DECIDING_OPS = schemas.COMPARISON_OPS | {
+DECIDING_OPS = traits.COMPARISON_OPS | {
     "TopK",
     "ArgMax",
     "ArgMin",

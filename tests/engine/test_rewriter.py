@@ -8,6 +8,7 @@ from models import ops, parse, run, slimmed
 
 import onnxkit
 from onnxkit import Listener, Rewriter
+from onnxkit.graph import walk
 
 TEXT = "g (float[n] x) => (float[n] y, float[n] z) { [first] a = Neg(x) y = Exp(a) z = Abs(a) }"
 LOOP = """g (float[2] x) => (float[2] y) <int64 n = {2}, bool go = {1}> {
@@ -89,3 +90,29 @@ def test_a_sharding_spec_follows_a_rewired_input():
     model.graph.node[1].device_configurations.add(configuration_id="pair").sharding_spec.add(tensor_name="copy")
     (node,) = onnxkit.slim(model, verify=False).to_proto().graph.node
     assert [spec.tensor_name for spec in node.device_configurations[0].sharding_spec] == list(node.input) == ["x"]
+
+
+def test_attributes_and_weights_are_set_in_place_and_inferred_again():
+    text = """g (float[2] x) => (float[2] y) <float[1] w = {1}> {
+        c = Constant<value_float = 1.0>() s = Add(w, c) [leak] r = LeakyRelu<alpha = 0.1>(x) y = Mul(r, s) }"""
+    model, committed = onnxkit.load(parse(text)), []
+    listener = Listener()
+    listener.committed = committed.append
+    weight, constant = model.graph.initializers["w"], model.graph[0].outputs[0]
+    with Rewriter(model, listeners=[listener]) as rewriter:
+        assert rewriter.facts()[weight].shape == (1,)
+        rewriter.set_attributes(model.graph.node("leak"), ir.AttrFloat32("alpha", 0.5))
+        rewriter.set_weight(weight, ir.tensor(np.float32([2, 3])))
+        rewriter.set_weight(constant, ir.tensor(np.float32(4)))
+        assert rewriter.facts()[weight].shape == (2,)
+    assert outputs(model) == {"y": [-3, 14]}
+    assert len(committed) == 3
+
+
+def test_ancestors_and_descendants_can_leave_out_sizes():
+    text = "g (float[n] x) => (float[n] y) { a = Neg(x) s = Shape(a) ones = ConstantOfShape(s) y = Add(ones, x) }"
+    graph = onnxkit.load(parse(text)).graph
+    assert walk.ancestors(graph.outputs) == set(graph)
+    assert walk.ancestors(graph.outputs, walk.data_operands) == set(graph[1:])
+    assert walk.ancestors(graph.outputs, stops_at=lambda value: value.name == "s") == set(graph[2:])
+    assert {value.name for value in walk.descendants(graph, graph.inputs, walk.data_operands)} == {"x", "a", "y"}

@@ -11,11 +11,11 @@ from onnxkit.analysis.operands import axis_of, first, inputs
 from onnxkit.analysis.runtime_folding import by_runtime
 from onnxkit.analysis.units.trace import Step, Trace
 from onnxkit.analysis.weights import Weight
-from onnxkit.graph import schemas, tensors, walk
+from onnxkit.graph import tensors, traits, walk
 from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Builder, Rewriter
 
-_ELEMENTWISE = {*schemas.UNARY_OPS, *schemas.BROADCAST_OPS, "Clip", "PRelu", "BatchNormalization"}
+_ELEMENTWISE = {*traits.UNARY_OPS, *traits.BROADCAST_OPS, "Clip", "PRelu", "BatchNormalization"}
 _ELEMENTWISE |= {f"com.microsoft::{name}" for name in ("Gelu", "FastGelu", "BiasGelu", "QuickGelu")}
 _KEEP_ANY = {"Identity", "Transpose", "Expand", "Tile", "Slice", "Split", "Gather", "ReduceMean", "ReduceMax"}
 _KEEP_ANY |= {"ReduceMin", "MaxPool", "GlobalMaxPool", "GlobalAveragePool"}

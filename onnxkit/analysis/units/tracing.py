@@ -19,7 +19,7 @@ from onnxkit.analysis.units.groups import Groups, groups_of
 from onnxkit.analysis.units.reshapes import reshaped
 from onnxkit.analysis.units.trace import Step, Trace
 from onnxkit.analysis.weights import Weight
-from onnxkit.graph import schemas, walk
+from onnxkit.graph import traits, walk
 from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Builder, Rewriter
 from onnxkit.shapes import dims
@@ -83,7 +83,7 @@ class _Visit:
 
     def _moved(self) -> bool:
         """Through the ops that leave each number with its atom."""
-        ways = dict.fromkeys(schemas.RESHAPE_OPS, self._reshape) | dict.fromkeys(_PARTING, self._parts)
+        ways = dict.fromkeys(traits.RESHAPE_OPS, self._reshape) | dict.fromkeys(_PARTING, self._parts)
         way = (ways | {"Concat": self._concat, "Shape": self._shape}).get(walk.op_name(self.node))
         return way is not None and self.b.schema(self.node) is not None and way()
 
@@ -219,7 +219,7 @@ class _Visit:
     def _by_lanes(self) -> bool:
         b, node, trace, rank = self.b, self.node, self.trace, self.b.rank(self.node.outputs[0]) or 0
         lanes = {it.result_axis(0) % rank: it for it in channel_lanes(b, node)} if rank else {}
-        if not lanes and node.op_type not in (*schemas.REDUCE_OPS, "MatMul"):
+        if not lanes and node.op_type not in (*traits.REDUCE_OPS, "MatMul"):
             return False
         placed = {at: self._placed(at, labels, lanes) for at, labels in self.given.items()}
         for labels in (labels for labels in placed.values() if labels[..., 0].size == 1):

@@ -12,7 +12,7 @@ from onnxkit.compress.half.masks import MASK_INPUTS
 from onnxkit.compress.half.plan import Plan
 from onnxkit.compress.half.roles import protect_divisor
 from onnxkit.compress.half.units import CONTROL_FLOW, MOVES, Unit
-from onnxkit.graph import constants, edges, schemas, tensors
+from onnxkit.graph import constants, edges, tensors, traits
 from onnxkit.graph.tensors import Tensor
 
 _MASK = 1e27
@@ -21,7 +21,7 @@ _MOST_SETTINGS = 8
 _KEEPS_MAGNITUDE = (
     MOVES
     | CONTROL_FLOW
-    | (schemas.REDUCE_OPS - {"ReduceLogSum"})
+    | (traits.REDUCE_OPS - {"ReduceLogSum"})
     | {"Add", "Sub", "Sum", "Mean", "Max", "Min", "Clip", "Neg", "Abs", "Relu", "CumSum"}
 )
 _BOUNDED = ("Softmax", "Hardmax", "Sigmoid", "Tanh", "Erf", "Sign", "Sin", "Cos", "Log", "Normalization", "Attention")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxkit.graph import edges, schemas, walk
+from onnxkit.graph import edges, schemas, traits, walk
 from onnxkit.shapes.facts import Facts
 from onnxkit.targets.target import Target
 
@@ -19,7 +19,7 @@ TAKES_ANY_TYPE = frozenset({"Cast", "Shape", "Size"})
 _EXACT_OPERANDS = frozenset({"scales", "roi", "indices", "depth", "split", "start", "limit", "delta"})
 _RETYPED_OPS = frozenset({"Cast", "Constant", "ConstantOfShape", "SequenceEmpty", "Optional"})
 """An attribute sets their type. Other such ops generate data, which few runtimes can do in half precision."""
-_GENERATORS = schemas.RANDOM_OPS | {"EyeLike", "MelWeightMatrix"}
+_GENERATORS = traits.RANDOM_OPS | {"EyeLike", "MelWeightMatrix"}
 """Their result has a type variable of its own, which may follow that of an input all the same."""
 _TYPE_ATTRIBUTES = frozenset({"dtype", "output_dtype", "output_datatype", "to", "sparse_value"})
 _CONTAINERS = {"sequence_type": "seq({})", "optional_type": "optional({})"}

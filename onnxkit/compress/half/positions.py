@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxkit.analysis.angles import CARRIERS, PRODUCTS, WAVES
 from onnxkit.compress.half.plan import Plan
 from onnxkit.compress.half.units import CONTROL_FLOW, Unit, Units
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 
 _REASON = "a position or an angle"
 _PERIODIC = WAVES | {"Mod", "Floor", "Ceil", "Round"}
@@ -83,7 +83,7 @@ def _needs_every_digit(units: Units, unit: Unit, raw: set[ir.Value], counts: set
     if counts.isdisjoint(unit.operands):
         return False
     is_distance = unit.op == "Sub" and len(_sources(units, unit)) == 2 and raw.issuperset(unit.operands)
-    return is_distance or unit.op in schemas.COMPARISON_OPS
+    return is_distance or unit.op in traits.COMPARISON_OPS
 
 
 def _indices(units: Units) -> list[ir.Value]:

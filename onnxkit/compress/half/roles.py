@@ -10,16 +10,16 @@ from onnxkit.analysis.rounding import is_trained
 from onnxkit.compress.half import ports
 from onnxkit.compress.half.plan import Plan
 from onnxkit.compress.half.units import CONTROL_FLOW, MOVES, Unit, Units
-from onnxkit.graph import schemas, walk
+from onnxkit.graph import traits, walk
 
-_ARITHMETIC = MOVES | schemas.UNARY_OPS | schemas.BROADCAST_OPS | schemas.REDUCE_OPS | {"Range", "CumSum", "Clip"}
+_ARITHMETIC = MOVES | traits.UNARY_OPS | traits.BROADCAST_OPS | traits.REDUCE_OPS | {"Range", "CumSum", "Clip"}
 _SUMS = frozenset({"ReduceMean", "ReduceSum", "CumSum", "GlobalAveragePool", "AveragePool"})
 _SUMS_OF_SQUARES = frozenset({"ReduceL2", "ReduceSumSquare"})
 _UNGUARDED_NORMS = frozenset({"InstanceNormalization", "LpNormalization", "MeanVarianceNormalization", "LRN"})
 """These square their input in its own type. The other norms have a `stash_type` for it."""
 _SHAPES_A_DIVISOR = MOVES | _SUMS | {"Sqrt", "Reciprocal", "Pow"}
 _ADJUSTS_A_DIVISOR = frozenset({"Add", "Sub", "Mul", "Div", "Max", "Clip", "Relu"})
-_NEEDS_EXACT_COUNTS = schemas.COMPARISON_OPS | {"Sin", "Cos", "Tan", "Mod", "Floor", "Ceil", "Round"}
+_NEEDS_EXACT_COUNTS = traits.COMPARISON_OPS | {"Sin", "Cos", "Tan", "Mod", "Floor", "Ceil", "Round"}
 _ACCUMULATES = frozenset({"CumSum", "ReduceSum", "Loop", "Scan"})
 _WAVES = frozenset({"Sin", "Cos", "Tan"})
 _PERIODIC = _WAVES | {"Mod", "Floor", "Round"}
@@ -90,7 +90,7 @@ def _readers(units: Units, values: Iterable[ir.Value]) -> list[Unit]:
     """With those behind a reshape or a transpose."""
     found = [unit for value in values for unit in units.readers.get(value, ())]
     for unit in found:
-        if unit.op in schemas.VIEW_OPS:
+        if unit.op in traits.VIEW_OPS:
             found += [reader for value in unit.results for reader in units.readers.get(value, ())]
     return found
 

@@ -12,13 +12,13 @@ import onnx_ir as ir
 
 from onnxkit.compress.half import ports
 from onnxkit.compress.half.formats import Format
-from onnxkit.graph import constants, marks, schemas, walk
+from onnxkit.graph import constants, marks, schemas, traits, walk
 from onnxkit.graph.tensors import Tensor
 from onnxkit.io.types import decode_type
 from onnxkit.shapes.facts import Facts
 from onnxkit.targets.target import Target
 
-MOVES = schemas.VIEW_OPS | frozenset(
+MOVES = traits.VIEW_OPS | frozenset(
     "Identity Cast Constant ConstantOfShape Concat Split Slice Expand Tile Pad Trilu Where Compress Gather "  # noqa: SIM905
     "GatherElements GatherND ScatterElements ScatterND DepthToSpace SpaceToDepth ReverseSequence".split()
 )

@@ -137,9 +137,9 @@ class SetAttribute(BatchableEdit):
                 changes.setdefault(node, []).append(new)
         if not changes:
             return None
-        with _changing(model):
+        with _changing(model), cls.rewriting(model) as rewriter:
             for node, changed in changes.items():
-                node.attributes.update({attribute.name: attribute for attribute in changed})
+                rewriter.set_attributes(node, *changed)
         given, kept = (
             _same_names([it for node in changes for it in getattr(node, side)]) for side in ("outputs", "inputs")
         )
@@ -189,13 +189,9 @@ class SetWeight(BatchableEdit):
                 changes[value] = array
         if not changes:
             return None
-        with _changing(model):
+        with _changing(model), cls.rewriting(model) as rewriter:
             for value, array in changes.items():
-                if (node := value.producer()) is None:
-                    value.const_value, value.shape = tensors.from_array(array), ir.Shape(array.shape)
-                else:
-                    node.attributes.clear()
-                    node.attributes.add(ir.AttrTensor("value", tensors.from_array(array)))
+                rewriter.set_weight(value, tensors.from_array(array))
         own = (value for value in changes if value.graph is model.graph and not value.is_graph_input())
         adapters = [Adapter([], [it.name or ""], [changes[it]].copy) for it in own]
         return Remapped(_same_names([*changes]), adapters=adapters, stand_ins="differ")

@@ -62,7 +62,7 @@ class _Reformat(BatchableEdit):
                     adapters.append(_adapter(name, given[name], wanted))
                     continue
                 rewriter.insert(new := wanted.build(rewriter.after(port), port))
-                new.type = ir.TensorType(wanted.dtype)
+                rewriter.set_type(new, wanted.dtype)
                 new.shape = None if wanted.shape is None else ir.Shape(wanted.shape)
                 results[port] = {name: new}
             return_instead_of_each(rewriter, results)

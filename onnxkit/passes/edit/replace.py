@@ -156,14 +156,11 @@ def _region(inputs: list[ir.Value], outputs: list[ir.Value], positions: Mapping[
 
 
 def _depends_on(value: ir.Value, sources: list[ir.Value], may_lie_between: Callable[[ir.Node], bool]) -> bool:
-    pending, seen = [value], set[ir.Node]()
-    for value in pending:
-        if value in sources:
-            return True
-        if (node := value.producer()) is not None and node not in seen and may_lie_between(node):
-            seen.add(node)
-            pending += walk.operands(node)
-    return False
+    def reads(node: ir.Node) -> list[ir.Value]:
+        return walk.operands(node) if may_lie_between(node) else []
+
+    between = walk.ancestors([value], reads)
+    return value in sources or any(read in sources for node in between for read in reads(node))
 
 
 def _define(

@@ -6,14 +6,14 @@ import onnx
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
-from onnxkit.graph import schemas, walk
+from onnxkit.graph import schemas, traits, walk
 from onnxkit.passes.opset.adapter import NodeAdapter, require
 from onnxkit.targets.releases import NEWEST, Flaw, Release
 from onnxkit.targets.target import kernels
 
 _END = NEWEST.newest_opset + 1
 _GAPS = {
-    **kernels(f"{' '.join(schemas.RANDOM_OPS)} GlobalLpPool MaxRoiPool RoiAlign", opsets=range(22, _END)),
+    **kernels(f"{' '.join(traits.RANDOM_OPS)} GlobalLpPool MaxRoiPool RoiAlign", opsets=range(22, _END)),
     **kernels("Swish", opsets=range(25, _END)),
     **kernels("QuantizeLinear DequantizeLinear DynamicQuantizeLinear", opsets=range(28, _END)),
     **kernels("Optional OptionalGetElement OptionalHasElement", opsets=range(28, _END)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.passes.opset.adapter import NodeAdapter, require
 from onnxkit.passes.opset.registry import at, only
 from onnxkit.shapes import dims
@@ -81,7 +81,7 @@ def _dequantized_type(adapter: NodeAdapter) -> None:
 
 
 @at(13, "ReduceSum Squeeze", "down")
-@at(18, schemas.REDUCE_OPS - {"ReduceSum"}, "down")
+@at(18, traits.REDUCE_OPS - {"ReduceSum"}, "down")
 def _empty_axes(adapter: NodeAdapter) -> ir.Value | None:
     axes = adapter.arguments.get("axes")
     if axes is None or adapter.facts[axes].shape == (0,):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import constants, schemas
+from onnxkit.graph import constants, traits
 from onnxkit.passes.opset.adapter import NodeAdapter, require
 from onnxkit.passes.opset.registry import at, only
 
@@ -13,7 +13,7 @@ at(9, "BatchNormalization", "up")(only("spatial", 1))
 at(9, "Scan")(lambda adapter: require(False, "its batch axis exists at opset 8 alone"))
 
 
-@at(7, schemas.BROADCAST_OPS | {"Gemm", "PRelu"}, "up")
+@at(7, traits.BROADCAST_OPS | {"Gemm", "PRelu"}, "up")
 def _broadcast_attributes(adapter: NodeAdapter) -> None:
     """The second operand lined up with `axis`, and PRelu's slope with the channels."""
     axis, name = 1 if adapter.op == "PRelu" else adapter.constant("axis"), adapter.schema.inputs[-1]
@@ -93,7 +93,7 @@ def _unit_dilations(adapter: NodeAdapter) -> None:
 _AXIS_OPS = "ArgMax ArgMin Compress Concat Flatten Hardmax LogSoftmax OneHot Slice Softmax Split Squeeze Unsqueeze"
 
 
-@at(11, {*_AXIS_OPS.split(), *schemas.REDUCE_OPS}, "down")
+@at(11, {*_AXIS_OPS.split(), *traits.REDUCE_OPS}, "down")
 def _negative_axes(adapter: NodeAdapter) -> None:
     for name in ("axis", "axes"):
         if name in adapter.arguments and (axes := np.array(adapter.constant(name))).min(initial=0) < 0:

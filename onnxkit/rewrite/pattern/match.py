@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from onnxkit.graph import edges, schemas, walk
+from onnxkit.graph import edges, traits, walk
 from onnxkit.graph.tensors import shape_of
 from onnxkit.rewrite.pattern import language as p
 from onnxkit.rewrite.pattern.literals import holds, is_attribute
@@ -19,7 +19,7 @@ Bindings: TypeAlias = dict[Any, Any]
 _SHARED = "a node that may have other readers"
 _ARRAY = "a variable whose constant is read once the whole pattern has matched"
 
-_COMMUTATIVE_OPS = schemas.COMMUTATIVE_OPS | {"Max", "Min", "Sum", "Mean"}
+_COMMUTATIVE_OPS = traits.COMMUTATIVE_OPS | {"Max", "Min", "Sum", "Mean"}
 _AXES_OF_THE_OUTPUT = ("Unsqueeze", "OneHot")
 
 
@@ -140,7 +140,7 @@ class Matcher:
         return self._fail(bindings, "{} is {}, not {}", value, given, pattern.values.tolist(), credit=0.5)
 
     def _adds_no_axis(self, scalar: ir.Value, reader: ir.Node | None) -> bool:
-        if not (rank := self._graph.rank(scalar)) or reader is None or reader.op_type not in schemas.BROADCAST_OPS:
+        if not (rank := self._graph.rank(scalar)) or reader is None or reader.op_type not in traits.BROADCAST_OPS:
             return True
         return any(other not in (None, scalar) and (self._graph.rank(other) or 0) >= rank for other in reader.inputs)
 

@@ -12,7 +12,7 @@ from onnxkit.analysis.affine import as_affine, cancels, may_be_affine, swamps
 from onnxkit.analysis.operands import first, inputs
 from onnxkit.analysis.rounding import regroups
 from onnxkit.analysis.value_ranges import WIDE_FLOATS, is_tame, uniform
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.shapes import dims
 from onnxkit.targets.onnxruntime import ONLY_ONNXRUNTIME
@@ -133,7 +133,7 @@ def fuse_clip(b: Builder, x: ir.Value, low: float | None, high: float) -> Replac
     return b.Clip(x, min=low, max=high) if low <= high and has_kernel else None
 
 
-@rule(*schemas.BROADCAST_OPS)
+@rule(*traits.BROADCAST_OPS)
 def drop_implied_expand(b: Builder, node: ir.Node) -> Replacement:
     """An operand that was expanded, or filled with one number, stays small when the op broadcasts it anyway.
 
@@ -159,7 +159,7 @@ def drop_implied_expand(b: Builder, node: ir.Node) -> Replacement:
     return None
 
 
-@rule(*schemas.UNARY_OPS, *schemas.BROADCAST_OPS)
+@rule(*traits.UNARY_OPS, *traits.BROADCAST_OPS)
 def compute_before_expand(b: Builder, node: ir.Node) -> Replacement:
     """Arithmetic on a tensor that holds one number everywhere is done once, on that number."""
     operands = inputs(node)

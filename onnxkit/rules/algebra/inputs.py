@@ -8,10 +8,10 @@ import onnx_ir as ir
 from onnxkit.analysis.affine import as_affine
 from onnxkit.analysis.operands import axis_of, first
 from onnxkit.analysis.rounding import regroups
-from onnxkit.graph import schemas, tensors
+from onnxkit.graph import tensors, traits
 from onnxkit.rewrite import Builder, Replacement, op, rule
 
-_KEEPS_RANGE = (*schemas.VIEW_OPS, "Slice", "Gather", "Resize")
+_KEEPS_RANGE = (*traits.VIEW_OPS, "Slice", "Gather", "Resize")
 _LARGEST_PIXEL_SHIFT = 256
 _LONGEST_PATH = 8
 

@@ -12,7 +12,7 @@ from onnxkit.analysis.layers import NORMS, Layer, layer_at, overflows
 from onnxkit.analysis.operands import first, inputs, sides
 from onnxkit.analysis.rounding import is_trained, regroups
 from onnxkit.analysis.value_ranges import is_tame
-from onnxkit.graph import schemas, tensors
+from onnxkit.graph import tensors, traits
 from onnxkit.graph.tensors import Array, scaled
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.shapes import dims
@@ -130,7 +130,7 @@ def _scaled(b: Builder, value: ir.Value, factor: float, steps: int) -> ir.Value 
     """The value times the factor, at the cost of no node."""
     if (layer := _layer_of(b, value)) is not None:
         return _then(b, layer, np.full(layer.shape[0], factor), None)
-    node = b.sole_producer(value, "MatMul", "Mul", "Div", *schemas.VIEW_OPS)
+    node = b.sole_producer(value, "MatMul", "Mul", "Div", *traits.VIEW_OPS)
     if node is None or not steps:
         return None
     if node.op_type in ("Mul", "Div"):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import constants, tensors, walk
+from onnxkit.graph import constants, tensors, traits, walk
 from onnxkit.graph.tensors import Tensor
 from onnxkit.rewrite import Rewriter, model_pass
 
-_LAYERS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "com.microsoft::FusedMatMul")
+_LAYERS = traits.WEIGHTED_OPS | {"com.microsoft::FusedMatMul"}
 _LONGEST_MASK = 1 << 16
 
 

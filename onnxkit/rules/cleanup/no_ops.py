@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxkit.analysis.operands import axis_of, first, input_if_same_shape, inputs, keeps_shape, permutation, sides
 from onnxkit.analysis.value_ranges import ignores_zero_sign, uniform
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.rewrite import Builder, Replacement, op, rule
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False, "Xor": False}
@@ -35,7 +35,7 @@ def remove_single_part(b: Builder, node: ir.Node) -> Replacement:
     return node.inputs[0] if len(node.outputs if node.op_type == "Split" else node.inputs) == 1 else None
 
 
-@rule(*schemas.VIEW_OPS)
+@rule(*traits.VIEW_OPS)
 def remove_idle_view(b: Builder, node: ir.Node) -> Replacement:
     """A layout op that keeps the shape and the order of the elements goes."""
     shape = b.shape(first(node))

@@ -11,7 +11,7 @@ from onnxkit.analysis import size_builder
 from onnxkit.analysis.operands import axis_of, first, inputs
 from onnxkit.analysis.slices import Part, part_of, slice_windows
 from onnxkit.analysis.views import View, chain_above, rearranged, shortest, view_of
-from onnxkit.graph import schemas, tensors
+from onnxkit.graph import tensors, traits
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.rewrite.pattern.language import Pattern
 from onnxkit.rules.fusion.activations import lacks
@@ -88,9 +88,7 @@ def _half(b: Builder, value: ir.Value, woven: bool, depth: int = _DEEPEST) -> ir
         one, other = np.moveaxis(pairs, 2 if woven else 1, 0)
         halved = one.reshape(*tensors.shape_of(tensor)[:-1], width // 2)
         return b.constant(halved.copy()) if np.array_equal(one, other) else None
-    node = b.producer(
-        value, "Concat", "Mul", "Gather", "Slice", "Expand", "Tile", *schemas.UNARY_OPS, *schemas.VIEW_OPS
-    )
+    node = b.producer(value, "Concat", "Mul", "Gather", "Slice", "Expand", "Tile", *traits.UNARY_OPS, *traits.VIEW_OPS)
     if node is None:
         return None
     if node.op_type == "Concat":
@@ -101,7 +99,7 @@ def _half(b: Builder, value: ir.Value, woven: bool, depth: int = _DEEPEST) -> ir
     if node.op_type == "Gather" and axis_of(b, node, b.rank(first(node))) == (b.rank(first(node)) or 0) - 1:
         indices = _half(b, inputs(node)[1], woven, depth - 1)
         return indices and b.like(node, first(node), indices)
-    if node.op_type in ("Expand", "Tile", *schemas.VIEW_OPS):
+    if node.op_type in ("Expand", "Tile", *traits.VIEW_OPS):
         return _half_of_view(b, value, shape, woven, depth)
     operands = inputs(node)
     index = int(node.op_type == "Mul" and b.scalar(operands[0]) is not None)
@@ -115,7 +113,7 @@ def _half(b: Builder, value: ir.Value, woven: bool, depth: int = _DEEPEST) -> ir
 
 
 def _half_of_view(b: Builder, value: ir.Value, shape: dims.Shape, woven: bool, depth: int) -> ir.Value | None:
-    chain = chain_above(b, value, schemas.VIEW_OPS | {"Expand", "Tile"})
+    chain = chain_above(b, value, traits.VIEW_OPS | {"Expand", "Tile"})
     source, width = first(chain[0]), dims.floor_divide(shape[-1], 2)
     view = view_of(b, source, chain)
     axes = view and view.reshaped((*shape[:-1], *((width, 2) if woven else (2, width)))).axes()

@@ -9,16 +9,16 @@ import onnx_ir as ir
 from onnxkit.analysis import size_builder
 from onnxkit.analysis.operands import first, inputs
 from onnxkit.analysis.views import View, chain_above, view_of
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.rewrite.pattern.language import Either, Pattern, Variable
 from onnxkit.shapes import dims
 
 
-@rule(*schemas.VIEW_OPS)
+@rule(*traits.VIEW_OPS)
 def shorten_view_chain(b: Builder, node: ir.Node) -> Replacement:
     """Any chain of layout ops becomes at most a Reshape, a Transpose and a Reshape, when that saves a node."""
-    chain = chain_above(b, node.outputs[0], schemas.VIEW_OPS)
+    chain = chain_above(b, node.outputs[0], traits.VIEW_OPS)
     for start in range(len(chain) - 1):
         source = first(chain[start])
         view = view_of(b, source, chain[start:])
@@ -54,7 +54,7 @@ def merge_transposes(b: Builder, x: ir.Value, inner: list[int] | None, outer: li
 
 
 def _reshaped(x: Pattern, setting: Variable, rest: Variable) -> Pattern:
-    ops = (getattr(op, name)(x, op.optional(setting), attributes=rest) for name in sorted(schemas.RESHAPE_OPS))
+    ops = (getattr(op, name)(x, op.optional(setting), attributes=rest) for name in sorted(traits.RESHAPE_OPS))
     return Either(tuple(ops))
 
 
@@ -65,10 +65,10 @@ def skip_overwritten_reshape(b: Builder, x: ir.Value, target: ir.Value, allowzer
     return b.like(b.node, x, target) if copies_nothing else None
 
 
-@rule(*schemas.RESHAPE_OPS)
+@rule(*traits.RESHAPE_OPS)
 def choose_keepdims(b: Builder, node: ir.Node) -> Replacement:
     """A reshape that only drops or restores the axes of a reduction becomes its `keepdims`."""
-    reduction = b.sole_producer(node.inputs[0], *schemas.REDUCE_OPS)
+    reduction = b.sole_producer(node.inputs[0], *traits.REDUCE_OPS)
     shape = None if reduction is None else b.shape(first(reduction))
     if reduction is None or shape is None or not (axes := b.axes(reduction, len(shape))):
         return None
@@ -77,7 +77,7 @@ def choose_keepdims(b: Builder, node: ir.Node) -> Replacement:
     return b.like(reduction, *reduction.inputs, keepdims=int(keeps)) if flipped == b.shape(node.outputs[0]) else None
 
 
-@rule(*schemas.REDUCE_OPS, "ArgMax", "ArgMin", late=True)
+@rule(*traits.REDUCE_OPS, "ArgMax", "ArgMin", late=True)
 def count_axes_forwards(b: Builder, node: ir.Node) -> Replacement:
     """A reduction of a tensor that may be empty counts its axes from the front, for onnxruntime before 1.32.
 
@@ -86,7 +86,7 @@ def count_axes_forwards(b: Builder, node: ir.Node) -> Replacement:
     shape = b.shape(first(node))
     if not b.wants("forward_axes") or not shape or all(isinstance(size, int) and size for size in shape):
         return None
-    if node.op_type not in schemas.REDUCE_OPS:
+    if node.op_type not in traits.REDUCE_OPS:
         axis = b.attribute(node, "axis")
         return b.like(node, first(node), axis=axis + len(shape)) if axis < 0 else None
     is_backwards = any(isinstance(axis, int) and axis < 0 for axis in b.sizes(node, "axes") or ())

@@ -8,14 +8,14 @@ import onnx_ir as ir
 from onnxkit.analysis import size_builder
 from onnxkit.analysis.operands import first, inputs
 from onnxkit.analysis.reshape_targets import is_rejected_target
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.rewrite import Builder, Replacement, op, rule
 from onnxkit.shapes import dims
 from onnxkit.shapes.polynomial import product
 
 _ON_SIZES = (
     *("Shape", "Size", "Gather", "Slice", "Concat", "Expand", "Range", "ConstantOfShape", "ReduceProd"),
-    *("Cast", "Neg", "Abs", "Not", *schemas.BROADCAST_OPS, *schemas.VIEW_OPS),
+    *("Cast", "Neg", "Abs", "Not", *traits.BROADCAST_OPS, *traits.VIEW_OPS),
 )
 
 

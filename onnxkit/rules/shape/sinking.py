@@ -9,9 +9,9 @@ import onnx_ir as ir
 from onnxkit.analysis import size_builder
 from onnxkit.analysis.axis_settings import transposed_settings
 from onnxkit.analysis.operands import axis_of, first, inputs, permutation
-from onnxkit.analysis.regions import ELEMENTWISE_OPS, data_inputs, rebuilt, region_above
+from onnxkit.analysis.regions import data_inputs, rebuilt, region_above
 from onnxkit.analysis.views import PORTABLE_RANK, rearranged
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.shapes.polynomial import product
 
@@ -31,7 +31,7 @@ def _folds(b: Builder, value: ir.Value) -> int:
         if node is not None and node.graph is None and node not in found:
             found.add(node)
             nodes += [it.producer() for it in inputs(node)]
-    return sum(node.op_type in schemas.VIEW_OPS and b.tensor(node.inputs[0]) is not None for node in found)
+    return sum(node.op_type in traits.VIEW_OPS and b.tensor(node.inputs[0]) is not None for node in found)
 
 
 def _slopes_follow_channels(b: Builder, prelu: ir.Node, perm: list[int]) -> bool:
@@ -57,7 +57,7 @@ def cancel_transposes(b: Builder, node: ir.Node) -> Replacement:
             return False
         if inner.op_type == "PRelu" and not _slopes_follow_channels(b, inner, perm):
             return False
-        return inner.op_type in ELEMENTWISE_OPS or transposed_settings(b, inner, perm) is not None
+        return inner.op_type in traits.ELEMENTWISE_OPS or transposed_settings(b, inner, perm) is not None
 
     def move(value: ir.Value) -> ir.Value | None:
         shape = b.shape(value) or ()
@@ -75,7 +75,7 @@ def cancel_transposes(b: Builder, node: ir.Node) -> Replacement:
     return _if_smaller(b, rebuilt(b, region, move, moved_axes))
 
 
-@rule(*schemas.RESHAPE_OPS, late=True)
+@rule(*traits.RESHAPE_OPS, late=True)
 def cancel_reshapes(b: Builder, node: ir.Node) -> Replacement:
     """A reshape moves up through elementwise ops, when it then meets another. They gain no axis beyond the fourth."""
     old, new = b.shape(first(node)), b.shape(node.outputs[0])
@@ -83,7 +83,7 @@ def cancel_reshapes(b: Builder, node: ir.Node) -> Replacement:
         return None
 
     def joins(inner: ir.Node) -> bool:
-        return inner.op_type in ELEMENTWISE_OPS and b.shape(inner.outputs[0]) == old
+        return inner.op_type in traits.ELEMENTWISE_OPS and b.shape(inner.outputs[0]) == old
 
     def move(value: ir.Value) -> ir.Value | None:
         if (shape := b.shape(value)) is None:
@@ -97,11 +97,11 @@ def cancel_reshapes(b: Builder, node: ir.Node) -> Replacement:
             return None
         return value if len(shape) <= len(new) else size_builder.reshape(b, value, tail)
 
-    result = _if_smaller(b, rebuilt(b, region_above(b, first(node), joins, _reads(b, schemas.RESHAPE_OPS)), move))
+    result = _if_smaller(b, rebuilt(b, region_above(b, first(node), joins, _reads(b, traits.RESHAPE_OPS)), move))
     return result if result is not None and b.shape(result) == new else None
 
 
-@rule(*schemas.BROADCAST_OPS, "Concat", late=True)
+@rule(*traits.BROADCAST_OPS, "Concat", late=True)
 def transpose_once(b: Builder, node: ir.Node) -> Replacement:
     """Operands that are all transposed alike are combined first, and transposed once."""
     transposes = [inner for value in node.inputs if (inner := b.sole_producer(value, "Transpose")) is not None]

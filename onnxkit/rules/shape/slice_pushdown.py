@@ -5,9 +5,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxkit.analysis.operands import axis_of, first, inputs
-from onnxkit.analysis.regions import ELEMENTWISE_OPS, data_inputs, rebuilt, region_above
+from onnxkit.analysis.regions import data_inputs, rebuilt, region_above
 from onnxkit.analysis.slices import slice_windows
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.shapes import dims
 
@@ -46,7 +46,7 @@ def take_rows_early(b: Builder, node: ir.Node) -> Replacement:
         return value if is_below_axis(value) else b.like(node, value, *node.inputs[1:])
 
     def on_last_axis(inner: ir.Node) -> dict[str, object]:
-        if inner.op_type in schemas.REDUCE_OPS:  # before 1.32, onnxruntime ignores a negative axis of an empty tensor
+        if inner.op_type in traits.REDUCE_OPS:  # before 1.32, onnxruntime ignores a negative axis of an empty tensor
             return {"axes": [(b.rank(node.outputs[0]) or 0) - 1]}
         return {"axis": -1} if inner.op_type in (*_NORMS, *_SOFTMAXES) else {}
 
@@ -75,6 +75,6 @@ def _works_on_rows(b: Builder, node: ir.Node, rank: int) -> bool:
         return b.opset >= 11 and axis_of(b, node, rank) == rank - 1
     if node.op_type in _NORMS:
         return axis_of(b, node, rank) == rank - 1 and all(b.rank(value) == 1 for value in inputs(node)[1:])
-    if node.op_type in schemas.REDUCE_OPS:
+    if node.op_type in traits.REDUCE_OPS:
         return b.opset >= 11 and b.rank(first(node)) == rank and b.axes(node, rank) == [rank - 1]
-    return node.op_type in ELEMENTWISE_OPS
+    return node.op_type in traits.ELEMENTWISE_OPS

@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.graph.tensors import Array
 from onnxkit.shapes import dims
 from onnxkit.shapes.context import InferenceContext, UnknownError, infers, known, normalized, normalized_axes, require
@@ -86,10 +86,10 @@ def _mapped(
     return np.array(results, object).reshape(together.shape)
 
 
-@infers(*schemas.BROADCAST_OPS, *schemas.UNARY_OPS, "PRelu")
+@infers(*traits.BROADCAST_OPS, *traits.UNARY_OPS, "PRelu")
 def _elementwise(context: InferenceContext) -> Fact:
     op_type, count = context.node.op_type, len(context.inputs)
-    is_test = op_type in schemas.COMPARISON_OPS or op_type in ("IsNaN", "IsInf")
+    is_test = op_type in traits.COMPARISON_OPS or op_type in ("IsNaN", "IsInf")
     dtype = _Type.BOOL if is_test else context.input(1 if op_type == "Where" else 0).dtype
     shapes = [shape for index in range(count) if (shape := context.input(index).shape) is not None]
     if len(shapes) < count:
@@ -127,7 +127,7 @@ def _rms_normalization(context: InferenceContext) -> Fact:
     return Fact(context.input(1).dtype, context.input(0).shape)
 
 
-@infers(*schemas.REDUCE_OPS)
+@infers(*traits.REDUCE_OPS)
 def _reduce(context: InferenceContext) -> Fact:
     shape, axes = context.shape(), context.ints("axes", ())
     if not axes and not context.attribute("noop_with_empty_axes"):

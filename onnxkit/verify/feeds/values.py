@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import edges, schemas
+from onnxkit.graph import edges, traits
 from onnxkit.graph.tensors import Array
 from onnxkit.shapes.facts import Facts
 
-_KEEPS_VALUES = schemas.VIEW_OPS | {
+_KEEPS_VALUES = traits.VIEW_OPS | {
     "Identity",
     "Cast",
     "Slice",

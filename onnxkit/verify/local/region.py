@@ -7,7 +7,7 @@ from itertools import count
 
 import onnx_ir as ir
 
-from onnxkit.graph import constants, identity, schemas, tensors, walk
+from onnxkit.graph import constants, identity, schemas, tensors, traits, walk
 from onnxkit.graph.clone import Cloner
 from onnxkit.rewrite import Edit
 
@@ -18,7 +18,7 @@ _SOURCES = frozenset(
     | {"NonMaxSuppression", "NonZero", "TopK", "Unique", "Compress", "If", "Loop", "Scan"}
 )
 """No rule proves anything about a value by looking through one of these, so their results may be made up."""
-_THRESHOLDS = schemas.COMPARISON_OPS | {"Clip", "Min", "Max", "ThresholdedRelu", "Shrink"}
+_THRESHOLDS = traits.COMPARISON_OPS | {"Clip", "Min", "Max", "ThresholdedRelu", "Shrink"}
 _MOST_NODES = 2000
 _LARGEST_SETTING, _LARGEST_LIST = 16, 1024
 """Larger constants are weights. Regions that differ only in their weights' values get one check."""

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxkit.analysis.lanes import lanes, slice_windows
 from onnxkit.analysis.operands import axis_of, first
-from onnxkit.graph import schemas, walk
+from onnxkit.graph import traits, walk
 from onnxkit.graph.tensors import Array
 from onnxkit.passes.edit.dynamic.walker import Walker, built, padded, with_size
 from onnxkit.shapes.polynomial import Dim, product
@@ -60,7 +60,7 @@ class Unbaker:
             return b.like(
                 node, source, walker.patched(node.inputs[1], {back: 1}) if -back <= length else node.inputs[1]
             )
-        if op in schemas.RESHAPE_OPS:
+        if op in traits.RESHAPE_OPS:
             before, outer = b.shape(first(node)) or (), product(shape[:axis])
             alike = (at for at, size in enumerate(before) if (size, product(before[:at])) == (shape[axis], outer))
             if (at := next(alike, None)) is None or (source := self(first(node), at, depth)) is None:

@@ -15,11 +15,10 @@ import onnx_ir as ir
 from onnxkit.analysis import size_builder
 from onnxkit.analysis.lanes import Lane, lanes, slice_windows
 from onnxkit.analysis.operands import first
-from onnxkit.graph import schemas, walk
+from onnxkit.graph import traits, walk
 from onnxkit.passes.edit.dynamic.bodies import mend_bodies
 from onnxkit.passes.edit.dynamic.indexing import INDEXING, index_each_row
 from onnxkit.passes.edit.dynamic.rows import Place, Rows
-from onnxkit.passes.edit.dynamic.twins import data_values
 from onnxkit.passes.edit.dynamic.walker import Walker, built, padded, with_size
 from onnxkit.passes.edit.ports import return_instead
 from onnxkit.rewrite import Rewriter
@@ -28,7 +27,7 @@ from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Dim, exact_quotient, product
 
-_COMBINING = schemas.REDUCE_OPS | {"ArgMax", "ArgMin", "Softmax", "LogSoftmax", "Hardmax", "CumSum", "TopK"}
+_COMBINING = traits.REDUCE_OPS | {"ArgMax", "ArgMin", "Softmax", "LogSoftmax", "Hardmax", "CumSum", "TopK"}
 _COMBINING |= {"LayerNormalization", "RMSNormalization", "LpNormalization"}
 _RECURRENT = ("RNN", "GRU", "LSTM")
 _MIXES = "mixes the rows of the batch"
@@ -41,7 +40,7 @@ class FreeBatch(Walker):
         """The user may have called it a batch in so many words, and it `is_shown` by an export with another size."""
         super().__init__(rewriter, old, f"the batch {label!r}")
         self._is_called_batch, self._is_shown = is_called_batch, is_shown
-        self._data = data_values(rewriter.model)
+        self._data = walk.data_values(rewriter.model)
         self.guesses: list[str] = []
         (symbol,) = (symbol for symbol, name in self.facts.labels.items() if name == label)
         symbol.low = 1
@@ -97,9 +96,9 @@ class FreeBatch(Walker):
             mend_bodies(self, self.rows, node)
         elif not batched:
             return
-        elif op in ("Shape", "Size"):
+        elif op in traits.SIZE_OPS:
             self._keep_old_sizes(node)
-        elif op in schemas.RESHAPE_OPS and set(batched) == {0}:
+        elif op in traits.RESHAPE_OPS and set(batched) == {0}:
             self._reshape(node)
         elif options := self._suitable_lanes(node, batched):
             self._doubt_own_axis(node, batched, options)

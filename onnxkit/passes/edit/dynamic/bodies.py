@@ -45,7 +45,7 @@ def _iterations(walker: Walker, rows: Rows, node: ir.Node) -> dict[int, tuple[Pl
     start, states = 2 * is_loop, len(body.inputs) - 2 * is_loop - len(axes)
     carried = dict(zip(body.inputs[start : start + states], body.outputs[is_loop:], strict=False))
     given = {formal for formal, value in zip(body.inputs, node.inputs, strict=False) if value in rows.places}
-    reached = _reached(body, {*given, *rows.places}, carried)
+    reached = _reached(body, {*given, *filter(None, rows.places)}, carried)
     for position, formal in ((at, it) for at, it in enumerate(body.inputs) if it in reached):
         value = built(node.inputs[position])
         place = rows.places.get(value)
@@ -74,15 +74,11 @@ def _iterations(walker: Walker, rows: Rows, node: ir.Node) -> dict[int, tuple[Pl
     return found
 
 
-def _reached(
-    body: ir.Graph, sources: Collection[ir.Value | None], carried: dict[ir.Value, ir.Value]
-) -> set[ir.Value | None]:
+def _reached(body: ir.Graph, sources: Collection[ir.Value], carried: dict[ir.Value, ir.Value]) -> set[ir.Value]:
     """The values whose data depends on these in some iteration."""
     found = set(sources)
     while True:
-        for node in body:
-            if node.op_type not in ("Shape", "Size") and not found.isdisjoint(walk.operands(node)):
-                found.update(node.outputs)
+        found = walk.descendants(body, found, walk.data_operands)
         if not (further := {formal for formal, result in carried.items() if result in found} - found):
             return found
         found |= further

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 import onnx_ir as ir
 
 from onnxkit.analysis.lanes import lanes
-from onnxkit.graph import edges, schemas, walk
+from onnxkit.graph import edges, traits, walk
 from onnxkit.graph.tensors import Array
 from onnxkit.passes.edit.dynamic import generators, positions, windows
 from onnxkit.passes.edit.dynamic.baked import Unbaker
@@ -117,7 +117,7 @@ class FreeLengths(Reader):
 
     def _mend_operands(self, node: ir.Node, is_touched: bool) -> None:
         op, operands = walk.op_name(node), tuple(node.inputs)
-        mender, own = _MENDERS.get(op, (None, (1,) if op in schemas.RESHAPE_OPS else ()))
+        mender, own = _MENDERS.get(op, (None, (1,) if op in traits.RESHAPE_OPS else ()))
         rest = [
             at for at, value in enumerate(node.inputs) if value is not None and at not in own and value not in self.data
         ]
@@ -131,7 +131,7 @@ class FreeLengths(Reader):
             if node.inputs[position] is operands[position]:
                 doubt_kept_table(self, node, position)
         has_rank = not node.inputs or (node.inputs[0] is not None and self.b.shape(node.inputs[0]) is not None)
-        if op in schemas.RESHAPE_OPS and has_rank:
+        if op in traits.RESHAPE_OPS and has_rank:
             self._reshapes.mend(node)
         elif mender is not None and has_rank and self.b.schema(node) is not None:
             mender(self, node)
@@ -151,7 +151,7 @@ class FreeLengths(Reader):
         if not lone or self.is_shown(node, [size for _, size in lone]):
             return
         ranks = [self.b.rank(value) or 0 for value in node.inputs if value is not None and value not in self.data]
-        may_be_table = node.op_type in schemas.BROADCAST_OPS and max(ranks, default=0) >= -lone[-1][0]
+        may_be_table = node.op_type in traits.BROADCAST_OPS and max(ranks, default=0) >= -lone[-1][0]
         if may_be_table or node.op_type in ("Reshape", "Squeeze", "Gather", "Slice", "Expand", "Split"):
             self.doubts.add(node, "reads an axis whose size was 1, which shows nothing of what it does along it")
 

@@ -9,12 +9,13 @@ from typing import NoReturn
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.graph import walk
 from onnxkit.graph.tensors import Array
 from onnxkit.passes.edit.dynamic.doubts import Doubt, Doubts, Reading
 from onnxkit.passes.edit.dynamic.evidence import Evidence, constant_behind
 from onnxkit.passes.edit.dynamic.exports import MOST_FORMULAS
 from onnxkit.passes.edit.dynamic.formulas import Fit, Scale, linear_fits, scale_fits
-from onnxkit.passes.edit.dynamic.twins import Twins, data_values
+from onnxkit.passes.edit.dynamic.twins import Twins
 from onnxkit.passes.edit.dynamic.walker import Walker, built
 from onnxkit.rewrite import Rewriter
 from onnxkit.rewrite.arguments import UnbuildableError
@@ -57,7 +58,7 @@ class Reader(Walker):
         super().__init__(rewriter, old, " and ".join(map(repr, old_sizes)))
         self.evidence = Evidence(self, old_sizes, others)
         self.doubts = Doubts(self, self.evidence, wanted)
-        self.data = data_values(rewriter.model)
+        self.data = walk.data_values(rewriter.model)
         self.results: list[ir.Value] = []
         """Those of the node that is being mended, or what has replaced them."""
         self.guessed_axes: list[tuple[Doubt, int]] = []
@@ -192,7 +193,7 @@ class Reader(Walker):
         if (given := self.b.input(node, name)) is not None:
             self.set_entries(node, built(self.b.schema(node)).inputs.index(name), given, changes)
         elif (numbers := dims.static(changes.get(at, size) for at, size in enumerate(old))) is not None:
-            node.attributes.add(ir.AttrInt64s(name, numbers))
+            self.rewriter.set_attributes(node, ir.AttrInt64s(name, numbers))
         else:
             raise UnbuildableError(f"its {name} cannot follow a size at opset {self.b.opset}; put --opset 13 first")
 

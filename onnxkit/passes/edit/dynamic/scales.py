@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxkit.analysis.operands import axis_of, first, inputs
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.passes.edit.dynamic.evidence import constant_behind
 from onnxkit.passes.edit.dynamic.formulas import scale_fits
 from onnxkit.passes.edit.dynamic.reader import Reader, tolerance_of
 from onnxkit.shapes.polynomial import Dim, product
 
-_ARITHMETIC = schemas.BROADCAST_OPS | {"Clip", "Cast", "CastLike", "Sqrt", "Reciprocal", "Log", "Concat", "Expand"}
+_ARITHMETIC = traits.BROADCAST_OPS | {"Clip", "Cast", "CastLike", "Sqrt", "Reciprocal", "Log", "Concat", "Expand"}
 _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "CumSum", "MatMul", "Gemm", "Einsum")
-_PASSES_ON = schemas.VIEW_OPS | {"Identity", "Cast", "Sqrt", "Abs", "Neg", "Pow", "Add", "Sub", "Mul", "Clip", "Concat"}
+_PASSES_ON = traits.VIEW_OPS | {"Identity", "Cast", "Sqrt", "Abs", "Neg", "Pow", "Add", "Sub", "Mul", "Clip", "Concat"}
 _PASSES_ON |= {"Relu", "LeakyRelu", "Max", "Min", "Div", "Log", "Reciprocal", "Slice", "Gather", "MatMul", "Gemm"}
 _COMMONPLACE = (0, 0.5, 1, 2, 3, 6, 1 / 6, 2**0.5, 2**-0.5, 127.5, 255, 1 / 255)
 """Those of activations and of pixels, which say nothing by being equal to a size."""
@@ -111,7 +111,7 @@ class Scales:
         data = [value for value in inputs(node) if value in self._reader.data]
         factors = []
         for value in data:
-            while (source := self._b.producer(value, *schemas.VIEW_OPS, "Add", "Cast")) is not None:
+            while (source := self._b.producer(value, *traits.VIEW_OPS, "Add", "Cast")) is not None:
                 value = first(source)
             if (source := self._b.producer(value, "MatMul", "Einsum", "Gemm")) is not None:
                 factors += inputs(source)
@@ -128,23 +128,21 @@ class Scales:
             is_weighted = any(map(self._is_softmax, data))
             earlier = self._reduced.get(operands[0], _Reduced(1, False))
             self._reduced[result] = _Reduced(count * earlier.count, node.op_type in _SUMS and not is_weighted)
-        elif node.op_type in (*_PASSES_ON, *schemas.REDUCE_OPS) and all(value in self._reduced for value in data):
+        elif node.op_type in (*_PASSES_ON, *traits.REDUCE_OPS) and all(value in self._reduced for value in data):
             self._reduced[result] = self._reduced[data[0]]
 
     def _is_softmax(self, value: ir.Value | None) -> bool:
         """Its weights add up to 1, however many they are."""
-        while (
-            source := self._b.producer(value, *schemas.VIEW_OPS, "Identity", "Cast", "Dropout", "Where")
-        ) is not None:
+        while (source := self._b.producer(value, *traits.VIEW_OPS, "Identity", "Cast", "Dropout", "Where")) is not None:
             value = source.inputs[-1 if source.op_type == "Where" else 0]
         return self._b.producer(value, "Softmax") is not None
 
     def _reduced_sizes(self, node: ir.Node) -> list[Dim]:
         b, op = self._b, node.op_type
-        shape = (b.shape(first(node)) or ()) if op in (*_SUMS, *schemas.REDUCE_OPS, "GlobalAveragePool") else ()
+        shape = (b.shape(first(node)) or ()) if op in (*_SUMS, *traits.REDUCE_OPS, "GlobalAveragePool") else ()
         if not shape:
             return []
-        if op in schemas.REDUCE_OPS:
+        if op in traits.REDUCE_OPS:
             return [shape[axis] for axis in b.axes(node, len(shape)) or range(len(shape))]
         if op == "CumSum":
             return [shape[axis_of(b, node, len(shape)) or 0]]

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.operands import axis_of, first, inputs
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.graph.tensors import Array, shape_of
 from onnxkit.passes.edit.dynamic import patterns
 from onnxkit.passes.edit.dynamic.evidence import constant_behind
@@ -44,7 +44,7 @@ def doubt_kept_table(reader: Reader, node: ir.Node, position: int) -> None:
     b, evidence, operand = reader.b, reader.evidence, built(node.inputs[position])
     op, shape = node.op_type, dims.static(b.shape(operand))
     others = [b.shape(value) or () for value in inputs(node) if value in reader.data]
-    if not shape or not others or op not in ("Concat", "GridSample", *schemas.BROADCAST_OPS):
+    if not shape or not others or op not in ("Concat", "GridSample", *traits.BROADCAST_OPS):
         return
     free = [size for other in others for size in other if evidence.is_free(size)]
     if op == "Concat":

@@ -31,7 +31,7 @@ class Twins:
     def __init__(self, model: ir.Model, export: Export, facts: Facts) -> None:
         self.export, self.facts = export, facts
         self.nodes: dict[ir.Node, ir.Node] = {}
-        self._data = data_values(model) | data_values(export.model)
+        self._data = walk.data_values(model) | walk.data_values(export.model)
         pending = list(zip(model.graph.outputs, export.model.graph.outputs, strict=True))
         done = set()
         while pending:
@@ -68,16 +68,6 @@ class Twins:
 
     def _refuse(self, reason: str) -> NoReturn:
         self.export.refuse(f"is another model, or one whose graph changes with the size: {reason}")
-
-
-def data_values(model: ir.Model) -> set[ir.Value]:
-    """The values that depend on the elements of the inputs, and not only on their sizes."""
-    found = set(walk.required_inputs(model))
-    found.update(value for body in walk.graphs(model.graph) if body is not model.graph for value in body.inputs)
-    for node in walk.nodes(model.graph):
-        if node.op_type not in ("Shape", "Size") and not found.isdisjoint(walk.operands(node)):
-            found.update(node.outputs)
-    return found
 
 
 def _behind_identities(value: ir.Value) -> ir.Value:

@@ -109,7 +109,7 @@ class Walker(Listener):
             return
         if (given := self.b.input(node, "ends")) is None:
             numbers = [dims.LARGEST_SIZE if at in short else end for at, end in enumerate(dims.static(ends) or ())]
-            node.attributes.add(ir.AttrInt64s("ends", numbers))
+            self.rewriter.set_attributes(node, ir.AttrInt64s("ends", numbers))
             return
         new, dtype = self.patched(given, dict.fromkeys(short, dims.LARGEST_SIZE)), self.b.dtype(given)
         self.set_input(node, 2, new if dtype in (None, ir.DataType.INT64) else self.b.Cast(new, to=int(dtype or 0)))

@@ -103,8 +103,7 @@ def mend_same_padding(reader: Reader, node: ir.Node) -> bool:
     b, evidence, sizes = reader.b, reader.evidence, reader.shape(first(node))[2:]
     pads = evidence.arguments(node, "pads", [0] * 2 * len(sizes))
     if any(len(set(values)) > 1 for values in pads):
-        del node.attributes["pads"]
-        node.attributes.add(ir.AttrString("auto_pad", "SAME_UPPER"))
+        reader.rewriter.set_attributes(node, ir.AttrString("auto_pad", "SAME_UPPER"), without=["pads"])
         return True
     strides = b.attribute(node, "strides", [1] * len(sizes))
     for at, (size, stride) in enumerate(zip(sizes, strides, strict=False)):

@@ -12,7 +12,7 @@ from onnxkit.analysis import kernels
 from onnxkit.analysis.operands import first, inputs
 from onnxkit.analysis.slices import slice_windows
 from onnxkit.analysis.value_ranges import uniform
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Builder
 from onnxkit.shapes import dims
@@ -50,7 +50,7 @@ def _is_size(size: Dim, wanted: Dim) -> bool:
 def triangle_of(b: Builder, value: ir.Value, depth: int = _DEEPEST) -> Triangle | None:
     if (tensor := b.tensor(value)) is not None:
         return _of_array(tensor.numpy()) if tensor.size <= _LARGEST_CONSTANT else None
-    node = b.producer(value, "Trilu", "Slice", "Expand", "Tile", *_MAPS, *_STRICTNESS, *schemas.RESHAPE_OPS)
+    node = b.producer(value, "Trilu", "Slice", "Expand", "Tile", *_MAPS, *_STRICTNESS, *traits.RESHAPE_OPS)
     shape = b.shape(value)
     if node is None or shape is None or len(shape) < 2 or not depth:
         return None
@@ -154,7 +154,7 @@ def _ramp(b: Builder, value: ir.Value, depth: int) -> _Ramp | None:
         return None
     if elements is not None and len(elements) == 1:
         return _Ramp(elements[0], {})
-    if (node := b.producer(value, "Range", "Add", "Sub", *schemas.RESHAPE_OPS)) is None:
+    if (node := b.producer(value, "Range", "Add", "Sub", *traits.RESHAPE_OPS)) is None:
         return None
     if node.op_type == "Range":
         start, step = b.sizes(node, "start"), dims.static(b.sizes(node, "delta"))

@@ -11,7 +11,7 @@ from onnxkit.analysis import size_builder
 from onnxkit.analysis.operands import first, inputs
 from onnxkit.analysis.rounding import regroups
 from onnxkit.analysis.views import View, shortest
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.rules.fusion.attention import masks
 from onnxkit.rules.fusion.attention.heads import SWAP_HEADS, Layout, Operand, repeated
@@ -101,7 +101,7 @@ class _Fusion:
 
     def _views_below(self, value: ir.Value) -> list[ir.Node]:
         chain = []
-        while (node := self._b.sole_reader(value, *schemas.VIEW_OPS)) is not None and node.inputs[0] is value:
+        while (node := self._b.sole_reader(value, *traits.VIEW_OPS)) is not None and node.inputs[0] is value:
             chain.append(node)
             value = node.outputs[0]
         return chain

@@ -11,7 +11,7 @@ from onnxkit.analysis.operands import axis_of, first, inputs, keeps_shape, sides
 from onnxkit.analysis.size_builder import size_list
 from onnxkit.analysis.slices import part_of, split
 from onnxkit.analysis.views import Run, View, chain_above, shortest, view_of
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.rewrite import Builder
 from onnxkit.rules.fusion.attention.scores import Block, NotAttentionError
 from onnxkit.shapes.dims import Shape
@@ -168,7 +168,7 @@ def _sources(b: Builder, value: ir.Value) -> list[tuple[ir.Value, View, float]]:
     path: list[tuple[ir.Value, ir.Node | None, float]] = [(value, None, 1.0)]
     while len(path) < _LONGEST_CHAIN:
         below, _, scale = path[0]
-        if (node := b.producer(below, "Expand", "Tile", *schemas.VIEW_OPS)) is not None:
+        if (node := b.producer(below, "Expand", "Tile", *traits.VIEW_OPS)) is not None:
             path.insert(0, (first(node), node, scale))
         elif (factor := _factor(b, below)) is not None:
             path.insert(0, (factor[0], None, scale * factor[1]))
@@ -196,7 +196,7 @@ def _factor(b: Builder, value: ir.Value) -> tuple[ir.Value, float] | None:
 def _packed_part(b: Builder, value: ir.Value) -> tuple[ir.Value, View] | None:
     """A part of a view of a packed projection, as a view of a part of that projection."""
     part = part_of(b, value)
-    chain = [] if part is None else chain_above(b, part.whole, schemas.VIEW_OPS)
+    chain = [] if part is None else chain_above(b, part.whole, traits.VIEW_OPS)
     whole = view_of(b, first(chain[0]), chain) if chain else None
     if part is None or whole is None or part.step != 1 or not part.length or part.start % part.length:
         return None

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxkit.analysis import size_builder
 from onnxkit.analysis.operands import first, inputs
 from onnxkit.analysis.views import View, chain_above, shortest, view_of
-from onnxkit.graph import schemas
+from onnxkit.graph import traits
 from onnxkit.rewrite import Builder
 from onnxkit.rules.fusion.attention.causal import triangle_of
 from onnxkit.rules.fusion.attention.heads import Layout, repeated
@@ -25,7 +25,7 @@ _ABSORBS = -1e30
 """In float32, adding a score to this leaves it as it is."""
 _LEAST_KEPT, _SHRINK = -(2.0**90), 2.0**-32
 """`max(m, m * _SHRINK + _LEAST_KEPT)` keeps minus infinity and all above -1.2e27, and puts the rest above -1e29."""
-_MOVES = schemas.VIEW_OPS | {"Expand", "Tile", "Slice", "Gather", "GatherElements", "Trilu"}
+_MOVES = traits.VIEW_OPS | {"Expand", "Tile", "Slice", "Gather", "GatherElements", "Trilu"}
 _ORDINARY = ("Sigmoid", "Tanh", "Log", "Range")
 _DEEPEST = 10
 
@@ -97,7 +97,7 @@ class MaskBuilder:
             return b.constant(np.maximum(array, array * _SHRINK + _LEAST_KEPT), self._dtype)
         if (node := b.producer(value, "Where")) is not None and all(b.scalar(it) is not None for it in node.inputs[1:]):
             return b.Where(first(node), *map(self._raised, inputs(node)[1:]))
-        if (node := b.producer(value, "Expand", *schemas.VIEW_OPS)) is not None:
+        if (node := b.producer(value, "Expand", *traits.VIEW_OPS)) is not None:
             return b.like(node, self._raised(first(node)), *node.inputs[1:])
         if self._is_narrow:
             return b.Where(b.Equal(value, self._lowest), self._number(self._next_lowest), value)
@@ -125,7 +125,7 @@ class MaskBuilder:
         shape = b.shape(value) or ()
         if layout.is_plain or len(shape) <= 2 or lead == (layout.batch, layout.heads):
             return value
-        chain = chain_above(b, value, schemas.VIEW_OPS | {"Expand"})
+        chain = chain_above(b, value, traits.VIEW_OPS | {"Expand"})
         views = []
         for start, source in enumerate([*map(first, chain), value]):
             view = view_of(b, source, chain[start:])

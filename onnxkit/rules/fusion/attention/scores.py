@@ -10,14 +10,14 @@ import onnx_ir as ir
 
 from onnxkit.analysis.operands import axis_of, first, inputs, keeps_shape, reads_quantized, sides
 from onnxkit.analysis.value_ranges import uniform
-from onnxkit.graph import schemas, walk
+from onnxkit.graph import traits, walk
 from onnxkit.rewrite import Builder
 from onnxkit.rules.cleanup.casts import holds_all
 from onnxkit.rules.fusion.attention.einsum import as_matmul
 from onnxkit.shapes.dims import Shape
 
 _LONGEST_WALK = 24
-_STEPS = ("MatMul", "Cast", "Mul", "Div", "Add", "Sub", "Where", "Tanh", "Max", *schemas.RESHAPE_OPS)
+_STEPS = ("MatMul", "Cast", "Mul", "Div", "Add", "Sub", "Where", "Tanh", "Max", *traits.RESHAPE_OPS)
 
 
 class NotAttentionError(Exception):
@@ -124,7 +124,7 @@ def _walk_down(b: Builder, value: ir.Value) -> tuple[ir.Node, bool, list[ir.Valu
             continue
         if not b.is_exclusive(value):
             raise NotAttentionError("its probabilities have another reader")
-        node = b.sole_reader(value, "MatMul", "Einsum", "Cast", *schemas.RESHAPE_OPS)
+        node = b.sole_reader(value, "MatMul", "Einsum", "Cast", *traits.RESHAPE_OPS)
         if node is not None and node.op_type == "Einsum":
             return node, zeroes_nan, passed
         if node is None or node.inputs[0] is not value:
