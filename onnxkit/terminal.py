@@ -6,9 +6,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from tqdm import tqdm
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _bars_wanted = ContextVar("bars_wanted", default=False)
 
@@ -30,5 +31,7 @@ def showing_progress() -> Iterator[None]:
 
 def progress(step: str, total: int | None, unit: str) -> tqdm[NoReturn]:
     """A bar on stderr, which appears only on a terminal and once the step has taken a second."""
+    from tqdm import tqdm  # `--help` has no use for it
+
     shown = _bars_wanted.get() and sys.stderr.isatty()
     return tqdm(desc=step, total=total, unit=unit, unit_scale=unit == "B", delay=1, leave=False, disable=not shown)

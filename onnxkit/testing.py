@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Unpack
 
 from onnxkit.api.rewriting import explain, parsed
 from onnxkit.api.slim import slim
 from onnxkit.errors import VerificationError
+from onnxkit.options.keywords import SlimKeywords
 from onnxkit.pipeline import Result
 from onnxkit.rewrite import Rule, RuleSet
 
@@ -15,7 +16,9 @@ __all__ = ["assert_declines", "assert_rewrites"]
 __tracebackhide__ = True  # so that pytest points at the test
 
 
-def assert_rewrites(rule: Rule, model: Any, *, alongside: Rule | Iterable[Rule] = (), **options: Any) -> Result:
+def assert_rewrites(
+    rule: Rule, model: Any, *, alongside: Rule | Iterable[Rule] = (), **options: Unpack[SlimKeywords]
+) -> Result:
     """Assert that the rule fires, and that the result is valid and gives the same outputs, as does each edit alone.
 
     `model` may be in ONNX's text syntax. Only the rule runs, and any `alongside` it. The options are `slim`'s.
@@ -23,12 +26,15 @@ def assert_rewrites(rule: Rule, model: Any, *, alongside: Rule | Iterable[Rule] 
     rules = RuleSet(alongside) + rule
     result = _verified(rules, model, options)
     if rule.name not in result.report.rules:
-        shared = {name: options[name] for name in ("target", "distinct_dims") if options.get(name)}
-        raise AssertionError(f"{rule.name} did not fire\n{explain(rule, result.model, **shared).details}")
+        target, distinct_dims = options.get("target") or "onnx", bool(options.get("distinct_dims"))
+        explanation = explain(rule, result.model, target=target, distinct_dims=distinct_dims)
+        raise AssertionError(f"{rule.name} did not fire\n{explanation.details}")
     return result
 
 
-def assert_declines(rule: Rule, model: Any, *, alongside: Rule | Iterable[Rule] = (), **options: Any) -> Result:
+def assert_declines(
+    rule: Rule, model: Any, *, alongside: Rule | Iterable[Rule] = (), **options: Unpack[SlimKeywords]
+) -> Result:
     """Assert that the rule does not fire on a near miss, and that the near miss is a model that runs."""
     result = _verified(RuleSet(alongside) + rule, model, options)
     if count := result.report.rules.get(rule.name):
@@ -36,13 +42,11 @@ def assert_declines(rule: Rule, model: Any, *, alongside: Rule | Iterable[Rule] 
     return result
 
 
-def _verified(rules: RuleSet, model: Any, options: dict[str, Any]) -> Result:
+def _verified(rules: RuleSet, model: Any, options: SlimKeywords) -> Result:
+    verify = options.get("verify", True)
+    keywords: SlimKeywords = {"strict": verify, "verify_edits": verify, **options, "rules": rules}
     try:
-        return slim(
-            parsed(model),
-            rules=rules,
-            **{**dict.fromkeys(("strict", "verify_edits"), options.get("verify", True)), **options},
-        )
+        return slim(parsed(model), **keywords)
     except VerificationError as error:
         hint = "\nFor ops that onnxruntime lacks, pass verify=False." if "does not run" in str(error) else ""
         raise AssertionError(f"{error}{hint}") from None

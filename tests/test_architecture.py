@@ -11,9 +11,35 @@ import onnxkit
 
 PACKAGE = Path(onnxkit.__file__).parent
 LAYERS = [
-    *("errors", "terminal", "graph", "io", "engines", "shapes", "targets", "rewrite", "analysis", "rules", "data"),
+    *(
+        "errors",
+        "terminal",
+        "pairs",
+        "graph",
+        "io",
+        "engines",
+        "shapes",
+        "targets",
+        "rewrite",
+        "analysis",
+        "rules",
+        "data",
+    ),
     "metrics",
-    *("verify", "report", "passes", "compress", "pipeline", "folders", "interop", "edits", "api", "testing", "cli"),
+    *(
+        "verify",
+        "report",
+        "passes",
+        "compress",
+        "pipeline",
+        "folders",
+        "interop",
+        "edits",
+        "options",
+        "api",
+        "testing",
+        "cli",
+    ),
 ]
 
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import product
-from typing import Any, Protocol
+from typing import Any, Protocol, Unpack
 
 import numpy as np
 import onnx_ir as ir
@@ -20,14 +20,13 @@ from onnxkit.api.options import Options
 from onnxkit.api.profile import Profile, render
 from onnxkit.api.sources import executable_of
 from onnxkit.data.feeds import FeedSpec, bind
-from onnxkit.data.reader import DataSources
 from onnxkit.engines.providers import resolve_provider
 from onnxkit.engines.session import Feed, RunError, Runtime, shapes_in
 from onnxkit.engines.timing import Timing, time_in_turns
 from onnxkit.errors import ModelError, OptionError
 from onnxkit.graph import walk
 from onnxkit.io.folder import ModelFolder, folder_at
-from onnxkit.io.load import PathLike
+from onnxkit.options.keywords import BenchKeywords
 from onnxkit.report import table
 from onnxkit.shapes.facts import PLACEHOLDERS
 from onnxkit.verify.executable import Executable
@@ -101,19 +100,7 @@ class Benchmark:
         return found
 
 
-def bench(
-    models: Any,
-    *,
-    batch_sizes: Iterable[int] = (),
-    providers: Iterable[str] = (),
-    feeds: DataSources = (),
-    runs: int = 30,
-    warmup: int = 3,
-    contexts: Iterable[int] = (),
-    tokenizer: PathLike | None = None,
-    threads: int | None = None,
-    profile: bool = False,
-) -> Benchmark:
+def bench(models: Any, **options: Unpack[BenchKeywords]) -> Benchmark:
     """The latency of a model, a list of models, or a dict of them by name, with the runtime's optimiser on.
 
     A torch module or a function may stand among them. It gets the feed of the first ONNX model:
@@ -121,21 +108,22 @@ def bench(
     With `profile`, the ONNX models run again, and each node is timed.
     """
     contestants, generative = _opened(_named(models))
-    conditions = Options.of({"feeds": feeds, "tokenizer": tokenizer, "threads": threads}).conditions()
-    names: list[str | None] = [*dict.fromkeys(map(resolve_provider, providers))]
-    wanted = [Runtime(name, threads=threads) for name in names or [None]]
-    batches: list[int | None] = [*dict.fromkeys(batch_sizes)]
+    settings = Options.of("bench", options)
+    conditions, runs = settings.conditions(), settings.runs
+    names: list[str | None] = [*dict.fromkeys(map(resolve_provider, settings.providers))]
+    wanted = [Runtime(name, threads=settings.threads) for name in names or [None]]
+    batches: list[int | None] = [*dict.fromkeys(settings.batch_sizes)]
     if any(size is not None and size < 1 for size in batches):
         raise OptionError(f"a batch size must be 1 or more, not {batches}")
-    if (contexts := [*dict.fromkeys(contexts)]) and not generative:
+    if (contexts := [*dict.fromkeys(settings.contexts)]) and not generative:
         raise OptionError("--context is for folders whose models generate, and none was given")
     sizes = contexts or [DEFAULT_CONTEXT], [it or 1 for it in batches or [1]]
     speeds = decode_speeds(generative, *sizes, wanted, conditions.samples, runs) if generative else []
-    profiled = [replace(it, is_profiled=True) for it in wanted] if profile else []
+    profiled = [replace(it, is_profiled=True) for it in wanted] if settings.profile else []
     steps = step_profiles(generative, *sizes, profiled, conditions.samples)
     if speeds and not contestants:
         return Benchmark([], speeds, steps, conditions.warnings)
-    latencies, profiles = _latencies(contestants, conditions, wanted, profiled, batches, runs, warmup)
+    latencies, profiles = _latencies(contestants, conditions, wanted, profiled, batches, runs, settings.warmup)
     return Benchmark(latencies, speeds, steps + profiles, conditions.warnings)
 
 

@@ -18,11 +18,10 @@ from onnxkit.compress.layers import unknown_among
 from onnxkit.compress.options import CompressionOptions
 from onnxkit.compress.plans import folder_plan, plans_by_file, read_plan
 from onnxkit.compress.statistics.feeds import calibration_feeds
-from onnxkit.data.reader import Data, DataSources
+from onnxkit.data.reader import Data
 from onnxkit.engines.providers import has_onnxruntime
 from onnxkit.engines.session import REFERENCE
 from onnxkit.errors import OptionError
-from onnxkit.graph.select import NameList
 from onnxkit.interop.source import as_source
 from onnxkit.io.clashes import require_apart
 from onnxkit.io.folder_copy import FolderCopy
@@ -44,33 +43,25 @@ class Calibrated:
     steps: Steps
     plan_in: Callable[[Mapping[str, Any]], Any]
     """Finds the plan in one model's JSON report."""
-    calibration: DataSources | None
-    max_error: float | None
     needs_budget: bool
-    exclude: NameList
-    plan: PathLike | Mapping[str, Any] | None
-    save_plan: PathLike | None
 
-    def run(self, model: Any, output: PathLike | None, given: Mapping[str, Any]) -> Result:
+    def run(self, model: Any, output: PathLike | None, options: Options) -> Result:
         started, source, destination = time.perf_counter(), as_source(model), None if output is None else Path(output)
-        checked_budget(self.max_error)
-        options, path = Options.of(given), path_of(source)
+        checked_budget(options.max_error)
+        path = path_of(source)
         if options.provider == REFERENCE or not has_onnxruntime():
             raise OptionError("the error is measured in onnxruntime, which comes with the cpu or gpu extra")
-        sources, stored = (
-            Data.of(self.calibration, path_of(options.tokenizer), holds_out=True),
-            self.plan and read_plan(self.plan),
-        )
-        if self.calibration is not None and not (sources or sources.has_feeds):
+        sources, stored = options.calibration_data, options.plan and read_plan(options.plan)
+        if options.calibration is not None and not (sources or sources.has_feeds):
             raise OptionError("the calibration data holds no feed")
-        require_apart([(path, output)], [*options.files, path_of(self.plan), *sources.files], [self.save_plan])
-        if self.save_plan is not None:
-            require_writable(Path(self.save_plan))
+        require_apart([(path, output)], options.files, [options.save_plan])
+        if options.save_plan is not None:
+            require_writable(Path(options.save_plan))
         folder = jobs.folder_for(source, destination)
         if folder is not None and destination is not None:
             FolderCopy(folder, destination).require_outside()
         names = folder.names if folder else [name_of(source)]
-        plans = dict.fromkeys(names) if self.plan is None else plans_by_file(stored, names)
+        plans = dict.fromkeys(names) if options.plan is None else plans_by_file(stored, names)
         is_text = folder is not None or bool(sources.samples.files)
         speaking = (
             replace(options, metric=Metrics.of(options.metric).defaulting_to("kl"), plugins=()) if is_text else options
@@ -78,12 +69,12 @@ class Calibrated:
         usage = self._usage(source, executables_in(folder) if folder else None, speaking, sources)
 
         if usage is not None and len(names) > 1:
-            unknown = unknown_among([usage.models[name].model for name in names], self.exclude)
+            unknown = unknown_among([usage.models[name].model for name in names], options.exclude)
             usage = replace(usage, warnings=[*usage.warnings, *(f"no model has a layer {it!r}" for it in unknown)])
 
         def pipeline(name: str, own: Data) -> Pipeline:
             generates = usage is not None and usage.generation_of(name) is not None
-            brief = CompressionOptions(own, exclude=self.exclude, is_alone=len(names) == 1)
+            brief = CompressionOptions(own, exclude=options.exclude, is_alone=len(names) == 1)
             settings = speaking if generates else options
             settings = groups.own_options(name, settings, usage, names) if usage else settings
             return self._pipeline(settings, brief, plans.get(name), name in plans)
@@ -96,11 +87,11 @@ class Calibrated:
             result = jobs.finished(
                 groups.together(pipelines, usage, folder, options).start(destination, started), destination
             )
-        if self.save_plan is not None:
+        if options.save_plan is not None:
             report = result.report.to_dict()
             each = {name: plan for name, it in report.get("files", {}).items() if (plan := self.plan_in(it))}
             plan = folder_plan(each) if folder else self.plan_in(report)
-            write_text(Path(self.save_plan), json.dumps(plan, indent=2) + "\n")
+            write_text(Path(options.save_plan), json.dumps(plan, indent=2) + "\n")
         return result
 
     def _usage(
@@ -109,15 +100,15 @@ class Calibrated:
         """Arrays are the feeds of single models, so with those nothing generates."""
         if sources.has_feeds:
             return Usage(models) if models else None
-        is_run = bool(options.verify or self.needs_budget or self.max_error or self.plan or sources)
+        is_run = bool(options.verify or self.needs_budget or options.max_error or options.plan or sources)
         samples = sources.samples if sources else options.samples()
         if models:
             return groups.usage_of(models, options, is_run, samples=samples)
         return jobs.lone_usage(source, options, is_run, is_lossy=is_run, samples=samples)
 
     def _pipeline(self, options: Options, brief: CompressionOptions, plan: Any, is_wanted: bool) -> Pipeline:
-        budget = self.max_error or (Metrics.of(options.metric).default_budget if self.needs_budget else None)
-        request = options.half_request()
+        budget = options.max_error or (Metrics.of(options.metric).default_budget if self.needs_budget else None)
+        request = replace(options, max_error=None).half_request()
         later = Half(request, options.settings()) if request else None
         steps = self.steps(replace(brief, budget=budget, later=later), options, plan) if is_wanted else []
         # Stored shapes make onnxruntime fuse residuals into norms, with a kernel that is slower than the two ops.

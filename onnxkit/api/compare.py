@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, replace
-from typing import Any
+from typing import Any, Unpack
 
 import onnx_ir as ir
 
@@ -13,15 +13,14 @@ from onnxkit.api.jobs import lone_usage
 from onnxkit.api.options import Options
 from onnxkit.api.sources import executable_of, executables_in, summary_of
 from onnxkit.compress.half.request import Request
-from onnxkit.data.reader import DataSources
 from onnxkit.engines.session import RunError
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.interop.source import as_source
 from onnxkit.io.folder import folder_at
-from onnxkit.io.load import PathLike
-from onnxkit.metrics.choice import Metrics, MetricSpec, checked_budget
+from onnxkit.metrics.choice import Metrics, checked_budget
 from onnxkit.metrics.tolerance import Difference, compare_runs
+from onnxkit.options.keywords import CompareKeywords
 from onnxkit.report.folder import Generated, folder_report, lone_report
 from onnxkit.report.report import Report
 from onnxkit.report.section import Section, Table
@@ -41,48 +40,28 @@ _TENSORS_PER_RUN = 256
 _CONTEXT = 4
 
 
-def compare(
-    original: Any,
-    result: Any,
-    *,
-    layers: bool = False,
-    feeds: DataSources = (),
-    rtol: float | None = None,
-    atol: float | None = None,
-    provider: str | None = None,
-    distinct_dims: bool = False,
-    timeout: float | None = None,
-    custom_op_libraries: Sequence[PathLike] = (),
-    tokenizer: PathLike | None = None,
-    metric: MetricSpec | None = None,
-    max_error: float | None = None,
-    threads: int | None = None,
-) -> Report:
+def compare(original: Any, result: Any, **options: Unpack[CompareKeywords]) -> Report:
     """Run two models or folders on the same feeds. The verdict is in the report's `verification`, and is never raised.
 
     `layers` also compares the tensors that have the same name in both, up to the first that differs.
     With `max_error` or a `metric`, the result is held to that budget as `quantize` holds its own.
     """
     started = time.perf_counter()
-    given = {"feeds": feeds, "rtol": rtol, "atol": atol, "provider": provider, "timeout": timeout}
-    given |= {"distinct_dims": distinct_dims, "custom_op_libraries": custom_op_libraries, "tokenizer": tokenizer}
-    options, folders = (
-        Options.of(given | {"metric": metric, "threads": threads}),
-        [folder_at(it) for it in (original, result)],
-    )
-    budget = _budget(max_error, Metrics.of(options.metric), options)
+    settings = Options.of("compare", options)
+    layers, folders = settings.layers, [folder_at(original), folder_at(result)]
+    budget = _budget(settings.max_error, Metrics.of(settings.metric), settings)
     if folders[0] is not None and folders[1] is not None:
         return _compare_folders(
-            executables_in(folders[0]), executables_in(folders[1]), options.conditions(), layers, budget, started
+            executables_in(folders[0]), executables_in(folders[1]), settings.conditions(), layers, budget, started
         )
     if any(folders):
         raise OptionError("compare takes two folders or two models, and not one of each")
     first, second = executable_of(original), executable_of(result)
-    usage = lone_usage(as_source(original), options, verify=True) if options.samples() else None
+    usage = lone_usage(as_source(original), settings, verify=True) if settings.samples() else None
     if usage is None or not usage.generations:
-        return _compare_models(first, second, options.conditions(), layers, budget)
+        return _compare_models(first, second, settings.conditions(), layers, budget)
     generation, name = usage.generations[0], first.path.name if first.path else next(iter(usage.models))
-    report = _compare_models(first, second, usage.conditions_for(name, options.conditions(), False), layers, budget)
+    report = _compare_models(first, second, usage.conditions_for(name, settings.conditions(), False), layers, budget)
     found = generation.verdict(generation.stack, {**usage.models, name: second}, budget or _claim(first, second))
     return lone_report(report, [Generated(generation.stack, *found)], usage.warnings, time.perf_counter() - started)
 

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import importlib.util
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from onnxkit.api.options import Options
 from onnxkit.api.pipelines import slim_pipeline
 from onnxkit.errors import OnnxkitError
-from onnxkit.interop.torch.dynamic_axes import Axes, DynamicAxes
+from onnxkit.interop.torch.dynamic_axes import Axes
 from onnxkit.io.clashes import require_apart
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.io.save import require_writable
 from onnxkit.metrics.tolerance import worst
+from onnxkit.options.keywords import ExportKeywords
 from onnxkit.pipeline import Result
 from onnxkit.report.section import Section
 from onnxkit.verify.claims import Exact
@@ -35,15 +35,7 @@ def require_torch() -> None:
 
 
 def export(
-    module: Any,
-    example_inputs: Any = None,
-    path: PathLike | None = None,
-    *,
-    method: str | None = None,
-    dynamic_axes: DynamicAxes | None = None,
-    input_names: Sequence[str] | None = None,
-    output_names: Sequence[str] | None = None,
-    **options: Any,
+    module: Any, example_inputs: Any = None, path: PathLike | None = None, **options: Unpack[ExportKeywords]
 ) -> Result:
     """A slim ONNX model that was checked against torch, also written to `path` if that is given.
 
@@ -51,17 +43,17 @@ def export(
     a tuple of arguments or a dict of keyword arguments. `dynamic_axes` is as in `{"x": {0: "batch"}}`.
     The further options are those of `slim`. docs/export.md has the details.
     """
-    started, settings = time.perf_counter(), Options.of(options)
+    started, settings = time.perf_counter(), Options.of("export", options)
     require_torch()
     from onnxkit.interop.torch.program import Program
 
     if path is not None:
         require_apart([(None, path)], [path_of(module), *settings.files])
         require_writable(Path(path))
-    program = Program(module, method, example_inputs, input_names)
+    program = Program(module, settings.method, example_inputs, settings.input_names)
     with program.evaluating():
-        names = program.output_names(output_names)
-        axes = Axes.of(program.example, dynamic_axes or {}, names).including(program.saved_axes())
+        names = program.output_names(settings.output_names)
+        axes = Axes.of(program.example, settings.dynamic_axes or {}, names).including(program.saved_axes())
         traced, bounds = program.to_onnx(axes, names)
         runs, unvaried = axes.others(lambda feed: program.run(feed, names), bounds) if settings.verify else ([], [])
         runs.insert(0, (program.example, program.run(program.example, names) or {}))

@@ -5,17 +5,18 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any
+from typing import Any, Unpack
 
 import onnx_ir as ir
 
 from onnxkit.analysis.flops import flops, shape_at
+from onnxkit.api.options import Options
 from onnxkit.api.sources import executable_of, summary_of
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.io.folder import ModelFolder, folder_at
 from onnxkit.io.load import load
-from onnxkit.passes.edit.dynamic.exports import Like, Sources
+from onnxkit.options.keywords import InspectKeywords
 from onnxkit.passes.edit.input_shapes import Size
 from onnxkit.passes.edit.interface import fix_shapes
 from onnxkit.report import table
@@ -79,22 +80,18 @@ class Inspection(Summary):
         return {"format_version": FORMAT_VERSION, **found, "checker_passed": self.checker_error is None}
 
 
-def inspect(
-    model: Any,
-    *,
-    input_shapes: Mapping[str, Sequence[Size]] | None = None,
-    dims: Mapping[str, int] | None = None,
-    like: Sources = (),
-) -> Inspection:
+def inspect(model: Any, **options: Unpack[InspectKeywords]) -> Inspection:
     """Summarise a model or a folder. `input_shapes` and `dims` set the sizes for FLOPs and memory.
 
     `like` is as for `slim`.
     """
     folder = folder_at(model)
-    if Like.of(like).sources and (folder is not None or not input_shapes):
+    if options.get("like") and (folder is not None or not options.get("input_shapes")):
         raise OptionError("--like needs one model and --input-shape")
+    settings = Options.of("inspect", options)
+    input_shapes, dims, like = settings.input_shapes, settings.dims, settings.like
     if folder is not None:
-        return _inspect_folder(folder, input_shapes or {}, dims or {})
+        return _inspect_folder(folder, input_shapes, dims)
     with walk.collector_paused():
         executable = executable_of(model)
         copy, summary = executable.model, summary_of(executable)
@@ -103,7 +100,7 @@ def inspect(
             value for value in walk.required_inputs(copy) if value.shape is not None and _is_dynamic(value.shape)
         ]
         if input_shapes or dims:
-            fix_shapes(copy, input_shapes or {}, dims or {}, like=like)
+            fix_shapes(copy, input_shapes, dims, like=like)
         facts = Facts(copy.graph)
         annotate(facts)
         solver = SizeSolver(copy, facts)

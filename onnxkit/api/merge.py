@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
-from onnxkit.api.edit import surgery_options
+from onnxkit.api.options import Options
 from onnxkit.api.pipelines import pipeline_of
 from onnxkit.api.sources import executable_of, summary_of
 from onnxkit.errors import OptionError
@@ -17,6 +17,7 @@ from onnxkit.io.clashes import require_apart
 from onnxkit.io.copy import copy
 from onnxkit.io.load import PathLike
 from onnxkit.io.naming import as_utf8
+from onnxkit.options.keywords import MergeKeywords
 from onnxkit.passes.compose.merging import merged, share_weights
 from onnxkit.pipeline import Result
 from onnxkit.report.section import Section, Table
@@ -27,18 +28,12 @@ from onnxkit.verify.executable import Executable
 from onnxkit.verify.verdicts import Verification
 
 
-def merge(
-    models: Sequence[Any],
-    output: PathLike | None = None,
-    *,
-    connect: Mapping[str, str] | Iterable[tuple[str, str]] = (),
-    **options: Any,
-) -> Result:
+def merge(models: Sequence[Any], output: PathLike | None = None, **options: Unpack[MergeKeywords]) -> Result:
     """One model that runs these in turn, verified against doing so. The options are those of `edit`.
 
     `connect` pairs an output with an input of a later model. An input also takes an earlier output of its own name.
     """
-    started, settings = time.perf_counter(), surgery_options(options)
+    started, settings = time.perf_counter(), Options.of("merge", options)
     if len(parts := [executable_of(model) for model in models]) < 2:
         raise OptionError("merging takes two or more models")
     require_apart([*((part.path, None) for part in parts), (None, output)], settings.files)
@@ -46,6 +41,7 @@ def merge(
     copies = {
         labels.fresh(as_utf8(it.path.stem) if it.path else f"model{at}"): copy(it.model) for at, it in enumerate(parts)
     }
+    connect = settings.connect
     whole = merged(copies, connect.items() if isinstance(connect, Mapping) else connect)
     share_weights(whole.model.graph)
     whole.model.meta.pop(marks.SOURCE, None)

@@ -22,8 +22,6 @@ from onnxkit.targets.target import Target
 
 def slim_pipeline(options: Options, lossy: Sequence[Pass] = (), shapes: StoredShapes = "store") -> Pipeline:
     """The passes of `slim`, with the lossy ones of another command before half precision."""
-    if options.tune:
-        raise OptionError("--tune is for slim; give the spellings that it finds to this command")
     settings = options.settings()
     half = options.half_request()
     edits, stamps = _edits_and_stamps(options)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 from onnxkit.api import prune as pruning
 from onnxkit.api.calibrated import Calibrated
@@ -16,11 +16,10 @@ from onnxkit.compress.quantize import Quantize
 from onnxkit.compress.quantize.costs import SIZE_WEIGHTS
 from onnxkit.compress.quantize.npu import QuantizeFully
 from onnxkit.compress.quantize.plan import Plan
-from onnxkit.compress.quantize.schemes import FLOAT, Choices, SchemeSpace, scheme_named
-from onnxkit.data.reader import DataSources
+from onnxkit.compress.quantize.schemes import FLOAT, SchemeSpace, scheme_named
 from onnxkit.errors import OptionError
-from onnxkit.graph.select import NameList
 from onnxkit.io.load import PathLike
+from onnxkit.options.keywords import QuantizeKeywords
 from onnxkit.passes import Pass
 from onnxkit.pipeline import Result
 
@@ -28,23 +27,7 @@ _PRUNING_SHARE = 0.9
 """Of the budget. Rounding to 8 bits adds little to a larger error."""
 
 
-def quantize(
-    model: Any,
-    output: PathLike | None = None,
-    *,
-    calibration: DataSources | None = None,
-    max_error: float | None = None,
-    prefer: str | None = None,
-    weights: Choices | None = None,
-    activations: Choices | None = None,
-    block_sizes: Choices | None = None,
-    exclude: NameList = (),
-    scheme: str | None = None,
-    prune: bool = False,
-    plan: PathLike | Mapping[str, Any] | None = None,
-    save_plan: PathLike | None = None,
-    **options: Any,
-) -> Result:
+def quantize(model: Any, output: PathLike | None = None, **options: Unpack[QuantizeKeywords]) -> Result:
     """The cheapest mix of quantised layers whose outputs stay within `max_error` of the model's, by `metric`.
 
     `model`, `output` and the further options are those of `slim`, whose rules run before and after. With `fp16` or
@@ -52,16 +35,13 @@ def quantize(
     `scheme` replaces the search, and has no budget unless one is given. Raises VerificationError if it cannot be met.
     With `prune`, most of the budget is first spent as the function of that name spends it.
     """
-    calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
+    given = Options.of("quantize", options)
+    prefer, prune, plan = given.prefer, given.prune, given.plan
     if prefer not in SIZE_WEIGHTS:
         raise OptionError(f"prefer is size or speed, not {prefer!r}")
-    if plan is not None and scheme is not None:
-        raise OptionError("a plan fixes every scheme, so it cannot go with a scheme")
-    is_fixed = plan is not None or scheme is not None
-    if is_fixed and any(it is not None for it in (prefer, weights, activations, block_sizes)):
-        fixer = "a plan fixes every scheme" if scheme is None else "a scheme replaces the search"
-        raise OptionError(f"{fixer}, so it cannot go with prefer, weights, activations or block sizes")
-    space, uniform = SchemeSpace.of(weights, block_sizes, activations), None if scheme is None else scheme_named(scheme)
+    is_fixed = plan is not None or given.scheme is not None
+    space = SchemeSpace.of(given.weights, given.block_sizes, given.activations)
+    uniform = None if given.scheme is None else scheme_named(given.scheme)
     if uniform == FLOAT:
         raise OptionError("the scheme float leaves nothing to quantise")
 
@@ -69,7 +49,7 @@ def quantize(
         is_planned = isinstance(stored, Mapping) and pruning_plans.KEY in stored
         if not (prune or is_planned):
             return quantizing(brief, settings, stored)
-        pruning.require_data(calibration)
+        pruning.require_data(given)
         first = Prune(replace(brief, share=_PRUNING_SHARE), None if plan is None else pruning_plans.Plan.of(stored))
         return [first, *quantizing(brief, settings, stored)]
 
@@ -84,8 +64,7 @@ def quantize(
         return [Quantize(target, brief, space, prefer, fixed, settings.opset is not None, settings.verify)]
 
     needs_budget = not is_fixed or (prune and plan is None)
-    job = Calibrated(steps, _plan_in, calibration, max_error, needs_budget, exclude, plan, save_plan)
-    return job.run(model, output, options)
+    return Calibrated(steps, _plan_in, needs_budget).run(model, output, given)
 
 
 def _plan_in(report: Mapping[str, Any]) -> Any:

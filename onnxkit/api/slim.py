@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from onnxkit.api import jobs
 from onnxkit.api.options import Options
@@ -12,16 +12,17 @@ from onnxkit.io.clashes import require_apart
 from onnxkit.io.folder import folder_at
 from onnxkit.io.folder_copy import FolderCopy
 from onnxkit.io.load import PathLike, path_of
+from onnxkit.options.keywords import SlimKeywords
 from onnxkit.pipeline import Result
 
 
-def slim(model: Any, output: PathLike | None = None, **options: Any) -> Result:
+def slim(model: Any, output: PathLike | None = None, **options: Unpack[SlimKeywords]) -> Result:
     """The smallest model that computes the same, checked against the original, which is left as it was.
 
     `model` is a file, a folder, a ModelProto, an onnx_ir.Model or a graphsurgeon Graph. The result is also written to
-    `output`, if given. The options mirror the command's flags; docs/library.md lists them.
+    `output`, if given. The options mirror the command's flags; docs/reference/options.md lists them.
     """
-    source, settings = as_source(model), Options.of(options)
+    source, settings = as_source(model), Options.of("slim", options)
     require_apart([(path_of(source), output)], settings.files)
     if output is not None and (folder := folder_at(source)) is not None:
         FolderCopy(folder, Path(output)).require_outside()

@@ -9,22 +9,21 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import onnx
 import onnx_ir as ir
 
-from onnxkit.api.edit import surgery_options
 from onnxkit.api.options import Options
 from onnxkit.api.sources import executable_of, summary_of
 from onnxkit.errors import OptionError
 from onnxkit.graph import marks
-from onnxkit.graph.select import NameList
 from onnxkit.io import naming
 from onnxkit.io.copy import copy
 from onnxkit.io.load import PathLike, files_of, load
 from onnxkit.io.save import save
 from onnxkit.io.staging import staged_folder
+from onnxkit.options.keywords import SplitKeywords
 from onnxkit.passes.compose.merging import merged
 from onnxkit.passes.compose.splitting import split_at, split_by_size
 from onnxkit.pipeline import require_accepted
@@ -50,20 +49,13 @@ class Parts:
     report: Report
 
 
-def split(
-    model: Any,
-    folder: PathLike | None = None,
-    *,
-    at: NameList = (),
-    max_size: int | str | None = None,
-    **options: Any,
-) -> Parts:
+def split(model: Any, folder: PathLike | None = None, **options: Unpack[SplitKeywords]) -> Parts:
     """Parts that give the model's outputs when they run in turn, also written to `folder` if that is given.
 
     Each entry of `at` is one cut, such as `"a,b"`. `max_size` is in bytes, or as in `"1.5GB"`. Options are `edit`'s.
     """
-    started, settings, whole = time.perf_counter(), surgery_options(options), executable_of(model)
-    cuts = [at] if isinstance(at, str) else list(at)
+    started, settings, whole = time.perf_counter(), Options.of("split", options), executable_of(model)
+    cuts, max_size = list(settings.at), settings.max_size
     if bool(cuts) == (max_size is not None):
         raise OptionError("splitting takes either --at or --max-size")
     if onnx.ModelProto.FromString(whole.model.meta.get(marks.EXTRA_FIELDS, b"")).training_info:

@@ -21,13 +21,13 @@ from onnxkit.io.save import write_text
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """A file whose name is the hash of all that decides the result, and which holds the run's warnings."""
 
     path: Path
 
     @classmethod
-    def of(cls, folder: Path, model: Path, options: Mapping[str, Any], files: Iterable[PathLike]) -> Entry:
+    def of(cls, folder: Path, model: Path, options: Mapping[str, Any], files: Iterable[PathLike]) -> CacheEntry:
         """`files` are those that the options name."""
         read = model, *data_paths(model), *map(Path, files)
         parts = [_installation(), sorted(options.items()), [*map(_digest, read)]]

@@ -1,44 +1,53 @@
-"""Results go to stdout, and everything else to stderr."""
+"""Prints for the command. Results go to stdout, and everything else to stderr."""
 
 from __future__ import annotations
 
-import argparse
 import importlib
 import os
 import sys
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from onnxkit.errors import ModelError, OnnxkitError, RuleError, VerificationError
-
-
-def say(message: str) -> None:
-    from onnxkit.terminal import printable
-
-    print(printable(message), file=sys.stderr)
+from onnxkit.terminal import printable
 
 
 def show(line: str) -> None:
-    from onnxkit.terminal import printable
-
+    """Print a line of the result."""
     print(printable(line), flush=True)
 
 
-def fail(error: OnnxkitError, model: str | Path = "") -> int:
-    """Show the error, and return the exit code for it."""
-    is_named = not model or (isinstance(error, ModelError) and str(model) in str(error))
-    say(f"error: {'' if is_named else f'{model}: '}{error}{_line_at_fault(error)}")
+def say(message: str) -> None:
+    """Print a line that is not part of the result."""
+    print(printable(message), file=sys.stderr)
+
+
+def warn(warnings: Iterable[str], model: Path | None = None) -> None:
+    prefix = "warning: " if model is None else f"warning: {model}: "
+    for warning in warnings:
+        say(prefix + warning)
+
+
+def fail(error: OnnxkitError, model: str | Path | None = None) -> int:
+    """Print the error, and return the exit code for it."""
+    message = f"{error}{_line_at_fault(error)}"
+    names_model = isinstance(error, ModelError) and str(model) in message
+    if model is not None and not names_model:
+        message = f"{model}: {message}"
+    say(f"error: {message}")
     return 1 if isinstance(error, VerificationError) else 2
 
 
 def _line_at_fault(error: OnnxkitError) -> str:
-    """Where a user's rule or plugin raised: the first line on the way there that is not ours or Python's."""
+    """The place where a user's rule or plugin raised: the first frame that is neither onnxkit's nor Python's."""
     if error.__cause__ is None or not isinstance(error, RuleError):
         return ""
-    ours = (str(Path(__file__).parents[1]) + os.sep, str(Path(importlib.__file__).parent), "<")
-    frames = traceback.extract_tb(error.__cause__.__traceback__)
-    return next((f" ({it.filename}, line {it.lineno})" for it in frames if not it.filename.startswith(ours)), "")
+    not_the_users = (str(Path(__file__).parents[1]) + os.sep, str(Path(importlib.__file__).parent), "<")
+    for frame in traceback.extract_tb(error.__cause__.__traceback__):
+        if not frame.filename.startswith(not_the_users):
+            return f" ({frame.filename}, line {frame.lineno})"
+    return ""
 
 
 def wants_colour() -> bool:
@@ -48,11 +57,3 @@ def wants_colour() -> bool:
 
     colorama.just_fix_windows_console()
     return True
-
-
-class ShowVersion(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib.metadata import version
-
-        print(f"onnxkit {version('onnxkit')}")
-        parser.exit()

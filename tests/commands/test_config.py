@@ -1,12 +1,12 @@
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
-from onnxkit.api.options import Options
 from onnxkit.cli.config import Config
+from onnxkit.cli.precedence import combined
+from onnxkit.options import table
 
 
 def batch(name):
@@ -16,7 +16,7 @@ def batch(name):
 
 def options(text, model="model.onnx", **flags):
     Path("onnxkit.toml").write_text(text, encoding="utf-8")
-    return Config.find(Path.cwd()).options_for(Path(model), flags)
+    return combined([*Config.find(Path.cwd(), "slim").assignments_for(Path(model)), list(flags.items())], "slim")
 
 
 def test_overrides_and_flags_win_in_that_order(cli, write):
@@ -43,7 +43,7 @@ def test_paths_are_relative_to_the_file(cli, write, monkeypatch):
 def test_the_search_ends_at_the_root_of_the_repository(cli, monkeypatch):
     Path("onnxkit.toml").write_text("opset = 21")
     Path("inner/.git").mkdir(parents=True)
-    assert Config.find(Path("inner").absolute()).options_for(Path("m.onnx"), {}) == {}
+    assert Config.find(Path("inner").absolute(), "slim").assignments_for(Path("m.onnx")) == []
 
 
 @pytest.mark.parametrize(
@@ -68,14 +68,14 @@ def test_a_flag_displaces_a_setting_that_it_excludes(cli):
 
 
 def test_every_switch_of_the_library_is_a_setting(cli):
-    switches = {item.name: True for item in fields(Options) if isinstance(item.default, bool)}
+    switches = {name: True for name in table.keywords_of("slim") if isinstance(table.KEYWORDS[name].default, bool)}
     del switches["tune"]  # settings give the same file on each run
     assert options("\n".join(f"{name.replace('_', '-')} = true" for name in switches)) == switches
 
 
 def test_values_are_read_as_editors_save_them(cli):
     text = '\ufeffrtol = 1\r\ninput_shapes.x = [1, "n"]\r\nskip = "größe"\r\n'
-    assert options(text) == {"rtol": 1, "input_shapes": {"x": [1, "n"]}, "skip": "größe"}
+    assert options(text) == {"rtol": 1, "input_shapes": {"x": [1, "n"]}, "skip": ["größe"]}
     assert options("[tool.onnxkit]\nopset = 21") == {"opset": 21}
 
 

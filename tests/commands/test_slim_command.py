@@ -82,7 +82,7 @@ def test_the_json_report(cli, write):
         ("slim missing.onnx", "missing.onnx: No such file"),
         ("slim model.onnx out.onnx", "use -o out.onnx"),
         ("slim model.onnx other.onnx -o out.onnx", "-o names one file"),
-        ("slim model.onnx --in-place --check", "not allowed with"),
+        ("slim model.onnx --in-place --check", "--in-place cannot go with --check"),
         ("slim model.onnx -o nowhere/out.onnx", "cannot write nowhere"),
         ("slim model.onnx --report report.txt", ".json or .html"),
         ("slim model.onnx --report nowhere/report.json", "cannot write nowhere"),
@@ -98,7 +98,7 @@ def test_the_json_report(cli, write):
         ("inspect missing.onnx", "No such file"),
         ("compare model.onnx missing.onnx", "No such file"),
         ("compare model.onnx model.onnx --rtol nan", "0 or more"),
-        ("bench model.onnx --batch many", "invalid"),
+        ("bench model.onnx --batch many", "expected whole numbers, such as 1,8"),
     ],
 )
 def test_bad_usage_is_exit_2_and_writes_nothing(cli, write, line, message):

@@ -4,19 +4,19 @@ import re
 import runpy
 import shlex
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 import onnx
+import option_list
 import pytest
 import rule_list
 from generative import write_folder
 from models import parse
 
 import onnxkit
-from onnxkit.api.options import Options
-from onnxkit.cli import main
+from onnxkit.cli import commands, main
+from onnxkit.options import table
 
 DOCS = Path(__file__).parents[2] / "docs"
 MODEL = """g (float[batch,16] x) => (float[batch,16] logits)
@@ -121,23 +121,16 @@ def flags_of(command, capsys):
     return set(re.findall(r"--[\w-]+", capsys.readouterr().out.partition("\n\n")[0]))
 
 
-@pytest.mark.parametrize("command", ["slim", "inspect", "compare", "bench"])
+@pytest.mark.parametrize("command", commands.names())
 def test_every_flag_is_documented(command, capsys):
-    section = text_of("command").partition(f"## {command}\n")[2].split("\n## ")[0]
-    assert flags_of(command, capsys) <= set(re.findall(r"--[\w-]+", section))
+    rows = [line.split(" | ") for line in text_of("reference/options").splitlines() if line.startswith("| `")]
+    flags = " ".join(cells[0] for cells in rows if command in cells[3].split(", "))
+    assert flags_of(command, capsys) - {"--output"} == set(re.findall(r"--[\w-]+", flags)) - {"--output"}
 
 
-@pytest.mark.parametrize(
-    ("command", "page"),
-    [
-        ("quantize", "quantization"),
-        ("prune", "pruning"),
-        ("export", "export"),
-        *((it, "editing") for it in ("edit", "merge", "split", "diff", "view")),
-    ],
-)
-def test_every_flag_beyond_those_of_slim_is_documented(command, page, capsys):
-    assert flags_of(command, capsys) - flags_of("slim", capsys) <= set(re.findall(r"--[\w-]+", text_of(page)))
+def test_the_option_list_and_the_typed_keywords_are_current():
+    assert text_of("reference/options") == option_list.page(), "run `python tools/option_list.py`"
+    assert option_list.MODULE.read_text(encoding="utf-8") == option_list.module(), "run `python tools/option_list.py`"
 
 
 def test_every_member_of_the_builder_is_documented():
@@ -146,8 +139,8 @@ def test_every_member_of_the_builder_is_documented():
 
 
 def test_every_option_and_public_name_is_documented():
-    names = {item.name for item in fields(Options)} | set(onnxkit.__all__) - {"Report", "Result"}
-    assert names <= set(re.findall(r"[`.](\w+)", text_of("library")))
+    assert set(table.KEYWORDS) <= set(re.findall(r"`(\w+)", text_of("reference/options")))
+    assert set(onnxkit.__all__) - {"Report", "Result"} <= set(re.findall(r"[`.](\w+)", text_of("library")))
 
 
 def test_every_edit_is_documented():

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import typing
 from operator import attrgetter
 
 import pytest
@@ -53,12 +54,23 @@ def test_no_name_is_shadowed_by_a_submodule():
     assert not set(onnxkit.__all__) & {found.name for found in pkgutil.iter_modules(onnxkit.__path__)}
 
 
+def typed_keywords(function):
+    """The keys of the TypedDict that the function's `**options` unpacks."""
+    annotation = function.__annotations__.get("options") if inspect.isfunction(function) else None
+    if annotation is None:
+        return set()
+    (record,) = typing.get_args(eval(annotation, function.__globals__))
+    return record.__optional_keys__
+
+
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_signatures_only_grow(name):
     """Positional parameters keep their order, and any new parameter has a default."""
     positional, _, keywords = (part.split(", ") for part in SIGNATURES[name].partition(", *, "))
-    parameters = inspect.signature(attrgetter(name)(onnxkit)).parameters.values()
+    function = attrgetter(name)(onnxkit)
+    parameters = inspect.signature(function).parameters.values()
     spelled = [parameter.name + "=" * (parameter.default is not parameter.empty) for parameter in parameters]
+    spelled += [f"{keyword}=" for keyword in typed_keywords(function)]
     positional = list(filter(None, positional))
     assert spelled[: len(positional)] == positional
     assert set(filter(None, keywords)) <= set(spelled)

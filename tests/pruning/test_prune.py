@@ -108,7 +108,7 @@ def test_an_excluded_layer_keeps_its_units(excluded):
         ({"calibration": None}, "needs real data"),
         ({"flops": 0}, "above 0"),
         ({"flops": 0.01}, "cannot leave less than 0.25"),
-        ({"flops": 0.5, "plan": {"format_version": 1, "removed": {}}}, "cannot go with flops"),
+        ({"flops": 0.5, "plan": {"format_version": 1, "removed": {}}}, "cannot go with --flops"),
         ({"plan": {"format_version": 1, "layers": {}}}, "a plan for pruning"),
         ({"plan": {"format_version": 1, "removed": {"writter": [0]}}}, "writer"),
         ({"plan": {"format_version": 1, "removed": {"writer": [32]}}}, "0 to 31"),

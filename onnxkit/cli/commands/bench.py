@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
+from typing import TYPE_CHECKING
 
-from onnxkit.cli import console, flags
+from onnxkit.cli import console
+
+if TYPE_CHECKING:
+    from onnxkit.cli.invocation import Invocation
 
 SUMMARY = "measure the latency of models, which take turns"
 EXAMPLES = """examples:
@@ -16,44 +20,14 @@ EXAMPLES = """examples:
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("models", nargs="+", metavar="MODEL", help="the models to run; speed-ups are over the first")
-    add("--batch", action="extend", type=sizes, default=[], metavar="1,8", help="the batch sizes to try")
-    add(
-        "--provider", action="append", default=[], metavar="NAME,NAME", help="onnxruntime's, or openvino (default: cpu)"
-    )
-    add("--feed", action="append", default=[], help="data or sizes: FILE.npz, NAME:FILE.npy or NAME:2,77")
-    flags.add_tokenizer_flag(add)
-    add("--context", action="extend", type=sizes, default=[], metavar="128,2000", help="prompt lengths for folders")
-    add("--runs", type=int, default=30, metavar="N", help="timed runs of each model (default: 30)")
-    add("--warmup", type=int, default=3, metavar="N", help="runs before those, which do not count (default: 3)")
-    flags.add_threads_flag(add)
-    add("--profile", action="store_true", help="also show the time by op and by node")
-    add("--json", action="store_true", help="print JSON")
+def add_positionals(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="the models to run; speed-ups are over the first")
 
 
-def sizes(word: str) -> list[int]:
-    return [int(part) for part in word.split(",")]
-
-
-def run(arguments: argparse.Namespace) -> int:
+def run(invocation: Invocation) -> int:
     from onnxkit.api.bench import bench
-    from onnxkit.graph.select import split_names
 
-    result = bench(
-        arguments.models,
-        batch_sizes=arguments.batch,
-        providers=split_names(arguments.provider, ()),
-        feeds=arguments.feed,
-        contexts=arguments.context,
-        tokenizer=arguments.tokenizer,
-        runs=arguments.runs,
-        warmup=arguments.warmup,
-        threads=arguments.threads,
-        profile=arguments.profile,
-    )
-    for warning in result.warnings:
-        console.say(f"warning: {warning}")
-    print(json.dumps(result.to_dict(), indent=2) if arguments.json else result)
+    result = bench(invocation.arguments.models, **invocation.keywords())
+    console.warn(result.warnings)
+    print(json.dumps(result.to_dict(), indent=2) if invocation.flags.json else result)
     return 0

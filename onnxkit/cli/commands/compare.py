@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import argparse
+from typing import TYPE_CHECKING
 
-from onnxkit.cli import console, flags, reporting
+from onnxkit.cli import console
+
+if TYPE_CHECKING:
+    from onnxkit.cli.invocation import Invocation
 
 SUMMARY = "check that two models compute the same, and show how they differ"
 EXAMPLES = """examples:
@@ -18,31 +22,26 @@ exit codes:
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("original", metavar="A", help="the original")
-    parser.add_argument("result", metavar="B", help="the result, which is held against it")
-    add = flags.add_comparison_flags(parser).add_argument
-    add("--layers", action="store_true", help="compare the tensors that have the same name in both")
-    add("--max-error", type=float, metavar="E", help="allow this error, in place of a tolerance for each element")
-    flags.add_metric_flag(add)
-    add("--distinct-dims", action="store_true", help="feed different sizes to dimensions with one name")
-    add("--strict", action="store_true", help="fail if the models could not be compared")
-    reporting.add_report_flag(parser)
+def add_positionals(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("original", metavar="A", help="the original model or folder")
+    parser.add_argument("result", metavar="B", help="the model or folder to check against it")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(invocation: Invocation) -> int:
     from onnxkit.api.compare import compare
+    from onnxkit.cli import reporting
     from onnxkit.report import table
     from onnxkit.report.report import write_reports
 
-    reporting.prepare(arguments.report, [(arguments.original, None), (arguments.result, None)])
-    options = flags.given_options(arguments)
-    strict, paths = options.pop("strict"), (arguments.original, arguments.result)
-    report = compare(*paths, layers=arguments.layers, **options)
-    for warning in report.warnings:
-        console.say(f"warning: {warning}")
+    paths = invocation.arguments.original, invocation.arguments.result
+    report_file = invocation.flags.report
+    reporting.prepare(report_file, [(path, None) for path in paths], invocation.options().files)
+    keywords = invocation.keywords()
+    is_strict = keywords.pop("strict", False)
+    report = compare(*paths, **keywords)
+    console.warn(report.warnings)
     print(table.render(report, console.wants_colour(), paths))
-    if arguments.report:
-        write_reports(arguments.report, {" and ".join(paths): report})
-    status = report.verification.status
-    return int(status == "failed" or (strict and status == "skipped"))
+    if report_file:
+        write_reports(report_file, {" and ".join(paths): report})
+    accepted = ["passed"] if is_strict else ["passed", "skipped"]
+    return 0 if report.verification.status in accepted else 1

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnxkit.cli.invocation import Invocation
 
 SUMMARY = "say what changed between two models: interface, opsets, nodes and weights"
 EXAMPLES = """examples:
@@ -14,15 +18,14 @@ exit codes:
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_positionals(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("old", metavar="A", help="the earlier model")
-    parser.add_argument("new", metavar="B", help="the later one")
-    parser.add_argument("--json", action="store_true", help="print JSON, with every change")
+    parser.add_argument("new", metavar="B", help="the later model")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(invocation: Invocation) -> int:
     from onnxkit.api.diff import diff
 
-    found = diff(arguments.old, arguments.new)
-    print(json.dumps(found.to_dict(), indent=2) if arguments.json else found)
-    return int(found.changed)
+    changes = diff(invocation.arguments.old, invocation.arguments.new)
+    print(json.dumps(changes.to_dict(), indent=2) if invocation.flags.json else changes)
+    return 1 if changes.changed else 0

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from onnxkit.cli import edit_flags, flags, one_model, reporting
 from onnxkit.errors import OptionError
+
+if TYPE_CHECKING:
+    from onnxkit.cli.invocation import Invocation
 
 SUMMARY = "change a model's inputs, outputs or nodes, verify each edit, and rewrite nothing else"
 EXAMPLES = """examples:
@@ -18,23 +21,15 @@ exit codes:
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="the model to read")
-    parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="where to write (default: MODEL.edit.onnx)")
-    flags.add_interface_flags(parser)
-    add = parser.add_argument
-    add("--opset", action=edit_flags.InOrder, type=int, metavar="N", help="convert to this opset")
-    flags.add_external_data_flag(add)
-    flags.add_verification_flags(parser)
-    reporting.add_report_flag(parser, has_brief=True)
+def add_positionals(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", type=Path, metavar="MODEL", help="the models to read, or folders of them")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    from onnxkit.api.edit import edit, edit_options
+def run(invocation: Invocation) -> int:
+    from onnxkit.cli.batch import BatchRun
 
-    if not (edits := edit_flags.parsed(vars(arguments).pop("given_edits", ()))):
-        raise OptionError("no edit was given; `onnxkit edit --help` lists them")
-    path, options = arguments.model, flags.given_options(arguments)
-    destination = arguments.output or one_model.default_output(path, "edit")
-    reporting.prepare(arguments.report, [(path, destination)], edit_options(options, edits).files)
-    return one_model.run(lambda: edit(path, edits, destination, **options).report, arguments, destination)
+    batch = BatchRun(invocation, suffix="edit")
+    for model in batch.models:
+        if not invocation.keywords(model).get("edits"):
+            raise OptionError(f"no edit was given for {model}; `onnxkit edit --help` lists them")
+    return batch.run()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from onnxkit.cli import flags, one_model, reporting
+if TYPE_CHECKING:
+    from onnxkit.cli.invocation import Invocation
 
 SUMMARY = "chain models, or set them side by side, in one file"
 EXAMPLES = """examples:
@@ -17,25 +19,21 @@ exit codes:
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("models", nargs="+", type=Path, metavar="MODEL", help="the models, in the order in which they run")
-    add("-o", "--output", type=Path, required=True, metavar="OUT", help="where to write")
-    add("--connect", action="extend", type=_pairs, default=[], metavar="OUT=IN", help="feed an output to a later input")
-    flags.add_surgery_flags(parser)
+def add_positionals(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "models", nargs="+", type=Path, metavar="MODEL", help="the models, in the order in which they run"
+    )
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(invocation: Invocation) -> int:
     from onnxkit.api.merge import merge
+    from onnxkit.cli import reporting
 
-    models, output, options = arguments.models, arguments.output, flags.given_options(arguments)
-    reporting.prepare(arguments.report, [*((path, None) for path in models), (None, output)])
-    arguments.model = " + ".join(map(str, models))
-    return one_model.run(lambda: merge(models, output, connect=arguments.connect, **options).report, arguments, output)
-
-
-def _pairs(text: str) -> list[tuple[str, str]]:
-    found = [part.strip().rpartition("=") for part in (text.split(",") if text.count("=") > 1 else [text])]
-    if not all(output and name for output, _, name in found):
-        raise argparse.ArgumentTypeError(f"expected OUTPUT=INPUT, not {text!r}")
-    return [(output, name) for output, _, name in found]
+    models, flags = invocation.arguments.models, invocation.flags
+    keywords = invocation.keywords(flags.output)
+    sources_and_output = [*((model, None) for model in models), (None, flags.output)]
+    reporting.prepare(
+        flags.report, sources_and_output, [invocation.config.path, *invocation.options(flags.output).files]
+    )
+    heading = f"{' + '.join(map(str, models))} -> {flags.output}"
+    return reporting.run_once(lambda: merge(models, flags.output, **keywords).report, heading, flags)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from onnxkit.cli import calibrated
+if TYPE_CHECKING:
+    from onnxkit.cli.invocation import Invocation
 
 SUMMARY = "remove heads, neurons and channels as far as an error budget allows"
 EXAMPLES = """examples:
@@ -17,12 +20,11 @@ exit codes:
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = calibrated.add_arguments(parser, "pruning", "pruned")
-    add("--flops", type=float, metavar="SHARE", help="keep this share of the FLOPs, in place of the search")
+def add_positionals(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", type=Path, metavar="MODEL", help="the models to read, or folders of them")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    from onnxkit.api.prune import prune
+def run(invocation: Invocation) -> int:
+    from onnxkit.cli.batch import BatchRun
 
-    return calibrated.run(prune, arguments, ["flops"], "pruned")
+    return BatchRun(invocation, suffix="pruned").run()

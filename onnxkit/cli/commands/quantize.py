@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from onnxkit.cli import calibrated
+if TYPE_CHECKING:
+    from onnxkit.cli.invocation import Invocation
 
 SUMMARY = "quantise a model as far as an error budget allows"
 EXAMPLES = """examples:
@@ -17,20 +20,13 @@ EXAMPLES = """examples:
 exit codes:
   0 done; 1 the budget cannot be met; 2 bad input or usage
 """
-_OWN = ("prefer", "weights", "activations", "block_sizes", "scheme", "prune")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = calibrated.add_arguments(parser, "quantisation", "quant")
-    add("--prefer", choices=("size", "speed"), help="what to spend the budget on (default: speed, then size)")
-    add("--weights", action="append", metavar="8,4", help="the bits that weights may have")
-    add("--activations", action="append", metavar="KINDS", help="among float, dynamic and static")
-    add("--block-sizes", action="append", metavar="SIZES", help="among channel, 32, 64, 128, 256 and 512")
-    add("--scheme", metavar="SCHEME", help="give every layer this one, such as int4/32/float, in place of the search")
-    add("--prune", action="store_true", help="first remove heads, neurons and channels, within the same budget")
+def add_positionals(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", type=Path, metavar="MODEL", help="the models to read, or folders of them")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    from onnxkit.api.quantize import quantize
+def run(invocation: Invocation) -> int:
+    from onnxkit.cli.batch import BatchRun
 
-    return calibrated.run(quantize, arguments, _OWN, "quant")
+    return BatchRun(invocation, suffix="quant").run()

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import argparse
 import textwrap
+from typing import TYPE_CHECKING
 
 from onnxkit.errors import OptionError
+
+if TYPE_CHECKING:
+    from onnxkit.cli.invocation import Invocation
 
 SUMMARY = "list the rewrite rules, or explain why one does not apply"
 EXAMPLES = """examples:
@@ -15,29 +19,25 @@ EXAMPLES = """examples:
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("names", nargs="*", metavar="RULE", help="only these rules")
-    add("--plugin", action="append", default=[], metavar="FILE_OR_MODULE", help="the rules defined there")
-    add = parser.add_argument_group("explaining").add_argument
-    add("--explain", metavar="MODEL", help="run the rules as slim would, and say where each near match failed")
-    add("--opset", type=int, metavar="N", help="as for slim")
-    add("--target", default="onnx", metavar="NAME", help="as for slim")
+def add_positionals(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", metavar="RULE", help="only these rules")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(invocation: Invocation) -> int:
     from onnxkit.api.rewriting import explain
-    from onnxkit.interop.plugins import load_plugins
+    from onnxkit.rewrite import RuleSet
     from onnxkit.rules import DEFAULT_RULES
 
-    plugins = load_plugins(arguments.plugin)
-    every = DEFAULT_RULES + plugins
-    chosen = [every[name] for name in arguments.names] or list(plugins)
-    if arguments.explain and not chosen:
-        raise OptionError("--explain needs the name of a rule, or a --plugin")
-    for rule in chosen or every:
-        if arguments.explain:
-            print(explain(rule, arguments.explain, alongside=every, opset=arguments.opset, target=arguments.target))
-        else:
+    options, model = invocation.options(), invocation.flags.explain
+    available = RuleSet(options.settings().rules)
+    named = [available[name] for name in invocation.arguments.names]
+    chosen = named or [rule for rule in available if rule not in DEFAULT_RULES]
+    if model is None:
+        for rule in chosen or available:
             print(rule.name, textwrap.indent(rule.doc, "    "), sep="\n", end="\n\n")
+        return 0
+    if not chosen:
+        raise OptionError("--explain needs the name of a rule, or a --plugin")
+    for rule in chosen:
+        print(explain(rule, model, alongside=available, opset=options.opset, target=options.target))
     return 0

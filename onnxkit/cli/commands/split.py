@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from onnxkit.cli import flags, one_model, reporting
+if TYPE_CHECKING:
+    from onnxkit.cli.invocation import Invocation
 
 SUMMARY = "cut a model into parts that run in turn"
 EXAMPLES = """examples:
@@ -17,20 +19,17 @@ exit codes:
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_positionals(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="the model to read")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER", help="where to write the parts")
-    add = parser.add_mutually_exclusive_group(required=True).add_argument
-    add("--at", action="append", default=[], metavar="A,B", help="end a part at these tensors; repeat it for more")
-    add("--max-size", metavar="SIZE", help="the most that a part may take, such as 1.5GB")
-    flags.add_surgery_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(invocation: Invocation) -> int:
     from onnxkit.api.split import split
+    from onnxkit.cli import reporting
 
-    options = flags.given_options(arguments) | {"at": arguments.at, "max_size": arguments.max_size}
-    reporting.prepare(arguments.report, [(arguments.model, None)])
-    return one_model.run(
-        lambda: split(arguments.model, arguments.output, **options).report, arguments, arguments.output
+    model, flags = invocation.arguments.model, invocation.flags
+    keywords = invocation.keywords(model)
+    reporting.prepare(flags.report, [(model, None)], [invocation.config.path, *invocation.options(model).files])
+    return reporting.run_once(
+        lambda: split(model, flags.output, **keywords).report, f"{model} -> {flags.output}", flags
     )

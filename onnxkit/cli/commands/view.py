@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from onnxkit.cli import console, one_model
+from onnxkit.cli import console
+
+if TYPE_CHECKING:
+    from onnxkit.cli.invocation import Invocation
 
 SUMMARY = "draw a model, or what changed between two"
 EXAMPLES = """examples:
@@ -15,21 +19,21 @@ EXAMPLES = """examples:
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", type=Path, metavar="MODEL", help="the model to draw")
-    add("later", nargs="?", type=Path, metavar="LATER", help="draw this one instead, and colour what changed")
-    add("-o", "--output", type=Path, metavar="OUT", help="an .html, .svg or .dot file (default: MODEL.html)")
-    add("--around", metavar="NAME", help="draw only the neighbourhood of this node or tensor; globs work")
-    add("--steps", type=int, default=4, metavar="N", help="how far that reaches (default: 4)")
-    add("--no-fold", dest="fold", action="store_false", help="draw each of the repeated blocks")
+def add_positionals(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="the model to draw")
+    parser.add_argument(
+        "later", nargs="?", type=Path, metavar="LATER", help="draw this model instead, and colour what changed"
+    )
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(invocation: Invocation) -> int:
     from onnxkit.api.view import view
+    from onnxkit.cli.batch import stem_of
 
-    before, model = (arguments.model, arguments.later) if arguments.later else (None, arguments.model)
-    output = arguments.output or model.parent / f"{one_model.stem_of(model)}.html"
-    view(model, output, before=before, around=arguments.around, steps=arguments.steps, fold=arguments.fold)
+    arguments = invocation.arguments
+    model = arguments.later or arguments.model
+    before = arguments.model if arguments.later else None
+    output = invocation.flags.output or model.parent / f"{stem_of(model)}.html"
+    view(model, output, before=before, **invocation.keywords())
     console.show(f"{model} -> {output}")
     return 0
