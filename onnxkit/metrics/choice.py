@@ -12,6 +12,7 @@ from onnxkit.graph.select import select
 from onnxkit.metrics.classes import KLDivergence, Top1
 from onnxkit.metrics.distances import CosineDistance, RelativeL2
 from onnxkit.metrics.metric import BudgetMetric
+from onnxkit.pairs import pair
 
 METRICS: dict[str, type[BudgetMetric]] = {
     "l2": RelativeL2,
@@ -110,8 +111,10 @@ def _entries(spec: object) -> Iterator[tuple[str, object]]:
             yield "", item
             continue
         for word in item.split(","):
-            output, _, metric = word.rpartition("=")
-            yield output, metric
+            try:
+                yield pair(word)
+            except ValueError:  # it names no output
+                yield "", word
 
 
 def _known(metric: object) -> NameOrFunction:

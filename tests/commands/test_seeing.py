@@ -28,7 +28,7 @@ def test_inspect_puts_models_side_by_side_without_reading_weights(cli, write, mo
         "FLOPs 2.05 k 0",
         "checker passed passed",
         "w float32[32, 32] 4.10 kB",
-        "model.onnx: FLOPs are for x [1, 32]",
+        "model.onnx: FLOPs and peak memory are for x [1, 32]",
     } <= set(run.rows)
 
 

@@ -14,11 +14,12 @@ import onnx_ir as ir
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph import walk
 from onnxkit.graph.tensors import Array
+from onnxkit.pairs import pair
 from onnxkit.passes import Pass
 from onnxkit.passes.edit import steps
 from onnxkit.passes.edit.detections import Nms
 from onnxkit.passes.edit.ports import describe_outputs_of_each, require_plain, return_instead_of_each
-from onnxkit.passes.edit.protocol import ModelEdit, pair
+from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.passes.edit.steps import Step
 from onnxkit.rewrite import Rewriter
 from onnxkit.shapes.fact import Fact

@@ -14,16 +14,16 @@ import onnx_ir as ir
 from onnxkit.data.arrays import read_arrays
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
+from onnxkit.pairs import key_and_text, pair
 from onnxkit.verify.feeds.maker import converted
 
 
 def assignment(text: str) -> tuple[str, Any]:
     """`NAME=VALUE`, where the value is a number, a list, `true`, `false`, a string in quotes or an .npy file."""
-    name, _, value = text.partition("=") if text.lower().endswith(".npy") else text.rpartition("=")
-    if not name:
-        raise ValueError
-    if value.lower().endswith(".npy"):
-        return name, Path(value)
+    if text.lower().endswith(".npy"):
+        name, file = key_and_text(text)
+        return name, Path(file)
+    name, value = pair(text)
     spelled = {"True": "true", "False": "false"}.get(value, value)
     numbers = json.loads(f"[{spelled}]")
     return name, numbers[0] if len(numbers) == 1 else numbers

@@ -15,10 +15,10 @@ from onnxkit.graph import constants, edges, identity, schemas, tensors, walk
 from onnxkit.graph.names import rename_shadows
 from onnxkit.graph.select import NameList, select, split_names
 from onnxkit.io.load import PathLike
+from onnxkit.pairs import pair
 from onnxkit.passes.edit import arrays, attributes
 from onnxkit.passes.edit.batch import BatchableEdit
 from onnxkit.passes.edit.ports import all_named
-from onnxkit.passes.edit.protocol import pair
 from onnxkit.shapes.annotate import describe
 from onnxkit.shapes.facts import Facts
 from onnxkit.verify.claims import Adapter, Remapped

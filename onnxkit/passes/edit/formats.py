@@ -13,10 +13,10 @@ from onnxkit.analysis import layouts
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import select, split_names
 from onnxkit.graph.tensors import Array
+from onnxkit.pairs import pair
 from onnxkit.passes.edit.batch import BatchableEdit
 from onnxkit.passes.edit.capacity import Capacity
 from onnxkit.passes.edit.ports import Sizes, require_plain, return_instead_of_each, wrap_input
-from onnxkit.passes.edit.protocol import pair
 from onnxkit.report.weights import type_name
 from onnxkit.rewrite import Builder
 from onnxkit.shapes.facts import Facts

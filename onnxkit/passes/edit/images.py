@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnxkit.analysis.layouts import IMAGE_NOTE, has_channels_last, note_layout
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
+from onnxkit.pairs import key_and_text
 from onnxkit.passes.edit.fitting import Fitting
 from onnxkit.passes.edit.ports import Sizes, port_named, wrap_input
 from onnxkit.passes.edit.protocol import ModelEdit
@@ -56,7 +57,8 @@ class ImageInput(ModelEdit):
                 raise ValueError
             return cls(text.removesuffix(":"))
         settings: dict[str, Any] = {}
-        for key, _, value in (part.strip().partition("=") for part in text[found.end() :].split(",")):
+        for part in map(str.strip, text[found.end() :].split(",")):
+            key, value = key_and_text(part) if "=" in part else (part, "")
             if key in ("mean", "std"):
                 settings[key] = tuple(map(float, value.split("/")))
             elif key in ("scale", "pad"):

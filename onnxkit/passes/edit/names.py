@@ -12,7 +12,8 @@ import onnx_ir as ir
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph import marks, walk
 from onnxkit.graph.names import rename_at_once
-from onnxkit.passes.edit.protocol import ModelEdit, pairs
+from onnxkit.pairs import pairs
+from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.shapes.annotate import relabel
 from onnxkit.shapes.facts import PLACEHOLDERS
 from onnxkit.verify.claims import Remapped

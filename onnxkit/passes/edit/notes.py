@@ -9,6 +9,7 @@ from typing import Any, Self
 import onnx_ir as ir
 
 from onnxkit.graph import marks, walk
+from onnxkit.pairs import key_and_text
 from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.shapes.annotate import strip_shapes
 from onnxkit.verify.claims import Remapped
@@ -25,9 +26,7 @@ class Metadata(ModelEdit):
 
     @classmethod
     def from_text(cls, text: str) -> Self:
-        key, value = text.split("=", 1)
-        if not key:
-            raise ValueError
+        key, value = key_and_text(text)
         return cls({key: value})
 
     def joined(self, later: ModelEdit) -> ModelEdit | None:

@@ -91,17 +91,3 @@ class ModelEdit(Pass):
         if chosen:
             notes[_REMOVED] = "\n".join(dict.fromkeys([*gone, *lines.values()]))
         return chosen
-
-
-def pair(text: str, separator: str = "=") -> tuple[str, str]:
-    """Split at the last separator, since a name may hold one."""
-    name, found, rest = text.rpartition(separator)
-    if not (name and found and rest):
-        raise ValueError
-    return name, rest
-
-
-def pairs(text: str) -> list[tuple[str, str]]:
-    """`A=B`, or several with commas between them."""
-    parts = text.split(",")
-    return [pair(part.strip()) for part in parts] if all("=" in part for part in parts) else [pair(text)]

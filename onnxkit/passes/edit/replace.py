@@ -15,6 +15,7 @@ from onnxkit.graph import constants, identity, marks, schemas, tensors, walk
 from onnxkit.graph.clone import Cloner
 from onnxkit.graph.names import Names
 from onnxkit.graph.select import NameList, select
+from onnxkit.pairs import key_and_text
 from onnxkit.passes.edit.attributes import attribute
 from onnxkit.passes.edit.batch import BatchableEdit
 from onnxkit.passes.edit.ports import all_named
@@ -48,7 +49,7 @@ class Replace(BatchableEdit):
         cuts = [it for it in colons if not re.match(r":\d+($|[,:])", found[1][it:])] if len(colons) > 1 else colons
         (cut,) = cuts
         settings = [it.strip() for it in re.split(r",(?=\s*(?:\w+=|bare\b))", found[3] or "") if it.strip()]
-        given = dict(it.split("=", 1) for it in settings if it != "bare")
+        given = dict(key_and_text(setting) for setting in settings if setting != "bare")
         return cls(found[1][:cut], found[1][cut + 1 :], found[2], given, function="bare" not in settings)
 
     @classmethod

@@ -14,12 +14,13 @@ from onnxkit.graph import walk
 from onnxkit.graph.names import Names
 from onnxkit.graph.select import select
 from onnxkit.io.load import PathLike
+from onnxkit.pairs import pair, pairs
 from onnxkit.passes import Context, Outcome
 from onnxkit.passes.edit.dynamic.declared import held_sizes
 from onnxkit.passes.edit.dynamic.exports import Axes, Like, Sources, exports_of, usable
 from onnxkit.passes.edit.dynamic.freeing import fixed_size, free, name_axes
 from onnxkit.passes.edit.input_shapes import Size, changed_sizes, dimension_names
-from onnxkit.passes.edit.protocol import ModelEdit, pair, pairs
+from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.shapes.annotate import relabel
 from onnxkit.shapes.facts import PLACEHOLDERS
 from onnxkit.verify.claims import Remapped, Resized
