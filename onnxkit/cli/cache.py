@@ -28,14 +28,14 @@ class CacheEntry:
 
     @classmethod
     def of(cls, folder: Path, model: Path, options: Mapping[str, Any], files: Iterable[PathLike]) -> CacheEntry:
-        """`files` are those that the options name."""
-        read = model, *data_paths(model), *map(Path, files)
-        parts = [_installation(), sorted(options.items()), [*map(_digest, read)]]
+        """The entry for this model under these options, which name the `files`."""
+        digests = [_digest(Path(file)) for file in (model, *data_paths(model), *files)]
+        parts = [_installation(), sorted(options.items()), digests]
         with np.printoptions(threshold=np.iinfo(np.int32).max, floatmode="unique"):
             return cls(folder / hashlib.sha256(ascii(parts).encode()).hexdigest())
 
     def warnings(self) -> list[str] | None:
-        """None if this was never seen."""
+        """The warnings of the run that made the entry, or None if there was no such run."""
         try:
             return [*map(str, json.loads(self.path.read_bytes()))]
         except (OSError, ValueError):
@@ -54,7 +54,7 @@ class CacheEntry:
 
 @cache
 def _installation() -> list[str | None]:
-    """onnxkit's own version does not change with each commit, which a hook may be pinned to."""
+    """The versions of the libraries, and hashes of onnxkit's source, since a hook may be pinned to any commit."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return [onnx.__version__, ir.__version__, np.__version__, onnxruntime_version(), *map(_digest, sources)]
 

@@ -21,12 +21,17 @@ _Result = TypeVar("_Result")
 
 
 def each(work: Callable[[Path], _Result], models: Sequence[Path], jobs: int) -> Iterator[tuple[Path, _Result]]:
-    """Models that share a file take turns, since the work on one may replace it. Their output does not mix."""
-    if len(groups := _sharing_files(models)) < 2:
+    """Each model with the result of the work on it. What the jobs print does not mix.
+
+    Models that share a file take turns, since the work on one may replace that file.
+    """
+    groups = _sharing_files(models)
+    if len(groups) < 2:
         yield from ((model, work(model)) for model in models)
         return
     # A fork would inherit the runtime's locks without its threads.
-    with ProcessPoolExecutor(min(jobs, len(groups)), multiprocessing.get_context("spawn"), _begin) as pool:
+    spawning = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(min(jobs, len(groups)), spawning, initializer=_start_worker) as pool:
         try:
             futures = [pool.submit(_captured, work, group) for group in groups]
             for group, future in zip(groups, futures, strict=True):
@@ -43,31 +48,46 @@ def each(work: Callable[[Path], _Result], models: Sequence[Path], jobs: int) -> 
 
 
 def _sharing_files(models: Sequence[Path]) -> list[list[Path]]:
+    """The models in groups, such that no two groups have a file in common."""
+    groups: list[tuple[list[Path], set[Path]]] = []
+    for model in models:
+        own_files = _files_of(model)
+        members, files, apart = [], set(own_files), []
+        for other_members, other_files in groups:
+            if own_files.isdisjoint(other_files):
+                apart.append((other_members, other_files))
+            else:
+                members += other_members
+                files |= other_files
+        groups = [*apart, ([*members, model], files)]
+    return [members for members, _ in groups]
+
+
+def _files_of(model: Path) -> set[Path]:
+    """The real paths of a model, or of a folder's models, and of their weights."""
+    # A worker imports this module before it has set up its start, so the library waits until here.
     from onnxkit.io.folder import folder_at
     from onnxkit.io.load import data_paths
     from onnxkit.io.naming import real
 
-    groups: list[tuple[list[Path], set[Path]]] = []
-    for model in models:
-        inner = [model]
-        with suppress(OnnxkitError):  # the model's own job will say so
-            if (folder := folder_at(model)) is not None:
-                inner = [model / name for name in folder.names]
-        files = {real(path) for it in inner for path in (it, *data_paths(it))}
-        joined = [group for group in groups if not files.isdisjoint(group[1])]
-        groups = [group for group in groups if group not in joined]
-        groups.append(([*(it for group, _ in joined for it in group), model], files.union(*(it for _, it in joined))))
-    return [group for group, _ in groups]
+    graphs = [model]
+    with suppress(OnnxkitError):  # the model's own job will say so
+        if (folder := folder_at(model)) is not None:
+            graphs = [model / name for name in folder.names]
+    return {real(file) for graph in graphs for file in (graph, *data_paths(graph))}
 
 
-def _begin() -> None:
+def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on
     startup.own_process()
     startup.import_library()
 
 
 def _captured(work: Callable[[Path], _Result], models: Sequence[Path]) -> tuple[list[_Result], str, str]:
-    """When it is told to end, it removes its temporary files first, and takes no further work."""
+    """The results of a worker's job, with its stdout and stderr.
+
+    A worker that is told to end removes its temporary files first, and takes no further job.
+    """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:

@@ -69,7 +69,7 @@ class SlimRun(BatchRun):
             raise OptionError("--tune may choose otherwise on each run, so it cannot go with --check")
 
     def _cache_entry(self, model: Path) -> CacheEntry | None:
-        """None where more is asked for than whether the file is slim, or a plugin's code may have changed."""
+        """The model's entry, unless the user asks for more than whether it is slim, or a plugin may have changed."""
         options = self.options_for(model)
         wants_more = self.flags.report or self.flags.verbose or options.tune
         if self.flags.cache is None or wants_more or options.plugins or not model.is_file():

@@ -29,10 +29,12 @@ class _LazyFinder:
 
 
 def import_library() -> None:
+    """Import what every command needs, without sympy and with the garbage collector paused."""
     if "onnx_ir" in sys.modules:
         return
     gc.disable()
-    sys.meta_path.insert(0, finder := _LazyFinder())
+    finder = _LazyFinder()
+    sys.meta_path.insert(0, finder)
     try:
         importlib.import_module("onnxkit.api.options")
     finally:

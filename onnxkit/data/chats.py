@@ -35,7 +35,7 @@ class Chat:
 
     @property
     def plain_text(self) -> str:
-        """For a tokenizer without a template."""
+        """The messages one after another, for a tokenizer without a template."""
         return "\n".join(_text_of(message.get("content") or "") for message in self.messages)
 
 
@@ -45,7 +45,7 @@ class ChatTemplates:
         self._understands = cache(self._shows_text)
 
     def rendered(self, chat: Chat) -> str | None:
-        """None if the tokenizer has no template."""
+        """The chat as the model was trained to see it, or None if the tokenizer has no template."""
         if not self._sources:
             return None
         name = "tool_use" if chat.variables.get("tools") is not None and "tool_use" in self._sources else "default"
@@ -75,7 +75,10 @@ class ChatTemplates:
         return not self._understands(source, as_parts=False) and self._understands(source, as_parts=True)
 
     def _shows_text(self, source: str, as_parts: bool) -> bool:
-        """A template for plain text fails on a list of parts, or prints it as Python or JSON."""
+        """Whether the template renders content of this form.
+
+        A template for plain text fails on a list of parts, or prints it as Python or JSON.
+        """
         content = _as_parts(_PROBE) if as_parts else _PROBE
         for roles in _OPENINGS:
             try:
@@ -151,7 +154,7 @@ def _compiled(source: str) -> Template:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, indent: int | str | None = None, **layout: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts the keys, which the models were not trained on."""
+    """A `tojson` filter that neither escapes HTML nor sorts keys, as Jinja's own does, unlike the training data."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
 
 
@@ -160,7 +163,7 @@ def _as_parts(text: str) -> list[dict[str, str]]:
 
 
 def _text_of(content: object) -> str:
-    """Parts without text, such as images, are left out."""
+    """The text of a message. Parts without text, such as images, are left out."""
     if not isinstance(content, list):
         return str(content)
     texts = (part.get("text") if isinstance(part, dict) else part for part in content)

@@ -60,8 +60,11 @@ def _files_of_one_kind(folder: Path) -> list[Path]:
         return [file for file in everywhere if file.suffix.lower() in kind]
     # A few lists or arrays beside many files of another kind are their labels.
     below = _first_kind([file for file in everywhere if len(file.parts) > 1])
-    is_sorted_data = bool(below) and (_kind_of(below[0]) in (SOUND, IMAGES) or kind == TEXT != _kind_of(below[0]))
-    return below if is_sorted_data and kind != (".npz",) and len(below) > len(at_top) else at_top
+    if kind == (".npz",) or len(below) <= len(at_top):
+        return at_top
+    kind_below = _kind_of(below[0])
+    top_holds_labels = kind_below in (SOUND, IMAGES) or (kind == TEXT and kind_below != TEXT)
+    return below if top_holds_labels else at_top
 
 
 def _kind_of(file: Path) -> Sequence[str]:

@@ -15,7 +15,7 @@ Passage: TypeAlias = str | Chat
 
 
 def read_passages(path: Path) -> list[Passage]:
-    """One a line. Lines and rows that are empty are left out."""
+    """The passages in a file, one for each line. Lines and rows that are empty are left out."""
     try:
         text = read_text(path)
     except (OSError, UnicodeError) as error:
@@ -51,7 +51,7 @@ def _parsed(line: str, place: str) -> Passage | None:
 
 
 def _content_of(row: dict[str, Any]) -> Any:
-    """A row without those keys may be a lone message."""
+    """The messages or the text of a row. A row with neither key may be a lone message."""
     if not row or "messages" in row or "text" in row:
         return row.get("messages") or row.get("text")
     return [row]

@@ -41,7 +41,8 @@ def read_picture(path: Path, value: ir.Value) -> Array:
     pixels = np.atleast_3d(np.array(image))
     if takes_bgr(value):
         pixels[..., [0, 2]] = pixels[..., [2, 0]]
-    return np.ascontiguousarray(np.repeat(pixels[None], batch or 1, 0).transpose(np.argsort(axes)))
+    nhwc = np.repeat(pixels[None], batch or 1, 0)
+    return np.ascontiguousarray(nhwc.transpose(np.argsort(axes)))
 
 
 def _axes(value: ir.Value) -> tuple[int, ...]:
@@ -59,7 +60,7 @@ def _axes(value: ir.Value) -> tuple[int, ...]:
 
 
 def _with_8_bits(image: Image, file_format: str | None) -> Image:
-    """Pillow would clip the levels of a deeper grey image, where they must be scaled."""
+    """The image with its grey levels scaled to 8 bits. Pillow's own conversion would clip them."""
     from PIL.Image import fromarray
 
     if image.mode.startswith("I;16") or (image.mode == "I" and file_format != "TIFF"):

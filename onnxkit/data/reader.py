@@ -61,12 +61,12 @@ class Data:
         return cls(items, named, Samples(sample_files, tokenizer, holds_out=holds_out), missing)
 
     def __bool__(self) -> bool:
-        """Whether it holds real values. Sizes alone do not count."""
+        """Whether the data holds real values. Sizes alone do not count."""
         return bool(self.items or self.samples.files or self._named_files)
 
     @property
     def has_feeds(self) -> bool:
-        """Whether it gives arrays, pictures or sizes, as opposed to only text or sound."""
+        """Whether the data gives arrays, pictures or sizes, as opposed to only text or sound."""
         return bool(self.items or self.named)
 
     @property
@@ -85,7 +85,7 @@ class Data:
         return replace(self, samples=self.samples.beside(model))
 
     def feeds(self) -> list[FeedSpec]:
-        """All but the text and the sound. Some of these become feeds only when `feeds.bind` is given a model."""
+        """The feeds, without the text and the sound. Some are complete only once `feeds.bind` is given a model."""
         shared = {name: read_arrays(given) if isinstance(given, Path) else given for name, given in self.named.items()}
         if self.items:
             return [_feed_of(item, shared) for item in self.items]

@@ -6,6 +6,7 @@ import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -26,12 +27,17 @@ LONGEST_PASSAGE = 256
 """In tokens."""
 _LONGEST_SOUND = 30
 """In seconds."""
-_ROWS = 8
+_LARGEST_BATCH = 8
+_FEWEST_BATCHES = 4
+_BUILT_IN_RECORDINGS = 4
+_DEFAULT_RATE = 16000
+_DERIVED_ROLES = (Role.MASK, Role.SEGMENTS, Role.POSITIONS)
+"""The roles of the inputs that follow from the text or the sound."""
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Without files, there are a few built-in ones."""
+    """Text or sound files. Without any, a few built-in passages or recordings stand in."""
 
     files: Sequence[Path] = ()
     tokenizer: Path | None = None
@@ -40,7 +46,7 @@ class Samples:
     """Whether a pass is going to learn from them, so that only some are left to judge it."""
 
     def beside(self, model: Path | None) -> Samples:
-        """With the tokenizer and the settings that came with that model."""
+        """The same samples, with the tokenizer and the settings that came with that model."""
         companions = Companions.of(model)
         return replace(self, tokenizer=self.tokenizer or companions.find(text.TOKENIZER), companions=companions)
 
@@ -60,77 +66,102 @@ class Samples:
         return text.Tokenizer(self.tokenizer)
 
     def tokens(self, longest: int, keeps_end: bool = False) -> list[list[int]]:
-        """For each passage."""
-        passages = [it for path in self._files(TEXT, "text") for it in read_passages(path)] or [*text.BUILT_IN]
-        return [ids for it in passages if (ids := self._tokenizer.encode(it, longest, keeps_end))]
+        """The token ids of each passage, cut to at most `longest`."""
+        passages = [passage for path in self._files(TEXT, "text") for passage in read_passages(path)]
+        encoded = (self._tokenizer.encode(passage, longest, keeps_end) for passage in passages or text.BUILT_IN)
+        return [ids for ids in encoded if ids]
 
     def rows_for(self, model: ir.Model) -> list[Array]:
-        """One for each sample, of the input that holds the model's text or sound."""
+        """Each sample as one row of the input that holds the model's text or sound."""
         main = main_input(model)
         if main is None:
-            names = ", ".join(repr(it.name) for it in walk.required_inputs(model))
+            names = ", ".join(repr(value.name) for value in walk.required_inputs(model))
             raise OptionError(f"text and sound cannot fill the inputs {names}; give arrays in .npz files")
         if role_of(main) is Role.TOKENS:
             longest = fixed_size(main, 1) or min(LONGEST_PASSAGE, self.companions.context_length or LONGEST_PASSAGE)
-            return [*map(np.array, self.tokens(longest, keeps_end=True))]
-        rate = self.companions.number("sampling_rate") or 16000
-        recordings = [sound.read_sound(path, rate, _LONGEST_SOUND * rate) for path in self._files(SOUND, "sound")]
-        return [self._heard(main, it, rate) for it in recordings or [sound.built_in_sound(it, rate) for it in range(4)]]
+            return [np.array(ids) for ids in self.tokens(longest, keeps_end=True)]
+        rate = self.companions.number("sampling_rate") or _DEFAULT_RATE
+        return [self._audio_features(main, recording, rate) for recording in self._recordings(rate)]
 
     def feed_of(self, model: ir.Model, rows: Sequence[Array]) -> Feed:
-        """Some of `rows_for`, as a batch that is padded on the right."""
+        """A feed that holds these rows from `rows_for`, as a batch that is padded on the right."""
         main = main_input(model)
         assert main is not None
-        if rows[0].ndim > 1:
-            data, mask = np.stack(rows), np.ones((len(rows), rows[0].shape[-1]), bool)
+        if rows[0].ndim > 1:  # spectrograms, which all have one length
+            batch = np.stack(rows)
+            mask = np.ones((len(rows), batch.shape[-1]), bool)
         else:
-            fill = self.companions.number("pad_token_id") if role_of(main) is Role.TOKENS else 0
-            data, mask = padded(rows, max(fill or 0, 0), fixed_size(main, 1))
-        arrays = {Role.MASK: mask, Role.SEGMENTS: 0 * mask, Role.POSITIONS: np.indices(mask.shape)[1]}
-        return {
-            it.name or "": typed(it, arrays.get(role_of(it) or Role.TOKENS, data)) for it in walk.required_inputs(model)
+            batch, mask = padded(rows, self._padding_of(main), fixed_size(main, 1))
+        by_role = {
+            role_of(main): batch,
+            Role.MASK: mask,
+            Role.SEGMENTS: np.zeros_like(mask),
+            Role.POSITIONS: np.indices(mask.shape)[1],
         }
+        return {value.name or "": typed(value, by_role[role_of(value)]) for value in walk.required_inputs(model)}
 
     def feeds_for(self, model: ir.Model) -> list[NamedFeed]:
-        """In batches, if the model can be told of padding. There are at least four, if there are as many samples."""
+        """All samples as feeds. They share a batch only if the model takes a mask, or has a fixed batch size."""
         rows, inputs = self.rows_for(model), walk.required_inputs(model)
-        fixed, has_mask = fixed_size(inputs[0], 0), Role.MASK in map(role_of, inputs)
-        count = fixed or (min(_ROWS, max(2, len(rows) // 4)) if has_mask else 1)
-        rows += (rows * count)[: -len(rows) % (fixed or 1)]
+        batch_size = fixed_size(inputs[0], 0)
+        if batch_size is not None:
+            lacking = -len(rows) % batch_size
+            rows += list(islice(cycle(rows), lacking))
+        elif Role.MASK in map(role_of, inputs):
+            batch_size = min(_LARGEST_BATCH, max(2, len(rows) // _FEWEST_BATCHES))
+        else:
+            batch_size = 1
         return [
-            NamedFeed(f"the batch from sample {start + 1}", self.feed_of(model, rows[start : start + count]))
-            for start in range(0, len(rows), count)
+            NamedFeed(f"the batch from sample {start + 1}", self.feed_of(model, rows[start : start + batch_size]))
+            for start in range(0, len(rows), batch_size)
         ]
 
     def _files(self, suffixes: Sequence[str], kind: str) -> Sequence[Path]:
-        for path in (path for path in self.files if path.suffix.lower() not in suffixes):
-            raise OptionError(f"the model takes {kind}, in {' or '.join(suffixes)} files, and not {path}")
+        """The files, which must all be of this kind."""
+        for path in self.files:
+            if path.suffix.lower() not in suffixes:
+                raise OptionError(f"the model takes {kind}, in {' or '.join(suffixes)} files, and not {path}")
         return self.files
 
-    def _heard(self, value: ir.Value, samples: Array, rate: int) -> Array:
-        settings, number = self.companions.feature_extractor, self.companions.number
+    def _padding_of(self, value: ir.Value) -> int:
+        if role_of(value) is not Role.TOKENS:
+            return 0
+        return max(self.companions.number("pad_token_id") or 0, 0)  # -1 stands for none
+
+    def _recordings(self, rate: int) -> list[Array]:
+        if not self.files:
+            return [sound.built_in_sound(seed, rate) for seed in range(_BUILT_IN_RECORDINGS)]
+        return [sound.read_sound(path, rate, _LONGEST_SOUND * rate) for path in self._files(SOUND, "sound")]
+
+    def _audio_features(self, value: ir.Value, recording: Array, rate: int) -> Array:
+        """The recording as the input takes it: a waveform, or Whisper's spectrogram."""
+        settings = self.companions.feature_extractor
         if len(value.shape or ()) == 2:
-            samples = samples[: fixed_size(value, 1)]
-            return (
-                (samples - samples.mean()) / np.sqrt(samples.var() + 1e-7) if settings.get("do_normalize") else samples
-            )
-        if "Whisper" not in (kind := str(settings.get("feature_extractor_type", "Whisper"))):
+            waveform = recording[: fixed_size(value, 1)]
+            if settings.get("do_normalize"):
+                waveform = (waveform - waveform.mean()) / np.sqrt(waveform.var() + 1e-7)
+            return waveform
+        extractor = str(settings.get("feature_extractor_type", "Whisper"))
+        if "Whisper" not in extractor:
             raise OptionError(
-                f"only Whisper's spectrogram is built in, and not that of {kind}; give arrays in .npz files"
+                f"only Whisper's spectrogram is built in, and not that of {extractor}; give arrays in .npz files"
             )
+        number = self.companions.number
         bands = fixed_size(value, 1) or number("num_mel_bins", "feature_size") or 80
         frames = fixed_size(value, 2) or number("nb_max_frames") or 2 * (number("max_source_positions") or 1500)
-        return sound.log_mel(samples, rate, bands, frames, number("n_fft") or 400, number("hop_length") or 160)
+        return sound.log_mel(recording, rate, bands, frames, number("n_fft") or 400, number("hop_length") or 160)
 
 
 def main_input(model: ir.Model) -> ir.Value | None:
-    """The one that holds text or sound, if the others follow from it."""
-    roles = {value: role_of(value) for value in walk.required_inputs(model)}
-    rest = [value for value, role in roles.items() if role not in (Role.MASK, Role.SEGMENTS, Role.POSITIONS)]
-    return rest[0] if len(rest) == 1 and roles[rest[0]] in (Role.TOKENS, Role.SOUND) else None
+    """The input that holds the text or the sound, if all other inputs follow from it."""
+    primary = [value for value in walk.required_inputs(model) if role_of(value) not in _DERIVED_ROLES]
+    if len(primary) == 1 and role_of(primary[0]) in (Role.TOKENS, Role.SOUND):
+        return primary[0]
+    return None
 
 
 def has_real_data(samples: Samples, model: ir.Model) -> bool:
-    """Whether there is text that the model can be given, if only the built-in one."""
-    is_text = (main := main_input(model)) is not None and role_of(main) is Role.TOKENS
-    return bool(samples.files) or (is_text and samples.can_tokenize)
+    """Whether the user gave files, or the model takes text and the built-in passages can be tokenised."""
+    main = main_input(model)
+    takes_text = main is not None and role_of(main) is Role.TOKENS
+    return bool(samples.files) or (takes_text and samples.can_tokenize)

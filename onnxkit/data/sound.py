@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ _VOWELS = ((730, 1090, 2440), (270, 2290, 3010), (300, 870, 2240), (530, 1840, 2
 
 
 def read_sound(path: Path, rate: int, longest: int) -> Array:
-    """The first samples, in one channel and at this rate."""
+    """The start of a recording, in mono, at this rate, and with at most `longest` samples."""
     require_extra("audio", "reading sound", "soundfile", "soxr")
     import soundfile
     import soxr
@@ -25,7 +26,8 @@ def read_sound(path: Path, rate: int, longest: int) -> Array:
     try:
         with path.open("rb") as file, soundfile.SoundFile(file) as sound:
             own_rate = sound.samplerate
-            samples = sound.read(-(-longest * own_rate // rate), "float32", always_2d=True).mean(1)
+            frames = math.ceil(longest * own_rate / rate)
+            samples = sound.read(frames, "float32", always_2d=True).mean(1)
     except (OSError, soundfile.LibsndfileError) as error:
         raise OptionError(f"cannot read {path}: {getattr(error, 'error_string', None) or error}") from error
     if not samples.size:
@@ -35,19 +37,24 @@ def read_sound(path: Path, rate: int, longest: int) -> Array:
 
 def built_in_sound(seed: int, rate: int) -> Array:
     """A few seconds of spoken vowels."""
-    rng, time = np.random.default_rng(seed), np.arange(rate // 3) / rate
+    rng = np.random.default_rng(seed)
+    time = np.arange(rate // 3) / rate
     syllables = []
     for _ in range(6 + seed % 4):
-        pitches = rng.uniform(90, 220) * np.arange(1, 25)[:, None]
-        gains = (1 / (1 + ((pitches - _VOWELS[rng.integers(len(_VOWELS))]) / 90) ** 2)).sum(1, keepdims=True)
-        syllables.append((gains * np.sin(2 * np.pi * pitches * time * (1 - time / 4))).sum(0) * np.hanning(len(time)))
+        harmonics = rng.uniform(90, 220) * np.arange(1, 25)[:, None]
+        formants = _VOWELS[rng.integers(len(_VOWELS))]
+        gains = (1 / (1 + ((harmonics - formants) / 90) ** 2)).sum(1, keepdims=True)
+        falling_tones = np.sin(2 * np.pi * harmonics * time * (1 - time / 4))
+        syllables.append((gains * falling_tones).sum(0) * np.hanning(len(time)))
     samples = np.concatenate(syllables)
     return np.asarray(0.5 * samples / np.abs(samples).max() + rng.normal(0, 0.002, len(samples)), np.float32)
 
 
 def log_mel(samples: Array, rate: int, bands: int, frames: int, window: int, hop: int) -> Array:
     """Whisper's spectrogram, as [bands, frames]. Silence fills what the samples do not."""
-    padded = np.pad(np.pad(samples, (0, max(0, frames * hop - len(samples))))[: frames * hop], window // 2, "reflect")
+    length = frames * hop
+    clip = np.pad(samples, (0, max(0, length - len(samples))))[:length]
+    padded = np.pad(clip, window // 2, "reflect")
     windows = np.lib.stride_tricks.sliding_window_view(padded, window)[::hop][:frames]
     power = np.abs(np.fft.rfft(windows * np.hanning(window + 1)[:-1])) ** 2
     levels = np.log10(np.maximum(_mel_filters(rate, bands, window) @ power.T, 1e-10))
@@ -55,9 +62,12 @@ def log_mel(samples: Array, rate: int, bands: int, frames: int, window: int, hop
 
 
 def _mel_filters(rate: int, bands: int, window: int) -> Array:
-    """Triangles of equal area."""
+    """The mel filter bank, as [bands, frequencies]. Its filters are triangles of equal area."""
     knee = _LINEAR_HERTZ / _HERTZ_PER_MEL
     mels = np.linspace(0, knee + np.log(rate / 2 / _LINEAR_HERTZ) * _MELS_PER_LOG, bands + 2)
     corners = np.where(mels < knee, mels * _HERTZ_PER_MEL, _LINEAR_HERTZ * np.exp((mels - knee) / _MELS_PER_LOG))
-    bins, triples = np.fft.rfftfreq(window, 1 / rate), np.lib.stride_tricks.sliding_window_view(corners, 3)
-    return np.stack([np.interp(bins, it, [0, 2 / (it[2] - it[0]), 0]) for it in triples])
+    frequencies = np.fft.rfftfreq(window, 1 / rate)
+    filters = []
+    for low, peak, high in np.lib.stride_tricks.sliding_window_view(corners, 3):
+        filters.append(np.interp(frequencies, [low, peak, high], [0, 2 / (high - low), 0]))
+    return np.stack(filters)

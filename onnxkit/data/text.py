@@ -22,7 +22,7 @@ BUILT_IN = (
 
 class Tokenizer:
     def __init__(self, path: Path) -> None:
-        """From a tokenizer.json, or its folder."""
+        """Load a tokenizer.json, or the one in a folder."""
         require_extra("text", "reading text", "tokenizers")
         import tokenizers
 
@@ -31,23 +31,31 @@ class Tokenizer:
             loaded = tokenizers.Tokenizer.from_str(read_text(path))
         except Exception as error:  # the package raises nothing narrower
             raise OptionError(f"cannot load the tokenizer {path}: {error}") from error
-        self._templates, self._settings = ChatTemplates(Companions((path.parent,))), dict[str, None]()
+        self._templates = ChatTemplates(Companions((path.parent,)))
+        self._encode_options: dict[str, None] = {}
         if hasattr(loaded, "compile"):  # from version 1.0
-            loaded, self._settings = loaded.compile(), {"padding": None, "truncation": None}
+            loaded = loaded.compile()
+            self._encode_options = {"padding": None, "truncation": None}
         else:
             loaded.no_padding()
             loaded.no_truncation()
         self._loaded: Any = loaded
 
     def encode(self, passage: Passage, longest: int, keeps_end: bool = False) -> list[int]:
-        """`keeps_end` is for an encoder, which expects the token that closes a text even after a cut."""
+        """The passage's token ids, cut to at most `longest`.
+
+        `keeps_end` is for an encoder, which expects the token that closes a text even after a cut.
+        """
         if isinstance(passage, str):
-            text, is_marked = passage, False
+            text, has_special_tokens = passage, False
         elif (rendered := self._templates.rendered(passage)) is not None:
-            text, is_marked = rendered, True
+            text, has_special_tokens = rendered, True
         else:
-            text, is_marked = passage.plain_text, False
+            text, has_special_tokens = passage.plain_text, False
         # JSON can hold half of an emoji, where a text was cut, and no tokenizer takes that.
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        ids: list[int] = list(self._loaded.encode(text, add_special_tokens=not is_marked, **self._settings).ids)
-        return ids if len(ids) <= longest else [*ids[: longest - 1], ids[-1 if keeps_end else longest - 1]]
+        encoding = self._loaded.encode(text, add_special_tokens=not has_special_tokens, **self._encode_options)
+        ids: list[int] = list(encoding.ids)
+        if keeps_end and len(ids) > longest:
+            return [*ids[: longest - 1], ids[-1]]
+        return ids[:longest]

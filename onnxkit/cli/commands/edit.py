@@ -17,7 +17,7 @@ EXAMPLES = """examples:
   onnxkit edit model.onnx -o out.onnx --image-input pixels:mean=0.5,std=0.5 --append logits:softmax,topk=5
 
 exit codes:
-  0 done; 1 an edit is not what it claims, or --strict could not verify; 2 bad input or usage
+  0 done; 1 an edit failed verification, or --strict could not verify; 2 bad input or usage
 """
 
 
