@@ -103,3 +103,59 @@ def test_a_wrong_setting_is_exit_2(cli, write, text, message):
     assert run.code == 2
     assert "onnxkit.toml" in run.err
     assert message in run.err
+
+
+QUANTIZE = '[quantize]\nscheme = "int8/channel/float"\n'
+
+
+def test_the_top_level_is_for_slim_and_a_table_for_its_command(cli, write):
+    write()
+    Path("onnxkit.toml").write_text(f"dims.n = 2\n{QUANTIZE}[edit]\ndims.n = 5\n")
+    assert [cli(f"{command} model.onnx").code for command in ("slim", "quantize", "edit")] == [0, 0, 0]
+    assert [batch(f"model.{suffix}.onnx") for suffix in ("slim", "quant", "edit")] == [2, "n", 5]
+    assert onnx.TensorProto.INT8 in [weight.data_type for weight in onnx.load("model.quant.onnx").graph.initializer]
+
+
+def test_a_named_file_applies_whole(cli, write):
+    write()
+    Path("deploy.toml").write_text(f'dims.n = 2\nopset = 18\ntarget = "onnxruntime"\n{QUANTIZE}opset = 21\n')
+    assert cli("quantize model.onnx --config deploy.toml").code == 0
+    assert (batch("model.quant.onnx"), onnx.load("model.quant.onnx").opset_import[0].version) == (2, 21)
+    run = cli("edit model.onnx --config deploy.toml")
+    assert (batch("model.edit.onnx"), onnx.load("model.edit.onnx").opset_import[0].version) == (2, 18)
+    assert "edit does not take target" in run.err
+
+
+def test_a_table_has_overrides_of_its_own(cli, write):
+    write("a.onnx"), write("b.onnx")
+    Path("onnxkit.toml").write_text(f'{QUANTIZE}dims.n = 2\n[[quantize.overrides]]\nfiles = "b.onnx"\ndims.n = 3\n')
+    assert cli("quantize a.onnx b.onnx").code == 0
+    assert [batch("a.quant.onnx"), batch("b.quant.onnx")] == [2, 3]
+
+
+def test_merge_and_split_read_their_tables(cli, write):
+    write(), write("head.onnx", "g (float[n,32] z) => (float[n,32] out) { out = Neg(z) }")
+    Path("onnxkit.toml").write_text('[split]\nat = "product"\n[merge]\nconnect = { y = "z" }\n')
+    assert cli("split model.onnx -o parts").code == cli("merge model.onnx head.onnx -o whole.onnx").code == 0
+    assert [value.name for value in onnx.load("parts/part2.onnx").graph.input] == ["product"]
+    assert [value.name for value in onnx.load("whole.onnx").graph.input] == ["x"]
+
+
+def test_a_flag_for_the_search_displaces_a_scheme_in_the_settings(cli, write):
+    Path("onnxkit.toml").write_text(QUANTIZE)
+    assert cli("quantize --weights 8", write()).code == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('scheme = "int8/channel/float"', "scheme is no setting of slim; it belongs under [quantize]"),
+        ("[quantise]\nopset = 21", "did you mean 'quantize'"),
+        ("[split]\nopset = 21", "opset is no setting of split"),
+        ("[quantize]\nthreads = 0", "threads must be 1 or more"),
+    ],
+)
+def test_a_wrong_table_is_noticed_by_any_command(cli, write, text, message):
+    Path("onnxkit.toml").write_text(text)
+    run = cli("slim", write())
+    assert (run.code, message in run.err) == (2, True)
