@@ -38,13 +38,24 @@ class ValueKind:
             raise OptionError(f"{name} must be {subject}{self.least} or more, not {value}")
         if self.is_list:
             is_single = isinstance(value, (str, os.PathLike, Mapping)) or not isinstance(value, Iterable)
-            return (value,) if is_single else tuple(value)
-        return tuple(value) if isinstance(value, Iterator) else value  # an iterator could be read only once
+            value = (value,) if is_single else tuple(value)
+        elif isinstance(value, Iterator):  # it could be read only once
+            value = tuple(value)
+        items = value if self.is_list else [value]
+        if self.paths is not None and any(isinstance(item, str) and not item for item in items):
+            raise OptionError(f"{name} names an empty path")  # which would mean the working directory
+        return value
 
 
 def _one_item(word: str) -> list[str]:
     """The argument as a list of one. The library splits it, since it knows which names hold commas."""
     return [word]
+
+
+def _path(word: str) -> Path:
+    if not word:
+        raise ValueError
+    return Path(word)
 
 
 def _words(word: str) -> list[str]:
@@ -91,7 +102,7 @@ NUMBER = ValueKind(float, float, "a number")
 AMOUNT = replace(NUMBER, least=0)
 TEXT = ValueKind(str, str)
 BYTES = ValueKind(str | int, str)
-FILE = ValueKind(str, Path, paths="file")
+FILE = ValueKind(str, _path, "a path", paths="file")
 
 NAMES = ValueKind(list[str], _one_item, is_list=True)
 WORDS = replace(NAMES, parse=_words)
@@ -111,6 +122,6 @@ CONNECTIONS = ValueKind(list[str], pairs, "OUTPUT=INPUT", separator="=")
 AXES = ValueKind(list[str], _axes, "INPUT:0=batch,1=length", separator=":")
 
 EDIT = ValueKind(list[str], _one_item, separator="=")
-"""The text stays as it is until the library is loaded, whose class for the edit then reads it."""
+"""The argument stays text until the library is loaded. The edit's own class then parses it."""
 EDIT_AT = replace(EDIT, separator=":")
 """An edit whose argument starts with a name and a colon."""

@@ -95,6 +95,8 @@ def test_values_are_read_as_editors_save_them(cli):
         ('[overrides."*.onnx"]\nopset = 21', "double brackets"),
         ("external_data = true\nexternal-data = false", "set twice"),
         ("opset 21", "line 1"),
+        ('feeds = ""', "feeds names an empty path"),
+        ('tokenizer = ""', "tokenizer names an empty path"),
     ],
 )
 def test_a_wrong_setting_is_exit_2(cli, write, text, message):

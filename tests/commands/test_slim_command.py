@@ -140,3 +140,11 @@ def test_rules_prints_docstrings(cli):
     run = cli("rules remove_dead_nodes")
     assert run.rows[0] == "remove_dead_nodes"
     assert "no output depends on" in run.rows[1]
+
+
+@pytest.mark.parametrize("flag", ["-o", "--feed", "--calibration", "--plan", "--config"])
+def test_an_empty_path_is_not_the_working_directory(cli, write, flag):
+    """A shell gives one for a variable that is not set."""
+    run = cli("quantize", write(), flag, "")
+    assert run.code == 2
+    assert "empty path" in run.err or "expected a path" in run.err
