@@ -211,3 +211,11 @@ def test_a_phase_is_followed_through_products_that_only_spread_it(body):
     feed = {"x": np.full((1, 1, 8000), 0.3, np.float32)}
     result = onnxkit.slim(parse(text), fp16=True, keep_io_types=True)
     np.testing.assert_allclose(run(result.to_proto(), feed)["y"], run(parse(text), feed)["y"], atol=5e-3)
+
+
+def test_large_scores_do_not_widen_other_layers_that_share_a_rotation():
+    text = """g (float[3,4] q, float[4,3] k, float[3,4] v, float[3,4] t) => (float[3,3] y, float[3,4] z) {
+        c = Tanh(t) turned = Mul(q, c) s = MatMul(turned, k) y = Softmax(s) other = Div(v, c) z = Relu(other) }"""
+    feed = {name: np.full((3, 4), 6, np.float32) for name in "qvt"} | {"k": np.ones((4, 3), np.float32)}
+    halved = Halved(text, feeds=feed)
+    assert (halved.type_of("Mul"), halved.type_of("Div")) == (FLOAT, FLOAT16)

@@ -24,6 +24,7 @@ from onnxkit.verify.stages import in_stages, is_carried
 from onnxkit.verify.taps import Taps
 
 _ADJUSTS_SCORES = ("Add", "Sub", "Mul", "Div", "Where", "Reshape", "Neg")
+_LARGE_SCORES = "large attention scores"
 _MOST_FACTORS = 32
 _SHARP_SCORES = 16
 """From here on, float16 numbers are 1/64 apart, and a Softmax turns that into a like share of each weight."""
@@ -71,8 +72,11 @@ def protect_ranges(plan: Plan, ranges: Ranges) -> None:
         path = _scores(plan.units, unit.operands[0]) if unit.op == "Softmax" and unit.operands else []
         # A mask or a late scale makes some of them larger than the scores that count.
         if min((ranges.peaks.get(value.name or "", 0) for value in path), default=0) >= _SHARP_SCORES:
-            for value in (*path, *_factors(plan.units, path[0])):
-                plan.protect(value, "large attention scores")
+            for value in path:
+                plan.protect(value, _LARGE_SCORES)
+            # Their other readers may be half: all layers share the sines and cosines of a rotation.
+            sources = (plan.units.source[value] for value in _factors(plan.units, path[0]))
+            plan.keep((source for source in sources if source.node is not None), _LARGE_SCORES)
 
 
 def _factors(units: Units, product: ir.Value) -> list[ir.Value]:
