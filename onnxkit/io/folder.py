@@ -83,14 +83,3 @@ def folder_at(source: object) -> ModelFolder | None:
     """None for what is no folder."""
     path = path_of(source)
     return ModelFolder.at(path) if path is not None and os.path.isdir(path) else None  # noqa: PTH112 (it tolerates any name)
-
-
-def files_in(folder: Path) -> list[Path]:
-    """Its files and links, relative to it and at any depth. No link is followed."""
-    found = []
-    for path in folder.iterdir():
-        if path.is_dir() and not path.is_symlink():
-            found += [path.name / inner for inner in files_in(path)]
-        else:
-            found.append(Path(path.name))
-    return sorted(found)

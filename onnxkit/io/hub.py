@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import json
 import re
+import stat
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from onnxkit.errors import ModelError
+from onnxkit.io import naming
 from onnxkit.io.companions import HUB_SUBFOLDER, Companions
 
 CONFIG = "config.json"
@@ -69,6 +71,15 @@ class HubConfig:
     def fetched_chunks(self, model_name: str) -> int:
         section = self.table.get(_SECTION)
         return _count_in(section.get(_SETTING), model_name) if isinstance(section, dict) else 0
+
+    def require_writable(self, model_name: str, count: int) -> None:
+        """A rename would replace a read-only file all the same. The copy in a result's own draft may be replaced."""
+        is_in_draft = any(map(naming.is_temporary, self.path.parts))
+        if not is_in_draft and not self.path.stat().st_mode & stat.S_IWUSR:
+            raise ModelError(
+                f"{self.path} is read-only, but must tell transformers.js that {model_name} has {count} data file(s); "
+                "make it writable, or write the model elsewhere"
+            )
 
     def set_chunks(self, model_name: str, count: int, neighbours: Collection[str]) -> None:
         """The setting keeps its meaning for the neighbours, which are the other models of the folder."""

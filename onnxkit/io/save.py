@@ -107,6 +107,7 @@ def _new_configs(drafts: Sequence[Draft]) -> list[hub.HubConfig]:
         count, fetched = hub.chunk_count(name, draft.locations), config.fetched_chunks(name)
         if count == fetched or (count, fetched) == (origin.chunk_count, _fetched_chunks(origin.path)):
             continue  # in the second case, the folder's users give the count themselves
+        config.require_writable(name, count)
         folders = [path.parent for path in (draft.destination, origin.path) if path is not None]
         neighbours = {path.name for folder in folders for path in folder.glob("*.onnx")}
         changed.setdefault(config.path, config).set_chunks(name, count, neighbours)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onnxkit.errors import ModelError
 from onnxkit.io import naming
-from onnxkit.io.folder import files_in
+from onnxkit.io.tree import Tree
 
 
 @contextmanager
@@ -64,7 +64,7 @@ def require_replaceable(folder: Path, is_result: Callable[[Path], bool]) -> None
     if not folder.is_dir():
         raise ModelError(f"cannot write {folder}: it is not a folder")
     try:
-        foreign = next((path for path in files_in(folder) if not is_result(path)), None)
+        foreign = next((path for path in Tree.at(folder, is_literal=True).entries if not is_result(path)), None)
     except OSError as error:
         raise ModelError(f"cannot write {folder}: {error.strerror or error}") from error
     if foreign is not None:

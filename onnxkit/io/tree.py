@@ -25,10 +25,14 @@ class Tree:
     links: dict[Path, Path] = field(default_factory=dict)
     """The links that were not followed, with their targets: dangling ones, and further names of a folder."""
 
+    is_literal: bool = False
+    """Whether it lists all that would go with the folder: no link is followed, and bookkeeping counts too."""
+
     @classmethod
-    def at(cls, root: Path, is_complete: bool = True) -> Tree:
+    def at(cls, root: Path, is_complete: bool = True, is_literal: bool = False) -> Tree:
         """A tree that need not be complete lacks what is hidden, and the subfolders that the user may not read."""
-        tree, entered, top = cls(), dict[Path, Path](), real(root)
+        tree, top = cls(is_literal=is_literal), real(root)
+        entered: dict[Path, Path] = {}
         pending = [(False, 0, Path())]  # a folder goes by a visible name, and then by that with the fewest links
         while pending:
             _, link_count, folder = heapq.heappop(pending)
@@ -44,6 +48,11 @@ class Tree:
         tree.files.sort()
         return tree
 
+    @property
+    def entries(self) -> list[Path]:
+        """The files and the links, in order."""
+        return sorted([*self.files, *self.links])
+
     def _enter(self, root: Path, folder: Path, is_complete: bool) -> list[Path]:
         """Note the folder's files and dangling links, and return its subfolders."""
         self.folders.append(folder)
@@ -51,12 +60,14 @@ class Tree:
         try:
             for entry in sorted((root / folder).iterdir()):
                 path = folder / entry.name
-                if entry.name in BOOKKEEPING or (is_hidden(path) and not is_complete):
+                if (entry.name in BOOKKEEPING and not self.is_literal) or (is_hidden(path) and not is_complete):
                     continue
-                if os.path.isdir(entry):  # noqa: PTH112 (it tolerates a link to a forbidden place)
+                if self.is_literal and entry.is_symlink():
+                    self.links[path] = entry.readlink()
+                elif os.path.isdir(entry):  # noqa: PTH112 (it tolerates a link to a forbidden place)
                     if is_complete or os.access(entry, os.R_OK | os.X_OK):
                         subfolders.append(path)
-                elif os.path.isfile(entry):  # noqa: PTH113
+                elif self.is_literal or os.path.isfile(entry):  # noqa: PTH113
                     self.files.append(path)
                 elif entry.is_symlink():
                     self.links[path] = entry.readlink()

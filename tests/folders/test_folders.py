@@ -6,12 +6,11 @@ import numpy as np
 import onnx
 import pytest
 from generative import write_folder
-from models import parse
+from models import files_in, parse
 
 import onnxkit
 from onnxkit import op
 from onnxkit.cli import main
-from onnxkit.io.folder import files_in
 from onnxkit.verify.generation.wiring import stacks_of
 
 KINDS = ("decoder", "text", "speech")

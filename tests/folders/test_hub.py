@@ -104,3 +104,15 @@ def test_chunks_that_another_model_needs_are_refused_and_not_renamed(capsys):
     assert main(["slim", "in", "--in-place"]) == 2
     assert "another model needs" in capsys.readouterr().err
     assert_computes("in/onnx/model.onnx.bak")
+
+
+def test_a_read_only_config_is_not_replaced_but_its_copy_is(capsys):
+    hub_folder(False, chunks=0)
+    config = Path("in/config.json")
+    config.chmod(0o444)
+    before = config.read_bytes()
+    assert main(["slim", "in/onnx/model.onnx", "-o", "in/onnx/model_q4.onnx", "--external-data"]) == 2
+    assert "read-only" in capsys.readouterr().err
+    assert config.read_bytes() == before and list(Path("in/onnx").iterdir()) == [Path("in/onnx/model.onnx")]
+    assert main(["slim", "in", "-o", "out", "--external-data"]) == 0
+    assert section("out") == {SETTING: {"model.onnx": 1}}

@@ -10,12 +10,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from models import parse, run
+from models import files_in, parse, run
 
 import onnxkit
 from onnxkit.cli import main
 from onnxkit.io import write
-from onnxkit.io.folder import files_in
 from onnxkit.io.load import data_locations
 
 WEIGHT = np.arange(1024, dtype=np.float32).reshape(32, 32) / 1024

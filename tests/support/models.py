@@ -50,3 +50,8 @@ def ops(result):
 def signature(infos):
     """The shapes of inputs or outputs, by name."""
     return {it.name: [dim.dim_param or dim.dim_value for dim in it.type.tensor_type.shape.dim] for it in infos}
+
+
+def files_in(folder):
+    """The folder's files and links at any depth, relative to it."""
+    return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
