@@ -18,6 +18,8 @@ COPIES = frozenset({"Identity", "Cast", "CastLike", "Dropout", "QuantizeLinear",
 _RESIZES = frozenset({"Resize", "Upsample", "Pad", "Tile"})
 ARITHMETIC = traits.ELEMENTWISE_OPS | _RESIZES | {"Expand"}
 """Ops that leave each axis its meaning."""
+DROPS_AXES = traits.REDUCE_OPS | {"Gather"}
+"""Ops that take some axes away, and leave the others their meaning."""
 CONVOLUTIONS = traits.CONVOLUTION_OPS | frozenset({"ConvInteger", "QLinearConv", "DeformConv"})
 CHANNELS_FIRST = (
     CONVOLUTIONS
@@ -71,7 +73,14 @@ def is_channel_axis(facts: Facts, place: Place) -> bool:
         return place.axis == node.attributes.get_int("axis", default) % rank
     if place.op in CHANNELS_FIRST:
         return place.axis == 1
+    if place.op == "MatMul" and rank > 1 and _has_weight_first(node):
+        return place.axis == rank - 2
     return place.op in CHANNELS_LAST and place.axis == rank - 1
+
+
+def _has_weight_first(product: ir.Node) -> bool:
+    is_constant = [value is not None and constants.tensor_of(value) is not None for value in product.inputs]
+    return is_constant == [True, False]
 
 
 def reshaped_axis(shape: Shape, axis: int, other: Shape) -> int | None:
@@ -98,6 +107,8 @@ def _one_step_back(facts: Facts, place: Place, through: Collection[str]) -> Iter
         yield Place(data, place.axis, _position_before_cut(facts, place, node, data))
     elif op in through and op in _RESIZES:
         yield Place(data, place.axis)
+    elif op in through and op in DROPS_AXES:
+        yield from _before_dropped_axes(facts, place, node, data)
     elif op in through:
         yield from _before_arithmetic(facts, place, node)
 
@@ -111,6 +122,22 @@ def _before_view(facts: Facts, place: Place, node: ir.Node, data: ir.Value) -> P
         return Place(data, perm[place.axis], place.position)
     axis = reshaped_axis(shape, place.axis, earlier)
     return Place(data, axis, None if axis is None else place.position)
+
+
+def _before_dropped_axes(facts: Facts, place: Place, node: ir.Node, data: ir.Value) -> Iterator[Place]:
+    """The same axis before a reduction, or before a Gather of one slice."""
+    shape, earlier = facts[place.value].shape, facts[data].shape
+    if place.axis is None or not shape or not earlier:
+        return
+    if node.op_type == "Gather":
+        dropped = [node.attributes.get_int("axis", 0)] if len(shape) < len(earlier) else []
+    else:
+        dropped = list(dims.static(facts.sizes_argument(node, "axes")) or ())
+    kept = [axis for axis in range(len(earlier)) if axis not in dropped and axis - len(earlier) not in dropped]
+    if dropped and len(kept) == len(shape):
+        yield Place(data, kept[place.axis], place.position)
+    elif dropped and place.axis in kept:  # with keepdims
+        yield place._replace(value=data)
 
 
 def _before_concat(facts: Facts, place: Place, node: ir.Node) -> Iterator[Place]:

@@ -5,7 +5,7 @@ import pytest
 from models import parse, run, signature
 
 import onnxkit
-from onnxkit.edits import Dynamic
+from onnxkit.edits import Dims, Dynamic
 
 RNG = np.random.default_rng(0)
 BATCHES = {
@@ -193,3 +193,43 @@ def test_the_step_of_a_recurrent_layer_is_not_silently_a_batch(edit):
     x = RNG.standard_normal((5, 1, 3), np.float32)
     right = parse(text.replace("[1,1,", "[5,1,"))
     assert run(edit(text, "--dynamic", "x:0=length").model, {"x": x})["y"] == pytest.approx(run(right, {"x": x})["y"])
+
+
+HELD = {
+    "after a transpose": ("int64[3] t = {2,1,-1}", "s = Transpose<perm=[1,0,2]>(x) y = Reshape(s, t)", "2,?,?", 1),
+    "after a flatten": ("int64[1] f = {-1}, int64[2] t = {1,-1}", "s = Reshape(x, f) y = Reshape(s, t)", "?,?", 0),
+    "in a slice": ("int64[1] s = {0}, int64[1] e = {1}", "y = Slice(x, s, e)", "?,2,4", 0),
+    "after a squeeze": ("int64[2] t = {1,8}", "s = Squeeze(x) n = Neg(s) y = Reshape(n, t)", "?,8", 0),
+}
+
+
+@pytest.mark.parametrize("form", HELD)
+def test_a_declared_batch_that_the_graph_holds_at_one_is_freed(form):
+    constants, body, shape, axis = HELD[form]
+    original = parse(f"g (float[batch,2,4] x) => (float[{shape}] y) <{constants}> {{ {body} }}")
+    model = onnxkit.edit(original, [Dynamic("x", 0, "batch")], strict=True).to_proto()
+    x = RNG.standard_normal((3, 2, 4), np.float32)
+    rows = [run(original, {"x": row[None]})["y"] for row in x]
+    np.testing.assert_array_equal(run(model, {"x": x})["y"], np.concatenate(rows, axis))
+
+
+def test_a_declared_batch_that_is_cut_across_needs_its_old_size():
+    original = parse("g (float[batch,2,4] x) => (float[?,?] y) <int64[2] t = {2,-1}> { y = Reshape(x, t) }")
+    with pytest.raises(onnxkit.OptionError, match="--dim"):
+        onnxkit.edit(original, [Dynamic("x", 0, "batch")])
+    model = onnxkit.edit(original, [Dims({"batch": 2}), Dynamic("x", 0, "batch")], strict=True).to_proto()
+    x = RNG.standard_normal((3, 2, 4), np.float32)
+    np.testing.assert_array_equal(run(model, {"x": x})["y"], x.reshape(3, 8))
+
+
+def test_like_is_not_ignored_on_a_size_that_is_declared_free():
+    original = parse("g (float[1,length] x) => (float[1,length] y) { y = Neg(x) }")
+    with pytest.raises(onnxkit.OptionError, match="fixed sizes"):
+        onnxkit.edit(original, [Dynamic("x", 1, "length", like=original)])
+
+
+def test_rows_stay_where_a_leading_minus_one_takes_them_in():
+    original = parse("g (float[1,6,4] x) => (float[6,1,4] y) <int64[3] t = {-1,1,4}> { y = Reshape(x, t) }")
+    model = onnxkit.edit(original, [Dynamic("x", 0, "batch")], strict=True).to_proto()
+    x = RNG.standard_normal((3, 6, 4), np.float32)
+    np.testing.assert_array_equal(run(model, {"x": x})["y"], x.reshape(-1, 1, 4))

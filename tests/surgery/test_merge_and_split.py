@@ -215,3 +215,11 @@ def test_a_sparse_weight_goes_to_the_part_that_reads_it():
     parts = [onnxkit.to_proto(part) for part in onnxkit.split(model, at="a", strict=True).models]
     assert [len(part.graph.sparse_initializer) for part in parts] == [0, 1]
     assert np.array_equal(in_turn(parts, {"x": X})["y"], run(model, {"x": X})["y"])
+
+
+def test_a_stale_number_at_a_joint_is_not_stored():
+    first = parse("g (float[n,32] x) => (float[1,32] y) { y = Neg(x) }")
+    second = parse("g (float[m,32] y) => (int64[2] sizes) { sizes = Shape(y) }")
+    model = onnxkit.merge([first, second]).to_proto()
+    assert [info.type.tensor_type.shape.dim[0].dim_value for info in model.graph.value_info] == [0]
+    assert run(model, {"x": X})["sizes"].tolist() == [3, 32]

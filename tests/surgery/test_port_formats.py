@@ -105,3 +105,25 @@ def test_a_number_that_would_become_infinite_is_refused(edit):
     original = parse("g (float16[1] x) => (float16[1] y) <float16[1] w = {1}> { s = Add(x, w) y = Elu(s) }")
     with pytest.raises(onnxkit.OptionError):
         onnxkit.edit(original, [edit])
+
+
+def test_a_glob_passes_over_ports_that_the_edit_has_no_meaning_for():
+    text = """g (float[1,3,5,6] x, string[2] s) => (float[1,30] y, string[2] t) <float[1,3,1,1] w = random> {
+        c = Conv(x, w) y = Flatten(c) t = Identity(s) }"""
+    result = onnxkit.edit(parse(text), [edits.IoType("*", "float16"), edits.Layout("*", "nhwc")], strict=True)
+    ports = [*result.report.after.inputs, *result.report.after.outputs]
+    assert list(map(str, ports)) == ["float16[1, 5, 6, 3]", "string[2]", "float16[1, 30]", "string[2]"]
+
+
+@pytest.mark.parametrize(("port", "status"), [("[x]", "skipped"), ("x", "passed")])
+def test_a_glob_does_not_take_floats_for_whole_numbers(port, status):
+    result = onnxkit.edit(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), [edits.IoType(port, "int32")])
+    assert result.report.verification.status == status
+
+
+def test_the_layout_of_a_picture_is_a_guess_until_it_is_given():
+    original = parse("g (float[1,3,5,3] x) => (float[1,3,5,3] y) { y = Neg(x) }")
+    assert onnxkit.edit(original, [edits.ImageInput("x")]).report.verification.status == "skipped"
+    model = onnxkit.edit(original, [edits.ImageInput.parse("x:scale=1,layout=nhwc")], strict=True).to_proto()
+    pixels = np.arange(45, dtype=np.uint8).reshape(1, 3, 5, 3)
+    assert np.array_equal(run(model, {"x": pixels})["y"], -pixels.astype(np.float32))

@@ -143,3 +143,49 @@ def test_settings_describe_a_head_and_agnostic_suppresses_across_classes(setting
     want = [[0, 6, 6, 10, 10, 0.9, 1, 50, 60, 1], [0, 6, 6.5, 10, 10.5, 0.7, 0, 70, 80, 2]]
     assert report.verification.status == "passed"
     np.testing.assert_allclose(sorted(run(model, {"x": boxes.T[None]})["y"].tolist()), want[:count], atol=1e-6)
+
+
+def convolved(shape, body):
+    weights = "<float[5,3,1,1] w = random, float[1,3,1,1] one = random, float[5,4] m = random, int64 zero = {0}>"
+    return parse(f"g (float[2,3,4,6] x) => (float[{shape}] y) {weights} {{ c = Conv(x, w) {body} }}")
+
+
+@pytest.mark.parametrize(
+    ("shape", "body", "step"),
+    [
+        ("2,5,6", "y = ReduceMean<axes=[2], keepdims=0>(c)", "softmax"),
+        ("2,5,6", "y = Gather<axis=2>(c, zero)", "argmax"),
+        ("2,5,6", "r = Gather<axis=1>(x, zero) y = MatMul(m, r)", "softmax"),
+        ("2,1,6", "o = Conv(x, one) y = Gather<axis=2>(o, zero)", "softmax"),
+        ("4,2,6", "r = Gather<axis=1>(x, zero) y = Transpose<perm=[1,0,2]>(r)", "mean-pool"),
+        ("2,5", "y = ReduceMean<axes=[2,3], keepdims=0>(c)", "last-token"),
+    ],
+)
+def test_an_axis_that_the_layers_speak_against_is_a_guess(shape, body, step):
+    _, report = appended(convolved(shape, body), step)
+    assert report.verification.status == "skipped" and "axis=N" in report.warnings[0]
+
+
+def test_a_feature_map_without_its_batch_has_its_classes_first():
+    original, feed = convolved("5,4,6", "y = Gather(c, zero)"), {"x": normal(2, 3, 4, 6)}
+    model, _ = appended(original, "argmax")
+    np.testing.assert_array_equal(run(model, feed)["y"], run(original, feed)["y"].argmax(0))
+
+
+def test_the_positions_after_a_recurrent_layer_are_its_steps():
+    original = parse("""g (float[7,2,3] x) => (float[7,2,4] y)
+        <float[1,4,3] w = random, float[1,4,4] r = random, int64[1] one = {1}> {
+        every = RNN<hidden_size=4>(x, w, r) y = Squeeze(every, one) }""")
+    (model, report), feed = appended(original, "last-token"), {"x": normal(7, 2, 3)}
+    assert report.verification.status == "passed"
+    np.testing.assert_array_equal(run(model, feed)["y"], run(original, feed)["y"][-1])
+
+
+@pytest.mark.parametrize("after", ["Relu({})", "Clip({}, , side)", "Add({}, side)"])
+def test_corners_are_found_behind_a_clip_or_a_shift(after):
+    body = f"""near, far = Split<axis=1>(b, halves) low = Sub(side, near) high = Add(side, far)
+        corners = Concat<axis=1>(low, high) moved = {after.format("corners")}
+        s = Sigmoid(seven) all = Concat<axis=1>(moved, s)"""
+    original, feed = head(11, body), {"x": normal(1, 8, 6)}
+    found = run(appended(original, "nms:iou=1,score=0")[0], feed)["y"]
+    np.testing.assert_allclose(np.sort(found[:, 1:5], 0), np.sort(run(original, feed)["y"][0, :4].T, 0))

@@ -165,9 +165,10 @@ def _input_labels(model: ir.Model, ports: set[ir.Value]) -> dict[ir.Value, list[
 def _forget_untrue_sizes(graph: ir.Graph, joints: Iterable[ir.Value]) -> None:
     """Runtimes take a stored size as a promise. A -1 is none, and what an output declared may not hold."""
     inner = [value for value in joints if value.producer() is not None and not value.is_graph_output()]
+    facts = Facts(graph)
     for value in inner:
-        if value.shape is not None:
-            value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
+        sizes = facts[value].shape or value.shape
+        value.shape = None if sizes is None else ir.Shape([size if isinstance(size, int) else None for size in sizes])
     for value in (value for body in walk.graphs(graph) for value in walk.own_values(body)):
         if value.shape is not None and any(isinstance(size, int) and size < 0 for size in value.shape):
             value.shape = ir.Shape([None if isinstance(size, int) and size < 0 else size for size in value.shape])

@@ -47,6 +47,8 @@ class Capacity:
         counts = f"{type_name(dtype)} counts exactly only to {limit}"
         if (last := self._indices.get(port)) is not None:
             return Misfit(f"it holds indices up to {last}, and {counts}", "certain") if last > limit else None
+        if port.dtype is not None and port.dtype.is_floating_point() and not dtype.is_floating_point():
+            return Misfit("the graph does not show that it holds only whole numbers", "open")
         if limit >= _ENOUGH:
             return None
         if port in self._angles:

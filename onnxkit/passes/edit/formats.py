@@ -48,6 +48,13 @@ class _Reformat(BatchableEdit):
     port: str
     """An input or an output. Globs work."""
 
+    def names_without_glob(self, port: ir.Value) -> bool:
+        return port.name in split_names(self.port, [port.name or ""])
+
+    def obstacle(self, port: ir.Value) -> str | None:
+        """Why the edit has no meaning for this port, if it has none."""
+        return None if type(port.type) is ir.TensorType else f"{port.name!r} is not a tensor"
+
     @classmethod
     def _reformat(cls, model: ir.Model, formats: Mapping[ir.Value, _Format], guesses: list[str]) -> Remapped | None:
         if not formats:
@@ -71,9 +78,16 @@ class _Reformat(BatchableEdit):
         return Remapped(given, kept, adapters, guesses=guesses)
 
 
-def _by_port(edits: Sequence[_Edit], model: ir.Model) -> dict[ir.Value, _Edit]:
+def _by_port(edits: Sequence[_Edit], model: ir.Model, warnings: list[str]) -> dict[ir.Value, _Edit]:
+    """The last edit that names each port. A glob passes over the ports that its edit cannot apply to."""
     ports = {value.name or "": value for value in (*model.graph.inputs, *model.graph.outputs)}
-    found = {ports[name]: edit for edit in edits for name in select("input or output", edit.port, ports)}
+    chosen = {ports[name]: edit for edit in edits for name in select("input or output", edit.port, ports)}
+    obstacles = {port: obstacle for port, edit in chosen.items() if (obstacle := edit.obstacle(port))}
+    for port, obstacle in obstacles.items():
+        if chosen[port].names_without_glob(port) or len(obstacles) == len(chosen):
+            raise OptionError(obstacle)
+        warnings.append(f"{chosen[port].name}: {obstacle}, so it stays as it is")
+    found = {port: edit for port, edit in chosen.items() if port not in obstacles}
     for port in found:
         require_plain(port)
     return found
@@ -109,29 +123,29 @@ class IoType(_Reformat):
     def from_text(cls, text: str) -> Self:
         return cls(*pair(text))
 
+    def obstacle(self, port: ir.Value) -> str | None:
+        if type(port.type) is ir.TensorType and port.dtype not in _TYPES.values():
+            return f"{port.name!r} holds {type_name(port.dtype or 0)}, which {self.name} does not convert"
+        return super().obstacle(port)
+
     @classmethod
     def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
-        capacity, formats, guesses = Capacity(model), dict[ir.Value, _Format](), list[str]()
-        for port, edit in _by_port(edits, model).items():
-            if (wanted := _TYPES[edit.dtype]) == port.dtype:
+        capacity = Capacity(model)
+        formats: dict[ir.Value, _Format] = {}
+        guesses: list[str] = []
+        for port, edit in _by_port(edits, model, warnings).items():
+            wanted = _TYPES[edit.dtype]
+            if port.dtype is None or port.dtype == wanted:
                 continue
-            if port.dtype is None or port.dtype not in _TYPES.values():
-                raise OptionError(
-                    f"{port.name!r} holds {type_name(port.dtype or 0)}, which {cls.name} does not convert"
-                )
             misfit = capacity.misfit(port.name or "", wanted)
-            is_named = port.name in split_names(edit.port, [port.name or ""])
             if misfit is not None and misfit.kind == "certain":
-                if is_named:
+                if edit.names_without_glob(port):
                     raise OptionError(f"{port.name!r} cannot be {edit.dtype}: {misfit.cause}")
                 warnings.append(f"{cls.name}: {port.name!r} stays {type_name(port.dtype)}: {misfit.cause}")
                 continue
-            if misfit is not None and misfit.kind == "likely":
-                guesses.append(f"{port.name!r} is taken to fit, but {misfit.cause}; a wider type settles it")
-            elif misfit is not None and not is_named:
-                guesses.append(
-                    f"{port.name!r} is taken to fit, but {misfit.cause}; naming it without a glob settles it"
-                )
+            if misfit is not None and (misfit.kind == "likely" or not edit.names_without_glob(port)):
+                remedy = "a wider type" if misfit.kind == "likely" else "naming it without a glob"
+                guesses.append(f"{port.name!r} is taken to fit, but {misfit.cause}; {remedy} settles it")
             formats[port] = _cast(port, port.dtype if port.is_graph_input() else wanted, wanted)
         return cls._reformat(model, formats, guesses)
 
@@ -160,13 +174,20 @@ class Layout(_Reformat):
     def from_text(cls, text: str) -> Self:
         return cls(*pair(text))
 
+    def obstacle(self, port: ir.Value) -> str | None:
+        wanted = self.layout.rpartition(":")[2]
+        if type(port.type) is ir.TensorType and len(port.shape or ()) != len(wanted):
+            return f"{port.name!r} has the shape {port.shape}, but {wanted} has {len(wanted)} axes"
+        return super().obstacle(port)
+
     @classmethod
     def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
-        facts, formats, guesses = Facts(model.graph), dict[ir.Value, _Format](), list[str]()
-        for port, edit in _by_port(edits, model).items():
+        facts = Facts(model.graph)
+        formats: dict[ir.Value, _Format] = {}
+        guesses: list[str] = []
+        for port, edit in _by_port(edits, model, warnings).items():
+            assert port.shape is not None and port.dtype is not None
             stated, _, wanted = edit.layout.rpartition(":")
-            if port.shape is None or len(port.shape) != len(wanted) or port.dtype is None:
-                raise OptionError(f"{port.name!r} has the shape {port.shape}, but {wanted} has {len(wanted)} axes")
             if stated:
                 noted = layouts.noted_as_channels_last(port)
                 is_last = stated.endswith("c") if noted is None else noted

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis.operands import inputs
 from onnxkit.analysis.origins import (
     ARITHMETIC,
     CHANNELS_FIRST,
@@ -18,6 +19,7 @@ from onnxkit.analysis.origins import (
 )
 from onnxkit.errors import OptionError
 from onnxkit.graph import constants
+from onnxkit.graph.tensors import shape_of
 from onnxkit.shapes.facts import Facts
 
 BOX = 4
@@ -26,6 +28,7 @@ LAYOUTS = {"rows": 2, "columns": 1}
 """For what each candidate is, the axis that holds its numbers."""
 _PROBABILITIES = ("Sigmoid", "Softmax", "HardSigmoid")
 _KEEPS_PROBABILITIES = ("Mul", "Sqrt")
+_KEEPS_CORNERS = frozenset({"Mul", "Div", "Clip", "Min", "Max", "Relu", "Round"})
 
 
 @dataclass(frozen=True)
@@ -99,9 +102,16 @@ class Head:
 
     def boxes(self, layout: str) -> str:
         """`xyxy` if a distance is taken from a point for the first corner, and one is added to it for the second."""
-        first, second = ({place.op for place in self._origins(layout, at, {"Mul", "Div"})} for at in (0, 2))
-        if "Sub" in first and "Add" in second:
+        first, second = (self._last_arithmetic(Place(self.output, LAYOUTS[layout], position)) for position in (0, 2))
+        while first and _ops(first) == _ops(second):  # both corners may be shifted alike, as out of a letterbox
+            first, second = self._before_shift(first), self._before_shift(second)
+        if "Sub" in _ops(first) and "Add" in _ops(second):
             return "xyxy"
+        if any(map(_mixes_box, first | self._origins(layout, 0, _KEEPS_CORNERS))):
+            self.guesses.append(
+                "nms takes a box to be a centre and a size, but a matrix mixes its numbers; "
+                "boxes=xywh or boxes=xyxy settles it"
+            )
         makers = self._origins(layout, 0, set())
         if len(makers) > 1 and all(place.op in CONVOLUTIONS for place in makers):
             self.guesses.append(
@@ -109,6 +119,21 @@ class Head:
                 "decode them first, or say boxes=xywh"
             )
         return "xywh"
+
+    def _last_arithmetic(self, place: Place) -> set[Place]:
+        """What computes a coordinate, before it is scaled or clipped."""
+        return origins(self.facts, place, _KEEPS_CORNERS)
+
+    def _before_shift(self, places: set[Place]) -> set[Place]:
+        """The same before a constant was added or subtracted. It is empty if none was."""
+        found: set[Place] = set()
+        for place in places:
+            node = place.value.producer()
+            if node is not None and place.op in ("Add", "Sub"):
+                computed = [value for value in inputs(node) if constants.tensor_of(value) is None]
+                if len(computed) == 1:
+                    found |= self._last_arithmetic(_factor(self.facts, place, computed[0]))
+        return found
 
     def _has_objectness(self, layout: str) -> bool | None:
         """Heads with anchors compute the box and all scores in one layer, and have one. Heads with a layer for the
@@ -148,6 +173,21 @@ class Head:
 
     def _origins(self, layout: str, position: int, through: set[str] | frozenset[str]) -> set[Place]:
         return origins(self.facts, Place(self.output, LAYOUTS[layout], position), through)
+
+
+def _ops(places: set[Place]) -> set[str]:
+    return {place.op for place in places}
+
+
+def _mixes_box(place: Place) -> bool:
+    """Whether a constant matrix makes four numbers of four, as it does to turn a centre and a size into corners."""
+    node = place.value.producer()
+    if node is None or place.op != "MatMul":
+        return False
+    matrices = filter(None, map(constants.tensor_of, inputs(node)))
+    return any(
+        shape_of(matrix) == (BOX, BOX) and np.isin(matrix.numpy(), (-1, -0.5, 0, 0.5, 1)).all() for matrix in matrices
+    )
 
 
 def _is_probability(facts: Facts, start: Place) -> bool:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from fractions import Fraction
 from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.analysis.layouts import IMAGE_NOTE, has_channels_last, note_layout
+from onnxkit.analysis.layouts import IMAGE_NOTE, has_channels_last, looks_channels_last, note_layout
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
 from onnxkit.pairs import key_and_text
@@ -21,8 +21,7 @@ from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.rewrite import Builder
 from onnxkit.verify.claims import Adapter, Remapped
 
-_KEYS = "mean|std|scale|bgr|resize|crop|letterbox|pad"
-_CHANNELS = (1, 3, 4)
+_KEYS = "mean|std|scale|bgr|resize|crop|letterbox|pad|layout"
 SizeSetting = bool | int | tuple[int, int]
 
 
@@ -42,6 +41,8 @@ class ImageInput(ModelEdit):
     crop: SizeSetting = False
     letterbox: SizeSetting = False
     pad: float = 114.0
+    layout: str | None = field(default=None, repr=False)
+    """The model's own, `nchw` or `nhwc`, for a graph that does not show it."""
     name, form = "--image-input", "NAME:mean=R/G/B,std=R/G/B, also with scale=, bgr, resize, crop and letterbox"
 
     def __post_init__(self) -> None:
@@ -49,6 +50,8 @@ class ImageInput(ModelEdit):
         numbers = np.concatenate([np.ravel(it) for it in (self.mean, self.std, self.scale, self.pad)])
         if not np.isfinite(numbers).all() or not np.all(self.std) or self.scale <= 0:
             raise OptionError(f"{self.name} needs finite numbers, a scale above 0 and no std of 0")
+        if self.layout not in (None, "nchw", "nhwc"):
+            raise OptionError(f"{self.name} takes layout=nchw or layout=nhwc, not {self.layout!r}")
 
     @classmethod
     def from_text(cls, text: str) -> Self:
@@ -66,6 +69,8 @@ class ImageInput(ModelEdit):
             elif key in ("resize", "crop", "letterbox") and value:
                 sizes = tuple(map(int, value.split("x")))
                 settings[key] = sizes[0] if len(sizes) == 1 else sizes
+            elif key == "layout":
+                settings[key] = value.lower()
             elif key in _KEYS.split("|") and not value:
                 settings[key] = True
             else:
@@ -82,8 +87,7 @@ class ImageInput(ModelEdit):
             return None
         if port.dtype is None or not port.dtype.is_floating_point() or port.shape is None or len(port.shape) != 4:
             raise OptionError(f"{self.name} needs an input of floats with four axes, and {self.input!r} is not one")
-        if (is_last := has_channels_last(port)) is None:
-            is_last = port.shape[3] in _CHANNELS and port.shape[1] not in _CHANNELS
+        is_last, guesses = self._has_channels_last(port, port.shape)
         batch, height, width, channels = (port.shape[axis] for axis in ((0, 1, 2, 3) if is_last else (0, 2, 3, 1)))
         count = channels if isinstance(channels, int) else max(np.size(self.mean), np.size(self.std), 3 * self.bgr)
         if {np.size(self.mean), np.size(self.std)} - {1, count} or (self.bgr and count < 3):
@@ -95,7 +99,22 @@ class ImageInput(ModelEdit):
         note_layout(port, "nhwc")
         with self.rewriting(model) as rewriter:
             inner = wrap_input(rewriter, port, ir.DataType.UINT8, [batch, *sizes, channels], steps.build).name or ""
-        return Remapped({self.input: inner}, adapters=[Adapter([self.input], [inner], steps.compute, steps.sample)])
+        return Remapped(
+            {self.input: inner}, adapters=[Adapter([self.input], [inner], steps.compute, steps.sample)], guesses=guesses
+        )
+
+    def _has_channels_last(self, port: ir.Value, shape: ir.Shape) -> tuple[bool, list[str]]:
+        """Whether the model itself has its channels last, and a guess if nothing settles that."""
+        if self.layout is not None:
+            return self.layout == "nhwc", []
+        if (shown := has_channels_last(port)) is not None:
+            return shown, []
+        colours = max(np.size(self.mean), np.size(self.std), 3)
+        if (shape[1] == colours) != (shape[3] == colours):
+            return shape[3] == colours, []
+        if (likely := looks_channels_last(shape)) is not None:
+            return likely, []
+        return False, [f"{self.input!r} is taken to be nchw, which the graph does not show; layout=nchw settles it"]
 
 
 @dataclass(frozen=True)

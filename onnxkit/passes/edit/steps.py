@@ -45,7 +45,7 @@ class AlongAxis(Step):
     least_opset = 11
 
     def fitted(self, facts: Facts, x: ir.Value, mask: ir.Value | None) -> tuple[Self, list[str]]:
-        axis, doubt = self._choose(facts, x, mask) if self.axis is None else axes.Choice(self.axis)
+        axis, doubt = self._choose(facts, x, mask) if self.axis is None else axes.AxisChoice(self.axis)
         if (shape := facts[x].shape) is not None:
             if not -len(shape) <= axis < len(shape):
                 raise OptionError(f"{x.name!r} has {len(shape)} axes, and so no axis {axis}")
@@ -55,7 +55,7 @@ class AlongAxis(Step):
         guesses = [] if doubt is None else [f"the step works along axis {axis}, but {doubt}; axis=N settles it"]
         return replace(self, axis=axis), guesses
 
-    def _choose(self, facts: Facts, x: ir.Value, mask: ir.Value | None) -> axes.Choice:
+    def _choose(self, facts: Facts, x: ir.Value, mask: ir.Value | None) -> axes.AxisChoice:
         return axes.class_axis(facts, x)
 
     def _spelled(self, axis: int, rank: int) -> int:
@@ -133,7 +133,7 @@ class AlongPositions(AlongAxis):
 
     mask: str | None = None
 
-    def _choose(self, facts: Facts, x: ir.Value, mask: ir.Value | None) -> axes.Choice:
+    def _choose(self, facts: Facts, x: ir.Value, mask: ir.Value | None) -> axes.AxisChoice:
         return axes.position_axis(facts, x, mask)
 
     def _spelled(self, axis: int, rank: int) -> int:

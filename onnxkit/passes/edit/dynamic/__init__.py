@@ -73,6 +73,8 @@ class Dynamic(ModelEdit):
         is_renamed = any(str((value.shape or ())[axis]) != label for (value, axis), label in loose.items())
         fixed = {key: label for key, label in axes.items() if key not in loose} | _take_over(model, loose)
         if not fixed:
+            if self.like.sources and self.like.is_last:
+                raise OptionError("--like needs two exports at fixed sizes, and the model declares these sizes free")
             return Remapped() if is_renamed else None
         exports = exports_of(model, self.like, context)
         for export in exports:

@@ -74,6 +74,7 @@ class FreeBatch(Walker):
         unsure = {value: row for value, row in rows.items() if not self.places[value].is_certain}
         lengths = {row[0] for row in rows.values() if 1 not in row}
         lengths |= {row[0] for row in unsure.values() if 1 not in row[:-1]}
+        lengths |= {row[0] for value, row in unsure.items() if self.places[value].is_absorbed and row[0] != 1}
         return {value for value, row in rows.items() if row[0] in lengths and (value in unsure or 1 not in row)}
 
     def _returned(self, old: ir.Value, is_stacked: bool) -> Place:
@@ -149,11 +150,12 @@ class FreeBatch(Walker):
         is_certain = was.is_certain and (own == [place] or (place in own and was.axis == place.axis == 0))
         if place.axis == len(wanted) - 1 > 0 and was.axis < len(self.shape(first(node))) - 1:
             is_certain = False  # a last axis of size 1 may as well be a width
+        is_absorbed = shape == now and place.axis == 0 and (self.b.sizes(node, "shape") or [0])[0] == -1
         if shape != now:
             new = size_builder.reshape(self.b, source, shape) or self._by_computed_target(node, source, place, shape)
             self.rewriter.replace(result, self.b.Identity(new) if new is source else new)
             result = result if result.producer() and built(result.producer()).graph else new
-        self.places[self.known(result, shape)] = replace(place, is_certain=is_certain)
+        self.places[self.known(result, shape)] = replace(place, is_certain=is_certain, is_absorbed=is_absorbed)
 
     def _by_computed_target(self, node: ir.Node, source: ir.Value, place: Place, shape: Shape) -> ir.Value:
         target = built(self.b.input(node, "shape"))
@@ -168,7 +170,8 @@ class FreeBatch(Walker):
         options = [lane for lane in every if batched.keys() <= lane.axes.keys()]
         in_place = [lane for lane in options if all(self._is_in(lane, *item) for item in batched.items())]
         if node.op_type in _COMBINING and self.places[next(iter(batched.values()))].is_certain and not in_place:
-            self.refuse(node, _MIXES)
+            advice = "" if self._is_called_batch else "; if the axis is a length, call it `length` with --dynamic"
+            self.refuse(node, _MIXES + advice)
         if self.rows.old_size > 1 or node.op_type in INDEXING:
             return in_place or [it for it in options if self.rows.old_size == 1 and self._length(node, it) == 1]
         return options

@@ -24,6 +24,8 @@ class Place:
     outer: Dim = 1
     is_certain: bool = field(default=False, compare=False)
     """Whether the original had its batch here too. A batch of 1 leaves no trace in a Reshape's target."""
+    is_absorbed: bool = field(default=False, compare=False)
+    """Whether the original's own -1 takes the rows in here, one after another."""
 
 
 class Rows:
