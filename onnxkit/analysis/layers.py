@@ -4,31 +4,38 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.operands import inputs, permutation
-from onnxkit.graph import constants, edges, tensors, walk
+from onnxkit.graph import constants, edges, tensors, traits, walk
 from onnxkit.graph.tensors import Array, Tensor
 from onnxkit.rewrite import Builder
 
 Kind: TypeAlias = Literal["matmul", "conv", "deconv", "norm", "embedding", "recurrent"]
 
 NORMS = ("LayerNormalization", "RMSNormalization", "BatchNormalization", "InstanceNormalization")
-_KINDS: dict[str, Kind] = {
-    **{"MatMul": "matmul", "Gemm": "matmul", "Conv": "conv", "ConvTranspose": "deconv", "Gather": "embedding"},
+"""The norms that have one scale for each channel at every opset."""
+_PLAIN_KINDS: dict[str, Kind] = {
+    "MatMul": "matmul",
+    "Gemm": "matmul",
+    "Conv": "conv",
+    "ConvTranspose": "deconv",
+    "Gather": "embedding",
     **dict.fromkeys(NORMS, "norm"),
 }
-_FURTHER_KINDS: dict[str, Kind] = {"FusedMatMul": "matmul", **dict.fromkeys(("LSTM", "GRU", "RNN"), "recurrent")}
+_KINDS: dict[str, Kind] = {**_PLAIN_KINDS, "FusedMatMul": "matmul", **dict.fromkeys(traits.RECURRENT_OPS, "recurrent")}
+_WEIGHT_POSITIONS = {"embedding": (0,), "recurrent": (1, 2)}
+"""All other kinds have their weight second."""
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
     name: str
-    """Its node's, or else its result's."""
+    """The name of its node, or else of its result."""
     op: str
     attributes: Mapping[str, ir.Attr]
     input: ir.Value
@@ -43,27 +50,32 @@ class Layer:
     dtype: ir.DataType | None = None
     """The type that it computes in, which is not the weight's if that is cast."""
     position: int = 1
-    """Of the weight, among the node's inputs."""
+    """The weight's position among the node's inputs."""
     is_nested: bool = False
     """Whether it is in the body of an If, a Loop or a Scan."""
 
     @property
     def kind(self) -> Kind:
-        return _KINDS.get(self.op) or _FURTHER_KINDS[self.op]
+        return _KINDS[self.op]
+
+    @property
+    def result_name(self) -> str:
+        """The name that finds the layer's node in any copy of the model."""
+        return self.result.name or ""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the weight, as [output channels, input channels of a group, ...]. A table's rows count as its channels."""
+        """The weight's shape, as [output channels, input channels of a group, ...]. A table's rows are channels."""
         stored = tensors.shape_of(self.tensor)
         if self.kind == "deconv":
             return stored[1] * self.groups, stored[0] // self.groups, *stored[2:]
         if self.kind == "recurrent":
             return stored[0] * stored[1], stored[2]
-        return stored[:: -1 if self.transposed else 1]
+        return stored[::-1] if self.transposed else stored
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
-        """A row for each output channel, but for a transposed convolution, which has one for each input channel."""
+        """The weight has a row for each output channel, but in a transposed convolution for each input channel."""
         rows = tensors.shape_of(self.tensor)[0] if self.kind == "deconv" else self.shape[0]
         return rows, self.tensor.size // rows
 
@@ -87,16 +99,16 @@ class Layer:
 
     @property
     def axis(self) -> int:
-        """Of the channels in the result."""
+        """The axis of the channels in the result."""
         return -1 if self.op in ("MatMul", "FusedMatMul", "LayerNormalization", "RMSNormalization") else 1
 
     def weights(self) -> Array:
-        """In the layout of `shape`, for any kind but a transposed convolution."""
+        """The weights in the layout of `shape`, for any kind but a transposed convolution."""
         array = self.tensor.numpy()
         return array.T if self.transposed else array
 
     def matrix(self) -> Array:
-        """In float32, and of `matrix_shape`."""
+        """The weights in float32, and of `matrix_shape`."""
         return self.weights().reshape(self.matrix_shape).astype(np.float32, copy=False)
 
     def operand(self, matrix: Array) -> Array:
@@ -111,50 +123,80 @@ class Layer:
         return self._spread(factors, is_grouped=self.kind == "deconv")
 
     def along_inputs(self, factors: Array) -> Array:
+        """One factor for each input channel, arranged to broadcast against the stored weight."""
         return self._spread(factors, is_grouped=self.kind != "deconv")
 
     def _spread(self, factors: Array, is_grouped: bool) -> Array:
         """One side's channels lie along the first axis. The other's lie along the second, a group at a time."""
         stored = tensors.shape_of(self.tensor)
         rows = factors.reshape(self.groups, -1) if is_grouped else factors.reshape(-1, 1)
-        rows = np.repeat(rows, stored[0] // self.groups, 0) if is_grouped and self.groups > 1 else rows
+        if is_grouped and self.groups > 1:
+            rows = np.repeat(rows, stored[0] // self.groups, 0)
         return rows.T if self.transposed else rows.reshape(rows.shape[: len(stored)] + (1,) * (len(stored) - 2))
 
 
 def layer_at(b: Builder, node: ir.Node) -> Layer | None:
-    """For a standard op that reads its weight as it is stored."""
-    if node.op_type not in _KINDS or b.schema(node) is None:
+    """The layer of a standard op that reads its weight as it is stored."""
+    if node.op_type not in _PLAIN_KINDS or b.schema(node) is None:
         return None
-    return _layer(b, node, int(node.op_type != "Gather"), sees_through=False)
+    (position,) = _weight_positions(node)
+    return _layer(b, node, position, sees_through=False)
 
 
 def layers_at(b: Builder, node: ir.Node) -> list[Layer]:
-    """Also for recurrent and fused ops, and for a weight that is cast, or transposed as a tied output layer's is."""
-    is_fused = walk.op_name(node) == "com.microsoft::FusedMatMul"
-    if is_fused and any(it.value for name, it in b.attributes(node).items() if name.startswith("transBatch")):
+    """The node's layers, also for recurrent and fused ops, and for a weight that is cast or transposed on its way."""
+    if walk.op_name(node) == "com.microsoft::FusedMatMul":
+        if any(attribute.value for name, attribute in b.attributes(node).items() if name.startswith("transBatch")):
+            return []
+    elif node.op_type not in _KINDS or b.schema(node) is None:
         return []
-    if not is_fused and (node.op_type not in _KINDS | _FURTHER_KINDS or b.schema(node) is None):
-        return []
-    positions = (1, 2) if _FURTHER_KINDS.get(node.op_type) == "recurrent" else (int(node.op_type != "Gather"),)
-    return [layer for position in positions if (layer := _layer(b, node, position, sees_through=True))]
+    found = (_layer(b, node, position, sees_through=True) for position in _weight_positions(node))
+    return [layer for layer in found if layer is not None]
+
+
+def _weight_positions(node: ir.Node) -> tuple[int, ...]:
+    return _WEIGHT_POSITIONS.get(_KINDS[node.op_type], (1,))
 
 
 def _layer(b: Builder, node: ir.Node, position: int, sees_through: bool) -> Layer | None:
-    kind, operands = _KINDS.get(node.op_type) or _FURTHER_KINDS[node.op_type], inputs(node)
-    weight, transposed = operands[position], kind == "matmul" and not b.attribute(node, "transB")
-    while sees_through and (step := weight.producer()) and walk.op_name(step) in ("Cast", "Transpose"):
-        if step.op_type == "Transpose" and (kind not in ("matmul", "embedding") or permutation(b, step) != [1, 0]):
-            break
-        if step.op_type == "Cast" and b.dtype(weight) not in (ir.DataType.FLOAT, b.dtype(operands[position])):
-            break  # it rounds the weight on the way
-        weight, transposed = inputs(step)[0], transposed != (step.op_type == "Transpose")
-    result = next((it for it in node.outputs if it.name), node.outputs[0])
-    if (tensor := b.tensor(weight)) is None or not tensor.size:
+    kind, operands = _KINDS[node.op_type], inputs(node)
+    weight, is_flipped = _stored_weight(b, operands[position], kind) if sees_through else (operands[position], False)
+    tensor = b.tensor(weight)
+    if tensor is None or not tensor.size:
         return None
-    data, bias = operands[int(position == 0)], None if kind == "recurrent" else next(iter(operands[2:]), None)
-    layer = Layer(node.name or result.name or "", node.op_type, b.attributes(node), data, weight, tensor, bias, result)
-    layer = replace(layer, transposed=transposed, groups=b.attribute(node, "group", 1), input_rank=b.rank(data))
-    return replace(layer, dtype=b.dtype(operands[position]), position=position) if _is_regular(b, node, layer) else None
+    reads_outputs_last = kind == "matmul" and not b.attribute(node, "transB")
+    data = operands[1 if kind == "embedding" else 0]
+    result = next((value for value in node.outputs if value.name), node.outputs[0])
+    layer = Layer(
+        name=node.name or result.name or "",
+        op=node.op_type,
+        attributes=b.attributes(node),
+        input=data,
+        weight=weight,
+        tensor=tensor,
+        bias=None if kind == "recurrent" else next(iter(operands[2:]), None),
+        result=result,
+        transposed=reads_outputs_last != is_flipped,
+        groups=b.attribute(node, "group", 1),
+        input_rank=b.rank(data),
+        dtype=b.dtype(operands[position]),
+        position=position,
+    )
+    return layer if _is_regular(b, node, layer) else None
+
+
+def _stored_weight(b: Builder, operand: ir.Value, kind: Kind) -> tuple[ir.Value, bool]:
+    """The value before the Casts and Transposes that lead to the operand, and whether those transpose it."""
+    weight, is_flipped = operand, False
+    while (step := weight.producer()) is not None and walk.op_name(step) in ("Cast", "Transpose"):
+        if step.op_type == "Transpose":
+            if kind not in ("matmul", "embedding") or permutation(b, step) != [1, 0]:
+                break
+            is_flipped = not is_flipped
+        elif b.dtype(weight) not in (ir.DataType.FLOAT, b.dtype(operand)):
+            break  # the Cast rounds the weight on the way
+        weight = inputs(step)[0]
+    return weight, is_flipped
 
 
 def _is_regular(b: Builder, node: ir.Node, layer: Layer) -> bool:
@@ -165,14 +207,15 @@ def _is_regular(b: Builder, node: ir.Node, layer: Layer) -> bool:
         return len(stored) == 3
     if layer.kind != "norm":
         return len(stored) == 2 and not b.attribute(node, "axis")
-    full, is_last = b.shape(layer.input), layer.axis == -1
-    if len(stored) != 1 or len(node.outputs) > 1 or not full or len(full) < 2 - is_last:
+    shape = b.shape(layer.input)
+    if len(stored) != 1 or len(node.outputs) > 1 or not shape or len(shape) <= layer.axis:
         return False
-    return full[layer.axis] == stored[0] and (not is_last or b.attribute(node, "axis") in (-1, len(full) - 1))
+    is_one_axis = layer.axis != -1 or b.attribute(node, "axis") in (-1, len(shape) - 1)
+    return is_one_axis and shape[layer.axis] == stored[0]
 
 
 def overflows(weight: Tensor, scale: Array) -> bool:
-    """The weight is read only if the scale could enlarge it."""
+    """Whether the scaled weight may exceed its type. The weight is read only if the scale could enlarge it."""
     if (largest := float(np.abs(scale).max())) <= 1:
         return False
     array = weight.numpy()
@@ -197,8 +240,5 @@ def bias_slot(node: ir.Node, channels: int) -> tuple[ir.Node, int] | None:
     if (bias := next(iter(slot[0].inputs[slot[1] :]), None)) is None:
         return slot
     tensor = constants.tensor_of(bias)
-    return (
-        slot
-        if tensor is not None and tensor.size == channels and tensors.shape_of(tensor)[-1:] == (channels,)
-        else None
-    )
+    is_per_channel = tensor is not None and tensor.size == channels and tensors.shape_of(tensor)[-1:] == (channels,)
+    return slot if is_per_channel else None

@@ -9,7 +9,7 @@ from onnxkit.api.calibrated import Calibrated
 from onnxkit.api.options import Options
 from onnxkit.compress.options import CompressionOptions
 from onnxkit.compress.prune import Prune
-from onnxkit.compress.prune.plan import Plan
+from onnxkit.compress.prune.plan import PruningPlan
 from onnxkit.errors import OptionError
 from onnxkit.io.load import PathLike
 from onnxkit.options.keywords import PruneKeywords
@@ -30,7 +30,7 @@ def prune(model: Any, output: PathLike | None = None, **options: Unpack[PruneKey
         raise OptionError(f"flops is the share to keep, above 0 and at most 1, and not {flops}")
 
     def steps(brief: CompressionOptions, settings: Options, stored: Any) -> list[Pass]:
-        return [Prune(brief, flops if plan is None else Plan.of(stored))]
+        return [Prune(brief, flops if plan is None else PruningPlan.of(stored))]
 
     return Calibrated(steps, plan_in, needs_budget=flops is None and plan is None).run(model, output, given)
 

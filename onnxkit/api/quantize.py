@@ -15,7 +15,7 @@ from onnxkit.compress.prune import plan as pruning_plans
 from onnxkit.compress.quantize import Quantize
 from onnxkit.compress.quantize.costs import SIZE_WEIGHTS
 from onnxkit.compress.quantize.npu import QuantizeFully
-from onnxkit.compress.quantize.plan import Plan
+from onnxkit.compress.quantize.plan import QuantizationPlan
 from onnxkit.compress.quantize.schemes import FLOAT, SchemeSpace, scheme_named
 from onnxkit.errors import OptionError
 from onnxkit.io.load import PathLike
@@ -50,16 +50,18 @@ def quantize(model: Any, output: PathLike | None = None, **options: Unpack[Quant
         if not (prune or is_planned):
             return quantizing(brief, settings, stored)
         pruning.require_data(given)
-        first = Prune(replace(brief, share=_PRUNING_SHARE), None if plan is None else pruning_plans.Plan.of(stored))
+        first = Prune(
+            replace(brief, share=_PRUNING_SHARE), None if plan is None else pruning_plans.PruningPlan.of(stored)
+        )
         return [first, *quantizing(brief, settings, stored)]
 
     def quantizing(brief: CompressionOptions, settings: Options, stored: Any) -> list[Pass]:
-        fixed, target = uniform if plan is None else Plan.of(stored), settings.fitted_target()
+        fixed, target = uniform if plan is None else QuantizationPlan.of(stored), settings.fitted_target()
         if "full_integer" in target.features:
             if settings.half_request():
                 raise OptionError(f"the target {target.name} leaves nothing for --fp16 or --bf16 to convert")
             return [QuantizeFully(brief, space, fixed, settings.opset is not None)]
-        if isinstance(fixed, Plan) and fixed.tensors is not None:
+        if isinstance(fixed, QuantizationPlan) and fixed.tensors is not None:
             raise OptionError("the plan was made for --target npu")
         return [Quantize(target, brief, space, prefer, fixed, settings.opset is not None, settings.verify)]
 

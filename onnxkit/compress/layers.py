@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -14,42 +14,59 @@ from onnxkit.graph import walk
 from onnxkit.graph.select import NameList, matching, select, split_names
 from onnxkit.rewrite import VERBATIM, Rewriter
 
+_RECURRENT_SUFFIXES = {1: "/W", 2: "/R"}
+"""A recurrent node has two weights, and so two layers. They are told apart by the weight's position."""
+
 
 def named_layers(model: ir.Model, is_wanted: Callable[[Layer], bool]) -> list[Layer]:
-    """In the order in which they run. Each has its node's name, or its result's where that is not unique.
+    """The layers in the order in which they run. Each has its node's name, or its result's where that is not unique.
 
     The names of their values hold for any copy of the model.
     """
+    outer_names = Counter(node.name for node in model.graph)
+    all_names = Counter(node.name for node in walk.nodes(model.graph))
     found = []
     with Rewriter(model, VERBATIM) as rewriter:
-        outer, every = (Counter(it.name for it in nodes) for nodes in (model.graph, walk.nodes(model.graph)))
         for node in walk.nodes(model.graph):
+            is_nested = node.graph is not model.graph
+            is_unique = (all_names if is_nested else outer_names)[node.name] == 1
             for layer in filter(is_wanted, layers_at(rewriter.at(node), node)):
-                is_nested = node.graph is not model.graph
-                name = layer.name if (every if is_nested else outer)[node.name] == 1 else layer.result.name or ""
-                name += ("", "/W", "/R")[layer.position * (layer.kind == "recurrent")]
+                name = layer.name if is_unique else layer.result_name
+                if layer.kind == "recurrent":
+                    name += _RECURRENT_SUFFIXES[layer.position]
                 found.append(replace(layer, name=name, is_nested=is_nested))
     return found
 
 
 def excluded_among(layers: Sequence[Layer], exclude: NameList, is_strict: bool = True) -> set[str]:
-    """By the name of a layer, its op, its weight or its result. A strict search refuses a name that matches nothing."""
-    labels = {it.name: (it.name, it.op, it.weight.name or "", it.result.name or "") for it in layers}
-    known = dict.fromkeys(label for each in labels.values() for label in each)
-    names = [it for it in split_names(exclude, known) if is_strict or matching(it, known)]
-    excluded = set(select("layer", names, known))
-    return {name for name, each in labels.items() if not excluded.isdisjoint(each)}
+    """The names of the layers that match by their own name, their op, their weight or their result.
+
+    A strict search refuses a name that matches nothing.
+    """
+    labels = {layer.name: (layer.name, layer.op, layer.weight.name or "", layer.result_name) for layer in layers}
+    known = dict.fromkeys(label for own in labels.values() for label in own)
+    patterns = [pattern for pattern in split_names(exclude, known) if is_strict or matching(pattern, known)]
+    excluded = set(select("layer", patterns, known))
+    return {name for name, own in labels.items() if not excluded.isdisjoint(own)}
 
 
 def unknown_among(models: Sequence[ir.Model], exclude: NameList) -> list[str]:
-    """The names that match no node, op or tensor of any of them."""
-    nodes = (node for model in models for node in walk.model_nodes(model)) if exclude else ()
-    each = ((node.name, node.op_type, *(it.name for it in (*node.inputs, *node.outputs) if it)) for node in nodes)
-    known = dict.fromkeys(label for labels in each for label in labels if label)
-    return [it for it in split_names(exclude, known) if not matching(it, known)]
+    """The names in `exclude` that match no node, op or tensor of any of the models."""
+    if not exclude:
+        return []
+    known = dict.fromkeys(label for model in models for label in _labels_in(model) if label)
+    return [pattern for pattern in split_names(exclude, known) if not matching(pattern, known)]
 
 
 def require_known(names: Collection[str], layers: Sequence[Layer]) -> None:
     known = {layer.name: layer for layer in layers}
-    for name in (name for name in names if name not in known):
-        raise unknown_name("layer", name, known)
+    for name in names:
+        if name not in known:
+            raise unknown_name("layer", name, known)
+
+
+def _labels_in(model: ir.Model) -> Iterator[str | None]:
+    for node in walk.model_nodes(model):
+        yield node.name
+        yield node.op_type
+        yield from (value.name for value in (*node.inputs, *node.outputs) if value is not None)

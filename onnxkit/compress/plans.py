@@ -14,8 +14,10 @@ FORMAT_VERSION = 1
 
 
 def read_plan(source: PathLike | Mapping[str, Any]) -> Any:
+    if isinstance(source, Mapping):
+        return source
     try:
-        return source if isinstance(source, Mapping) else json.loads(Path(source).read_bytes())
+        return json.loads(Path(source).read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise OptionError(f"cannot read the plan {source}: {getattr(error, 'strerror', None) or error}") from error
 
@@ -30,14 +32,18 @@ def folder_plan(plans: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def plans_by_file(plan: Any, names: Collection[str]) -> Mapping[str, Any]:
-    """A model's own plan serves for a folder of one, and a folder's for one of its models."""
-    if not isinstance(plan, Mapping) or not isinstance(files := plan.get("files"), Mapping):
+    """The plan of each model. A model's own plan serves for a folder of one, and a folder's for one of its models."""
+    files = plan.get("files") if isinstance(plan, Mapping) else None
+    if not isinstance(files, Mapping):
         if len(names) > 1:
             raise OptionError('the plan of a folder has "files", which maps the name of each model to its plan')
         return dict.fromkeys(names, plan)
     require_version(plan)
     if len(names) == len(files) == 1:
         return dict(zip(names, files.values(), strict=True))
-    for name in (name for name in (names if len(names) == 1 else files) if name not in files or name not in names):
-        raise unknown_name("model", name, files if len(names) == 1 else names)
+    # A lone model must be in the plan, and a plan for a folder may leave models out.
+    wanted, known = (names, files) if len(names) == 1 else (files, names)
+    for name in wanted:
+        if name not in known:
+            raise unknown_name("model", name, known)
     return files

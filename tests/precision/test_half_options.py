@@ -11,7 +11,11 @@ from models import parse, run
 import onnxkit
 from onnxkit import op
 from onnxkit.cli import main
-from onnxkit.compress.half.search import MOST_TRIALS, Search
+from onnxkit.compress.half.compressor import MOST_TRIALS, HalfCompressor
+from onnxkit.compress.search.climb import Budget
+from onnxkit.compress.search.search import search
+from onnxkit.compress.search.trials import TrialResult, Trials
+from onnxkit.metrics.scoring import Score
 
 PAIR = """g (float[N,4] x, float[N,4] w) => (float[N,4] y, float[N,4] z)
     { ["block/mul"] p = Mul(x, w)  ["block/tanh"] t = Tanh(p)  [last] y = Elu(t)  z = Selu(x) }"""
@@ -147,6 +151,23 @@ def test_the_search_finds_the_few_culprits_among_many(seed):
     def error_of(kept):
         return (len(culprits - kept) * 1e-2 + (1000 - len(kept)) * 1e-8) ** 0.5
 
-    search = Search(range(1000), error_of, 0.01)
-    assert search.fewest() == culprits
-    assert len(search.errors) <= MOST_TRIALS
+    kept, trials = searched(1000, error_of)
+    assert kept == culprits
+    assert trials <= MOST_TRIALS
+
+
+def test_the_search_parts_two_nodes_that_do_harm_only_together():
+    kept, _ = searched(200, lambda kept: 0.001 if kept & {30, 150} else 1.0)
+    assert kept & {30, 150}
+    assert len(kept) < 10
+
+
+def searched(nodes, error_of):
+    """The nodes that the search keeps in float32 under a limit of 0.01, and its count of trials."""
+
+    def kept_under(choices):
+        return set(range(nodes)).difference(*(run for run, is_half in choices.items() if is_half))
+
+    trials = Trials(lambda choices, limit: TrialResult(0, Score({"y": error_of(kept_under(choices))})))
+    budget = Budget(0.01, has_margin=False)
+    return kept_under(search(HalfCompressor(nodes, None, trials, budget), trials, budget).choices), len(trials.results)

@@ -7,15 +7,15 @@ from models import parse, run
 
 import onnxkit
 from onnxkit.compress.half import converter
-from onnxkit.compress.half.formats import Format
-from onnxkit.compress.half.ranges import Ranges
+from onnxkit.compress.half.formats import HalfType
+from onnxkit.compress.half.ranges import TensorRanges
 from onnxkit.verify import stages
 
 
 @pytest.fixture(params=["measured", "without data"])
 def _either_way(request, monkeypatch):
     if request.param == "without data":
-        monkeypatch.setattr(converter, "measure", lambda *_: Ranges())
+        monkeypatch.setattr(converter, "measure", lambda *_: TensorRanges())
 
 
 either_way = pytest.mark.usefixtures("_either_way")
@@ -114,7 +114,7 @@ def test_a_huge_limit_saturates_and_costs_no_cast():
 def test_rounding_keeps_finite_numbers_finite():
     numbers = np.array([np.finfo(np.float32).min, np.inf, 1], np.float32)
     for name in ("float16", "bfloat16"):
-        half = Format.named(name)
+        half = HalfType.named(name)
         assert half.rounded(numbers).astype(float).tolist() == [-half.largest, np.inf, 1]
 
 
@@ -170,7 +170,7 @@ def test_an_output_that_overflows_stays_float32_with_a_warning():
 
 
 def test_verification_sees_the_overflow_that_onnxruntime_hides(monkeypatch):
-    monkeypatch.setattr(converter, "measure", lambda *_: Ranges())
+    monkeypatch.setattr(converter, "measure", lambda *_: TensorRanges())
     with pytest.raises(onnxkit.VerificationError, match=r"NaN, infinite or huge.*conversion to float16 is at fault"):
         onnxkit.slim(parse(SQUARED), fp16=True, feeds=dict.fromkeys("xz", np.full((2, 4), 1e3)))
 

@@ -16,7 +16,7 @@ def test_units_are_found_and_cut_exactly(name):
     case = CASES[name]
     for seed in range(2):
         masked, cut, structure = masked_and_cut(case.model(), seed)
-        assert [(pool.kind, len(pool.units)) for pool in structure.pools] == [(case.kind, case.units)]
+        assert [(group.kind, group.size) for group in structure.prunable] == [(case.kind, case.units)]
         assert_alike(masked, cut, case.feed(seed))
         assert elements(cut) < elements(masked)
         assert (cut.graph.input, cut.graph.output) == (masked.graph.input, masked.graph.output)
@@ -27,7 +27,7 @@ def test_units_are_found_and_cut_exactly(name):
 def test_heads_are_found_after_fusion(name, options):
     case = ATTENTION[name]
     masked, cut, structure = masked_and_cut(onnxkit.slim(case.model(), verify=False, **options).model)
-    assert [len(pool.units) for pool in structure.pools] == [case.units]
+    assert [group.size for group in structure.prunable] == [case.units]
     assert_alike(masked, cut, case.feed())
 
 
@@ -54,17 +54,17 @@ CACHED = """g (float[B,S,24] x, float[B,4,P,8] past) => (float[B,S,24] y, float[
 )
 def test_channels_that_work_together_stay_with_a_reason(case, reason):
     structure = structure_of(onnxkit.load(case.model()))
-    assert not structure.pools
+    assert not structure.prunable
     assert reason in next(text for weight, text in structure.obstacles() if weight.lead.weight.name == "first")
 
 
 def test_a_weight_that_something_else_reads_is_not_cut():
     case = Case(rows(f"{MLP} z = Neg(first)", outputs=f", float[{WIDTH},32] z"))
-    assert not structure_of(onnxkit.load(case.model())).pools
+    assert not structure_of(onnxkit.load(case.model())).prunable
 
 
 def test_a_size_that_is_read_keeps_its_value():
     case = Case(rows("a = MatMul(x, first) n = Shape<start=2>(a) f = Cast<to=1>(n) r = Relu(a) h = Div(r, f)"))
     masked, cut, structure = masked_and_cut(case.model())
-    assert structure.pools
+    assert structure.prunable
     assert_alike(masked, cut, case.feed())

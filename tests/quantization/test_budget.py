@@ -73,6 +73,21 @@ def test_held_out_data_does_not_calibrate_but_does_count():
         planned(build(MLP), data, {"first": "int8/channel/static-minmax"}, max_error=0.05)
 
 
+@pytest.mark.parametrize("odd_one", [1, 17, 62])
+def test_the_budget_holds_on_every_feed_of_many(odd_one):
+    """One feed of 64 has the only inputs for which the first layer's error is large beside the output."""
+    model = build(
+        """g (float[N,64] x, float[N,1] k) => (float[N,64] y) <float[64,64] u, float[64,64] v> {
+        [touchy] a = MatMul(x, u)  [calm] b = MatMul(x, v)  c = Mul(a, k)  s = Sin(c)  y = Add(s, b) }"""
+    )
+    data = [{**feed, "k": np.full((4, 1), 0.1, np.float32)} for feed in feeds(4, 64, count=64)]
+    data[odd_one]["k"] *= 500
+    result = quantize(model, calibration=data, max_error=0.03, weights=8, **FEW)
+    assert max(error(model, result, feed) for feed in data) <= 0.03
+    with pytest.raises(onnxkit.VerificationError, match="the plan has an error of"):
+        planned(model, data, {"touchy": "int8/channel/float"}, max_error=0.03)
+
+
 def test_an_empty_feed_is_harmless():
     data = [{"x": np.zeros((0, 64), np.float32)}, *DATA]
     assert section(quantize(build(MLP), calibration=data, **FEW))["quantized_layers"] == 2

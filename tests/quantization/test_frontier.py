@@ -4,8 +4,11 @@ import math
 
 import pytest
 
-from onnxkit.compress.search.climb import Search
-from onnxkit.compress.search.frontier import Frontier, Option
+from onnxkit.compress.search.climb import Budget, Climb
+from onnxkit.compress.search.compressor import Compressor
+from onnxkit.compress.search.frontier import Frontier, PartOption
+from onnxkit.compress.search.search import search
+from onnxkit.compress.search.trials import TrialResult, Trials
 from onnxkit.metrics.scoring import Score
 
 DEPTH = 40
@@ -14,16 +17,17 @@ DEPTH = 40
 @pytest.fixture(scope="module")
 def frontier():
     options = {
-        index: [Option("float", 1 / DEPTH, 0), Option("int8", 0.7 / DEPTH, (0.001 * (DEPTH - index)) ** 2)]
+        index: [PartOption("float", 1 / DEPTH, 0), PartOption("int8", 0.7 / DEPTH, (0.001 * (DEPTH - index)) ** 2)]
         for index in range(DEPTH)
     }
     return Frontier(options)
 
 
-def climbed(frontier, measure, **settings):
-    search = Search(lambda it: Score({"y": measure(it)}, upper_bound=measure(it)), 0.05, power=2, trials=12, **settings)
-    search.climb(frontier)
-    return search
+def climbed(frontier, measure, is_cautious=False, floor=0.0):
+    budget = Budget(0.05, is_cautious=is_cautious)
+    climb = Climb(lambda mix: Score({"y": measure(mix)}, upper_bound=measure(mix)), budget, 12, floor)
+    climb.ascend(frontier)
+    return climb
 
 
 def test_the_least_sensitive_layers_come_first(frontier):
@@ -32,16 +36,16 @@ def test_the_least_sensitive_layers_come_first(frontier):
 
 @pytest.mark.parametrize("factor", [0.5, 1, 4])
 def test_a_biased_prediction_is_corrected_in_a_few_trials(frontier, factor):
-    search = climbed(frontier, lambda it: factor * math.sqrt(it.variance))
-    assert 0.035 < factor * math.sqrt(search.best.variance) <= 0.05
-    assert len(search.tried) <= 3
+    climb = climbed(frontier, lambda it: factor * math.sqrt(it.variance))
+    assert 0.035 < factor * math.sqrt(climb.best.variance) <= 0.05
+    assert len(climb.tried) <= 3
 
 
 @pytest.mark.parametrize("cliff", [39, 38, 31])
 def test_a_cliff_that_was_not_predicted_is_never_crossed(frontier, cliff):
-    search = climbed(frontier, lambda it: math.inf if it.choices[cliff] == "int8" else math.sqrt(it.variance))
-    assert search.best.choices[cliff] == "float"
-    assert len(search.best.differences(frontier.start)) >= 7
+    climb = climbed(frontier, lambda it: math.inf if it.choices[cliff] == "int8" else math.sqrt(it.variance))
+    assert climb.best.choices[cliff] == "float"
+    assert len(climb.best.differences(frontier.start)) >= 7
 
 
 def test_a_cautious_climb_keeps_the_prediction_within_the_budget_too(frontier):
@@ -49,5 +53,51 @@ def test_a_cautious_climb_keeps_the_prediction_within_the_budget_too(frontier):
 
 
 def test_an_earlier_error_leaves_less_room(frontier):
-    search = climbed(frontier, lambda it: math.sqrt(0.04**2 + it.variance), floor=0.04)
-    assert 0.02 < math.sqrt(search.best.variance) <= 0.03
+    climb = climbed(frontier, lambda it: math.sqrt(0.04**2 + it.variance), floor=0.04)
+    assert 0.02 < math.sqrt(climb.best.variance) <= 0.03
+
+
+class Counting(Compressor):
+    """Notes whether the search has asked for measurements."""
+
+    def __init__(self, frontier):
+        self._frontier, self.has_measured = frontier, False
+
+    def apply(self, model, choices):
+        raise AssertionError("these trials build no model")
+
+    def cheapest(self):
+        return dict.fromkeys(range(DEPTH), "int8")
+
+    def frontier(self):
+        self.has_measured = True
+        return self._frontier
+
+    def most_trials(self):
+        return 12
+
+    def error(self, choices):
+        return math.sqrt(sum(self._frontier.options[part][1].variance for part in choices if choices[part] == "int8"))
+
+
+@pytest.mark.parametrize(
+    ("budget", "measures"),
+    [
+        (Budget(0.16), False),
+        (Budget(0.05), True),
+        (Budget(0.16, is_cautious=True), True),
+        (Budget(0.16, counts_decisions=True), True),
+    ],
+)
+def test_sensitivities_are_measured_only_if_the_cheapest_choices_may_miss_the_budget(frontier, budget, measures):
+    compressor = Counting(frontier)
+
+    def evaluate(choices, limit):
+        error = compressor.error(choices)
+        return TrialResult(0, Score({"y": error}, upper_bound=1.2 * error))
+
+    trials = Trials(evaluate)
+    choices = search(compressor, trials, budget).choices
+    assert compressor.has_measured == measures
+    assert 0 < compressor.error(choices) <= budget.limit
+    assert measures or len(trials.results) == 1

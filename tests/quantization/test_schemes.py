@@ -85,7 +85,7 @@ def test_rows_of_zeros_stay_zeros(scheme):
 
 def test_no_pair_of_weights_can_saturate_16_bits():
     weights = np.concatenate([normal(50, 63), np.ones((1, 63), np.float32), np.zeros((1, 63), np.float32)])
-    grid = grids.fitted_grid(weights.T, grids.Format(8, is_unsaturating=True))
+    grid = grids.fitted_grid(weights.T, grids.WeightFormat(8, is_unsaturating=True))
     integers = grid.levels(grids.in_blocks(weights.T, None))[0]
     assert np.abs(integers[:, :50]).max(0).mean() > 80  # 7 bits would give 64
     pushed = grids.unsaturated(np.clip(2 * integers, -128, 127).astype(np.int8), taps=1)

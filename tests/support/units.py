@@ -5,7 +5,7 @@ import onnx
 from models import run
 
 import onnxkit
-from onnxkit.analysis.units.structure import Structure
+from onnxkit.analysis.units.structure import ChannelStructure
 from onnxkit.analysis.weights import weights_of
 from onnxkit.compress.layers import named_layers
 from onnxkit.graph import tensors
@@ -15,19 +15,19 @@ from onnxkit.rewrite import VERBATIM, Rewriter
 def structure_of(model):
     weights = weights_of(named_layers(model, lambda layer: layer.kind != "norm"))
     with Rewriter(model, VERBATIM) as rewriter:
-        return Structure(rewriter, weights)
+        return ChannelStructure(rewriter, weights)
 
 
 def masked_and_cut(source, seed=0):
     """Two copies without the same random units: one whose readers have zeros for them, and one that lacks them."""
     model, rng = onnxkit.load(source), np.random.default_rng(seed)
     structure = structure_of(model)
-    counts = {pool: rng.integers(1, len(pool.units) // 2 + 1) for pool in structure.pools}
-    removed = {pool: rng.choice(len(pool.units), count, replace=False) for pool, count in counts.items()}
+    counts = {group: rng.integers(1, group.size // 2 + 1) for group in structure.prunable}
+    removed = {group: rng.choice(group.size, count, replace=False) for group, count in counts.items()}
     with Rewriter(cut := onnxkit.load(model), VERBATIM) as rewriter:
         structure.cut(rewriter, structure.gone(removed), {}, {})
-    for pool, places in removed.items():
-        for weight, channels in pool.readers.items():
+    for group, places in removed.items():
+        for weight, channels in group.readers.items():
             array = weight.lead.weight.const_value.numpy().copy()
             (array.T if weight.lead.transposed else array)[:, channels[places].ravel()] = 0
             weight.lead.weight.const_value = tensors.from_array(array)

@@ -1,4 +1,4 @@
-"""Carries labels through an op that keeps the elements in their order."""
+"""Carries channel ids through an op that keeps the elements in their order."""
 
 from __future__ import annotations
 
@@ -7,55 +7,64 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from onnxkit.analysis.units.atoms import Labels
+from onnxkit.analysis.units.channel_ids import IdMap
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.polynomial import Dim, exact_quotient, product
 
-_MOST_LABELS = 1 << 20
+_MOST_IDS = 1 << 20
 
 
-def reshaped(labels: Labels, before: Shape, after: Shape) -> Labels | None:
-    """None if a unit's elements would not lie in whole slices whatever the symbolic sizes are."""
-    old, new = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (before, after))
-    spread, sizes = [*labels.shape], [1] * len(after)
-    for sources, targets in _blocks([before[it] for it in old], [after[it] for it in new]):
-        if labelled := [axis for axis in old[sources] if labels.shape[axis] > 1]:
-            for axis in (axis for axis in old[sources] if axis > labelled[0]):
-                if not isinstance(size := before[axis], int):
-                    return None
-                spread[axis] = size
-            period = math.prod(spread[axis] for axis in old[sources])
-            if (found := _spanning(period, [after[it] for it in new[targets]])) is None:
+def reshaped(ids: IdMap, before: Shape, after: Shape) -> IdMap | None:
+    """None if a channel's elements would not lie in whole slices whatever the symbolic sizes are."""
+    old_axes = [axis for axis, size in enumerate(before) if size != 1]
+    new_axes = [axis for axis, size in enumerate(after) if size != 1]
+    old_shape, new_shape = list(ids.shape), [1] * len(after)
+    for old_run, new_run in _matching_runs([before[axis] for axis in old_axes], [after[axis] for axis in new_axes]):
+        sources, targets = old_axes[old_run], new_axes[new_run]
+        varying = [axis for axis in sources if ids.shape[axis] > 1]
+        if not varying:
+            continue
+        for axis in sources[sources.index(varying[0]) + 1 :]:  # behind an axis that varies, each id is spelled out
+            size = before[axis]
+            if not isinstance(size, int):
                 return None
-            for axis, size in zip(new[targets], found, strict=True):
-                sizes[axis] = size
-    if not 0 < math.prod(spread) <= _MOST_LABELS:
+            old_shape[axis] = size
+        sizes = _spanning(math.prod(old_shape[axis] for axis in sources), [after[axis] for axis in targets])
+        if sizes is None:
+            return None
+        for axis, count in zip(targets, sizes, strict=True):
+            new_shape[axis] = count
+    if not 0 < math.prod(old_shape) <= _MOST_IDS:
         return None
-    repeats = [size // it if it > 1 and isinstance(size, int) else 1 for size, it in zip(after, sizes, strict=True)]
-    return np.tile(np.broadcast_to(labels, spread).reshape(sizes), repeats)
+    repeats = [
+        size // count if count > 1 and isinstance(size, int) else 1
+        for size, count in zip(after, new_shape, strict=True)
+    ]
+    return np.tile(np.broadcast_to(ids, old_shape).reshape(new_shape), repeats)
 
 
-def _blocks(before: Sequence[Dim], after: Sequence[Dim]) -> Iterator[tuple[slice, slice]]:
+def _matching_runs(before: Sequence[Dim], after: Sequence[Dim]) -> Iterator[tuple[slice, slice]]:
     """The shortest runs of axes that hold the same elements on both sides."""
-    start = (0, 0)
-    for one in range(1, len(before)):
-        for other in range(start[1] + 1, len(after)):
-            if product(before[:one]) == product(after[:other]) or product(before[one:]) == product(after[other:]):
-                yield slice(start[0], one), slice(start[1], other)
-                start = (one, other)
+    old_start = new_start = 0
+    for old_end in range(1, len(before)):
+        for new_end in range(new_start + 1, len(after)):
+            heads_match = product(before[:old_end]) == product(after[:new_end])
+            if heads_match or product(before[old_end:]) == product(after[new_end:]):
+                yield slice(old_start, old_end), slice(new_start, new_end)
+                old_start, new_start = old_end, new_end
                 break
-    yield slice(start[0], None), slice(start[1], None)
+    yield slice(old_start, None), slice(new_start, None)
 
 
 def _spanning(period: int, shape: Sequence[Dim]) -> list[int] | None:
-    """How many labels each axis has, if they repeat after so many elements."""
-    found = []
+    """How many ids each axis has, if they repeat after so many elements."""
+    counts = []
     for size in reversed(shape):
         if isinstance(size, int) and size and period % size == 0:
-            found.append(size)
+            counts.append(size)
         elif period == 1 or exact_quotient(size, period) is not None:
-            found.append(period)
+            counts.append(period)
         else:
             return None
-        period //= found[-1]
-    return found[::-1] if period == 1 else None
+        period //= counts[-1]
+    return counts[::-1] if period == 1 else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.compress.half.plan import Plan
+from onnxkit.compress.half.plan import HalfPlan
 from onnxkit.compress.half.units import Read
 from onnxkit.graph import constants, edges, tensors
 from onnxkit.graph.retype import retype_attributes, with_element
@@ -13,31 +13,32 @@ from onnxkit.graph.tensors import Tensor
 from onnxkit.rewrite import VERBATIM, Rewriter
 
 _LARGEST_COPY = 256
-"""Elements. A larger constant that is read in both types is stored once, and cast."""
+"""A constant of more elements that is read in both types is stored once, and cast."""
 
 
-def apply(plan: Plan) -> None:
+def apply(plan: HalfPlan) -> None:
     with Rewriter(plan.units.model, VERBATIM) as rewriter:
         _Application(plan, rewriter).run()
 
 
 class _Application:
-    def __init__(self, plan: Plan, rewriter: Rewriter) -> None:
+    def __init__(self, plan: HalfPlan, rewriter: Rewriter) -> None:
         self._plan, self._units, self._half = plan, plan.units, plan.units.half
         self._rewriter, self._names = rewriter, rewriter.names()
 
     def run(self) -> None:
-        wanted: dict[ir.Value, tuple[list[Read], list[Read]]] = {}
+        reads: dict[ir.Value, tuple[list[Read], list[Read]]] = {}  # those in float32, and those in half
         for unit in self._units:
             is_half = self._plan.is_half(unit)
             for read, value in zip(unit.reads, unit.operands, strict=True):
-                wanted.setdefault(value, ([], []))[is_half].append(read)
+                single, half = reads.setdefault(value, ([], []))
+                (half if is_half else single).append(read)
             if is_half:
                 for value in unit.results:
                     self._halve(value)
                 if unit.node is not None:
                     self._retype(unit.node)
-        for value, (single, half) in wanted.items():
+        for value, (single, half) in reads.items():
             if self._plan.is_half(self._units.source.get(value)):
                 self._serve(single, value, ir.DataType.FLOAT)
             elif self._units.constant(value) is not None and len(half) >= edges.use_count(value) and not single:

@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from onnxkit.compress.half import selection
 from onnxkit.compress.half.apply import apply
+from onnxkit.compress.half.compressor import HalfCompressor
 from onnxkit.compress.half.magnitudes import hugely_masked, protect_magnitudes
 from onnxkit.compress.half.masks import narrowing
-from onnxkit.compress.half.plan import Plan
+from onnxkit.compress.half.plan import HalfPlan
 from onnxkit.compress.half.positions import protect_positions
-from onnxkit.compress.half.ranges import Ranges, measure, protect_ranges
+from onnxkit.compress.half.ranges import TensorRanges, measure, protect_ranges
 from onnxkit.compress.half.request import Request
 from onnxkit.compress.half.roles import protect_indices, protect_phases, protect_statistics
-from onnxkit.compress.half.search import MOST_TRIALS, Search
-from onnxkit.compress.half.summary import Conversion
-from onnxkit.compress.half.units import Units
+from onnxkit.compress.half.summary import SEARCH_REASON, Conversion
+from onnxkit.compress.half.units import Unit, Units
+from onnxkit.compress.search.climb import Budget
+from onnxkit.compress.search.search import search
+from onnxkit.compress.search.trials import Trials
 from onnxkit.data.feeds import holds_data
 from onnxkit.engines.session import RunError
 from onnxkit.errors import OptionError
 from onnxkit.graph import constants, schemas
 from onnxkit.graph.names import rename_shadows
-from onnxkit.io.copy import copy
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.rewrite import Settings
 from onnxkit.rewrite.driver import rewrite
 from onnxkit.rules.cleanup import merging
-from onnxkit.terminal import progress
 from onnxkit.verify.claims import Approximate, Exact
 
 _FIRST_BFLOAT16_OPSET = 13
@@ -54,7 +54,8 @@ class Half(Pass):
         return Outcome(conversion.changed, self._claim(), conversion.section(), conversion.warnings)
 
     def convert(self, model: ir.Model, context: Context) -> Conversion:
-        request, conversion = self.request, Conversion(self.request.half.name)
+        request = self.request
+        conversion = Conversion(request.half.name)
         if Request.stamped_on(model) == request:
             return conversion
         self._require_opset(model)
@@ -92,45 +93,55 @@ class Half(Pass):
         if opset < schemas.OLDEST_OPSET:
             raise OptionError(f"half precision needs opset {schemas.OLDEST_OPSET} or later; use --opset")
 
-    def _first_plan(self, model: ir.Model) -> Plan:
-        """It keeps what cannot be half, and what the user wants kept."""
+    def _first_plan(self, model: ir.Model) -> HalfPlan:
+        """The plan that keeps only what cannot be half, and what the user wants kept."""
         rename_shadows(model.graph)  # ranges go by name
         constants.lift_constant_nodes(model.graph)
-        plan = Plan(units := Units(model, self.request.half, self.settings.target))
+        units = Units(model, self.request.half, self.settings.target)
+        plan = HalfPlan(units)
         selection.keep_marked(plan, self.request.keep_fp32)
         if self.request.keep_io_types:
             plan.keep([*units.inputs.values(), *units.outputs.values()], "")
         return plan
 
-    def _limit_error(self, plan: Plan, limit: float, context: Context, conversion: Conversion) -> None:
+    def _limit_error(self, plan: HalfPlan, limit: float, context: Context, conversion: Conversion) -> None:
+        """Keep further nodes in float32, until the error is within the limit."""
         if (obstacle := context.reference.obstacle) is not None:
             raise OptionError(f"--max-error cannot be met, because {obstacle}")
         units = plan.units
+        candidates = [unit for unit in units if unit.node is not None and plan.is_half(unit)]
 
-        def error_of(further: Collection[int]) -> float:
-            trial = Plan(Units(model := copy(units.model), units.half, self.settings.target))
-            pairs = enumerate(zip(units, trial.units, strict=True))
-            trial.keep((twin for index, (unit, twin) in pairs if index in further or unit in plan.kept), "")
+        def kept_under(choices: Mapping[range, bool]) -> list[Unit]:
+            halved = {index for run, is_half in choices.items() if is_half for index in run}
+            return [unit for index, unit in enumerate(candidates) if index not in halved]
+
+        def convert(copied: ir.Model, choices: Mapping[range, bool]) -> None:
+            kept = {*plan.kept, *kept_under(choices)}
+            trial = HalfPlan(Units(copied, units.half, self.settings.target))
+            trial.keep((twin for unit, twin in zip(units, trial.units, strict=True) if unit in kept), "")
             trial.place_casts()
             apply(trial)
-            bar.update()
-            return context.error(model, self._claim())
 
-        nodes = [index for index, unit in enumerate(units) if unit.node is not None and plan.is_half(unit)]
-        search, further = Search(nodes, error_of, limit), set[int]()
-        with progress("searching", MOST_TRIALS, "trial") as bar:
-            if search.error(further) > limit and (floor := search.error(nodes)) <= limit:
-                further = search.fewest()
-            elif search.error(further) > limit and context.claim is None:  # or the earlier pass has spent it all
-                advice = "" if self.request.keep_io_types else "; use --keep-io-types"
-                raise OptionError(
-                    f"--max-error {limit:g} cannot be met: with every node in float32 it is {floor:.2g}{advice}"
-                )
-        plan.keep((units.all[index] for index in sorted(further)), "--max-error")
-        conversion.error = search.error(further)
-        for count, error in sorted((len(kept), error) for kept, error in search.errors.items()):
-            if error < (conversion.trials[-1][1] if conversion.trials else math.inf):
-                conversion.trials.append((count, error))
+        metrics = context.reference.conditions.metrics
+        # Made-up feeds differ on purpose, so the spread of their errors says nothing about a margin.
+        budget = Budget(limit, metrics.power, has_margin=False, counts_decisions=metrics.counts_decisions)
+        trials = Trials.on(units.model, convert, context, self._claim())
+        compressor = HalfCompressor(len(candidates), convert, trials, budget)
+        choices = search(compressor, trials, budget).choices
+        if choices is None and context.claim is None:
+            floor = trials.run(compressor.mildest()).score.error
+            advice = "" if self.request.keep_io_types else "; use --keep-io-types"
+            raise OptionError(
+                f"--max-error {limit:g} cannot be met: with every node in float32 it is {floor:.2g}{advice}"
+            )
+        if choices is None:  # an earlier pass has spent the budget, and the verdict will say so
+            choices = compressor.cheapest()
+        score = trials.run(choices).score
+        conversion.error, conversion.error_name = score.error, score.description
+        conversion.record_trials(
+            (compressor.kept(dict(tried)), trial.score.error) for tried, trial in trials.results.items()
+        )
+        plan.keep(kept_under(choices), SEARCH_REASON)
 
 
 @dataclass(frozen=True)
@@ -146,7 +157,7 @@ class Restamp(Pass):
         return Outcome(False, Exact())
 
 
-def _protect(plan: Plan, ranges: Ranges) -> None:
+def _protect(plan: HalfPlan, ranges: TensorRanges) -> None:
     protect_statistics(plan)
     protect_magnitudes(plan, ranges.peaks)
     protect_indices(plan)
@@ -156,14 +167,14 @@ def _protect(plan: Plan, ranges: Ranges) -> None:
     plan.close_gaps()
 
 
-def _ranges(plan: Plan, context: Context, conversion: Conversion) -> Ranges:
+def _ranges(plan: HalfPlan, context: Context, conversion: Conversion) -> TensorRanges:
     if not any(plan.is_half(unit) for unit in plan.units):
-        return Ranges()
+        return TensorRanges()
     try:
         ranges = measure(plan.units, context.conditions)
     except RunError as error:
         conversion.warnings.append(f"no ranges were measured, because the model does not run: {error}")
-        return Ranges()
+        return TensorRanges()
     has_data = any(map(holds_data, context.conditions.feeds))
     conversion.ranges = "user" if has_data else "generated"
     return ranges

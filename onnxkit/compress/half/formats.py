@@ -16,14 +16,14 @@ MARGIN = 8
 
 
 @dataclass(frozen=True)
-class Format:
+class HalfType:
     dtype: ir.DataType
     largest: float
     smallest: float
     """Below this, numbers lose digits, and some hardware makes them zero."""
 
     @classmethod
-    def named(cls, name: str) -> Format:
+    def named(cls, name: str) -> HalfType:
         known = {dtype.name.lower(): dtype for dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)}
         if name not in known:
             raise unknown_name("half type", name, known)

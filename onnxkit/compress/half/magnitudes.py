@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from onnxkit.compress.half.formats import least, peak
 from onnxkit.compress.half.masks import MASK_INPUTS
-from onnxkit.compress.half.plan import Plan
+from onnxkit.compress.half.plan import HalfPlan
 from onnxkit.compress.half.roles import protect_divisor
-from onnxkit.compress.half.units import CONTROL_FLOW, MOVES, Unit
+from onnxkit.compress.half.units import MOVES, Unit, reached
 from onnxkit.graph import constants, edges, tensors, traits
 from onnxkit.graph.tensors import Tensor
 
@@ -20,7 +20,7 @@ _MOST_SETTINGS = 8
 """Each element of a constant this short is taken to matter. In a weight, those that vanish beside the rest do not."""
 _KEEPS_MAGNITUDE = (
     MOVES
-    | CONTROL_FLOW
+    | traits.CONTROL_FLOW_OPS
     | (traits.REDUCE_OPS - {"ReduceLogSum"})
     | {"Add", "Sub", "Sum", "Mean", "Max", "Min", "Clip", "Neg", "Abs", "Relu", "CumSum"}
 )
@@ -28,12 +28,12 @@ _BOUNDED = ("Softmax", "Hardmax", "Sigmoid", "Tanh", "Erf", "Sign", "Sin", "Cos"
 """The ends of the names of ops whose result does not grow with their operands, or their mask."""
 
 
-def protect_magnitudes(plan: Plan, measured: Collection[str]) -> None:
+def protect_magnitudes(plan: HalfPlan, measured: Collection[str]) -> None:
     """`measured` names the values whose real range is known, so that a mere guess about them is not needed."""
-    _Estimate(plan, measured).protect()
+    _Magnitudes(plan, measured).protect()
 
 
-def hugely_masked(plan: Plan) -> set[ir.Node]:
+def hugely_masked(plan: HalfPlan) -> set[ir.Node]:
     """The fused attention nodes that would be half if their mask fitted."""
     masks = {
         unit.node: read.value
@@ -43,14 +43,14 @@ def hugely_masked(plan: Plan) -> set[ir.Node]:
     }
     if not masks:
         return set()
-    estimate = _Estimate(plan, ())
+    estimate = _Magnitudes(plan, ())
     return {node for node, mask in masks.items() if plan.units.half.may_overflow(estimate.magnitude(mask))}
 
 
-class _Estimate:
-    """Ordinary data has a magnitude of 1."""
+class _Magnitudes:
+    """Estimates the magnitude of each value from the constants that reach it. Ordinary data has a magnitude of 1."""
 
-    def __init__(self, plan: Plan, measured: Collection[str]) -> None:
+    def __init__(self, plan: HalfPlan, measured: Collection[str]) -> None:
         self._plan, self._units, self._half, self._measured = plan, plan.units, plan.units.half, measured
         self._magnitudes: dict[ir.Value, float] = {}
         units = self._units
@@ -125,17 +125,17 @@ class _Estimate:
 
     def _is_mask(self, value: ir.Value) -> bool:
         """Whether an input is added to attention scores. A float32 caller will fill it with `finfo.min`."""
-        readers = self._units.readers
-        reached = [value]
-        for value in reached:
-            for unit in readers.get(value, ()):
-                if any(read.position == MASK_INPUTS.get(unit.op) and read.value is value for read in unit.reads):
-                    return True
-                if unit.op == "Add" and any(it.op == "Softmax" for out in unit.results for it in readers.get(out, ())):
-                    return True
-                if unit.op in MOVES:
-                    reached += [result for result in unit.results if result not in reached]
-        return False
+        units = self._units
+
+        def moved(value: ir.Value) -> list[ir.Value]:
+            return [result for unit in units.readers_of([value]) if unit.op in MOVES for result in unit.results]
+
+        def masks(unit: Unit, value: ir.Value) -> bool:
+            if unit.op == "Add":
+                return any(reader.op == "Softmax" for reader in units.readers_of(unit.results))
+            return any(read.position == MASK_INPUTS.get(unit.op) and read.value is value for read in unit.reads)
+
+        return any(masks(unit, copy) for copy in reached([value], moved) for unit in units.readers_of([copy]))
 
 
 def _too_large(magnitude: float) -> str:

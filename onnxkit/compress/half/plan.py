@@ -10,11 +10,11 @@ from onnxkit.compress.half.units import MOVES, Unit, Units
 
 _SAVES_CASTS = "it would only add Casts"
 _SMALLEST_WEIGHT = 1024
-"""Elements. Halving less saves no more than a Cast costs."""
+"""Halving fewer elements saves no more than a Cast costs."""
 
 
-class Plan:
-    """Every unit that it does not keep becomes half."""
+class HalfPlan:
+    """Every unit that the plan does not keep becomes half."""
 
     def __init__(self, units: Units) -> None:
         self.units = units
@@ -33,7 +33,7 @@ class Plan:
     def protect(self, value: ir.Value, reason: str, at_interface: bool = False) -> None:
         """Keep a value from ever being rounded. The model's inputs and outputs give way only when told to."""
         source = self.units.source.get(value)
-        touching = [*([source] if source else []), *self.units.readers.get(value, ())]
+        touching = filter(None, [source, *self.units.readers.get(value, ())])
         self.keep((unit for unit in touching if at_interface or unit.node is not None), reason)
 
     def is_half(self, unit: Unit | None) -> bool:
@@ -68,7 +68,8 @@ class Plan:
                 yield dict.fromkeys(members)
 
     def _holds_weight(self, unit: Unit) -> bool:
-        return any((tensor := self.units.constant(it)) and tensor.size >= _SMALLEST_WEIGHT for it in unit.operands)
+        tensors = map(self.units.constant, unit.operands)
+        return any(tensor is not None and tensor.size >= _SMALLEST_WEIGHT for tensor in tensors)
 
     def _computed(self, region: Iterable[Unit]) -> list[ir.Value]:
         values = dict.fromkeys(value for unit in region for value in (*unit.operands, *unit.results))

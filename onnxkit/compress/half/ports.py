@@ -15,7 +15,7 @@ Types = Mapping[ir.Value, ir.DataType | None]
 """The element type of each value, sequences and optionals included."""
 
 YIELDS_INDICES = "it yields shapes, indices or positions"
-TAKES_ANY_TYPE = frozenset({"Cast", "Shape", "Size"})
+TAKES_ANY_TYPE = traits.SIZE_OPS | {"Cast"}
 _EXACT_OPERANDS = frozenset({"scales", "roi", "indices", "depth", "split", "start", "limit", "delta"})
 _RETYPED_OPS = frozenset({"Cast", "Constant", "ConstantOfShape", "SequenceEmpty", "Optional"})
 """An attribute sets their type. Other such ops generate data, which few runtimes can do in half precision."""
@@ -47,7 +47,7 @@ class Ports:
     inputs: Sequence[int] = ()
     outputs: Sequence[int] = ()
     obstacle: str | None = None
-    """Why none can."""
+    """Why none of them can change."""
 
 
 def schema_of(facts: Facts, node: ir.Node) -> schemas.Schema | None:
@@ -128,8 +128,13 @@ def takes(facts: Facts, schema: schemas.Schema, variable: str, value: ir.Value |
 def _allowed(
     facts: Facts, schema: schemas.Schema, node: ir.Node, inputs: list[int], outputs: list[int], half: ir.DataType
 ) -> tuple[list[int], list[int]]:
-    own_inputs = [it for it in inputs if takes(facts, schema, schema.type_variable(it), node.inputs[it], half)]
-    own_outputs = [it for it in outputs if takes(facts, schema, output_variable(schema, it), node.outputs[it], half)]
+    """Those of the inputs and outputs that the schema allows in the half type."""
+
+    def allows(variable: str, value: ir.Value | None) -> bool:
+        return takes(facts, schema, variable, value, half)
+
+    own_inputs = [index for index in inputs if allows(schema.type_variable(index), node.inputs[index])]
+    own_outputs = [index for index in outputs if allows(output_variable(schema, index), node.outputs[index])]
     # A sequence and its elements have a variable each, although they share a type.
     if node.op_type in _RETYPED_OPS or "Sequence" in node.op_type or "Optional" in node.op_type:
         return (inputs, outputs) if (own_inputs, own_outputs) == (inputs, outputs) else ([], [])

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import onnx_ir as ir
 
 from onnxkit.analysis.angles import CARRIERS, PRODUCTS, WAVES
-from onnxkit.compress.half.plan import Plan
-from onnxkit.compress.half.units import CONTROL_FLOW, Unit, Units
+from onnxkit.compress.half.plan import HalfPlan
+from onnxkit.compress.half.units import Unit, Units, reached
 from onnxkit.graph import traits
 
 _REASON = "a position or an angle"
 _PERIODIC = WAVES | {"Mod", "Floor", "Ceil", "Round"}
-_CARRIERS = CARRIERS | CONTROL_FLOW
+_CARRIERS = CARRIERS | traits.CONTROL_FLOW_OPS
 _CASTS = ("Cast", "CastLike")
 _LARGE_ANGLE = 16
 """From here on, float16 numbers are 1/64 apart, and a sine is off by as much."""
 
 
-def protect_positions(plan: Plan, peaks: Mapping[str, float]) -> None:
+def protect_positions(plan: HalfPlan, peaks: Mapping[str, float]) -> None:
     """Keep the way from an input, a count or a table to each node that needs all its digits.
 
     What a layer computes is a position only if `peaks`, the measured magnitudes, show a large angle.
@@ -99,27 +99,21 @@ def _indices(units: Units) -> list[ir.Value]:
 
 
 def _downstream(units: Units, values: Iterable[ir.Value], carries: Callable[[Unit], bool]) -> set[ir.Value]:
-    pending = list(values)
-    found = set(pending)
-    for value in pending:
+    def carried_on(value: ir.Value) -> list[ir.Value]:
         casts = [node.outputs[0] for node, _ in value.uses() if node.op_type == "Cast"]
-        readers = [*units.readers.get(value, ()), *(units.source[cast] for cast in casts if cast in units.source)]
-        for unit in filter(carries, readers):
-            fresh = [result for result in unit.results if result not in found]
-            pending += fresh
-            found.update(fresh)
-    return found
+        readers = [*units.readers_of([value]), *(units.source[cast] for cast in casts if cast in units.source)]
+        return [result for unit in filter(carries, readers) for result in unit.results]
+
+    return set(reached(values, carried_on))
 
 
 def _upstream(
-    units: Units, values: Iterable[ir.Value], carries: Callable[[Unit], bool], known: set[ir.Value] | None = None
+    units: Units, values: Iterable[ir.Value], carries: Callable[[Unit], bool], known: Collection[ir.Value] = ()
 ) -> list[ir.Value]:
-    """In a fixed order, and not beyond the `known` ones."""
-    found = list(dict.fromkeys(value for value in values if value in units.source))
-    seen = set(found)
-    for value in found:
-        if carries(unit := units.source[value]) and value not in (known or ()):
-            fresh = [source for source in dict.fromkeys(_sources(units, unit)) if source not in seen]
-            found += fresh
-            seen.update(fresh)
-    return found
+    """The computed values that are carried to these, in a fixed order, and not beyond the `known` ones."""
+
+    def carried_from(value: ir.Value) -> list[ir.Value]:
+        unit = units.source[value]
+        return _sources(units, unit) if carries(unit) and value not in known else []
+
+    return reached((value for value in values if value in units.source), carried_from)

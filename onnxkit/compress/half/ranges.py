@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.compress.half.formats import least, peak
-from onnxkit.compress.half.plan import Plan
+from onnxkit.compress.half.plan import HalfPlan
 from onnxkit.compress.half.units import MOVES, Units
 from onnxkit.data.feeds import bind
 from onnxkit.engines.session import CPU, Feed, Outputs, Runtime
@@ -32,34 +32,36 @@ _DIVISOR_INPUTS = {"Div": 1, "Mod": 1, "Reciprocal": 0, "Log": 0}
 
 
 @dataclass
-class Ranges:
-    """By the name of each float32 tensor."""
+class TensorRanges:
+    """The largest and the smallest magnitudes, by the name of each float32 tensor."""
 
     peaks: dict[str, float] = field(default_factory=dict)
     leasts: dict[str, float] = field(default_factory=dict)
-    """Of the divisors alone, in which a single element that vanishes does harm."""
+    """These are kept only for divisors, in which a single element that vanishes does harm."""
 
-    def add(self, other: Ranges) -> None:
-        self.peaks.update({name: max(it, self.peaks.get(name, it)) for name, it in other.peaks.items()})
-        self.leasts.update({name: min(it, self.leasts.get(name, it)) for name, it in other.leasts.items()})
+    def add(self, other: TensorRanges) -> None:
+        for name, largest in other.peaks.items():
+            self.peaks[name] = max(largest, self.peaks.get(name, largest))
+        for name, smallest in other.leasts.items():
+            self.leasts[name] = min(smallest, self.leasts.get(name, smallest))
 
 
-def measure(units: Units, conditions: Conditions) -> Ranges:
+def measure(units: Units, conditions: Conditions) -> TensorRanges:
     """Raises RunError if the model does not run."""
-    recorder, maker = _Recorder(units, conditions.runtime), FeedMaker(units.model, conditions.distinct_dims)
+    recorder, maker = _RangeRecorder(units, conditions.runtime), FeedMaker(units.model, conditions.distinct_dims)
     given = [maker.checked(spec) for spec in bind(conditions.feeds, units.model)]
     if not given and branches(units.model):  # finding the feeds that enter them takes the whole model
         given = [dict(feed) for feed in Reference.of(Executable(units.model), conditions).feeds]
     if given and all(map(maker.is_complete, given)):
         return recorder.record(given)[0]
-    total = Ranges()
+    total = TensorRanges()
     runs = maker.given(recorder, given) if given else maker.find(recorder)
     for feed, _ in runs if given else with_extremes(maker, recorder, runs):
         total.add(next(ranges for seen, ranges in recorder.runs if seen is feed))
     return total
 
 
-def protect_ranges(plan: Plan, ranges: Ranges) -> None:
+def protect_ranges(plan: HalfPlan, ranges: TensorRanges) -> None:
     half = plan.units.half
     for value in plan.units.source:
         if (largest := ranges.peaks.get(value.name or "")) is None:
@@ -85,7 +87,7 @@ def _factors(units: Units, product: ir.Value) -> list[ir.Value]:
     for value in found:
         unit = units.source.get(value)
         if unit is not None and (unit.op in MOVES or unit.op in _ADJUSTS_SCORES) and len(found) < _MOST_FACTORS:
-            found += [it for it in unit.operands if it not in found and units.constant(it) is None]
+            found += [operand for operand in unit.operands if operand not in found and units.constant(operand) is None]
     return [value for value in found if value in units.source and units.source[value].op not in ("MatMul", "Gemm")]
 
 
@@ -107,12 +109,14 @@ def _divisors(units: Units) -> set[str]:
     return {value.name or "" for value in found}
 
 
-class _Recorder:
+class _RangeRecorder:
     """A session that notes the ranges of each run."""
 
     def __init__(self, units: Units, runtime: Runtime) -> None:
         self.provider, self._runtime, self._divisors = runtime.provider or CPU, runtime, _divisors(units)
-        self._model, self._probed = units.model, dict[str, str]()
+        self._model = units.model
+        self._probed: dict[str, str] = {}
+        """For each added output, the inner tensor whose peak it is."""
         if units.facts.owners:  # a stage sees only the main graph, so bodies return the peak of each of their tensors
             taps = Taps(units.model)
             for name, value in taps.values.items():
@@ -122,7 +126,7 @@ class _Recorder:
                     self._probed[taps.show(b.ReduceMax(b.Abs(value), keepdims=0))] = name
             self._model = taps.executable().model
         self._facts = Facts(self._model.graph)
-        self.runs: list[tuple[Feed, Ranges]] = []
+        self.runs: list[tuple[Feed, TensorRanges]] = []
 
     def close(self) -> None:
         pass
@@ -132,20 +136,22 @@ class _Recorder:
         self.runs.append((feed, ranges))
         return outputs
 
-    def record(self, feeds: Sequence[Feed]) -> tuple[Ranges, list[Outputs]]:
-        ranges = Ranges()
+    def record(self, feeds: Sequence[Feed]) -> tuple[TensorRanges, list[Outputs]]:
+        ranges = TensorRanges()
 
         def see(name: str, array: Any) -> None:
             leasts = {name: least(array)} if name in self._divisors else {}
-            ranges.add(Ranges({self._probed.get(name, name): peak(array)}, leasts))
+            ranges.add(TensorRanges({self._probed.get(name, name): peak(array)}, leasts))
 
         for name, data in (item for feed in feeds for item in feed.items()):
             if isinstance(data, np.ndarray) and data.dtype == np.float32:
                 see(name, data)
-        facts, graph, runs = self._facts, self._model.graph, [Outputs() for _ in feeds]
+        facts, graph = self._facts, self._model.graph
+        runs = [Outputs() for _ in feeds]
         results = (value for node in graph for value in node.outputs if value.name and is_carried(facts, value))
         floats = {value.name: value for value in results if facts[value].dtype == ir.DataType.FLOAT}
-        returned, wanted = {it.name for it in graph.outputs}, {*floats.values(), *graph.outputs}
+        returned = {value.name for value in graph.outputs}
+        wanted = {*floats.values(), *graph.outputs}
         for index, seen in in_stages(facts, self._model, feeds, self._runtime, wanted, "measuring ranges"):
             runs[index] |= {name: data for name, data in seen.items() if name in returned}
             for name in seen.keys() & floats.keys():

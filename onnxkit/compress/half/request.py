@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxkit.compress.half.formats import Format
+from onnxkit.compress.half.formats import HalfType
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.graph.select import NameList
@@ -20,7 +20,7 @@ _STAMP_VERSION = 1
 
 @dataclass(frozen=True)
 class Request:
-    half: Format
+    half: HalfType
     keep_fp32: tuple[str, ...] = ()
     keep_io_types: bool = False
     max_error: float | None = None
@@ -32,7 +32,7 @@ class Request:
     @classmethod
     def of(cls, dtype: str, keep_fp32: NameList, keep_io_types: bool, max_error: float | None) -> Request:
         names = [keep_fp32] if isinstance(keep_fp32, str) else keep_fp32
-        return cls(Format.named(dtype), tuple(sorted(names)), keep_io_types, max_error)
+        return cls(HalfType.named(dtype), tuple(sorted(names)), keep_io_types, max_error)
 
     @classmethod
     def stamped_on(cls, model: ir.Model) -> Request | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxkit.compress.half import ports
-from onnxkit.compress.half.formats import Format
+from onnxkit.compress.half.formats import HalfType
 from onnxkit.graph import constants, marks, schemas, traits, walk
 from onnxkit.graph.tensors import Tensor
 from onnxkit.io.types import decode_type
@@ -23,7 +23,6 @@ MOVES = traits.VIEW_OPS | frozenset(
     "GatherElements GatherND ScatterElements ScatterND DepthToSpace SpaceToDepth ReverseSequence".split()
 )
 """Ops that compute nothing, and so are as good in one type as in another."""
-CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 
 
 class Read(NamedTuple):
@@ -47,25 +46,29 @@ class Unit:
     reads: list[Read]
     results: list[ir.Value]
     obstacle: str | None = None
-    """Why it cannot be half. Empty for the float32 ports of a node that otherwise can, which need no excuse."""
+    """Why the unit cannot be half. It is empty for the float32 ports of a node that otherwise can."""
     ties: list[Unit] = field(default_factory=list)
-    """Those that must have the same type, since no Cast can stand between."""
+    """The units that must have the same type, since no Cast can stand between."""
 
     def __post_init__(self) -> None:
         self.op = "" if self.node is None else walk.op_name(self.node)
         self.operands = [read.value for read in self.reads]
 
+    def tie_to(self, other: Unit) -> None:
+        self.ties.append(other)
+        other.ties.append(self)
+
 
 class Units:
     """The units of a model's float32 values, in the graph's order, which is the same for a copy of the model."""
 
-    def __init__(self, model: ir.Model, half: Format, target: Target) -> None:
+    def __init__(self, model: ir.Model, half: HalfType, target: Target) -> None:
         self.half, self.model, self.graph, self.facts = half, model, model.graph, Facts(model.graph)
         self.all: list[Unit] = []
         self.inputs: dict[ir.Value, Unit] = {}
         self.outputs: dict[ir.Value, Unit] = {}
         self.source: dict[ir.Value, Unit] = {}
-        """Constants have none."""
+        """The unit that computes each value. Constants have none."""
         self.readers: defaultdict[ir.Value, list[Unit]] = defaultdict(list)
         self.types = _element_types(self.facts)
         self._target = target
@@ -74,7 +77,7 @@ class Units:
         for node in walk.nodes(self.graph):
             self._add_node(node)
         for value in self._floats(dict.fromkeys(self.graph.outputs)):
-            reads = [Read(self.graph, index) for index, it in enumerate(self.graph.outputs) if it is value]
+            reads = [Read(self.graph, index) for index, output in enumerate(self.graph.outputs) if output is value]
             self.outputs[value] = self._add(None, reads, [])
         self._tie()
         self._tie_shared_caches()
@@ -85,13 +88,17 @@ class Units:
     def constant(self, value: ir.Value) -> Tensor | None:
         return None if value in self.source else constants.tensor_of(value)
 
+    def readers_of(self, values: Iterable[ir.Value]) -> list[Unit]:
+        return [unit for value in values for unit in self.readers.get(value, ())]
+
     def _floats(self, values: Iterable[ir.Value | None]) -> list[ir.Value]:
         return [value for value in values if value is not None and self.types.get(value) == ir.DataType.FLOAT]
 
     def _add(
         self, node: ir.Node | None, reads: list[Read], results: list[ir.Value], obstacle: str | None = None
     ) -> Unit:
-        self.all.append(unit := Unit(node, reads, results, obstacle))
+        unit = Unit(node, reads, results, obstacle)
+        self.all.append(unit)
         self.source.update(dict.fromkeys(results, unit))
         for value in dict.fromkeys(unit.operands):
             self.readers[value].append(unit)
@@ -104,7 +111,11 @@ class Units:
         results = self._floats([*node.outputs, *(value for body in bodies for value in body.inputs)])
         if not reads and not results:
             return
-        if op in CONTROL_FLOW and (schema := ports.schema_of(self.facts, node)) and (op != "Scan" or schema.since > 8):
+        if (
+            op in traits.CONTROL_FLOW_OPS
+            and (schema := ports.schema_of(self.facts, node))
+            and (op != "Scan" or schema.since > 8)
+        ):
             groups = [group for group in _variables(node) if self._can_be_half(schema, *group)]
             obstacle = f"the op takes no such {self.half.name} at opset {self.facts.opset}"
         else:
@@ -120,7 +131,9 @@ class Units:
 
     def _can_be_half(self, schema: schemas.Schema, reads: list[Read], results: list[ir.Value]) -> bool:
         values = [*(read.value for read in reads), *results]
-        return all(self._floats([it]) and ports.takes(self.facts, schema, "V", it, self.half.dtype) for it in values)
+        if len(self._floats(values)) < len(values):
+            return False
+        return all(ports.takes(self.facts, schema, "V", value, self.half.dtype) for value in values)
 
     def _reads(self, reader: ir.Node | ir.Graph, values: Sequence[ir.Value | None]) -> list[Read]:
         return [Read(reader, index) for index, value in enumerate(values) if self._floats([value])]
@@ -130,11 +143,11 @@ class Units:
         for value, source in self.source.items():
             if value in pinned:
                 source.obstacle = "training or sparse data refers to it"
-            is_container = self.facts[value].container is not None
-            passes_through = value in self.inputs and value in self.outputs
-            for reader in self.readers[value] if is_container else [self.outputs[value]] if passes_through else ():
-                source.ties.append(reader)
-                reader.ties.append(source)
+            if self.facts[value].container is not None:  # no Cast takes a sequence or an optional
+                for reader in self.readers[value]:
+                    source.tie_to(reader)
+            elif value in self.inputs and value in self.outputs:
+                source.tie_to(self.outputs[value])
 
     def _tie_shared_caches(self) -> None:
         """GroupQueryAttention may update its cache in place, in buffers that have one type in all layers."""
@@ -148,8 +161,22 @@ class Units:
             if pasts and presents:
                 tied += [unit, *pasts, *presents]
         for one, other in pairwise(tied):
-            one.ties.append(other)
-            other.ties.append(one)
+            one.tie_to(other)
+
+
+def reached(starts: Iterable[ir.Value], step: Callable[[ir.Value], Iterable[ir.Value]]) -> list[ir.Value]:
+    """The starts, and all values that repeated steps lead to, the nearest first.
+
+    Unlike the walks of `graph.walk`, this can follow units, which carry a loop's variable round to its next iteration.
+    """
+    found = list(dict.fromkeys(starts))
+    seen = set(found)
+    for value in found:
+        for following in step(value):
+            if following not in seen:
+                seen.add(following)
+                found.append(following)
+    return found
 
 
 def _variables(node: ir.Node) -> list[tuple[list[Read], list[ir.Value]]]:
@@ -157,12 +184,16 @@ def _variables(node: ir.Node) -> list[tuple[list[Read], list[ir.Value]]]:
     bodies = walk.subgraphs(node)
     if node.op_type == "If":
         return [([Read(body, index) for body in bodies], [value]) for index, value in enumerate(node.outputs)]
-    (body,), is_loop = bodies, node.op_type == "Loop"
+    (body,) = bodies
+    is_loop = node.op_type == "Loop"
     first_input, first_output = (2, 1) if is_loop else (0, 0)
     carried = len(node.inputs) - (2 if is_loop else node.attributes.get_int("num_scan_inputs", 0))
     entering = [([Read(node, index)], [body.inputs[index]]) for index in range(first_input, len(node.inputs))]
     leaving = [([Read(body, first_output + index)], [value]) for index, value in enumerate(node.outputs)]
-    states = [(a[0] + b[0], a[1] + b[1]) for a, b in zip(entering[:carried], leaving, strict=False)]
+    states = [
+        (reads_in + reads_out, values_in + values_out)
+        for (reads_in, values_in), (reads_out, values_out) in zip(entering[:carried], leaving, strict=False)
+    ]
     return [*states, *entering[carried:], *leaving[carried:]]
 
 
@@ -179,7 +210,8 @@ def _element_types(facts: Facts) -> dict[ir.Value, ir.DataType | None]:
         if walk.subgraphs(node) or (schema := ports.schema_of(facts, node)) is None:
             continue
         variables = [(value, schema.type_variable(index)) for index, value in enumerate(node.inputs) if value]
-        variables += [(it, ports.output_variable(schema, index)) for index, it in enumerate(node.outputs) if it.name]
+        results = ((index, value) for index, value in enumerate(node.outputs) if value.name)
+        variables += [(value, ports.output_variable(schema, index)) for index, value in results]
         known = {variable: dtype for value, variable in variables if (dtype := types[value]) is not None}
         types.update({value: known.get(variable) for value, variable in variables if types[value] is None})
     return types

@@ -1,4 +1,4 @@
-"""The plan: the units that go from each pool, as JSON that can be edited and applied again."""
+"""The plan: the members that go from each prunable group, as JSON that can be edited and applied again."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxkit.analysis.units.structure import Pool
+from onnxkit.analysis.units.structure import PrunableGroup
 from onnxkit.compress.plans import FORMAT_VERSION, require_version
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.tensors import Array
@@ -17,30 +17,33 @@ KEY = "removed"
 
 
 @dataclass(frozen=True)
-class Plan:
+class PruningPlan:
     removed: Mapping[str, Sequence[int]]
 
     @classmethod
-    def of(cls, stored: Any) -> Plan:
+    def of(cls, stored: Any) -> PruningPlan:
         removed = stored.get(KEY) if isinstance(stored, Mapping) else None
-        if not isinstance(removed, Mapping) or not all(
-            isinstance(each, (list, tuple)) and all(type(it) is int for it in each) for each in removed.values()
-        ):
+        if not isinstance(removed, Mapping) or not all(map(_is_index_list, removed.values())):
             raise OptionError(f'a plan for pruning is a JSON object whose "{KEY}" maps layers to lists of numbers')
         require_version(stored)
         return cls(removed)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, KEY: {name: sorted(it) for name, it in self.removed.items()}}
+        removed = {name: sorted(indices) for name, indices in self.removed.items()}
+        return {"format_version": FORMAT_VERSION, KEY: removed}
 
-    def places_in(self, pools: Sequence[Pool]) -> dict[Pool, Array]:
-        known = {pool.name: pool for pool in pools}
-        for name, places in self.removed.items():
+    def removal_from(self, groups: Sequence[PrunableGroup]) -> dict[PrunableGroup, Array]:
+        """The indices by group. Raises OptionError for a name or an index that the model lacks."""
+        known = {group.name: group for group in groups}
+        for name, indices in self.removed.items():
             if name not in known:
                 raise unknown_name("prunable layer", name, known)
-            if not {*places} < {*range(size := len(known[name].units))}:
-                kind = known[name].kind
-                raise OptionError(
-                    f"the plan's layer {name!r} has the {kind} 0 to {size - 1}, and one of them must stay"
-                )
-        return {known[name]: np.unique(places) for name, places in self.removed.items() if places}
+            group = known[name]
+            if not set(indices) < set(range(group.size)):
+                members = f"the {group.kind} 0 to {group.size - 1}"
+                raise OptionError(f"the plan's layer {name!r} has {members}, and one of them must stay")
+        return {known[name]: np.unique(indices) for name, indices in self.removed.items() if indices}
+
+
+def _is_index_list(stored: object) -> bool:
+    return isinstance(stored, (list, tuple)) and all(type(index) is int for index in stored)

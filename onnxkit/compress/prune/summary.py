@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from onnxkit.analysis.units.structure import Pool
-from onnxkit.compress.prune.plan import Plan
+from onnxkit.analysis.units.structure import PrunableGroup
+from onnxkit.compress.prune.plan import PruningPlan
 from onnxkit.compress.statistics.calibration import Calibration
 from onnxkit.metrics.choice import Metrics
 from onnxkit.metrics.scoring import Score
@@ -15,7 +15,7 @@ from onnxkit.report.section import Curve, Section, Table, finite
 
 
 @dataclass(frozen=True)
-class Point:
+class FlopsPoint:
     flops: float
     predicted_error: float
     measured_error: float | None
@@ -23,34 +23,38 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Summary:
-    plan: Plan
-    pools: Sequence[Pool]
+class PruningSummary:
+    plan: PruningPlan
+    groups: Sequence[PrunableGroup]
     left_alone: Mapping[str, str]
-    """By layer, the reason."""
+    """By layer, why nothing can go from it."""
     calibration: Calibration
     metrics: Metrics
     budget: float | None
-    flops: float = 1.0
-    score: Score | None = None
+    flops: float
+    """The share of the FLOPs that is left."""
+    score: Score | None
+    curve: Sequence[FlopsPoint]
     latency_ms: tuple[float, float] | None = None
-    """Before and after."""
-    points: Sequence[Point] = ()
+    """The time of one feed, before and after."""
 
     def section(self) -> Section:
-        data, points, curve = self._data(), self.points, None
-        rows = [(it["name"], it["kind"], str(it["kept"]), str(it["units"])) for it in data["layers"]]
-        tables = [Table(("layer", "units", "kept", "of"), rows)] * bool(rows)
-        if points:
-            tables.append(Table(("FLOPs", "predicted error", "measured error", ""), [*map(_cells, points)]))
-            marked = next((at for at, it in enumerate(points) if it.chosen), None)
-            curve = Curve(
-                "share of the FLOPs", "predicted error", [(it.flops, it.predicted_error) for it in points], marked
-            )
-        return Section("pruning", "pruning", self._lines(), tables, curve, data)
+        tables, drawing = [], None
+        if self.groups:
+            rows = [(group.name, group.kind, str(self._kept(group)), str(group.size)) for group in self.groups]
+            tables.append(Table(("layer", "units", "kept", "of"), rows))
+        if self.curve:
+            tables.append(Table(("FLOPs", "predicted error", "measured error", ""), list(map(_cells, self.curve))))
+            points = [(point.flops, point.predicted_error) for point in self.curve]
+            marked = next((index for index, point in enumerate(self.curve) if point.chosen), None)
+            drawing = Curve("share of the FLOPs", "predicted error", points, marked)
+        return Section("pruning", "pruning", self._lines(), tables, drawing, self._data())
+
+    def _kept(self, group: PrunableGroup) -> int:
+        return group.size - len(self.plan.removed.get(group.name, ()))
 
     def _data(self) -> dict[str, Any]:
-        score, removed = self.score, self.plan.removed
+        score = self.score
         return {
             "max_error": self.budget,
             "metric": self.metrics.label,
@@ -61,12 +65,11 @@ class Summary:
             "flops": self.flops,
             "latency_ms": self.latency_ms and dict(zip(("before", "after"), self.latency_ms, strict=True)),
             "layers": [
-                {"name": it.name, "kind": it.kind, "units": size, "kept": size - len(removed.get(it.name, ()))}
-                for it in self.pools
-                if (size := len(it.units))
+                {"name": group.name, "kind": group.kind, "units": group.size, "kept": self._kept(group)}
+                for group in self.groups
             ],
             "left_alone": dict(self.left_alone),
-            "curve": [*map(asdict, self.points)],
+            "curve": [asdict(point) for point in self.curve],
             "plan": self.plan.to_dict(),
         }
 
@@ -74,16 +77,18 @@ class Summary:
         if self.score is None:
             return ["nothing was removed"]
         budget = "" if self.budget is None else f", for a budget of {self.budget:g}"
-        lines = [f"{self.flops:.3g} of the FLOPs are left", f"the error is {self.score.error:.3g}{budget}"]
-        lines.append(self.calibration.describe(self.score))
+        lines = [
+            f"{self.flops:.3g} of the FLOPs are left",
+            f"the error is {self.score.error:.3g}{budget}",
+            self.calibration.describe(self.score),
+        ]
         if self.latency_ms is not None:
             before, after = self.latency_ms
-            lines.append(
-                f"one feed takes {after:.3g} ms in place of {before:.3g}: {before / after:.2f} times the speed"
-            )
+            speed = f"{before / after:.2f} times the speed"
+            lines.append(f"one feed takes {after:.3g} ms in place of {before:.3g}: {speed}")
         return lines
 
 
-def _cells(point: Point) -> list[str]:
+def _cells(point: FlopsPoint) -> list[str]:
     measured = "" if point.measured_error is None else f"{point.measured_error:.4f}"
-    return [f"{point.flops:.3f}", f"{point.predicted_error:.4f}", measured, "chosen" * point.chosen]
+    return [f"{point.flops:.3f}", f"{point.predicted_error:.4f}", measured, "chosen" if point.chosen else ""]

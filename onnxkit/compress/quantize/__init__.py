@@ -1,4 +1,4 @@
-"""Quantisation to an error budget. `quantizer` runs the steps; docs/quantization.md explains them."""
+"""Quantisation to an error budget. `quantizer` has the pass, and docs/quantization.md explains its steps."""
 
 from onnxkit.compress.quantize.quantizer import Quantize
 

@@ -12,7 +12,7 @@ from onnxkit.graph import constants, edges, walk
 from onnxkit.graph.tensors import row_blocks
 
 FEWEST_WEIGHTS = 256
-"""Below this, the added nodes outweigh what is saved."""
+"""Below this count, the added nodes outweigh what is saved."""
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
@@ -21,6 +21,7 @@ def find_layers(model: ir.Model) -> list[Layer]:
 
 
 def obstacle_of(layer: Layer) -> str | None:
+    """Why the layer's weight cannot be quantised, or None if it can."""
     if layer.tensor.size < FEWEST_WEIGHTS:
         return "it is too small"
     if layer.dtype not in _FLOATS or layer.tensor.dtype not in (*_FLOATS, ir.DataType.BFLOAT16):
@@ -33,7 +34,7 @@ def obstacle_of(layer: Layer) -> str | None:
 
 
 def output_of(layer: Layer) -> ir.Value:
-    """Its result, or a Relu of it where that is all a Conv feeds: integer kernels do both at once."""
+    """The layer's result, or a Relu of it where that is all a Conv feeds: integer kernels do both at once."""
     result = layer.result
     if layer.kind != "conv" or edges.use_count(result) != 1 or result.is_graph_output():
         return result

@@ -15,7 +15,7 @@ from onnxkit.compress.statistics.moments import Moments
 from onnxkit.compress.statistics.spool import Spool, Spooled
 from onnxkit.graph.tensors import Array
 
-_LEAST_DOUBT = 0.01
+_LEAST_SHRINKAGE = 0.01
 _DRIFT = 0.01
 """The share of the mean's square that still counts after a bias has been corrected, since means move with the data."""
 _ROWS_AT_ONCE, _CHANNELS_AT_ONCE, _CHOLESKY_BLOCK = 32, 4096, 128
@@ -28,45 +28,55 @@ class Curvature:
     pivots: Array
     """`D`, as [groups, depth], in the weights' own order."""
     order: Array | None = None
-    """The most important channel first."""
+    """The input channels of each group, the most important first."""
     factor: Spooled | None = None
     """`Uᵀ`, in that order. None if each weight is to be rounded alone."""
 
     @classmethod
     def alone(cls, moments: Moments) -> Curvature:
+        """The curvature for rounding each weight without regard to the others."""
         return cls(moments.energy + _floor(moments.energy))
 
     @classmethod
     def of(cls, moments: Moments, is_centred: bool, is_table: bool, spool: Spool) -> Curvature:
-        """Few rows show correlations that are not there, so these are shrunk. A table's own errors count too."""
-        doubt = max(moments.mean.shape[1] / 4 / moments.rows, _LEAST_DOUBT)
-        while moments.gram is not None and doubt < 1:
+        """Few rows show correlations that are not there, so these are shrunk.
+
+        `is_centred` says that a bias makes up for the mean error, and `is_table` that the weight is also looked up.
+        """
+        shrinkage = max(moments.mean.shape[1] / 4 / moments.rows, _LEAST_SHRINKAGE)
+        while moments.gram is not None and shrinkage < 1:
             try:
-                return cls._shrunk_by(doubt, moments, is_centred, is_table, spool)
+                return cls._shrunk_by(shrinkage, moments, is_centred, is_table, spool)
             except np.linalg.LinAlgError:  # the roundings of channels that hardly vary have added up
-                doubt *= 4
+                shrinkage *= 4
         return cls.alone(moments)
 
     @classmethod
-    def _shrunk_by(cls, doubt: float, moments: Moments, is_centred: bool, is_table: bool, spool: Spool) -> Curvature:
+    def _shrunk_by(
+        cls, shrinkage: float, moments: Moments, is_centred: bool, is_table: bool, spool: Spool
+    ) -> Curvature:
         assert moments.gram is not None
-        energy = moments.energy - is_centred * (1 - _DRIFT) * moments.mean.astype(np.float64) ** 2
+        energy = moments.energy.astype(np.float64)
+        if is_centred:
+            energy -= (1 - _DRIFT) * moments.mean.astype(np.float64) ** 2
         diagonal = np.maximum(energy, 0)
-        diagonal += _floor(diagonal) + is_table * np.median(diagonal)
+        diagonal += _floor(diagonal) + (np.median(diagonal) if is_table else 0)
         reverse = np.argsort(diagonal, 1, kind="stable")
         # As correlations, in that order, the matrix is tame enough for float32.
         spread = np.sqrt(np.take_along_axis(diagonal, reverse, 1)).astype(np.float32)
-        gram = np.stack([it.take(order, 0).take(order, 1) for it, order in zip(moments.gram(), reverse, strict=True)])
+        groups = zip(moments.gram(), reverse, strict=True)
+        gram = np.stack([matrix.take(order, 0).take(order, 1) for matrix, order in groups])
         if is_centred:
             mean = np.take_along_axis(moments.mean, reverse, 1)
             gram -= np.float32(1 - _DRIFT) * mean[:, :, None] * mean[:, None]
-        gram *= np.float32(1 - doubt) / spread[:, :, None]
+        gram *= np.float32(1 - shrinkage) / spread[:, :, None]
         gram /= spread[:, None]
         np.einsum("gkk->gk", gram)[:] = 1
         factor = _cholesky_in_place(gram)
         factor *= spread[:, None]
-        roots, pivots = np.einsum("gkk->gk", factor).copy(), np.empty(diagonal.shape, np.float32)
+        roots = np.einsum("gkk->gk", factor).copy()
         factor /= roots[:, :, None]
+        pivots = np.empty(diagonal.shape, np.float32)
         np.put_along_axis(pivots, reverse, roots**2, 1)
         return cls(pivots, reverse[:, ::-1], spool.put(factor[:, ::-1, ::-1]))
 
@@ -76,22 +86,23 @@ class Curvature:
         return np.repeat(self.pivots.T, channels // groups if groups > 1 else 1, 1)
 
     def cost(self, errors: Array) -> float:
-        """Of these errors in the weights, which nothing makes up for."""
+        """The layer's squared error under these errors in the weights, if nothing makes up for them."""
         if self.factor is None or self.order is None:
             return float((np.square(errors) * self.importance(errors.shape[1])).sum())
         residuals = self.factor() @ self._sorted(errors)
         return float((np.square(residuals).sum(2) * np.take_along_axis(self.pivots, self.order, 1)).sum())
 
     def levels(self, columns: Array, grid: Grid, block: int | None, stretch: Array) -> Array:
-        """Counted from the zero point. What is rounded is `columns * stretch`, whose zeros are rows to leave out."""
+        """The levels of `columns * stretch`, counted from the zero point. A stretch of 0 leaves its row out."""
         assert self.factor is not None and self.order is not None
         factor, found = self.factor(), np.empty(columns.shape, np.int8)
         blocks = np.arange(len(columns)) // (block or len(columns))
         shrink = np.divide(1, stretch, out=np.zeros_like(stretch), where=stretch != 0)
         lowest = np.float32(-(1 << grid.bits - 1)) - (np.zeros_like(grid.scales) if grid.zeros is None else grid.zeros)
         width = _CHANNELS_AT_ONCE if len(factor) == 1 else columns.shape[1]
-        for part in (np.s_[:, at : at + width] for at in range(0, columns.shape[1], width)):
-            scales, low = (it[:, 0][part][blocks] for it in (grid.scales, lowest))
+        for start in range(0, columns.shape[1], width):
+            part = np.s_[:, start : start + width]
+            scales, low = grid.scales[:, 0][part][blocks], lowest[:, 0][part][blocks]
             operands = columns[part] * (stretch != 0), stretch / scales, scales * shrink, low
             levels = _one_by_one(factor, (1 << grid.bits) - 1, *map(self._sorted, operands))
             unsorted = np.empty(levels.shape, np.int8)
@@ -100,7 +111,7 @@ class Curvature:
         return found
 
     def _sorted(self, columns: Array) -> Array:
-        """As [groups, depth, channels of a group]."""
+        """The columns in `order`, as [groups, depth, channels of a group]."""
         grouped = columns.reshape(len(columns), len(self.pivots), -1).swapaxes(0, 1)
         return np.ascontiguousarray(grouped[np.arange(len(grouped))[:, None], self.order])
 
@@ -119,16 +130,16 @@ def _cholesky_in_place(matrices: Array) -> Array:
 
 
 def _one_by_one(factor: Array, span: int, weights: Array, inverses: Array, steps: Array, lowest: Array) -> Array:
-    """The weights become their errors."""
+    """The levels of the weights, which are overwritten with their errors."""
     levels, highest = np.empty_like(weights), lowest + span
     for start in range(0, weights.shape[1], _ROWS_AT_ONCE):
         rows = np.s_[:, start : start + _ROWS_AT_ONCE]
         aims = weights[rows] + factor[rows][:, :, :start] @ weights[:, :start]
-        for at in range(start, start + aims.shape[1]):
-            aim = aims[:, at - start] + (factor[:, at, None, start:at] @ weights[:, start:at])[:, 0]
-            aim *= inverses[:, at]
-            np.maximum(np.rint(aim, out=aim), lowest[:, at], out=aim)
-            weights[:, at] -= np.minimum(aim, highest[:, at], out=levels[:, at]) * steps[:, at]
+        for row in range(start, start + aims.shape[1]):
+            aim = aims[:, row - start] + (factor[:, row, None, start:row] @ weights[:, start:row])[:, 0]
+            aim *= inverses[:, row]
+            np.maximum(np.rint(aim, out=aim), lowest[:, row], out=aim)
+            weights[:, row] -= np.minimum(aim, highest[:, row], out=levels[:, row]) * steps[:, row]
     return levels
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
-from onnxkit.compress.quantize.findings import Findings
 from onnxkit.compress.quantize.grids import activation_grid
+from onnxkit.compress.quantize.layer_statistics import LayerStatistics
 from onnxkit.compress.quantize.rounding import Rounded
 from onnxkit.compress.quantize.schemes import Scheme, has_own_op, is_fused_on_loading, is_symmetric
-from onnxkit.compress.quantize.storage import Store
+from onnxkit.compress.quantize.storage import WeightStore
 from onnxkit.compress.statistics.observation import Port, input_port
 from onnxkit.graph import tensors
 from onnxkit.rewrite import Builder
@@ -25,24 +25,23 @@ _NIBBLES = np.array([[byte % 16 - 8, byte // 16 - 8] for byte in range(256)], np
 
 
 @dataclass(frozen=True)
-class Lowering:
+class QuantizedLayer:
     layer: Layer
     scheme: Scheme
     rounded: Rounded
-    store: Store
-    findings: Findings
+    store: WeightStore
+    statistics: LayerStatistics
     target: Target
     may_read_nan: bool
     """Whether the graph shows that padded rows of the layer's input can be NaN."""
 
     def result(self, b: Builder, node: ir.Node) -> ir.Value:
-        """In place of that of the layer's node, in the model that is being written."""
-        layer = self.layer
-        data, bias = node.inputs[int(layer.kind == "embedding")], next(iter(node.inputs[2:]), None)
+        """What replaces the result of `node`, which is the layer's node in the model that is being written."""
+        if self.layer.kind == "embedding":
+            return self._narrowed(b, self._table(b, node.inputs[1]))
+        data, bias = node.inputs[0], next(iter(node.inputs[2:]), None)
         assert data is not None
-        if layer.kind == "embedding":
-            return self._narrowed(b, self._table(b, data))
-        return self._conv(b, data, bias) if layer.kind == "conv" else self._matmul(b, data, bias)
+        return self._conv(b, data, bias) if self.layer.kind == "conv" else self._matmul(b, data, bias)
 
     def operand(self, b: Builder) -> ir.Value:
         """The weight in floats, as it was stored. Runtimes fold Cast and Mul as they load, unlike DequantizeLinear."""
@@ -58,11 +57,12 @@ class Lowering:
         return self._narrowed(b, floats if is_plain else b.Reshape(floats, shape))
 
     def on_grid(self, b: Builder, data: ir.Value, port: Port) -> ir.Value:
+        """The data after a Q/DQ pair over the range that calibration saw at the port."""
         if b.dtype(data) == _Type.FLOAT16:
             return self._narrowed(b, self.on_grid(b, self._widened(b, data), port))
         if (source := data.producer()) is not None and source.op_type == "DequantizeLinear":
             return data  # the layer before has rounded it
-        span = self.findings.span(port, self.scheme, self.findings.smoothing(self.layer, self.scheme))
+        span = self.statistics.span(port, self.scheme, self.statistics.smoothing(self.layer, self.scheme))
         grid = [*map(b.constant, activation_grid(*span, symmetric=is_symmetric(self.target)))]
         return b.DequantizeLinear(b.QuantizeLinear(data, *grid), *grid)
 
@@ -71,16 +71,19 @@ class Lowering:
         if layer.setting("transA", 0):
             last = (layer.input_rank or 2) - 1
             data = b.Transpose(data, perm=[*range(last - 1), last, last - 1])
-        if (smoothing := self.findings.smoothing(layer, self.scheme)) is None:
+        if (smoothing := self.statistics.smoothing(layer, self.scheme)) is None:
             result = self._product(b, data)
         else:
             result = self._product(b, b.Mul(data, smoothing.for_input))
             if smoothing.outliers.size:
                 weights = np.ascontiguousarray(layer.matrix()[:, smoothing.outliers].T)
                 result = b.Add(result, b.MatMul(b.Gather(data, smoothing.outliers, axis=-1), weights))
-        alpha, beta = (layer.setting(name, 1) for name in ("alpha", "beta"))
-        result = result if alpha == 1 else b.Mul(result, alpha)
-        return result if bias is None or not beta else b.Add(result, bias if beta == 1 else b.Mul(bias, beta))
+        alpha, beta = layer.setting("alpha", 1), layer.setting("beta", 1)
+        if alpha != 1:
+            result = b.Mul(result, alpha)
+        if bias is None or not beta:
+            return result
+        return b.Add(result, bias if beta == 1 else b.Mul(bias, beta))
 
     def _product(self, b: Builder, data: ir.Value) -> ir.Value:
         layer, scheme = self.layer, self.scheme
@@ -99,7 +102,8 @@ class Lowering:
         return self._narrowed(b, b.Mul(self._integer_product(b, b.Div(data, peaks)), peaks))
 
     def _matmul_n_bits(self, b: Builder, data: ir.Value) -> ir.Value:
-        rounded, (channels, depth) = self.rounded, self.layer.shape
+        rounded = self.rounded
+        channels, depth = self.layer.shape
         return b.domain("com.microsoft").MatMulNBits(
             data,
             self.store.packed_rows(rounded),
@@ -114,7 +118,8 @@ class Lowering:
 
     def _conv(self, b: Builder, data: ir.Value, bias: ir.Value | None) -> ir.Value:
         layer, data = self.layer, self._widened(b, data)
-        offsets = None if (tensor := b.tensor(bias)) is None else tensor.numpy().astype(np.float32)
+        bias_tensor = b.tensor(bias)
+        offsets = None if bias_tensor is None else bias_tensor.numpy().astype(np.float32)
         if self.scheme.is_static:
             data = self.on_grid(b, data, input_port(layer))
             return self._narrowed(b, b.Conv(data, self._dequantized(b), offsets, **layer.attributes))
@@ -123,7 +128,8 @@ class Lowering:
 
     def _table(self, b: Builder, indices: ir.Value | None) -> ir.Value:
         """Rows are looked up first, so only they are ever widened. Gather cannot read 4 bits, so bytes hold two."""
-        rounded, (count, depth) = self.rounded, self.layer.shape
+        rounded = self.rounded
+        count, depth = self.layer.shape
 
         def rows(value: ir.Value) -> ir.Value:
             return value if indices is None else b.Gather(value, indices)
@@ -131,7 +137,8 @@ class Lowering:
         scales = rows(self.store.scales(b, rounded, count, -1))
         if self.scheme.bits == 8 and not self.scheme.block:
             return b.Mul(b.Cast(rows(self.store.rows(rounded, count, depth)), to=_Type.FLOAT), scales)
-        stored, rank = rows(self.store.packed_rows(rounded)), 1 if indices is None else self.layer.input_rank or 0
+        stored = rows(self.store.packed_rows(rounded))
+        rank = 1 if indices is None else self.layer.input_rank or 0
         if self.scheme.bits == 4:
             levels, axes = b.Gather(_NIBBLES, b.Cast(stored, to=_Type.INT32)), [rank + 1, rank + 2]
         else:
@@ -168,7 +175,7 @@ class Lowering:
         return b.DequantizeLinear(self._bytes(b), scales, zeros, axis=int(self.layer.kind == "matmul"))
 
     def _bytes(self, b: Builder) -> ir.Value:
-        """In the layout that the layer's op takes."""
+        """The weight as int8, in the layout that the layer's op takes."""
         layer, rounded = self.layer, self.rounded
         if layer.kind == "conv":
             integers = self.store.rows(rounded, *layer.shape)
@@ -179,8 +186,8 @@ class Lowering:
         return integers if self.scheme.bits == 8 else b.Cast(integers, to=_Type.INT8)
 
     def _finite(self, b: Builder, data: ir.Value) -> ir.Value:
-        """NaN in a padded row would set the range of all rows."""
-        seen = self.findings.observed.get(input_port(self.layer))
+        """The data with 0 for what is not finite, if that can arise: a padded row would set the range of all rows."""
+        seen = self.statistics.observed.get(input_port(self.layer))
         is_finite = not self.may_read_nan and (seen is None or seen.is_finite)
         return data if is_finite else b.Where(b.Less(b.Abs(data), np.inf), data, 0)
 

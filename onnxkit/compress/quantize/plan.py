@@ -10,38 +10,45 @@ from onnxkit.compress.plans import FORMAT_VERSION, require_version
 from onnxkit.compress.quantize.schemes import Scheme, scheme_named
 from onnxkit.errors import OptionError
 
-PRECISIONS = UNROUNDED, WIDE, NARROW, NARROW_PERCENTILE = "float", "uint16", "uint8-minmax", "uint8-percentile"
+UNROUNDED, WIDE, NARROW, NARROW_PERCENTILE = "float", "uint16", "uint8-minmax", "uint8-percentile"
+PRECISIONS = (UNROUNDED, WIDE, NARROW, NARROW_PERCENTILE)
 
 
 @dataclass(frozen=True)
-class Plan:
+class QuantizationPlan:
     layers: Mapping[str, Scheme]
     is_calibrated: bool = True
-    """Otherwise no feeds are generated for it."""
+    """Whether the plan was made with data. If it was not, no feeds are generated to apply it."""
     tensors: Mapping[str, str] | None = None
     """For the target `npu`, the precision of each tensor that starts a scale."""
 
     def to_dict(self) -> dict[str, Any]:
-        return {
+        stored: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "layers": {name: str(scheme) for name, scheme in self.layers.items()},
-            **({} if self.is_calibrated else {"calibrated": False}),
-            **({} if self.tensors is None else {"tensors": dict(self.tensors)}),
         }
+        if not self.is_calibrated:
+            stored["calibrated"] = False
+        if self.tensors is not None:
+            stored["tensors"] = dict(self.tensors)
+        return stored
 
     @classmethod
-    def of(cls, stored: Any) -> Plan:
+    def of(cls, stored: Any) -> QuantizationPlan:
         if not isinstance(stored, Mapping) or not isinstance(stored.get("layers"), Mapping):
             raise OptionError('a plan is a JSON object whose "layers" maps each layer\'s name to its scheme')
         require_version(stored)
-        schemes, tensors = {}, stored.get("tensors")
+        schemes = {}
         for name, scheme in stored["layers"].items():
             try:
                 schemes[name] = scheme_named(str(scheme))
             except OptionError as error:
                 raise OptionError(f"the plan's layer {name!r}: {error}") from None
-        if tensors is not None and not (
-            isinstance(tensors, Mapping) and all(it in PRECISIONS for it in tensors.values())
-        ):
+        tensors = stored.get("tensors")
+        if tensors is not None and not _holds_precisions(tensors):
             raise OptionError(f'the plan\'s "tensors" must map each name to one of {", ".join(PRECISIONS)}')
         return cls(schemes, stored.get("calibrated") is not False, tensors)
+
+
+def _holds_precisions(tensors: object) -> bool:
+    return isinstance(tensors, Mapping) and all(precision in PRECISIONS for precision in tensors.values())

@@ -1,205 +1,169 @@
-"""The pass: calibrate, equalise, measure, choose, confirm, write."""
+"""The pass that quantises layers: calibrate, equalise, choose a scheme for each, write."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
-from onnxkit.analysis.weights import Weight, weights_of
 from onnxkit.compress.layers import require_known
-from onnxkit.compress.options import CompressionOptions, Trial, trial_of
-from onnxkit.compress.quantize import sensitivity
+from onnxkit.compress.options import CompressionOptions
 from onnxkit.compress.quantize.candidates import FEWEST_WEIGHTS, find_layers
-from onnxkit.compress.quantize.chooser import Chooser
-from onnxkit.compress.quantize.costs import Costs
-from onnxkit.compress.quantize.findings import Findings
+from onnxkit.compress.quantize.compressor import SchemeCompressor
+from onnxkit.compress.quantize.layer_statistics import LayerStatistics, observe_and_equalize
 from onnxkit.compress.quantize.leftovers import leftovers
-from onnxkit.compress.quantize.plan import Plan
+from onnxkit.compress.quantize.offers import SchemeOffers, highest_useful_opset
+from onnxkit.compress.quantize.plan import QuantizationPlan
 from onnxkit.compress.quantize.rounding import Rounder
-from onnxkit.compress.quantize.schemes import FLOAT, Assignment, Scheme, SchemeSpace, fits, opset_for
-from onnxkit.compress.quantize.summary import Row, Summary
-from onnxkit.compress.quantize.writer import Writer
-from onnxkit.compress.statistics.calibration import Calibration
-from onnxkit.compress.statistics.observation import input_port
-from onnxkit.errors import ModelError, OptionError
+from onnxkit.compress.quantize.schemes import FLOAT, Assignment, Scheme, SchemeSpace, assignment_of
+from onnxkit.compress.quantize.summary import QuantizationSummary
+from onnxkit.compress.quantize.thresholds import ThresholdRow, errors_by_layer, threshold_rows
+from onnxkit.compress.quantize.writer import SchemeWriter
+from onnxkit.compress.search.search import search
+from onnxkit.compress.search.trials import TrialResult, Trials, run_trial
+from onnxkit.compress.statistics.calibration import Calibration, calibrate
+from onnxkit.errors import ModelError, OptionError, VerificationError
 from onnxkit.io.copy import copy
 from onnxkit.passes import Context, Outcome, Pass
-from onnxkit.passes.opset import at_opset
 from onnxkit.targets.target import Target
 from onnxkit.verify.claims import Approximate, Exact
 
-_OPSETS = (21, 13)
-"""Those that some scheme needs."""
 _NOTHING = f"there is nothing to quantise: no layer has {FEWEST_WEIGHTS} or more constant, finite float weights"
-_UNREACHED = "no calibration feed gives it finite data"
+
+
+@dataclass(frozen=True)
+class _ChosenSchemes:
+    assignment: Assignment
+    trial: TrialResult | None = None
+    rows: Sequence[ThresholdRow] = ()
+    errors: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """By layer and scheme, the error with all other layers in float."""
 
 
 @dataclass(frozen=True)
 class Quantize(Pass):
     target: Target
-    brief: CompressionOptions
+    options: CompressionOptions
     space: SchemeSpace = field(default_factory=SchemeSpace)
     prefer: str | None = None
-    fixed: Plan | Scheme | None = None
-    """Takes the place of the search."""
+    fixed: QuantizationPlan | Scheme | None = None
+    """A plan or a scheme that takes the place of the search."""
     keeps_opset: bool = False
     verifies: bool = True
     name = "the quantisation"
     is_lossy = True
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        if not (every := find_layers(model)) and self.brief.is_alone:
+        candidates = find_layers(model)
+        if not candidates and self.options.is_alone:
             raise ModelError(_NOTHING)
-        planned = self.fixed.layers if isinstance(self.fixed, Plan) else {layer.name: FLOAT for layer in every}
-        require_known(planned, every)
-        if not (names := planned.keys() - self.brief.excluded(every)):
-            if self.brief.is_alone:
-                raise OptionError("every layer is left out, so there is nothing to quantise")
-            return Outcome(False, Exact(), warnings=["every layer is left out" if every else _NOTHING])
-        calibration, findings = None, Findings()
+        named = self.fixed.layers if isinstance(self.fixed, QuantizationPlan) else [layer.name for layer in candidates]
+        require_known(named, candidates)
+        excluded = self.options.excluded(candidates).intersection(named)
+        wanted = set(named) - excluded
+        if not wanted and self.options.is_alone:
+            raise OptionError("every layer is left out, so there is nothing to quantise")
+        if not wanted:
+            return Outcome(False, Exact(), warnings=["every layer is left out" if candidates else _NOTHING])
+
+        calibration, statistics = None, LayerStatistics()
         if self._needs_calibration:
-            calibration = Calibration.of(self.brief.sources, model, context)
-            layers = [layer for layer in every if layer.name in names]
-            findings = Findings.of(model, layers, calibration, context.conditions.runtime)
-            every = find_layers(model)
-        job = _Job(self, model, context, calibration, [layer for layer in every if layer.name in names], findings)
-        summary = job.finish(every, planned.keys() - names)
+            calibration = calibrate(self.options.sources, model, context)
+            statistics = observe_and_equalize(
+                model, _among(candidates, wanted), calibration, context.conditions.runtime
+            )
+            candidates = find_layers(model)
+
+        old_opset = model.opset_imports[""]
+        opset = old_opset if self.keeps_opset else highest_useful_opset(model)
+        offers = SchemeOffers(_among(candidates, wanted), statistics, self.target, opset)
+        writer = SchemeWriter(Rounder(statistics), self.target)
+        if self.fixed is None:
+            assert calibration is not None
+            chosen = self._searched(model, context, offers, writer, calibration)
+        else:
+            chosen = self._given(self.fixed, model, context, offers, writer)
+
+        def why_float(layer: Layer) -> str | None:
+            if layer.name in excluded:
+                return "it is excluded"
+            if chosen.assignment.get(layer, FLOAT) != FLOAT:
+                return None
+            by_choice = "the plan leaves it" if self.fixed else "it is not worth its share of the budget"
+            return offers.obstacles.get(layer, by_choice)
+
+        float_weights = leftovers(model, candidates, why_float)
+        writer.write(model, chosen.assignment)
+        schemes = {layer.name: scheme for layer, scheme in chosen.assignment.items()}
+        summary = QuantizationSummary(
+            plan=QuantizationPlan(schemes, is_calibrated=calibration is not None),
+            score=chosen.trial.score if chosen.trial else None,
+            budget=self.options.budget,
+            metrics=context.conditions.metrics,
+            candidates=len(candidates),
+            calibration=calibration,
+            statistics=statistics,
+            opsets=(old_opset, model.opset_imports[""]),
+            leftovers=float_weights,
+            rows=chosen.rows,
+            sensitivities=chosen.errors,
+        )
         return Outcome(True, self.claim, summary.section(), calibration.warnings if calibration else ())
 
     @property
     def claim(self) -> Approximate:
         """A scheme without data or a budget is the one result that is not run unless it is verified."""
-        if not (self._needs_calibration or self.verifies or self.brief.budget):
-            return self.brief.claim(None)
-        chooser = "the plan" if isinstance(self.fixed, Plan) else "the scheme" if self.fixed else "the mildest mix"
-        return self.brief.claim(chooser)
+        if not (self._needs_calibration or self.verifies or self.options.budget):
+            return self.options.claim(None)
+        if self.fixed is None:
+            return self.options.claim("the mildest mix")
+        return self.options.claim("the scheme" if isinstance(self.fixed, Scheme) else "the plan")
 
     @property
     def _needs_calibration(self) -> bool:
-        if self.fixed is None or self.brief.sources:
+        if self.fixed is None or self.options.sources:
             return True
         if isinstance(self.fixed, Scheme):
             return self.fixed.is_static
         return self.fixed.is_calibrated or any(scheme.is_static for scheme in self.fixed.layers.values())
 
+    def _searched(
+        self, model: ir.Model, context: Context, offers: SchemeOffers, writer: SchemeWriter, calibration: Calibration
+    ) -> _ChosenSchemes:
+        """If nothing meets the budget, this gives what came nearest, for the verdict to refuse."""
+        runtime = context.conditions.runtime
+        compressor = SchemeCompressor(model, offers, self.space, self.prefer, writer, calibration, runtime)
+        trials = Trials.on(model, compressor.apply, context, self.claim)
+        result = search(compressor, trials, self.options.search_budget(model, context, calibration.can_be_fitted))
+        assert result.frontier is not None and result.climb is not None
+        if not result.climb.tried:
+            raise VerificationError("no scheme that is allowed makes a layer cheaper and keeps the outputs' shapes")
+        chosen = result.climb.best or result.climb.nearest
+        return _ChosenSchemes(
+            assignment_of(offers.layers, chosen.choices),
+            trials.run(chosen.choices),
+            threshold_rows(result.frontier, result.climb, trials, chosen, compressor.costs),
+            errors_by_layer(compressor.sensitivities, calibration.metrics.power),
+        )
 
-class _Job:
-    def __init__(
+    def _given(
         self,
-        options: Quantize,
+        fixed: QuantizationPlan | Scheme,
         model: ir.Model,
         context: Context,
-        calibration: Calibration | None,
-        layers: list[Layer],
-        findings: Findings,
-    ) -> None:
-        self._options, self._model, self._context, self._calibration = options, model, context, calibration
-        self._layers, self._findings, self._target = layers, findings, options.target
-        self._rounder, self._opset = Rounder(findings), _highest_opset(model, options.keeps_opset)
-        self._writer = Writer(self._rounder, self._target)
-        self._reasons: dict[Layer, str] = {}
-        """Why a layer could not be quantised."""
-
-    def finish(self, every: Sequence[Layer], excluded: set[str]) -> Summary:
-        options, model, fixed = self._options, self._model, self._options.fixed
-        rows, errors = list[Row](), dict[str, dict[str, float]]()
-        trial: Trial | None
-        if fixed is None:
-            assignment, trial, rows, errors = self._searched()
-        else:
-            assignment = self._planned(fixed) if isinstance(fixed, Plan) else self._uniform(fixed)
-            # A stack is run once, when all its models are done.
-            is_measured = options.claim.chosen_by and self._context.conditions.workload is None
-            trial = self._trial(assignment) if is_measured else None
-
-        def reason_for(layer: Layer) -> str | None:
-            if layer.name in excluded or assignment.get(layer, FLOAT) != FLOAT:
-                return "it is excluded" if layer.name in excluded else None
-            return self._reasons.get(
-                layer, "the plan leaves it" if fixed else "it is not worth its share of the budget"
-            )
-
-        left, before = leftovers(model, every, reason_for), model.opset_imports[""]
-        self._writer.write(model, assignment)
-        plan = Plan({layer.name: scheme for layer, scheme in assignment.items()}, self._calibration is not None)
-        facts = options.brief.budget, self._context.conditions.metrics, len(every), self._calibration, self._findings
-        return Summary(plan, trial, *facts, (before, model.opset_imports[""]), left, rows, errors)
-
-    def _searched(self) -> tuple[Assignment, Trial, list[Row], dict[str, dict[str, float]]]:
-        options, model, context, calibration = self._options, self._model, self._context, self._calibration
-        assert calibration is not None
-        budget, runtime = options.brief.allowance(model, context), context.conditions.runtime
-        offered = self._offered(options.space, needs_data=True)
-        variances = sensitivity.measure(model, offered, calibration, self._rounder, self._target, runtime)
-        self._reasons |= {layer: _UNREACHED for it in offered if it not in variances for layer in it.layers}
-        chooser = Chooser(
-            self._layers,
-            variances,
-            Costs(self._findings, self._target, calibration.is_decoding),
-            partial(self._trial, limit=budget),
-        )
-        errors = {
-            layer.name: {
-                str(it.for_layer(layer)): variance ** (1 / calibration.metrics.power) for it, variance in each.items()
-            }
-            for weight, each in variances.items()
-            for layer in weight.layers
-        }
-        return *chooser.choose(budget, options.prefer, not calibration.held_out, context), errors
-
-    def _uniform(self, scheme: Scheme) -> Assignment:
-        space = SchemeSpace(activations=["float", scheme.activations])
-        chosen = {weight: scheme.nearest(each) for weight, each in self._offered(space, needs_data=False).items()}
-        by_layer = {layer: it.for_layer(layer) for weight, it in chosen.items() for layer in weight.layers}
-        return dict.fromkeys(self._layers, FLOAT) | by_layer
-
-    def _offered(self, space: SchemeSpace, needs_data: bool) -> dict[Weight, list[Scheme]]:
-        target, opset, findings, offered = self._target, self._opset, self._findings, {}
-        unfit = f"no scheme that is allowed fits it, for the target {target.name} at opset {opset}"
-        for weight in weights_of(layer for layer in self._layers if space.schemes(layer, target, opset)):
-            has_ranges = all(map(findings.has_ranges, weight.layers))
-            if needs_data and not any(findings.seen(input_port(layer)) for layer in weight.layers):
-                self._reasons |= dict.fromkeys(weight.layers, _UNREACHED)
-            elif schemes := [it for it in space.shared(weight, target, opset) if has_ranges or not it.is_static]:
-                offered[weight] = schemes
-        if not offered and len(self._reasons) == len(self._layers):
-            raise OptionError("on the calibration data, every layer's input is empty, infinite or NaN")
-        if not offered:
-            raise OptionError(
-                f"the flags leave no scheme that fits a layer, for the target {target.name} at opset {opset}"
-            )
-        fitted = {layer for weight in offered for layer in weight.layers}
-        self._reasons = {layer: unfit for layer in self._layers if layer not in fitted} | self._reasons
-        return offered
-
-    def _planned(self, plan: Plan) -> Assignment:
-        assignment, target, opset = (
-            {layer: plan.layers[layer.name] for layer in self._layers},
-            self._target,
-            self._opset,
-        )
-        for layer, scheme in assignment.items():
-            if scheme != FLOAT and (not fits(layer, scheme, target) or opset_for(layer, scheme, target) > opset):
-                known = ", ".join(map(str, [FLOAT, *SchemeSpace().schemes(layer, target, opset)]))
-                raise OptionError(f"the plan's layer {layer.name!r} cannot be {scheme}; it can be {known}")
-            if scheme.is_static and not self._findings.has_ranges(layer):
-                raise OptionError(f"the plan's layer {layer.name!r} got no finite data during calibration")
-        return assignment
-
-    def _trial(self, assignment: Assignment, limit: float = math.inf) -> Trial:
-        self._writer.write(candidate := copy(self._model), assignment)
-        return trial_of(candidate, self._context, self._options.claim, limit)
+        offers: SchemeOffers,
+        writer: SchemeWriter,
+    ) -> _ChosenSchemes:
+        assignment = offers.uniform(fixed) if isinstance(fixed, Scheme) else offers.planned(fixed)
+        is_in_a_chain = context.conditions.workload is not None  # which is run once, when all its models are done
+        if is_in_a_chain or not self.claim.chosen_by:
+            return _ChosenSchemes(assignment)
+        candidate = copy(model)
+        writer.write(candidate, assignment)
+        return _ChosenSchemes(assignment, run_trial(candidate, context, self.claim))
 
 
-def _highest_opset(model: ir.Model, is_kept: bool) -> int:
-    for opset in () if is_kept else _OPSETS:
-        try:
-            return at_opset(model, opset).opset_imports[""]
-        except OptionError:  # some op has no conversion
-            continue
-    return model.opset_imports[""]
+def _among(layers: Sequence[Layer], names: Collection[str]) -> list[Layer]:
+    return [layer for layer in layers if layer.name in names]

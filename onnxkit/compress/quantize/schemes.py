@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import Weight
-from onnxkit.compress.quantize.grids import Format
+from onnxkit.compress.quantize.grids import WeightFormat
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import split_names
 from onnxkit.targets.releases import Flaw
@@ -32,8 +32,14 @@ class Scheme:
     has_zero_points: bool = False
 
     def __str__(self) -> str:
-        name = f"{'u' * self.has_zero_points}int{self.bits}/{self.block or 'channel'}/{self.activations}"
-        return "float" if self == FLOAT else name
+        if self == FLOAT:
+            return "float"
+        integer = "uint" if self.has_zero_points else "int"
+        return f"{integer}{self.bits}/{self.block or 'channel'}/{self.activations}"
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.activations.startswith("dynamic")
 
     @property
     def is_static(self) -> bool:
@@ -49,21 +55,28 @@ class Scheme:
         return replace(self, activations="float") if layer.kind == "embedding" else self
 
     def nearest(self, offered: Sequence[Scheme]) -> Scheme:
-        """With another size of block if it must be, or else with 8 bits for each channel."""
-        alike = [it for it in offered if (it.bits, bool(it.block)) == (self.bits, bool(self.block))]
+        """The offered scheme that is most like this: with another size of block, or else with 8 bits per channel."""
+        alike = [other for other in offered if (other.bits, bool(other.block)) == (self.bits, bool(self.block))]
+        per_channel = [other for other in offered if (other.bits, other.block) == (8, None)]
 
         def distance(other: Scheme) -> tuple[float, ...]:
             blocks = abs(math.log((other.block or 1) / (self.block or 1)))
             activations = other.activations != self.activations, other.activations != "float"
             return *activations, other.has_zero_points != self.has_zero_points, blocks
 
-        return min(alike or [it for it in offered if (it.bits, it.block) == (8, None)] or [FLOAT], key=distance)
+        return min(alike or per_channel or [FLOAT], key=distance)
 
 
 FLOAT = Scheme(32, None, "float")
 Assignment: TypeAlias = dict[Layer, Scheme]
 _SCHEMES = [Scheme(*parts) for parts in itertools.product(BITS, BLOCKS, ACTIVATIONS)]
-_SCHEMES += [replace(it, has_zero_points=True) for it in _SCHEMES if it.bits == 4 and it.block]
+_SCHEMES += [replace(scheme, has_zero_points=True) for scheme in _SCHEMES if scheme.bits == 4 and scheme.block]
+
+
+def assignment_of(layers: Sequence[Layer], schemes: Mapping[Weight, Scheme]) -> Assignment:
+    """Each layer with its weight's scheme, or in float if that has none."""
+    chosen = {layer: scheme.for_layer(layer) for weight, scheme in schemes.items() for layer in weight.layers}
+    return dict.fromkeys(layers, FLOAT) | chosen
 
 
 def scheme_named(name: str) -> Scheme:
@@ -74,11 +87,12 @@ def scheme_named(name: str) -> Scheme:
 
 
 def is_symmetric(target: Target) -> bool:
-    """Whether it takes only Q/DQ pairs, with positive scales and no zero points."""
+    """Whether the target takes only Q/DQ pairs, with positive scales and no zero points."""
     return "symmetric_pairs" in target.features
 
 
 def has_own_op(layer: Layer, scheme: Scheme, target: Target) -> bool:
+    """Whether the layer is written as MatMulNBits."""
     has_bits = scheme.bits == 4 or not target.release.has(Flaw.NO_8_BIT_BLOCKS)
     return layer.kind == "matmul" and bool(scheme.block) and "blocked_products" in target.features and has_bits
 
@@ -97,12 +111,12 @@ def rounds_output(layer: Layer, scheme: Scheme, target: Target) -> bool:
     return layer.kind == "conv" and scheme.is_static and not is_symmetric(target)
 
 
-def format_of(schemes: Sequence[Scheme], target: Target) -> Format:
-    """One that suits all these, which differ only in their activations."""
+def format_of(schemes: Sequence[Scheme], target: Target) -> WeightFormat:
+    """A format that suits all these schemes, which differ only in their activations."""
     first = schemes[0]
-    is_integer = not first.block and any(it.activations != "float" for it in schemes)
-    is_positive = is_symmetric(target) or any(it.is_static for it in schemes)
-    return Format(first.bits, first.block, first.has_zero_points, is_positive and first.bits == 4, is_integer)
+    is_integer = not first.block and any(scheme.activations != "float" for scheme in schemes)
+    is_positive = is_symmetric(target) or any(scheme.is_static for scheme in schemes)
+    return WeightFormat(first.bits, first.block, first.has_zero_points, is_positive and first.bits == 4, is_integer)
 
 
 def opset_for(layer: Layer, scheme: Scheme, target: Target) -> int:
@@ -146,14 +160,15 @@ def fits(layer: Layer, scheme: Scheme, target: Target) -> bool:
 
 def _release_has_kernels(layer: Layer, scheme: Scheme, target: Target) -> bool:
     may_cast = scheme.bits == 4 and layer.kind != "embedding" and not has_own_op(layer, scheme, target)
-    is_integer_conv = layer.kind == "conv" and scheme.activations.startswith("dynamic")
-    needs = [Flaw.NO_4_BIT_CAST] * may_cast + [Flaw.NO_SIGNED_CONV] * is_integer_conv
-    return not any(map(target.release.has, needs))
+    if may_cast and target.release.has(Flaw.NO_4_BIT_CAST):
+        return False
+    is_integer_conv = layer.kind == "conv" and scheme.is_dynamic
+    return not (is_integer_conv and target.release.has(Flaw.NO_SIGNED_CONV))
 
 
 @dataclass(frozen=True)
 class SchemeSpace:
-    """What the flags allow."""
+    """The schemes that the flags allow."""
 
     bits: Sequence[int] = BITS
     blocks: Sequence[int | None] = BLOCKS
@@ -161,43 +176,41 @@ class SchemeSpace:
 
     @classmethod
     def of(cls, weights: Choices | None, block_sizes: Choices | None, activations: Choices | None) -> SchemeSpace:
-        kinds = {
-            kind: [it for it in ACTIVATIONS if it.startswith(kind)] for kind in ("dynamic", "static", *ACTIVATIONS)
-        }
+        bit_names = _chosen("weights", weights, [str(bits) for bits in BITS])
+        block_names = _chosen("block sizes", block_sizes, [str(block or "channel") for block in BLOCKS])
+        kinds = _chosen("activations", activations, ["dynamic", "static", *ACTIVATIONS])
         return cls(
-            [int(name) for name in _chosen("weights", weights, [str(bits) for bits in BITS])],
-            [
-                None if name == "channel" else int(name)
-                for name in _chosen("block sizes", block_sizes, [str(block or "channel") for block in BLOCKS])
-            ],
-            [name for kind in _chosen("activations", activations, list(kinds)) for name in kinds[kind]],
+            bits=[int(name) for name in bit_names],
+            blocks=[None if name == "channel" else int(name) for name in block_names],
+            activations=[name for kind in kinds for name in ACTIVATIONS if name.startswith(kind)],
         )
 
     def __contains__(self, scheme: Scheme) -> bool:
         return scheme.bits in self.bits and scheme.block in self.blocks and scheme.activations in self.activations
 
     def schemes(self, layer: Layer, target: Target, opset: int) -> list[Scheme]:
-        """The finest first. A table has no activations, so that flag does not bind it."""
+        """The schemes that fit the layer, the finest first. A table has no activations, so any are allowed."""
         space = replace(self, activations=ACTIVATIONS) if layer.kind == "embedding" else self
-        return [
-            it for it in _SCHEMES if it in space and fits(layer, it, target) and opset_for(layer, it, target) <= opset
-        ]
+        fitting = (scheme for scheme in _SCHEMES if scheme in space and fits(layer, scheme, target))
+        return [scheme for scheme in fitting if opset_for(layer, scheme, target) <= opset]
 
     def shared(self, weight: Weight, target: Target, opset: int) -> list[Scheme]:
-        """Those under which all its layers read one constant. No integer product reads a table's nibbles."""
-        each = {layer: set(self.schemes(layer, target, opset)) for layer in weight.layers}
-        return [
-            scheme
-            for scheme in self.schemes(weight.lead, target, opset)
-            if all(scheme.for_layer(layer) in offered for layer, offered in each.items())
-            and not (weight.is_tied and scheme.bits == 4 and not scheme.block and scheme.activations != "float")
-        ]
+        """The schemes under which all the weight's layers read one constant."""
+        by_layer = {layer: set(self.schemes(layer, target, opset)) for layer in weight.layers}
+
+        def suits_all(scheme: Scheme) -> bool:
+            if weight.is_tied and scheme.bits == 4 and not scheme.block and scheme.activations != "float":
+                return False  # no integer product reads a table's nibbles
+            return all(scheme.for_layer(layer) in own for layer, own in by_layer.items())
+
+        return list(filter(suits_all, self.schemes(weight.lead, target, opset)))
 
 
 def _chosen(what: str, given: Choices | None, known: list[str]) -> list[str]:
     if given is None:
         return known
-    names = split_names(map(str, given if isinstance(given, Iterable) and not isinstance(given, str) else [given]), ())
+    words = [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
+    names = split_names(map(str, words), ())
     if not names or not set(names) <= set(known):
         raise OptionError(f"the {what} must be among {', '.join(known)}, not {','.join(names)!r}")
     return names

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -24,21 +24,22 @@ from onnxkit.compress.quantize.rounding import Rounder
 from onnxkit.compress.quantize.schemes import Scheme, is_symmetric, rounds_output
 from onnxkit.compress.statistics.calibration import Calibration
 from onnxkit.compress.statistics.observation import Port, input_port
-from onnxkit.compress.statistics.probing import Knob, Probe, effects
-from onnxkit.compress.statistics.switches import Switch, feeding
+from onnxkit.compress.statistics.probing import ProbeParameters, SensitivityProbe, measure_effects
+from onnxkit.compress.statistics.switches import RoundingSwitch, feed_operand
 from onnxkit.engines.session import Feed, Runtime
 from onnxkit.targets.target import Target
 from onnxkit.verify.taps import Taps
 
 Sensitivities: TypeAlias = dict[Weight, dict[Scheme, float]]
-"""Variances, with all other layers in float."""
+"""The variance of each weight's schemes, with all other layers in float."""
 
 _LEAST_GAIN = 1e-6
 """A layer that these feeds show to have no effect may have some on others."""
 WIDER_INPUTS = 1.5**2
+"""New data has a larger extreme than a few samples do, and that coarsens a grid that all rows share."""
 
 
-def measure(
+def measure_sensitivities(
     model: ir.Model,
     schemes: Mapping[Weight, Sequence[Scheme]],
     calibration: Calibration,
@@ -47,95 +48,124 @@ def measure(
     runtime: Runtime,
 ) -> Sensitivities:
     """A weight is left out if only branches that did not run read it."""
-    kinds = {it: dict.fromkeys(layer.kind for layer in it.layers) for it in schemes}
-    studies = [_Study(it, kind, schemes[it], rounder, target) for it in schemes for kind in kinds[it]]
+    studies = [
+        _WeightStudy(weight, kind, schemes[weight], rounder, target)
+        for weight in schemes
+        for kind in dict.fromkeys(layer.kind for layer in weight.layers)
+    ]
     layers = [layer for weight in schemes for layer in weight.layers]
-    rows = np.array([rounder.findings.rows(layer) for layer in layers])
-    feeds = calibration.for_probes(rows, [layer.tensor.size * (layer.kind != "embedding") for layer in layers])
-    measured = effects(model, [study.probe for study in studies], feeds, calibration.metrics, runtime)
+    rows = np.array([rounder.statistics.rows(layer) for layer in layers])
+    feeds = calibration.for_probes(rows, [0 if layer.kind == "embedding" else layer.tensor.size for layer in layers])
+    measured = measure_effects(model, [study.probe for study in studies], feeds, calibration.metrics, runtime)
+
     found: Sensitivities = {}
-    for study, each in zip(studies, measured, strict=True):
-        if any(each) or not all(layer.is_nested for layer in study.layers):
-            before = found.get(study.weight, {})
-            found[study.weight] = {it: before.get(it, 0.0) + more for it, more in study.variances(each).items()}
+    for study, effects in zip(studies, measured, strict=True):
+        if not any(effects) and all(layer.is_nested for layer in study.layers):
+            continue
+        variances = found.setdefault(study.weight, {})
+        for scheme, variance in study.variances(effects).items():
+            variances[scheme] = variances.get(scheme, 0.0) + variance
     return found
 
 
-def allowing_for_wider_inputs(found: Sensitivities) -> Sensitivities:
-    """New data has a larger extreme than a few samples do, and that coarsens a grid that all rows share."""
+def allowing_for_wider_inputs(sensitivities: Sensitivities) -> Sensitivities:
+    def widened(scheme: Scheme, variance: float) -> float:
+        return variance * WIDER_INPUTS if scheme.has_one_range else variance
+
     return {
-        weight: {scheme: it * (WIDER_INPUTS if scheme.has_one_range else 1) for scheme, it in variances.items()}
-        for weight, variances in found.items()
+        weight: {scheme: widened(scheme, variance) for scheme, variance in variances.items()}
+        for weight, variances in sensitivities.items()
     }
 
 
+class _SwitchedPort(NamedTuple):
+    switch: RoundingSwitch
+    layer: Layer
+    port: Port
+
+
 @dataclass
-class _Study:
-    """Of those layers of a weight that are of one kind."""
+class _WeightStudy:
+    """The probe of those layers of a weight that are of one kind, and what follows from its effects."""
 
     weight: Weight
     kind: str
     schemes: Sequence[Scheme]
     rounder: Rounder
     target: Target
-    _probed: float = 0.0
+    _probe_error: float = 0.0
+    """The squared error that the probe causes in the layer's own output."""
     _signal: float = 0.0
-    _local: dict[Scheme, float] = field(default_factory=dict)
+    _local_errors: dict[Scheme, float] = field(default_factory=dict)
 
     @property
     def layers(self) -> list[Layer]:
         return [layer for layer in self.weight.layers if layer.kind == self.kind]
 
     @property
-    def probe(self) -> Probe:
-        outputs = [output_port(layer)[0] for layer in self.layers if layer.kind == "conv"]
-        return Probe([*(layer.result.name or "" for layer in self.layers), *outputs], self._install)
+    def probe(self) -> SensitivityProbe:
+        results = [layer.result_name for layer in self.layers]
+        activated = [output_port(layer)[0] for layer in self.layers if layer.kind == "conv"]
+        return SensitivityProbe([*results, *activated], self._install)
 
     def variances(self, effects: Sequence[float]) -> dict[Scheme, float]:
-        if not effects:  # it leads to no output
+        if not effects:  # the layers lead to no output
             return dict.fromkeys(self.schemes, 0.0)
-        gain = max(effects[0] / self._probed, _LEAST_GAIN / self._signal) if self._probed and self._signal else 0.0
-        fixed = dict(zip((it.activations for it in self._fixed_ranges), effects[1:], strict=True))
-        local = {it: gain * error if math.isfinite(gain) else math.inf for it, error in self._local.items()}
-        return {scheme: error + fixed.get(scheme.activations, 0.0) for scheme, error in local.items()}
+        weight_effect, *range_effects = effects
+        gain = 0.0
+        if self._probe_error and self._signal:
+            gain = max(weight_effect / self._probe_error, _LEAST_GAIN / self._signal)
+        if not math.isfinite(gain):
+            return dict.fromkeys(self._local_errors, math.inf)
+        by_range = dict(zip((scheme.activations for scheme in self._probed_ranges), range_effects, strict=True))
+        return {
+            scheme: gain * error + by_range.get(scheme.activations, 0.0) for scheme, error in self._local_errors.items()
+        }
 
     @property
-    def _fixed_ranges(self) -> list[Scheme]:
-        """A product seldom gains by one, so there it is only estimated, unless nothing else rounds its input."""
-        is_dynamic = self.kind == "matmul" and any(it.activations.startswith("dynamic") for it in self.schemes)
-        if is_dynamic or self.kind == "embedding" or any(it.setting("transA", 0) for it in self.layers):
+    def _probed_ranges(self) -> list[Scheme]:
+        """A scheme for each kind of fixed range that gets a run of its own.
+
+        A product seldom gains by a fixed range, so there it is only estimated, unless nothing else rounds the input.
+        """
+        is_dynamic = self.kind == "matmul" and any(scheme.is_dynamic for scheme in self.schemes)
+        if is_dynamic or self.kind == "embedding" or any(layer.setting("transA", 0) for layer in self.layers):
             return []
-        return [*{it.activations: it for it in self.schemes if it.is_static}.values()]
+        return list({scheme.activations: scheme for scheme in self.schemes if scheme.is_static}.values())
 
-    def _install(self, taps: Taps) -> Knob:
-        layers, original = self.layers, self.weight.columns().T
-        operands = [layer.operand(original) for layer in layers]
-        names = [
-            feeding(taps, it.result.name or "", it.position, data) for it, data in zip(layers, operands, strict=True)
-        ]
-        switches = [*self._switches(taps)] if self._fixed_ranges else []
-
-        def turns() -> Iterator[Feed]:
-            local = LocalErrors(self.weight, self.kind, self.rounder, self.target)
-            fixed = {it.activations for it in self._fixed_ranges}
-            for it in self.schemes:
-                self._local[it] = local.of_weights(it) + (0.0 if it.activations in fixed else local.of_inputs(it))
-            (columns, self._probed), self._signal = local.probe(), local.signal()
-            yield {name: layer.operand(columns.T) for name, layer in zip(names, layers, strict=True)}
-            for scheme in self._fixed_ranges:
-                yield {name: data for it in switches for name, data in self._setting(*it, scheme).items()}
-
-        off = {name: data for switch, _, _ in switches for name, data in switch.off.items()}
-        return Knob(dict(zip(names, operands, strict=True)) | off, turns)
-
-    def _switches(self, taps: Taps) -> Iterator[tuple[Switch, Layer, Port]]:
+    def _install(self, taps: Taps) -> ProbeParameters:
+        neutral, layer_of_input = {}, {}
         for layer in self.layers:
-            yield Switch.before(taps, layer.result.name or ""), layer, input_port(layer)
-            if rounds_output(layer, self._fixed_ranges[0], self.target):
-                yield Switch.after(taps, output_port(layer)[0]), layer, output_port(layer)
+            operand = layer.operand(self.weight.columns().T)
+            name = feed_operand(taps, layer.result_name, layer.position, operand)
+            neutral[name], layer_of_input[name] = operand, layer
+        switched = list(self._switched_ports(taps)) if self._probed_ranges else []
+        for port in switched:
+            neutral.update(port.switch.off)
+        return ProbeParameters(neutral, lambda: self._settings(layer_of_input, switched))
 
-    def _setting(self, switch: Switch, layer: Layer, port: Port, scheme: Scheme) -> Feed:
-        findings = self.rounder.findings
-        smoothing = findings.smoothing(layer, scheme)
-        scale, zero = activation_grid(*findings.span(port, scheme, smoothing), is_symmetric(self.target))
-        return switch.rounding(scale, zero, None if smoothing is None else smoothing.for_input)
+    def _settings(self, layer_of_input: Mapping[str, Layer], switched: Sequence[_SwitchedPort]) -> Iterator[Feed]:
+        """The perturbed weight, and then each fixed range. The local errors are estimated while the weight is read."""
+        local = LocalErrors(self.weight, self.kind, self.rounder, self.target)
+        probed = {scheme.activations for scheme in self._probed_ranges}
+        for scheme in self.schemes:
+            input_error = 0.0 if scheme.activations in probed else local.of_inputs(scheme)
+            self._local_errors[scheme] = local.of_weights(scheme) + input_error
+        columns, self._probe_error = local.perturbed()
+        self._signal = local.signal()
+        yield {name: layer.operand(columns.T) for name, layer in layer_of_input.items()}
+        for scheme in self._probed_ranges:
+            yield {name: data for port in switched for name, data in self._rounding(port, scheme).items()}
+
+    def _switched_ports(self, taps: Taps) -> Iterator[_SwitchedPort]:
+        for layer in self.layers:
+            yield _SwitchedPort(RoundingSwitch.before(taps, layer.result_name), layer, input_port(layer))
+            if rounds_output(layer, self._probed_ranges[0], self.target):
+                port = output_port(layer)
+                yield _SwitchedPort(RoundingSwitch.after(taps, port[0]), layer, port)
+
+    def _rounding(self, switched: _SwitchedPort, scheme: Scheme) -> Feed:
+        statistics = self.rounder.statistics
+        smoothing = statistics.smoothing(switched.layer, scheme)
+        scale, zero = activation_grid(*statistics.span(switched.port, scheme, smoothing), is_symmetric(self.target))
+        return switched.switch.rounding(scale, zero, None if smoothing is None else smoothing.for_input)

@@ -18,36 +18,38 @@ _Type = ir.DataType
 FEWEST_HALF_SCALES = 1024
 
 
-class Layouts:
-    """It outlives a model, so that a search arranges each weight once."""
+class ArrangedArrays:
+    """A cache that outlives a model, so that a search arranges each weight once."""
 
     def __init__(self, spool: Spool) -> None:
-        self._spool, self._arrays = spool, dict[Hashable, tuple[Spooled, tuple[int, ...]]]()
+        self._spool = spool
+        self._arrays: dict[Hashable, tuple[Spooled, tuple[int, ...]]] = {}
 
     def tensor(self, key: Hashable, arrange: Callable[[], Array], dtype: ir.DataType) -> tensors.Tensor:
         if key not in self._arrays:
-            self._arrays[key] = self._spool.put(array := arrange()), array.shape
+            array = arrange()
+            self._arrays[key] = self._spool.put(array), array.shape
         read, shape = self._arrays[key]
         return tensors.derived(read, [], dtype, shape)
 
 
-class Store:
-    """For one model. Its constants stand in the main graph, where every branch can read them."""
+class WeightStore:
+    """The constants of one model. They stand in the main graph, where every branch can read them."""
 
-    def __init__(self, rewriter: Rewriter, layouts: Layouts, halves_scales: bool) -> None:
-        self._rewriter, self._layouts, self._halves_scales = rewriter, layouts, halves_scales
+    def __init__(self, rewriter: Rewriter, arranged: ArrangedArrays, halves_scales: bool) -> None:
+        self._rewriter, self._arranged, self._halves_scales = rewriter, arranged, halves_scales
         self._values: dict[Hashable, ir.Value] = {}
 
     def columns(self, rounded: Rounded) -> ir.Value:
-        """[depth, channels]."""
+        """The integers, as [depth, channels]."""
         return self._integers(rounded, "columns", rounded.integers)
 
     def rows(self, rounded: Rounded, *shape: int) -> ir.Value:
-        """[channels, depth], reshaped."""
+        """The integers, as [channels, depth] and then reshaped."""
         return self._integers(rounded, f"rows{shape}", lambda: rounded.integers().T.reshape(shape))
 
     def packed_rows(self, rounded: Rounded) -> ir.Value:
-        """[channels, blocks, bytes], as MatMulNBits reads them."""
+        """The integers as MatMulNBits reads them: [channels, blocks, bytes]."""
 
         def arrange() -> Array:
             integers, form = rounded.integers(), rounded.form
@@ -57,7 +59,7 @@ class Store:
         return self._value(rounded, "quantized", "packed", arrange, _Type.UINT8)
 
     def scales(self, b: Builder, rounded: Rounded, *shape: int, dtype: ir.DataType = _Type.FLOAT) -> ir.Value:
-        """[channels, blocks], reshaped, or without a shape [blocks, channels]."""
+        """The scales, as [channels, blocks] and then reshaped, or without a shape as [blocks, channels]."""
         grid = rounded.grid
         is_half = self._halves_scales and rounded.form.block and grid.scales.size >= FEWEST_HALF_SCALES
         stored = _Type.FLOAT16 if is_half and grid.fits_half else dtype
@@ -65,7 +67,7 @@ class Store:
         return value if stored == dtype else b.Cast(value, to=dtype)
 
     def zeros(self, rounded: Rounded, *shape: int) -> ir.Value | None:
-        """Like the scales."""
+        """The zero points, arranged like the scales."""
         if (zeros := rounded.grid.zeros) is None:
             return None
         return self._value(rounded, "zero_points", shape, lambda: _arranged(zeros + 8, shape), _Type.UINT4)
@@ -85,7 +87,7 @@ class Store:
     ) -> ir.Value:
         if (key := (rounded, role, layout)) not in self._values:
             name = self._rewriter.names().fresh(f"{rounded.weight.lead.weight.name}/{role}")
-            self._values[key] = constants.new_constant(self._layouts.tensor(key, arrange, dtype), name)
+            self._values[key] = constants.new_constant(self._arranged.tensor(key, arrange, dtype), name)
             self._rewriter.model.graph.register_initializer(self._values[key])
         return self._values[key]
 

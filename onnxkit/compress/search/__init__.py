@@ -1,1 +1,1 @@
-"""The one search that quantisation and pruning share."""
+"""The one search, which quantisation, pruning and half precision share. `compressor` says what it needs of each."""

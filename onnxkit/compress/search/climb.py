@@ -1,4 +1,7 @@
-"""Finds the cheapest selection whose measured error meets a budget. Each trial corrects the frontier's prediction."""
+"""Finds the cheapest selection of a frontier whose measured error meets a budget.
+
+The frontier predicts each selection's error, and each trial corrects that prediction for the next.
+"""
 
 from __future__ import annotations
 
@@ -11,104 +14,148 @@ from typing import Generic
 from onnxkit.compress.search.frontier import Choice, Frontier, Part, Selection
 from onnxkit.metrics.scoring import Score
 
-_MOST_TRIALS = 12
+_MANY_TRIALS = 12
 _CLOSE_ENOUGH = 0.92
-"""Of the budget's variance."""
+"""A selection that takes this share of the budget's variance ends the climb."""
 _WORTH_A_TRIAL = 0.06
-"""Divided by the count of trials, the share of the cost that another must save."""
-_HOPELESS = 9
-"""A selection that is predicted at so many times the budget's variance is not tried."""
+"""A further trial must save this share of the cost, divided by the count of trials."""
+_HOPELESS, _UNLIKELY = 9, 1.5
+"""Multiples of the budget's variance. Nothing is tried beyond the first, and only cheap trials beyond the second."""
 _CLIFF = 4
 """An error that is so many times its prediction has some other cause than the sum of small ones."""
 
 
 def trials_for(work: float) -> int:
-    """From the multiply-adds on the data. A count that went by the clock would tie the result to the machine."""
-    return _MOST_TRIALS if work < 5e9 else 6 if work < 5e10 else 4
+    """How many trials are affordable at these multiply-adds each. A clock would tie the result to the machine."""
+    if work < 5e9:
+        return _MANY_TRIALS
+    return 6 if work < 5e10 else 4
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The error that one search may spend, and how it is counted."""
+
+    limit: float
+    power: int = 2
+    """Errors add up when they are raised to this."""
+    is_cautious: bool = False
+    """Whether a prediction is never corrected downwards, because no held-out data could show that to be right."""
+    has_margin: bool = True
+    """Whether a selection that was fitted to the feeds counts by its upper bound."""
+    counts_decisions: bool = False
+    """Whether every selection does, because a count of changed decisions is uncertain however it was chosen."""
+    has_floor: bool = False
+    """Whether earlier passes, or other models of a chain, have an error already."""
+
+    def error_in(self, score: Score, is_fitted: bool = True) -> float:
+        """The figure that must be within the limit."""
+        needs_margin = self.counts_decisions or (self.has_margin and is_fitted)
+        return score.upper_bound if needs_margin else score.error
 
 
 @dataclass
-class Search(Generic[Part, Choice]):
+class Climb(Generic[Part, Choice]):
     measure: Callable[[Selection[Part, Choice]], Score]
-    budget: float
-    power: int
-    """Errors add up when they are raised to this."""
-    trials: int
-    """It takes more only while nothing has met the budget."""
+    budget: Budget
+    most_trials: int
+    """The climb takes more only while nothing has met the budget."""
     floor: float = 0.0
-    """The error with nothing changed."""
-    is_cautious: bool = False
-    """With no fresh data to measure on, a prediction is never corrected downwards."""
-    tried: list[tuple[Selection[Part, Choice], float]] = field(default_factory=list)
+    """The error of the frontier's start."""
     best: Selection[Part, Choice] | None = None
+    """The cheapest selection that has met the budget."""
+    tried: list[tuple[Selection[Part, Choice], float]] = field(default_factory=list)
+    """Each selection that was run, with its error."""
     _correction: float = 1.0
+    """The ratio of the last measured variance to its prediction."""
 
-    def predicted(self, selection: Selection[Part, Choice]) -> float:
-        return float((self.floor**self.power + selection.variance) ** (1 / self.power))
+    @property
+    def nearest(self) -> Selection[Part, Choice]:
+        """The selection that was run with the least error."""
+        return min(self.tried, key=lambda trial: trial[1])[0]
 
-    def start_from(self, selection: Selection[Part, Choice]) -> bool:
-        """For one that has an error of its own, which all others share. Returns whether it leaves any budget."""
-        score = self.measure(selection)
-        self.tried.append((selection, score.upper_bound))
-        self.floor, self.best = min(score.upper_bound, self.budget), selection if score.error <= self.budget else None
-        return score.upper_bound < self.budget
+    def predicted_error(self, selection: Selection[Part, Choice]) -> float:
+        power = self.budget.power
+        return float((self.floor**power + selection.variance) ** (1 / power))
 
-    def climb(self, frontier: Frontier[Part, Choice]) -> None:
-        bad: Selection[Part, Choice] | None = None
-        end = len(self.tried) + self.trials
-        while (selection := self._next(frontier, bad)) is not None and (len(self.tried) < end or self.best is None):
-            share = self._try(selection)
-            if _CLOSE_ENOUGH <= share <= 1:
+    def ascend(self, frontier: Frontier[Part, Choice]) -> None:
+        failed: Selection[Part, Choice] | None = None
+        last_trial = len(self.tried) + self.most_trials
+        while len(self.tried) < last_trial or self.best is None:
+            selection = self._next(frontier, failed)
+            if selection is None:
                 return
-            bad = selection if share > 1 else bad
-            if bad is not None and len(parts := bad.differences(self.best or frontier.start)) == 1:
-                if self.best is not None and self._share(bad) < _CLIFF * self._share(self.best):
+            if not self._try(selection):
+                failed = selection
+            elif self._share(selection) >= _CLOSE_ENOUGH:
+                return
+            suspects = [] if failed is None else failed.differences(self.best or frontier.start)
+            if failed is not None and len(suspects) == 1:
+                if self.best is not None and self._share(failed) < _CLIFF * self._share(self.best):
                     return
-                frontier, bad = frontier.without(parts[0], bad.options[parts[0]].choice), None
+                # One choice has an error far above its prediction, so the climb goes on without it.
+                frontier = frontier.without(suspects[0], failed.options[suspects[0]].choice)
+                failed = None
 
-    def rival(self, selections: Iterable[Selection[Part, Choice]]) -> None:
-        """Try others that are cheaper than the best so far, and might meet the budget all the same."""
-        is_cheap = self.trials == _MOST_TRIALS
-        reach = self._room * (_HOPELESS if is_cheap else 1.5) / min(self._correction, 1)
-        reach = min(reach, self._room) if self.is_cautious else reach
-        hopeful = sorted((it for it in selections if 0 < it.variance <= reach), key=lambda it: it.variance)
-        for selection in islice(filter(self._is_promising, hopeful), None if is_cheap else self.trials // 2):
-            self._try(selection, with_doubt=False)
+    def try_uniform(self, selections: Iterable[Selection[Part, Choice]]) -> None:
+        """Try those of the selections that are cheaper than the best so far, and might meet the budget."""
+        are_trials_cheap = self.most_trials >= _MANY_TRIALS
+        reach = self._room * (_HOPELESS if are_trials_cheap else _UNLIKELY) / min(self._correction, 1)
+        if self.budget.is_cautious:
+            reach = min(reach, self._room)
+        hopeful = [selection for selection in selections if 0 < selection.variance <= reach]
+        hopeful.sort(key=lambda selection: selection.variance)
+        count = None if are_trials_cheap else self.most_trials // 2
+        for selection in islice(filter(self._is_promising, hopeful), count):
+            self._try(selection, is_fitted=False)
 
     @property
     def _room(self) -> float:
-        return max(self.budget**self.power - self.floor**self.power, 1e-300)
+        """The variance that the budget leaves above the floor."""
+        power = self.budget.power
+        return max(self.budget.limit**power - self.floor**power, 1e-300)
 
     def _is_promising(self, selection: Selection[Part, Choice]) -> bool:
-        is_new = all(selection.differences(other) for other, _ in self.tried)
-        return is_new and (self.best is None or selection.cost < (1 - _WORTH_A_TRIAL / self.trials) * self.best.cost)
+        if not all(selection.differences(other) for other, _ in self.tried):
+            return False
+        return self.best is None or selection.cost < (1 - _WORTH_A_TRIAL / self.most_trials) * self.best.cost
 
     def _next(
-        self, frontier: Frontier[Part, Choice], bad: Selection[Part, Choice] | None
+        self, frontier: Frontier[Part, Choice], failed: Selection[Part, Choice] | None
     ) -> Selection[Part, Choice] | None:
-        aim = self._room * (1 + _CLOSE_ENOUGH) / 2 / max(self._correction, 1.0 if self.is_cautious else 1e-12)
-        low, high = self.best.variance if self.best else 0.0, math.inf if bad is None else bad.variance
-        aims = [aim] if low < aim < high else []
-        aims += [] if bad is None else [math.sqrt(max(low, high / 64) * high), (low + high) / 2]
-        for selection in map(frontier.within, aims):
+        for selection in map(frontier.within, self._aims(failed)):
             if selection.differences(frontier.start) and self._is_promising(selection):
                 return selection
-        if self.best is not None or (mildest := frontier.mildest()) is None:
+        mildest = frontier.mildest_change() if self.best is None else None
+        if mildest is None or not self._is_promising(mildest):
             return None
-        is_hopeless = self.tried and mildest.variance * min(self._correction, 1) > _HOPELESS * self._room
-        return mildest if self._is_promising(mildest) and not is_hopeless else None
+        is_hopeless = mildest.variance * min(self._correction, 1) > _HOPELESS * self._room
+        return None if self.tried and is_hopeless else mildest
 
-    def _try(self, selection: Selection[Part, Choice], with_doubt: bool = True) -> float:
-        """The share of the budget that it takes."""
-        score = self.measure(selection)
-        self.tried.append((selection, error := score.upper_bound if with_doubt else score.error))
+    def _aims(self, failed: Selection[Part, Choice] | None) -> list[float]:
+        """The predicted variances to try next: the corrected budget, and then points between success and failure."""
+        correction = max(self._correction, 1.0 if self.budget.is_cautious else 1e-12)
+        corrected = self._room * (1 + _CLOSE_ENOUGH) / 2 / correction
+        low = self.best.variance if self.best else 0.0
+        high = math.inf if failed is None else failed.variance
+        aims = [corrected] if low < corrected < high else []
+        if failed is not None:
+            aims += [math.sqrt(max(low, high / 64) * high), (low + high) / 2]
+        return aims
+
+    def _try(self, selection: Selection[Part, Choice], is_fitted: bool = True) -> bool:
+        """Run the selection, and return whether it meets the budget."""
+        error = self.budget.error_in(self.measure(selection), is_fitted)
+        self.tried.append((selection, error))
         share = self._share(selection)
-        if error <= self.budget:
-            self.best = selection
         if selection.variance and math.isfinite(share):
             self._correction = max(share * self._room / selection.variance, self._correction / 1000)
-        return min(share, 1.0) if error <= self.budget else max(share, 1.001)
+        if error <= self.budget.limit:
+            self.best = selection
+        return error <= self.budget.limit
 
     def _share(self, selection: Selection[Part, Choice]) -> float:
-        error = next(error for other, error in self.tried if other is selection)
-        return max(error**self.power - self.floor**self.power, 0.0) / self._room
+        """The share of the room that a selection was measured to take."""
+        error = next((error for other, error in self.tried if other is selection), self.floor)
+        power = self.budget.power
+        return max(error**power - self.floor**power, 0.0) / self._room

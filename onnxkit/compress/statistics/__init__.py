@@ -1,1 +1,1 @@
-"""What the calibration data shows of a model: ranges, moments, and how far a change moves its outputs."""
+"""What passes learn from the calibration data: the ranges and moments of tensors, and the effects of small changes."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -10,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.compress.statistics.feeds import calibration_feeds, data_warnings
-from onnxkit.data.feeds import NamedFeed
+from onnxkit.data.feeds import FeedSpec, NamedFeed
 from onnxkit.data.reader import Data
 from onnxkit.engines.session import Feed, Outputs, RunError, Session
 from onnxkit.errors import OptionError
@@ -27,73 +26,27 @@ from onnxkit.verify.generation.rehearsal import rehearsed
 from onnxkit.verify.reference import Conditions, Reference
 
 _FEWEST_SAMPLES_TO_CUT = 8
-_MOST_CHECKED = 16
-"""Of the calibration feeds, and of those held out. Each trial runs them all, and their outputs stay in memory."""
-_DECISIONS = 512
-"""A share of changed decisions says little of fewer, so more feeds are checked where each makes only a few."""
 _PROBE_WORK, _FEWEST_PROBE_ROWS = 2e9, 96
-"""In multiply-adds. Probing runs half the model for each layer, on feeds of this much work or else so many rows."""
+"""Probing runs half the model for each layer, on feeds of so many multiply-adds, or else of so many rows."""
+_GOLDEN_RATIO = 0.618
+"""Its multiples are spread out evenly, however few of them are taken."""
 
 
 @dataclass(frozen=True)
 class Calibration:
     feeds: list[NamedFeed]
+    """The feeds that passes learn from."""
     held_out: int
     """How many further feeds only the reference has."""
     is_generated: bool
     is_batched: bool = False
     """Whether the first axis of every input counts samples that do not affect each other."""
     metrics: Metrics = field(default_factory=Metrics)
-    """For the model's own outputs. An encoder's are not what its stack is judged by."""
+    """The metrics for the model's own outputs. An encoder's outputs are not what its chain is judged by."""
     is_decoding: bool = False
     leads: Sequence[tuple[NamedFeed, Array]] = ()
-    """For a classifier, how close the decision on each sample of the checked feeds is."""
+    """For a classifier, each feed with how close the decision on each of its samples is."""
     data_warnings: Sequence[str] = ()
-
-    @classmethod
-    def of(cls, sources: Data, model: ir.Model, context: Context) -> Calibration:
-        """It gives the context's reference the feeds on which a result must meet the budget."""
-        conditions = context.conditions
-        if isinstance(generation := conditions.workload, Generation):
-            held_out = len(generation.feeds) * generation.prompter.is_held_out
-            is_decoding = generation.part != generation.stack.encoder
-            metrics = generation.conditions.metrics.built_in if is_decoding else Metrics()
-            return cls(
-                rehearsed(generation),
-                held_out,
-                not sources,
-                False,
-                metrics,
-                is_decoding,
-                data_warnings=data_warnings(sources),
-            )
-        feeds = calibration_feeds(sources, model, FeedMaker(model, conditions.distinct_dims)) or _generated(
-            model, conditions
-        )
-        is_batched = _is_batch(model, first := feeds[0], conditions)
-        held: list[NamedFeed] = []
-        if sources and len(feeds) >= HELD_OUT_EVERY:
-            held = feeds[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
-            feeds = [feed for number, feed in enumerate(feeds, 1) if number % HELD_OUT_EVERY]
-        elif sources and is_batched and (count := _batch_size(first)) >= _FEWEST_SAMPLES_TO_CUT:
-            end = count - count // HELD_OUT_EVERY
-            feeds = [NamedFeed(first.name, _part(first, 0, end)), *feeds[1:]]
-            held = [NamedFeed(f"the end of {first.name}", _part(first, end, count))]
-        most = _most_checked(model, first, conditions)
-        own, fresh = _spread(feeds, most), _spread(held, most)
-        context.measure_on([*own, *fresh], range(len(own), len(own) + len(fresh)))
-        if (obstacle := context.reference.obstacle) is not None:
-            raise OptionError(obstacle)
-        leads = _leads(context.reference, own, is_batched) if conditions.metrics.counts_decisions else []
-        return cls(
-            feeds,
-            len(held),
-            not sources,
-            is_batched,
-            conditions.metrics.built_in,
-            leads=leads,
-            data_warnings=data_warnings(sources),
-        )
 
     @property
     def can_be_fitted(self) -> bool:
@@ -107,45 +60,110 @@ class Calibration:
         return list(self.data_warnings)
 
     def describe(self, score: Score | None) -> str:
-        count = len(self.feeds)
-        text = f"calibrated on {count} {'generated ' * self.is_generated}feed{'s' * (count != 1)}"
+        noun = "generated feed" if self.is_generated else "feed"
+        text = f"calibrated on {len(self.feeds)} {noun}{'' if len(self.feeds) == 1 else 's'}"
         if not self.held_out:
             return f"{text}; too little data to hold any out"
-        return (
-            text
-            if score is None or score.held_out is None
-            else f"{text}; the error on held-out data is {score.held_out:.3g}"
-        )
+        if score is None or score.held_out is None:
+            return text
+        return f"{text}; the error on held-out data is {score.held_out:.3g}"
 
     def for_probes(self, rows: Array, sizes: Sequence[int], fewest_rows: int = _FEWEST_PROBE_ROWS) -> list[Feed]:
         """All feeds if that is cheap, or else some that reach every layer.
 
         `rows` is [layers, feeds], and `sizes` has each layer's count of weights.
         """
-        work, chosen = np.asarray(sizes, np.float64) @ rows, list[int]()
-        for index in sorted(range(len(self.feeds)), key=lambda it: (it + 1) * 0.618 % 1):  # any start is spread out
+        work = np.asarray(sizes, np.float64) @ rows
+        chosen: list[int] = []
+        for index in sorted(range(len(self.feeds)), key=lambda index: (index + 1) * _GOLDEN_RATIO % 1):
+            rows_so_far = rows[:, chosen].sum(1)
             is_cheap = work[[*chosen, index]].sum() <= _PROBE_WORK
-            is_needed = (rows[:, index] > 0) & (rows[:, chosen].sum(1) == 0)
-            if is_cheap or is_needed.any() or _typical(rows[:, chosen].sum(1)) < fewest_rows:
+            reaches_new_layer = ((rows[:, index] > 0) & (rows_so_far == 0)).any()
+            if is_cheap or reaches_new_layer or _typical(rows_so_far) < fewest_rows:
                 chosen.append(index)
         feeds: list[Feed] = [self.feeds[index] for index in chosen]
         if len(chosen) == 1 and self.is_batched and (count := _batch_size(feeds[0])):
-            share = max(_PROBE_WORK / (work[chosen[0]] or 1), fewest_rows / (_typical(rows[:, chosen[0]]) or 1))
-            return [_part(feeds[0], 0, max(1, round(count * min(share, 1))))]
+            affordable = _PROBE_WORK / (work[chosen[0]] or 1)
+            needed = fewest_rows / (_typical(rows[:, chosen[0]]) or 1)
+            share = min(max(affordable, needed), 1)
+            return [_samples_of(feeds[0], 0, max(1, round(count * share)))]
         return feeds
 
     def closest_calls(self, instead_of: Sequence[Feed]) -> tuple[Sequence[Feed], float]:
-        """As many samples, but those whose decisions would change first, and their share of all samples."""
+        """As many samples as these feeds have, but those whose decisions would change first, and their share of all."""
         if not self.leads:
             return instead_of, 1.0
-        every = np.concatenate([leads for _, leads in self.leads])
-        count = min(sum(max(_batch_size(feed), 1) for feed in instead_of), len(every))
-        is_chosen = np.argsort(np.argsort(every, kind="stable")) < count
-        each = np.split(is_chosen, np.cumsum([len(leads) for _, leads in self.leads])[:-1])
-        pairs = ((feed, it) for (feed, _), it in zip(self.leads, each, strict=True) if it.any())
-        return [
-            feed if it.all() else {name: data[it] for name, data in feed.items()} for feed, it in pairs
-        ], count / len(every)
+        all_leads = np.concatenate([leads for _, leads in self.leads])
+        count = min(sum(max(_batch_size(feed), 1) for feed in instead_of), len(all_leads))
+        is_chosen = np.argsort(np.argsort(all_leads, kind="stable")) < count
+        ends = np.cumsum([len(leads) for _, leads in self.leads])
+        feeds: list[Feed] = []
+        for (feed, _), picks in zip(self.leads, np.split(is_chosen, ends[:-1]), strict=True):
+            if picks.any():
+                feeds.append(feed if picks.all() else {name: data[picks] for name, data in feed.items()})
+        return feeds, count / len(all_leads)
+
+
+def calibrate(sources: Data, model: ir.Model, context: Context) -> Calibration:
+    """Read and split the data. The context's reference gets all of it, so a result must meet the budget on all."""
+    conditions = context.conditions
+    if isinstance(conditions.workload, Generation):
+        return _from_generation(sources, conditions.workload)
+
+    feeds = calibration_feeds(sources, model, FeedMaker(model, conditions.distinct_dims))
+    feeds = feeds or _generated_feeds(model, conditions)
+    is_batched = _is_batch(model, feeds[0], conditions)
+    own, held_out = _split(feeds, is_batched) if sources else (feeds, [])
+    judged, held_out_indices = [*own, *held_out], range(len(own), len(own) + len(held_out))
+    if conditions.held_out != held_out_indices or not _are_same(conditions.feeds, judged):  # as after pruning
+        context.measure_on(judged, held_out_indices)
+    if (obstacle := context.reference.obstacle) is not None:
+        raise OptionError(obstacle)
+    return Calibration(
+        own,
+        len(held_out),
+        is_generated=not sources,
+        is_batched=is_batched,
+        metrics=conditions.metrics.built_in,
+        leads=_leads(context.reference, own, is_batched) if conditions.metrics.counts_decisions else [],
+        data_warnings=data_warnings(sources),
+    )
+
+
+def _from_generation(sources: Data, generation: Generation) -> Calibration:
+    is_decoding = generation.part != generation.stack.encoder
+    return Calibration(
+        rehearsed(generation),
+        len(generation.feeds) if generation.prompter.is_held_out else 0,
+        is_generated=not sources,
+        metrics=generation.conditions.metrics.built_in if is_decoding else Metrics(),
+        is_decoding=is_decoding,
+        data_warnings=data_warnings(sources),
+    )
+
+
+def _split(feeds: list[NamedFeed], is_batched: bool) -> tuple[list[NamedFeed], list[NamedFeed]]:
+    """The feeds to learn from, and those to hold out."""
+    if len(feeds) >= HELD_OUT_EVERY:
+        own = [feed for number, feed in enumerate(feeds, 1) if number % HELD_OUT_EVERY]
+        return own, feeds[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY]
+    first, *others = feeds
+    count = _batch_size(first)
+    if not is_batched or count < _FEWEST_SAMPLES_TO_CUT:
+        return feeds, []
+    cut = count - count // HELD_OUT_EVERY
+    start = NamedFeed(first.name, _samples_of(first, 0, cut))
+    end = NamedFeed(f"the end of {first.name}", _samples_of(first, cut, count))
+    return [start, *others], [end]
+
+
+def _are_same(specs: Sequence[FeedSpec], feeds: Sequence[Feed]) -> bool:
+    def is_same(spec: FeedSpec, feed: Feed) -> bool:
+        return spec.keys() == feed.keys() and all(
+            isinstance(data, np.ndarray) and np.array_equal(spec[name], data) for name, data in feed.items()
+        )
+
+    return len(specs) == len(feeds) and all(map(is_same, specs, feeds))
 
 
 def _typical(rows: Array) -> float:
@@ -158,24 +176,12 @@ def _batch_size(feed: Feed) -> int:
     return sizes.pop() if len(sizes) == 1 else 0
 
 
-def _part(feed: Feed, start: int, stop: int) -> Feed:
+def _samples_of(feed: Feed, start: int, stop: int) -> Feed:
     return {name: data[start:stop] for name, data in feed.items()}
 
 
-def _spread(feeds: list[NamedFeed], most: int) -> list[NamedFeed]:
-    return feeds[:: max(1, -(-len(feeds) // most))]
-
-
-def _most_checked(model: ir.Model, feed: NamedFeed, conditions: Conditions) -> int:
-    if not conditions.metrics.counts_decisions:
-        return _MOST_CHECKED
-    with Executable(model).opened(conditions.runtime) as session:
-        arrays = [it for it in _outputs(session, feed).values() if isinstance(it, np.ndarray)]
-    return max(_MOST_CHECKED, _DECISIONS // max([1, *(math.prod(it.shape[:-1]) for it in arrays)]))
-
-
 def _leads(reference: Reference, feeds: Sequence[NamedFeed], is_batched: bool) -> list[tuple[NamedFeed, Array]]:
-    """None unless each sample gets one decision. The feeds are the reference's first."""
+    """The leads of the reference's first feeds, which are these. There are none unless each sample has one."""
     found = []
     for index, feed in enumerate(feeds):
         leads = reference.scorer.leads(index)
@@ -185,26 +191,29 @@ def _leads(reference: Reference, feeds: Sequence[NamedFeed], is_batched: bool) -
     return found
 
 
-def _generated(model: ir.Model, conditions: Conditions) -> list[NamedFeed]:
+def _generated_feeds(model: ir.Model, conditions: Conditions) -> list[NamedFeed]:
     """Ordinary feeds, and those that enter each branch. Extreme ones would set the ranges."""
     plain = Conditions(runtime=conditions.runtime, distinct_dims=conditions.distinct_dims, seeks_extremes=False)
-    if (reference := Reference.of(Executable(model), plain)).obstacle is not None:
+    reference = Reference.of(Executable(model), plain)
+    if reference.obstacle is not None:
         cause = reference.obstacle.removeprefix("the original does not run: ")
         raise OptionError(f"the model runs on no generated feed, so it needs --calibration: {cause}")
     return [NamedFeed(f"generated feed {index}", feed) for index, feed in enumerate(reference.feeds)]
 
 
 def _is_batch(model: ir.Model, feed: NamedFeed, conditions: Conditions) -> bool:
+    """Whether the feed's first sample gives the same outputs alone as beside the second."""
     if _batch_size(feed) < 2:
         return False
     with Executable(model).opened(conditions.runtime) as session:
-        both, alone = (_outputs(session, _part(feed, 0, count)) for count in (2, 1))
-    return (_batch_size(both), _batch_size(alone)) == (2, 1) and all(
-        compare(both[name][:1], alone[name], Tolerance(rtol=1e-3)).passed for name in both
-    )
+        both = _outputs_or_nothing(session, _samples_of(feed, 0, 2))
+        alone = _outputs_or_nothing(session, _samples_of(feed, 0, 1))
+    if (_batch_size(both), _batch_size(alone)) != (2, 1):
+        return False
+    return all(compare(both[name][:1], alone[name], Tolerance(rtol=1e-3)).passed for name in both)
 
 
-def _outputs(session: Session, feed: Feed) -> Outputs:
+def _outputs_or_nothing(session: Session, feed: Feed) -> Outputs:
     try:
         return session.run(feed)
     except RunError:

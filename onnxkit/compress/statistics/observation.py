@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import Weight
-from onnxkit.compress.statistics.moments import Moments, Observed, Observer, Window
+from onnxkit.compress.statistics.moments import Moments, Observed, Observer, ReceptiveField
 from onnxkit.compress.statistics.spool import Spool
 from onnxkit.data.feeds import NamedFeed
 from onnxkit.engines.session import RunError, Runtime
@@ -32,44 +32,55 @@ TAP_OPSET = 11
 
 @dataclass
 class Watch:
+    """What is wanted of one port."""
+
     channels: int = 1
     rank: int | None = None
-    """It is needed unless the channels come last."""
-    windows: set[Window] = field(default_factory=set)
-    """Those whose moments are wanted."""
+    """The tensor's rank, which is needed unless the channels come last."""
+    fields: set[ReceptiveField] = field(default_factory=set)
+    """The receptive fields whose moments are wanted."""
+    wants_grams: bool = True
 
 
 def input_port(layer: Layer) -> Port:
-    axis = {"conv": 1, "matmul": -2 if layer.setting("transA", 0) else -1}.get(layer.kind)
-    return layer.input.name or "", axis
+    name = layer.input.name or ""
+    if layer.kind == "matmul":
+        return name, -2 if layer.setting("transA", 0) else -1
+    return name, 1 if layer.kind == "conv" else None
 
 
-def watching_inputs(layers: Sequence[Layer]) -> dict[Port, Watch]:
-    """With the moments of what products and convolutions read."""
+def watching_inputs(layers: Sequence[Layer], wants_grams: bool = True) -> dict[Port, Watch]:
+    """A watch on each layer's input, with the moments of what products and convolutions read."""
     watches: dict[Port, Watch] = {}
     for layer in layers:
-        if (port := input_port(layer))[1] is None:
+        port = input_port(layer)
+        if port[1] is None:
             watches[port] = Watch()
-        else:
-            rank = len(layer.shape) if layer.kind == "conv" else layer.input_rank or 2
-            watches.setdefault(port, Watch(layer.input_channels, rank)).windows.add(Window.of(layer))
+            continue
+        rank = len(layer.shape) if layer.kind == "conv" else layer.input_rank or 2
+        watch = watches.setdefault(port, Watch(layer.input_channels, rank, wants_grams=wants_grams))
+        watch.fields.add(ReceptiveField.of(layer))
     return watches
 
 
 def moments_of(weight: Weight, observed: Mapping[Port, Observed]) -> Moments | None:
-    """Of what its products and convolutions read."""
-    inputs = ((observed.get(input_port(it)), it) for it in weight.layers if it.kind in ("matmul", "conv"))
-    parts = [seen.moments[Window.of(layer)] for seen, layer in inputs if seen is not None and seen.is_usable]
+    """The moments of what the weight's products and convolutions read."""
+    parts = []
+    for layer in weight.layers:
+        seen = observed.get(input_port(layer))
+        if layer.kind in ("matmul", "conv") and seen is not None and seen.is_usable:
+            parts.append(seen.moments[ReceptiveField.of(layer)])
     return Moments.pooled(parts) if parts else None
 
 
 def observe_padded_too(
     model: ir.Model, watches: Mapping[Port, Watch], feeds: Sequence[NamedFeed], runtime: Runtime
 ) -> dict[Port, Observed]:
-    """Some models compute NaN in padded rows, which feeds without any would not show."""
-    if padded := _with_padding(feeds):
-        with suppress(OptionError):  # it may take no padding
-            found = observe(model, watches, [*feeds, *padded], runtime)
+    """Like `observe`, with a padded feed if there is none: some models compute NaN in padded rows."""
+    padded = _padded_feed(feeds)
+    if padded is not None:
+        with suppress(OptionError):  # the model may take no padding
+            found = observe(model, watches, [*feeds, padded], runtime)
             return {port: replace(seen, rows=seen.rows[:-1]) for port, seen in found.items()}
     return observe(model, watches, feeds, runtime)
 
@@ -77,59 +88,69 @@ def observe_padded_too(
 def observe(
     model: ir.Model, watches: Mapping[Port, Watch], feeds: Sequence[NamedFeed], runtime: Runtime
 ) -> dict[Port, Observed]:
-    """A stage of the model at a time, so that memory holds only that stage's Gram matrices."""
-    taps, spool = Taps(at_opset(model, TAP_OPSET), in_place=True), Spool()
-    shown = {port: _shown(taps, taps.values[port[0]]) for port in watches}
-    watched = taps.executable().model
-    values = {it.name: it for it in (*taps.values.values(), *watched.graph.outputs)}
-    wanted = {values[name] for names in shown.values() for name in names}
-    observers = {port: Observer(it.channels, it.windows, len(feeds)) for port, it in watches.items()}
-    masks, found = [*map(masks_in, feeds)], dict[Port, Observed]()
+    """The model runs a stage at a time, so that memory holds only that stage's Gram matrices."""
+    taps = Taps(at_opset(model, TAP_OPSET), in_place=True)
+    tapped = {port: _tap(taps, taps.values[port[0]]) for port in watches}
+    tapped_model = taps.executable().model
+    values = {value.name: value for value in (*taps.values.values(), *tapped_model.graph.outputs)}
+    wanted = {values[name] for names in tapped.values() for name in names}
+    observers = {
+        port: Observer(watch.channels, watch.fields, len(feeds), watch.wants_grams) for port, watch in watches.items()
+    }
+    masks = [masks_in(feed) for feed in feeds]
+    spool = Spool()
+    finished: dict[Port, Observed] = {}
     try:
-        for index, seen in in_stages(taps.facts, watched, feeds, runtime, wanted, "calibrating", optimize=True):
-            for port in [port for port in observers if shown[port] and shown[port][0] in seen]:
-                for array in _arrays(port, watches[port], *(seen[name] for name in shown[port])):
-                    observers[port].see(index, array, _real_rows(array, masks[index]) if port[1] == -1 else None)
+        for index, seen in in_stages(taps.facts, tapped_model, feeds, runtime, wanted, "calibrating", optimize=True):
+            for port in [port for port in observers if tapped[port] and tapped[port][0] in seen]:
+                for array in _arrays(port, watches[port], *(seen[name] for name in tapped[port])):
+                    real = _real_rows(array, masks[index]) if port[1] == -1 else None
+                    observers[port].see(index, array, real)
                 if index == len(feeds) - 1:
-                    found[port] = observers.pop(port).result(spool)
+                    finished[port] = observers.pop(port).result(spool)
     except RunError as error:
-        place = f" on {feeds[error.feed].name}" * error.is_loaded
+        place = f" on {feeds[error.feed].name}" if error.is_loaded else ""
         raise OptionError(f"the model does not run{place}: {error}") from error
-    return found | {port: observer.result(spool) for port, observer in observers.items()}
+    return finished | {port: observer.result(spool) for port, observer in observers.items()}
 
 
-def _shown(taps: Taps, value: ir.Value) -> list[str]:
-    """A tensor of a body comes flattened, with the shapes that it had."""
+def _tap(taps: Taps, value: ir.Value) -> list[str]:
+    """The names under which a run returns the value. A tensor of a body comes flattened, and then its shapes."""
     if value.graph is taps.model.graph:
         return [value.name or ""]
-    return [taps.show(value), taps.show(taps.rewriter.after(value).Shape(value))] if taps.can_show(value) else []
+    if not taps.can_show(value):
+        return []
+    return [taps.show(value), taps.show(taps.rewriter.after(value).Shape(value))]
 
 
 def _arrays(port: Port, watch: Watch, data: Array, shapes: Array | None = None) -> Iterator[Array]:
-    """As [batch, channels, ...], one for each time that the tensor was computed."""
-    if (axis := port[1]) is None or axis == -1:
+    """The tensor as [batch, channels, ...], once for each time that it was computed."""
+    _, axis = port
+    if axis is None or axis == -1:
         yield data.reshape(-1, watch.channels)
         return
-    each = [data.shape] if shapes is None else shapes.reshape(-1, watch.rank or 1).tolist()
-    for shape, flat in zip(each, np.split(data.ravel(), np.cumsum([*map(math.prod, each)], dtype=int)), strict=False):
-        yield flat.reshape(shape) if axis == 1 else flat.reshape(shape).swapaxes(-1, -2).reshape(-1, watch.channels)
+    each_shape = [data.shape] if shapes is None else shapes.reshape(-1, watch.rank or 1).tolist()
+    ends = np.cumsum([math.prod(shape) for shape in each_shape], dtype=int)
+    for shape, flat in zip(each_shape, np.split(data.ravel(), ends), strict=False):
+        array = flat.reshape(shape)
+        yield array if axis == 1 else array.swapaxes(-1, -2).reshape(-1, watch.channels)
 
 
 def _real_rows(rows: Array, masks: Sequence[Array]) -> Array | None:
     return next((mask.ravel() for mask in masks if mask.size == len(rows) and not mask.all()), None)
 
 
-def _with_padding(feeds: Sequence[NamedFeed]) -> list[NamedFeed]:
-    """One such feed, if the model seems to take a mask and these hide nothing with it."""
+def _padded_feed(feeds: Sequence[NamedFeed]) -> NamedFeed | None:
+    """The first feed with its last position hidden, if the model seems to take a mask and these feeds hide nothing."""
     if any(not mask.all() for feed in feeds for mask in masks_in(feed)):
-        return []
+        return None
     first = feeds[0]
-    shorter = {
+    masks = {
         name: _with_last_hidden(data)
         for name, data in first.items()
         if all(_is_idle_mask(name, feed.get(name)) for feed in feeds)
     }
-    return [NamedFeed(f"{first.name}, with padding", {**first, **shorter})] if shorter else []
+    return NamedFeed(f"{first.name}, with padding", {**first, **masks}) if masks else None
 
 
 def _is_idle_mask(name: str, data: object) -> bool:

@@ -1,15 +1,17 @@
 """Measures how far each of many small changes to a model moves its outputs.
 
-The model is cut into stages. A change turns a knob of one stage, and only that stage and the later ones run again.
+A probe turns a part of the model into parameters that a feed can set. The model is cut into stages, and for each
+setting only the probe's stage and the later ones run again.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -28,85 +30,98 @@ from onnxkit.verify.taps import Taps
 
 _MOST_STAGES, _PROBES_A_STAGE = 10, 6
 
-
-@dataclass(frozen=True)
-class Knob:
-    rest: Feed
-    """What its inputs get while nothing is changed."""
-    turns: Callable[[], Iterator[Feed]]
+_StageRun: TypeAlias = Callable[[Feed], Outputs]
 
 
 @dataclass(frozen=True)
-class Probe:
+class ProbeParameters:
+    neutral: Feed
+    """The values that leave the model as it was."""
+    settings: Callable[[], Iterator[Feed]]
+    """Yields the values for each change that is to be measured."""
+
+
+@dataclass(frozen=True)
+class SensitivityProbe:
     sites: Sequence[str]
-    """The results of the nodes that it edits. They end up in one stage."""
-    install: Callable[[Taps], Knob]
+    """The results of the nodes that the probe edits. They end up in one stage."""
+    install: Callable[[Taps], ProbeParameters]
 
 
-def effects(
-    model: ir.Model, probes: Sequence[Probe], feeds: Sequence[Feed], metrics: Metrics, runtime: Runtime
+def measure_effects(
+    model: ir.Model, probes: Sequence[SensitivityProbe], feeds: Sequence[Feed], metrics: Metrics, runtime: Runtime
 ) -> list[list[float]]:
-    """For each turn of each probe's knob, the variance that it causes."""
-    stages, places = _stages(model := at_opset(model, TAP_OPSET), probes)
-    returned, found = {value.name or "" for value in model.graph.outputs}, dict[int, list[float]]()
+    """For each setting of each probe, the variance that it causes. A probe that reaches no output has none."""
+    model = at_opset(model, TAP_OPSET)
+    stages, stage_of_probe = _stages(model, probes)
+    returned = {value.name or "" for value in model.graph.outputs}
     layouts = Layouts(model, feeds)
-    with ExitStack() as stack, progress("measuring sensitivity", len(probes), "probe") as bar:
-
-        def opened(part: ir.Model, until: ExitStack) -> Callable[[Feed], Outputs]:
-            session = until.enter_context((executable := Executable(part)).opened(runtime, optimize=True))
-            return lambda feed: session.run(executable.adapted(feed))
-
-        runs = [opened(stage.model(feeds[0])[0], stack) for stage in stages[1:]]
-        lives = [dict(feed) for feed in feeds]
+    effects: list[list[float]] = [[] for _ in probes]
+    with ExitStack() as sessions, progress("measuring sensitivity", len(probes), "probe") as bar:
+        later_runs = [_opened(stage.model(feeds[0])[0], runtime, sessions) for stage in stages[1:]]
+        stage_inputs: list[Feed] = [dict(feed) for feed in feeds]
         for index, stage in enumerate(stages):
-            taps, own = Taps(stage.model(feeds[0])[0], in_place=True), [it for it in places if places[it] == index]
-            knobs = {number: probes[number].install(taps) for number in own}
+            taps = Taps(stage.model(feeds[0])[0], in_place=True)
+            installed = {number: probes[number].install(taps) for number, own in stage_of_probe.items() if own == index}
             taps.rewriter.remove_dead_nodes()
-            rest = {name: data for knob in knobs.values() for name, data in knob.rest.items()}
-            with ExitStack() as meanwhile:
-                chain = [opened(taps.executable().model, meanwhile), *runs[index:]]
-                scorer = Scorer(metrics, _outputs(chain, lives, rest, returned), layouts)
-                for number, knob in knobs.items():
-                    found[number] = [_effect(scorer, chain, lives, {**rest, **it}, returned) for it in knob.turns()]
+            neutral = {name: data for parameters in installed.values() for name, data in parameters.neutral.items()}
+            with ExitStack() as own_session:
+                chain = [_opened(taps.executable().model, runtime, own_session), *later_runs[index:]]
+                scorer = Scorer(metrics, _run_chain(chain, stage_inputs, neutral, returned), layouts)
+                for number, parameters in installed.items():
+                    for setting in parameters.settings():
+                        effects[number].append(_effect(scorer, chain, stage_inputs, {**neutral, **setting}, returned))
                     bar.update()
-                lives = _outputs(chain[:1], lives, rest, stage.read_later | returned)
-    return [found.get(number, []) for number in range(len(probes))]
+                stage_inputs = [*_run_chain(chain[:1], stage_inputs, neutral, stage.read_later | returned)]
+    return effects
 
 
-def _stages(model: ir.Model, probes: Sequence[Probe]) -> tuple[list[Stage], dict[int, int]]:
-    """And the stage of each probe that can reach an output."""
-    owners = {it.name: top for top in model.graph for node in walk.with_bodies(top) for it in node.outputs}
-    order = {node: index for index, node in enumerate(model.graph)}
-    spans = [sorted(order[owners[site]] for site in probe.sites) for probe in probes]
-    starts, inside = Counter(span[0] for span in spans), {at + 1 for span in spans for at in range(span[0], span[-1])}
-    share = min(_MOST_STAGES, len(probes) // _PROBES_A_STAGE + 1) / (len(probes) + 1)
+def _opened(model: ir.Model, runtime: Runtime, until: ExitStack) -> _StageRun:
+    executable = Executable(model)
+    session = until.enter_context(executable.opened(runtime, optimize=True))
+    return lambda feed: session.run(executable.adapted(feed))
+
+
+def _stages(model: ir.Model, probes: Sequence[SensitivityProbe]) -> tuple[list[Stage], dict[int, int]]:
+    """Stages with about equal counts of probes, and the stage of each probe that can reach an output."""
+    position = {node: index for index, node in enumerate(model.graph)}
+    position_of_site = {
+        value.name: position[outer]
+        for outer in model.graph
+        for node in walk.with_bodies(outer)
+        for value in node.outputs
+    }
+    spans = [sorted(position_of_site[site] for site in probe.sites) for probe in probes]
+    starts = Counter(span[0] for span in spans)
+    inside_a_probe = {index + 1 for span in spans for index in range(span[0], span[-1])}
+    share_of_a_stage = min(_MOST_STAGES, len(probes) // _PROBES_A_STAGE + 1) / (len(probes) + 1)
     stages = cut(
         Facts(model.graph),
         model,
         set(model.graph.outputs),
-        lambda node: starts[order[node]] * share,
-        lambda node: order[node] not in inside,
+        lambda node: starts[position[node]] * share_of_a_stage,
+        lambda node: position[node] not in inside_a_probe,
     )
-    numbers = {order[node]: number for number, stage in enumerate(stages) for node in stage.nodes}
-    return stages, {index: numbers[span[0]] for index, span in enumerate(spans) if numbers.keys() >= set(span)}
+    stage_at = {position[node]: number for number, stage in enumerate(stages) for node in stage.nodes}
+    return stages, {number: stage_at[span[0]] for number, span in enumerate(spans) if stage_at.keys() >= set(span)}
 
 
-def _outputs(
-    chain: Sequence[Callable[[Feed], Outputs]], lives: Sequence[Feed], setting: Feed, names: frozenset[str] | set[str]
+def _run_chain(
+    chain: Sequence[_StageRun], inputs: Sequence[Feed], setting: Feed, wanted: Collection[str]
 ) -> list[Outputs]:
-    found = []
-    for live in lives:
-        known = {**live, **setting}
-        for run in chain:
-            known |= run(known)
-        found.append({name: data for name, data in known.items() if name in names})
-    return found
+    runs = []
+    for feed in inputs:
+        known = {**feed, **setting}
+        for run_stage in chain:
+            known |= run_stage(known)
+        runs.append({name: data for name, data in known.items() if name in wanted})
+    return runs
 
 
 def _effect(
-    scorer: Scorer, chain: Sequence[Callable[[Feed], Outputs]], lives: Sequence[Feed], setting: Feed, names: set[str]
+    scorer: Scorer, chain: Sequence[_StageRun], inputs: Sequence[Feed], setting: Feed, returned: Collection[str]
 ) -> float:
     try:
-        return scorer.variance(_outputs(chain, lives, setting, names))
+        return scorer.variance(_run_chain(chain, inputs, setting, returned))
     except RunError:  # the change made a size or an index wrong
         return math.inf

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 import threading
 import weakref
@@ -19,23 +20,26 @@ _LARGEST_IN_MEMORY = 1 << 16
 
 
 class Spool:
-    """Its file has no name, and goes when the last of its arrays does."""
+    """A file without a name, which goes when the last of its arrays does."""
 
     def __init__(self) -> None:
-        self._file, self._lock = tempfile.TemporaryFile(prefix="onnxkit-"), threading.Lock()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(prefix="onnxkit-")  # noqa: SIM115
+        self._lock = threading.Lock()
         weakref.finalize(self, self._file.close)
 
     def put(self, array: Array) -> Spooled:
         if array.nbytes <= _LARGEST_IN_MEMORY:
             return array.copy().copy
+        shape, dtype = array.shape, array.dtype
         with self._lock:
-            offset, shape, dtype = self._file.seek(0, 2), array.shape, array.dtype
+            offset = self._file.seek(0, os.SEEK_END)
             self._file.write(np.ascontiguousarray(array).data)
 
         def read() -> Array:
+            stored = np.empty(shape, dtype)
             with self._lock:
                 self._file.seek(offset)
-                self._file.readinto((found := np.empty(shape, dtype)).data)
-            return found
+                self._file.readinto(stored.data)
+            return stored
 
         return read

@@ -13,8 +13,8 @@ from onnxkit.verify.taps import Taps
 _FLOAT = ir.DataType.FLOAT
 
 
-def feeding(taps: Taps, result: str, position: int, like: Array) -> str:
-    """The name of a new input, which takes the place of an operand of the node with that result."""
+def feed_operand(taps: Taps, result: str, position: int, like: Array) -> str:
+    """Put a new input in the place of an operand of the node with that result, and return its name."""
     node, rewriter = taps.values[result].producer(), taps.rewriter
     assert node is not None
     value = rewriter.add_input(rewriter.names().unused("tap"), ir.DataType.from_numpy(like.dtype), like.shape)
@@ -23,24 +23,28 @@ def feeding(taps: Taps, result: str, position: int, like: Array) -> str:
     return value.name or ""
 
 
-class Switch:
-    """Adds to a tensor the error of rounding it to a grid."""
+class RoundingSwitch:
+    """Rounds a tensor to a grid that a feed sets, or leaves it as it is."""
 
     def __init__(self, taps: Taps) -> None:
-        self._inverse, self._step = taps.input(_FLOAT), taps.input(_FLOAT)
-        self._lowest, self._highest, self._on = taps.input(_FLOAT), taps.input(_FLOAT), taps.input(_FLOAT)
+        self._inverse_step = taps.input(_FLOAT)
+        self._step = taps.input(_FLOAT)
+        self._lowest = taps.input(_FLOAT)
+        self._highest = taps.input(_FLOAT)
+        self._is_on = taps.input(_FLOAT)
 
     @classmethod
-    def after(cls, taps: Taps, name: str) -> Switch:
+    def after(cls, taps: Taps, name: str) -> RoundingSwitch:
+        """A switch for all readers of the tensor with that name."""
         value, switch = taps.values[name], cls(taps)
         shape = value.shape
         taps.rewriter.wrap(value, switch._rounded)
-        value.shape = shape  # the body of a Scan must declare those of its outputs
+        value.shape = shape  # the body of a Scan must declare the shapes of its outputs
         return switch
 
     @classmethod
-    def before(cls, taps: Taps, result: str) -> Switch:
-        """On the first operand of the node with that result, and for that node alone."""
+    def before(cls, taps: Taps, result: str) -> RoundingSwitch:
+        """A switch on the first operand of the node with that result, and for that node alone."""
         node, switch = taps.values[result].producer(), cls(taps)
         assert node is not None and node.inputs[0] is not None
         taps.rewriter.rewire(node, 0, switch._rounded(taps.rewriter.at(node), node.inputs[0]))
@@ -53,16 +57,17 @@ class Switch:
     def rounding(self, scale: Array, zero: Array, factors: Array | None = None) -> Feed:
         """With `factors`, the tensor is rounded after its last axis is multiplied by them. A 0 spares a channel."""
         factors = np.ones((), np.float32) if factors is None else factors
-        lowest, highest = (it - int(zero) for it in (np.iinfo(zero.dtype).min, np.iinfo(zero.dtype).max))
+        limits = np.iinfo(zero.dtype)
+        lowest, highest = limits.min - int(zero), limits.max - int(zero)
         return self._feed(factors / scale, scale / np.where(factors, factors, 1), lowest, highest, factors != 0)
 
     def _feed(self, *settings: Array | int) -> Feed:
-        values = self._inverse, self._step, self._lowest, self._highest, self._on
-        return {value.name or "": np.asarray(it, np.float32) for value, it in zip(values, settings, strict=True)}
+        inputs = self._inverse_step, self._step, self._lowest, self._highest, self._is_on
+        return {value.name or "": np.asarray(data, np.float32) for value, data in zip(inputs, settings, strict=True)}
 
     def _rounded(self, b: Builder, value: ir.Value) -> ir.Value:
         dtype = b.dtype(value) or _FLOAT
         wide = value if dtype == _FLOAT else b.Cast(value, to=_FLOAT)
-        levels = b.Round(b.Clip(b.Mul(wide, self._inverse), self._lowest, self._highest))
-        rounded = b.Where(b.Greater(self._on, 0), b.Mul(levels, self._step), wide)
+        levels = b.Round(b.Clip(b.Mul(wide, self._inverse_step), self._lowest, self._highest))
+        rounded = b.Where(b.Greater(self._is_on, 0), b.Mul(levels, self._step), wide)
         return rounded if dtype == _FLOAT else b.Cast(rounded, to=dtype)

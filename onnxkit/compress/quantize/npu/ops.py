@@ -18,7 +18,7 @@ _MOVERS = (
     "ReduceMin Reshape Resize Slice SpaceToDepth Split Squeeze Tile TopK Transpose Unsqueeze Relu Clip"
 )
 MOVERS = frozenset(_MOVERS.split())
-"""Their results lie within the range of their data, so both sides have one scale."""
+"""Ops whose results lie within the range of their data, so both sides have one scale."""
 NORMS = ("LayerNormalization", "InstanceNormalization", "BatchNormalization")
 WITH_BIAS = ("Conv", "ConvTranspose", "Gemm", *NORMS)
 _ARITHMETIC = (
@@ -29,14 +29,18 @@ _ARITHMETIC = (
 )
 INTEGER_OPS = MOVERS | {*WITH_BIAS, *_ARITHMETIC.split()}
 RESULT_SPANS: dict[str, Span] = {"Sigmoid": (0, 1), "HardSigmoid": (0, 1), "Softmax": (0, 1), "Tanh": (-1, 1)}
-"""These get their whole range, whatever part of it calibration saw."""
+"""These ops get their whole range, whatever part of it calibration saw."""
 _TELLING_SPANS: dict[str, Span] = {"Sigmoid": (-12, 12), "Tanh": (-6, 6), "HardSwish": (-3, math.inf)}
 
 
 def data_positions(b: Builder, node: ir.Node) -> list[int]:
-    """Of the floats that it computes with. Others, such as the scales of a Resize, are settings."""
-    count = 1 if node.op_type in MOVERS - {"Concat"} else 3 if node.op_type in NORMS else len(node.inputs)
-    return [at for at, it in enumerate(node.inputs[:count]) if it is not None and b.dtype(it) == ir.DataType.FLOAT]
+    """The positions of the floats that the node computes with. Others, such as a Resize's scales, are settings."""
+    operands = node.inputs
+    if node.op_type in MOVERS - {"Concat"}:
+        operands = operands[:1]
+    elif node.op_type in NORMS:
+        operands = operands[:3]
+    return [position for position, value in enumerate(operands) if value and b.dtype(value) == ir.DataType.FLOAT]
 
 
 def only_moves(b: Builder, node: ir.Node) -> bool:
@@ -50,16 +54,17 @@ def only_moves(b: Builder, node: ir.Node) -> bool:
 
 
 def bounds_of(b: Builder, node: ir.Node) -> Span | None:
-    """To which a Relu or a Clip confines its input."""
+    """The span to which a Relu or a Clip confines its input."""
     if node.op_type != "Clip":
         return (0, math.inf) if node.op_type == "Relu" else None
-    given = (b.input(node, name) for name in ("min", "max"))
-    low, high = (default if it is None else b.scalar(it) for it, default in zip(given, EVERYTHING, strict=True))
+    least, most = b.input(node, "min"), b.input(node, "max")
+    low = -math.inf if least is None else b.scalar(least)
+    high = math.inf if most is None else b.scalar(most)
     return None if low is None or high is None else (float(low), float(high))
 
 
 def telling_span(b: Builder, node: ir.Node) -> Span:
-    """Outside it, the node's result no longer depends on its input."""
+    """The span outside which the node's result no longer depends on its input."""
     if node.op_type == "HardSigmoid" and (alpha := b.attribute(node, "alpha")) > 0:
         return -b.attribute(node, "beta") / alpha, (1 - b.attribute(node, "beta")) / alpha
     return bounds_of(b, node) or _TELLING_SPANS.get(node.op_type, EVERYTHING)
@@ -70,6 +75,6 @@ def overlap(one: Span, other: Span) -> Span:
 
 
 def span_of(array: Array) -> Span:
-    """Of its finite numbers, and 0."""
+    """The span of the array's finite numbers and 0."""
     finite = np.isfinite(array)
     return float(array.min(initial=0, where=finite)), float(array.max(initial=0, where=finite))

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
-from onnxkit.compress.quantize.grids import Format, fitted_grid
+from onnxkit.compress.quantize.grids import WeightFormat, fitted_grid
 from onnxkit.compress.quantize.npu.ops import span_of
 from onnxkit.compress.quantize.npu.ranges import Levels
 from onnxkit.compress.quantize.rounding import Rounded
@@ -16,18 +16,18 @@ from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Builder
 
 _LARGEST_BIAS = 2.0**30
-"""Half of what the 32-bit sum holds."""
+"""A bias may take half of what the 32-bit sum holds."""
 
 
-def format_for(layer: Layer, reads_bytes: bool) -> Format:
+def format_for(layer: Layer, reads_bytes: bool) -> WeightFormat:
     """The QNN provider takes a scale for each channel only for convolutions.
 
     The result is also tried on processors, where only bytes that are summed over channels can saturate. OpenVINO
     keeps them as bytes even where a pair widens them.
     """
     if layer.kind == "conv":
-        return Format(8, is_unsaturating=reads_bytes and layer.shape[:2] != (layer.groups, 1))
-    return Format(8, is_per_tensor=True)
+        return WeightFormat(8, is_unsaturating=reads_bytes and layer.shape[:2] != (layer.groups, 1))
+    return WeightFormat(8, is_per_tensor=True)
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Integers:
     scales: Array
     zeros: Array
     axis: int | None = None
-    """Along which there is more than one scale."""
+    """The axis along which there is more than one scale."""
 
     @classmethod
     def on(cls, levels: Levels, array: Array) -> Integers:
@@ -47,8 +47,8 @@ class Integers:
         """A lone number stays exact, as an exponent must. Infinity becomes the lowest or the highest level."""
         low, high = span_of(array)
         if bool(low) != bool(high) and np.isin(array, (0, low + high)).all():
-            half = 1 << bits - 1
-            return cls.on(Levels(abs(low + high) / half, half * bool(low), bits), array)
+            steps = 1 << bits - 1
+            return cls.on(Levels(abs(low + high) / steps, steps if low else 0, bits), array)
         return cls.on(Levels.covering((low, high), bits), array)
 
     @classmethod
@@ -61,12 +61,13 @@ class Integers:
     @classmethod
     def by_channel(cls, array: Array, axis: int) -> Integers:
         columns = np.moveaxis(array, axis, -1)
-        grid = fitted_grid(columns.reshape(-1, array.shape[axis]), Format(8))
-        levels = np.moveaxis(np.rint(columns / (scales := grid.scales.ravel())), -1, axis).astype(np.int8, order="C")
+        grid = fitted_grid(columns.reshape(-1, array.shape[axis]), WeightFormat(8))
+        scales = grid.scales.ravel()
+        levels = np.moveaxis(np.rint(columns / scales), -1, axis).astype(np.int8, order="C")
         return cls(levels, scales, np.zeros(len(scales), np.int8), axis)
 
     def with_bias(self, bias: Array, input_scale: float) -> tuple[Integers, Integers]:
-        """It is added to the 32-bit sums, so it has their scale. Weights too small beside it get a coarser one."""
+        """The weights and the bias. That has the scale of the 32-bit sums, so weights too small get a coarser one."""
         sizes = np.abs(bias) if self.axis is not None else np.abs(bias).max()
         scales = np.asarray(np.maximum(self.scales, sizes / (input_scale * _LARGEST_BIAS)), np.float32)
         weights = self if (scales == self.scales).all() else self._coarsened(scales)

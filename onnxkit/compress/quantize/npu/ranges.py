@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from onnxkit.compress.quantize.grids import activation_grid
-from onnxkit.compress.quantize.npu.network import Group, Network, Source
+from onnxkit.compress.quantize.npu.network import Network, RangeSource, ScaleGroup
 from onnxkit.compress.quantize.npu.ops import Span, overlap, span_of
 from onnxkit.compress.quantize.plan import NARROW_PERCENTILE, WIDE
 from onnxkit.compress.statistics.moments import Observed
@@ -52,39 +52,40 @@ class Levels:
 
 
 def watches_for(network: Network) -> dict[Port, Watch]:
-    names = [*(it.name for group in network.groups for it in group.sources), *network.masked.values()]
-    return {(name, None): Watch() for name in names}
+    sources = [source.name for group in network.groups for source in group.sources]
+    return {(name, None): Watch() for name in (*sources, *network.masked.values())}
 
 
-class Ranges:
+class GroupRanges:
     def __init__(self, network: Network, observed: Mapping[Port, Observed]) -> None:
         self._network, self._observed = network, observed
         self.levels = cache(self._levels)
 
-    def elements(self, group: Group) -> Array:
-        """How many its first source has on each feed."""
+    def elements(self, group: ScaleGroup) -> Array:
+        """How many elements the group's first source has on each feed."""
         return self._observed[group.sources[0].name, None].rows
 
-    def is_seen(self, group: Group) -> bool:
-        return all(self._observed[it.name, None].rows.any() for it in group.sources)
+    def is_seen(self, group: ScaleGroup) -> bool:
+        return all(self._observed[source.name, None].rows.any() for source in group.sources)
 
     def lowest(self, name: str, is_operand: bool = False) -> float:
         """For a tensor that leads only to a Softmax, or an operand of it, what masks as well as any lower number."""
         if (scores := self._network.masked.get(name)) is None:
             return -np.inf
-        sample = (seen := self._observed[scores, None]).sample
+        seen = self._observed[scores, None]
         if not seen.rows.any() or (seen.is_finite and seen.low.min() > -_LEAST_MASK):
             return -np.inf
-        low, high = span_of(sample[sample > -_LEAST_MASK])[0], max(float(seen.high.max()), 0)
+        low, _ = span_of(seen.sample[seen.sample > -_LEAST_MASK])
+        high = max(float(seen.high.max()), 0)
         return low - _UNDERFLOW - (high if is_operand or name != scores else 0)
 
-    def _levels(self, group: Group, precision: str) -> Levels:
-        lows, highs = zip(*(self._span(it, precision) for it in group.sources), strict=True)
+    def _levels(self, group: ScaleGroup, precision: str) -> Levels:
+        lows, highs = zip(*(self._span(source, precision) for source in group.sources), strict=True)
         if precision == WIDE and group.is_fixed:
             return Levels(2.0**-16, 0, 16) if min(lows) == 0 else Levels(2.0**-15, 1 << 15, 16)
         return Levels.covering((min(lows), max(highs)), 16 if precision == WIDE else 8)
 
-    def _span(self, source: Source, precision: str) -> Span:
+    def _span(self, source: RangeSource, precision: str) -> Span:
         if source.known is not None:
             return source.known
         seen, lowest = self._observed[source.name, None], self.lowest(source.name)

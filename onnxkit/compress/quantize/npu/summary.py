@@ -7,16 +7,20 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from onnxkit.compress.quantize.npu.network import FloatOp
-from onnxkit.compress.quantize.summary import Summary
+from onnxkit.compress.quantize.summary import QuantizationSummary
 from onnxkit.report.section import Section, Table
 
 
-def with_tensors(summary: Summary, float_ops: Sequence[FloatOp]) -> Section:
-    section, precisions = summary.section(), Counter((summary.plan.tensors or {}).values())
+def section_with_tensors(summary: QuantizationSummary, float_ops: Sequence[FloatOp]) -> Section:
+    section = summary.section()
+    precisions = Counter((summary.plan.tensors or {}).values())
     tables = [Table(("activations", "scales"), [(name, str(count)) for name, count in precisions.most_common()])]
-    if kinds := Counter((it.op, it.reason) for it in float_ops):
+    if float_ops:
+        kinds = Counter((node.op, node.reason) for node in float_ops)
         rows = [(op, str(count), reason) for (op, reason), count in kinds.most_common()]
         tables.append(Table(("left in float", "nodes", "because"), rows))
-    line = f"{len(float_ops) or 'no'} op{'s stay' if len(float_ops) > 1 else ' stays'} in float"
-    data = {**section.data, "precisions": dict(precisions), "float_ops": [*map(asdict, float_ops)]}
+    line = (
+        f"{len(float_ops)} ops stay in float" if len(float_ops) > 1 else f"{len(float_ops) or 'no'} op stays in float"
+    )
+    data = {**section.data, "precisions": dict(precisions), "float_ops": [asdict(node) for node in float_ops]}
     return replace(section, lines=[*section.lines, line], tables=tables, data=data)

@@ -21,35 +21,32 @@ from onnxkit.graph.tensors import Array
 
 
 @dataclass(frozen=True)
-class Findings:
-    """Without calibration, there are none."""
+class LayerStatistics:
+    """It is empty for a run without calibration."""
 
     observed: Mapping[Port, Observed] = field(default_factory=dict)
     equalized: Equalized = field(default_factory=Equalized)
     can_be_fitted: bool = False
 
-    @classmethod
-    def of(cls, model: ir.Model, layers: Sequence[Layer], calibration: Calibration, runtime: Runtime) -> Findings:
-        """It equalises the model, after which its layers have to be found again."""
-        outputs = {output_port(it): Watch(it.shape[0], len(it.shape)) for it in layers if it.kind == "conv"}
-        observed = observe_padded_too(model, {**outputs, **watching_inputs(layers)}, calibration.feeds, runtime)
-        return cls(observed, equalize(model, layers, observed), calibration.can_be_fitted)
-
     def seen(self, port: Port) -> Observed | None:
+        """The port's statistics, if some feed gave it finite data."""
         found = self.observed.get(port)
         return found if found is not None and found.is_usable else None
 
     def rows(self, layer: Layer) -> Array:
-        """How many times each feed has the layer apply its weights."""
+        """How many times the layer applies its weights on each feed."""
         rows = self.observed[output_port(layer) if layer.kind == "conv" else input_port(layer)].rows
         return rows if layer.kind in ("matmul", "conv", "embedding") else np.ceil(rows / layer.input_channels)
 
     def work(self, layer: Layer) -> float:
-        """Its multiply-adds on all feeds."""
+        """The layer's multiply-adds on all feeds."""
         return 0.0 if layer.kind == "embedding" else float(self.rows(layer).sum()) * layer.tensor.size
 
     def has_ranges(self, layer: Layer) -> bool:
-        return all(map(self.seen, [input_port(layer), *([output_port(layer)] if layer.kind == "conv" else [])]))
+        """Whether enough is known of the layer for a static scheme."""
+        if layer.kind == "conv" and self.seen(output_port(layer)) is None:
+            return False
+        return self.seen(input_port(layer)) is not None
 
     def smoothing(self, layer: Layer, scheme: Scheme) -> Smoothing | None:
         """Blocks, and 8-bit weights alone, are too fine to be worth a node that evens out their input."""
@@ -59,3 +56,13 @@ class Findings:
     def span(self, port: Port, scheme: Scheme, smoothing: Smoothing | None = None) -> tuple[float, float]:
         seen = self.observed[port] if smoothing is None else self.observed[port].times(smoothing.for_input)
         return seen.range(by_percentile=scheme.activations == "static-percentile")
+
+
+def observe_and_equalize(
+    model: ir.Model, layers: Sequence[Layer], calibration: Calibration, runtime: Runtime
+) -> LayerStatistics:
+    """Equalising changes the model's weights, so its layers have to be found again afterwards."""
+    watches = {output_port(layer): Watch(layer.shape[0], len(layer.shape)) for layer in layers if layer.kind == "conv"}
+    watches |= watching_inputs(layers, wants_grams=calibration.can_be_fitted)  # only fitted rounding reads them
+    observed = observe_padded_too(model, watches, calibration.feeds, runtime)
+    return LayerStatistics(observed, equalize(model, layers, observed), calibration.can_be_fitted)
