@@ -10,7 +10,7 @@ from onnxkit.graph import constants, traits, walk
 from onnxkit.graph.tensors import Array
 from onnxkit.shapes.concrete import ConcreteShapes
 
-_SOFTMAXES = frozenset({"Softmax", "LogSoftmax", "Hardmax"})
+_SOFTMAXES = traits.SOFTMAX_OPS | {"Hardmax"}
 _FIRST_OPSET_WITH_ONE_AXIS = 13
 """Before it, a Softmax works on its axis and all later ones together."""
 _LONGEST_CHAIN = 64
@@ -25,13 +25,13 @@ def class_axis(value: ir.Value, shapes: ConcreteShapes, opset: int, reach: int =
     if node is None or not shape or reach == 0:
         return None
     op, last = walk.op_name(node), len(shape) - 1
-    if op in ("Conv", "ConvTranspose"):
+    if op in traits.CONVOLUTION_OPS:
         return 1
     if op in _SOFTMAXES and opset >= _FIRST_OPSET_WITH_ONE_AXIS:
         return node.attributes.get_int("axis", -1) % len(shape)
     if op in _SOFTMAXES and node.attributes.get_int("axis", 1) % len(shape) == last:
         return last
-    if op in ("MatMul", "Gemm", "Einsum"):
+    if op in traits.MATRIX_PRODUCT_OPS:
         has_weights = op != "Einsum" and _is_constant(node.inputs[1])
         return last if has_weights else None
     source = _main_source(node, value, shapes)
@@ -80,7 +80,7 @@ def ranked_axis(value: ir.Value, shapes: ConcreteShapes, reach: int = _LONGEST_C
 
 
 def _is_constant(value: ir.Value | None) -> bool:
-    """Also for a weight that is transposed, cast or dequantised on its way."""
+    """Whether the value is constant, also as a weight that is transposed, cast or dequantised on its way."""
     while value is not None and constants.tensor_of(value) is None:
         node = value.producer()
         is_passing = node is not None and node.op_type in ("Transpose", "Cast", "Identity", "DequantizeLinear")

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from onnxkit.graph.tensors import Array
-from onnxkit.metrics.layout import Layout, View
+from onnxkit.metrics.layout import OutputLayout, OutputView
 from onnxkit.metrics.metric import FEWEST_FOR_A_SPREAD, SPREADS, BudgetMetric, Sample
 
 RARE_ALLOWANCE = 4
@@ -33,18 +33,18 @@ class _OfScores(BudgetMetric):
 
     is_pooled = True
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: OutputView) -> None:
         super().__init__(view)
         self._are_probabilities = _are_probabilities(view.expected)
         self._defined = [~np.isnan(self._choices(want)).any(-1) for want in view.expected]
         self._logits = [self._as_logits(index, want) for index, want in enumerate(view.expected)]
 
     @classmethod
-    def for_output(cls, layout: Layout) -> Sequence[BudgetMetric]:
+    def for_output(cls, layout: OutputLayout) -> Sequence[BudgetMetric]:
         whole, *parts = layout.row_views(layout.class_axis())
         # A lone logit that is joined to others is one class among them, and decides nothing alone.
         deciding = [part for part in parts if part.expected[0].shape[1] > 1 or _are_probabilities(part.expected)]
-        return [*map(cls, (whole, *deciding))]
+        return [cls(view) for view in (whole, *deciding)]
 
     def _choices(self, rows: Array) -> Array:
         """The scores with a row for each choice."""
@@ -124,14 +124,14 @@ class _OfDecisions(BudgetMetric):
     description = "share of changed decisions"
     is_pooled = True
     counts_decisions = True
-    _weight = 1.0
+    weight = 1.0
     """What one decision adds to the count that the changes are divided by."""
 
     def _weigh_rare_classes(self, decisions: Sequence[Array]) -> None:
         every = np.concatenate([own.ravel() for own in decisions])
         rare = every.size - int(np.unique(every, return_counts=True)[1].max(initial=0))
         if 0 < RARE_ALLOWANCE * rare < every.size:
-            self._weight = RARE_ALLOWANCE * rare / every.size
+            self.weight = RARE_ALLOWANCE * rare / every.size
             self.description = "share of changed decisions, weighted for rare classes,"
 
     def upper_bound(self, samples: Sequence[Sample], held_out: Sequence[Sample]) -> float:
@@ -145,14 +145,14 @@ class _OfDecisions(BudgetMetric):
 
 
 class Top1(_OfScores, _OfDecisions):
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: OutputView) -> None:
         super().__init__(view)
         self._weigh_rare_classes([want.argmax(-1) for want in self._logits])
 
     def measure(self, index: int, actual: Array) -> Sample:
         want, got = self._logits[index], self._as_logits(index, actual)
         is_kept = np.take_along_axis(want, got.argmax(-1)[:, None], -1)[:, 0] == want.max(-1)
-        return Sample(int(np.count_nonzero(~is_kept | np.isnan(got).any(-1))), len(want) * self._weight)
+        return Sample(int(np.count_nonzero(~is_kept | np.isnan(got).any(-1))), len(want) * self.weight)
 
     def estimate(self, index: int, actual: Array) -> Sample:
         """The squared change of the lead that the best score has. The wider that lead, the less its row counts."""
@@ -189,8 +189,10 @@ class ChangedElements(BudgetMetric):
     description = "share of changed elements"
 
     @classmethod
-    def for_output(cls, layout: Layout) -> Sequence[BudgetMetric]:
-        return [cls(layout.elements())]
+    def for_output(cls, layout: OutputLayout) -> Sequence[BudgetMetric]:
+        """A feed could lose all of a rare class within its share, so those are also counted over all feeds."""
+        (labels,) = ChangedLabels.for_output(layout)
+        return [cls(layout.elements()), labels] if labels.weight < 1 else [cls(layout.elements())]
 
     def measure(self, index: int, actual: Array) -> Sample:
         return Sample(int(np.count_nonzero(actual != self.view.expected[index])), actual.size)
@@ -203,12 +205,12 @@ class ChangedElements(BudgetMetric):
 class ChangedLabels(_OfDecisions, ChangedElements):
     """Stands in for a pooled metric where an output holds labels or indices. Of TopK's, only the first counts."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: OutputView) -> None:
         super().__init__(view)
         self._weigh_rare_classes(view.expected)
 
     @classmethod
-    def for_output(cls, layout: Layout) -> Sequence[BudgetMetric]:
+    def for_output(cls, layout: OutputLayout) -> Sequence[ChangedLabels]:
         if layout.ranked_axis is None:
             return [cls(layout.elements())]
         rows = layout.row_views(layout.ranked_axis)[0]
@@ -216,7 +218,7 @@ class ChangedLabels(_OfDecisions, ChangedElements):
 
     def measure(self, index: int, actual: Array) -> Sample:
         changed, count = super().measure(index, actual)
-        return Sample(changed, count * self._weight)
+        return Sample(changed, count * self.weight)
 
 
 def divergences(expected: Array, actual: Array) -> Array:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxkit.graph.tensors import Array
-from onnxkit.metrics.layout import Layout, View
+from onnxkit.metrics.layout import OutputLayout, OutputView
 from onnxkit.metrics.metric import FEWEST_FOR_A_SPREAD, MASK_VALUE, SPREADS, BudgetMetric, Sample
 
 _LEAST_MASK = 1e4
@@ -24,9 +24,9 @@ class RelativeL2(BudgetMetric):
     description = "relative L2 error"
     default_budget = 0.05
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: OutputView) -> None:
         super().__init__(view)
-        self._ordinary = [*map(_ordinary_elements, view.expected)]
+        self._ordinary = [_ordinary_elements(want) for want in view.expected]
         self._energies = np.array([self._energy(index, want) for index, want in enumerate(view.expected)])
         if view.part is not None:
             sizes = np.array([max(want.size, 1) for want in view.expected])
@@ -72,11 +72,11 @@ class CosineDistance(BudgetMetric):
     power = 1
 
     @classmethod
-    def for_output(cls, layout: Layout) -> Sequence[BudgetMetric]:
+    def for_output(cls, layout: OutputLayout) -> Sequence[BudgetMetric]:
         ends_in_ones = all(output.ndim > 2 and output.shape[-1] == 1 for output in layout.outputs)
         whole, *parts = layout.row_views(layout.class_axis() if ends_in_ones else -1)
         with_direction = [part for part in parts if part.expected[0].shape[1] > 1]
-        return [*map(cls, (whole, *with_direction))]
+        return [cls(view) for view in (whole, *with_direction)]
 
     def measure(self, index: int, actual: Array) -> Sample:
         want = self.view.expected[index]

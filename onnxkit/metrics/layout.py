@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.engines.session import Feed
+from onnxkit.engines.session import Feed, Outputs
 from onnxkit.graph import walk
 from onnxkit.graph.names import cache_key
 from onnxkit.graph.tensors import Array
@@ -23,11 +23,12 @@ from onnxkit.shapes.facts import Facts
 
 
 @dataclass(frozen=True)
-class View:
+class OutputView:
     """The elements of one output that are judged together, without the padding."""
 
+    name: str
     take: Callable[[int, Array], Array]
-    """Picks them from the output on the feed of that index."""
+    """Picks the elements from the output on the feed of that index."""
     outputs: Sequence[Array]
     """The original's whole output on each feed."""
     part: int | None = None
@@ -37,8 +38,8 @@ class View:
     def expected(self) -> list[Array]:
         return [self.take(index, output) for index, output in enumerate(self.outputs)]
 
-    def narrowed(self, pick: Callable[[int, Array], Array], part: int | None = None) -> View:
-        return View(lambda index, array: pick(index, self.take(index, array)), self.outputs, part)
+    def narrowed(self, pick: Callable[[int, Array], Array], part: int | None = None) -> OutputView:
+        return OutputView(self.name, lambda index, array: pick(index, self.take(index, array)), self.outputs, part)
 
 
 class Layouts:
@@ -48,9 +49,8 @@ class Layouts:
         self.model, self.feeds = model, feeds
         self._numbers: dict[Hashable, Array | None] = {}
 
-    def of(self, name: str, outputs: Sequence[Array]) -> Layout:
-        """`outputs` holds the tensor of that name on each feed."""
-        return Layout(self, name, outputs)
+    def of(self, name: str, runs: Sequence[Outputs]) -> OutputLayout:
+        return OutputLayout(self, name, runs)
 
     def part_numbers(self, name: str, outputs: Sequence[Array]) -> list[Array] | None:
         """On each feed, the part that each element belongs to. None if the tensor has one part."""
@@ -97,12 +97,22 @@ class Layouts:
 
 
 @dataclass(frozen=True)
-class Layout:
+class OutputLayout:
     """The layout of one output, over all feeds."""
 
     layouts: Layouts
     name: str
-    outputs: Sequence[Array]
+    runs: Sequence[Outputs]
+    """All of the original's outputs on each feed."""
+
+    @cached_property
+    def outputs(self) -> list[Array]:
+        """This output on each feed."""
+        return [run[self.name] for run in self.runs]
+
+    @property
+    def holds_floats(self) -> bool:
+        return self.outputs[0].dtype.kind in "fc"
 
     @property
     def is_cache(self) -> bool:
@@ -117,41 +127,41 @@ class Layout:
     def has_padding(self) -> bool:
         return bool(Padding.of(self.layouts.feeds, self.outputs, may_be_last=True))
 
-    def elements(self) -> View:
+    def elements(self) -> OutputView:
         padding = Padding.of(self.layouts.feeds, self.outputs, may_be_last=True)
-        return View(padding.removed, self.outputs)
+        return OutputView(self.name, padding.removed, self.outputs)
 
-    def element_views(self) -> list[View]:
+    def element_views(self) -> list[OutputView]:
         """The whole output, and then the elements of each part."""
         whole = self.elements()
         if self._part_numbers is None:
             return [whole]
         numbers = [whole.take(index, own) for index, own in enumerate(self._part_numbers)]
 
-        def view_of(part: int) -> View:
+        def view_of(part: int) -> OutputView:
             return whole.narrowed(lambda index, array: array[numbers[index] == part], part)
 
         return [whole, *map(view_of, _parts_among(numbers))]
 
-    def row_views(self, axis: int) -> list[View]:
+    def row_views(self, axis: int) -> list[OutputView]:
         """The whole output as rows along an axis, and then the columns of each part that every row has."""
 
         def axis_last(array: Array) -> Array:
             return np.moveaxis(array, axis, -1) if -array.ndim <= axis < array.ndim else array[..., None]
 
-        padding = Padding.of(self.layouts.feeds, [*map(axis_last, self.outputs)], may_be_last=False)
+        padding = Padding.of(self.layouts.feeds, [axis_last(output) for output in self.outputs], may_be_last=False)
 
         def rows(index: int, array: Array) -> Array:
             real = padding.removed(index, axis_last(array))
             return real.reshape(-1, max(1, real.shape[-1]))
 
-        whole = View(rows, self.outputs)
+        whole = OutputView(self.name, rows, self.outputs)
         numbers = [rows(index, own) for index, own in enumerate(self._part_numbers or ())]
         if not numbers or not all(len(own) and (own == own[0]).all() for own in numbers):
             return [whole]
         columns = [own[0] for own in numbers]
 
-        def view_of(part: int) -> View:
+        def view_of(part: int) -> OutputView:
             return whole.narrowed(lambda index, array: array[:, columns[index] == part], part)
 
         shared = [part for part in _parts_among(columns) if all(part in own for own in columns)]

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import numpy as np
+
+from onnxkit.engines.session import Outputs
 from onnxkit.graph.tensors import Array
-from onnxkit.metrics.layout import Layout, View
+from onnxkit.metrics.layout import OutputLayout, OutputView
 
 Figure = TypeVar("Figure")
 
@@ -23,7 +26,7 @@ SPREADS = 2.5
 class Metric(ABC, Generic[Figure]):
     """Holds one view of an output against the original's, a feed at a time."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: OutputView) -> None:
         self.view = view
 
     @abstractmethod
@@ -49,11 +52,23 @@ class BudgetMetric(Metric[Sample]):
     is_pooled: ClassVar[bool] = False
     """Whether the error is a mean over all feeds, and not that of the worst."""
     counts_decisions: ClassVar[bool] = False
+    """Whether the error is a count, which a small sample knows only roughly."""
 
     @classmethod
-    def for_output(cls, layout: Layout) -> Sequence[BudgetMetric]:
+    def for_output(cls, layout: OutputLayout) -> Sequence[BudgetMetric]:
         """An instance for each view that is judged. The worst of them gives the output's error."""
         return [cls(view) for view in layout.element_views()]
+
+    def sample(self, index: int, run: Outputs, is_estimate: bool = False) -> Sample:
+        """What a candidate's outputs on one feed add to the error.
+
+        A metric that reads several outputs, or allows another shape than the original's, overrides this.
+        """
+        output = as_array(run[self.view.name]) if self.view.name in run else None
+        if output is None or output.shape != self.view.outputs[index].shape:
+            return self.unlike(index)
+        actual = self.view.take(index, output)
+        return self.estimate(index, actual) if is_estimate else self.measure(index, actual)
 
     def unlike(self, index: int) -> Sample:
         """The sample for an output that is missing or has another shape."""
@@ -75,3 +90,15 @@ class BudgetMetric(Metric[Sample]):
     def estimated_error(self, samples: Sequence[Sample]) -> float:
         """The error that the samples of `estimate` predict."""
         return self.error(samples)
+
+
+def as_array(output: Any) -> Array:
+    """A tensor, a sequence, a map or an optional as one array, with half floats widened."""
+    if isinstance(output, Mapping):
+        return np.array([[output[key] for key in sorted(output)]])
+    if isinstance(output, list):
+        members = [np.atleast_1d(as_array(member)) for member in output] or [np.zeros(0)]
+        is_regular = len({member.shape[1:] for member in members}) == 1
+        return np.concatenate(members if is_regular else [member.ravel() for member in members])
+    array = np.zeros(0) if output is None else np.asarray(output)
+    return array.astype(np.float32) if "float" in array.dtype.name and array.itemsize < 4 else array

@@ -38,7 +38,7 @@ def may_be_joined(value: ir.Value, model: ir.Model) -> bool:
 
 def part_numbers(value: ir.Value, shape: Shape, facts: Facts, shapes: ConcreteShapes) -> Array | None:
     """For each element of the value, the number of its part. None if it has only one part."""
-    numbers = _Tracer(facts, shapes).numbers(value, shape, _LONGEST_CHAIN)
+    numbers = _PartTracer(facts, shapes).numbers(value, shape, _LONGEST_CHAIN)
     return numbers if numbers is not None and numbers.size and numbers.min() < numbers.max() else None
 
 
@@ -60,7 +60,7 @@ def _sources(value: ir.Value) -> list[ir.Value]:
     return []
 
 
-class _Tracer:
+class _PartTracer:
     """Sizes are passed up from the result, where the run has shown them, and part numbers are passed back down."""
 
     def __init__(self, facts: Facts, shapes: ConcreteShapes) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxkit.engines.session import Outputs
 from onnxkit.graph.tensors import Array
-from onnxkit.metrics.layout import Layout, Layouts, View
+from onnxkit.metrics.layout import Layouts, OutputLayout, OutputView
 from onnxkit.metrics.metric import MASK_VALUE, Metric
 
 _NEARLY_ZERO = 1e-2
@@ -112,7 +112,7 @@ def worst(differences: Iterable[Difference]) -> Difference:
 class WithinTolerance(Metric[Difference]):
     """Holds one view of an output to the tolerance at its own scale."""
 
-    def __init__(self, view: View, tolerance: Tolerance) -> None:
+    def __init__(self, view: OutputView, tolerance: Tolerance) -> None:
         super().__init__(view)
         self._tolerance = tolerance
         # On one feed, a part of a few elements may happen to be near zero.
@@ -137,7 +137,7 @@ def compare_runs(
         wanted, got = [run[name] for run in expected], [run[name] for run in actual]
         found[name] = whole = _compare_whole(wanted, got, tolerance)
         if whole.max_abs_error and not whole.mismatch and all(map(_is_float_tensor, wanted)):
-            found[name] = _with_parts(whole, layouts.of(name, wanted), got, tolerance)
+            found[name] = _with_parts(whole, layouts.of(name, expected), got, tolerance)
     return found
 
 
@@ -192,7 +192,7 @@ def _compare_whole(expected: Sequence[Any], actual: Sequence[Any], tolerance: To
     return worst(compare(want, got, tolerance, scale) for want, got in zip(expected, actual, strict=True))
 
 
-def _with_parts(whole: Difference, layout: Layout, actual: Sequence[Array], tolerance: Tolerance) -> Difference:
+def _with_parts(whole: Difference, layout: OutputLayout, actual: Sequence[Array], tolerance: Tolerance) -> Difference:
     """Neither a larger part nor the padding may set the scale for the rest. The whole must still pass as well."""
     real, *joined = layout.element_views()
     views = {f"its part {number} of {len(joined)}": view for number, view in enumerate(joined, 1)}

@@ -58,11 +58,11 @@ def test_sorted_scores_without_their_labels_are_judged_as_numbers():
     assert score.description == "relative L2 error"
 
 
-@pytest.mark.parametrize("as_labels", [False, True])
-def test_losing_a_rare_class_is_a_large_error(as_labels):
+@pytest.mark.parametrize(("metric", "as_labels"), [("top1", False), ("top1", True), ("l2", True)])
+def test_losing_a_rare_class_is_a_large_error(metric, as_labels):
     want = (np.arange(4000) % 200 == 0).astype(np.int64)
     runs = [[{"y": labels if as_labels else np.eye(2, dtype="f4")[labels]}] for labels in (want, 0 * want)]
-    score = Scorer(Metrics.of("top1"), runs[0], Layouts()).score(runs[1])
+    score = Scorer(Metrics.of(metric), runs[0], Layouts()).score(runs[1])
     assert score.error == pytest.approx(0.25)
     assert "rare classes" in score.description
 

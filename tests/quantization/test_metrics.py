@@ -8,10 +8,10 @@ from quantizable import MLP, build, feeds, normal, planned, section
 
 import onnxkit
 from onnxkit.cli import main
-from onnxkit.metrics.choice import Metrics
+from onnxkit.metrics.choice import METRICS, Metrics
 from onnxkit.metrics.classes import KLDivergence
-from onnxkit.metrics.layout import Layouts, View
-from onnxkit.metrics.metric import Sample
+from onnxkit.metrics.layout import Layouts, OutputView
+from onnxkit.metrics.metric import BudgetMetric, Sample
 from onnxkit.metrics.scoring import Scorer
 
 f32 = np.float32
@@ -165,9 +165,34 @@ def test_an_output_that_is_only_named_like_a_cache_is_judged():
 
 def test_the_margin_of_a_mean_divergence_is_some_standard_errors():
     metric, uneven = (
-        KLDivergence(View(lambda index, array: array, [f32([[1, -1]])])),
+        KLDivergence(OutputView("y", lambda index, array: array, [f32([[1, -1]])])),
         [Sample(0.5, 10), Sample(1.5, 10)],
     )
     assert metric.upper_bound([Sample(1.0, 10)] * 8, []) == 0.1
     assert metric.upper_bound(uneven * 4, []) == pytest.approx(0.1 + 2.5 * 0.05 / 7**0.5)
     assert metric.upper_bound(uneven, []) == 0.1
+
+
+class LengthChange(BudgetMetric):
+    """A metric that allows an output another shape than the original's."""
+
+    description = "change of length"
+
+    def sample(self, index, run, is_estimate=False):
+        return self.measure(index, run[self.view.name])
+
+    def measure(self, index, actual):
+        return Sample(abs(np.linalg.norm(actual) / np.linalg.norm(self.view.expected[index]) - 1))
+
+
+def test_a_new_metric_is_one_class_and_one_line(monkeypatch):
+    monkeypatch.setitem(METRICS, "length", LengthChange)
+    assert scored("length", [[3, 4]], [[0, 6, 0]]) == pytest.approx(0.2)
+
+    model, data = build(MLP), feeds(64, 64)
+    result = onnxkit.quantize(model, calibration=data, metric="length", max_error=0.002, prefer="size")
+    ratios = [
+        np.linalg.norm(run(result.to_proto(), feed)["y"]) / np.linalg.norm(run(model, feed)["y"]) for feed in data
+    ]
+    assert 0 < np.abs(np.subtract(ratios, 1)).max() <= 0.002
+    assert "change of length" in result.report.verification.reason
