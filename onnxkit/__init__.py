@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from onnxkit.api.bench import bench
     from onnxkit.api.compare import compare
     from onnxkit.api.diff import diff
-    from onnxkit.api.edit import edit
+    from onnxkit.api.edit import edit, run_passes
     from onnxkit.api.export import export
     from onnxkit.api.half import to_half
     from onnxkit.api.inspect import inspect
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from onnxkit.interop.graphsurgeon import graphsurgeon_pass
     from onnxkit.interop.source import load
     from onnxkit.io.save import save, to_proto
+    from onnxkit.passes import Context, Outcome, Pass
     from onnxkit.passes.edit.interface import fix_shapes
     from onnxkit.passes.opset import convert_opset
     from onnxkit.pipeline import Result
@@ -36,14 +37,20 @@ if TYPE_CHECKING:
     from onnxkit.rewrite import Builder, Listener, Rewriter, Rule, RuleSet, model_pass, op, rule
     from onnxkit.rewrite.cut import select_inputs, select_outputs
     from onnxkit.rules import DEFAULT_RULES
+    from onnxkit.verify.claims import Approximate, Exact
 
 __all__ = [
     "DEFAULT_RULES",
+    "Approximate",
     "Builder",
+    "Context",
+    "Exact",
     "Listener",
     "ModelError",
     "OnnxkitError",
     "OptionError",
+    "Outcome",
+    "Pass",
     "Report",
     "Result",
     "Rewriter",
@@ -70,6 +77,7 @@ __all__ = [
     "prune",
     "quantize",
     "rule",
+    "run_passes",
     "save",
     "select_inputs",
     "select_outputs",
@@ -97,7 +105,10 @@ _HOMES = {
     "rules": ("DEFAULT_RULES",),
     "rewrite.cut": ("select_inputs", "select_outputs"),
     "passes.edit.interface": ("fix_shapes",),
-    **{f"api.{name}": (name,) for name in ("diff", "edit", "merge", "split", "view")},
+    **{f"api.{name}": (name,) for name in ("diff", "merge", "split", "view")},
+    "api.edit": ("edit", "run_passes"),
+    "passes": ("Context", "Outcome", "Pass"),
+    "verify.claims": ("Approximate", "Exact"),
     "passes.opset": ("convert_opset",),
     "api.bench": ("bench",),
     "api.compare": ("compare",),

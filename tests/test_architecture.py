@@ -28,11 +28,11 @@ LAYERS = [
     "metrics",
     *(
         "verify",
+        "workloads",
         "report",
         "passes",
         "compress",
         "pipeline",
-        "folders",
         "interop",
         "edits",
         "options",
@@ -78,7 +78,7 @@ def test_the_library_imports_optional_packages_only_when_they_are_used():
 def test_slimming_without_verification_imports_no_runtime_and_no_other_feature(tmp_path):
     onnx.save(parse("g (float[2] x) => (float[2] y) { i = Identity(x) y = Neg(i) }"), path := tmp_path / "m.onnx")
     loaded = loaded_modules(f"import onnxkit.cli; assert not onnxkit.cli.main(['slim', {str(path)!r}, '--no-verify'])")
-    assert not {"onnxruntime", "onnxkit.folders", "onnxkit.compress.half", "onnxkit.passes.tuning"} & loaded
+    assert not {"onnxruntime", "onnxkit.passes.genai", "onnxkit.compress.half", "onnxkit.passes.tuning"} & loaded
 
 
 def test_the_release_of_onnxruntime_is_known_without_importing_it():
@@ -91,3 +91,37 @@ def test_the_command_leaves_sympy_unloaded_until_onnx_ir_needs_it():
     assert "sympy.core" in loaded_modules(
         f"{start}; import onnx_ir; assert (onnx_ir.SymbolicDim('n') + 1).value == 'n + 1'"
     )
+
+
+def files_that(is_match):
+    """The package's files that hold a syntax node of which this is true."""
+    return {
+        path.relative_to(PACKAGE).as_posix()
+        for path in PACKAGE.rglob("*.py")
+        if any(map(is_match, ast.walk(ast.parse(path.read_text(encoding="utf-8")))))
+    }
+
+
+def test_only_decide_makes_a_status():
+    def makes_a_status(node):
+        if not isinstance(node, ast.Call):
+            return False
+        is_constructor = ast.unparse(node.func).rpartition(".")[2] == "Verification"
+        return is_constructor or any(keyword.arg == "status" for keyword in node.keywords)
+
+    def names_a_status(node):
+        return isinstance(node, ast.Constant) and node.value == "skipped"  # the checker, too, passes and fails
+
+    assert files_that(makes_a_status) == {"verify/verdict.py"}
+    assert {name for name in files_that(names_a_status) if not name.startswith("report/")} == {"verify/verdict.py"}
+
+
+def test_only_the_runner_stages_and_publishes_a_result():
+    def imports_a_writer(node):
+        is_from_io = isinstance(node, ast.ImportFrom) and (node.module or "").startswith("onnxkit.io")
+        writers = {"save", "staged", "staged_folder", "publish", "FolderCopy", "Draft"}
+        return is_from_io and any(alias.name in writers for alias in node.names)
+
+    outside_io = {name for name in files_that(imports_a_writer) if not name.startswith("io/")}
+    others = {"__init__.py", "engines/providers.py"}  # one offers `save` to users, and one writes a scratch copy
+    assert outside_io - others == {"pipeline/destinations.py"}

@@ -1,18 +1,16 @@
-"""Runs the passes that learn from data: on a model alone, on one amid those that it generates with, or on a folder."""
+"""What `quantize` and `prune` share: the data, the budget and the stored plans of the passes that learn from data."""
 
 from __future__ import annotations
 
 import json
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onnxkit.api import groups, jobs
+from onnxkit.api.jobs import Job, for_generation, workloads_of
 from onnxkit.api.options import Options
 from onnxkit.api.pipelines import slim_pipeline
-from onnxkit.api.sources import executables_in, name_of
 from onnxkit.compress.half import Half
 from onnxkit.compress.layers import unknown_among
 from onnxkit.compress.options import CompressionOptions
@@ -24,15 +22,15 @@ from onnxkit.engines.session import REFERENCE
 from onnxkit.errors import OptionError
 from onnxkit.interop.source import as_source
 from onnxkit.io.clashes import require_apart
-from onnxkit.io.folder_copy import FolderCopy
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.io.save import require_writable, write_text
 from onnxkit.metrics.choice import Metrics, checked_budget
 from onnxkit.passes import Pass
 from onnxkit.pipeline import Pipeline, Result
-from onnxkit.verify.executable import Executable
+from onnxkit.report.report import Report
 from onnxkit.verify.feeds.maker import FeedMaker
-from onnxkit.verify.generation.usage import Usage
+from onnxkit.workloads.bundle import Bundle
+from onnxkit.workloads.discovery import Workloads
 
 Steps = Callable[[CompressionOptions, Options, Any], Sequence[Pass]]
 """The lossy passes of one model, given also its stored plan, or None."""
@@ -46,86 +44,79 @@ class Calibrated:
     needs_budget: bool
 
     def run(self, model: Any, output: PathLike | None, options: Options) -> Result:
-        started, source, destination = time.perf_counter(), as_source(model), None if output is None else Path(output)
-        checked_budget(options.max_error)
-        path = path_of(source)
-        if options.provider == REFERENCE or not has_onnxruntime():
-            raise OptionError("the error is measured in onnxruntime, which comes with the cpu or gpu extra")
-        sources, stored = options.calibration_data, options.plan and read_plan(options.plan)
-        if options.calibration is not None and not (sources or sources.has_feeds):
-            raise OptionError("the calibration data holds no feed")
-        require_apart([(path, output)], options.files, [options.save_plan])
+        source = as_source(model)
+        _require_usable(options)
+        stored = None if options.plan is None else read_plan(options.plan)
+        require_apart([(path_of(source), output)], options.files, [options.save_plan])
         if options.save_plan is not None:
             require_writable(Path(options.save_plan))
-        folder = jobs.folder_for(source, destination)
-        if folder is not None and destination is not None:
-            FolderCopy(folder, destination).require_outside()
-        names = folder.names if folder else [name_of(source)]
-        plans = dict.fromkeys(names) if options.plan is None else plans_by_file(stored, names)
-        is_text = folder is not None or bool(sources.samples.files)
-        speaking = (
-            replace(options, metric=Metrics.of(options.metric).defaulting_to("kl"), plugins=()) if is_text else options
-        )
-        usage = self._usage(source, executables_in(folder) if folder else None, speaking, sources)
+        job = Job.of(source, output)
+        bundle, data = job.bundle, options.calibration_data
+        plans = dict.fromkeys(bundle.names) if options.plan is None else plans_by_file(stored, bundle.names)
 
-        if usage is not None and len(names) > 1:
-            unknown = unknown_among([usage.models[name].model for name in names], options.exclude)
-            usage = replace(usage, warnings=[*usage.warnings, *(f"no model has a layer {it!r}" for it in unknown)])
-
-        def pipeline(name: str, own: Data) -> Pipeline:
-            generates = usage is not None and usage.generation_of(name) is not None
-            brief = CompressionOptions(own, exclude=options.exclude, is_alone=len(names) == 1)
-            settings = speaking if generates else options
-            settings = groups.own_options(name, settings, usage, names) if usage else settings
-            return self._pipeline(settings, brief, plans.get(name), name in plans)
-
-        if usage is None:
-            result = pipeline(names[0], sources.beside(path)).run(source, output)
-        else:
-            shares = _shares(sources, {name: usage.models[name] for name in names}, usage)
-            pipelines = {name: pipeline(name, shares[name]) for name in names}
-            result = jobs.finished(
-                groups.together(pipelines, usage, folder, options).start(destination, started), destination
-            )
+        generating = for_generation(options, bundle, has_text=bool(data.samples.files))
+        workloads = self._workloads(bundle, generating)
+        pipelines = {}
+        for name, own_data in _shares(data, bundle, workloads).items():
+            own = job.options_of(name, generating if workloads.generation_of(name) else options)
+            compression = CompressionOptions(own_data, exclude=options.exclude, is_alone=len(bundle.names) == 1)
+            pipelines[name] = self._pipeline(own, compression, plans.get(name), is_wanted=name in plans)
+        result = job.start(pipelines, workloads, options).finish()
         if options.save_plan is not None:
-            report = result.report.to_dict()
-            each = {name: plan for name, it in report.get("files", {}).items() if (plan := self.plan_in(it))}
-            plan = folder_plan(each) if folder else self.plan_in(report)
+            plan = self._plan_of(result.report, bundle)
             write_text(Path(options.save_plan), json.dumps(plan, indent=2) + "\n")
         return result
 
-    def _usage(
-        self, source: Any, models: Mapping[str, Executable] | None, options: Options, sources: Data
-    ) -> Usage | None:
-        """Arrays are the feeds of single models, so with those nothing generates."""
-        if sources.has_feeds:
-            return Usage(models) if models else None
-        is_run = bool(options.verify or self.needs_budget or options.max_error or options.plan or sources)
-        samples = sources.samples if sources else options.samples()
-        if models:
-            return groups.usage_of(models, options, is_run, samples=samples)
-        return jobs.lone_usage(source, options, is_run, is_lossy=is_run, samples=samples)
+    def _workloads(self, bundle: Bundle, options: Options) -> Workloads:
+        data = options.calibration_data
+        if data.has_feeds:  # arrays are the feeds of single models, so with those nothing generates
+            workloads = Workloads(bundle.models) if bundle.folder else Workloads()
+        else:
+            is_measured = self.needs_budget or options.max_error or options.plan or data or options.half_request()
+            is_run = options.verify or bool(is_measured)
+            workloads = workloads_of(bundle, options, is_run, is_lossy=is_run, samples=data.samples if data else None)
+        if len(bundle.names) > 1:
+            unknown = unknown_among([executable.model for executable in bundle.models.values()], options.exclude)
+            workloads.warnings += [f"no model has a layer {name!r}" for name in unknown]
+        return workloads
 
-    def _pipeline(self, options: Options, brief: CompressionOptions, plan: Any, is_wanted: bool) -> Pipeline:
+    def _pipeline(self, options: Options, compression: CompressionOptions, plan: Any, is_wanted: bool) -> Pipeline:
         budget = options.max_error or (Metrics.of(options.metric).default_budget if self.needs_budget else None)
-        request = replace(options, max_error=None).half_request()
+        request = replace(options, max_error=None, plugins=()).half_request()
         later = Half(request, options.settings()) if request else None
-        steps = self.steps(replace(brief, budget=budget, later=later), options, plan) if is_wanted else []
+        steps = self.steps(replace(compression, budget=budget, later=later), options, plan) if is_wanted else []
         # Stored shapes make onnxruntime fuse residuals into norms, with a kernel that is slower than the two ops.
         return slim_pipeline(replace(options, max_error=budget if request else None, plugins=()), steps, shapes="drop")
 
+    def _plan_of(self, report: Report, bundle: Bundle) -> Any:
+        data = report.to_dict()
+        if bundle.folder is None:
+            return self.plan_in(data)
+        plans = {name: self.plan_in(own) for name, own in data["files"].items()}
+        return folder_plan({name: plan for name, plan in plans.items() if plan})
 
-def _shares(sources: Data, models: Mapping[str, Executable], usage: Usage) -> dict[str, Data]:
-    """The data goes to the models that take it. If none does, each says what is wrong with it."""
 
-    def takes(name: str, own: Data) -> bool:
+def _require_usable(options: Options) -> None:
+    checked_budget(options.max_error)
+    if options.provider == REFERENCE or not has_onnxruntime():
+        raise OptionError("the error is measured in onnxruntime, which comes with the cpu or gpu extra")
+    data = options.calibration_data
+    if options.calibration is not None and not (data or data.has_feeds):
+        raise OptionError("the calibration data holds no feed")
+
+
+def _shares(data: Data, bundle: Bundle, workloads: Workloads) -> dict[str, Data]:
+    """The data goes to the models that take it. If none does, each gets it, and says what is wrong with it."""
+    offered = {name: data.beside(path_of(source)) for name, source in bundle.sources.items()}
+    if len(offered) == 1:
+        return offered
+
+    def takes(name: str) -> bool:
+        model = bundle.models[name].model
         try:
-            return bool(
-                usage.generation_of(name) or calibration_feeds(own, models[name].model, FeedMaker(models[name].model))
-            )
+            return bool(workloads.generation_of(name) or calibration_feeds(offered[name], model, FeedMaker(model)))
         except OptionError:
             return False
 
-    each = {name: sources.beside(it.path) for name, it in models.items()}
-    takers = [name for name, own in each.items() if len(models) > 1 and takes(name, own)] or [*each]
-    return {name: own if name in takers else Data() for name, own in each.items()}
+    takers = list(filter(takes, offered)) or list(offered)
+    return {name: own if name in takers else Data() for name, own in offered.items()}

@@ -22,9 +22,9 @@ from onnxkit.io.companions import GENAI_CONFIG
 from onnxkit.io.folder import ModelFolder
 from onnxkit.io.naming import is_utf8
 from onnxkit.terminal import progress
-from onnxkit.verify.generation.decoding import Generator, Prompt, generating
-from onnxkit.verify.generation.prompts import Prompter
-from onnxkit.verify.generation.wiring import stacks_of
+from onnxkit.workloads.decode.decoding import Generator, Prompt, generating
+from onnxkit.workloads.decode.prompts import Prompter
+from onnxkit.workloads.decode.wiring import chains_of
 
 DEFAULT_CONTEXT = 128
 _STEPS = 16
@@ -60,7 +60,7 @@ class _Contestant:
 
 
 def generates(folder: ModelFolder) -> bool:
-    return bool(stacks_of({name: it.model for name, it in executables_in(folder).items()}))
+    return bool(chains_of({name: it.model for name, it in executables_in(folder).items()}))
 
 
 def decode_speeds(
@@ -101,18 +101,18 @@ def step_profiles(
 
 
 def _contestant(name: str, folder: ModelFolder, runtime: Runtime, samples: Samples, opened: ExitStack) -> _Contestant:
-    """Of several stacks, that with the fewest files and the plainest names."""
+    """Of several chains, that with the fewest files and the plainest names."""
     models = executables_in(folder)
-    stack = min(stacks_of({key: it.model for key, it in models.items()}), key=lambda it: (len(it.names), len(str(it))))
-    samples = samples.beside(models[stack.first].path)
-    prompt, longest = Prompter(stack, models, samples).prompts(1)[0], samples.companions.context_length
-    is_for_genai = (folder.root / GENAI_CONFIG).is_file() and stack.encoder is None and runtime.provider in (None, CPU)
+    chain = min(chains_of({key: it.model for key, it in models.items()}), key=lambda it: (len(it.names), len(str(it))))
+    samples = samples.beside(models[chain.first].path)
+    prompt, longest = Prompter(chain, models, samples).prompts(1)[0], samples.companions.context_length
+    is_for_genai = (folder.root / GENAI_CONFIG).is_file() and chain.encoder is None and runtime.provider in (None, CPU)
     can_open = is_utf8(str(folder.root)) and importlib.util.find_spec("onnxruntime_genai") is not None
     if is_for_genai and can_open and not runtime.is_profiled:
         return _Contestant(name, "onnxruntime-genai", _in_genai(folder, runtime.threads), prompt, longest)
-    generator = opened.enter_context(generating(stack, models, runtime, samples.companions, as_deployed=True))
+    generator = opened.enter_context(generating(chain, models, runtime, samples.companions, as_deployed=True))
     try:
-        session = generator.sessions(stack.later)
+        session = generator.sessions(chain.later)
         return _Contestant(name, session.provider, _in_a_loop(generator), prompt, longest, session)
     except RunError as error:
         raise ModelError(f"{name} does not run: {error}") from error

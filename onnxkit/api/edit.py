@@ -1,16 +1,18 @@
-"""`edit`."""
+"""`edit`, and `run_passes`, which takes the user's own passes in place of edits."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any, Unpack
 
+from onnxkit.api import jobs
 from onnxkit.api.options import Options
-from onnxkit.api.pipelines import edit_pipeline
-from onnxkit.interop.source import as_source
-from onnxkit.io.clashes import require_apart
-from onnxkit.io.load import PathLike, path_of
+from onnxkit.api.pipelines import edit_pipeline, pipeline_of
+from onnxkit.errors import OptionError
+from onnxkit.io.load import PathLike
 from onnxkit.options.keywords import EditKeywords
+from onnxkit.passes import Pass
+from onnxkit.passes.edit.plan import passes_for
 from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.pipeline import Result
 
@@ -22,6 +24,23 @@ def edit(
 
     `model` and `output` are as for `slim`, and so are the options for verifying and writing.
     """
-    source, settings = as_source(model), Options.of("edit", options, edits=edits)
-    require_apart([(path_of(source), output)], settings.files)
-    return edit_pipeline(settings).run(source, output)
+    settings = Options.of("edit", options, edits=edits)
+    return jobs.run(model, output, settings, edit_pipeline(settings))
+
+
+def run_passes(
+    model: Any, passes: Pass | Iterable[Pass], output: PathLike | None = None, **options: Unpack[EditKeywords]
+) -> Result:
+    """The model after these passes, each held to what it claims. docs/writing-passes.md shows how to write one.
+
+    Edits from `onnxkit.edits` may stand among the passes. The other arguments are those of `edit`.
+    """
+    given = list(passes) if isinstance(passes, Iterable) else [passes]
+    settings = Options.of("edit", options)
+    steps = passes_for(settings.all_edits())
+    for step in given:
+        if not isinstance(step, Pass):
+            raise OptionError(f"a pass is an instance of a subclass of onnxkit.Pass, and not {step!r}")
+        steps += passes_for([step]) if isinstance(step, ModelEdit) else [step]
+    edits = [*settings.edits, *(step for step in given if isinstance(step, ModelEdit))]
+    return jobs.run(model, output, Options.of("edit", options, edits=edits), pipeline_of(settings, steps))

@@ -11,19 +11,26 @@ from typing import Any, Unpack
 
 from onnxkit.api.options import Options
 from onnxkit.api.pipelines import slim_pipeline
+from onnxkit.engines.session import spell_feed
 from onnxkit.errors import OnnxkitError
 from onnxkit.interop.torch.dynamic_axes import Axes
 from onnxkit.io.clashes import require_apart
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.io.save import require_writable
+from onnxkit.metrics.layout import Layouts
 from onnxkit.metrics.tolerance import worst
 from onnxkit.options.keywords import ExportKeywords
-from onnxkit.pipeline import Result
+from onnxkit.pipeline import Examination, Result
+from onnxkit.pipeline.history import History
 from onnxkit.report.section import Section
-from onnxkit.verify.claims import Exact
+from onnxkit.verify.checks import examine
+from onnxkit.verify.comparison import Comparison
 from onnxkit.verify.executable import Executable
+from onnxkit.verify.findings import Measured, has_fault, without
 from onnxkit.verify.reference import Reference
-from onnxkit.verify.verdicts import Verification, spell_feed
+from onnxkit.verify.verdict import decide
+from onnxkit.verify.workload import Single
+from onnxkit.workloads.torch import Torch
 
 
 def require_torch() -> None:
@@ -55,26 +62,38 @@ def export(
         names = program.output_names(settings.output_names)
         axes = Axes.of(program.example, settings.dynamic_axes or {}, names).including(program.saved_axes())
         traced, bounds = program.to_onnx(axes, names)
-        runs, unvaried = axes.others(lambda feed: program.run(feed, names), bounds) if settings.verify else ([], [])
-        runs.insert(0, (program.example, program.run(program.example, names) or {}))
+        torch = Torch(lambda feed: program.run(dict(feed), names))
+        runs, unvaried = axes.others(torch.outputs_on, bounds) if settings.verify else ([], [])
+        runs.insert(0, (program.example, torch.outputs_on(program.example) or {}))
     if not settings.feeds and not settings.edits_interface:
-        settings = replace(settings, feeds=[feed for feed, _ in (runs if settings.fp16 or settings.bf16 else runs[:1])])
-    torch = Reference(settings.conditions(), runs, "torch")
-    result = slim_pipeline(settings).run(traced, path, partial(_testimony, torch) if settings.verify else None)
+        is_half = settings.half_request() is not None
+        settings = replace(settings, feeds=[feed for feed, _ in (runs if is_half else runs[:1])], plugins=())
+
+    pipeline = slim_pipeline(settings)
+    if settings.verify:
+        check = partial(_check_against_torch, Reference(settings.conditions(), torch, runs))
+        pipeline = replace(pipeline, final_checks=[*pipeline.final_checks, check])
+    result = pipeline.run(traced, path)
     warnings = [f"torch accepted no other size of axis {label!r}, so none was compared" for label in unvaried]
-    report = replace(
-        result.report, warnings=[*result.report.warnings, *warnings], seconds=time.perf_counter() - started
+    seconds = time.perf_counter() - started
+    return replace(
+        result, report=replace(result.report, warnings=[*result.report.warnings, *warnings], seconds=seconds)
     )
-    return replace(result, report=report)
 
 
-def _testimony(torch: Reference, model: Executable, is_result: bool) -> tuple[Verification, Section]:
+def _check_against_torch(torch: Reference, history: History, result: Executable) -> Examination:
     """A result that is meant to differ from torch is held against the traced model, and that against torch."""
-    verification, compared = torch.judge(model, Exact()), "result" if is_result else "traced model"
-    error = worst(verification.outputs.values()).max_abs_error if verification.status == "passed" else None
-    lines = [
-        verification.reason or f"the {compared} is within {error:.2g} of torch at",
-        *map(spell_feed, verification.feeds),
-    ]
+    is_meant_to_differ = bool(history.edits) or history.context.claim is not None
+    compared = history.unedited if is_meant_to_differ else result
+    torch.layouts = Layouts(compared.model, torch.feeds)
+    findings = examine(Comparison(torch, Single(compared)))
+
+    verification = decide(findings)
+    error = worst(verification.outputs.values()).max_abs_error if verification.is_accepted(is_strict=True) else None
+    subject = "traced model" if is_meant_to_differ else "result"
+    lines = [verification.reason or f"the {subject} is within {error:.2g} of torch at"]
+    lines += map(spell_feed, verification.feeds)
     data = {"status": verification.status, "max_abs_error": error, "feeds": verification.feeds}
-    return verification, Section("export", "comparison with torch", lines, data=data)
+    if is_meant_to_differ and not has_fault(findings):  # the report's figures are those of the result
+        findings = without(Measured, findings)
+    return Examination(findings, Section("export", "comparison with torch", lines, data=data))

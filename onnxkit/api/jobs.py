@@ -1,94 +1,167 @@
-"""Chooses how a command runs: on a model alone, on a model amid those that it generates with, or on a folder."""
+"""What every command does around its passes: it finds the bundle, its destination, and how its models are run."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from onnxkit.api.options import Options
 from onnxkit.api.pipelines import slim_pipeline
-from onnxkit.api.sources import executables_in, name_of
+from onnxkit.api.sources import executable_of
 from onnxkit.data.samples import Samples
-from onnxkit.errors import OptionError
-from onnxkit.io.companions import GENAI_CONFIG, Companions
-from onnxkit.io.folder import ModelFolder, folder_at
-from onnxkit.io.folder_copy import FolderCopy
-from onnxkit.io.load import ModelSource, PathLike, load, path_of
-from onnxkit.io.save import require_writable
-from onnxkit.pipeline import Result, Run
-
-if TYPE_CHECKING:
-    from onnxkit.folders import FolderRun
-    from onnxkit.verify.generation.usage import Usage
-
-
-def run(source: ModelSource, output: PathLike | None, options: Options) -> Result:
-    destination = None if output is None else Path(output)
-    return finished(start(source, destination, lambda path: options), destination)
+from onnxkit.errors import ModelError, OptionError
+from onnxkit.interop.source import as_source
+from onnxkit.io.clashes import require_apart
+from onnxkit.io.companions import Companions
+from onnxkit.io.load import ModelSource, PathLike, path_of
+from onnxkit.io.naming import is_model_name
+from onnxkit.metrics.choice import Metrics
+from onnxkit.pipeline import Pipeline, Result, Run
+from onnxkit.pipeline.destinations import Destination, destination_of
+from onnxkit.verify.executable import Executable
+from onnxkit.workloads.bundle import Bundle
+from onnxkit.workloads.decode.decoding import pads_right
+from onnxkit.workloads.decode.wiring import may_generate
+from onnxkit.workloads.discovery import Workloads
 
 
-def finished(job: Run | FolderRun, destination: Path | None) -> Result:
-    result = job.finish(destination)
-    return replace(result, model=load(destination)) if destination and isinstance(job, Run) else result
+@dataclass(frozen=True)
+class Job:
+    bundle: Bundle
+    destination: Destination | None
+    started: float = field(default_factory=time.perf_counter)
+
+    @classmethod
+    def of(cls, source: ModelSource, output: PathLike | None, may_be_in_place: bool = False) -> Job:
+        """A bad destination fails here, and not after the work."""
+        bundle = Bundle.of(source)
+        if output is None:
+            return cls(bundle, None)
+        destination = destination_of(bundle.folder, output, may_be_in_place)
+        destination.require_writable()
+        return cls(bundle, destination)
+
+    def options_of(self, name: str, options: Options) -> Options:
+        """onnxruntime-genai runs one decoder of a folder. The other models are made for onnxruntime."""
+        if not options.shares_cache:
+            return options
+        from onnxkit.passes.genai.config import main_decoder
+
+        is_for_genai = main_decoder(self.bundle.models) in (name, None)
+        return options if is_for_genai else replace(options, target="onnxruntime")
+
+    def start(self, pipelines: Mapping[str, Pipeline], workloads: Workloads, options: Options) -> Run:
+        """Run each model's pipeline, under the conditions that suit that model."""
+        fitted = {}
+        for name, pipeline in pipelines.items():
+            conditions = workloads.conditions_for(
+                name, pipeline.conditions, pipeline.is_lossy, not options.shares_cache
+            )
+            fitted[name] = replace(pipeline, conditions=conditions)
+        settings_files = None
+        if options.shares_cache:
+            from onnxkit.passes.genai.config import genai_files
+
+            settings_files = genai_files
+        return Run(self.bundle, fitted, self.destination, workloads, settings_files, self.started)
+
+
+def run(model: Any, output: PathLike | None, options: Options, pipeline: Pipeline) -> Result:
+    """Take a model, or each model of a folder, through one pipeline."""
+    source = as_source(model)
+    require_apart([(path_of(source), output)], options.files)
+    job = Job.of(source, output)
+    workloads = workloads_of(job.bundle, options, is_run=options.verify, is_lossy=pipeline.is_lossy)
+    return job.start(dict.fromkeys(job.bundle.names, pipeline), workloads, options).finish()
 
 
 def start(
-    source: ModelSource, destination: Path | None, options_for: Callable[[Path | None], Options], verify: bool = True
-) -> Run | FolderRun:
-    """Run the passes of `slim`. `verify` says whether the caller is going to."""
-    started, folder = time.perf_counter(), folder_for(source, destination)
+    source: ModelSource,
+    output: PathLike | None,
+    options_for: Callable[[Path | None], Options],
+    verify: bool = True,
+    may_be_in_place: bool = True,
+) -> Run:
+    """Run the passes of `slim`, with each file's own options. `verify` says whether the caller is going to."""
+    job = Job.of(source, output, may_be_in_place)
     options = options_for(path_of(source))
     if options.metric is not None and options.max_error is None:
         raise OptionError("--metric says what --max-error bounds, so it needs that flag")
-    is_run = (verify and options.verify) or options.tune
-    if folder is not None:
-        from onnxkit.api import groups
+    is_lossy = options.half_request() is not None
+    is_run = (verify and options.verify) or options.tune or is_lossy
+    workloads = workloads_of(job.bundle, options, is_run, is_lossy)
 
-        each = {name: options_for(folder.root / name) for name in folder.names}
-        usage = groups.usage_of(executables_in(folder), options, is_run)
-    elif (found := lone_usage(source, options, is_run)) is not None:
-        from onnxkit.api import groups
+    pipelines = {}
+    for name, own_source in job.bundle.sources.items():
+        own = job.options_of(name, options_for(path_of(own_source)))
+        if own.tune:
+            from onnxkit.api.tuning import tuned_pipeline
 
-        usage, each = found, {name_of(source): options}
+            pipelines[name] = tuned_pipeline(own_source, own, workloads, name)
+        else:
+            pipelines[name] = slim_pipeline(own)
+    return job.start(pipelines, workloads, options)
+
+
+def workloads_of(
+    bundle: Bundle, options: Options, is_run: bool, is_lossy: bool, samples: Samples | None = None
+) -> Workloads:
+    """Find out which models generate, if any is going to be run. `samples` replace those among the options' feeds."""
+    samples = samples or options.samples()
+    only = None
+    if bundle.folder is not None:
+        models = bundle.models
+    elif samples or options.shares_cache or (is_lossy and _needs_real_caches(bundle, options)):
+        (only,) = bundle.names
+        models = _with_neighbours(bundle.models[only], only)
     else:
-        return _alone(source, destination, options)
-    return groups.slimming(each, usage, folder, options).start(destination, started)
+        return Workloads()
+
+    if not is_run:
+        return Workloads(models)
+    if options.edits_behaviour:
+        return _edited_workloads(models, options)
+    return Workloads.of(models, replace(options.conditions(), samples=samples), only)
 
 
-def _alone(source: ModelSource, destination: Path | None, options: Options) -> Run:
-    if not options.tune:
-        return slim_pipeline(options).start(source, destination)
-    from onnxkit.api.tuning import pipeline_for
-
-    if destination is not None:
-        require_writable(destination)
-    return pipeline_for(source, options).start(source, destination)
+def for_generation(options: Options, bundle: Bundle, has_text: bool) -> Options:
+    """The options for the models that generate. In a folder or on the user's text, their default metric is `kl`."""
+    if bundle.folder is None and not has_text:
+        return options
+    return replace(options, metric=Metrics.of(options.metric).defaulting_to("kl"), plugins=())
 
 
-def lone_usage(
-    source: ModelSource, options: Options, verify: bool, is_lossy: bool = False, samples: Samples | None = None
-) -> Usage | None:
-    """A model generates if it is given text, or if made-up caches would not do for judging it."""
-    path, is_lossy = path_of(source), is_lossy or options.half_request() is not None
-    if not (
-        samples
-        or options.samples()
-        or options.shares_cache
-        or (is_lossy and not options.feeds and Companions.of(path).find("config.json"))
-    ):
-        return None
-    from onnxkit.api.groups import usage_around
-
-    return usage_around(source, options, verify or is_lossy, samples)
+def _needs_real_caches(bundle: Bundle, options: Options) -> bool:
+    """Made-up caches would not do for judging the loss in a model that may generate."""
+    (source,) = bundle.sources.values()
+    return not options.feeds and Companions.of(path_of(source)).find("config.json") is not None
 
 
-def folder_for(source: ModelSource, destination: Path | None) -> ModelFolder | None:
-    """A bad destination fails now, and not after the work."""
-    if (folder := folder_at(source)) is not None and destination is not None and destination != folder.root:
-        FolderCopy(folder, destination, [GENAI_CONFIG]).require_writable()
-    elif folder is not None and destination is not None:
-        folder.require_own_models()
-    return folder
+def _with_neighbours(executable: Executable, name: str) -> dict[str, Executable]:
+    """A lone model, with the models beside it if it does not generate alone."""
+    models = {}
+    if executable.path is not None and not may_generate(executable.model, alone=True):
+        for other in sorted(filter(is_model_name, executable.path.parent.glob("*"))):
+            try:
+                models[other.name] = executable_of(other)
+            except ModelError:  # it is no concern of this run
+                continue
+    return models | {name: executable}
+
+
+def _edited_workloads(models: Mapping[str, Executable], options: Options) -> Workloads:
+    """Models whose behaviour is edited cannot be held against what the originals generate."""
+    has_shared_cache = any(pads_right(executable.model) for executable in models.values())
+    if options.verify and options.shares_cache and not has_shared_cache:
+        flags = ", ".join(edit.name for edit in options.edits if not edit.is_cosmetic) or "new inputs or outputs"
+        raise OptionError(
+            f"the target {options.target} is verified by generating, which cannot go with {flags}; "
+            "edit in one run, and convert its result in another"
+        )
+    if not any(may_generate(executable.model) for executable in models.values()):
+        return Workloads(models)
+    warning = "the edits change what the models do, so each is handled alone, and no settings file follows them"
+    return Workloads(models, warnings=[warning])

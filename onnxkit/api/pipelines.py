@@ -8,7 +8,7 @@ from dataclasses import replace
 from onnxkit.api.options import Options
 from onnxkit.engines.session import OPENVINO, REFERENCE
 from onnxkit.errors import OptionError
-from onnxkit.passes import Pass
+from onnxkit.passes import BundlePass, Pass
 from onnxkit.passes.edit.interface import Interface
 from onnxkit.passes.edit.notes import Strip
 from onnxkit.passes.edit.plan import passes_for, stamped_passes_for
@@ -45,7 +45,8 @@ def slim_pipeline(options: Options, lossy: Sequence[Pass] = (), shapes: StoredSh
     passes += [Rewrite(settings, shapes), *stamps]
 
     own_rules = [rule.name for rule in settings.rules if rule not in DEFAULT_RULES]
-    return replace(pipeline_of(options, passes), own_rules=own_rules)
+    pipeline = pipeline_of(options, passes)
+    return replace(pipeline, conditions=replace(pipeline.conditions, own_rules=own_rules))
 
 
 def edit_pipeline(options: Options) -> Pipeline:
@@ -54,7 +55,7 @@ def edit_pipeline(options: Options) -> Pipeline:
     return pipeline_of(options, [*passes_for(options.all_edits()), _conversion(options, target)])
 
 
-def pipeline_of(options: Options, passes: Sequence[Pass]) -> Pipeline:
+def pipeline_of(options: Options, passes: Sequence[Pass | BundlePass]) -> Pipeline:
     """These passes, verified and written as the options say."""
     return Pipeline(passes, options.conditions(), options.verify, options.strict, options.external_data)
 

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any, Unpack
 
 from onnxkit.api import jobs
 from onnxkit.api.options import Options
 from onnxkit.interop.source import as_source
 from onnxkit.io.clashes import require_apart
-from onnxkit.io.folder import folder_at
-from onnxkit.io.folder_copy import FolderCopy
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.options.keywords import SlimKeywords
 from onnxkit.pipeline import Result
@@ -24,6 +21,4 @@ def slim(model: Any, output: PathLike | None = None, **options: Unpack[SlimKeywo
     """
     source, settings = as_source(model), Options.of("slim", options)
     require_apart([(path_of(source), output)], settings.files)
-    if output is not None and (folder := folder_at(source)) is not None:
-        FolderCopy(folder, Path(output)).require_outside()
-    return jobs.run(source, output, settings)
+    return jobs.start(source, output, lambda path: settings, may_be_in_place=False).finish()

@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxkit.interop.source import as_source
 from onnxkit.io.folder import ModelFolder
-from onnxkit.io.load import ModelSource, load, path_of
+from onnxkit.io.load import load, path_of
 from onnxkit.report.summary import Summary, size_on_disk
 from onnxkit.verify.executable import Executable
 
@@ -22,7 +22,3 @@ def summary_of(executable: Executable) -> Summary:
 
 def executables_in(folder: ModelFolder) -> dict[str, Executable]:
     return {name: executable_of(folder.root / name) for name in folder.names}
-
-
-def name_of(source: ModelSource) -> str:
-    return path.name if (path := path_of(source)) else "the model"

@@ -12,22 +12,27 @@ from onnxkit.api.pipelines import slim_pipeline
 from onnxkit.api.sources import executable_of
 from onnxkit.io.load import ModelSource
 from onnxkit.passes.tuning import Tuner
-from onnxkit.pipeline import Pipeline
+from onnxkit.pipeline import Pipeline, Run
 from onnxkit.targets.spellings import families_for
-from onnxkit.verify.reference import Conditions
+from onnxkit.verify.feeds.maker import RecordedFeed
+from onnxkit.workloads.bundle import Bundle
+from onnxkit.workloads.discovery import Workloads
 
 
-def pipeline_for(source: ModelSource, options: Options, timed_on: Conditions | None = None) -> Pipeline:
-    """That of `slim`, with the spellings that run fastest. Those that the user gave stay."""
+def tuned_pipeline(source: ModelSource, options: Options, workloads: Workloads, name: str) -> Pipeline:
+    """The pipeline of `slim`, with the spellings that run fastest. Those that the user gave stay."""
 
     def spelled(spellings: Mapping[str, str]) -> Pipeline:
         return slim_pipeline(replace(options, tune=False, plugins=(), spellings={**spellings, **options.spellings}))
 
     def build(spellings: Mapping[str, str]) -> ir.Model:
-        pipeline = spelled(spellings)
-        return replace(pipeline, conditions=replace(pipeline.conditions, verify_edits=False)).start(source).model
+        unverified = replace(spelled(spellings), verify=False)
+        return Run(Bundle({name: source}), {name: unverified}).models[name]
 
-    conditions = (timed_on or options.conditions()).fitted(executable_of(source))
+    conditions = workloads.conditions_for(name, options.conditions(), is_lossy=False, allows_padding=False)
+    # A model that generates is tuned on its last step, unless the user's feeds fit it.
+    given = [feed for feed in conditions.feeds if not isinstance(feed, RecordedFeed)]
+    conditions = replace(conditions, feeds=given or conditions.feeds[-1:]).fitted(executable_of(source))
     tuning = Tuner(build, conditions).tune(families_for(options.fitted_target(), fixed=options.spellings))
     pipeline = spelled(tuning.spellings)
     return replace(pipeline, passes=[*pipeline.passes, tuning])

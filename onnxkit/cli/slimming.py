@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from onnxkit.api import jobs
 from onnxkit.api.options import Options
-from onnxkit.cli import console, reporting, startup
+from onnxkit.cli import console, reporting
 from onnxkit.cli.batch import BatchRun, ModelOutcome
 from onnxkit.cli.cache import CacheEntry
 from onnxkit.errors import OptionError
@@ -77,12 +77,10 @@ class SlimRun(BatchRun):
         return CacheEntry.of(self.flags.cache, model, self.invocation.keywords(model), options.files)
 
     def _slim(self, model: Path) -> Result:
-        flags, options, destination = self.flags, self.options_for(model), self.destination(model)
-        if options.verify and not (flags.check or options.tune):
-            startup.keep_freed_memory()
+        flags, destination = self.flags, self.destination(model)
         job = jobs.start(model, destination, self.options_for, verify=not flags.check)
         leaves_file = flags.check or (flags.in_place and not job.changed)
-        result = job.finish(None if leaves_file else destination, verify=not leaves_file)
+        result = job.preview() if leaves_file else job.finish()
         reporting.show_notes(result.report, flags, model)
         if not leaves_file:
             reporting.show(self.heading(model), result.report, flags)

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import importlib
 import sys
-import threading
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import LazyLoader
 
 _FOR_FORMULAS = ("sympy", "onnx_ir._symbolic_shapes")
 """onnx-ir imports these for arithmetic on dimensions, which onnxkit does itself. They take a third of a second."""
-_MALLOC_SETTINGS = ((-1, 2**31 - 1), (-4, 0), (-8, 1))
-"""M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX: never shrink the heap, take all blocks from it, and in every thread."""
-_is_own_process = threading.Event()
 
 
 class _LazyFinder:
@@ -45,13 +40,5 @@ def import_library() -> None:
 
 def own_process() -> None:
     """For a process that runs nothing but the command, whose global settings are therefore free to change."""
-    _is_own_process.set()
     # Importing openvino also imports its converter, which reports that to its makers. No command needs it.
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
-
-
-def keep_freed_memory() -> None:
-    """glibc returns each large block to the kernel, so a second model would fault all its pages in anew."""
-    if _is_own_process.is_set() and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        for parameter, value in _MALLOC_SETTINGS:
-            libc.mallopt(parameter, value)

@@ -17,7 +17,6 @@ from onnxkit.io.copy import copy
 from onnxkit.passes import Context, Pass
 from onnxkit.verify.claims import Approximate
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.generation.reference import Generation
 
 _MOST_RESERVED = 0.5
 """The share of the budget that a later lossy pass may hold back."""
@@ -46,7 +45,9 @@ class CompressionOptions:
     def search_budget(self, model: ir.Model, context: Context, has_held_out: bool) -> Budget:
         reference = context.reference
         metrics = reference.conditions.metrics
-        follows_a_loss = context.claim is not None or (isinstance(reference, Generation) and reference.has_settled)
+        follows_a_loss = context.claim is not None or (
+            context.generation is not None and context.generation.has_settled
+        )
         return Budget(
             self._allowance(model, context),
             metrics.power,

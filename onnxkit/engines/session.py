@@ -86,6 +86,10 @@ def shapes_in(feed: Feed) -> dict[str, list[int]]:
     return {name: list(getattr(data, "shape", ())) for name, data in feed.items()}
 
 
+def spell_feed(shapes: Mapping[str, list[int]]) -> str:
+    return ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+
+
 @contextmanager
 def reporting_failure() -> Iterator[None]:
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
@@ -13,34 +13,46 @@ import onnx_ir as ir
 from onnxkit.data.feeds import FeedSpec
 from onnxkit.metrics.scoring import Score
 from onnxkit.report.section import Section
+from onnxkit.report.summary import Summary
 from onnxkit.rewrite import Listener
 from onnxkit.rewrite.record import Refusal
-from onnxkit.verify.claims import Approximate, Claim
+from onnxkit.verify.claims import Approximate, Claim, Exact
 from onnxkit.verify.executable import Executable
+from onnxkit.verify.findings import Finding
 from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.workloads.decode.generation import Generation
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a pass has done to a model."""
+
     changed: bool
-    claim: Claim
+    claim: Claim = field(default_factory=Exact)
     section: Section | None = None
     """The pass's part of the report."""
     warnings: Sequence[str] = ()
     refusals: Sequence[Refusal] = ()
+    findings: Sequence[Finding] = ()
+    """What the pass itself knows to be wrong or unproved. It counts towards the verdict."""
+    details: object = None
+    """For the function that ran the pass. The runner does not look at it."""
 
 
 class Pass(ABC):
-    """It holds only its options, so that it can run again, on a copy or to find a fault."""
+    """A change to one model. It holds only its options, so that it can run again, on a copy or to find a fault."""
 
-    name: ClassVar[str]
+    name: ClassVar[str] = ""
+    """What messages call the pass. By default they use the name of its class."""
     is_edit: ClassVar[bool] = False
     """Whether its claim is `Remapped` or `Resized`. What follows is then held against its result."""
     is_lossy: ClassVar[bool] = False
     """Whether its claim may be `Approximate`. The runner then keeps the model from both sides of it."""
+    reports_rewrites: ClassVar[bool] = False
+    """Whether it tells the context's listeners of each change. Otherwise all its work counts as one rewrite."""
 
     def __str__(self) -> str:
-        return self.name
+        return self.name or type(self).__name__
 
     def resolve(self, model: ir.Model) -> None:  # noqa: B027 (most passes are given no names)
         """Look up the user's names in the input, before any pass has run, and leave inherited marks for `run`."""
@@ -50,51 +62,85 @@ class Pass(ABC):
         """Edit the model in place."""
 
 
+@dataclass(frozen=True)
+class BundleOutcome:
+    """The models that a bundle pass has made, and how they are held against those that it was given."""
+
+    models: Mapping[str, ir.Model]
+    """By their file names."""
+    examine: Callable[[Mapping[str, Executable], Conditions], list[Finding]]
+    """Verifies the new models, which it is given as they are written."""
+    describe: Callable[[Mapping[str, Summary]], Section]
+    """Makes the pass's part of the report, from the summaries of the new models."""
+    warnings: Sequence[str] = ()
+    findings: Sequence[Finding] = ()
+    """What the pass itself knows to be wrong. It counts even if verification is off."""
+
+
+class BundlePass(ABC):
+    """A change to which models there are, such as joining or cutting them."""
+
+    @abstractmethod
+    def run(self, models: Mapping[str, Executable]) -> BundleOutcome:
+        """Make new models of these, which must stay as they are. The passes that follow run on each new one."""
+
+
 @dataclass
 class Context:
+    """What a pass knows of the run that it is part of."""
+
     conditions: Conditions
     originals: list[Callable[[], Executable]] = field(default_factory=list)
     """The float original, and then stand-ins for one that the runtime cannot load."""
     listeners: Sequence[Listener] = ()
-    auditors: Sequence[Listener] = ()
-    """Listeners that also hear of a conversion's edits, after which the model is not yet valid."""
-    tidying: Sequence[Pass] = ()
+    """They hear of the rewrites that rules make."""
+    check_listeners: Sequence[Listener] = ()
+    """They also hear of the steps of a conversion, after which the model is not yet valid."""
+    cleanup: Sequence[Pass] = ()
     """The exact passes that follow the current one."""
     claim: Approximate | None = None
-    """Of the lossy passes so far."""
+    """The claim of the lossy passes so far."""
+    generation: Generation | None = None
+    """If the model generates, what the originals have generated. The model's error is measured on that."""
     _has_stand_in: bool = False
     _reference: Reference | None = None
 
     @property
     def reference(self) -> Reference:
         """Every lossy pass measures against this one, so that their errors add up."""
-        if self.conditions.workload is not None:
-            return self.conditions.workload
+        if self.generation is not None:
+            return self.generation
         if self._reference is None:
             for index, original in enumerate(self.originals):
-                self._reference, self._has_stand_in = Reference.of(original(), self.conditions), index > 0
+                self._reference = Reference.of(original(), self.conditions)
+                self._has_stand_in = index > 0
                 if self._reference.obstacle is None:
                     break
         assert self._reference is not None
         return self._reference
 
     def measures_original(self, conditions: Conditions) -> bool:
-        """Whether `reference` is the original itself, run under these conditions."""
-        is_own = self.conditions is conditions and conditions.workload is None
-        return is_own and self.reference.obstacle is None and not self._has_stand_in
+        """Whether `reference` is the original alone, run under these conditions."""
+        if self.conditions is not conditions or self.generation is not None:
+            return False
+        return self.reference.obstacle is None and not self._has_stand_in
 
     def measure_on(self, feeds: Sequence[FeedSpec], held_out: Collection[int] = ()) -> None:
-        self.conditions, self._reference = replace(self.conditions, feeds=feeds, held_out=held_out), None
+        """From now on, measure errors on these feeds. `held_out` has the indices of those that no pass learns from."""
+        self.conditions = replace(self.conditions, feeds=feeds, held_out=held_out)
+        self._reference = None
 
     def error(self, candidate: ir.Model, claim: Approximate) -> float:
         """What the final verdict will measure if the current pass chooses this candidate, which is used up."""
         return self.score(self.finished(candidate), claim).error
 
     def score(self, finished: Executable, claim: Approximate, limit: float = math.inf) -> Score:
-        return self.reference.measure(finished, self.claim.then(claim) if self.claim else claim, limit).score
+        """The error of a finished candidate. Measuring stops at a feed that puts it past `limit`."""
+        total_claim = self.claim.then(claim) if self.claim else claim
+        return self.reference.measure(self.reference.with_result(finished), total_claim, limit).score
 
     def finished(self, candidate: ir.Model) -> Executable:
         """The candidate, edited in place into what would be written if the current pass chose it."""
-        for step in self.tidying:
+        for step in self.cleanup:
             step.run(candidate, Context(self.conditions))
         return Executable(candidate)

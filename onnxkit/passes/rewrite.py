@@ -27,9 +27,10 @@ class Rewrite(Pass):
     shapes: StoredShapes | None = None
     """What the last rewrite of a pipeline does about the shapes of inner tensors."""
     name = "the rewriting"
+    reports_rewrites = True
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        result = rewrite(model, self.settings, [*context.listeners, *context.auditors])
+        result = rewrite(model, self.settings, [*context.listeners, *context.check_listeners])
         if self.shapes is None:
             if result.facts is not None:
                 annotate_attention(result.facts)
@@ -50,6 +51,7 @@ class Inline(Pass):
     """For passes that treat each call of a function in its own way."""
 
     name = "the inlining"
+    reports_rewrites = True
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        return Outcome(inline_all(model, context.auditors) > 0, Exact())
+        return Outcome(inline_all(model, context.check_listeners) > 0, Exact())

@@ -14,7 +14,7 @@ from onnxkit.report import table
 from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary
 from onnxkit.rewrite.record import EditSketch, Refusal
-from onnxkit.verify.verdicts import Verification
+from onnxkit.verify.verdict import Verification
 
 FORMAT_VERSION = 1
 

@@ -75,7 +75,9 @@ class Summary:
 
     @classmethod
     def total(cls, parts: Sequence[Summary]) -> Summary:
-        """Of several models together."""
+        """The summary of several models together."""
+        if len(parts) == 1:
+            return parts[0]
         return cls(
             nodes=sum(it.nodes for it in parts),
             op_counts=dict(sorted(sum((Counter(it.op_counts) for it in parts), Counter[str]()).items())),

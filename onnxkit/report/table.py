@@ -13,7 +13,7 @@ from tabulate import SEPARATING_LINE, tabulate
 from onnxkit.metrics.tolerance import worst
 from onnxkit.report.summary import Summary
 from onnxkit.terminal import printable
-from onnxkit.verify.verdicts import Verification
+from onnxkit.verify.verdict import Verification
 
 if TYPE_CHECKING:
     from onnxkit.report.report import Report

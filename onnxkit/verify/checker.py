@@ -24,6 +24,11 @@ class Faults:
     def first(self) -> str | None:
         return next(iter(self.by_stage.values()), None)
 
+    @property
+    def behind_custom_ops(self) -> str | None:
+        """The first fault that is not about an op which only a runtime knows."""
+        return next((self.by_stage[stage] for stage in _STAGES[1:] if stage in self.by_stage), None)
+
     def new_since(self, original: Callable[[], Faults]) -> str | None:
         """A fault at a stage that the original passes."""
         before = original().by_stage if self.by_stage else {}

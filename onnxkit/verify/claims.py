@@ -32,8 +32,15 @@ class Approximate:
     is_on_made_up_data: bool = False
     """Whether the pass gave the reference feeds that it had made up itself."""
 
+    @property
+    def data_flag(self) -> str:
+        """The flag that gives real data to the pass that made this claim."""
+        return "--calibration" if self.chosen_by else "--feed"
+
     def then(self, later: Approximate) -> Approximate:
-        return Approximate(**{it.name: getattr(self, it.name) or getattr(later, it.name) for it in fields(self)})
+        """The claim of this pass and a later one together."""
+        names = [item.name for item in fields(self)]
+        return Approximate(**{name: getattr(self, name) or getattr(later, name) for name in names})
 
 
 @dataclass(frozen=True)

@@ -1,98 +1,70 @@
-"""The verdict on two models whose edits are not known."""
+"""What every check is given: a result, what it is held against, and what is known of how it was made."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import onnx_ir as ir
 
-from onnxkit.engines.session import RunError
-from onnxkit.graph import identity, walk
-from onnxkit.graph.structure import Structure
-from onnxkit.verify.branches import Branch, live_branches, watching
+from onnxkit.rewrite import Listener
 from onnxkit.verify.claims import Approximate, Exact
-from onnxkit.verify.coverage import Coverage
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.inner import Inner, compare_inner
+from onnxkit.verify.findings import Finding, Inconclusive, first_of
+from onnxkit.verify.local.audit import Audit
 from onnxkit.verify.reference import Reference
-from onnxkit.verify.verdicts import Verification
+from onnxkit.verify.workload import Workload
 
 
-def verdict(reference: Reference, result: Executable, claim: Exact | Approximate) -> Verification:
-    """It passes only if each output was evidence and each branch ran, but for those that are the same in both."""
-    verification = reference.judge(result, claim)
-    if verification.status != "passed" or reference.original is None:
-        return verification
-    model, ours = reference.original.model, reference.branches_not_run
-    theirs = _not_run(reference, result)
-    names = list(dict.fromkeys(map(str, (*ours, *theirs))))
-    verification = replace(
-        verification, coverage=Coverage(branches_not_run=names, silent_outputs=reference.silent_outputs)
-    )
-    if not (names or reference.silent_outputs):
-        return verification
-    read = (it for branch in ours for it in walk.operands(branch.owner) if it.graph is model.graph and it.producer())
-    is_about_outputs = isinstance(claim, Approximate) and reference.has_budget(claim)
-    inner = Inner() if is_about_outputs else compare_inner(reference, result, claim, [*dict.fromkeys(read)])
-    if inner.failure:
-        return replace(verification, status="failed", reason=inner.failure)
+class Rewrites(Protocol):
+    """The exact passes that made a result of its original. They can be run again."""
 
-    numbers: dict[Hashable, int] = {}
-    first, second = (_Parts(it, inner.agreeing, numbers) for it in (model, result.model))
-    shared = Counter(map(first.of_branch, ours)) & Counter(map(second.of_branch, theirs))
-    sides = ((first, ours), (second, theirs))
-    doubtful = Coverage(
-        branches_not_run=[
-            *dict.fromkeys(str(it) for side, each in sides for it in each if side.of_branch(it) not in shared)
-        ],
-        silent_outputs=[name for name in reference.silent_outputs if first.of_output(name) != second.of_output(name)],
-    )
-    if gap := doubtful.gap():
-        return replace(
-            verification, status="skipped", reason=f"{gap}, and the models differ there; --feed gives real data"
-        )
-    return verification
+    counts: Counter[str]
+    """How many rewrites each rule made."""
+    audit: Audit | None
+    """The local checks that followed their first run, if any did."""
+
+    @property
+    def start(self) -> Callable[[], ir.Model]:
+        """Gives a fresh copy of the model before them."""
+
+    def replay(self, model: ir.Model, listeners: Sequence[Listener]) -> None:
+        """Make the rewrites again, in a copy of the model before them."""
+
+    def culprit(self, is_right: Callable[[Executable], bool]) -> str:
+        """A sentence that names the first rewrite after which the model is wrong."""
 
 
-def _not_run(reference: Reference, model: Executable) -> list[Branch]:
-    if not (live := live_branches(model.model, reference.conditions.distinct_dims)):
-        return []
-    feeds = [model.adapted(feed) for feed in reference.feeds]
-    try:
-        with watching(model, reference.runtime) as session:
-            for feed in feeds:
-                session.run(feed)
-    except RunError:  # as for bfloat16, which ran only in emulation
-        return live
-    return [it for it in live if it.number not in session.entered(*feeds)]
+@dataclass
+class Comparison:
+    reference: Reference
+    result: Workload
+    claim: Exact | Approximate = field(default_factory=Exact)
+    rewrites: Rewrites | None = None
+    """None where nothing is known of how the result was made, as in `compare`."""
+    proof: str | None = None
+    """A clause that says why the result is right by its structure alone, if that was proved."""
+    findings: list[Finding] = field(default_factory=list)
+    """What the checks so far have found."""
+    agreeing: list[str] = field(default_factory=list)
+    """The inner tensors that were found to respond to the feeds, and to be the same in both models."""
 
+    @property
+    def inconclusive(self) -> Inconclusive | None:
+        """Why the outputs showed nothing, if they did not."""
+        return first_of(Inconclusive, self.findings)
 
-class _Parts:
-    """Keys that are equal for the outputs and branches that two models compute in the same way."""
+    @property
+    def pair(self) -> tuple[Executable, Executable] | None:
+        """The original and the result, if each is one model and their outputs were compared."""
+        original, result = self.reference.original, self.result.single
+        if original is None or result is None or self.inconclusive is not None:
+            return None
+        return original, result
 
-    def __init__(self, model: ir.Model, agreeing: Collection[str], numbers: dict[Hashable, int]) -> None:
-        self._model, self._structure = model, Structure(model, numbers)
-        fed = {value.name for value in walk.required_inputs(model)}.union(agreeing)
-        given = [value for value in walk.own_values(model.graph) if value.name in fed]
-        self._structure.assume(given, (self._structure.number(value.name) for value in given))
-        self._users: defaultdict[ir.Graph | None, list[ir.Node]] = defaultdict(list)
-        """For a body or a function, the nodes that run it."""
-        for node in walk.model_nodes(model):
-            function = model.functions.get(node.op_identifier())
-            for body in walk.subgraphs(node) if function is None else [function.graph]:
-                self._users[body].append(node)
-
-    def of_output(self, name: str) -> Hashable:
-        return self._structure.of([it for it in self._model.graph.outputs if it.name == name])
-
-    def of_branch(self, branch: Branch) -> Hashable:
-        """With all that may reach its nodes: the operands and states of the loops and calls around it."""
-        place, of = tuple(value.name for value in branch.owner.outputs), self._structure.of
-        parts: list[Hashable] = [branch.attribute, place, of([*branch.owner.inputs, *branch.body.outputs])]
-        around = list(self._users[branch.owner.graph])
-        for node in around:
-            parts.append((identity.op_key(node), of(node.inputs if node.op_type == "If" else node.outputs)))
-            around += (it for it in self._users[node.graph] if it not in around)
-        return tuple(parts)
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether the result is known to compute just as the original does, since no pass rewrote anything."""
+        return self.rewrites is not None and not self.rewrites.counts.total()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import onnx_ir as ir
 
 from onnxkit.graph import edges, tensors, walk
@@ -12,13 +14,38 @@ from onnxkit.rewrite import VERBATIM, Rewriter
 from onnxkit.shapes.facts import Facts
 
 _FLOAT = ir.DataType.FLOAT
+_HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_CONVERTED_SHARE = 0.25
+"""Exact rewrites also shift the types' shares in a model of mixed precision, but by less than this."""
 
 
 def half_type(model: ir.Model) -> ir.DataType | None:
     """The half type that the main graph computes in, if any."""
     facts = Facts(model.graph)
     types = {facts[value].dtype for node in walk.nodes(model.graph) for value in node.outputs}
-    return next((half for half in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) if half in types), None)
+    return next((half for half in _HALF_TYPES if half in types), None)
+
+
+def converted_to(original: ir.Model, result: ir.Model) -> ir.DataType | None:
+    """The half type that the result has where the original has wider floats, if it has one."""
+    theirs = _type_shares(result)
+    halves = [half for half in _HALF_TYPES if theirs.get(half)]
+    ours = _type_shares(original) if halves else {}
+    for half in halves:
+        if not ours.get(half) or theirs[half] - ours[half] >= _CONVERTED_SHARE:
+            return half
+    return None
+
+
+def _type_shares(model: ir.Model) -> dict[ir.DataType, float]:
+    """The share of each type among the float tensors that the outputs are computed from."""
+    facts = Facts(model.graph)
+    needed = walk.ancestors(model.graph.outputs, reads=walk.data_operands)
+    nodes = [inner for node in needed for inner in walk.with_bodies(node)]
+    values = {value for node in nodes for value in (*walk.data_operands(node), *node.outputs)}
+    types = (facts[value].dtype or value.dtype for value in values)
+    counts = Counter(dtype for dtype in types if dtype is not None and dtype.is_floating_point())
+    return {dtype: count / counts.total() for dtype, count in counts.items()}
 
 
 def with_rounding(model: ir.Model, half: ir.DataType) -> ir.Model:

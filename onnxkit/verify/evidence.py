@@ -20,7 +20,7 @@ def silent(model: ir.Model, values: Iterable[ir.Value], feeds: Sequence[Feed], r
     is_varied = any(not _is_same(feed, feeds[0]) for feed in feeds[1:])
     quiet = [it for it in values if not responds([run[it.name or ""] for run in runs], is_varied, _is_squashed(it))]
     has_spread = is_varied or any(it.size > 1 and responds([it], False) for it in _numbers([*feeds[0].values()]))
-    varying = _data_dependent(model) if quiet else set()
+    varying = walk.descendants(model.graph, walk.required_inputs(model), walk.data_operands) if quiet else set()
     results = {it: [run[it.name or ""] for run in runs] for it in quiet}
     # Uniform data gives uniform results, which still say something, unless they are 0.
     telling = [it for it in quiet if not has_spread and any(part.any() for part in _numbers(results[it]))]
@@ -70,14 +70,6 @@ def _is_squashed(value: ir.Value | None) -> bool:
             return node.op_type in _SQUASHES
         value = node.inputs[0]
     return False
-
-
-def _data_dependent(model: ir.Model) -> set[ir.Value]:
-    found = set(walk.required_inputs(model))
-    for node in model.graph:
-        if node.op_type not in ("Shape", "Size") and not found.isdisjoint(walk.operands(node)):
-            found.update(node.outputs)
-    return found
 
 
 def before(values: Iterable[ir.Value], stops: Collection[str | None] = ()) -> Iterator[ir.Value]:

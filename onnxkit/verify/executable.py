@@ -7,13 +7,13 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxkit.engines.preload import Preload
 from onnxkit.engines.providers import on_disk, open_session
 from onnxkit.engines.session import Feed, Outputs, Runtime, Session
 from onnxkit.graph import schemas, tensors, walk
@@ -29,18 +29,14 @@ class Executable:
     model: ir.Model
     path: Path | None = None
     """Where exactly this model is stored already, if it is."""
-    preload: Preload | None = None
-    """Of that file."""
 
     @contextmanager
     def opened(self, runtime: Runtime, optimize: bool = False, as_deployed: bool = False) -> Iterator[Session]:
         has_loop = any(node.op_type == "Loop" for node in walk.model_nodes(self.model))
         deadline = runtime.timeout if has_loop else None
         with ExitStack() as stack:
-            is_plain = not (optimize or as_deployed or has_loop)
-            session = (self.preload.take(runtime) if self.preload and is_plain else None) or open_session(
-                self._source(stack), runtime, optimize=optimize, as_deployed=as_deployed, deadline=deadline
-            )
+            source = self._source(stack)
+            session = open_session(source, runtime, optimize=optimize, as_deployed=as_deployed, deadline=deadline)
             yield stack.enter_context(closing(session))
 
     def _source(self, stack: ExitStack) -> Path | onnx.ModelProto:
@@ -70,9 +66,9 @@ class Executable:
             adapted[name] = data
         return adapted
 
-    @property
+    @cached_property
     def fingerprint(self) -> bytes:
-        """It reads every weight."""
+        """A hash of the graph and of every weight."""
         skeleton = encode(self.model)
         parts = skeleton.proto.SerializeToString(), *(tensors.digest(tensor) for _, tensor in skeleton.hollow)
         return hashlib.sha256(b"".join(parts)).digest()

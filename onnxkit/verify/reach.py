@@ -13,7 +13,7 @@ from onnxkit.verify.branches import Branch
 _READS_ONLY_SIZES = ("Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike")
 
 
-def unshown(model: ir.Model, shown: Sequence[ir.Value], live: Sequence[Branch], ran: Collection[int]) -> set[ir.Node]:
+def uncovered(model: ir.Model, shown: Sequence[ir.Value], live: Sequence[Branch], ran: Collection[int]) -> set[ir.Node]:
     """Those that may reach an output on some input, but reached none of the shown values. Sizes show no values."""
     every, gap = {it.number for it in live}, set[ir.Node]()
     for follows_sizes in (True, False):

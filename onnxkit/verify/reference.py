@@ -1,8 +1,9 @@
-"""What results are measured against: feeds, and the outputs that are right for them."""
+"""What results are measured against: a workload, its cases, and the outputs that are right for them."""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,24 +12,33 @@ import onnx_ir as ir
 
 from onnxkit.data.feeds import FeedSpec, bind
 from onnxkit.data.samples import Samples
-from onnxkit.engines.session import REFERENCE, DeadlineError, Feed, Outputs, ResourceError, RunError, Runtime
+from onnxkit.engines.session import (
+    REFERENCE,
+    DeadlineError,
+    Feed,
+    Outputs,
+    ResourceError,
+    RunError,
+    Runtime,
+    shapes_in,
+    spell_feed,
+)
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.metrics.choice import Metrics
 from onnxkit.metrics.layout import Layouts
 from onnxkit.metrics.scoring import UNRUN, Score, Scorer
 from onnxkit.metrics.tolerance import Difference, Tolerance, compare_runs, worst
-from onnxkit.verify import evidence, reach, verdicts
+from onnxkit.verify import evidence, reach
 from onnxkit.verify.branches import Branch, live_branches, watching
-from onnxkit.verify.claims import Approximate, Exact
-from onnxkit.verify.emulation import with_rounding
+from onnxkit.verify.claims import Approximate
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.extremes import with_extremes
 from onnxkit.verify.feeds.maker import FeedMaker, narrowed
 from onnxkit.verify.feeds.steering import Steering
-from onnxkit.verify.noise import own_noise
-from onnxkit.verify.verdicts import Verification
+from onnxkit.verify.workload import Single, Workload
 
+ORIGINAL_DOES_NOT_RUN = "the original does not run"
 _MOST_SAMPLE_FEEDS = 8
 _FIRST_ATTENTION_OPSET = 23
 
@@ -46,17 +56,19 @@ class Conditions:
     """Whether each edit is checked alone, even if the feeds show it."""
     samples: Samples = field(default_factory=Samples)
     """Text or sound, which becomes further feeds once the model is known."""
-    workload: Reference | None = None
-    """What a lossy result is held against, if the model is only a part of what its user runs."""
     metrics: Metrics = field(default_factory=Metrics)
     seeks_extremes: bool = True
     """Whether made-up feeds include long ones, and images in each usual range."""
-    may_economise: bool = False
-    """Whether they hold fewer samples if each takes long."""
+    own_rules: Collection[str] = ()
+    """The names of the user's rules. No test has vouched for them, so their rewrites are always checked alone."""
     held_out: Collection[int] = ()
     """The numbers of the feeds that no pass has learnt from."""
     warnings: Sequence[str] = ()
     """What the user should know about the data that the feeds came from."""
+
+    def checks_locally(self, rule: str) -> bool:
+        """Whether this rule's rewrites are checked alone even if the feeds cover them."""
+        return self.verify_edits or rule in self.own_rules
 
     def fitted(self, original: Executable) -> Conditions:
         if not self.tolerance.has_masked_scores and _returns_scores(original.model):
@@ -97,17 +109,14 @@ class Measurement:
 class Reference:
     """Runs its original once. Any number of candidates can then be held against it, one in memory at a time."""
 
-    def __init__(
-        self,
-        conditions: Conditions,
-        runs: Sequence[tuple[Feed, Outputs]] = (),
-        name: str = "",
-        original: Executable | None = None,
-    ) -> None:
-        """From runs of the original, or of something that is no ONNX model and goes by this name."""
-        self.conditions, self.original = conditions, original
-        self.runtime, self.tolerance, self.name = conditions.runtime, conditions.tolerance, name
-        self.feeds, self.expected = [feed for feed, _ in runs], [outputs for _, outputs in runs]
+    def __init__(self, conditions: Conditions, workload: Workload, runs: Sequence[tuple[Feed, Outputs]] = ()) -> None:
+        """`runs` holds each case with the workload's outputs on it."""
+        self.conditions, self.workload = conditions, workload
+        self.runtime, self.tolerance = conditions.runtime, conditions.tolerance
+        self.feeds = [feed for feed, _ in runs]
+        self.expected = [outputs for _, outputs in runs]
+        self.noise: dict[ir.DataType | None, dict[str, Difference]] = {}
+        """What `measure_noise` has found so far, by the half type that it perturbed the weights in."""
         self.entered: set[int] = set()
         """The numbers of the original's bodies that ran."""
         self.small_sizes: list[dict[str, int]] = []
@@ -119,14 +128,14 @@ class Reference:
         self.provider: str | None = None
         """The one that really ran the last model."""
         self._seeded_by_name: bool | None = None
-        self._kept: tuple[Hashable, Measurement] | None = None
+        self._kept: dict[Hashable, Measurement] = {}
 
     @classmethod
     def of(cls, original: Executable, conditions: Conditions, rivals: Sequence[ir.Model] = ()) -> Reference:
         """Made-up feeds also take the sizes that the inputs of `rivals` are fixed at."""
         model, conditions = narrowed(original.model, rivals), conditions.fitted(original)
         conditions = replace(conditions, feeds=bind(conditions.feeds, model))
-        maker = FeedMaker(model, conditions.distinct_dims, conditions.may_economise)
+        maker = FeedMaker(model, conditions.distinct_dims)
         for spec in conditions.feeds:
             maker.checked(spec)
         try:
@@ -137,19 +146,30 @@ class Reference:
                     steering = Steering(maker, session, live_branches(model, conditions.distinct_dims))
                     runs += steering.further_runs([feed for feed, _ in runs])
         except RunError as error:
-            reference, is_made_up = cls(conditions, original=original), not conditions.feeds
-            advice = ", and --feed gives real data" * (isinstance(error, DeadlineError) and is_made_up)
-            reference.obstacle = f"the original does not run: {error}{advice}"
+            reference = cls(conditions, Single(original))
+            reference.obstacle = f"{ORIGINAL_DOES_NOT_RUN}: {error}"
+            if isinstance(error, DeadlineError) and not conditions.feeds:
+                reference.obstacle += ", and --feed gives real data"
             reference.is_exhausted = isinstance(error, ResourceError)
         else:
-            reference = cls(conditions, runs, original=original)
+            reference = cls(conditions, Single(original), runs)
             reference.provider, reference.entered = session.provider, session.entered(*reference.feeds)
         reference.small_sizes = maker.sizes.small_settings()
         return reference
 
+    @property
+    def original(self) -> Executable | None:
+        """The original, if it is one model whose outputs are the reference's."""
+        return self.workload.single
+
+    def with_result(self, result: Executable) -> Workload:
+        """The workload, with this model in the place of the original that passes are working on."""
+        return Single(result)
+
     def without_feeds(self) -> Reference:
-        """For feeds that have turned out to show nothing."""
-        empty = Reference(self.conditions)
+        """The same reference, for feeds that have turned out to show nothing."""
+        empty = Reference(self.conditions, self.workload)
+        empty.branches_not_run = []
         empty.small_sizes, empty.is_exhausted = self.small_sizes, self.is_exhausted
         return empty
 
@@ -157,45 +177,47 @@ class Reference:
         """The same feeds, with another original. Raises RunError if it does not run."""
         other = other.seeded(by_name=True)
         runs = list(zip(self.feeds, other.run(self.feeds, self.runtime), strict=True))
-        reference = Reference(replace(self.conditions, metrics=Metrics()), runs, original=other)
+        reference = Reference(replace(self.conditions, metrics=Metrics()), Single(other), runs)
         reference._seeded_by_name = True
         return reference
 
     @cached_property
     def silent_outputs(self) -> list[str]:
-        """Those that are no evidence, because they are empty or do not respond to the feeds."""
+        """The outputs that are no evidence, because they are empty or do not respond to the feeds."""
         if self.original is None or not self.feeds:
             return []
         return evidence.silent(self.original.model, self.original.model.graph.outputs, self.feeds, self.expected)
 
     @cached_property
-    def noise(self) -> dict[str, Difference]:
-        """How far rounding alone moves each output. Raises RunError if a probe does not run."""
-        assert self.original is not None
-        return own_noise(self.original, self.feeds, self.expected, self.runtime)
-
-    @cached_property
     def branches_not_run(self) -> list[Branch]:
-        """Of those that can."""
+        """The original's branches that can run, and that no feed entered."""
         live = live_branches(self.original.model, self.conditions.distinct_dims) if self.original else []
         return [branch for branch in live if branch.number not in self.entered]
 
-    def unshown(self, model: ir.Model, inner: Collection[str] = ()) -> set[ir.Node]:
-        """The nodes of a copy of the original that the outputs did not show, nor these inner tensors."""
-        ends = [it for it in model.graph.outputs if self.feeds and it.name not in self.silent_outputs]
-        ends += [it for it in walk.own_values(model.graph) if it.name in inner]
-        return reach.unshown(model, ends, live_branches(model, self.conditions.distinct_dims), self.entered)
-
-    def judge(self, candidate: Executable, claim: Exact | Approximate) -> Verification:
-        if self.obstacle is not None:
-            return Verification("skipped", self.obstacle)
-        if isinstance(claim, Exact):
-            return verdicts.exact(self, candidate, self.tolerance)
-        return (verdicts.within_budget if self.has_budget(claim) else verdicts.in_half)(self, candidate, claim)
+    def uncovered(self, model: ir.Model, inner: Collection[str] = ()) -> set[ir.Node]:
+        """The nodes of a copy of the original that neither the outputs nor these inner tensors are evidence for."""
+        ends = [value for value in walk.own_values(model.graph) if value.name in inner]
+        if self.feeds:
+            ends += [value for value in model.graph.outputs if value.name not in self.silent_outputs]
+        return reach.uncovered(model, ends, live_branches(model, self.conditions.distinct_dims), self.entered)
 
     def has_budget(self, claim: Approximate) -> bool:
-        """Whether the metrics alone judge it. Half precision is otherwise held to a tolerance for each element."""
-        return bool(claim.is_deployed or (claim.max_error and self.conditions.metrics))
+        """Whether the metrics alone judge the claim. Half precision is otherwise held to a tolerance."""
+        return bool(claim.is_deployed or claim.half is None or (claim.max_error and self.conditions.metrics))
+
+    def has_made_up_feeds(self, claim: Approximate) -> bool:
+        return claim.is_on_made_up_data or not self.conditions.feeds
+
+    def describe_difference(self, name: str, result: Workload, runs: Sequence[Outputs], tolerance: Tolerance) -> str:
+        """The start of a sentence which says that this output is out of tolerance, and where if that helps."""
+        differs = self.workload.differs.format(name)
+        other = self.workload.outputs_name or result.outputs_name
+        if not other:
+            return differs
+        for feed, expected, actual in zip(self.feeds, self.expected, runs, strict=True):
+            if not compare_runs([expected], [actual], tolerance, Layouts())[name].passed:
+                return f"{differs} from {other} at {spell_feed(shapes_in(feed))}"
+        return f"{differs} from {other}"
 
     def allowance(self, budget: float) -> float:
         """How much of the budget for the whole may be spent so far."""
@@ -210,18 +232,19 @@ class Reference:
     def scorer(self) -> Scorer:
         return Scorer(self.conditions.metrics, self.expected, self.layouts, self.conditions.held_out)
 
-    def measure(self, candidate: Executable, claim: Approximate, limit: float = math.inf) -> Measurement:
+    def measure(self, candidate: Workload, claim: Approximate, limit: float = math.inf) -> Measurement:
         """A half model counts by the worse of two runs: really rounded, and as it is.
 
         The last candidate within the budget is remembered, since a search's choice is what is judged in the end.
         It is given up at a feed that puts it past `limit`, and then has no outputs.
         """
-        key = (claim.half, candidate.fingerprint) if claim.chosen_by else None
-        if self._kept is not None and self._kept[0] == key:
-            return self._kept[1]
-        ways = [] if claim.half is None else [Executable(with_rounding(candidate.model, claim.half))]
+        key = (claim.half, *(model.fingerprint for model in candidate.models.values())) if claim.chosen_by else None
+        if key in self._kept:
+            return self._kept[key]
+        ways = [] if claim.half is None else [candidate.rounded(claim.half)]
         # The reference evaluator ignores `stash_type`, and so overflows where the specification forbids it.
-        ways += [] if ways and self.provider == REFERENCE else [candidate]
+        if not ways or self.provider != REFERENCE:
+            ways.append(candidate)
         runs, failure = [], ""
         for way in ways:
             try:
@@ -231,10 +254,11 @@ class Reference:
                         return Measurement(least, [])
                     outputs.append(run)
             except RunError as error:
-                runs, failure = runs[:-1], f"it does not run: {error}"
+                runs, failure = runs[:-1], str(error)
         found = self.measured(runs, failure)
         if key is not None and found.score.upper_bound <= self.allowance(claim.max_error or math.inf):
-            self._kept = key, found
+            self._kept.clear()
+            self._kept[key] = found
         return found
 
     def measured(self, ways: Sequence[Sequence[Outputs]], failure: str) -> Measurement:
@@ -245,31 +269,35 @@ class Reference:
 
     def differences(self, found: Measurement) -> dict[str, Difference]:
         each = [compare_runs(self.expected, runs, self.tolerance, self.layouts) for runs in found.ways]
-        unrun = Difference(False, mismatch=found.failure)
+        unrun = Difference(False, mismatch=f"it does not run: {found.failure}")
         return {name: worst(way[name] for way in each) if each else unrun for name in self.expected[0]}
 
-    def run(self, candidate: Executable, optimize: bool = False) -> list[Outputs]:
-        """Its outputs on each feed. Raises RunError if it does not run."""
-        return [*self.each_run(candidate, optimize)]
+    def run(self, candidate: Workload, optimize: bool = False) -> list[Outputs]:
+        """The candidate's outputs on each feed. Raises RunError if it does not run."""
+        return list(self.each_run(candidate, optimize))
 
-    def each_run(self, candidate: Executable, optimize: bool = False) -> Iterator[Outputs]:
+    def each_run(self, candidate: Workload, optimize: bool = False) -> Iterator[Outputs]:
         candidate = self.comparable(candidate)
-        with candidate.opened(self.runtime, optimize) as session:
-            self.provider = session.provider
-            for index, feed in enumerate(self.feeds):
-                try:
-                    yield session.run(candidate.adapted(feed))
-                except RunError as error:
-                    error.feed, error.is_loaded = index, True
-                    raise
+        try:
+            yield from candidate.each_run(self.feeds, self.runtime, optimize)
+        finally:
+            self.provider = candidate.provider or self.provider
 
-    def comparable(self, candidate: Executable) -> Executable:
+    def comparable(self, candidate: Workload) -> Workload:
         """The candidate with its randomness pinned as the original's is."""
-        if self.original is None or not (drawn := self.original.random_outputs):
+        drawn = self.original.random_outputs if self.original else []
+        if not drawn:
             return candidate
-        by_name = set(candidate.random_outputs) <= set(drawn)
+        if candidate.single is None:  # two parts of a chain may use one name
+            by_name = Counter(candidate.random_outputs) <= Counter(drawn)
+        else:
+            by_name = set(candidate.random_outputs) <= set(drawn)
+
+        def seeded(model: Executable) -> Executable:
+            return model.seeded(by_name)
+
         if by_name != self._seeded_by_name:
-            self._seeded_by_name, self.original = by_name, self.original.seeded(by_name)
-            self.expected = self.original.run(self.feeds, self.runtime)
+            self._seeded_by_name, self.workload = by_name, self.workload.changed(seeded)
+            self.expected = self.workload.run(self.feeds, self.runtime)
             vars(self).pop("scorer", None)
-        return candidate.seeded(by_name)
+        return candidate.changed(seeded)

@@ -6,8 +6,7 @@ it run, alone and against numpy. So no feed has to reach them, and custom ops or
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 
 import numpy as np
@@ -18,51 +17,68 @@ from onnxkit.errors import OptionError
 from onnxkit.graph import identity, walk
 from onnxkit.graph.names import rename_shadows
 from onnxkit.graph.structure import Structure
+from onnxkit.graph.tensors import Array
 from onnxkit.io.copy import copy
 from onnxkit.io.excerpts import Excerpts
-from onnxkit.metrics.tolerance import compare, worst
+from onnxkit.metrics.tolerance import compare
 from onnxkit.rewrite.cut import give_types
-from onnxkit.verify.claims import Adapter, Approximate, Exact, Remapped
+from onnxkit.verify.checks import examine
+from onnxkit.verify.claims import Adapter, Approximate, Remapped
+from onnxkit.verify.comparison import Comparison
 from onnxkit.verify.coverage import Coverage
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
+from onnxkit.verify.findings import Covered, Fault, Finding, Gap, Measured, is_clear, without
 from onnxkit.verify.reference import Conditions, Reference
-from onnxkit.verify.verdicts import Verification
+from onnxkit.verify.workload import Single
 
 _FEEDS = 4
 
 
-def verdict(before: Executable, after: Executable, claim: Remapped, conditions: Conditions) -> Verification:
-    """For stand-ins that differ, `outputs` says how far the model's have moved."""
-    if (fault := next(disproofs(before.model, after.model, claim), None)) is not None:
-        return Verification("failed", fault)
+def examine_remapped(before: Executable, after: Executable, claim: Remapped, conditions: Conditions) -> list[Finding]:
+    """Where the new nodes are meant to differ, a `Measured` finding says how far the outputs have moved."""
+    if (untruth := next(disproofs(before.model, after.model, claim), None)) is not None:
+        return [Fault(untruth)]
     try:
         for adapter, part in zip(claim.adapters, _adapter_parts(after.model, claim.adapters), strict=True):
-            if (found := _adapter_verdict(part, adapter, conditions)).status != "passed":
-                return found
+            if (finding := _check_adapter(part, adapter, conditions)) is not None:
+                return [finding]
     except OptionError as error:
-        return Verification("failed", str(error))
+        return [Fault(str(error))]
     if claim.stand_ins is None:
-        return Verification("passed", coverage=Coverage(1, locally=1))
+        return [Covered(coverage=Coverage(1, locally=1))]
+
     reference = Reference.of(before, conditions.suiting(before.model))
+    if claim.stand_ins == "agree":
+        return as_one_edit(examine(Comparison(reference, Single(after))))
     if reference.obstacle is not None:
-        return Verification("skipped", reference.obstacle)
-    return (_agreement if claim.stand_ins == "agree" else _movement)(reference, after)
+        return [Gap(reference.obstacle)]
+    moved = reference.measure(Single(after), Approximate())
+    if not moved.ways:
+        return [Fault(f"it does not run: {moved.failure}")]
+    return [Measured(outputs=reference.differences(moved)), Covered(coverage=Coverage(1, 1))]
+
+
+def as_one_edit(findings: Sequence[Finding]) -> list[Finding]:
+    """The findings on an edit that only the feeds can show, with the coverage of that one edit."""
+    return [*without(Covered, findings), Covered(coverage=Coverage(1, end_to_end=int(is_clear(findings))))]
 
 
 def disproofs(before: ir.Model, after: ir.Model, claim: Remapped) -> Iterator[str]:
     """What is untrue in the claim. `after` began as a copy of `before`."""
     old, new = _by_name(before), _by_name(after)
-    results = {name for adapter in claim.adapters for name in adapter.results}
-    returned = [value.name or "" for value in after.graph.outputs]
-    promised = [value.name or "" for value in before.graph.outputs] if claim.outputs is None else list(claim.outputs)
+    returned = _names(after.graph.outputs)
+    promised = _names(before.graph.outputs) if claim.outputs is None else list(claim.outputs)
     if returned != promised:
         yield f"its outputs are {returned}, not {promised}"
-    fed = {value.name or "" for value in after.graph.inputs}
-    given = {name: name for value in before.graph.inputs if (name := value.name or "") in fed} | {**claim.given}
-    kept = {name: name for name in returned if name not in results} | {**claim.kept}
-    for name in [*({*given.values(), *kept, *results} - new.keys()), *({*given, *kept.values()} - old.keys())]:
-        yield f"it has no tensor {name!r}"
+
+    adapted = {name for adapter in claim.adapters for name in adapter.results}
+    fed = set(_names(after.graph.inputs))
+    given = {name: name for name in _names(before.graph.inputs) if name in fed} | dict(claim.given)
+    kept = {name: name for name in returned if name not in adapted} | dict(claim.kept)
+    missing = [*({*given.values(), *kept, *adapted} - new.keys()), *({*given, *kept.values()} - old.keys())]
+    if missing:
+        yield f"it has no tensor {missing[0]!r}"
         return
 
     numbers: dict[Hashable, int] = {}
@@ -70,14 +86,24 @@ def disproofs(before: ir.Model, after: ir.Model, claim: Remapped) -> Iterator[st
     second.assume(after.graph.inputs, (second.number(value) for value in after.graph.inputs))
     first.assume([old[name] for name in given], second.of([new[name] for name in given.values()]))
     for name, source in kept.items():
-        if not set(first.of([old[source]])) & set(second.of(list(_with_inner_sources(new[name])))):
+        if set(first.of([old[source]])).isdisjoint(second.of(list(_with_inner_sources(new[name])))):
             yield f"{name!r} is not computed as {source!r} was"
-    required = {value.name for value in walk.required_inputs(after)}
+
+    required = walk.required_inputs(after)
     for source, name in given.items():
-        if old[source].is_graph_input() and new[name].is_graph_input():
-            for was, now in zip(old[source].shape or (), new[name].shape or (), strict=False):
-                if (size := claim.dims.get(str(was))) is not None and str(now) != str(size) and name in required:
-                    yield f"input {name!r} has the size {now} in place of {was}, not {size}"
+        if old[source].is_graph_input() and new[name] in required:
+            yield from _wrong_sizes(old[source], new[name], claim.dims)
+
+
+def _wrong_sizes(old: ir.Value, new: ir.Value, dims: Mapping[str, int | str]) -> Iterator[str]:
+    for was, now in zip(old.shape or (), new.shape or (), strict=False):
+        wanted = dims.get(str(was))
+        if wanted is not None and str(now) != str(wanted):
+            yield f"input {new.name!r} has the size {now} in place of {was}, not {wanted}"
+
+
+def _names(values: Sequence[ir.Value]) -> list[str]:
+    return [value.name or "" for value in values]
 
 
 def _by_name(model: ir.Model) -> dict[str, ir.Value]:
@@ -86,12 +112,17 @@ def _by_name(model: ir.Model) -> dict[str, ir.Value]:
 
 
 def _with_inner_sources(value: ir.Value) -> Iterator[ir.Value]:
-    """A tensor of a body leaves it through an output of the body's node."""
+    """The value, and the tensors of a body that leave it as this output of the body's node."""
     yield value
-    if (node := value.producer()) is not None:
-        index = (value.index() or 0) + (node.op_type == "Loop")
-        for body in walk.subgraphs(node):
-            yield from (it for inner in body.outputs[index : index + 1] for it in _with_inner_sources(inner))
+    node = value.producer()
+    if node is None:
+        return
+    index = value.index() or 0
+    if node.op_type == "Loop":
+        index += 1  # a Loop's body first returns its condition
+    for body in walk.subgraphs(node):
+        for inner in body.outputs[index : index + 1]:
+            yield from _with_inner_sources(inner)
 
 
 def _adapter_parts(model: ir.Model, adapters: Sequence[Adapter]) -> Iterator[ir.Model]:
@@ -107,48 +138,35 @@ def _adapter_parts(model: ir.Model, adapters: Sequence[Adapter]) -> Iterator[ir.
         yield excerpts.between([values[name] for name in adapter.sources], [values[name] for name in adapter.results])
 
 
-def _adapter_verdict(part: ir.Model, adapter: Adapter, conditions: Conditions) -> Verification:
-    maker, rng = FeedMaker(part, conditions.distinct_dims), np.random.default_rng(0)
-    types = {value.dtype for value in (*part.graph.inputs, *part.graph.outputs)}
+def _check_adapter(part: ir.Model, adapter: Adapter, conditions: Conditions) -> Finding | None:
+    """What speaks against an adapter's nodes, when they run beside the same steps in numpy."""
     try:
-        made_up = [feed for index in range(_FEEDS) for feed in islice(maker.at_sizes(index, {}), 1)]
-        samples = [[feed[name] for name in adapter.sources] for feed in made_up]
-        samples = [[*adapter.sample(rng, *arrays)] for arrays in samples] if adapter.sample else samples
+        samples = _samples(part, adapter, conditions)
         feeds = [dict(zip(adapter.sources, arrays, strict=True)) for arrays in samples]
         runs = Executable(part).run(feeds, conditions.runtime)
     except RunError as error:
-        status = "skipped" if ir.DataType.BFLOAT16 in types else "failed"
-        return Verification(status, f"its new nodes do not run: {error}")  # type: ignore[arg-type]
+        types = {value.dtype for value in (*part.graph.inputs, *part.graph.outputs)}
+        kind = Gap if ir.DataType.BFLOAT16 in types else Fault  # for which the runtime lacks most kernels
+        return kind(f"its new nodes do not run: {error}")
+    if not runs:
+        return Gap("its tensors are too large to make up")
     for arrays, outputs in zip(samples, runs, strict=True):
         for name, want in zip(adapter.results, adapter.compute(*arrays), strict=True):
-            if want.dtype.kind in "biuf" and want.dtype != outputs[name].dtype:
-                return Verification("failed", f"{name!r} has the type {outputs[name].dtype}, not {want.dtype}")
-            if not (difference := compare(want, outputs[name], conditions.tolerance)).passed:
-                return Verification("failed", f"{name!r} differs from the same steps in numpy: {difference}")
-    return Verification("passed") if runs else Verification("skipped", "its tensors are too large to make up")
+            got = outputs[name]
+            if want.dtype.kind in "biuf" and want.dtype != got.dtype:
+                return Fault(f"{name!r} has the type {got.dtype}, not {want.dtype}")
+            difference = compare(want, got, conditions.tolerance)
+            if not difference.passed:
+                return Fault(f"{name!r} differs from the same steps in numpy: {difference}")
+    return None
 
 
-def _agreement(reference: Reference, after: Executable) -> Verification:
-    try:
-        with after.opened(reference.runtime):
-            pass
-    except RunError as error:
-        if "not a registered" in str(error) or "No implementation" in str(error):
-            return Verification("skipped", "the runtime lacks the new op; --custom-op-library loads its kernel")
-    return shown(reference, reference.judge(after, Exact()))
-
-
-def shown(reference: Reference, verification: Verification) -> Verification:
-    """For an edit that only the feeds can show."""
-    branches = [str(branch) for branch in reference.branches_not_run]
-    gap = Coverage(branches_not_run=branches, silent_outputs=reference.silent_outputs).gap()
-    if verification.status == "passed" and gap:
-        return replace(verification, status="skipped", reason=f"{gap}; --feed gives real data")
-    return replace(verification, coverage=Coverage(1, int(verification.status == "passed")))
-
-
-def _movement(reference: Reference, after: Executable) -> Verification:
-    moved = reference.differences(reference.measure(after, Approximate()))
-    if (failure := worst(moved.values()).mismatch or "").startswith("it does not run"):
-        return Verification("failed", failure)
-    return Verification("passed", outputs=moved, coverage=Coverage(1, 1))
+def _samples(part: ir.Model, adapter: Adapter, conditions: Conditions) -> list[list[Array]]:
+    """Made-up arrays for the adapter's sources."""
+    maker, rng = FeedMaker(part, conditions.distinct_dims), np.random.default_rng(0)
+    samples = []
+    for index in range(_FEEDS):
+        for feed in islice(maker.at_sizes(index, {}), 1):
+            arrays = [feed[name] for name in adapter.sources]
+            samples.append(list(adapter.sample(rng, *arrays)) if adapter.sample else arrays)
+    return samples

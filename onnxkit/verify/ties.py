@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.engines.session import Feed, Runtime
+from onnxkit.engines.session import Outputs
 from onnxkit.graph import constants, edges, traits, walk
-from onnxkit.metrics.layout import Layouts
 from onnxkit.metrics.tolerance import Difference, Tolerance, compare_runs
 from onnxkit.shapes.facts import Facts
-from onnxkit.verify.executable import Executable
+from onnxkit.verify.reference import Reference
 from onnxkit.verify.taps import Taps, showing
+from onnxkit.verify.workload import Workload
 
 DECIDING_OPS = traits.COMPARISON_OPS | {
     "TopK",
@@ -39,27 +39,41 @@ class Ties:
     flipped_share: float
 
 
-def with_ties_settled(
-    original: Executable, result: Executable, feeds: Sequence[Feed], runtime: Runtime, tolerance: Tolerance
-) -> Ties | None:
+def with_ties_settled(reference: Reference, result: Workload, tolerance: Tolerance) -> Ties | None:
     """Make the result decide as the original did, and compare the floats behind that too. None if nothing decides."""
+    candidate, original = reference.comparable(result).single, reference.original
+    if candidate is None or original is None:
+        return None
     known = {value.name for value in walk.own_values(original.model.graph)}
-    probe = _Probe(Taps(result.model), known, is_half=tolerance.half is not None)
+    probe = _Probe(Taps(candidate.model), known, is_half=tolerance.half is not None)
     if not probe.floats:
         return None
-    expected = showing(original.model, [*probe.floats, *probe.forced.values(), *probe.decisions]).run(feeds, runtime)
-    forcing = [{name: run[source] for name, source in probe.forced.items()} for run in expected]
-    actual = probe.taps.executable().run([{**a, **b} for a, b in zip(feeds, forcing, strict=True)], runtime)
+
+    tapped = showing(original.model, [*probe.floats, *probe.forced.values(), *probe.decisions])
+    expected = tapped.run(reference.feeds, reference.runtime)
+    forcing_feeds = [
+        {**feed, **{name: run[source] for name, source in probe.forced.items()}}
+        for feed, run in zip(reference.feeds, expected, strict=True)
+    ]
+    actual = probe.taps.executable().run(forcing_feeds, reference.runtime)
+
     compared = [*(value.name or "" for value in original.model.graph.outputs), *probe.floats]
-    differences = compare_runs(
-        [{name: run[name] for name in compared} for run in expected], actual, tolerance, Layouts(original.model, feeds)
-    )
-    runs = zip(expected, actual, strict=True)
-    pairs = [(want[name], got[own]) for want, got in runs for name, own in probe.decisions.items()]
-    flips = sum(
-        np.count_nonzero(a.astype(b.dtype) != b) if a.shape == b.shape else abs(a.size - b.size) for a, b in pairs
-    )
-    return Ties(differences, float(flips / max(1, sum(want.size for want, _ in pairs))))
+    wanted = [{name: run[name] for name in compared} for run in expected]
+    differences = compare_runs(wanted, actual, tolerance, reference.layouts)
+    return Ties(differences, _flipped_share(expected, actual, probe.decisions))
+
+
+def _flipped_share(expected: Sequence[Outputs], actual: Sequence[Outputs], decisions: Mapping[str, str]) -> float:
+    flips = total = 0
+    for original_run, result_run in zip(expected, actual, strict=True):
+        for name, own_name in decisions.items():
+            want, got = original_run[name], result_run[own_name]
+            total += want.size
+            if want.shape == got.shape:
+                flips += int(np.count_nonzero(want.astype(got.dtype) != got))
+            else:
+                flips += abs(want.size - got.size)
+    return flips / max(1, total)
 
 
 class _Probe:

@@ -11,7 +11,7 @@ from models import files_in, parse
 import onnxkit
 from onnxkit import op
 from onnxkit.cli import main
-from onnxkit.verify.generation.wiring import stacks_of
+from onnxkit.workloads.decode.wiring import chains_of
 
 KINDS = ("decoder", "text", "speech")
 PLAIN = "g (float[n,4] x) => (float[n,4] y) { t = Identity(x) y = Relu(t) }"
@@ -115,7 +115,7 @@ def test_without_a_tokenizer_the_prompts_are_made_up():
 def test_variants_pair_up_by_their_endings():
     folder = write_folder(Path("in"), "speech")
     models = {f"{it.stem}{end}.onnx": onnxkit.load(it) for it in folder.glob("*.onnx") for end in ("", "_fp16", "_q4")}
-    stacks = stacks_of(models)
+    stacks = chains_of(models)
     assert len(stacks) == 6
     assert all(len({("fp16" in name, "q4" in name) for name in it.names}) == 1 for it in stacks)
 

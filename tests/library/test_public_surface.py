@@ -30,6 +30,7 @@ SIGNATURES = {
     "prune": "model, output=, *, calibration=, max_error=, flops=",
     "quantize": "model, output=, *, calibration=, max_error=",
     "rule": "where, *, late=, name=",
+    "run_passes": "model, passes, output=, options",
     "save": "model, path, *, external_data=",
     "select_inputs": "model, names",
     "select_outputs": "model, names",
@@ -41,6 +42,7 @@ SIGNATURES = {
 }
 OTHERS = {
     *("Builder", "DEFAULT_RULES", "Listener", "Report", "Result", "Rewriter", "Rule", "RuleSet", "op"),
+    *("Approximate", "Context", "Exact", "Outcome", "Pass"),
     *("ModelError", "OnnxkitError", "OptionError", "RuleError", "VerificationError"),
 }
 

@@ -7,10 +7,9 @@ import pytest
 from models import parse, run, signature
 
 import onnxkit
-from onnxkit.api import merge as merging
-from onnxkit.api import split as splitting
 from onnxkit.cli import main
 from onnxkit.edits import AddOutputs
+from onnxkit.passes import compose
 
 X = np.random.default_rng(0).standard_normal((3, 32), np.float32)
 LAYER = "g (float[n,32] x) => (float[n,32] y) <float[32,32] w = random> { p = MatMul(x, w) y = %s(p) }"
@@ -73,7 +72,7 @@ def test_a_wrong_connection_is_explained(text, connect, message):
 
 
 def test_a_wrong_merge_is_caught(monkeypatch):
-    monkeypatch.setattr(merging, "share_weights", lambda graph: setattr(graph[1], "op_type", "Abs"))
+    monkeypatch.setattr(compose, "share_weights", lambda graph: setattr(graph[1], "op_type", "Abs"))
     with pytest.raises(onnxkit.VerificationError, match="differs from that of the parts"):
         onnxkit.merge([parse(LAYER % "Relu"), parse(LAYER % "Neg")], connect={"y": "x"})
 
@@ -97,13 +96,13 @@ def test_the_parts_run_in_turn_and_merge_back(options, results):
 
 
 def test_a_wrong_split_is_caught(monkeypatch):
-    right = splitting.split_at
+    right = compose.split_at
 
     def wrong(model, cuts):
         (parts := right(model, cuts))[0].graph[1].op_type = "Sin"
         return parts
 
-    monkeypatch.setattr(splitting, "split_at", wrong)
+    monkeypatch.setattr(compose, "split_at", wrong)
     with pytest.raises(onnxkit.VerificationError):
         onnxkit.split(parse(DEEP), at="s")
 

@@ -68,9 +68,12 @@ def test_an_edit_that_is_shown_in_neither_way_is_skipped():
     assert [(it.rule, it.count, it.end_to_end) for it in verification.coverage.unchecked] == [("fuse", 1, False)]
 
 
-def test_verify_edits_finds_what_the_rest_of_the_model_hides():
+def test_verify_edits_finds_what_the_rest_of_the_model_hides(monkeypatch):
     text = "g (float[N] x) => (float[N] y) <float one = {1}> { a = Abs(x) m = MatMul(a, x) r = Relu(m) y = Mul(x, r) }"
     positive = {"x": np.arange(1, 5, dtype=np.float32)}
+    with pytest.raises(onnxkit.VerificationError, match=r"checked alone.*relu_as_abs"):
+        onnxkit.slim(parse(text), rules=relu_as_abs, feeds=positive)
+    monkeypatch.setattr("onnxkit.api.pipelines.DEFAULT_RULES", onnxkit.RuleSet(relu_as_abs))  # as if it were built in
     assert onnxkit.slim(parse(text), rules=relu_as_abs, feeds=positive).report.verification.status == "passed"
     with pytest.raises(onnxkit.VerificationError, match=r"checked alone.*relu_as_abs"):
         onnxkit.slim(parse(text), rules=relu_as_abs, feeds=positive, verify_edits=True)
@@ -179,7 +182,9 @@ def test_a_function_with_branches_is_shown_whatever_else_is_not():
 
 def test_an_edit_that_is_not_made_again_does_not_pass():
     chances = [True]
-    once = onnxkit.rule("Relu", name="once")(lambda b, node: node.inputs[0] if chances and chances.pop() else None)
+    once = onnxkit.rule("Relu", name="once")(
+        lambda b, node: b.Max(*node.inputs, 0) if chances and chances.pop() else None
+    )
     verification = onnxkit.slim(model(HIDDEN["a custom op after"]), rules=once).report.verification
     assert verification.status == "skipped" and "not made again" in verification.reason
 

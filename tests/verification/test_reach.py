@@ -143,12 +143,12 @@ def of_a_user(b, node):
     ("side", "options", "batches"),
     [
         (32, {}, [2, 3, 1, 2]),
-        (256, {}, [2, 1]),
+        (256, {}, [2, 3, 1, 2]),
         (256, {"verify_edits": True}, [2, 3, 1, 2]),
         (256, {"rules": onnxkit.DEFAULT_RULES + of_a_user}, [2, 3, 1, 2]),
     ],
 )
-def test_only_a_routine_run_on_a_costly_model_gets_fewer_samples(side, options, batches):
+def test_a_costly_model_gets_the_same_samples_as_a_cheap_one(side, options, batches):
     feeds = onnxkit.slim(parse(convolution(side)), **options).report.verification.feeds
     assert [feed["x"][0] for feed in feeds] == batches
 
@@ -158,8 +158,7 @@ def test_compare_tries_a_batch_of_three_on_a_costly_model():
     assert verdict(convolution(256), convolution(256).replace("y = GlobalAveragePool(r)", cut)).status == "failed"
 
 
-def test_the_fewer_samples_include_a_picture():
-    conditions = Conditions(may_economise=True)
-    noise, picture = Reference.of(Executable(onnxkit.load(parse(convolution(256)))), conditions).feeds
+def test_the_samples_include_a_picture():
+    noise, *_, picture = Reference.of(Executable(onnxkit.load(parse(convolution(256)))), Conditions()).feeds
     roughness = [np.diff(feed["x"]).std() / feed["x"].std() for feed in (noise, picture)]
     assert roughness[1] < roughness[0] / 2

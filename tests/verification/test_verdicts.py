@@ -13,7 +13,10 @@ from onnxkit.cli import main
 from onnxkit.rewrite import model_pass
 from onnxkit.verify.claims import Exact
 from onnxkit.verify.executable import Executable
+from onnxkit.verify.outputs import compare_outputs
 from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.verdict import decide
+from onnxkit.verify.workload import Single
 
 CLUTTERED = """g (float[N,4] x) => (float[N,4] y) { a = Identity(x)  [rectify] r = Relu(a)  b = Identity(r)
     [squash] t = Tanh(b)  c = Cast <to = 1> (t)  y = Sub(c, x) }"""
@@ -27,7 +30,7 @@ def drop_relu(b, x):
 
 def verdict(original, result, opset=17):
     first, second = (Executable(onnxkit.load(parse(text, opset))) for text in (original, result))
-    return Reference.of(first, Conditions()).judge(second, Exact())
+    return decide(compare_outputs(Reference.of(first, Conditions()), Single(second), Exact()))
 
 
 def test_a_wrong_rule_is_named_with_its_nodes_and_nothing_is_written(tmp_path):

@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 import referee
+from onnxkit.passes.stretch import Stretch
 
 import onnxkit
 from onnxkit.api.options import Options
 from onnxkit.graph import walk
 from onnxkit.passes.rewrite import Rewrite
-from onnxkit.passes.stretch import Stretch
 from onnxkit.verify.claims import Exact
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.reference import Reference

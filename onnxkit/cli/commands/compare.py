@@ -43,5 +43,4 @@ def run(invocation: Invocation) -> int:
     print(table.render(report, console.wants_colour(), paths))
     if report_file:
         write_reports(report_file, {" and ".join(paths): report})
-    accepted = ["passed"] if is_strict else ["passed", "skipped"]
-    return 0 if report.verification.status in accepted else 1
+    return 0 if report.verification.is_accepted(is_strict) else 1

@@ -51,7 +51,7 @@ class Half(Pass):
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
         conversion = self.convert(model, context)
-        return Outcome(conversion.changed, self._claim(), conversion.section(), conversion.warnings)
+        return Outcome(conversion.changed, self._claim(), conversion.section(), conversion.warnings, details=conversion)
 
     def convert(self, model: ir.Model, context: Context) -> Conversion:
         request = self.request

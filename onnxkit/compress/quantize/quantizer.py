@@ -157,7 +157,7 @@ class Quantize(Pass):
         writer: SchemeWriter,
     ) -> _ChosenSchemes:
         assignment = offers.uniform(fixed) if isinstance(fixed, Scheme) else offers.planned(fixed)
-        is_in_a_chain = context.conditions.workload is not None  # which is run once, when all its models are done
+        is_in_a_chain = context.generation is not None  # which is run once, when all its models are done
         if is_in_a_chain or not self.claim.chosen_by:
             return _ChosenSchemes(assignment)
         candidate = copy(model)

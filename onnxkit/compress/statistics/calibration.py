@@ -20,10 +20,10 @@ from onnxkit.metrics.tolerance import Tolerance, compare
 from onnxkit.passes import Context
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
-from onnxkit.verify.generation.prompts import HELD_OUT_EVERY
-from onnxkit.verify.generation.reference import Generation
-from onnxkit.verify.generation.rehearsal import rehearsed
 from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.workloads.decode.generation import Generation
+from onnxkit.workloads.decode.prompts import HELD_OUT_EVERY
+from onnxkit.workloads.decode.recording import calibration_inputs
 
 _FEWEST_SAMPLES_TO_CUT = 8
 _PROBE_WORK, _FEWEST_PROBE_ROWS = 2e9, 96
@@ -107,8 +107,8 @@ class Calibration:
 def calibrate(sources: Data, model: ir.Model, context: Context) -> Calibration:
     """Read and split the data. The context's reference gets all of it, so a result must meet the budget on all."""
     conditions = context.conditions
-    if isinstance(conditions.workload, Generation):
-        return _from_generation(sources, conditions.workload)
+    if context.generation is not None:
+        return _from_generation(sources, context.generation)
 
     feeds = calibration_feeds(sources, model, FeedMaker(model, conditions.distinct_dims))
     feeds = feeds or _generated_feeds(model, conditions)
@@ -131,9 +131,9 @@ def calibrate(sources: Data, model: ir.Model, context: Context) -> Calibration:
 
 
 def _from_generation(sources: Data, generation: Generation) -> Calibration:
-    is_decoding = generation.part != generation.stack.encoder
+    is_decoding = generation.part != generation.chain.encoder
     return Calibration(
-        rehearsed(generation),
+        calibration_inputs(generation),
         len(generation.feeds) if generation.prompter.is_held_out else 0,
         is_generated=not sources,
         metrics=generation.conditions.metrics.built_in if is_decoding else Metrics(),

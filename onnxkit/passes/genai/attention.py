@@ -23,7 +23,7 @@ from onnxkit.rewrite.builder import Op
 from onnxkit.rewrite.driver import rewrite
 from onnxkit.targets.onnxruntime import GENAI
 from onnxkit.verify.claims import Remapped
-from onnxkit.verify.generation.wiring import input_for, logits_of, may_generate
+from onnxkit.workloads.decode.wiring import input_for, logits_of, may_generate
 
 DEFAULT_CONTEXT = 2048
 """In tokens, where no settings say."""

@@ -14,7 +14,7 @@ from onnxkit.errors import OptionError
 from onnxkit.io.companions import GENAI_CONFIG, Companions
 from onnxkit.passes.genai.attention import DEFAULT_CONTEXT
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.generation.wiring import input_for, logits_of, may_generate
+from onnxkit.workloads.decode.wiring import input_for, logits_of, may_generate
 
 _INPUTS = {"input_ids": Role.TOKENS, "attention_mask": Role.MASK, "position_ids": Role.POSITIONS}
 _SEARCH = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "length_penalty")

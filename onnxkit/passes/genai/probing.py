@@ -15,7 +15,7 @@ from onnxkit.io.companions import Companions
 from onnxkit.io.copy import copy
 from onnxkit.rewrite.cut import select_outputs
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.generation.decoding import EmptyCache
+from onnxkit.workloads.decode.decoding import EmptyCache
 
 _HIDES = -1e4
 _PROBES = ((5, 0), (3, 4), (1, 9))

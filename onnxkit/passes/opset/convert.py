@@ -36,16 +36,17 @@ class ConvertOpset(Pass):
     is_release_assumed: bool = False
     """Whether that release is only the oldest in use. A newer opset that the user asks for then gets a warning."""
     name = CONVERSION
+    reports_rewrites = True
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
         before, release = (dict(model.opset_imports), model.ir_version), self.deployed_on or installed()
         if self.opset is not None:
-            _convert(model, self.opset, context.auditors, installed() if self.is_release_assumed else release)
+            _convert(model, self.opset, context.check_listeners, installed() if self.is_release_assumed else release)
         for opset in self.preferred if self.opset is None else ():
             if model.opset_imports.get("", opset) < opset:
                 with suppress(OptionError):  # a refusal leaves the model at its opset
-                    _convert(model, opset, context.auditors, release)
-        warnings = self._lower(model, release, context.auditors) if self.deployed_on else []
+                    _convert(model, opset, context.check_listeners, release)
+        warnings = self._lower(model, release, context.check_listeners) if self.deployed_on else []
         if self.is_release_assumed:
             warnings = [f"{warning}; --runtime-version names a newer release" for warning in warnings]
         return Outcome((model.opset_imports, model.ir_version) != before, Exact(), warnings=warnings)

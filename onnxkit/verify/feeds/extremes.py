@@ -25,13 +25,8 @@ _LONG = (16384, 2048, 256)
 
 
 def with_extremes(maker: FeedMaker, session: Session, on_noise: Sequence[Run]) -> list[Run]:
-    """Where each sample takes long, a picture takes the place of the second feed's noise."""
-    first, *later = on_noise
-    if maker.sizes.is_thrifty and later:
-        runs = [first, *(_on_images(maker, session, later[0]) or later[:1]), *later[1:]]
-    else:
-        runs = [*on_noise, *_on_images(maker, session, first)]
-    return [*runs, *_at_extreme_lengths(maker, session)]
+    """The runs on noise, and further ones on a picture and at extreme lengths where the model calls for those."""
+    return [*on_noise, *_on_images(maker, session, on_noise[0]), *_at_extreme_lengths(maker, session)]
 
 
 def _at_extreme_lengths(maker: FeedMaker, session: Session) -> Iterator[Run]:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.data.feeds import FeedSpec, NamedFeed, UnboundFeed
-from onnxkit.engines.session import Feed, Outputs, ResourceError, RunError, Session, shapes_in
+from onnxkit.engines.session import Feed, Outputs, ResourceError, RunError, Session
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph import walk
 from onnxkit.io.copy import copy
@@ -29,11 +29,11 @@ class RecordedFeed(NamedFeed):
 
 
 class FeedMaker:
-    def __init__(self, model: ir.Model, distinct_dims: bool = False, may_economise: bool = False) -> None:
+    def __init__(self, model: ir.Model, distinct_dims: bool = False) -> None:
         self.facts = Facts(model.graph, Assumptions(distinct_dims))
         self._inputs = {value.name or "": value for value in model.graph.inputs}
         self._required = walk.required_inputs(model)
-        self.sizes = SizeSolver(model, self.facts, may_economise)
+        self.sizes = SizeSolver(model, self.facts)
         self._values = {value: ValueMaker(self.facts, value) for value in self._inputs.values()}
 
     def find(self, session: Session, specs: Sequence[FeedSpec] = ()) -> list[tuple[Feed, Outputs]]:
@@ -51,8 +51,7 @@ class FeedMaker:
         # Sizes of 1 broadcast where others do not.
         if any(dims.static(self.facts[value].shape) is None for value in self._required):
             smallest = next(self.candidates(2, {}), found[0][0])
-            if not (self.sizes.is_thrifty and shapes_in(smallest) == shapes_in(found[-1][0])):
-                found += if_it_runs(session, iter([smallest]))
+            found += if_it_runs(session, iter([smallest]))
         return found
 
     def given(self, session: Session, specs: Sequence[FeedSpec]) -> list[tuple[Feed, Outputs]]:

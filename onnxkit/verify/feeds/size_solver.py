@@ -9,7 +9,6 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from onnxkit.analysis.flops import flops
 from onnxkit.analysis.memory import MemoryProfile
 from onnxkit.graph import edges, walk
 from onnxkit.shapes import dims
@@ -17,8 +16,7 @@ from onnxkit.shapes.fact import Demand
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Atom, Dim, Sizes, lone_atom, symbols, terms_of
 
-_BATCHES, _THRIFTY_BATCHES = (2, 3, 1), (2, 1, 1)
-_COSTLY_FLOPS = 2e9
+_BATCHES = (2, 3, 1)
 _LENGTHS = ((7, 12, 1), (32, 64, 96), (128, 256, 192), (224, 448, 320), (640, 960, 512), (16000, 24000, 8000))
 """Lengths to try for each of three feeds, smallest first."""
 _FIRST_IMAGE_ROW = 1
@@ -34,7 +32,7 @@ _GROWTH = 8
 
 
 class SizeSolver:
-    def __init__(self, model: ir.Model, facts: Facts, may_economise: bool = False) -> None:
+    def __init__(self, model: ir.Model, facts: Facts) -> None:
         self._model, self._facts = model, facts.infer_all()
         self._shapes = [facts[value].shape or () for value in facts.root.inputs if not value.is_initializer()]
         self.symbols = list(
@@ -44,8 +42,6 @@ class SizeSolver:
         self.cache_lengths = [atom for atom, _ in self._grown if self._is_only_extended(atom)]
         self._totals = self._cache_totals()
         self._demands = self._input_demands()
-        self.is_thrifty = may_economise and any(map(self._is_batch, self.symbols)) and self._is_costly()
-        """Whether the second feed has a batch of one too, because each sample takes long."""
 
     def candidates(self, feed: int, fixed: Mapping[Atom, int]) -> Iterator[Sizes]:
         """Guesses for one feed, the likeliest first. The runtime has the last word."""
@@ -112,11 +108,6 @@ class SizeSolver:
         )
         return [{atom.key: size for atom, size in self._within_budget(sizes, set()).items()} for sizes in guesses]
 
-    def _is_costly(self) -> bool:
-        """Even in the smallest feed."""
-        smallest = self._repaired(dict.fromkeys(self.symbols, 1), set())
-        return sum(flops(node, self._facts, smallest) or 0 for node in self._facts.root) >= _COSTLY_FLOPS
-
     def _is_batch(self, symbol: Atom) -> bool:
         value, axis = self._facts.origins[symbol]
         return axis == 0 and len(self._facts[value].shape or ()) > 1
@@ -134,7 +125,7 @@ class SizeSolver:
             )
             length = _LENGTHS[min(row + is_image * _FIRST_IMAGE_ROW, len(_LENGTHS) - 1)][feed % 3]
             if self._is_batch(symbol):
-                sizes[symbol] = 1 if plain else (_THRIFTY_BATCHES if self.is_thrifty else _BATCHES)[feed % 3]
+                sizes[symbol] = 1 if plain else _BATCHES[feed % 3]
             elif plain or length == 1:
                 sizes[symbol] = length
             else:  # different, so that a mix-up of two axes shows

@@ -23,6 +23,7 @@ _MANY_ELEMENTS = 1 << 14
 _LONGEST_DRAW = 16381
 """Larger operands repeat their numbers. It is a prime, so that rows and channels still differ."""
 _GUESSED_TYPES = (ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL)
+_LARGE_SCALES = (1e2, 1e5)
 _GUESSED_RANKS = (2, 4, 3, 1)
 
 
@@ -103,6 +104,19 @@ def feeds(sizing: Sizing, types: Sequence[ir.DataType], turn: int, thresholds: S
     if thresholds:
         arrays = (_around(thresholds, operand, dtype, rng) for operand, dtype in zip(sizing, types, strict=True))
         yield {f"in{index}": array for index, array in enumerate(arrays)}
+
+
+def large_feeds(sizing: Sizing, types: Sequence[ir.DataType], turn: int) -> Iterator[Feed]:
+    """Feeds of large floats. Small weights keep ordinary ones short of a later threshold, which real data may pass."""
+    rng = np.random.default_rng(turn)
+    for scale in _LARGE_SCALES:
+        feed = {}
+        for index, (operand, dtype) in enumerate(zip(sizing, types, strict=True)):
+            array = _array(operand, dtype, 0, rng)
+            if dtype.is_floating_point() and operand.contents is None:
+                array = np.asarray(array * (scale if dtype.itemsize > 2 else _LARGE_SCALES[0]), array.dtype)
+            feed[f"in{index}"] = array
+        yield feed
 
 
 def _around(thresholds: Sequence[float], operand: Operand, dtype: ir.DataType, rng: np.random.Generator) -> Array:

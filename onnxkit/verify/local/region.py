@@ -42,14 +42,16 @@ class Region:
         """With those of their bodies."""
         return [inner for node in dict.fromkeys((*self.old, *self.new)) for inner in walk.with_bodies(node)]
 
+    @property
+    def has_softmax(self) -> bool:
+        """Attention assumes that no score nears the numbers of its mask, so such a region gets no extreme inputs."""
+        return any(node.op_type == "Softmax" for node in self.nodes)
+
     def thresholds(self) -> list[float]:
-        """The numbers at which a result jumps or bends. Attention assumes that no score nears those of its mask."""
-        nodes = self.nodes
-        deciding = (
-            []
-            if any(node.op_type == "Softmax" for node in nodes)
-            else [it for it in nodes if it.op_type in _THRESHOLDS]
-        )
+        """The numbers at which a result jumps or bends."""
+        if self.has_softmax:
+            return []
+        deciding = [node for node in self.nodes if node.op_type in _THRESHOLDS]
         given = (constants.tensor_of(value) for node in deciding for value in node.inputs if value is not None)
         numbers = [
             it.numpy().item() for it in given if it is not None and it.size == 1 and it.dtype != ir.DataType.STRING

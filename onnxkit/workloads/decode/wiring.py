@@ -15,7 +15,7 @@ from onnxkit.graph.names import cache_key
 
 
 @dataclass(frozen=True)
-class Stack:
+class ModelChain:
     """Models, by name. One model may take the first step and the later ones."""
 
     first: str
@@ -42,11 +42,11 @@ def input_for(model: ir.Model, role: Role) -> ir.Value | None:
     return next((value for value in walk.required_inputs(model) if role_of(value) is role), None)
 
 
-def stacks_of(models: Mapping[str, ir.Model]) -> list[Stack]:
+def chains_of(models: Mapping[str, ir.Model]) -> list[ModelChain]:
     """A folder may hold several: a merged decoder beside unmerged ones, or each model at several precisions."""
     decoders = [name for name, model in models.items() if _is_decoder(model)]
     encoders = [name for name, model in models.items() if name not in decoders and not _pasts(model)]
-    stacks = []
+    chains = []
     for later in (name for name in decoders if _pasts(models[name])):
         model = models[later]
         encoder = _nearest(later, (it for it in encoders if _feeds(models[it], model)))
@@ -59,12 +59,12 @@ def stacks_of(models: Mapping[str, ir.Model]) -> list[Stack]:
             input_for(models[it], role) for it in (first or later, later) for role in (Role.ENCODING, Role.ENCODER_MASK)
         )
         if first is not None and (encoder or not any(needs)):
-            stacks.append(Stack(first, later, encoder))
-    return stacks
+            chains.append(ModelChain(first, later, encoder))
+    return chains
 
 
 def may_generate(model: ir.Model, alone: bool = False) -> bool:
-    return bool(stacks_of({"": model})) if alone else _is_decoder(model)
+    return bool(chains_of({"": model})) if alone else _is_decoder(model)
 
 
 def _pasts(model: ir.Model) -> set[str | None]:

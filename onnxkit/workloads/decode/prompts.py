@@ -1,4 +1,4 @@
-"""What a stack is asked to continue."""
+"""What a chain is asked to continue."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from onnxkit.data.samples import LONGEST_PASSAGE, Samples, main_input
 from onnxkit.graph.tensors import Array
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
-from onnxkit.verify.generation.decoding import Prompt
-from onnxkit.verify.generation.wiring import Stack, input_for, logits_of
+from onnxkit.workloads.decode.decoding import Prompt
+from onnxkit.workloads.decode.wiring import ModelChain, input_for, logits_of
 
 STEPS = 8
 """After the first."""
@@ -24,9 +24,9 @@ _MADE_UP_LENGTHS = (12, 5, 9, 14)
 
 
 class Prompter:
-    def __init__(self, stack: Stack, models: Mapping[str, Executable], samples: Samples) -> None:
-        self._samples, self._decoder = samples, models[stack.first].model
-        self._encoder = models[stack.encoder].model if stack.encoder else None
+    def __init__(self, chain: ModelChain, models: Mapping[str, Executable], samples: Samples) -> None:
+        self._samples, self._decoder = samples, models[chain.first].model
+        self._encoder = models[chain.encoder].model if chain.encoder else None
         main = main_input(self._encoder) if self._encoder else input_for(self._decoder, Role.TOKENS)
         self.is_made_up = not samples.files and (
             main is None or (role_of(main) is Role.TOKENS and not samples.can_tokenize)
@@ -34,7 +34,7 @@ class Prompter:
         self._has_main = main is not None
         inputs = [
             it
-            for name in stack.names
+            for name in chain.names
             if (it := main_input(models[name].model) or input_for(models[name].model, Role.TOKENS))
         ]
         self._fixed_rows = next(filter(None, (fixed_size(it, 0) for it in inputs)), None)

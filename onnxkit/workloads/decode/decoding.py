@@ -18,7 +18,7 @@ from onnxkit.graph.tensors import Array
 from onnxkit.io.companions import Companions
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
-from onnxkit.verify.generation.wiring import Stack, encoding_of, input_for, logits_of
+from onnxkit.workloads.decode.wiring import ModelChain, encoding_of, input_for, logits_of
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,18 @@ def pads_right(decoder: ir.Model) -> bool:
 
 class Generator:
     def __init__(
-        self, stack: Stack, models: Mapping[str, Executable], sessions: Callable[[str], Session], companions: Companions
+        self,
+        chain: ModelChain,
+        models: Mapping[str, Executable],
+        sessions: Callable[[str], Session],
+        companions: Companions,
     ) -> None:
-        self.stack, self.models, self.sessions = stack, models, sessions
+        self.chain, self.models, self.sessions = chain, models, sessions
         self.pads_right, self.filler = (
-            pads_right(models[stack.first].model),
+            pads_right(models[chain.first].model),
             max(companions.number("pad_token_id") or 0, 0),
         )
-        self.empty_cache = EmptyCache(models[stack.first].model, companions)
+        self.empty_cache = EmptyCache(models[chain.first].model, companions)
         self.listener: Callable[[str, Feed], None] = lambda name, feed: None
 
     def start(self, prompt: Prompt) -> Decoding:
@@ -60,7 +64,7 @@ class Generator:
 
 @contextmanager
 def generating(
-    stack: Stack,
+    chain: ModelChain,
     models: Mapping[str, Executable],
     runtime: Runtime,
     companions: Companions,
@@ -69,7 +73,7 @@ def generating(
 ) -> Iterator[Generator]:
     with ExitStack() as opened:
         sessions = cache(lambda name: opened.enter_context(models[name].opened(runtime, optimize, as_deployed)))
-        yield Generator(stack, models, sessions, companions)
+        yield Generator(chain, models, sessions, companions)
 
 
 class Decoding:
@@ -81,15 +85,15 @@ class Decoding:
     def __init__(self, generator: Generator, prompt: Prompt) -> None:
         self._generator, self._cache = generator, dict[str | None, Array]()
         self._given: dict[Role | None, object] = {Role.KEPT_LOGITS: 0}
-        if (name := generator.stack.encoder) is not None:
+        if (name := generator.chain.encoder) is not None:
             self._encode(name, prompt.source)
         tokens, mask = padded(prompt.rows, generator.filler, left=not generator.pads_right)
         self._mask = mask[:, :0]
-        self._run(generator.stack.first, tokens, mask)
+        self._run(generator.chain.first, tokens, mask)
 
     def step(self, tokens: Sequence[int] | Array) -> None:
         """With one token for each row."""
-        self._run(self._generator.stack.later, np.reshape(tokens, (-1, 1)), np.ones((len(tokens), 1), bool))
+        self._run(self._generator.chain.later, np.reshape(tokens, (-1, 1)), np.ones((len(tokens), 1), bool))
 
     def _encode(self, name: str, feed: Feed) -> None:
         encoder, outputs = self._generator.models[name].model, self._generator.run(name, feed)

@@ -1,0 +1,141 @@
+"""Results that must not be called `passed`, whichever command judges them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from generative import write_folder
+from models import parse, run
+
+import onnxkit
+from onnxkit import edits, op
+from onnxkit.cli import main
+
+LAYER = "g (float[n,64] x) => (float[n,64] y) <float[64,64] w = random> { h = MatMul(x, w)  y = Relu(h) }"
+FEED = {"x": np.random.default_rng(0).standard_normal((64, 64), np.float32)}
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def scaled(model, factor):
+    for weight in model.graph.initializer:
+        array = onnx.numpy_helper.to_array(weight)
+        weight.CopyFrom(onnx.numpy_helper.from_array((array * factor).astype(array.dtype), weight.name))
+    return model
+
+
+def stamped(model):
+    stamp = {"version": 1, "dtype": "float16", "keep_fp32": [], "keep_io_types": True, "max_error": 0.5, "nodes": 2}
+    onnx.helper.set_model_props(model, {"onnxkit.half": json.dumps(stamp)})
+    return model
+
+
+def compared(result, **options):
+    return onnxkit.compare(parse(LAYER), result, **options).verification.status
+
+
+def test_metadata_never_widens_the_limits():
+    half = onnxkit.slim(parse(LAYER), fp16=True, keep_io_types=True).to_proto()
+    assert compared(stamped(scaled(parse(LAYER), 1.005))) == "failed"
+    assert compared(stamped(scaled(half, 1.1))) == "failed"
+
+
+def test_a_graph_in_half_gets_the_half_limits_without_any_metadata():
+    half = onnxkit.slim(parse(LAYER), fp16=True, keep_io_types=True).to_proto()
+    del half.metadata_props[:]
+    assert (compared(half), compared(half, rtol=1e-7)) == ("passed", "failed")
+
+
+def test_a_half_tensor_that_no_output_needs_widens_nothing():
+    decoy = parse(LAYER.replace("y = Relu(h)", "y = Relu(h) unused = Cast<to=10>(h)"))
+    assert compared(scaled(decoy, 1.005)) == "failed"
+
+
+def test_compare_sees_the_floats_before_a_decision():
+    text = LAYER.replace("float[n,64] y", "int64[n,1] y").replace("Relu(h)", "ArgMax<axis=1>(h)")
+    verification = onnxkit.compare(parse(text), scaled(parse(text), 1.01)).verification
+    assert (verification.status, verification.reason[:11]) == ("failed", "'h' differs")
+
+
+def test_a_folder_that_lacks_a_model_fails():
+    Path("a").mkdir()
+    for name in ("one", "two"):
+        onnx.save(parse(LAYER), f"a/{name}.onnx")
+    shutil.copytree("a", "b")
+    Path("b/two.onnx").unlink()
+    verification = onnxkit.compare("a", "b").verification
+    assert (verification.status, verification.reason) == ("failed", "the second folder lacks two.onnx")
+    assert onnxkit.compare("b", "a").verification.status == "passed"
+
+
+def test_compare_judges_a_folder_by_the_metric_of_quantize():
+    write_folder(Path("in"))
+    quantized = onnxkit.quantize("in", "out", scheme="int8/channel/float", max_error=0.05).report.verification
+    again = onnxkit.compare("in", "out", max_error=0.05).verification
+    assert "KL" in again.reason
+    assert again.errors == pytest.approx(quantized.errors, rel=0.5)
+
+
+def test_a_scheme_that_ruins_the_model_is_not_passed():
+    model = parse("""g (float[n,64] x) => (float[n,64] y) <float[64,64] w = random, float[64,64] v = random> {
+        h = MatMul(x, w)  k = MatMul(x, v)  y = Sub(h, k) }""")
+    w, v = (onnx.numpy_helper.to_array(weight) for weight in model.graph.initializer)
+    model.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(w + v / 50, "v"))
+    result = onnxkit.quantize(model, scheme="int4/32/float")
+    want, got = run(model, FEED)["y"], run(result.to_proto(), FEED)["y"]
+    assert np.linalg.norm(got - want) > np.linalg.norm(want)
+    assert result.report.verification.status == "skipped"
+    onnx.save(model, "m.onnx")
+    assert main(["quantize", "m.onnx", "--scheme", "int4/32/float", "--strict"]) == 1
+
+
+REFUSED = """g (double[n,4] x) => (double[n,4] y, float[n,4] z) {
+    a = Neg(x) y = Acosh(a) c = Cast<to=1>(x) i = Identity(c) z = Relu(i) }"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        lambda model: onnxkit.slim(model),
+        lambda model: onnxkit.edit(model, [edits.Rename({"z": "out"})]),
+        lambda model: onnxkit.split(model, at="c"),
+        lambda model: onnxkit.merge([model, parse("g (float[n,4] z) => (float[n,4] out) { out = Neg(z) }")]),
+    ],
+)
+def test_a_file_that_the_runtime_refuses_is_not_passed(command):
+    with pytest.raises(Exception, match="NOT_IMPLEMENTED"):
+        run(parse(REFUSED), {})
+    verification = command(parse(REFUSED)).report.verification
+    assert verification.status == "skipped"
+    assert "refuses" in verification.reason
+
+
+def test_a_rule_that_inserts_a_plugin_op_is_not_called_wrong():
+    @onnxkit.rule(lambda x: op.Relu(x))
+    def to_plugin(b, x):
+        return b.domain("vendor").FastRelu(x)
+
+    result = onnxkit.slim(parse(LAYER), rules=to_plugin)
+    assert "vendor::FastRelu" in result.report.after.op_counts
+    assert result.report.verification.status == "skipped"
+    assert "--custom-op-library" in result.report.verification.reason
+
+
+@pytest.mark.parametrize("layer", ["m = Mul(x, k)", "p = MatMul(x, w) m = Mul(p, k)", "s = Mul(x, k) m = MatMul(s, w)"])
+def test_a_users_rule_is_checked_where_the_feeds_stay_below_its_threshold(layer):
+    @onnxkit.rule(lambda x: op.Clip(x, 0, 6))
+    def relu6_as_relu(b, x):
+        return b.Relu(x)
+
+    text = """g (float[n,8] x) => (float[n,8] y)
+        <float low = {0}, float high = {6}, float k = {0.01}, float[8,8] w = random> { %s y = Clip(m, low, high) }"""
+    bounded = onnxkit.slim(parse(text % "m = Tanh(x)"), rules=relu6_as_relu, strict=True)
+    assert bounded.report.rules["relu6_as_relu"] == 1
+    with pytest.raises(onnxkit.VerificationError, match=r"checked alone.*relu6_as_relu"):
+        onnxkit.slim(parse(text % layer), rules=relu6_as_relu)
