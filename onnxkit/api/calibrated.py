@@ -41,7 +41,8 @@ class Calibrated:
     steps: Steps
     plan_in: Callable[[Mapping[str, Any]], Any]
     """Finds the plan in one model's JSON report."""
-    needs_budget: bool
+    needs_budget: Callable[[Options], bool]
+    """Whether the options leave something to search for."""
 
     def run(self, model: Any, output: PathLike | None, options: Options) -> Result:
         source = as_source(model)
@@ -50,16 +51,18 @@ class Calibrated:
         require_apart([(path_of(source), output)], options.files, [options.save_plan])
         if options.save_plan is not None:
             require_writable(Path(options.save_plan))
-        job = Job.of(source, output)
+        job = Job.of(source, output, options)
         bundle, data = job.bundle, options.calibration_data
         plans = dict.fromkeys(bundle.names) if options.plan is None else plans_by_file(stored, bundle.names)
 
-        generating = for_generation(options, bundle, has_text=bool(data.samples.files))
-        workloads = self._workloads(bundle, generating)
+        has_text = bool(data.samples.files)
+        workloads = self._workloads(bundle, for_generation(options, bundle, has_text))
         pipelines = {}
         for name, own_data in _shares(data, bundle, workloads).items():
-            own = job.options_of(name, generating if workloads.generation_of(name) else options)
-            compression = CompressionOptions(own_data, exclude=options.exclude, is_alone=len(bundle.names) == 1)
+            own = job.options_of(name, options)
+            if workloads.generation_of(name):
+                own = for_generation(own, bundle, has_text)
+            compression = CompressionOptions(own_data, exclude=own.exclude, is_alone=len(bundle.names) == 1)
             pipelines[name] = self._pipeline(own, compression, plans.get(name), is_wanted=name in plans)
         result = job.start(pipelines, workloads, options).finish()
         if options.save_plan is not None:
@@ -72,21 +75,27 @@ class Calibrated:
         if data.has_feeds:  # arrays are the feeds of single models, so with those nothing generates
             workloads = Workloads(bundle.models) if bundle.folder else Workloads()
         else:
-            is_measured = self.needs_budget or options.max_error or options.plan or data or options.half_request()
-            is_run = options.verify or bool(is_measured)
+            is_run = bool(data) or any(self._is_run(options.for_file(name)) for name in bundle.names)
             workloads = workloads_of(bundle, options, is_run, is_lossy=is_run, samples=data.samples if data else None)
         if len(bundle.names) > 1:
             unknown = unknown_among([executable.model for executable in bundle.models.values()], options.exclude)
             workloads.warnings += [f"no model has a layer {name!r}" for name in unknown]
         return workloads
 
+    def _is_run(self, options: Options) -> bool:
+        """Whether a model with these options is verified or measured."""
+        is_measured = self.needs_budget(options) or options.max_error or options.plan or options.half_request()
+        return options.verify or bool(is_measured)
+
     def _pipeline(self, options: Options, compression: CompressionOptions, plan: Any, is_wanted: bool) -> Pipeline:
-        budget = options.max_error or (Metrics.of(options.metric).default_budget if self.needs_budget else None)
-        request = replace(options, max_error=None, plugins=()).half_request()
+        budget = checked_budget(options.max_error)
+        if budget is None and self.needs_budget(options):
+            budget = Metrics.of(options.metric).default_budget
+        request = replace(options, max_error=None).half_request()
         later = Half(request, options.settings()) if request else None
         steps = self.steps(replace(compression, budget=budget, later=later), options, plan) if is_wanted else []
         # Stored shapes make onnxruntime fuse residuals into norms, with a kernel that is slower than the two ops.
-        return slim_pipeline(replace(options, max_error=budget if request else None, plugins=()), steps, shapes="drop")
+        return slim_pipeline(replace(options, max_error=budget if request else None), steps, shapes="drop")
 
     def _plan_of(self, report: Report, bundle: Bundle) -> Any:
         data = report.to_dict()

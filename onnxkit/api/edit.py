@@ -25,7 +25,7 @@ def edit(
     `model` and `output` are as for `slim`, and so are the options for verifying and writing.
     """
     settings = Options.of("edit", options, edits=edits)
-    return jobs.run(model, output, settings, edit_pipeline(settings))
+    return jobs.run(model, output, settings, edit_pipeline)
 
 
 def run_passes(
@@ -36,11 +36,12 @@ def run_passes(
     Edits from `onnxkit.edits` may stand among the passes. The other arguments are those of `edit`.
     """
     given = list(passes) if isinstance(passes, Iterable) else [passes]
-    settings = Options.of("edit", options)
-    steps = passes_for(settings.all_edits())
+    steps: list[Pass] = []
     for step in given:
         if not isinstance(step, Pass):
             raise OptionError(f"a pass is an instance of a subclass of onnxkit.Pass, and not {step!r}")
         steps += passes_for([step]) if isinstance(step, ModelEdit) else [step]
-    edits = [*settings.edits, *(step for step in given if isinstance(step, ModelEdit))]
-    return jobs.run(model, output, Options.of("edit", options, edits=edits), pipeline_of(settings, steps))
+    if options.get("like") or options.get("by_file"):
+        raise OptionError("run_passes takes neither like nor by_file; use edit for those")
+    settings = Options.of("edit", options, edits=[step for step in given if isinstance(step, ModelEdit)])
+    return jobs.run(model, output, settings, lambda own: pipeline_of(own, steps))

@@ -67,7 +67,7 @@ def export(
         runs.insert(0, (program.example, torch.outputs_on(program.example) or {}))
     if not settings.feeds and not settings.edits_interface:
         is_half = settings.half_request() is not None
-        settings = replace(settings, feeds=[feed for feed, _ in (runs if is_half else runs[:1])], plugins=())
+        settings = replace(settings, feeds=[feed for feed, _ in (runs if is_half else runs[:1])])
 
     pipeline = slim_pipeline(settings)
     if settings.verify:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from onnxkit.api.options import Options
 from onnxkit.api.pipelines import slim_pipeline
 from onnxkit.api.sources import executable_of
 from onnxkit.data.samples import Samples
-from onnxkit.errors import ModelError, OptionError
+from onnxkit.errors import ModelError, OptionError, unknown_name
 from onnxkit.interop.source import as_source
 from onnxkit.io.clashes import require_apart
 from onnxkit.io.companions import Companions
@@ -35,9 +34,12 @@ class Job:
     started: float = field(default_factory=time.perf_counter)
 
     @classmethod
-    def of(cls, source: ModelSource, output: PathLike | None, may_be_in_place: bool = False) -> Job:
+    def of(cls, source: ModelSource, output: PathLike | None, options: Options, may_be_in_place: bool = False) -> Job:
         """A bad destination fails here, and not after the work."""
         bundle = Bundle.of(source)
+        for name in options.by_file:
+            if name not in bundle.names:
+                raise unknown_name("model", name, bundle.names)
         if output is None:
             return cls(bundle, None)
         destination = destination_of(bundle.folder, output, may_be_in_place)
@@ -45,7 +47,8 @@ class Job:
         return cls(bundle, destination)
 
     def options_of(self, name: str, options: Options) -> Options:
-        """onnxruntime-genai runs one decoder of a folder. The other models are made for onnxruntime."""
+        """The options for one model. onnxruntime-genai runs only one decoder, so the others are for onnxruntime."""
+        options = options.for_file(name)
         if not options.shares_cache:
             return options
         from onnxkit.passes.genai.config import main_decoder
@@ -69,25 +72,22 @@ class Job:
         return Run(self.bundle, fitted, self.destination, workloads, settings_files, self.started)
 
 
-def run(model: Any, output: PathLike | None, options: Options, pipeline: Pipeline) -> Result:
-    """Take a model, or each model of a folder, through one pipeline."""
+def run(model: Any, output: PathLike | None, options: Options, pipeline_for: Callable[[Options], Pipeline]) -> Result:
+    """Take a model, or each model of a folder, through the pipeline for its options."""
     source = as_source(model)
     require_apart([(path_of(source), output)], options.files)
-    job = Job.of(source, output)
-    workloads = workloads_of(job.bundle, options, is_run=options.verify, is_lossy=pipeline.is_lossy)
-    return job.start(dict.fromkeys(job.bundle.names, pipeline), workloads, options).finish()
+    job = Job.of(source, output, options)
+    pipelines = {name: pipeline_for(job.options_of(name, options)) for name in job.bundle.names}
+    is_lossy = any(pipeline.is_lossy for pipeline in pipelines.values())
+    workloads = workloads_of(job.bundle, options, is_run=options.verify, is_lossy=is_lossy)
+    return job.start(pipelines, workloads, options).finish()
 
 
 def start(
-    source: ModelSource,
-    output: PathLike | None,
-    options_for: Callable[[Path | None], Options],
-    verify: bool = True,
-    may_be_in_place: bool = True,
+    source: ModelSource, output: PathLike | None, options: Options, verify: bool = True, may_be_in_place: bool = True
 ) -> Run:
     """Run the passes of `slim`, with each file's own options. `verify` says whether the caller is going to."""
-    job = Job.of(source, output, may_be_in_place)
-    options = options_for(path_of(source))
+    job = Job.of(source, output, options, may_be_in_place)
     if options.metric is not None and options.max_error is None:
         raise OptionError("--metric says what --max-error bounds, so it needs that flag")
     is_lossy = options.half_request() is not None
@@ -96,7 +96,7 @@ def start(
 
     pipelines = {}
     for name, own_source in job.bundle.sources.items():
-        own = job.options_of(name, options_for(path_of(own_source)))
+        own = job.options_of(name, options)
         if own.tune:
             from onnxkit.api.tuning import tuned_pipeline
 
@@ -131,7 +131,7 @@ def for_generation(options: Options, bundle: Bundle, has_text: bool) -> Options:
     """The options for the models that generate. In a folder or on the user's text, their default metric is `kl`."""
     if bundle.folder is None and not has_text:
         return options
-    return replace(options, metric=Metrics.of(options.metric).defaulting_to("kl"), plugins=())
+    return replace(options, metric=Metrics.of(options.metric).defaulting_to("kl"))
 
 
 def _needs_real_caches(bundle: Bundle, options: Options) -> bool:

@@ -46,8 +46,6 @@ class Options(LibraryOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        rules = DEFAULT_RULES if self.rules is None else RuleSet(self.rules)
-        object.__setattr__(self, "rules", tuple(rules + load_plugins(self.plugins)))
         if self.provider is not None:
             resolve_provider(self.provider)
         Metrics.of(self.metric)
@@ -72,7 +70,30 @@ class Options(LibraryOptions):
         """These options, once they have passed the checks that depend on the command."""
         if command in _BUDGET_ONLY_FOR_HALF and self.max_error is not None and not (self.fp16 or self.bf16):
             raise OptionError("--max-error needs --fp16 or --bf16")
+        known = [name for name in (*table.keywords_of(command), "edits") if name != "by_file"]
+        for file, keywords in self.by_file.items():
+            for name in keywords:
+                if name in table.FOR_WHOLE_FOLDER:
+                    raise OptionError(f"{name} holds for the whole folder, so it cannot be set for {file} alone")
+                if name not in known:
+                    raise _not_taken(command, name, known)
+        for own in self._options_by_file.values():
+            own.checked_for(command)
         return self
+
+    def for_file(self, name: str) -> Options:
+        """The options for the model of this name in a folder."""
+        return self._options_by_file.get(name, self)
+
+    @cached_property
+    def _options_by_file(self) -> dict[str, Options]:
+        by_file = {}
+        for file, keywords in self.by_file.items():
+            changes = {
+                name: table.KEYWORDS[name].default if value is None else value for name, value in keywords.items()
+            }
+            by_file[file] = replace(self, by_file={}, **changes)
+        return by_file
 
     def _require_fit_for_genai(self) -> None:
         if (release := self.fitted_target().release).newest_opset < 23:
@@ -123,10 +144,12 @@ class Options(LibraryOptions):
 
     @property
     def shares_cache(self) -> bool:
+        """Whether the target keeps past and present keys in one buffer, as onnxruntime-genai does."""
         return "shared_cache" in target_named(self.target).features
 
     @property
     def edits_behaviour(self) -> bool:
+        """Whether an edit changes what the model takes or gives."""
         return not all(edit.is_cosmetic for edit in self.all_edits())
 
     @property
@@ -145,9 +168,11 @@ class Options(LibraryOptions):
             *self.data.files,
             *self.calibration_data.files,
             *(file for edit in self.edits for file in edit.files),
+            *(file for own in self._options_by_file.values() for file in own.files),
         ]
 
     def half_request(self) -> Request | None:
+        """The conversion to half precision, if one is asked for."""
         if self.fp16 or self.bf16:
             from onnxkit.compress.half.request import Request
 
@@ -160,10 +185,18 @@ class Options(LibraryOptions):
         return None
 
     def settings(self) -> Settings:
-        rules = RuleSet(self.rules or ()) - split_names(self.skip, ())
+        """What the rewrite driver needs."""
+        rules = self.available_rules - split_names(self.skip, ())
         return Settings(rules, self.fitted_target(), self.distinct_dims)
 
+    @cached_property
+    def available_rules(self) -> RuleSet:
+        """The rules with those of the plugins, before any is skipped."""
+        rules = DEFAULT_RULES if self.rules is None else RuleSet(self.rules)
+        return rules + load_plugins(self.plugins)
+
     def fitted_target(self) -> Target:
+        """The named target, adapted to the provider, the precision and the spellings."""
         target = target_named(self.target, self.runtime_version)
         is_on_cpu = self.provider is None or resolve_provider(self.provider) in (CPU, REFERENCE)
         if self.fp16 or self.bf16 or not is_on_cpu:  # half precision is for GPUs

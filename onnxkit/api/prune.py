@@ -24,15 +24,19 @@ def prune(model: Any, output: PathLike | None = None, **options: Unpack[PruneKey
     given. The other arguments are those of `quantize`, but `calibration` must be given.
     """
     given = Options.of("prune", options)
-    flops, plan = given.flops, given.plan
     require_data(given)
-    if flops is not None and not 0 < flops <= 1:
-        raise OptionError(f"flops is the share to keep, above 0 and at most 1, and not {flops}")
+    for flops in (given.flops, *(given.for_file(name).flops for name in given.by_file)):
+        if flops is not None and not 0 < flops <= 1:
+            raise OptionError(f"flops is the share to keep, above 0 and at most 1, and not {flops}")
+    return Calibrated(_steps, plan_in, _needs_budget).run(model, output, given)
 
-    def steps(brief: CompressionOptions, settings: Options, stored: Any) -> list[Pass]:
-        return [Prune(brief, flops if plan is None else PruningPlan.of(stored))]
 
-    return Calibrated(steps, plan_in, needs_budget=flops is None and plan is None).run(model, output, given)
+def _steps(compression: CompressionOptions, options: Options, stored: Any) -> list[Pass]:
+    return [Prune(compression, options.flops if options.plan is None else PruningPlan.of(stored))]
+
+
+def _needs_budget(options: Options) -> bool:
+    return options.flops is None and options.plan is None
 
 
 def require_data(options: Options) -> None:

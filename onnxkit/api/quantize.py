@@ -16,7 +16,7 @@ from onnxkit.compress.quantize import Quantize
 from onnxkit.compress.quantize.costs import SIZE_WEIGHTS
 from onnxkit.compress.quantize.npu import QuantizeFully
 from onnxkit.compress.quantize.plan import QuantizationPlan
-from onnxkit.compress.quantize.schemes import FLOAT, SchemeSpace, scheme_named
+from onnxkit.compress.quantize.schemes import FLOAT, Scheme, SchemeSpace, scheme_named
 from onnxkit.errors import OptionError
 from onnxkit.io.load import PathLike
 from onnxkit.options.keywords import QuantizeKeywords
@@ -36,37 +36,52 @@ def quantize(model: Any, output: PathLike | None = None, **options: Unpack[Quant
     With `prune`, most of the budget is first spent as the function of that name spends it.
     """
     given = Options.of("quantize", options)
-    prefer, prune, plan = given.prefer, given.prune, given.plan
-    if prefer not in SIZE_WEIGHTS:
-        raise OptionError(f"prefer is size or speed, not {prefer!r}")
-    is_fixed = plan is not None or given.scheme is not None
-    space = SchemeSpace.of(given.weights, given.block_sizes, given.activations)
-    uniform = None if given.scheme is None else scheme_named(given.scheme)
-    if uniform == FLOAT:
+    _require_valid(given)
+    return Calibrated(_steps, _plan_in, _needs_budget).run(model, output, given)
+
+
+def _require_valid(options: Options) -> None:
+    if options.prefer not in SIZE_WEIGHTS:
+        raise OptionError(f"prefer is size or speed, not {options.prefer!r}")
+    _search_space(options)
+    if options.scheme is not None and scheme_named(options.scheme) == FLOAT:
         raise OptionError("the scheme float leaves nothing to quantise")
+    for name in options.by_file:
+        _require_valid(options.for_file(name))
 
-    def steps(brief: CompressionOptions, settings: Options, stored: Any) -> list[Pass]:
-        is_planned = isinstance(stored, Mapping) and pruning_plans.KEY in stored
-        if not (prune or is_planned):
-            return quantizing(brief, settings, stored)
-        pruning.require_data(given)
-        first = Prune(
-            replace(brief, share=_PRUNING_SHARE), None if plan is None else pruning_plans.PruningPlan.of(stored)
-        )
-        return [first, *quantizing(brief, settings, stored)]
 
-    def quantizing(brief: CompressionOptions, settings: Options, stored: Any) -> list[Pass]:
-        fixed, target = uniform if plan is None else QuantizationPlan.of(stored), settings.fitted_target()
-        if "full_integer" in target.features:
-            if settings.half_request():
-                raise OptionError(f"the target {target.name} leaves nothing for --fp16 or --bf16 to convert")
-            return [QuantizeFully(brief, space, fixed, settings.opset is not None)]
-        if isinstance(fixed, QuantizationPlan) and fixed.tensors is not None:
-            raise OptionError("the plan was made for --target npu")
-        return [Quantize(target, brief, space, prefer, fixed, settings.opset is not None, settings.verify)]
+def _search_space(options: Options) -> SchemeSpace:
+    return SchemeSpace.of(options.weights, options.block_sizes, options.activations)
 
-    needs_budget = not is_fixed or (prune and plan is None)
-    return Calibrated(steps, _plan_in, needs_budget).run(model, output, given)
+
+def _needs_budget(options: Options) -> bool:
+    return options.plan is None and (options.scheme is None or options.prune)
+
+
+def _steps(compression: CompressionOptions, options: Options, stored: Any) -> list[Pass]:
+    plan_prunes = isinstance(stored, Mapping) and pruning_plans.KEY in stored
+    if not (options.prune or plan_prunes):
+        return [_quantizer(compression, options, stored)]
+    pruning.require_data(options)
+    removals = None if options.plan is None else pruning_plans.PruningPlan.of(stored)
+    return [Prune(replace(compression, share=_PRUNING_SHARE), removals), _quantizer(compression, options, stored)]
+
+
+def _quantizer(compression: CompressionOptions, options: Options, stored: Any) -> Pass:
+    fixed: QuantizationPlan | Scheme | None = None
+    if options.plan is not None:
+        fixed = QuantizationPlan.of(stored)
+    elif options.scheme is not None:
+        fixed = scheme_named(options.scheme)
+    target, space = options.fitted_target(), _search_space(options)
+    is_opset_given = options.opset is not None
+    if "full_integer" in target.features:
+        if options.half_request():
+            raise OptionError(f"the target {target.name} leaves nothing for --fp16 or --bf16 to convert")
+        return QuantizeFully(compression, space, fixed, is_opset_given)
+    if isinstance(fixed, QuantizationPlan) and fixed.tensors is not None:
+        raise OptionError("the plan was made for --target npu")
+    return Quantize(target, compression, space, options.prefer, fixed, is_opset_given, options.verify)
 
 
 def _plan_in(report: Mapping[str, Any]) -> Any:

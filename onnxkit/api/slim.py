@@ -21,4 +21,4 @@ def slim(model: Any, output: PathLike | None = None, **options: Unpack[SlimKeywo
     """
     source, settings = as_source(model), Options.of("slim", options)
     require_apart([(path_of(source), output)], settings.files)
-    return jobs.start(source, output, lambda path: settings, may_be_in_place=False).finish()
+    return jobs.start(source, output, settings, may_be_in_place=False).finish()

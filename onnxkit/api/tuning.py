@@ -23,7 +23,7 @@ def tuned_pipeline(source: ModelSource, options: Options, workloads: Workloads, 
     """The pipeline of `slim`, with the spellings that run fastest. Those that the user gave stay."""
 
     def spelled(spellings: Mapping[str, str]) -> Pipeline:
-        return slim_pipeline(replace(options, tune=False, plugins=(), spellings={**spellings, **options.spellings}))
+        return slim_pipeline(replace(options, tune=False, spellings={**spellings, **options.spellings}))
 
     def build(spellings: Mapping[str, str]) -> ir.Model:
         unverified = replace(spelled(spellings), verify=False)

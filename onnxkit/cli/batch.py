@@ -33,7 +33,7 @@ class BatchRun:
         self.suffix = suffix
         self.flags = invocation.flags
         self.models: list[Path] = list(dict.fromkeys(invocation.arguments.models))
-        self._options: dict[Path | None, Options] = {}
+        self._options: dict[Path, Options] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle without the options, so that another process loads the plugins for itself."""
@@ -58,7 +58,8 @@ class BatchRun:
     def work_on(self, model: Path) -> ModelOutcome:
         """Run the library's function of the command's name, and show its report."""
         function: Callable[..., Result] = getattr(onnxkit, self.invocation.command)
-        report = function(model, output=self.destination(model), **self.invocation.keywords(model)).report
+        keywords = {"edits": (), **self.invocation.keywords(model)}  # `edit` needs the list even if it is empty
+        report = function(model, output=self.destination(model), **keywords).report
         reporting.show_notes(report, self.flags, model if len(self.models) > 1 else None)
         reporting.show(self.heading(model), report, self.flags)
         return ModelOutcome(0, report)
@@ -69,7 +70,7 @@ class BatchRun:
         if self.flags.report and reports:
             write_reports(self.flags.report, reports, several=len(self.models) > 1)
 
-    def options_for(self, model: Path | None) -> Options:
+    def options_for(self, model: Path) -> Options:
         if model not in self._options:
             self._options[model] = self.invocation.options(model)
         return self._options[model]

@@ -97,6 +97,10 @@ class Config:
         warnings = [f"{path}: {command} does not take {key}, so it is left out" for key in dict.fromkeys(left_out)]
         return cls(path, kept, warnings)
 
+    @property
+    def has_overrides(self) -> bool:
+        return any(scope.globs is not None for scope in self.scopes)
+
     def assignments_for(self, model: Path | None) -> list[Assignments]:
         """The settings that apply to a model, from the weakest to the strongest. None gets no overrides."""
         return [scope.assignments for scope in self.scopes if scope.covers(model)]

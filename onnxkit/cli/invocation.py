@@ -11,6 +11,8 @@ from onnxkit.api.options import Options
 from onnxkit.cli import console
 from onnxkit.cli.config import Config
 from onnxkit.cli.precedence import Assignments, combined, parsed_edits
+from onnxkit.errors import OnnxkitError
+from onnxkit.io.folder import folder_at
 from onnxkit.options import table
 from onnxkit.options.table import CommandLineOptions
 
@@ -43,11 +45,32 @@ class Invocation:
 
     def keywords(self, model: Path | None = None) -> dict[str, Any]:
         """The keywords for the library's function: the settings, with the overrides for this model, and the flags."""
-        return combined([*self.config.assignments_for(model), self.library_flags], self.command)
+        keywords = self._combined(model)
+        if model is not None and self.command in table.BATCHING and (by_file := self._by_file(model, keywords)):
+            keywords["by_file"] = by_file
+        return keywords
 
     def options(self, model: Path | None = None) -> Options:
         """The same options, checked and with their defaults."""
         return Options(**self.keywords(model)).checked_for(self.command)
+
+    def _combined(self, model: Path | None) -> dict[str, Any]:
+        return combined([*self.config.assignments_for(model), self.library_flags], self.command)
+
+    def _by_file(self, root: Path, shared: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        """The keywords that the overrides change for the models of a folder. None takes a keyword back."""
+        try:
+            folder = folder_at(root) if self.config.has_overrides else None
+        except OnnxkitError:  # the run on this folder will say so, and the other models go on
+            return {}
+        by_file = {}
+        for name in folder.names if folder else ():
+            own = self._combined(root / name)
+            taken_back = {key: None for key in shared if key not in own and key not in table.FOR_WHOLE_FOLDER}
+            changed = {key: value for key, value in own.items() if key not in shared or shared[key] != value}
+            if taken_back or changed:
+                by_file[name] = taken_back | changed
+        return by_file
 
 
 def _config_for(command: str, flags: CommandLineOptions) -> Config:

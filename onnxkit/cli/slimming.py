@@ -29,7 +29,7 @@ class SlimRun(BatchRun):
             require_apart(self.sources_and_output, self.files_read, [self.flags.save_spellings, self.flags.report])
             saved_spellings.require_extensible(self.flags.save_spellings)
 
-    def options_for(self, model: Path | None) -> Options:
+    def options_for(self, model: Path) -> Options:
         options = super().options_for(model)
         if self.flags.check:
             require_repeatable(options.edits, "with --check")
@@ -78,7 +78,7 @@ class SlimRun(BatchRun):
 
     def _slim(self, model: Path) -> Result:
         flags, destination = self.flags, self.destination(model)
-        job = jobs.start(model, destination, self.options_for, verify=not flags.check)
+        job = jobs.start(model, destination, self.options_for(model), verify=not flags.check)
         leaves_file = flags.check or (flags.in_place and not job.changed)
         result = job.preview() if leaves_file else job.finish()
         reporting.show_notes(result.report, flags, model)

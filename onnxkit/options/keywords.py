@@ -64,6 +64,7 @@ class _Rewriting(_Writing, total=False):
 
 
 class _Compressing(_Rewriting, total=False):
+    by_file: Mapping[str, Mapping[str, Any]] | None
     calibration: DataSource | Iterable[DataSource] | None
     exclude: str | Iterable[str] | None
     plan: PathLike | Mapping[str, Any] | None
@@ -71,6 +72,7 @@ class _Compressing(_Rewriting, total=False):
 
 
 class SlimKeywords(_Rewriting, total=False):
+    by_file: Mapping[str, Mapping[str, Any]] | None
     tune: bool | None
 
 
@@ -95,6 +97,7 @@ class ExportKeywords(_Rewriting, total=False):
 
 
 class EditKeywords(_Writing, total=False):
+    by_file: Mapping[str, Mapping[str, Any]] | None
     like: ModelSource | Iterable[ModelSource] | None
 
 

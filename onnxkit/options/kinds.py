@@ -113,6 +113,8 @@ PLUGINS = replace(NAMES, paths="plugin")
 DATA = replace(NAMES, paths="data")
 OBJECTS = ValueKind(None, None, is_list=True)
 """Python objects, which only the library takes."""
+TABLE = ValueKind(None, None)
+"""A mapping that only the library takes."""
 
 METRICS = ValueKind(list[str] | dict[str, str], _one_item)
 INPUT_SHAPES = ValueKind(dict[str, list[int | str]], _input_shape, "NAME:1,3,224,224")

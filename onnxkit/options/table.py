@@ -73,6 +73,10 @@ class LibraryOptions(OptionRecord):
         is_setting=True,
     )
 
+    by_file: Mapping[str, Mapping[str, Any]] = _files(
+        {}, kinds.TABLE, "", "for a folder, the keywords that differ for single models, by their file names"
+    )
+
     outputs: Sequence[str] = _interface(
         (), kinds.NAMES, "--outputs A,B", "keep only these outputs; any tensor may be named"
     )
@@ -459,6 +463,8 @@ INTERFACE = ("outputs", "inputs", "input_shapes", "dims", "freeze_initializers")
 """The options that cut the graph and set sizes. They act together, where the first of them stands among the edits."""
 EDITS_OF_EDIT = (*INTERFACE, "opset")
 """For `edit`, each of these is an edit of its own, so the library takes them in its list and not as keywords."""
+FOR_WHOLE_FOLDER = ("calibration", "plan", "save_plan")
+"""The options that `by_file` cannot change."""
 _ONLY_FLAGS = {"edit": EDITS_OF_EDIT, "compare": ("strict",)}
 """The library's `compare` returns its verdict and never raises it, so `--strict` sets only the exit code."""
 

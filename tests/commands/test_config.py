@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+import onnxkit
 from onnxkit.cli.config import Config
 from onnxkit.cli.precedence import combined
 from onnxkit.options import table
@@ -161,3 +162,41 @@ def test_a_wrong_table_is_noticed_by_any_command(cli, write, text, message):
     Path("onnxkit.toml").write_text(text)
     run = cli("slim", write())
     assert (run.code, message in run.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("command", "settings"),
+    [("slim", ""), ("edit", ""), ("quantize", 'scheme = "int8/channel/float"'), ("prune", 'calibration = "x.npz"')],
+)
+def test_an_override_reaches_one_model_of_a_folder(cli, write, command, settings):
+    write("models/a.onnx"), write("models/b.onnx")
+    np.savez("x.npz", x=np.random.default_rng(0).random((4, 32), np.float32))
+    override = f'[[{command}.overrides]]\nfiles = "b.onnx"\ndims.n = 4\n'
+    Path("onnxkit.toml").write_text(f"[{command}]\n{settings}\n{override}")
+    run = cli(f"{command} models -o out")
+    assert run.code == 0, run.err
+    assert [batch("out/a.onnx"), batch("out/b.onnx")] == ["n", 4]
+
+
+def test_each_model_of_a_folder_may_have_its_own_scheme(cli, write):
+    write("models/a.onnx"), write("models/b.onnx")
+    Path("onnxkit.toml").write_text(f'{QUANTIZE}[[quantize.overrides]]\nfiles = "b.onnx"\nscheme = "int4/32/float"\n')
+    assert cli("quantize models -o out").code == 0
+    types = [{weight.data_type for weight in onnx.load(f"out/{name}.onnx").graph.initializer} for name in "ab"]
+    assert [onnx.TensorProto.INT4 in each for each in types] == [False, True]
+
+
+def test_the_calibration_data_is_for_the_whole_folder(cli, write):
+    write("models/a.onnx")
+    Path("onnxkit.toml").write_text('[[quantize.overrides]]\nfiles = "a.onnx"\ncalibration = "x:2,32"\n')
+    run = cli("quantize models -o out")
+    assert (run.code, "holds for the whole folder" in run.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("by_file", "message"),
+    [({"c.onnx": {"opset": 21}}, "no model is named 'c.onnx'"), ({"a.onnx": {"opsett": 21}}, "did you mean 'opset'")],
+)
+def test_the_library_checks_the_keywords_for_single_models(write, by_file, message):
+    with pytest.raises(onnxkit.OptionError, match=message):
+        onnxkit.slim(write("models/a.onnx").parent, by_file=by_file)

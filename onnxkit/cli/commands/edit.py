@@ -30,6 +30,7 @@ def run(invocation: Invocation) -> int:
 
     batch = BatchRun(invocation, suffix="edit")
     for model in batch.models:
-        if not invocation.keywords(model).get("edits"):
+        keywords = invocation.keywords(model)
+        if not any(own.get("edits") for own in (keywords, *keywords.get("by_file", {}).values())):
             raise OptionError(f"no edit was given for {model}; `onnxkit edit --help` lists them")
     return batch.run()

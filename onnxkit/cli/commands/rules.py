@@ -25,11 +25,10 @@ def add_positionals(parser: argparse.ArgumentParser) -> None:
 
 def run(invocation: Invocation) -> int:
     from onnxkit.api.rewriting import explain
-    from onnxkit.rewrite import RuleSet
     from onnxkit.rules import DEFAULT_RULES
 
     options, model = invocation.options(), invocation.flags.explain
-    available = RuleSet(options.settings().rules)
+    available = options.available_rules
     named = [available[name] for name in invocation.arguments.names]
     chosen = named or [rule for rule in available if rule not in DEFAULT_RULES]
     if model is None:
