@@ -31,7 +31,7 @@ from onnxkit.report import table
 from onnxkit.shapes.facts import PLACEHOLDERS
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker, narrowed
-from onnxkit.verify.reference import Conditions
+from onnxkit.verify.reference import VerificationOptions
 
 FORMAT_VERSION = 1
 _MOST_INPUT_BYTES = 2**31
@@ -142,7 +142,7 @@ def _opened(named: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, ModelFo
 
 def _latencies(
     contestants: Mapping[str, Any],
-    conditions: Conditions,
+    conditions: VerificationOptions,
     wanted: Sequence[Runtime],
     profiled: Sequence[Runtime],
     batches: Sequence[int | None],

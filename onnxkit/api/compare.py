@@ -24,7 +24,7 @@ from onnxkit.verify.comparison import Comparison
 from onnxkit.verify.emulation import converted_to
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.findings import Fault, Finding, Gap, without_runs
-from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.verify.verdict import decide
 from onnxkit.verify.workload import Single
 from onnxkit.workloads.bundle import Bundle
@@ -183,6 +183,6 @@ def _take_the_same_feeds(original: Executable, result: Executable) -> bool:
     return interface(original) == interface(result)
 
 
-def _warnings(conditions: Conditions, complaints: Mapping[str, str | None]) -> list[str]:
+def _warnings(conditions: VerificationOptions, complaints: Mapping[str, str | None]) -> list[str]:
     failing = [f"the {side} fails the ONNX checker: {complaint}" for side, complaint in complaints.items() if complaint]
     return [*conditions.warnings, *failing]

@@ -16,7 +16,7 @@ from onnxkit.rewrite import Settings
 from onnxkit.rules import rules_in
 from onnxkit.rules.cleanup.dead_code import remove_dead_nodes
 from onnxkit.targets import target_named
-from onnxkit.verify.reference import Conditions
+from onnxkit.verify.reference import VerificationOptions
 
 
 def to_half(
@@ -35,7 +35,7 @@ def to_half(
     request = Request.of(dtype, keep_fp32, keep_io_types, max_error)
     passes = [Inline(), Rewrite(cleanup), Half(request, cleanup), Rewrite(cleanup), Restamp(request)]
     data = Data.of(feeds)
-    conditions = Conditions(data.feeds(), Runtime(provider), samples=data.samples)
+    conditions = VerificationOptions(data.feeds(), Runtime(provider), samples=data.samples)
     outcomes = Pipeline(passes, conditions).apply(model)
     (conversion,) = (outcome.details for outcome in outcomes if isinstance(outcome.details, Conversion))
     conversion.warnings += data.warnings

@@ -31,7 +31,7 @@ from onnxkit.targets import target_named
 from onnxkit.targets.onnxruntime import ATTENTION_UNASKED, ONNX, on_accelerator
 from onnxkit.targets.spellings import spelled
 from onnxkit.targets.target import Target
-from onnxkit.verify.reference import Conditions
+from onnxkit.verify.reference import VerificationOptions
 
 if TYPE_CHECKING:
     from onnxkit.compress.half.request import Request
@@ -112,13 +112,13 @@ class Options(LibraryOptions):
         edits.insert(place, interface)
         return with_exports([edit for edit in edits if not _is_blank(edit)], Like.of(self.like))
 
-    def conditions(self) -> Conditions:
+    def conditions(self) -> VerificationOptions:
         libraries = tuple(str(Path(library).absolute()) for library in self.custom_op_libraries)
         require_libraries(libraries)
         runtime = Runtime(self.provider, self.timeout or Runtime.timeout, libraries, threads=self.threads)
         tolerance = Tolerance(self.rtol, self.atol)
         feeds, metrics = self.data.feeds(), Metrics.of(self.metric)
-        return Conditions(
+        return VerificationOptions(
             feeds,
             runtime,
             tolerance,

@@ -19,7 +19,7 @@ from onnxkit.rewrite.record import Refusal
 from onnxkit.verify.claims import Approximate, Claim, Exact
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.findings import Finding
-from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.workloads.decode.generation import Generation
 
 
@@ -68,7 +68,7 @@ class BundleOutcome:
 
     models: Mapping[str, ir.Model]
     """By their file names."""
-    examine: Callable[[Mapping[str, Executable], Conditions], list[Finding]]
+    examine: Callable[[Mapping[str, Executable], VerificationOptions], list[Finding]]
     """Verifies the new models, which it is given as they are written."""
     describe: Callable[[Mapping[str, Summary]], Section]
     """Makes the pass's part of the report, from the summaries of the new models."""
@@ -89,7 +89,7 @@ class BundlePass(ABC):
 class Context:
     """What a pass knows of the run that it is part of."""
 
-    conditions: Conditions
+    conditions: VerificationOptions
     originals: list[Callable[[], Executable]] = field(default_factory=list)
     """The float original, and then stand-ins for one that the runtime cannot load."""
     listeners: Sequence[Listener] = ()
@@ -119,7 +119,7 @@ class Context:
         assert self._reference is not None
         return self._reference
 
-    def measures_original(self, conditions: Conditions) -> bool:
+    def measures_original(self, conditions: VerificationOptions) -> bool:
         """Whether `reference` is the original alone, run under these conditions."""
         if self.conditions is not conditions or self.generation is not None:
             return False

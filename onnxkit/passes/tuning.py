@@ -23,7 +23,7 @@ from onnxkit.terminal import progress
 from onnxkit.verify.claims import Exact
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
-from onnxkit.verify.reference import Conditions
+from onnxkit.verify.reference import VerificationOptions
 
 KEY = "tuning"
 _SECONDS_A_FAMILY = 4.0
@@ -91,7 +91,7 @@ class _Contestant:
 class Tuner:
     """One family at a time, each against the fastest model so far. Only one family's sessions are open at once."""
 
-    def __init__(self, build: Callable[[Mapping[str, str]], ir.Model], conditions: Conditions) -> None:
+    def __init__(self, build: Callable[[Mapping[str, str]], ir.Model], conditions: VerificationOptions) -> None:
         """`build` gives the model that would be written with these spellings."""
         self._build, self._conditions = build, conditions
         self._runtime = replace(conditions.runtime, takes_turns=True)

@@ -15,7 +15,7 @@ from onnxkit.verify.claims import Remapped, Resized
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.findings import Finding, Gap, Measured, is_clear, reworded, without
 from onnxkit.verify.outputs import differences_in
-from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.verify.remapping import examine_remapped
 from onnxkit.verify.resizing import examine_resized
 
@@ -31,7 +31,7 @@ class EditStage:
     moved: Mapping[str, Difference] = field(default_factory=dict)
     """How far a deliberate change has moved the outputs, once that is measured."""
 
-    def examine(self, conditions: Conditions) -> list[Finding]:
+    def examine(self, conditions: VerificationOptions) -> list[Finding]:
         """The findings on the edit and its lead-in. They have no measurements, since a report's are of the result."""
         before = self.before()
         findings: list[Finding] = []
@@ -43,7 +43,7 @@ class EditStage:
         findings += reworded(own, before=f"after {self.name}, ")
         return without(Measured, findings)
 
-    def _examine_claim(self, before: Executable, conditions: Conditions) -> list[Finding]:
+    def _examine_claim(self, before: Executable, conditions: VerificationOptions) -> list[Finding]:
         after = Executable(self.after)
         if isinstance(self.claim, Resized):
             return examine_resized(before, after, self.claim, conditions)
@@ -52,7 +52,7 @@ class EditStage:
             self.moved = differences_in(findings)
         return findings
 
-    def ran_before(self, conditions: Conditions) -> bool:
+    def ran_before(self, conditions: VerificationOptions) -> bool:
         """Whether the model ran before this edit."""
         before = self.before()
         return Reference.of(before, conditions.suiting(before.model)).obstacle is None

@@ -23,7 +23,7 @@ from onnxkit.verify.emulation import with_rounding
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.findings import Finding, Inconclusive
 from onnxkit.verify.local.audit import Audit, blame
-from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.verify.workload import Single
 
 
@@ -42,7 +42,7 @@ class PassGroup:
 
     start: Callable[[], ir.Model]
     """Gives a fresh copy of the model before the passes."""
-    conditions: Conditions
+    conditions: VerificationOptions
     half: ir.DataType | None = None
     """The type that an earlier pass converted the model to."""
     audit: Audit | None = None
@@ -58,7 +58,7 @@ class PassGroup:
         """Hold the model after the passes against a reference of the model before them."""
         return examine(Comparison(reference, Single(end), rewrites=self))
 
-    def examine_alone(self, end: ir.Model, conditions: Conditions) -> list[Finding]:
+    def examine_alone(self, end: ir.Model, conditions: VerificationOptions) -> list[Finding]:
         """Like `examine`, for a group whose start nothing else needs a reference of."""
         half_name = self.half.name.lower() if self.half else None
         conditions = replace(conditions, tolerance=replace(conditions.tolerance, computes_in=half_name))

@@ -25,7 +25,7 @@ from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.local.audit import Audit
 from onnxkit.verify.local.check import LocalCheck
-from onnxkit.verify.reference import Conditions
+from onnxkit.verify.reference import VerificationOptions
 from onnxkit.workloads.decode.generation import Generation
 
 
@@ -35,7 +35,7 @@ class History:
     def __init__(
         self,
         source: ModelSource,
-        conditions: Conditions,
+        conditions: VerificationOptions,
         generation: Generation | None = None,
         model: ir.Model | None = None,
     ) -> None:

@@ -14,7 +14,7 @@ from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary
 from onnxkit.verify.checker import check
 from onnxkit.verify.findings import Finding, has_fault
-from onnxkit.verify.reference import Conditions
+from onnxkit.verify.reference import VerificationOptions
 from onnxkit.verify.verdict import decide
 
 
@@ -24,7 +24,7 @@ def model_report(
     checker: CheckerResult,
     size: int | None,
     final_sections: Sequence[Section],
-    conditions: Conditions,
+    conditions: VerificationOptions,
     derived_name: str | None,
 ) -> Report:
     """`size` is that of the written files. `derived_name` is the model's name if a bundle pass has made it."""

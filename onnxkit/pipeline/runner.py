@@ -29,7 +29,7 @@ from onnxkit.report.summary import Summary
 from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.findings import Finding, Gap, has_fault, superseded, without_runs
-from onnxkit.verify.reference import Conditions
+from onnxkit.verify.reference import VerificationOptions
 from onnxkit.verify.verdict import decide
 from onnxkit.workloads.bundle import Bundle
 from onnxkit.workloads.decode.generation import Generated
@@ -53,7 +53,7 @@ class Pipeline:
     """What is done to a model."""
 
     passes: Sequence[Pass | BundlePass]
-    conditions: Conditions
+    conditions: VerificationOptions
     verify: bool = True
     strict: bool = False
     external_data: bool = False

@@ -44,8 +44,8 @@ _FIRST_ATTENTION_OPSET = 23
 
 
 @dataclass(frozen=True)
-class Conditions:
-    """Under which models are compared."""
+class VerificationOptions:
+    """How models are compared: on which data, in which runtime, and within which tolerance."""
 
     feeds: Sequence[FeedSpec] = ()
     """Without any, feeds are made up."""
@@ -70,7 +70,7 @@ class Conditions:
         """Whether this rule's rewrites are checked alone even if the feeds cover them."""
         return self.verify_edits or rule in self.own_rules
 
-    def fitted(self, original: Executable) -> Conditions:
+    def fitted(self, original: Executable) -> VerificationOptions:
         if not self.tolerance.has_masked_scores and _returns_scores(original.model):
             return replace(self, tolerance=replace(self.tolerance, has_masked_scores=True)).fitted(original)
         if not self.samples:
@@ -78,7 +78,7 @@ class Conditions:
         feeds = self.samples.beside(original.path).feeds_for(original.model)[:_MOST_SAMPLE_FEEDS]
         return replace(self, feeds=[*self.feeds, *feeds], samples=Samples())
 
-    def suiting(self, model: ir.Model) -> Conditions:
+    def suiting(self, model: ir.Model) -> VerificationOptions:
         """The user's feeds are for the final interface. A model with another one gets made-up feeds."""
         if not self.feeds:
             return self
@@ -109,7 +109,9 @@ class Measurement:
 class Reference:
     """Runs its original once. Any number of candidates can then be held against it, one in memory at a time."""
 
-    def __init__(self, conditions: Conditions, workload: Workload, runs: Sequence[tuple[Feed, Outputs]] = ()) -> None:
+    def __init__(
+        self, conditions: VerificationOptions, workload: Workload, runs: Sequence[tuple[Feed, Outputs]] = ()
+    ) -> None:
         """`runs` holds each case with the workload's outputs on it."""
         self.conditions, self.workload = conditions, workload
         self.runtime, self.tolerance = conditions.runtime, conditions.tolerance
@@ -131,7 +133,7 @@ class Reference:
         self._kept: dict[Hashable, Measurement] = {}
 
     @classmethod
-    def of(cls, original: Executable, conditions: Conditions, rivals: Sequence[ir.Model] = ()) -> Reference:
+    def of(cls, original: Executable, conditions: VerificationOptions, rivals: Sequence[ir.Model] = ()) -> Reference:
         """Made-up feeds also take the sizes that the inputs of `rivals` are fixed at."""
         model, conditions = narrowed(original.model, rivals), conditions.fitted(original)
         conditions = replace(conditions, feeds=bind(conditions.feeds, model))

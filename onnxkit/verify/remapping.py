@@ -29,13 +29,15 @@ from onnxkit.verify.coverage import Coverage
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.findings import Covered, Fault, Finding, Gap, Measured, is_clear, without
-from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.verify.workload import Single
 
 _FEEDS = 4
 
 
-def examine_remapped(before: Executable, after: Executable, claim: Remapped, conditions: Conditions) -> list[Finding]:
+def examine_remapped(
+    before: Executable, after: Executable, claim: Remapped, conditions: VerificationOptions
+) -> list[Finding]:
     """Where the new nodes are meant to differ, a `Measured` finding says how far the outputs have moved."""
     if (untruth := next(disproofs(before.model, after.model, claim), None)) is not None:
         return [Fault(untruth)]
@@ -138,7 +140,7 @@ def _adapter_parts(model: ir.Model, adapters: Sequence[Adapter]) -> Iterator[ir.
         yield excerpts.between([values[name] for name in adapter.sources], [values[name] for name in adapter.results])
 
 
-def _check_adapter(part: ir.Model, adapter: Adapter, conditions: Conditions) -> Finding | None:
+def _check_adapter(part: ir.Model, adapter: Adapter, conditions: VerificationOptions) -> Finding | None:
     """What speaks against an adapter's nodes, when they run beside the same steps in numpy."""
     try:
         samples = _samples(part, adapter, conditions)
@@ -161,7 +163,7 @@ def _check_adapter(part: ir.Model, adapter: Adapter, conditions: Conditions) -> 
     return None
 
 
-def _samples(part: ir.Model, adapter: Adapter, conditions: Conditions) -> list[list[Array]]:
+def _samples(part: ir.Model, adapter: Adapter, conditions: VerificationOptions) -> list[list[Array]]:
     """Made-up arrays for the adapter's sources."""
     maker, rng = FeedMaker(part, conditions.distinct_dims), np.random.default_rng(0)
     samples = []

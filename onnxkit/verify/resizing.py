@@ -22,7 +22,7 @@ from onnxkit.verify.coverage import Coverage
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.findings import Fault, Finding, Gap, Unreached, has_fault, is_clear, reworded, without
-from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.verify.remapping import as_one_edit
 from onnxkit.verify.workload import Single, Workload
 
@@ -34,7 +34,9 @@ Axes = Mapping[str, int]
 """The axis that a dimension takes in each input or output that has it."""
 
 
-def examine_resized(before: Executable, after: Executable, claim: Resized, conditions: Conditions) -> list[Finding]:
+def examine_resized(
+    before: Executable, after: Executable, claim: Resized, conditions: VerificationOptions
+) -> list[Finding]:
     """Run the result at the old sizes, against each further export, row by row, and at another length."""
     axes = {label: _axes_named(after.model, label) for label in claim.old_sizes}
     before = _at_old_sizes(before, axes, claim.old_sizes)
@@ -169,7 +171,9 @@ class _RowByRow(Workload):
         return np.concatenate([np.split(result, self._old_size, axis)[0] for result in results], axis)
 
 
-def _check_lengths(maker: FeedMaker, after: Executable, claim: Resized, conditions: Conditions) -> Finding | None:
+def _check_lengths(
+    maker: FeedMaker, after: Executable, claim: Resized, conditions: VerificationOptions
+) -> Finding | None:
     """The model must run with each length at the size that is wanted, or else at twice its old one."""
     lengths = claim.old_sizes.keys() - claim.batches.keys()
     if not lengths:

@@ -17,7 +17,7 @@ from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.findings import Fault, Finding, Gap
 from onnxkit.verify.loading import refusal
-from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.verify.workload import Single, Workload
 
 
@@ -77,7 +77,7 @@ class Chain(Workload):
         return True
 
 
-def examine_chain(whole: Executable, chain: Chain, conditions: Conditions, is_proved: bool) -> list[Finding]:
+def examine_chain(whole: Executable, chain: Chain, conditions: VerificationOptions, is_proved: bool) -> list[Finding]:
     """Hold a model and its parts against each other. The feeds are found on the whole, whichever of them is new.
 
     `is_proved` says that the whole has the structure of its parts, so that what no feed reaches is right too.
@@ -92,7 +92,7 @@ def examine_chain(whole: Executable, chain: Chain, conditions: Conditions, is_pr
     return examine(Comparison(reference, chain, proof=proof))
 
 
-def _runs_on_made_up_data(whole: Executable, chain: Chain, conditions: Conditions) -> bool:
+def _runs_on_made_up_data(whole: Executable, chain: Chain, conditions: VerificationOptions) -> bool:
     try:
         feeds = list(islice(FeedMaker(whole.model, conditions.distinct_dims).candidates(0, {}), 1))
         return bool(chain.run(feeds, conditions.runtime))

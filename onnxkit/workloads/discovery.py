@@ -11,7 +11,7 @@ from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.graph.names import cache_key
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.reference import Conditions
+from onnxkit.verify.reference import VerificationOptions
 from onnxkit.workloads.decode.generation import Generation
 from onnxkit.workloads.decode.wiring import ModelChain, chains_of
 
@@ -26,7 +26,9 @@ class Workloads:
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, models: Mapping[str, Executable], conditions: Conditions, only: str | None = None) -> Workloads:
+    def of(
+        cls, models: Mapping[str, Executable], conditions: VerificationOptions, only: str | None = None
+    ) -> Workloads:
         """Let the originals generate. With `only`, just the first chain that holds that model does."""
         workloads = cls(models)
         chains = chains_of({name: executable.model for name, executable in models.items()})
@@ -39,7 +41,7 @@ class Workloads:
                 workloads.warnings.append(f"how {name} generates is not understood, so it is handled alone")
         return workloads
 
-    def _add(self, chain: ModelChain, conditions: Conditions) -> None:
+    def _add(self, chain: ModelChain, conditions: VerificationOptions) -> None:
         samples = conditions.samples.beside(self.models[chain.first].path)
         try:
             generation = Generation(chain, self.models, samples, conditions)
@@ -68,7 +70,9 @@ class Workloads:
         for generation in self._generations_with(name):
             generation.settled[name] = result
 
-    def conditions_for(self, name: str, given: Conditions, is_lossy: bool, allows_padding: bool = True) -> Conditions:
+    def conditions_for(
+        self, name: str, given: VerificationOptions, is_lossy: bool, allows_padding: bool = True
+    ) -> VerificationOptions:
         """The conditions for one model alone. The user's data goes to those models that take it."""
         if name not in self.models:
             return given

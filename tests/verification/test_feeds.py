@@ -7,7 +7,7 @@ from models import parse
 import onnxkit
 from onnxkit.data.reader import Data
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 
 TEXT = """g (int64[B,S] ids, int64[B,S] attention_mask) => (float[B,S,2] y)
     <float[50,2] table = random, int64[1] last = {-1}>
@@ -15,7 +15,7 @@ TEXT = """g (int64[B,S] ids, int64[B,S] attention_mask) => (float[B,S,2] y)
 
 
 def feeds(text, given=()):
-    comparison = Reference.of(Executable(onnxkit.load(parse(text))), Conditions(Data.of(given).feeds()))
+    comparison = Reference.of(Executable(onnxkit.load(parse(text))), VerificationOptions(Data.of(given).feeds()))
     assert comparison.obstacle is None
     return comparison.feeds
 

@@ -6,7 +6,7 @@ from models import parse
 
 import onnxkit
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 
 BRANCHING = """g (float[N,T] x, int64 rate, bool flag) => (float[N,T] y)
     <int64 wide = {16000}, int64 one = {1}, int64 long = {300}, float loud = {20}, float odd = {0.123}> {
@@ -159,6 +159,6 @@ def test_compare_tries_a_batch_of_three_on_a_costly_model():
 
 
 def test_the_samples_include_a_picture():
-    noise, *_, picture = Reference.of(Executable(onnxkit.load(parse(convolution(256)))), Conditions()).feeds
+    noise, *_, picture = Reference.of(Executable(onnxkit.load(parse(convolution(256)))), VerificationOptions()).feeds
     roughness = [np.diff(feed["x"]).std() / feed["x"].std() for feed in (noise, picture)]
     assert roughness[1] < roughness[0] / 2

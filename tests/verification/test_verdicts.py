@@ -14,7 +14,7 @@ from onnxkit.rewrite import model_pass
 from onnxkit.verify.claims import Exact
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.outputs import compare_outputs
-from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.verify.verdict import decide
 from onnxkit.verify.workload import Single
 
@@ -30,7 +30,7 @@ def drop_relu(b, x):
 
 def verdict(original, result, opset=17):
     first, second = (Executable(onnxkit.load(parse(text, opset))) for text in (original, result))
-    return decide(compare_outputs(Reference.of(first, Conditions()), Single(second), Exact()))
+    return decide(compare_outputs(Reference.of(first, VerificationOptions()), Single(second), Exact()))
 
 
 def test_a_wrong_rule_is_named_with_its_nodes_and_nothing_is_written(tmp_path):

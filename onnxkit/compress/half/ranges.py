@@ -19,7 +19,7 @@ from onnxkit.verify.branches import branches
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.extremes import with_extremes
 from onnxkit.verify.feeds.maker import FeedMaker
-from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.verify.stages import in_stages, is_carried
 from onnxkit.verify.taps import Taps
 
@@ -46,7 +46,7 @@ class TensorRanges:
             self.leasts[name] = min(smallest, self.leasts.get(name, smallest))
 
 
-def measure(units: Units, conditions: Conditions) -> TensorRanges:
+def measure(units: Units, conditions: VerificationOptions) -> TensorRanges:
     """Raises RunError if the model does not run."""
     recorder, maker = _RangeRecorder(units, conditions.runtime), FeedMaker(units.model, conditions.distinct_dims)
     given = [maker.checked(spec) for spec in bind(conditions.feeds, units.model)]

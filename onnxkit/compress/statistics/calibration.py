@@ -20,7 +20,7 @@ from onnxkit.metrics.tolerance import Tolerance, compare
 from onnxkit.passes import Context
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
-from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.workloads.decode.generation import Generation
 from onnxkit.workloads.decode.prompts import HELD_OUT_EVERY
 from onnxkit.workloads.decode.recording import calibration_inputs
@@ -191,9 +191,11 @@ def _leads(reference: Reference, feeds: Sequence[NamedFeed], is_batched: bool) -
     return found
 
 
-def _generated_feeds(model: ir.Model, conditions: Conditions) -> list[NamedFeed]:
+def _generated_feeds(model: ir.Model, conditions: VerificationOptions) -> list[NamedFeed]:
     """Ordinary feeds, and those that enter each branch. Extreme ones would set the ranges."""
-    plain = Conditions(runtime=conditions.runtime, distinct_dims=conditions.distinct_dims, seeks_extremes=False)
+    plain = VerificationOptions(
+        runtime=conditions.runtime, distinct_dims=conditions.distinct_dims, seeks_extremes=False
+    )
     reference = Reference.of(Executable(model), plain)
     if reference.obstacle is not None:
         cause = reference.obstacle.removeprefix("the original does not run: ")
@@ -201,7 +203,7 @@ def _generated_feeds(model: ir.Model, conditions: Conditions) -> list[NamedFeed]
     return [NamedFeed(f"generated feed {index}", feed) for index, feed in enumerate(reference.feeds)]
 
 
-def _is_batch(model: ir.Model, feed: NamedFeed, conditions: Conditions) -> bool:
+def _is_batch(model: ir.Model, feed: NamedFeed, conditions: VerificationOptions) -> bool:
     """Whether the feed's first sample gives the same outputs alone as beside the second."""
     if _batch_size(feed) < 2:
         return False

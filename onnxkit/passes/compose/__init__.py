@@ -22,7 +22,7 @@ from onnxkit.verify.checker import check
 from onnxkit.verify.claims import Remapped
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.findings import Fault, Finding
-from onnxkit.verify.reference import Conditions
+from onnxkit.verify.reference import VerificationOptions
 from onnxkit.verify.remapping import disproofs
 from onnxkit.workloads.chain import Chain, Link, examine_chain
 
@@ -43,7 +43,7 @@ class Merge(BundlePass):
         links = dict(zip(models, map(Link, whole.inputs, whole.outputs), strict=True))
         chain = Chain(models, links)
 
-        def examine(results: Mapping[str, Executable], conditions: Conditions) -> list[Finding]:
+        def examine(results: Mapping[str, Executable], conditions: VerificationOptions) -> list[Finding]:
             result = results[_MERGED]
             return examine_chain(result, chain, conditions, is_proved=chain.has_structure_of(result.model))
 
@@ -75,7 +75,7 @@ class Split(BundlePass):
         digits = len(str(len(parts)))
         named = {f"part{number:0{digits}}.onnx": part for number, part in enumerate(parts, 1)}
 
-        def examine(results: Mapping[str, Executable], conditions: Conditions) -> list[Finding]:
+        def examine(results: Mapping[str, Executable], conditions: VerificationOptions) -> list[Finding]:
             can_rejoin = marks.EXTRA_FIELDS not in whole.model.graph.meta  # only a first part may have sparse weights
             if can_rejoin:
                 rejoined = merged({PurePath(name).stem: copy(part) for name, part in named.items()})

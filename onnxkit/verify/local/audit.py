@@ -12,7 +12,7 @@ from onnxkit.rewrite import Edit, Listener
 from onnxkit.rewrite.record import EditSketch, NodeSketch
 from onnxkit.verify.coverage import Coverage, Unchecked
 from onnxkit.verify.local.check import LocalCheck, LocalResult
-from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 
 _MARK = f"{marks.INHERITED}uncovered"
 _WHOLLY, _AT_THE_OUTPUTS = "wholly", "at the outputs"
@@ -38,7 +38,7 @@ def blame(rewrite: EditSketch) -> str:
 
 
 class Audit(Listener):
-    def __init__(self, check: LocalCheck, conditions: Conditions, gaps: Iterable[str] = ()) -> None:
+    def __init__(self, check: LocalCheck, conditions: VerificationOptions, gaps: Iterable[str] = ()) -> None:
         """`gaps` is what `mark_uncovered` has returned."""
         self.check = check
         self.wrong: tuple[EditSketch, str] | None = None

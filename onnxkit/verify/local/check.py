@@ -23,7 +23,7 @@ from onnxkit.verify.local import operands
 from onnxkit.verify.local.operands import Sizing
 from onnxkit.verify.local.region import Region, regions
 from onnxkit.verify.outputs import within_tolerance
-from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.verify.workload import Single
 
 _SIZINGS, _MOST_SIZINGS_TRIED = 2, 48
@@ -46,7 +46,7 @@ _DEPENDS_ON_A_GUESS = LocalResult(
 
 
 class LocalCheck:
-    def __init__(self, conditions: Conditions, solved: Sequence[Mapping[str, int]]) -> None:
+    def __init__(self, conditions: VerificationOptions, solved: Sequence[Mapping[str, int]]) -> None:
         """`solved` holds sizes that suit the inputs of the model that is going to be rewritten."""
         timeout = min(conditions.runtime.timeout, _DEADLINE)
         runtime = replace(conditions.runtime, timeout=timeout, is_for_small_models=True)

@@ -22,7 +22,7 @@ from onnxkit.verify.comparison import Comparison
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import RecordedFeed
 from onnxkit.verify.findings import Finding, Measured, first_of, has_fault, without_runs
-from onnxkit.verify.reference import Conditions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.verify.workload import Workload
 from onnxkit.workloads.decode.decoding import Decoding, Generator, Prompt, generating
 from onnxkit.workloads.decode.prompts import STEPS, Prompter
@@ -71,7 +71,7 @@ class Generation(Reference):
     """The reference of a `Decode` workload. Its one output holds the logits of all real tokens."""
 
     def __init__(
-        self, chain: ModelChain, models: Mapping[str, Executable], samples: Samples, conditions: Conditions
+        self, chain: ModelChain, models: Mapping[str, Executable], samples: Samples, conditions: VerificationOptions
     ) -> None:
         """Raises RunError if the originals do not generate."""
         self.chain, self.models, self.companions = chain, models, samples.companions
