@@ -13,7 +13,7 @@ from onnxkit.io.clashes import require_apart
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.io.save import write_text
 from onnxkit.options.keywords import ViewKeywords
-from onnxkit.report.diff import Comparison
+from onnxkit.report.diff import MatchedModels
 from onnxkit.report.view import formats
 from onnxkit.report.view.boxes import boxes_of
 from onnxkit.report.view.shortening import fold_repeats, keep_around
@@ -33,7 +33,7 @@ def view(model: Any, output: PathLike, *, before: Any = None, **options: Unpack[
     require_apart([(path, None) for path in paths], writes=[output])
     with walk.collector_paused():
         later = load(model)
-        whole = boxes_of(later, None if before is None else Comparison(load(before), later))
+        whole = boxes_of(later, None if before is None else MatchedModels(load(before), later))
         if settings.around is not None:
             keep_around(whole, settings.around, settings.steps)
         elif settings.fold:

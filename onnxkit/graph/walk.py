@@ -53,8 +53,18 @@ def roots(model: ir.Model) -> list[ir.Graph]:
     return [model.graph, *(function.graph for function in model.functions.values())]
 
 
+def model_graphs(model: ir.Model) -> Iterator[ir.Graph]:
+    """Every graph of the model, those of its functions included."""
+    return (graph for root in roots(model) for graph in graphs(root))
+
+
 def model_nodes(model: ir.Model) -> Iterator[ir.Node]:
     return (node for root in roots(model) for node in nodes(root))
+
+
+def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """The named values of the graph and of every graph inside it."""
+    return (value for body in graphs(graph) for value in own_values(body))
 
 
 def own_values(graph: ir.Graph) -> Iterator[ir.Value]:

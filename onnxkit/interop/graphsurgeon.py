@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxkit.errors import ModelError, RuleError
 from onnxkit.graph.tensors import Array, Tensor
-from onnxkit.interop.round_trip import Keepsakes, copy_of, hide_unsupported, subgraphs
+from onnxkit.interop.round_trip import Originals, copy_of, hide_unsupported, subgraphs
 from onnxkit.io.copy import from_skeleton
 from onnxkit.io.encode import Skeleton, encode
 from onnxkit.rewrite import Rewriter
@@ -29,7 +29,8 @@ def graphsurgeon_pass(function: Callable[[Any], Any]) -> Rule:
 
     def run(rewriter: Rewriter) -> None:
         annotate(rewriter.facts())
-        skeleton = encode(model := rewriter.model)
+        model = rewriter.model
+        skeleton = encode(model)
         if not _edit(skeleton, function):
             return
         try:
@@ -70,16 +71,16 @@ def _edit(skeleton: Skeleton, function: Callable[[Any], Any]) -> bool:
     shown = onnx.ModelProto(graph=proto.graph, opset_import=proto.opset_import, ir_version=proto.ir_version)
     hide_unsupported(shown.graph)
     graph = gs.import_onnx(shown)
-    weights = _Weights(graph, skeleton)
+    weights = _LazyWeights(graph, skeleton)
     before = gs.export_onnx(graph, do_type_check=False)
-    keepsakes = Keepsakes(graph, proto.graph, before.graph)
+    originals = Originals(graph, proto.graph, before.graph)
     if isinstance(returned := function(graph), gs.Graph):
         graph = returned
     weights.settle(graph)
     if _fingerprint(gs.export_onnx(graph, do_type_check=False)) == _fingerprint(before):
         return False
     after = gs.export_onnx(graph.cleanup(), do_type_check=False)
-    keepsakes.restore(graph, after.graph)
+    originals.restore(graph, after.graph)
     proto.graph.CopyFrom(after.graph)
     proto.functions.extend(after.functions)
     del proto.opset_import[:]
@@ -87,7 +88,7 @@ def _edit(skeleton: Skeleton, function: Callable[[Any], Any]) -> bool:
     return True
 
 
-class _Weights:
+class _LazyWeights:
     """Serves a graph's constants from wherever their data is, and keeps it there unless they are changed."""
 
     def __init__(self, graph: Any, skeleton: Skeleton) -> None:
@@ -142,7 +143,7 @@ def _is_same(left: Array, right: Array) -> bool:
 
 
 def _fingerprint(model: onnx.ModelProto) -> Hashable:
-    """Neither the order of nodes nor stored shapes count as a change."""
+    """All that counts as a change of the model, which the order of nodes and stored shapes do not."""
 
     def of_graph(graph: onnx.GraphProto) -> Hashable:
         ports = tuple(tuple(port.SerializeToString() for port in side) for side in (graph.input, graph.output))

@@ -28,7 +28,7 @@ def subgraphs(node: onnx.NodeProto) -> dict[str, onnx.GraphProto]:
 
 
 def hide_unsupported(graph: onnx.GraphProto) -> None:
-    """Also hides the defaults of inputs, which graphsurgeon would take for constants."""
+    """Remove what graphsurgeon cannot import, and the defaults of inputs, which it would take for constants."""
     for info in _infos(graph):
         if not info.type.tensor_type.elem_type:
             info.ClearField("type")
@@ -41,7 +41,7 @@ def hide_unsupported(graph: onnx.GraphProto) -> None:
             hide_unsupported(body)
 
 
-class Keepsakes:
+class Originals:
     """Remembers, by graphsurgeon object, the proto that it was imported from."""
 
     def __init__(self, graph: Any, original: onnx.GraphProto, exported: onnx.GraphProto) -> None:
@@ -66,6 +66,7 @@ class Keepsakes:
 
 
 def _paired(graph: Any, proto: onnx.GraphProto) -> Iterator[tuple[Any, Any]]:
+    """Each graphsurgeon graph and node, with the proto that stands in its place."""
     yield graph, proto
     for node, node_proto in zip(graph.nodes, proto.node, strict=True):
         yield node, node_proto
@@ -88,7 +89,8 @@ def _restore_node(node: onnx.NodeProto, original: onnx.NodeProto) -> None:
 
 def _restore_graph(graph: onnx.GraphProto, original: onnx.GraphProto, unedited: onnx.GraphProto) -> None:
     graph.MergeFrom(copy_of(original, without=_GRAPH_FIELDS))
-    originals, types = {it.name: it for it in _infos(original)}, {it.name: it.type for it in _infos(unedited)}
+    originals = {info.name: info for info in _infos(original)}
+    types = {info.name: info.type for info in _infos(unedited)}
     for info in _infos(graph):
         if (first := originals.get(info.name)) is not None:
             is_retyped = info.HasField("type") and info.type != types.get(info.name)
@@ -115,7 +117,7 @@ def _infos(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 
 def _is_supported(attribute: onnx.AttributeProto) -> bool:
-    """An empty list loses its type, and a string must be UTF-8."""
+    """Whether graphsurgeon keeps the attribute. An empty list loses its type, and a string must be UTF-8."""
     is_text = all(text.decode(errors="ignore").encode() == text for text in (attribute.s, *attribute.strings))
     return is_text and (attribute.type in _SUPPORTED or bool(attribute.ints or attribute.floats or attribute.strings))
 

@@ -21,9 +21,9 @@ _MOST_WARNINGS = 5
 
 
 def hints(model: ir.Model, refusals: Sequence[Refusal]) -> list[str]:
-    """Remedies are counted, and `(s)` in one becomes a plural where there are several."""
+    """The options that would allow more rewrites, each with a count. `(s)` in a remedy follows that count."""
     remedies = Counter(refusal.remedy for refusal in refusals if refusal.remedy)
-    found = [f"{count} {remedy.replace('(s)', 's' * (count != 1))}" for remedy, count in remedies.items()]
+    found = [f"{count} {remedy.replace('(s)', '' if count == 1 else 's')}" for remedy, count in remedies.items()]
     if defaults := sum(value.is_initializer() for value in model.graph.inputs):
         found.append(f"{defaults} inputs have a stored default; if those are weights, use --freeze-initializers")
     return found
@@ -65,11 +65,11 @@ def frozen_dimensions(facts: Facts) -> list[str]:
 
 
 def _fixing_demands(facts: Facts) -> Iterator[tuple[Demand, frozenset[Atom]]]:
+    """The demands that tie the inputs' sizes to a number, each with its symbols."""
     for demand in facts.demands:
         involved = symbols(demand.left) | symbols(demand.right)
-        is_on_inputs = all(
-            facts.origins[it][0].is_graph_input() and facts.origins[it][1] is not None for it in involved
-        )
+        origins = (facts.origins[symbol] for symbol in involved)
+        is_on_inputs = all(value.is_graph_input() and axis is not None for value, axis in origins)
         has_number = isinstance(demand.left, int) or isinstance(demand.right, int)
         if demand.relation in ("equals", "broadcasts with") and has_number and is_on_inputs and demand.node.graph:
             yield demand, involved
@@ -77,7 +77,8 @@ def _fixing_demands(facts: Facts) -> Iterator[tuple[Demand, frozenset[Atom]]]:
 
 def _frozen_message(facts: Facts, demand: Demand, involved: frozenset[Atom]) -> str:
     size, number = (demand.right, demand.left) if isinstance(demand.left, int) else (demand.left, demand.right)
-    places = sorted({f"axis {facts.origins[it][1]} of input {facts.origins[it][0].name!r}" for it in involved})
+    origins = (facts.origins[symbol] for symbol in involved)
+    places = sorted({f"axis {axis} of input {value.name!r}" for value, axis in origins})
     condition = f"{spell(facts, size)} is {number}"
     if len(involved) == 1:
         (symbol,) = involved

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from itertools import zip_longest
 from typing import Any
 
@@ -30,17 +30,18 @@ class Change:
     subject: str
     before: str | None
     after: str | None
-    """None stands for absent."""
+    """Each side as text, or None where the thing is absent."""
 
     def __str__(self) -> str:
-        return f"{self.subject}: " + " -> ".join("none" if it is None else it for it in (self.before, self.after))
+        before, after = ("none" if side is None else side for side in (self.before, self.after))
+        return f"{self.subject}: {before} -> {after}"
 
 
 @dataclass(frozen=True)
 class NodeChange:
     op: str
     name: str
-    """That of its first output, if it has none."""
+    """The node's name, or else its first output's."""
     changes: list[Change] = field(default_factory=list)
 
     @classmethod
@@ -48,7 +49,8 @@ class NodeChange:
         return cls(walk.op_name(node), node.name or node.outputs[0].name or "", changes)
 
     def __str__(self) -> str:
-        return f"{self.op} {self.name!r}" + ": " * bool(self.changes) + "; ".join(map(str, self.changes))
+        node = f"{self.op} {self.name!r}"
+        return f"{node}: {'; '.join(map(str, self.changes))}" if self.changes else node
 
 
 @dataclass(frozen=True)
@@ -86,76 +88,92 @@ class Diff:
 
     def __str__(self) -> str:
         lines = []
-        for name, entries in ((it.name, getattr(self, it.name)) for it in fields(self) if getattr(self, it.name)):
+        for name, entries in vars(self).items():
+            if not entries:
+                continue
             title = f"nodes {name}" if isinstance(entries[0], NodeChange) else name
-            lines += [f"{title} ({len(entries)}):", *(f"  {printable(str(it))}" for it in entries[:_MOST_LINES])]
-            lines += [f"  and {len(entries) - _MOST_LINES} more; --json lists all"] * (len(entries) > _MOST_LINES)
+            lines.append(f"{title} ({len(entries)}):")
+            lines += [f"  {printable(str(entry))}" for entry in entries[:_MOST_LINES]]
+            if len(entries) > _MOST_LINES:
+                lines.append(f"  and {len(entries) - _MOST_LINES} more; --json lists all")
         return "\n".join(lines) or "no change"
 
 
-class Comparison:
+class MatchedModels:
     """Two models with their nodes matched."""
 
     def __init__(self, old: ir.Model, new: ir.Model) -> None:
-        self.old, self.new, self.matching = old, new, Matching(old, new)
+        self.old, self.new = old, new
+        self.matching = Matching(old, new)
         self._matched = {*self.matching.nodes, *self.matching.nodes.values()}
-        self.removed, self.added = ([it for it in operations(side) if it not in self._matched] for side in (old, new))
+        self.removed = [node for node in operations(old) if node not in self._matched]
+        self.added = [node for node in operations(new) if node not in self._matched]
         self._weights: dict[tuple[ir.Value | None, ir.Value | None], WeightChange | None] = {}
-        self._overridable = {value for it in (old, new) if it.ir_version >= 4 for value in it.graph.inputs}
+        self._overridable = {value for model in (old, new) if model.ir_version >= 4 for value in model.graph.inputs}
         self._sparse = sparse_weights(old) | sparse_weights(new)
         self.reweighted: set[ir.Node] = set()
-        found = ((self.matching.nodes.get(node), node) for node in operations(old))
-        self.altered = {theirs: it for theirs, ours in found if theirs and (it := list(self._changes(ours, theirs)))}
+        """The nodes of the new model that read a weight that has changed."""
+        self.altered: dict[ir.Node, list[Change]] = {}
+        for node in operations(old):
+            twin = self.matching.nodes.get(node)
+            if twin is not None and (changes := list(self._changes(node, twin))):
+                self.altered[twin] = changes
 
     def diff(self) -> Diff:
-        interface = list(self._interface())
-        notes = ({**it.metadata_props} for it in (self.old, self.new))
-        opsets = (
-            {name or "ai.onnx": str(it) for name, it in side.opset_imports.items()} for side in (self.old, self.new)
-        )
+        old, new = self.old.graph, self.new.graph
+        interface = [
+            *self._port_changes("input", old.inputs, new.inputs),
+            *self._port_changes("output", old.outputs, new.outputs),
+            *self._function_changes(),
+        ]
         return Diff(
-            interface,
-            _differing(*opsets),
-            _differing(*notes),
-            [NodeChange.of(node, []) for node in self.removed],
-            [NodeChange.of(node, []) for node in self.added],
-            [NodeChange.of(*item) for item in self.altered.items()],
-            list(dict.fromkeys(filter(None, self._weights.values()))),
+            interface=interface,
+            opsets=_differing(_opsets(self.old), _opsets(self.new)),
+            metadata=_differing(self.old.metadata_props, self.new.metadata_props),
+            removed=[NodeChange.of(node, []) for node in self.removed],
+            added=[NodeChange.of(node, []) for node in self.added],
+            altered=[NodeChange.of(node, changes) for node, changes in self.altered.items()],
+            weights=list(dict.fromkeys(filter(None, self._weights.values()))),
         )
 
-    def _interface(self) -> Iterator[Change]:
-        for side in ("input", "output"):
-            ours, theirs = ({it.name: it for it in getattr(model.graph, f"{side}s")} for model in (self.old, self.new))
-            ports = ({f"{side} {name!r}": str(Port.of(it)) for name, it in each.items()} for each in (ours, theirs))
-            yield from _differing(*ports)
-            common = [[name for name in each if name in ours and name in theirs] for each in (ours, theirs)]
-            if common[0] != common[1]:
-                yield Change(f"order of the {side}s", *map(str, common))
-            for name in (name for name in common[0] if not self._is_same_source(ours[name], theirs[name])):
-                yield Change(f"source of {side} {name!r}", *(_source(it[name]) for it in (ours, theirs)))
-        for key in self.old.functions.keys() & self.new.functions.keys():
-            functions = self.old.functions[key], self.new.functions[key]
-            yield from _differing(
-                *({f"{key[1]}'s {n}": spell_attribute(a) for n, a in it.attributes.items()} for it in functions)
-            )
-            for pair in zip(*(it.outputs for it in functions), strict=False):
-                if not self._is_same_source(*pair):
-                    yield Change(f"source of an output of {key[1]}", *map(_source, pair))
+    def _port_changes(self, side: str, old: Sequence[ir.Value], new: Sequence[ir.Value]) -> Iterator[Change]:
+        yield from _differing(_ports(side, old), _ports(side, new))
+        ours = {value.name: value for value in old}
+        theirs = {value.name: value for value in new}
+        old_order = [name for name in ours if name in theirs]
+        new_order = [name for name in theirs if name in ours]
+        if old_order != new_order:
+            yield Change(f"order of the {side}s", str(old_order), str(new_order))
+        for name in old_order:
+            if not self._is_same_source(ours[name], theirs[name]):
+                yield Change(f"source of {side} {name!r}", _source(ours[name]), _source(theirs[name]))
+
+    def _function_changes(self) -> Iterator[Change]:
+        for key, old in self.old.functions.items():
+            if (new := self.new.functions.get(key)) is None:
+                continue
+            yield from _differing(_defaults(old), _defaults(new))
+            for ours, theirs in zip(old.outputs, new.outputs, strict=False):
+                if not self._is_same_source(ours, theirs):
+                    yield Change(f"source of an output of {old.name}", _source(ours), _source(theirs))
 
     def _changes(self, old: ir.Node, new: ir.Node) -> Iterator[Change]:
         ours, theirs = _attributes(old, self.old), _attributes(new, self.new)
-        for name in (name for name in {**ours, **theirs} if _key(ours.get(name)) != _key(theirs.get(name))):
-            yield Change(name, *(spell_attribute(it[name]) if name in it else None for it in (ours, theirs)))
+        for name in ours | theirs:
+            if _key(ours.get(name)) != _key(theirs.get(name)):
+                yield Change(name, *(spell_attribute(side[name]) if name in side else None for side in (ours, theirs)))
         if old.overload != new.overload or len(old.outputs) != len(new.outputs):
-            yield Change("outputs and overload", *(f"{len(it.outputs)} {it.overload}".strip() for it in (old, new)))
-        for index, pair in enumerate(zip_longest(sources(old), sources(new))):
-            if not self._is_same_source(*pair):
-                yield Change(f"input {index}", *map(_source, pair))
-            if self._weights.get(pair):
+            yield Change(
+                "outputs and overload", *(f"{len(node.outputs)} {node.overload}".strip() for node in (old, new))
+            )
+        for index, (before, after) in enumerate(zip_longest(sources(old), sources(new))):
+            if not self._is_same_source(before, after):
+                yield Change(f"input {index}", _source(before), _source(after))
+            if self._weights.get((before, after)):
                 self.reweighted.add(new)
 
     def _is_same_source(self, old: ir.Value | None, new: ir.Value | None) -> bool:
-        """Nodes that came or went are reported as such, and weights apart from their readers."""
+        """Whether two operands answer to each other. Nodes that came or went, and weights, are reported elsewhere."""
         if old is None or new is None:
             return old is new
         ours, theirs = (
@@ -171,15 +189,32 @@ class Comparison:
 
 
 def _differing(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[Change]:
-    return [Change(it, ours.get(it), theirs.get(it)) for it in {**ours, **theirs} if ours.get(it) != theirs.get(it)]
+    keys = {**ours, **theirs}
+    return [Change(key, ours.get(key), theirs.get(key)) for key in keys if ours.get(key) != theirs.get(key)]
+
+
+def _opsets(model: ir.Model) -> dict[str, str]:
+    return {domain or "ai.onnx": str(version) for domain, version in model.opset_imports.items()}
+
+
+def _ports(side: str, values: Sequence[ir.Value]) -> dict[str, str]:
+    return {f"{side} {value.name!r}": str(Port.of(value)) for value in values}
+
+
+def _defaults(function: ir.Function) -> dict[str, str]:
+    return {f"{function.name}'s {name}": spell_attribute(default) for name, default in function.attributes.items()}
 
 
 def _attributes(node: ir.Node, model: ir.Model) -> dict[str, ir.Attr]:
-    """Without bodies, and without those that spell out their default."""
+    """The node's attributes, without bodies and without those that spell out their default."""
     schema = schemas.schema(node.op_type, model.opset_imports.get(node.domain, 0), node.domain)
     defaults = schema.defaults if schema else {}
-    given = (it for it in node.attributes.values() if it.type != ir.AttributeType.GRAPH)
-    return {it.name: it for it in given if it.name not in defaults or repr(it.value) != repr(defaults[it.name])}
+    found = {}
+    for name, attribute in node.attributes.items():
+        is_default = name in defaults and repr(attribute.value) == repr(defaults[name])
+        if attribute.type != ir.AttributeType.GRAPH and not is_default:
+            found[name] = attribute
+    return found
 
 
 def _key(item: ir.Attr | None) -> object:
@@ -187,23 +222,31 @@ def _key(item: ir.Attr | None) -> object:
 
 
 def _source(value: ir.Value | None) -> str | None:
-    node = None if value is None else value.producer()
-    return None if value is None else repr(value.name) if node is None else walk.describe(node)
+    if value is None:
+        return None
+    node = value.producer()
+    return repr(value.name) if node is None else walk.describe(node)
 
 
 def _weight_change(name: str, old: Tensor, new: Tensor) -> WeightChange | None:
-    types = spell_type(old), spell_type(new)
-    if types[0] == types[1] and tensors.is_same(old, new):
+    before, after = spell_type(old), spell_type(new)
+    if before == after and tensors.is_same(old, new):
         return None
     if old.shape != new.shape or ir.DataType.STRING in (old.dtype, new.dtype) or not old.size:
-        return WeightChange(name, *types)
-    largest = moved = length = 0.0
+        return WeightChange(name, before, after)
+    largest_gap = squared_gaps = squared_norm = 0.0
     with np.errstate(all="ignore"):
-        for ours, theirs in zip(tensors.flat_blocks(old), tensors.flat_blocks(new), strict=True):
-            ours, theirs = (
-                it.astype(np.result_type(float, it.dtype if it.dtype.kind == "c" else float)) for it in (ours, theirs)
-            )
-            gaps = np.abs(np.where((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)), 0, ours - theirs))
-            largest, moved = max(largest, float(np.nan_to_num(gaps.max(), nan=math.inf))), moved + float(gaps @ gaps)
-            length += float(np.square(np.abs(ours[np.isfinite(ours)])).sum())
-    return WeightChange(name, *types, largest, math.sqrt(moved / length) if length else math.inf)
+        for ours, theirs in zip(
+            map(_wide, tensors.flat_blocks(old)), map(_wide, tensors.flat_blocks(new)), strict=True
+        ):
+            is_equal = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
+            gaps = np.abs(np.where(is_equal, 0, ours - theirs))
+            largest_gap = max(largest_gap, float(np.nan_to_num(gaps.max(), nan=math.inf)))
+            squared_gaps += float(gaps @ gaps)
+            squared_norm += float(np.square(np.abs(ours[np.isfinite(ours)])).sum())
+    relative_l2 = math.sqrt(squared_gaps / squared_norm) if squared_norm else math.inf
+    return WeightChange(name, before, after, largest_gap, relative_l2)
+
+
+def _wide(block: tensors.Array) -> tensors.Array:
+    return block.astype(np.complex128 if block.dtype.kind == "c" else np.float64)

@@ -19,11 +19,11 @@ _LETTER, _HEIGHT, _ROW, _GAP = 7.3, 24, 50, 14
 
 
 @dataclass
-class _Box:
+class _SketchBox:
     text: str
     title: str
     kind: str
-    sources: list[_Box]
+    sources: list[_SketchBox]
     level: int = 0
     x: float = 0
 
@@ -37,53 +37,62 @@ class _Box:
 
 
 def graph(nodes: Sequence[NodeSketch]) -> Markup:
-    """The last nodes of the list, with the tensors that enter and leave them."""
+    """A drawing of the last nodes of the list, with the tensors that enter and leave them."""
     boxes = _boxes(nodes[-MOST_NODES:])
-    rows: defaultdict[int, list[_Box]] = defaultdict(list)
+    rows: defaultdict[int, list[_SketchBox]] = defaultdict(list)
     for box in boxes:
         rows[box.level].append(box)
     widths = {level: sum(box.width + _GAP for box in row) for level, row in rows.items()}
     width = max(widths.values()) + 120  # with room for the edges that go round
     for level, row in sorted(rows.items()):
-        row.sort(key=lambda box: sum(it.x for it in box.sources) / len(box.sources) if box.sources else math.inf)
+        row.sort(key=_centre_of_sources)
         left = (width - widths[level]) / 2
         for box in row:
-            box.x, left = left + (box.width + _GAP) / 2, left + box.width + _GAP
+            box.x = left + (box.width + _GAP) / 2
+            left += box.width + _GAP
     edges = [_edge(source, box, rows) for box in boxes for source in box.sources]
     height = max(rows) * _ROW + _HEIGHT + 4
     return tag("svg", *edges, *map(_shape, boxes), width=round(width), viewBox=f"0 0 {width:.0f} {height}", role="img")
 
 
-def _boxes(nodes: Sequence[NodeSketch]) -> list[_Box]:
-    boxes: list[_Box] = []
-    sources: dict[str, _Box] = {}
+def _centre_of_sources(box: _SketchBox) -> float:
+    return sum(source.x for source in box.sources) / len(box.sources) if box.sources else math.inf
+
+
+def _boxes(nodes: Sequence[NodeSketch]) -> list[_SketchBox]:
+    boxes: list[_SketchBox] = []
+    sources: dict[str, _SketchBox] = {}
     for node in nodes:
         names = list(dict.fromkeys(node.inputs))
         shown = [name for index, name in enumerate(names) if index < _MOST_INPUTS or name in sources]
         level = 1 + max((sources[name].level for name in shown if name in sources), default=0)
         for name in (name for name in shown if name not in sources):
-            sources[name] = _Box(_short(name), name, "constant" if name in node.constants else "tensor", [], level - 1)
+            sources[name] = _SketchBox(
+                _short(name), name, "constant" if name in node.constants else "tensor", [], level - 1
+            )
             boxes.append(sources[name])
-        boxes.append(_Box(node.op.rpartition("::")[2], node.description, "op", [sources[it] for it in shown], level))
+        boxes.append(
+            _SketchBox(node.op.rpartition("::")[2], node.description, "op", [sources[name] for name in shown], level)
+        )
         sources.update(dict.fromkeys(node.outputs, boxes[-1]))
     read = {name for node in nodes for name in node.inputs}
     for name in (name for node in nodes for name in node.outputs[:_MOST_INPUTS] if name and name not in read):
-        boxes.append(_Box(_short(name), name, "tensor", [sources[name]], sources[name].level + 1))
+        boxes.append(_SketchBox(_short(name), name, "tensor", [sources[name]], sources[name].level + 1))
     return boxes
 
 
 def _short(name: str) -> str:
-    """Exporters put the telling part of a name last."""
+    """The end of a long name, where exporters put its telling part."""
     return name if len(name) <= _LONGEST_LABEL else "…" + name[1 - _LONGEST_LABEL :]
 
 
-def _shape(box: _Box) -> Markup:
+def _shape(box: _SketchBox) -> Markup:
     corner = 4 if box.kind == "op" else _HEIGHT / 2
     frame = tag("rect", x=box.x - box.width / 2, y=box.top, width=box.width, height=_HEIGHT, rx=corner)
     return tag("g", tag("title", box.title), frame, tag("text", box.text, x=box.x, y=box.top + 16), class_=box.kind)
 
 
-def _edge(source: _Box, target: _Box, rows: dict[int, list[_Box]]) -> Markup:
+def _edge(source: _SketchBox, target: _SketchBox, rows: dict[int, list[_SketchBox]]) -> Markup:
     """An edge that skips rows passes to the left of their boxes."""
     points = [(source.x, source.top + _HEIGHT), (target.x, target.top)]
     if between := [box for level in range(source.level + 1, target.level) for box in rows[level]]:
@@ -97,7 +106,7 @@ def _edge(source: _Box, target: _Box, rows: dict[int, list[_Box]]) -> Markup:
 
 
 def line_chart(curve: Curve) -> Markup:
-    """The vertical axis is logarithmic when the values span more than two decades."""
+    """A chart of the curve. Its vertical axis is logarithmic when the values span more than two decades."""
     points = {index: point for index, point in enumerate(curve.points) if all(map(math.isfinite, point))}
     if not points:
         return Markup()
@@ -117,9 +126,13 @@ def line_chart(curve: Curve) -> Markup:
         *(tag("text", f"{x:.4g}", x=place(x, min(ys))[0], y=bottom + 16) for x in sorted({min(xs), max(xs)})),
         *(tag("text", f"{y:.2g}", x=left - 30, y=place(min(xs), y)[1] + 4) for y in sorted({min(ys), max(ys)})),
         tag("text", curve.x_label, x=(left + right) / 2, y=bottom + 34),
-        tag("text", curve.y_label + " (log)" * is_log, transform=f"translate(12 {(top + bottom) / 2}) rotate(-90)"),
+        tag(
+            "text",
+            f"{curve.y_label} (log)" if is_log else curve.y_label,
+            transform=f"translate(12 {(top + bottom) / 2}) rotate(-90)",
+        ),
     ]
     for index, (x, y) in placed.items():
         title, is_marked = tag("title", "{:.4g}, {:.3g}".format(*points[index])), index == curve.marked
-        parts.append(tag("circle", title, cx=x, cy=y, r=6 if is_marked else 3, class_="marked" * is_marked))
+        parts.append(tag("circle", title, cx=x, cy=y, r=6 if is_marked else 3, class_="marked" if is_marked else ""))
     return tag("svg", *parts, width=560, viewBox="0 0 560 254", role="img", class_="curve")

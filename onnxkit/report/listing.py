@@ -34,24 +34,31 @@ def listing(model: ir.Model) -> Iterator[str]:
 def _graph(graph: ir.Graph) -> Iterator[str]:
     yield from (f"input {_name(value.name)}: {Port.of(value)}" for value in graph.inputs)
     yield from (f"output {_name(value.name)}: {Port.of(value)}" for value in graph.outputs)
-    weights = sorted((name, it.const_value) for name, it in graph.initializers.items() if it.const_value is not None)
-    yield from (f"weight {_name(name)}: {spell_tensor(tensor)}" for name, tensor in weights)
+    for name in sorted(graph.initializers):
+        if (tensor := graph.initializers[name].const_value) is not None:
+            yield f"weight {_name(name)}: {spell_tensor(tensor)}"
     for node in graph:
-        results, operands = (
-            ", ".join(_name(it.name if it else None) for it in side) for side in (node.outputs, node.inputs)
-        )
-        op = walk.op_name(node) + f"::{node.overload}" * bool(node.overload)
-        attributes = _attributes(it for it in node.attributes.values() if it.type != _Kind.GRAPH or it.is_ref())
-        yield f"{results} = {op}{attributes}({operands})"
-        names = sorted(name for name, it in node.attributes.items() if it.type == _Kind.GRAPH and not it.is_ref())
-        for name, body in zip(names, identity.bodies_by_name(node), strict=True):
-            yield f"  {name}:"
-            yield from (f"    {line}" for line in _graph(body))
+        yield from _node(node)
+
+
+def _node(node: ir.Node) -> Iterator[str]:
+    op = f"{walk.op_name(node)}::{node.overload}" if node.overload else walk.op_name(node)
+    given = node.attributes
+    body_names = sorted(name for name in given if given[name].type == _Kind.GRAPH and not given[name].is_ref())
+    attributes = _attributes(given[name] for name in given if name not in body_names)
+    yield f"{_names(node.outputs)} = {op}{attributes}({_names(node.inputs)})"
+    for name, body in zip(body_names, identity.bodies_by_name(node), strict=True):
+        yield f"  {name}:"
+        yield from (f"    {line}" for line in _graph(body))
+
+
+def _names(values: Iterable[ir.Value | None]) -> str:
+    return ", ".join(_name(None if value is None else value.name) for value in values)
 
 
 def _attributes(items: Iterable[ir.Attr]) -> str:
     spelled = ", ".join(sorted(f"{item.name}={spell_attribute(item)}" for item in items))
-    return f"<{spelled}>" * bool(spelled)
+    return f"<{spelled}>" if spelled else ""
 
 
 def _name(name: str | None) -> str:
@@ -69,6 +76,6 @@ def spell_attribute(item: ir.Attr) -> str:
 
 
 def spell_tensor(tensor: Tensor) -> str:
-    """With its hash, and its values if they are few."""
+    """A tensor's type and hash, and its values if they are few."""
     values = f" = {', '.join(map(str, tensor.numpy().ravel()))}" if 0 < tensor.size <= _LONGEST_SPELLED else ""
     return f"{spell_type(tensor)} sha256:{tensors.digest(tensor).hex()[:16]}{values}"

@@ -73,20 +73,22 @@ def _card(label: str, value: str, detail: str, status: str = "") -> Markup:
 def _verification(report: Report) -> Iterator[Markup]:
     yield tag("h2", "Verification")
     yield tag("p", table.verdict(report.verification))
-    rows = [
-        [name, it.mismatch]
-        if it.mismatch
-        else [name, *(f"{error:.2g}" for error in (it.max_abs_error, it.relative_error, it.relative_l2))]
-        for name, it in report.verification.outputs.items()
-    ]
+    rows = []
+    for name, difference in report.verification.outputs.items():
+        if difference.mismatch:
+            rows.append([name, difference.mismatch])
+        else:
+            errors = difference.max_abs_error, difference.relative_error, difference.relative_l2
+            rows.append([name, *(f"{error:.2g}" for error in errors)])
     if rows:
         yield _table(["output", "largest error", "of its scale", "relative L2"], rows)
-    if (coverage := report.verification.coverage) is not None:
-        yield from (tag("p", f"Never ran: {branch}", class_="note") for branch in coverage.branches_not_run)
-        if unchecked := [
-            [it.rule, it.reason, "yes" if it.end_to_end else "no", str(it.count)] for it in coverage.unchecked
-        ]:
-            yield _table(["not checked alone", "because", "ran end to end", "edits"], unchecked, text_columns=3)
+    coverage = report.verification.coverage
+    if coverage is None:
+        return
+    yield from (tag("p", f"Never ran: {branch}", class_="note") for branch in coverage.branches_not_run)
+    rows = [[gap.rule, gap.reason, "yes" if gap.end_to_end else "no", str(gap.count)] for gap in coverage.unchecked]
+    if rows:
+        yield _table(["not checked alone", "because", "ran end to end", "edits"], rows, text_columns=3)
 
 
 def _section(section: Section) -> Iterator[Markup]:
@@ -104,7 +106,9 @@ def _size_parts(summary: Summary) -> dict[str, int]:
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1, kind: str = "") -> Markup:
     def line(cell: str, texts: Sequence[str]) -> Markup:
-        return tag("tr", *(tag(cell, it, class_="number" * (at >= text_columns)) for at, it in enumerate(texts)))
+        cells = [tag(cell, text) for text in texts[:text_columns]]
+        cells += [tag(cell, text, class_="number") for text in texts[text_columns:]]
+        return tag("tr", *cells)
 
     return tag("table", line("th", headers), *(line("td", row) for row in rows), class_=kind)
 

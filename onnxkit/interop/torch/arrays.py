@@ -25,7 +25,7 @@ def to_array(tensor: Any) -> Array:
 
 
 def to_tensor(array: Array) -> Any:
-    """A copy, which a module is free to change."""
+    """A tensor with a copy of the array, which a module is free to change."""
     import torch
 
     copy = np.array(array, order="C")

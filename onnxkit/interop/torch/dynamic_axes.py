@@ -26,11 +26,13 @@ _FARTHEST_BOUND, _MOST_ELEMENTS = 1024, 1 << 22
 
 @dataclass(frozen=True)
 class Axes:
+    """An example's inputs, and the names of their dynamic axes."""
+
     example: Arrays
     names: dict[str, dict[int, str]]
-    """By input and axis."""
+    """The name of each dynamic axis, by input and axis."""
     sizes: dict[str, int]
-    """In the example, by name."""
+    """The size that each name has in the example."""
 
     @classmethod
     def of(cls, example: Arrays, given: DynamicAxes, outputs: Collection[str]) -> Axes:
@@ -55,22 +57,19 @@ class Axes:
 
     def at(self, sizes: Mapping[str, int]) -> Arrays:
         """The example, cut or repeated. Floats are jittered, because equal rows would hide a mix-up of rows."""
-        rng, feed = np.random.default_rng(0), {}
+        rng = np.random.default_rng(0)
+        feed = {}
         for name, array in self.example.items():
             for axis, label in self.names[name].items():
                 if label in sizes:
-                    array = (
-                        array.take(range(sizes[label]), axis, mode="wrap")
-                        if array.size
-                        else _zeros(array, axis, sizes[label])
-                    )
+                    array = _resized(array, axis, sizes[label])
             if array.dtype.kind == "f" and array.shape != self.example[name].shape:
                 array = (array * rng.uniform(0.8, 1, array.shape)).astype(array.dtype)
             feed[name] = array
         return feed
 
     def for_tracing(self) -> Arrays:
-        """torch takes a size of 0 or 1 for a constant."""
+        """The example with each dynamic axis at 2 or more, since torch takes a size of 0 or 1 for a constant."""
         return self.at({label: 2 for label, size in self.sizes.items() if size < 2})
 
     def name_in(self, model: ir.Model, by_symbol: Bounds) -> Bounds:
@@ -89,7 +88,7 @@ class Axes:
                 shape[axis] = label
         for value in model.graph.outputs:
             value.shape = value.shape and ir.Shape(
-                size if isinstance(size, int) else re.sub(r"\w+", lambda it: labels.get(it[0], it[0]), str(size))
+                size if isinstance(size, int) else re.sub(r"\w+", lambda word: labels.get(word[0], word[0]), str(size))
                 for size in value.shape
             )
         return bounds
@@ -108,25 +107,37 @@ class Axes:
         self, run: Callable[[Arrays], Outputs | None], bounds: Bounds
     ) -> tuple[list[tuple[Arrays, Outputs]], list[str]]:
         """Runs with each axis larger and smaller, where `run` accepts that, and the axes for which it never does."""
-        runs, unvaried = list[tuple[Arrays, Outputs]](), list[str]()
+        runs: list[tuple[Arrays, Outputs]] = []
+        unvaried = []
         for label, size in self.sizes.items():
-            before = len(runs)
-            for tried in ((size + 3, 2 * size, size + 1), (1, size // 2, size - 1), *self._past(label, bounds)):
-                feeds = (self.at({label: other}) for other in dict.fromkeys(tried) if other > 0 and other != size)
-                runs += next(([(feed, outputs)] for feed in feeds if (outputs := run(feed)) is not None), [])
-            unvaried += [label] * (len(runs) == before)
+            larger, smaller = (size + 3, 2 * size, size + 1), (1, size // 2, size - 1)
+            attempts = [larger, smaller, *([past] for past in self._past_bounds(label, bounds))]
+            found = [accepted for sizes in attempts if (accepted := self._first_accepted(run, label, sizes))]
+            runs += found
+            if not found:
+                unvaried.append(label)
         return runs, unvaried
 
-    def _past(self, label: str, bounds: Bounds) -> list[tuple[int]]:
+    def _first_accepted(
+        self, run: Callable[[Arrays], Outputs | None], label: str, sizes: Sequence[int]
+    ) -> tuple[Arrays, Outputs] | None:
+        for size in dict.fromkeys(sizes):
+            if size > 0 and size != self.sizes[label]:
+                feed = self.at({label: size})
+                if (outputs := run(feed)) is not None:
+                    return feed, outputs
+        return None
+
+    def _past_bounds(self, label: str, bounds: Bounds) -> list[int]:
         """The sizes at which the code takes another path than the traced one, where they are cheap to run."""
         low, high = bounds.get(label, _ANY)
-        per_size = sum(array.size for array in self.example.values()) / max(self.sizes[label], 1)
-        return [
-            (int(it),)
-            for it in (low - 1, high + 1)
-            if 1 < it <= _FARTHEST_BOUND + 1 and it * per_size <= _MOST_ELEMENTS
-        ]
+        elements_per_size = sum(array.size for array in self.example.values()) / max(self.sizes[label], 1)
+        near = [size for size in (low - 1, high + 1) if 1 < size <= _FARTHEST_BOUND + 1]
+        return [int(size) for size in near if size * elements_per_size <= _MOST_ELEMENTS]
 
 
-def _zeros(array: Array, axis: int, size: int) -> Array:
+def _resized(array: Array, axis: int, size: int) -> Array:
+    """The array cut or repeated along the axis. An empty one is filled with zeros."""
+    if array.size:
+        return array.take(range(size), axis, mode="wrap")
     return np.zeros((*array.shape[:axis], size, *array.shape[axis + 1 :]), array.dtype)

@@ -26,7 +26,7 @@ def locate(word: str) -> Any:
     with blaming(f"cannot load {home}"):
         namespace = runpy.run_path(home) if is_file else vars(importlib.import_module(home))
     if name not in namespace:
-        raise unknown_name(f"object in {home}", name, (it for it in namespace if not it.startswith("_")))
+        raise unknown_name(f"object in {home}", name, (known for known in namespace if not known.startswith("_")))
     if isinstance(found := namespace[name], torch.nn.Module) or not callable(found):
         return found
     with blaming(f"{name}() failed"):

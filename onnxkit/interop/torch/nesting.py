@@ -8,7 +8,7 @@ from typing import Any
 
 
 def leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
-    """Whatever is no container, named by its path, as in `past_0_key`."""
+    """Whatever in the tree is no container, named by its path, as in `past_0_key`."""
     if (children := _children(tree)) is None:
         yield name, tree
         return

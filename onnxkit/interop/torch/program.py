@@ -26,7 +26,7 @@ _OPSET = 20
 
 
 class Program(torch.nn.Module):
-    """Whatever in the example is no tensor, such as a flag, is fixed."""
+    """A module that takes and returns flat tuples of tensors. Whatever in the example is no tensor is fixed."""
 
     def __init__(self, source: Any, method: str | None, example: Any, input_names: Sequence[str] | None) -> None:
         super().__init__()
@@ -68,7 +68,7 @@ class Program(torch.nn.Module):
         return _renamed("output", names, given)
 
     def run(self, feed: Arrays, names: Sequence[str]) -> Arrays | None:
-        """None where the model itself rejects the feed."""
+        """The outputs for this feed, or None where the model itself rejects it."""
         try:
             with blaming("the model does not run"):
                 results = self(*self._tensors(feed))
@@ -88,7 +88,7 @@ class Program(torch.nn.Module):
         }
 
     def to_onnx(self, axes: Axes, output_names: Sequence[str]) -> tuple[ir.Model, Bounds]:
-        """As torch's exporter writes it, without its optimiser, and without the source paths that it notes.
+        """The model as torch's exporter writes it, without its optimiser and without the source paths that it notes.
 
         The bounds are those that the traced path through the code puts on each named axis.
         """
@@ -112,12 +112,12 @@ class Program(torch.nn.Module):
         assert exported.exported_program is not None
         ranges = exported.exported_program.range_constraints
         return model, axes.name_in(
-            model, {str(size): (float(it.lower), float(it.upper)) for size, it in ranges.items()}
+            model, {str(size): (float(span.lower), float(span.upper)) for size, span in ranges.items()}
         )
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """In eval mode and without gradients, and afterwards as the caller had it."""
+        """Run the block in eval mode and without gradients, and then restore the modes that the caller had."""
         modes = {module: module.training for module in self.model.modules()}
         try:
             if self._saved is None:  # a program's mode was fixed when it was saved
@@ -140,7 +140,7 @@ class Program(torch.nn.Module):
 
 
 def _rename_ports(model: ir.Model, wanted: Sequence[str]) -> None:
-    """torch would not mind that an inner value is called `embedding` too."""
+    """Give the inputs and outputs these names. An inner value that has one, such as `embedding`, gives way."""
     values = [value for graph in walk.graphs(model.graph) for value in walk.own_values(graph)]
     names = Names([*wanted, *(value.name for value in values)])
     for value in values:
@@ -183,16 +183,18 @@ def _is_data(item: Any) -> bool:
 
 
 def _renamed(kind: str, names: list[str], given: Sequence[str] | None) -> list[str]:
-    chosen = names if given is None else [given] if isinstance(given, str) else list(given)
+    if isinstance(given, str):
+        given = [given]
+    chosen = names if given is None else list(given)
     if not len(names) == len(chosen) == len(set(chosen)):
         raise OptionError(f"the {kind}s ({', '.join(names)}) need {len(names)} different names, not {chosen}")
     return chosen
 
 
 def _identifier(expression: str) -> str:
-    return (
-        expression if expression.isidentifier() else "size_" + "".join(it if it.isalnum() else "_" for it in expression)
-    )
+    if expression.isidentifier():
+        return expression
+    return "size_" + "".join(letter if letter.isalnum() else "_" for letter in expression)
 
 
 @contextmanager

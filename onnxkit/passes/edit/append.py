@@ -49,7 +49,7 @@ class Append(ModelEdit):
 
     def __init__(self, output: str, *steps: str) -> None:
         object.__setattr__(self, "output", output)
-        object.__setattr__(self, "steps", tuple(it for text in steps for it in _NEXT_STEP.split(text)))
+        object.__setattr__(self, "steps", tuple(step for text in steps for step in _NEXT_STEP.split(text)))
         if not self.steps or any(len(_step(text).suffixes) > 1 for text in self.steps[:-1]):
             raise OptionError(f"{self.name} needs a step, and none can follow topk, which has two results")
 
@@ -75,12 +75,12 @@ class Append(ModelEdit):
 
     def apply(self, model: ir.Model) -> Remapped:
         (text,) = self.steps
-        return _Round({self.output: text}).apply(model)
+        return _StepRound({self.output: text}).apply(model)
 
 
 @dataclass(frozen=True, eq=False)
 class _Appends(ModelEdit):
-    """Several in a row."""
+    """Several `Append` edits in a row."""
 
     edits: Sequence[Append]
     name = Append.name
@@ -109,12 +109,12 @@ class _Appends(ModelEdit):
                     rounds.append({})
                 rounds[index][edit.output] = text
                 free_from.update(dict.fromkeys(touched, index + 1))
-        return [_Round(steps) for steps in rounds]
+        return [_StepRound(steps) for steps in rounds]
 
 
 @dataclass(frozen=True, eq=False)
-class _Round(ModelEdit):
-    """One step on each of some outputs."""
+class _StepRound(ModelEdit):
+    """One step on each of some outputs, made and verified together."""
 
     texts: Mapping[str, str]
     name = Append.name
@@ -122,27 +122,29 @@ class _Round(ModelEdit):
     def apply(self, model: ir.Model) -> Remapped:
         outputs = {value.name or "": value for value in model.graph.outputs}
         tensors = {value.name or "": value for value in walk.own_values(model.graph)}
-        built: list[_Built] = []
+        built: dict[ir.Value, _BuiltStep] = {}
         with self.rewriting(model) as rewriter:
             for name, text in self.texts.items():
-                step, old = _step(text), _port("output", name, outputs)
+                step = _step(text)
+                old = _port("output", name, outputs)
                 mask = None if step.mask is None else _port("mask", step.mask, tensors)
-                built.append(_Built.of(rewriter, text, step, old, mask))
-            kept = {value: value.name or "" for each in built for value in each.sources}
-            names = {each.sources[0]: list(each.results) for each in built}
-            promised = [name for value in model.graph.outputs for name in names.get(value, [value.name or ""])]
-            return_instead_of_each(rewriter, {each.sources[0]: each.results for each in built})
-        describe_outputs_of_each(model, {each.sources[0]: list(each.results.values()) for each in built})
+                built[old] = _BuiltStep.of(rewriter, text, step, old, mask)
+            old_names = {value: value.name or "" for made in built.values() for value in made.sources}
+            promised: list[str] = []
+            for value in model.graph.outputs:
+                promised += built[value].results if value in built else [value.name or ""]
+            return_instead_of_each(rewriter, {old: made.results for old, made in built.items()})
+        describe_outputs_of_each(model, {old: list(made.results.values()) for old, made in built.items()})
         return Remapped(
-            kept={value.name or "": name for value, name in kept.items()},
-            adapters=[each.adapter() for each in built],
+            kept={value.name or "": name for value, name in old_names.items()},
+            adapters=[made.adapter() for made in built.values()],
             outputs=promised,
-            guesses=[guess for each in built for guess in each.guesses],
+            guesses=[guess for made in built.values() for guess in made.guesses],
         )
 
 
 @dataclass(frozen=True)
-class _Built:
+class _BuiltStep:
     """A step whose nodes are in the graph."""
 
     step: Step
@@ -152,7 +154,7 @@ class _Built:
     guesses: list[str]
 
     @classmethod
-    def of(cls, rewriter: Rewriter, text: str, step: Step, old: ir.Value, mask: ir.Value | None) -> _Built:
+    def of(cls, rewriter: Rewriter, text: str, step: Step, old: ir.Value, mask: ir.Value | None) -> _BuiltStep:
         b, facts = rewriter.after(old), rewriter.facts()
         _trust_declared_sizes(facts, old)
         rank = b.rank(old)
@@ -199,7 +201,7 @@ def _is_opaque(facts: Facts, size: Dim) -> bool:
 
 
 def _samples(step: Step, old: ir.Value, rng: np.random.Generator, x: Array, *mask: Array) -> list[Array]:
-    """Dynamic axes are long enough for the step, and a mask has padding on both sides."""
+    """Operands to check the step on. Dynamic axes are long enough for it, and a mask has padding on both sides."""
     if isinstance(step, (steps.TopK, Nms)) and old.shape is not None:
         least = step.count + 2 if isinstance(step, steps.TopK) else 64
         shape = [size if isinstance(size, int) and size > 0 else least for size in old.shape]
@@ -217,6 +219,7 @@ def _samples(step: Step, old: ir.Value, rng: np.random.Generator, x: Array, *mas
 
 
 def _step(text: str) -> Step:
+    """The step that a text such as `topk=5:axis=1` stands for."""
     given = _AXIS.search(text)
     axis = None if given is None else int(given[1])
     name, *rest = re.split("[=:,]", _AXIS.sub("", text).strip(), maxsplit=1)

@@ -30,6 +30,7 @@ def assignment(text: str) -> tuple[str, Any]:
 
 
 def read(name: str, value: Any, dtype: ir.DataType, kind: str) -> Array:
+    """The given value as an array of this type."""
     try:
         array = np.asarray(read_arrays(Path(value)) if is_file(value) else value)
     except ValueError:
@@ -45,7 +46,7 @@ def is_file(value: Any) -> bool:
 
 
 def fingerprint(value: Any) -> str:
-    """The same for the same data, wherever it is stored."""
+    """A text that is the same for the same data, wherever that is stored."""
     given = read_arrays(Path(value)) if is_file(value) else value
     array = given if isinstance(given, np.ndarray) else np.array(given, object)
     data = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()

@@ -15,11 +15,11 @@ from onnxkit.verify.claims import Remapped
 
 
 class BatchableEdit(ModelEdit):
-    """Where several in a row name one thing, the last wins."""
+    """An edit that is made together with its neighbours of the same kind. If two name one thing, the last wins."""
 
     @classmethod
     def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
-        """None if the model has them all already."""
+        """Make the edits and return their claim, or None if the model has them all already."""
         raise NotImplementedError
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
@@ -28,6 +28,8 @@ class BatchableEdit(ModelEdit):
 
 @dataclass(frozen=True, eq=False)
 class Batch(ModelEdit):
+    """Several edits of one kind, as one pass."""
+
     edits: Sequence[BatchableEdit]
 
     def __str__(self) -> str:
@@ -40,6 +42,7 @@ class Batch(ModelEdit):
 
 
 def batched(edits: Iterable[ModelEdit]) -> list[ModelEdit]:
+    """The edits, with each run of batchable ones of one kind as a `Batch`."""
     found: list[ModelEdit] = []
     for _, group in groupby(edits, type):
         alike = list(group)

@@ -27,11 +27,12 @@ class Misfit(NamedTuple):
 
 
 class Capacity:
-    """Each analysis covers the whole model, and is made when a port first needs it."""
+    """What a model's ports must be able to hold. Each analysis is made when a port first needs it."""
 
     def __init__(self, model: ir.Model) -> None:
         if model.functions:
-            inline_all(model := copy(model))
+            model = copy(model)
+            inline_all(model)
         self._facts = Facts(model.graph)
         self._ports = {value.name: value for value in (*model.graph.inputs, *model.graph.outputs)}
 

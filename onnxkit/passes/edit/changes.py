@@ -25,14 +25,16 @@ from onnxkit.verify.claims import Adapter, Remapped
 
 
 def _nodes_by_name(model: ir.Model) -> dict[str, list[ir.Node]]:
-    """A node also goes by the name of its first output."""
+    """The nodes by their names, and by those of their first outputs where no node has that name."""
     found: dict[str, list[ir.Node]] = {}
     nodes = list(walk.nodes(model.graph))
-    for node in (node for node in nodes if node.name):
-        found.setdefault(node.name or "", []).append(node)
-    named = set(found)
-    for node in (node for node in nodes if node.outputs and node.outputs[0].name not in named):
-        found.setdefault(node.outputs[0].name or "", []).append(node)
+    for node in nodes:
+        if node.name:
+            found.setdefault(node.name, []).append(node)
+    node_names = set(found)
+    for node in nodes:
+        if node.outputs and node.outputs[0].name not in node_names:
+            found.setdefault(node.outputs[0].name or "", []).append(node)
     return found
 
 
@@ -42,23 +44,26 @@ def _same_names(values: Sequence[ir.Value | None]) -> dict[str, str]:
 
 @contextmanager
 def _changing(model: ir.Model) -> Iterator[None]:
-    """Afterwards, each tensor whose type or shape has changed is declared anew."""
+    """After the block, declare anew each tensor whose type or shape it has changed."""
     rename_shadows(model.graph)
-    facts, declared = Facts(model.graph), (it for node in walk.nodes(model.graph) for it in node.outputs if it.type)
+    facts = Facts(model.graph)
+    declared = (value for node in walk.nodes(model.graph) for value in node.outputs if value.type)
     before = {value: (facts[value].dtype, facts[value].shape) for value in declared}
     yield
     facts = Facts(model.graph)
-    stale = [it for it, was in before.items() if it.graph is not None and (facts[it].dtype, facts[it].shape) != was]
+    alive = [value for value in before if value.graph is not None]
+    stale = [value for value in alive if (facts[value].dtype, facts[value].shape) != before[value]]
     for value in stale:
         value.shape = None
     describe(facts, stale)
-    for value in (value for value in stale if value.graph is not model.graph):
-        value.shape = None
+    for value in stale:
+        if value.graph is not model.graph:
+            value.shape = None
 
 
 @dataclass(frozen=True, eq=False)
 class Remove(BatchableEdit):
-    """What read the node reads its first input that depends on those of the model. Globs work."""
+    """Removes nodes, for which globs may stand. A node's readers read its first input that depends on the model's."""
 
     nodes: NameList
     name, form = "--remove", "NODE"
@@ -85,10 +90,11 @@ class Remove(BatchableEdit):
                     rewriter.replace(old, rewriter.at(node).Identity(new) if old.is_graph_output() else new)
         alive = {source for source in kept if source.graph is not None}
         given = {name: source.name or "" for name, source in sources.items() if source in alive}
-        return Remapped(given, {it.name or "": kept[it] for it in alive}, stand_ins="differ")
+        return Remapped(given, {source.name or "": kept[source] for source in alive}, stand_ins="differ")
 
     @staticmethod
     def _bypass(node: ir.Node, fed: set[ir.Value]) -> ir.Value:
+        """The input that the node's readers are to read in its place."""
         given = [value for value in node.inputs if value is not None]
         if not given or any(map(edges.is_read, node.outputs[1:])):
             cause = "more than its first output is read" if given else "it has no input"
@@ -109,6 +115,8 @@ def _source(value: ir.Value, bypasses: dict[ir.Value, ir.Value]) -> ir.Value:
 
 @dataclass(frozen=True, eq=False)
 class SetAttribute(BatchableEdit):
+    """Gives an attribute of some nodes another value."""
+
     node: str
     """Globs work."""
     attribute: str
@@ -124,12 +132,11 @@ class SetAttribute(BatchableEdit):
     @classmethod
     def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
         known = _nodes_by_name(model)
-        wanted = {
-            (node, edit.attribute): edit._for(node, model)
-            for edit in edits
-            for name in select("node", edit.node, known)
-            for node in known[name]
-        }
+        wanted: dict[tuple[ir.Node, str], ir.Attr] = {}
+        for edit in edits:
+            for name in select("node", edit.node, known):
+                for node in known[name]:
+                    wanted[node, edit.attribute] = edit._attribute_for(node, model)
         changes: dict[ir.Node, list[ir.Attr]] = {}
         for (node, name), new in wanted.items():
             old = node.attributes.get(name)
@@ -140,23 +147,26 @@ class SetAttribute(BatchableEdit):
         with _changing(model), cls.rewriting(model) as rewriter:
             for node, changed in changes.items():
                 rewriter.set_attributes(node, *changed)
-        given, kept = (
-            _same_names([it for node in changes for it in getattr(node, side)]) for side in ("outputs", "inputs")
-        )
+        given = _same_names([value for node in changes for value in node.outputs])
+        kept = _same_names([value for node in changes for value in node.inputs])
         return Remapped(given, kept, stand_ins="differ")
 
-    def _for(self, node: ir.Node, model: ir.Model) -> ir.Attr:
+    def _attribute_for(self, node: ir.Node, model: ir.Model) -> ir.Attr:
+        """The new attribute, in the type that the node's schema or its present attribute has."""
         schema = schemas.schema(node.op_type, model.opset_imports.get(node.domain, 0), node.domain)
-        old, kinds = node.attributes.get(self.attribute), schema.attribute_types if schema else {}
-        if schema is not None and self.attribute not in kinds:
-            raise unknown_name(f"attribute of {walk.describe(node)}", self.attribute, kinds)
-        kind = ir.AttributeType(kinds[self.attribute]) if schema else old.type if old else None
-        return attributes.attribute(self.attribute, self.value, kind)
+        if schema is None:
+            old = node.attributes.get(self.attribute)
+            return attributes.attribute(self.attribute, self.value, None if old is None else old.type)
+        if self.attribute not in schema.attribute_types:
+            raise unknown_name(f"attribute of {walk.describe(node)}", self.attribute, schema.attribute_types)
+        return attributes.attribute(
+            self.attribute, self.value, ir.AttributeType(schema.attribute_types[self.attribute])
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SetWeight(BatchableEdit):
-    """A single number fills the weight, and a flat list takes its shape. It keeps its type."""
+    """Gives a weight other numbers in its own type. A single number fills it, and a flat list takes its shape."""
 
     weight: str
     value: Any
@@ -168,23 +178,25 @@ class SetWeight(BatchableEdit):
 
     @property
     def files(self) -> list[PathLike]:
-        return [self.value] * arrays.is_file(self.value)
+        return [self.value] if arrays.is_file(self.value) else []
 
     def __repr__(self) -> str:
         return f"SetWeight({self.weight!r}, {arrays.fingerprint(self.value)})"
 
     @classmethod
     def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
-        stored = {value: it for each in all_named(model).values() for value in each if (it := _stored(value))}
+        values = (value for namesakes in all_named(model).values() for value in namesakes)
+        stored = {value: tensor for value in values if (tensor := _stored(value))}
         known = dict.fromkeys(value.name or "" for value in stored)
         wanted = {name: edit.value for edit in edits for name in select("weight", edit.weight, known)}
-        changes = {}
+        changes: dict[ir.Value, tensors.Array] = {}
         for value, old in stored.items():
-            if (name := value.name or "") not in wanted:
+            name = value.name or ""
+            if name not in wanted:
                 continue
-            array, shape = arrays.read(name, wanted[name], old.dtype, "weight"), tensors.shape_of(old)
-            if array.ndim <= 1 and (not array.ndim or array.size == old.size):
-                array = np.broadcast_to(array, old.size).reshape(shape)
+            array = arrays.read(name, wanted[name], old.dtype, "weight")
+            if array.ndim == 0 or (array.ndim == 1 and array.size == old.size):
+                array = np.broadcast_to(array, old.size).reshape(tensors.shape_of(old))
             if identity.tensor_key(tensors.from_array(array)) != identity.tensor_key(old):
                 changes[value] = array
         if not changes:
@@ -192,8 +204,8 @@ class SetWeight(BatchableEdit):
         with _changing(model), cls.rewriting(model) as rewriter:
             for value, array in changes.items():
                 rewriter.set_weight(value, tensors.from_array(array))
-        own = (value for value in changes if value.graph is model.graph and not value.is_graph_input())
-        adapters = [Adapter([], [it.name or ""], [changes[it]].copy) for it in own]
+        checkable = (value for value in changes if value.graph is model.graph and not value.is_graph_input())
+        adapters = [Adapter([], [value.name or ""], [changes[value]].copy) for value in checkable]
         return Remapped(_same_names([*changes]), adapters=adapters, stand_ins="differ")
 
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
-from onnxkit.passes.edit.heads import BOX, LAYOUTS, Head
+from onnxkit.passes.edit.heads import BOX, LAYOUTS, DetectorHead
 from onnxkit.passes.edit.steps import Step
 from onnxkit.rewrite import Builder
 from onnxkit.shapes.facts import Facts
@@ -53,7 +53,7 @@ class Nms(Step):
     def fitted(self, facts: Facts, x: ir.Value, mask: ir.Value | None) -> tuple[Self, list[str]]:
         if len(facts[x].shape or ()) != 3:
             raise OptionError("nms needs [batch, boxes, numbers] or [batch, numbers, boxes]")
-        head = Head(facts, x, guesses=[])
+        head = DetectorHead(facts, x, guesses=[])
         layout = self.layout or head.layout(self.classes)
         needed = BOX + bool(self.objectness) + (self.classes or 1)
         if head.width(layout) < needed:
@@ -65,7 +65,7 @@ class Nms(Step):
 
     @property
     def _axis(self) -> int:
-        """The one that holds a candidate's numbers."""
+        """The axis that holds a candidate's numbers."""
         return LAYOUTS[self.layout or "rows"]
 
     @property
@@ -119,6 +119,7 @@ class Nms(Step):
         return [np.array(rows, np.float32).reshape(-1, 7 + extras.shape[2])]
 
     def _survivors(self, corners: Array, ranked: Array) -> list[int]:
+        """The boxes that no better one overlaps too much."""
         kept, areas = list[int](), (corners[:, 2:] - corners[:, :2]).prod(1)
         while ranked.size and len(kept) < self.max:
             kept.append(first := ranked[0])

@@ -34,7 +34,7 @@ _Edit = TypeVar("_Edit", bound="_Reformat")
 
 
 @dataclass(frozen=True)
-class _Format:
+class _PortFormat:
     """A port as the user wants it, and one node that leads to or from the model's own."""
 
     dtype: ir.DataType
@@ -56,7 +56,7 @@ class _Reformat(BatchableEdit):
         return None if type(port.type) is ir.TensorType else f"{port.name!r} is not a tensor"
 
     @classmethod
-    def _reformat(cls, model: ir.Model, formats: Mapping[ir.Value, _Format], guesses: list[str]) -> Remapped | None:
+    def _reformat(cls, model: ir.Model, formats: Mapping[ir.Value, _PortFormat], guesses: list[str]) -> Remapped | None:
         if not formats:
             return None
         given, adapters = dict[str, str](), list[Adapter]()
@@ -93,22 +93,22 @@ def _by_port(edits: Sequence[_Edit], model: ir.Model, warnings: list[str]) -> di
     return found
 
 
-def _adapter(source: str, result: str, wanted: _Format) -> Adapter:
+def _adapter(source: str, result: str, wanted: _PortFormat) -> Adapter:
     return Adapter([source], [result], lambda array: [wanted.compute(array)], _in_any_range)
 
 
 def _in_any_range(rng: np.random.Generator, array: Array) -> list[Array]:
-    """A Cast of a number that its result cannot hold is undefined."""
-    return [
-        array
-        if array.dtype == object
-        else (rng.random(array.shape) * 9 * (rng.random(array.shape) < 0.8)).astype(array.dtype)
-    ]
+    """Numbers from 0 to 9, with some zeros. A Cast of a number that its result cannot hold is undefined."""
+    if array.dtype == object:
+        return [array]
+    numbers = rng.random(array.shape) * 9
+    is_kept = rng.random(array.shape) < 0.8
+    return [np.where(is_kept, numbers, 0).astype(array.dtype)]
 
 
 @dataclass(frozen=True, eq=False)
 class IoType(_Reformat):
-    """A type that provably cannot hold a port's numbers is refused, and a glob passes over such a port."""
+    """Gives a port another type. One that provably cannot hold its numbers is refused, or passed over by a glob."""
 
     dtype: str
     name, form = "--io-type", "NAME=TYPE, such as input_ids=int32"
@@ -131,7 +131,7 @@ class IoType(_Reformat):
     @classmethod
     def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
         capacity = Capacity(model)
-        formats: dict[ir.Value, _Format] = {}
+        formats: dict[ir.Value, _PortFormat] = {}
         guesses: list[str] = []
         for port, edit in _by_port(edits, model, warnings).items():
             wanted = _TYPES[edit.dtype]
@@ -150,14 +150,16 @@ class IoType(_Reformat):
         return cls._reformat(model, formats, guesses)
 
 
-def _cast(port: ir.Value, to: ir.DataType, declared: ir.DataType) -> _Format:
+def _cast(port: ir.Value, to: ir.DataType, declared: ir.DataType) -> _PortFormat:
     shape = None if port.shape is None else list(port.shape)
-    return _Format(declared, shape, lambda b, x: b.Cast(x, to=to.value), lambda array: np.asarray(array, to.numpy()))
+    return _PortFormat(
+        declared, shape, lambda b, x: b.Cast(x, to=to.value), lambda array: np.asarray(array, to.numpy())
+    )
 
 
 @dataclass(frozen=True, eq=False)
 class Layout(_Reformat):
-    """`nhwc` leaves it to the graph which layout the port has now, and `nchw:nhwc` says so."""
+    """Gives a port another order of axes. `nhwc` leaves its present one to the graph, and `nchw:nhwc` states it."""
 
     layout: str
     name, form = "--layout", "NAME=LAYOUT, such as images=nhwc or images=nchw:nhwc"
@@ -183,7 +185,7 @@ class Layout(_Reformat):
     @classmethod
     def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
         facts = Facts(model.graph)
-        formats: dict[ir.Value, _Format] = {}
+        formats: dict[ir.Value, _PortFormat] = {}
         guesses: list[str] = []
         for port, edit in _by_port(edits, model, warnings).items():
             assert port.shape is not None and port.dtype is not None
@@ -203,7 +205,7 @@ class Layout(_Reformat):
 
 
 def _doubts(name: str, shape: ir.Shape, wanted: str) -> list[str]:
-    """Whether a port that no layer tells of has the opposite layout, as the request suggests."""
+    """The guess that a port which no layer tells of has the opposite layout, unless its sizes bear that out."""
     opposite, looks_last = _OPPOSITES[wanted], layouts.looks_channels_last(shape)
     setting = f"{name}={opposite}:{wanted}"
     if looks_last is None:
@@ -213,12 +215,12 @@ def _doubts(name: str, shape: ir.Shape, wanted: str) -> list[str]:
     return []
 
 
-def _transposed(port: ir.Value, dtype: ir.DataType, shape: ir.Shape, layout: str) -> _Format:
+def _transposed(port: ir.Value, dtype: ir.DataType, shape: ir.Shape, layout: str) -> _PortFormat:
     rank, is_last = len(layout), layout.endswith("c")
     outwards = [0, *range(2, rank), 1] if is_last else [0, rank - 1, *range(1, rank - 1)]
     perm = np.argsort(outwards).tolist() if port.is_graph_input() else outwards
     source = -1 if is_last == port.is_graph_input() else 1
-    return _Format(
+    return _PortFormat(
         dtype,
         [shape[axis] for axis in outwards],
         lambda b, x: b.Transpose(x, perm=perm),

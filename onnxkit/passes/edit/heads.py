@@ -32,7 +32,7 @@ _KEEPS_CORNERS = frozenset({"Mul", "Div", "Clip", "Min", "Max", "Relu", "Round"}
 
 
 @dataclass(frozen=True)
-class Head:
+class DetectorHead:
     """Chooses each setting of `nms` that the user has left out, and notes in `guesses` what the graph leaves open."""
 
     facts: Facts
@@ -86,7 +86,9 @@ class Head:
     def classes(self, layout: str, has_objectness: bool) -> int:
         if (scores := self._probabilities(layout)) > has_objectness:
             first = self._makers(layout, BOX + has_objectness)
-            count = sum(self._makers(layout, at) == first for at in range(BOX + has_objectness, BOX + scores))
+            count = sum(
+                self._makers(layout, position) == first for position in range(BOX + has_objectness, BOX + scores)
+            )
             if count < scores - has_objectness:
                 self.guesses.append(
                     f"nms takes only the first {count} probabilities to be scores; classes=N settles it"
@@ -101,7 +103,7 @@ class Head:
         return count
 
     def boxes(self, layout: str) -> str:
-        """`xyxy` if a distance is taken from a point for the first corner, and one is added to it for the second."""
+        """The form of a box: `xyxy` if a distance is taken from a point for one corner, and added for the other."""
         first, second = (self._last_arithmetic(Place(self.output, LAYOUTS[layout], position)) for position in (0, 2))
         while first and _ops(first) == _ops(second):  # both corners may be shifted alike, as out of a letterbox
             first, second = self._before_shift(first), self._before_shift(second)
@@ -125,7 +127,7 @@ class Head:
         return origins(self.facts, place, _KEEPS_CORNERS)
 
     def _before_shift(self, places: set[Place]) -> set[Place]:
-        """The same before a constant was added or subtracted. It is empty if none was."""
+        """What computes a coordinate before a constant was added or subtracted. It is empty if none was."""
         found: set[Place] = set()
         for place in places:
             node = place.value.producer()
@@ -152,7 +154,7 @@ class Head:
         return False if box_layers and score_layers else None
 
     def _probabilities(self, layout: str) -> int:
-        """How many follow the box."""
+        """How many of the numbers that follow the box are probabilities."""
         end = BOX
         while end < self.width(layout) and self._is_probability(layout, end):
             end += 1
@@ -165,6 +167,7 @@ class Head:
         return any(is_channel_axis(self.facts, place) for place in self._origins(layout, BOX, ARITHMETIC))
 
     def _makers(self, layout: str, position: int) -> set[ir.Value]:
+        """The values that this number of a candidate is copied from."""
         return {place.value for place in self._origins(layout, position, set())}
 
     def _layers(self, layout: str, position: int) -> set[ir.Value]:

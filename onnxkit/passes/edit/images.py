@@ -34,7 +34,7 @@ class ImageInput(ModelEdit):
     mean: float | Sequence[float] = 0.0
     std: float | Sequence[float] = 1.0
     scale: float = 255.0
-    """One below 1 is a factor."""
+    """The divisor of the pixels. A number below 1 is taken for a factor."""
     bgr: bool = False
     """Whether the pixels come with blue first, as OpenCV gives them."""
     resize: SizeSetting = False
@@ -47,7 +47,7 @@ class ImageInput(ModelEdit):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "bgr", bool(self.bgr))  # the note on the input spells it out
-        numbers = np.concatenate([np.ravel(it) for it in (self.mean, self.std, self.scale, self.pad)])
+        numbers = np.concatenate([np.ravel(setting) for setting in (self.mean, self.std, self.scale, self.pad)])
         if not np.isfinite(numbers).all() or not np.all(self.std) or self.scale <= 0:
             raise OptionError(f"{self.name} needs finite numbers, a scale above 0 and no std of 0")
         if self.layout not in (None, "nchw", "nhwc"):
@@ -82,26 +82,35 @@ class ImageInput(ModelEdit):
         return 11 if self.resize or self.crop or self.letterbox else 0
 
     def apply(self, model: ir.Model) -> Remapped | None:
-        port, settings = port_named("input", self.input, model.graph.inputs), repr(self).partition(", mean=")[2]
+        port = port_named("input", self.input, model.graph.inputs)
+        settings = repr(self).partition(", mean=")[2]
         if port.metadata_props.get(IMAGE_NOTE) == settings:
             return None
         if port.dtype is None or not port.dtype.is_floating_point() or port.shape is None or len(port.shape) != 4:
             raise OptionError(f"{self.name} needs an input of floats with four axes, and {self.input!r} is not one")
         is_last, guesses = self._has_channels_last(port, port.shape)
-        batch, height, width, channels = (port.shape[axis] for axis in ((0, 1, 2, 3) if is_last else (0, 2, 3, 1)))
-        count = channels if isinstance(channels, int) else max(np.size(self.mean), np.size(self.std), 3 * self.bgr)
-        if {np.size(self.mean), np.size(self.std)} - {1, count} or (self.bgr and count < 3):
-            raise OptionError(f"input {self.input!r} has {count} channel(s), which mean, std or bgr does not fit")
+        if is_last:
+            batch, height, width, channels = port.shape
+        else:
+            batch, channels, height, width = port.shape
+        count = self._channel_count(channels)
         fitting = Fitting.of(self.resize, self.crop, self.letterbox, self.pad, (height, width))
-        steps = _Steps(self, fitting, count, port.dtype, is_last)
-        sizes: Sizes = [f"{self.input}_{it}" for it in ("height", "width")] if fitting else [height, width]
+        steps = _Preprocessing(self, fitting, count, port.dtype, is_last)
+        sizes: Sizes = [f"{self.input}_height", f"{self.input}_width"] if fitting else [height, width]
         port.metadata_props[IMAGE_NOTE] = settings
         note_layout(port, "nhwc")
         with self.rewriting(model) as rewriter:
             inner = wrap_input(rewriter, port, ir.DataType.UINT8, [batch, *sizes, channels], steps.build).name or ""
-        return Remapped(
-            {self.input: inner}, adapters=[Adapter([self.input], [inner], steps.compute, steps.sample)], guesses=guesses
-        )
+        adapter = Adapter([self.input], [inner], steps.compute, steps.sample)
+        return Remapped({self.input: inner}, adapters=[adapter], guesses=guesses)
+
+    def _channel_count(self, declared: int | ir.SymbolicDim) -> int:
+        """The number of channels, which the settings give where the model leaves it open."""
+        lengths = {np.size(self.mean), np.size(self.std)}
+        count = declared if isinstance(declared, int) else max(*lengths, 3 if self.bgr else 1)
+        if not lengths <= {1, count} or (self.bgr and count < 3):
+            raise OptionError(f"input {self.input!r} has {count} channel(s), which mean, std or bgr does not fit")
+        return count
 
     def _has_channels_last(self, port: ir.Value, shape: ir.Shape) -> tuple[bool, list[str]]:
         """Whether the model itself has its channels last, and a guess if nothing settles that."""
@@ -118,7 +127,9 @@ class ImageInput(ModelEdit):
 
 
 @dataclass(frozen=True)
-class _Steps:
+class _Preprocessing:
+    """The way from pixels to the model's own input, as nodes and in numpy."""
+
     settings: ImageInput
     fitting: Fitting | None
     channels: int
@@ -138,22 +149,28 @@ class _Steps:
         """The swap comes last and the factor before it, since those fold into any Conv."""
         x = b.Cast(pixels, to=ir.DataType.FLOAT.value)
         is_last = self.is_last and not self.fitting
-        x = x if is_last else b.Transpose(x, perm=[0, 3, 1, 2])
-        x = self.fitting.build(b, x) if self.fitting else x
-
-        def per_channel(numbers: Array) -> Array:
-            ordered = numbers.ravel()[self._order] if numbers.size > 1 else numbers.reshape(())
-            return np.asarray(ordered if is_last or not ordered.ndim else ordered[:, None, None], np.float32)
-
-        shift, factor = (
-            np.multiply(self.settings.mean, self._divisor),
-            1 / np.multiply(self.settings.std, self._divisor),
-        )
-        x = b.Sub(x, per_channel(np.asarray(shift))) if np.any(shift) else x
-        x = b.Mul(x, per_channel(np.asarray(factor))) if np.any(factor != 1) else x
-        x = b.Gather(x, self._order, axis=3 if is_last else 1) if self.settings.bgr else x
-        x = b.Transpose(x, perm=[0, 2, 3, 1]) if self.is_last and not is_last else x
+        if not is_last:
+            x = b.Transpose(x, perm=[0, 3, 1, 2])
+        if self.fitting:
+            x = self.fitting.build(b, x)
+        shift = np.asarray(np.multiply(self.settings.mean, self._divisor))
+        if np.any(shift):
+            x = b.Sub(x, self._per_channel(shift, is_last))
+        factor = np.asarray(1 / np.multiply(self.settings.std, self._divisor))
+        if np.any(factor != 1):
+            x = b.Mul(x, self._per_channel(factor, is_last))
+        if self.settings.bgr:
+            x = b.Gather(x, self._order, axis=3 if is_last else 1)
+        if self.is_last and not is_last:
+            x = b.Transpose(x, perm=[0, 2, 3, 1])
         return x if self.dtype == ir.DataType.FLOAT else b.Cast(x, to=self.dtype.value)
+
+    def _per_channel(self, numbers: Array, is_last: bool) -> Array:
+        """The numbers in the pixels' order of channels, and in a shape that broadcasts along them."""
+        if numbers.size == 1:
+            return np.asarray(numbers.reshape(()), np.float32)
+        ordered = numbers.ravel()[self._order].astype(np.float32)
+        return ordered if is_last else ordered[:, None, None]
 
     def compute(self, pixels: Array) -> list[Array]:
         x = self.fitting.compute(pixels.astype(np.float64)) if self.fitting else pixels
@@ -161,7 +178,7 @@ class _Steps:
         return [(x if self.is_last else np.moveaxis(x, 3, 1)).astype(self.dtype.numpy())]
 
     def sample(self, rng: np.random.Generator, pixels: Array) -> list[Array]:
-        """Smooth where it is resized, since a runtime finds the positions of the new pixels in float32."""
+        """Pixels to check on. They are smooth where they are resized, since a runtime places the new ones in float32."""
         if not self.fitting:
             return [rng.integers(0, 256, (*pixels.shape[:3], self.channels), np.uint8)]
         height, width = max(self.fitting.size) + rng.integers(1, 60, 2)

@@ -47,18 +47,25 @@ def set_shapes(
 
 def changed_sizes(model: ir.Model, shapes: Mapping[str, Sequence[Size]]) -> dict[tuple[ir.Value, int], int | str]:
     """The axes at which these shapes replace a number on which the model runs, each with its new size."""
-    found: dict[tuple[ir.Value, int], int | str] = {
-        (value, axis): new if isinstance(new, str) else int(new)
-        for value in walk.required_inputs(model)
-        if value.shape is not None and len(shape := shapes.get(value.name or "", ())) == len(value.shape)
-        for axis, (old, new) in enumerate(zip(value.shape, shape, strict=True))
-        if isinstance(old, int) and old > 0 and new != old
-        if (isinstance(new, str) and new not in PLACEHOLDERS) or (isinstance(new, Integral) and int(new) > 0)
-    }
-    return {} if found and Facts(model.graph).infer_all().contradictions else found
+    found: dict[tuple[ir.Value, int], int | str] = {}
+    for value in walk.required_inputs(model):
+        shape = shapes.get(value.name or "", ())
+        if value.shape is None or len(shape) != len(value.shape):
+            continue
+        for axis, (old, new) in enumerate(zip(value.shape, shape, strict=True)):
+            if not isinstance(old, int) or old <= 0 or new == old:
+                continue
+            if isinstance(new, str) and new not in PLACEHOLDERS:
+                found[value, axis] = new
+            elif isinstance(new, Integral) and int(new) > 0:
+                found[value, axis] = int(new)
+    if found and Facts(model.graph).infer_all().contradictions:
+        return {}
+    return found
 
 
 def dimension_names(model: ir.Model) -> dict[str, None]:
+    """The names of the inputs' dimensions, in order."""
     sizes = (size for value in model.graph.inputs for size in value.shape or ())
     return dict.fromkeys(size.value for size in sizes if not isinstance(size, int) and size.value)
 
@@ -75,45 +82,55 @@ def fixed_already(model: ir.Model, sizes: Mapping[str, int], is_cut: bool) -> li
 
 
 def _is_slip(one: str, other: str) -> bool:
-    """Another case, swapped letters, or an inner letter too few. `seq2` and `seq_k` are no slips from `seq_q`."""
+    """Whether two names differ only in case, by swapped letters, or by an inner letter. `seq_k` and `seq_q` do not."""
     short, long = sorted((one.lower(), other.lower()), key=len)
-    swapped = (long[:at] + long[at + 1] + long[at] + long[at + 2 :] for at in range(len(long) - 1))
-    dropped = (long[:at] + long[at + 1 :] for at in range(1, len(long) - 1) if long[at + 1].isalpha())
-    is_word = len(long) >= 5 and not any(letter.isdigit() for letter in long)
-    return is_word and short in (long, *swapped, *dropped)
+    if len(long) < 5 or any(letter.isdigit() for letter in long):
+        return False
+    swapped = (long[:index] + long[index + 1] + long[index] + long[index + 2 :] for index in range(len(long) - 1))
+    dropped = (long[:index] + long[index + 1 :] for index in range(1, len(long) - 1) if long[index + 1].isalpha())
+    return short in (long, *swapped, *dropped)
 
 
 def _bound(value: ir.Value, axis: int, sizes: Mapping[str, int]) -> int | ir.SymbolicDim:
-    """A stored default must still fit its input."""
+    """The axis' size once these dimensions are fixed. It stays open where a stored default would no longer fit."""
     assert value.shape is not None
     old = value.shape[axis]
     new = old if isinstance(old, int) else sizes.get(old.value or "", old)
-    return old if value.const_value is not None and shape_of(value.const_value)[axis:][:1] != (new,) else new
+    default = value.const_value
+    if default is not None and shape_of(default)[axis : axis + 1] != (new,):
+        return old
+    return new
 
 
 def _set_shape(value: ir.Value, shape: Sequence[Size], bound: dict[str, int] | None) -> bool:
-    """True if a size that was a number changed. Numbers for named dimensions are added to `bound`."""
+    """Declare an input's shape, and say whether a number changed. Numbers for named dimensions are added to `bound`."""
     if isinstance(value.type, VerbatimType):
         raise OptionError(f"input {value.name!r} is not a tensor, so it has no shape to set")
-    shape = [size if size is None or isinstance(size, str) else _size(value.name or "", size, -1) for size in shape]
-    shape = [None if size in PLACEHOLDERS else size for size in shape]
-    old = list(value.shape) if value.shape is not None else [ir.SymbolicDim(None)] * len(shape)
-    if len(old) != len(shape):
-        raise OptionError(f"input {value.name!r} has {len(old)} axes, but {len(shape)} sizes were given")
-    new = [before if size in (None, -1) else size for before, size in zip(old, shape, strict=True)]
-    for before, size in zip(old, shape, strict=True):
-        if isinstance(size, int) and size != -1:
-            label = "" if isinstance(before, int) else before.value or ""
-            if bound is not None and label not in PLACEHOLDERS and bound.setdefault(label, size) != size:
-                raise OptionError(f"dimension {label!r} is set to both {bound[label]} and {size}")
-    if (default := value.const_value) is not None and any(
-        isinstance(size, int) and size != held for size, held in zip(new, shape_of(default), strict=False)
-    ):
-        raise OptionError(f"input {value.name!r} has a stored default of shape {list(shape_of(default))}")
+    given = [_given_size(value.name or "", size) for size in shape]
+    old = list(value.shape) if value.shape is not None else [ir.SymbolicDim(None)] * len(given)
+    if len(old) != len(given):
+        raise OptionError(f"input {value.name!r} has {len(old)} axes, but {len(given)} sizes were given")
+    pairs = list(zip(old, given, strict=True))
+    for before, size in pairs:
+        label = "" if isinstance(before, int) else before.value or ""
+        if bound is None or label in PLACEHOLDERS or not isinstance(size, int):
+            continue
+        if bound.setdefault(label, size) != size:
+            raise OptionError(f"dimension {label!r} is set to both {bound[label]} and {size}")
+    new = [before if size is None else size for before, size in pairs]
+    stored = () if value.const_value is None else shape_of(value.const_value)
+    if any(isinstance(size, int) and size != held for size, held in zip(new, stored, strict=False)):
+        raise OptionError(f"input {value.name!r} has a stored default of shape {list(stored)}")
     value.shape = ir.Shape(new)
-    return any(
-        isinstance(before, int) and before >= 0 and before != size for before, size in zip(old, new, strict=True)
-    )
+    return any(isinstance(before, int) and before >= 0 and size not in (None, before) for before, size in pairs)
+
+
+def _given_size(name: str, size: Size) -> Size:
+    """A checked number, a name, or None for each way to say that the size is kept."""
+    if size is None or isinstance(size, str):
+        return None if size in PLACEHOLDERS else size
+    number = _size(name, size, least=-1)
+    return None if number == -1 else number
 
 
 def _size(name: str, size: int, least: int = 0) -> int:

@@ -45,7 +45,7 @@ class _OnNames(BatchableEdit):
 
 
 class AddOutputs(_OnNames):
-    """One from a branch is empty when that does not run, and one from a loop has a row for each iteration."""
+    """Returns further tensors. One from a branch is empty when that does not run, and one from a loop is stacked."""
 
     name = "--add-outputs"
 
@@ -84,6 +84,8 @@ def _brought_out(taps: Taps, name: str, values: list[ir.Value]) -> ir.Value:
 
 
 class DropOutputs(_OnNames):
+    """Stops returning some outputs, and removes what only they needed."""
+
     name = "--drop-outputs"
 
     @classmethod
@@ -103,7 +105,7 @@ class DropOutputs(_OnNames):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SetInput(BatchableEdit):
-    """A single number fills the input's shape. An axis of size 1 follows a size that it shares with other inputs."""
+    """Makes a constant of an input. A number fills it, and an axis of size 1 follows a size that it shares."""
 
     input: str
     value: Any
@@ -115,7 +117,7 @@ class SetInput(BatchableEdit):
 
     @property
     def files(self) -> list[PathLike]:
-        return [self.value] * arrays.is_file(self.value)
+        return [self.value] if arrays.is_file(self.value) else []
 
     def __repr__(self) -> str:
         return f"SetInput({self.input!r}, {arrays.fingerprint(self.value)})"
@@ -137,7 +139,7 @@ class SetInput(BatchableEdit):
         if model.ir_version < 4:
             constants.freeze_initializers(model)
         carriers = _Carriers([value for value in walk.required_inputs(model) if value not in given])
-        fills = [_Fill.of(value, data, carriers) for value, data in given.items()]
+        fills = [_InputConstant.of(value, data, carriers) for value, data in given.items()]
         if fixed := {label: size for fill in fills for label, size in fill.fixed_sizes.items()}:
             set_shapes(model, {}, fixed)
         model.graph.inputs[:] = [value for value in model.graph.inputs if value not in given]
@@ -163,7 +165,7 @@ class _Carriers:
                     self._by_label.setdefault(str(size), (value, axis))
 
     def of(self, value: ir.Value, axis: int) -> tuple[ir.Value, int] | None:
-        """An axis with the same name, or for one without a name, the same axis of an input like this one."""
+        """The input and axis that give this size: one of the same name, or else the same axis of an input like this."""
         shape = value.shape or ()
         if _is_fixed(size := shape[axis]):
             return None
@@ -174,7 +176,7 @@ class _Carriers:
 
 
 @dataclass(frozen=True)
-class _Fill:
+class _InputConstant:
     """The constant for one input."""
 
     input: ir.Value
@@ -185,7 +187,7 @@ class _Fill:
     """For the named dimensions that it shares, and is longer along."""
 
     @classmethod
-    def of(cls, value: ir.Value, data: Any, carriers: _Carriers) -> _Fill:
+    def of(cls, value: ir.Value, data: Any, carriers: _Carriers) -> _InputConstant:
         name, shape = value.name or "", list(value.shape or ())
         given = arrays.read(name, data, value.dtype or ir.DataType.FLOAT, "input")
         shared = {axis: carrier for axis in range(len(shape)) if (carrier := carriers.of(value, axis))}
@@ -199,23 +201,32 @@ class _Fill:
         )
 
     def apply(self, rewriter: Rewriter) -> Adapter:
-        name, graph, array = self.input.name or "", rewriter.model.graph, self.array
+        name = self.input.name or ""
         if self.stretched:
-            b, sizes = rewriter.inside(graph), list[Any]([[1]] * array.ndim)
-            for axis, (carrier, its_axis) in self.stretched.items():
-                sizes[axis] = b.Gather(b.Shape(carrier), [its_axis])
-            rewriter.insert(new := b.Expand(array, b.Concat(*sizes, axis=0)))
+            new = self._expanded(rewriter)
             new.name, new.type, new.shape = name, self.input.type, self.input.shape
         else:
-            graph.initializers[name] = new = constants.new_constant(tensors.from_array(array), name)
+            new = constants.new_constant(tensors.from_array(self.array), name)
+            rewriter.model.graph.initializers[name] = new
         edges.redirect(self.input, new)
-        sources = list(dict.fromkeys(value for value, _ in self.stretched.values()))
+        sources = list(dict.fromkeys(carrier for carrier, _ in self.stretched.values()))
 
         def compute(*fed: Array) -> list[Array]:
-            sizes = {at: fed[sources.index(value)].shape[axis] for at, (value, axis) in self.stretched.items()}
-            return [np.broadcast_to(array, [sizes.get(at, size) for at, size in enumerate(array.shape)])]
+            shape = list(self.array.shape)
+            for axis, (carrier, its_axis) in self.stretched.items():
+                shape[axis] = fed[sources.index(carrier)].shape[its_axis]
+            return [np.broadcast_to(self.array, shape)]
 
         return Adapter([value.name or "" for value in sources], [name], compute)
+
+    def _expanded(self, rewriter: Rewriter) -> ir.Value:
+        b = rewriter.inside(rewriter.model.graph)
+        sizes: list[Any] = [[1]] * self.array.ndim
+        for axis, (carrier, its_axis) in self.stretched.items():
+            sizes[axis] = b.Gather(b.Shape(carrier), [its_axis])
+        expanded: ir.Value = b.Expand(self.array, b.Concat(*sizes, axis=0))
+        rewriter.insert(expanded)
+        return expanded
 
 
 def _is_fixed(size: int | ir.SymbolicDim) -> bool:
@@ -223,7 +234,7 @@ def _is_fixed(size: int | ir.SymbolicDim) -> bool:
 
 
 def _fitted(name: str, array: Array, shape: ir.Shape | None) -> Array:
-    """A flat list may stand for any shape that has as many elements."""
+    """The array in the input's shape. A flat list may stand for any shape that has as many elements."""
     if shape is None:
         return array
     sizes = [size if isinstance(size, int) and size >= 0 else -1 for size in shape]

@@ -45,6 +45,8 @@ def fix_shapes(
 
 @dataclass(frozen=True, eq=False)
 class Interface(ModelEdit):
+    """The edits of inputs, outputs and sizes, which `slim` makes together."""
+
     freeze_initializers: bool = False
     outputs: NameList = ()
     inputs: NameList = ()
@@ -115,7 +117,10 @@ class Interface(ModelEdit):
 
 
 def _interface(model: ir.Model) -> object:
-    return walk.op_counts(model), *([*map(Port.of, side)] for side in (model.graph.inputs, model.graph.outputs))
+    """All that an `Interface` edit may change, for telling whether it has."""
+    inputs = [Port.of(value) for value in model.graph.inputs]
+    outputs = [Port.of(value) for value in model.graph.outputs]
+    return walk.op_counts(model), inputs, outputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,24 +153,30 @@ class Inputs(Interface):
 
 
 class InputShapes(Interface):
-    """`like` is an export of the same module at another size, or a list of them, for sizes that are freed first."""
+    """Sets whole shapes of inputs. `like` is an export at another size, or a list of them, for sizes to free first."""
 
     def __init__(self, shapes: Mapping[str, Sequence[Size]], *, like: Sources = ()) -> None:
         super().__init__(input_shapes=shapes, like=Like.of(like))
 
 
 class Dims(Interface):
+    """Fixes named dimensions in every input."""
+
     def __init__(self, sizes: Mapping[str, int]) -> None:
         super().__init__(dims=sizes)
 
 
 class FreezeInitializers(Interface):
+    """Makes constants of the inputs that have a stored default."""
+
     def __init__(self) -> None:
         super().__init__(freeze_initializers=True)
 
 
 @dataclass(frozen=True, eq=False)
 class Opset(ModelEdit):
+    """Converts the model to another opset."""
+
     version: int
     name = "--opset"
 

@@ -22,7 +22,7 @@ from onnxkit.verify.claims import Remapped
 @dataclass(frozen=True, eq=False)
 class _Renaming(ModelEdit):
     names: Mapping[str, str]
-    """They all change at once, so two may be swapped."""
+    """The new name for each old one. They all change at once, so two may be swapped."""
     form = "OLD=NEW"
 
     @classmethod
@@ -36,12 +36,13 @@ class _Renaming(ModelEdit):
     def joined(self, later: ModelEdit) -> ModelEdit | None:
         if not isinstance(later, type(self)):
             return None
-        for old in (old for old, new in later.names.items() if self.names.get(old, new) != new):
-            raise OptionError(f"{self.name} gives {old!r} two new names")
+        for old, new in later.names.items():
+            if self.names.get(old, new) != new:
+                raise OptionError(f"{self.name} gives {old!r} two new names")
         return replace(self, names={**self.names, **later.names})
 
     def _pending(self, kind: str, known: Collection[str]) -> dict[str, str]:
-        """Without the names that have been changed already."""
+        """The renamings that an earlier run has not made already."""
         for old, new in self.names.items():
             if old not in known and (new not in known or not self.is_repeatable):
                 raise unknown_name(kind, old, known)
@@ -55,7 +56,7 @@ class _Renaming(ModelEdit):
 
 
 class Rename(_Renaming):
-    """Tensors, in the main graph or in a subgraph."""
+    """Renames tensors, in the main graph or in a subgraph."""
 
     name = "--rename"
 
@@ -73,13 +74,16 @@ class Rename(_Renaming):
 
 
 class RenameDims(_Renaming):
+    """Renames dimensions, wherever they are declared."""
+
     name = "--rename-dim"
 
     def apply(self, model: ir.Model) -> Remapped | None:
-        values = [it for graph in walk.graphs(model.graph) for it in walk.own_values(graph) if it.shape is not None]
+        values = (value for graph in walk.graphs(model.graph) for value in walk.own_values(graph))
         sizes = (size for value in values for size in value.shape or ())
-        labels = dict.fromkeys(it.value for it in sizes if not isinstance(it, int) and it.value)
-        if not (pending := self._pending("dimension", [it for it in labels if it not in PLACEHOLDERS])):
+        labels = dict.fromkeys(size.value for size in sizes if not isinstance(size, int) and size.value)
+        pending = self._pending("dimension", [label for label in labels if label not in PLACEHOLDERS])
+        if not pending:
             return None
         relabel(model, pending)
         return Remapped(dims=pending)

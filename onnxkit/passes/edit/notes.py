@@ -19,7 +19,7 @@ _EXPORTERS_KEYS = ("pkg.", "namespace", "stack_trace")
 
 @dataclass(frozen=True, eq=False)
 class Metadata(ModelEdit):
-    """An empty value removes its key."""
+    """Sets entries of the model's metadata. An empty value removes its key."""
 
     entries: Mapping[str, str]
     name, form, is_cosmetic = "--metadata", "KEY=VALUE", True
@@ -33,10 +33,13 @@ class Metadata(ModelEdit):
         return Metadata({**self.entries, **later.entries}) if isinstance(later, Metadata) else None
 
     def apply(self, model: ir.Model) -> Remapped | None:
-        notes, before = model.metadata_props, dict(model.metadata_props)
-        notes.update({key: str(value) for key, value in self.entries.items()})
-        for key in (key for key, value in self.entries.items() if value == ""):
-            del notes[key]
+        notes = model.metadata_props
+        before = dict(notes)
+        for key, value in self.entries.items():
+            if value == "":
+                notes.pop(key, None)
+            else:
+                notes[key] = str(value)
         return None if notes == before else Remapped()
 
 
@@ -54,10 +57,7 @@ class Strip(ModelEdit):
         is_changed = strip_shapes(model)
         for part in _parts(model):
             notes = getattr(part, "metadata_props", {})
-            is_node = isinstance(part, ir.Node)
-            keys = [
-                it for it in notes if it.startswith(_EXPORTERS_KEYS) or (is_node and not it.startswith(marks.INHERITED))
-            ]
+            keys = [key for key in notes if _is_stripped(part, key)]
             for key in keys:
                 del notes[key]
             is_changed |= bool(keys or part.doc_string)
@@ -68,14 +68,22 @@ class Strip(ModelEdit):
         return Remapped() if is_changed else None
 
 
+def _is_stripped(part: object, key: str) -> bool:
+    return key.startswith(_EXPORTERS_KEYS) or (isinstance(part, ir.Node) and not key.startswith(marks.INHERITED))
+
+
 def _parts(model: ir.Model) -> Iterator[Any]:
+    """Everything in the model that can have a doc string."""
     yield model
-    for graph in (graph for root in walk.roots(model) for graph in walk.graphs(root)):
+    for graph in walk.model_graphs(model):
         yield graph
         for value in walk.own_values(graph):
             yield value
             if value.const_value is not None:
                 yield value.const_value
         for node in graph:
-            yield from (node, *node.attributes.values())
-            yield from (it.value for it in node.attributes.values() if it.type == ir.AttributeType.TENSOR and it.value)
+            yield node
+            for attribute in node.attributes.values():
+                yield attribute
+                if attribute.type == ir.AttributeType.TENSOR and attribute.value:
+                    yield attribute.value

@@ -23,33 +23,42 @@ from onnxkit.report.weights import stored_tensors
 from onnxkit.verify.claims import Exact, Remapped
 
 _STAMP = "onnxkit.edits"
+"""In the graph's metadata: a fingerprint, and the keys of the edits made. In `model.meta`: the keys to pass over."""
+_CHANGED = ""
+"""Joins those keys when an edit changes the model, so that a new stamp is written."""
 
 
 def joined(edits: Iterable[ModelEdit]) -> list[ModelEdit]:
+    """The edits, with the neighbours that are meant to happen at once as one."""
     found: list[ModelEdit] = []
     for edit in edits:
         if not isinstance(edit, ModelEdit):
             raise OptionError(f"an edit is one of the classes in onnxkit.edits, not {edit!r}")
         both = found[-1].joined(edit) if found else None
-        found[len(found) - (both is not None) :] = [both or edit]
+        if both is None:
+            found.append(edit)
+        else:
+            found[-1] = both
     return found
 
 
 def with_exports(edits: Iterable[ModelEdit], like: Like) -> list[ModelEdit]:
     """Hand the further exports to each edit that may free a size, with the edits that they must get before it."""
     found = joined(edits)
-    freeing = [at for at, edit in enumerate(found) if isinstance(edit, Dynamic) or getattr(edit, "input_shapes", None)]
+    freeing = {
+        index: edit
+        for index, edit in enumerate(found)
+        if isinstance(edit, Dynamic) or (isinstance(edit, Interface) and edit.input_shapes)
+    }
     if like.sources and not freeing:
         raise OptionError("--like needs --dynamic or --input-shape")
     bound = list(found)
-    for at in freeing:
-        edit = found[at]
-        assert isinstance(edit, (Dynamic, Interface))
-        is_last = at == freeing[-1] or bool(edit.like.sources)
-        own = Like(edit.like.adding(like.sources).sources, passes_for(found[:at]), is_last)
-        if own.sources:
-            bound[at] = shallow_copy(edit)
-            object.__setattr__(bound[at], "like", own)
+    for index, edit in freeing.items():
+        sources = edit.like.adding(like.sources).sources
+        if sources:
+            is_last = index == max(freeing) or bool(edit.like.sources)
+            bound[index] = shallow_copy(edit)
+            object.__setattr__(bound[index], "like", Like(sources, passes_for(found[:index]), is_last))
     return bound
 
 
@@ -63,7 +72,7 @@ def passes_for(edits: Iterable[ModelEdit]) -> list[Pass]:
 
 
 def stamped_passes_for(edits: Iterable[ModelEdit]) -> tuple[list[Pass], list[Pass]]:
-    """For the start and the end of a run whose rules may rewrite away the names that the edits go by.
+    """The passes for the start and the end of a run whose rules may rewrite away the names that the edits go by.
 
     A stamp says which edits the result has, so that a second run passes over them.
     """
@@ -73,12 +82,20 @@ def stamped_passes_for(edits: Iterable[ModelEdit]) -> tuple[list[Pass], list[Pas
         if isinstance(edit, Batch):
             passes.append(_OnceEach(edit, [keys[part] for part in edit.edits]))
             continue
-        passes += (_Once(step, keys[edit]) if edit.is_repeatable and step.is_edit else step for step in _steps(edit))
+        for step in _steps(edit):
+            passes.append(_Once(step, keys[edit]) if edit.is_repeatable and step.is_edit else step)
     return passes, [_WriteStamp([*keys.values()])]
 
 
 def _steps(edit: ModelEdit) -> list[Pass]:
-    return [*[ConvertOpset(None, [edit.least_opset])] * bool(edit.least_opset), *edit.passes()]
+    if edit.least_opset:
+        return [ConvertOpset(None, [edit.least_opset]), *edit.passes()]
+    return list(edit.passes())
+
+
+def _kind(key: str) -> str:
+    """The flag of the edit that a stamp's key stands for."""
+    return key.partition(":")[0]
 
 
 @dataclass(frozen=True)
@@ -89,14 +106,17 @@ class _ReadStamp(Pass):
     def run(self, model: ir.Model, context: Context) -> Outcome:
         """An edit is in doubt beside one of its kind that is no longer wanted, which may have undone it."""
         fingerprint, *made = model.graph.metadata_props.get(_STAMP, "").split() or [""]
-        doubtful = {key.partition(":")[0] for key in made if key not in self.keys}
-        is_true = bool(made) and fingerprint == _fingerprint(model)
-        model.meta[_STAMP] = {key for key in made if is_true and key.partition(":")[0] not in doubtful}
+        if made and fingerprint != _fingerprint(model):
+            made = []
+        doubtful = {_kind(key) for key in made if key not in self.keys}
+        model.meta[_STAMP] = {key for key in made if _kind(key) not in doubtful}
         return Outcome(False, Exact())
 
 
 @dataclass(frozen=True)
 class _Once(Pass):
+    """An edit that runs unless the stamp says that the model has it."""
+
     step: Pass
     key: str
     is_edit = True
@@ -108,12 +128,14 @@ class _Once(Pass):
         if self.key in model.meta[_STAMP]:
             return Outcome(False, Remapped())
         if (outcome := self.step.run(model, context)).changed:
-            model.meta[_STAMP].add("")
+            model.meta[_STAMP].add(_CHANGED)
         return outcome
 
 
 @dataclass(frozen=True)
 class _OnceEach(Pass):
+    """A batch without the edits that the stamp says the model has."""
+
     batch: Batch
     keys: Sequence[str]
     is_edit = True
@@ -126,7 +148,7 @@ class _OnceEach(Pass):
         if not (left := [edit for edit, key in zip(self.batch.edits, self.keys, strict=True) if key not in stamp]):
             return Outcome(False, Remapped())
         if (outcome := Batch(left).run(model, context)).changed:
-            stamp.add("")
+            stamp.add(_CHANGED)
         return outcome
 
 
@@ -142,12 +164,11 @@ class _WriteStamp(Pass):
 
 
 def _fingerprint(model: ir.Model) -> str:
-    """It changes with almost any edit that another tool makes, and reads only a few elements of each weight."""
+    """A hash that changes with almost any edit that another tool makes. It reads only a few elements of each weight."""
     ports = [Port.of(value) for value in (*model.graph.inputs, *model.graph.outputs)]
     nodes = [(identity.op_key(node), [value.name for value in node.outputs]) for node in walk.model_nodes(model)]
-    weights = sorted(
-        (name, tensors.head(it), tensors.sample(it)) for name, it in stored_tensors(model) if _is_plain(it)
-    )
+    plain = ((name, tensor) for name, tensor in stored_tensors(model) if _is_plain(tensor))
+    weights = sorted((name, tensors.head(tensor), tensors.sample(tensor)) for name, tensor in plain)
     return _digest((ports, nodes, weights, sorted(model.metadata_props.items())))
 
 

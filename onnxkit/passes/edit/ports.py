@@ -25,6 +25,7 @@ def port_named(kind: str, name: str, ports: Sequence[ir.Value]) -> ir.Value:
 
 
 def require_plain(port: ir.Value) -> None:
+    """Refuse a port that is no tensor, or that something else ties to its present form."""
     if type(port.type) is not ir.TensorType:
         raise OptionError(f"{port.name!r} is not a tensor")
     if port.graph is not None and port in marks.pinned(port.graph):
@@ -40,14 +41,15 @@ def wrap_input(
     shape: Sizes | None,
     build: Callable[[Builder, ir.Value], ir.Value],
 ) -> ir.Value:
-    """The input takes this type and shape. Returns what `build` makes of it, which its readers then read."""
+    """Give the input this type and shape. Returns what `build` makes of it, which its readers then read."""
     graph, name = rewriter.model.graph, old.name or ""
     if old.is_initializer():
         raise OptionError(f"input {name!r} has a stored default, which would no longer fit it")
     new = ir.Value(name=name, type=ir.TensorType(dtype), shape=None if shape is None else ir.Shape(shape))
     _carry_notes(old, new)
     graph.inputs[graph.inputs.index(old)] = new
-    rewriter.insert(inner := build(rewriter.inside(graph), new))
+    inner = build(rewriter.inside(graph), new)
+    rewriter.insert(inner)
     inner.type, inner.shape = old.type, old.shape
     edges.redirect(old, inner)
     return inner
@@ -94,7 +96,7 @@ def _carry_notes(old: ir.Value, new: ir.Value) -> None:
 
 
 def all_named(model: ir.Model) -> dict[str, list[ir.Value]]:
-    """Branches may each have a tensor of one name."""
+    """The values of the main graph and its bodies, by name. Branches may each have a tensor of one name."""
     found: dict[str, list[ir.Value]] = {}
     for value in (value for graph in walk.graphs(model.graph) for value in walk.own_values(graph)):
         found.setdefault(value.name or "", []).append(value)

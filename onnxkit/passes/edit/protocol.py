@@ -21,7 +21,7 @@ _REMOVED = "onnxkit.removed"
 
 
 class ModelEdit(Pass):
-    """`name` is its flag."""
+    """A change that the user has asked for. `name` is its flag."""
 
     is_edit = True
     form: ClassVar[str] = ""
@@ -31,7 +31,7 @@ class ModelEdit(Pass):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """From the flag's argument."""
+        """The edit that this argument of its flag stands for."""
         try:
             return cls.from_text(text)
         except (ValueError, ZeroDivisionError):
@@ -39,22 +39,22 @@ class ModelEdit(Pass):
 
     @classmethod
     def from_text(cls, text: str) -> Self:
-        """Raises ValueError for a text that is not in the flag's form."""
+        """Read the flag's argument. Raises ValueError for a text that is not in the flag's form."""
         raise ValueError
 
     @property
     def least_opset(self) -> int:
-        """An older model is first converted to this."""
+        """The opset that an older model is first converted to."""
         return 0
 
     @property
     def is_repeatable(self) -> bool:
-        """False if a second run would stack on the first, or undo it."""
+        """Whether a second run changes nothing, and neither stacks on the first nor undoes it."""
         return True
 
     @property
     def files(self) -> Sequence[PathLike]:
-        """Those that it reads."""
+        """The files that the edit reads."""
         return ()
 
     def joined(self, later: ModelEdit) -> ModelEdit | None:
@@ -69,7 +69,7 @@ class ModelEdit(Pass):
         return Outcome(claim is not None, claim or Remapped())
 
     def apply(self, model: ir.Model) -> Remapped | Resized | None:
-        """All that most edits implement. None if the model has the edit already."""
+        """Make the edit and return its claim, or None if the model has it already. Most edits implement only this."""
         raise NotImplementedError
 
     @classmethod
@@ -83,11 +83,12 @@ class ModelEdit(Pass):
 
     @classmethod
     def to_remove(cls, model: ir.Model, kind: str, given: NameList, known: Collection[str]) -> list[str]:
-        """Like `select`. The model remembers the names, so that a second run can tell them from typos."""
+        """Select the names to remove. The model remembers them, so that a second run can tell them from typos."""
         notes = model.graph.metadata_props
-        gone = notes.get(_REMOVED, "").splitlines()
-        lines = {name: f"{cls.name} {json.dumps(name)}" for name in split_names(given, known)}
-        chosen = select(kind, [it for it in lines if matching(it, known) or lines[it] not in gone], known)
+        earlier_lines = notes.get(_REMOVED, "").splitlines()
+        lines = {pattern: f"{cls.name} {json.dumps(pattern)}" for pattern in split_names(given, known)}
+        pending = [pattern for pattern, line in lines.items() if matching(pattern, known) or line not in earlier_lines]
+        chosen = select(kind, pending, known)
         if chosen:
-            notes[_REMOVED] = "\n".join(dict.fromkeys([*gone, *lines.values()]))
+            notes[_REMOVED] = "\n".join(dict.fromkeys([*earlier_lines, *lines.values()]))
         return chosen

@@ -19,12 +19,13 @@ from onnxkit.pairs import key_and_text
 from onnxkit.passes.edit.attributes import attribute
 from onnxkit.passes.edit.batch import BatchableEdit
 from onnxkit.passes.edit.ports import all_named
-from onnxkit.rewrite import Rewriter
+from onnxkit.rewrite import Builder, Rewriter
 from onnxkit.shapes.annotate import describe
 from onnxkit.verify.claims import Remapped
 
 _DEFINED_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
-_FUNCTIONS_SINCE = 8
+_FUNCTIONS_SINCE, _OVERLOADS_SINCE = 8, 10
+"""IR versions."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,76 +46,108 @@ class Replace(BatchableEdit):
         if (found := re.fullmatch(r"([^=]+)=([\w.-]+)(?:[:,(](.*?)\)?)?", text)) is None:
             raise ValueError
         # Exporters write names such as `onnx::Add_7` and `input:0`.
-        colons = [it.start() for it in re.finditer(r"(?<!:):(?!:)", found[1])]
-        cuts = [it for it in colons if not re.match(r":\d+($|[,:])", found[1][it:])] if len(colons) > 1 else colons
-        (cut,) = cuts
-        settings = [it.strip() for it in re.split(r",(?=\s*(?:\w+=|bare\b))", found[3] or "") if it.strip()]
+        colons = [colon.start() for colon in re.finditer(r"(?<!:):(?!:)", found[1])]
+        if len(colons) > 1:
+            colons = [colon for colon in colons if not re.match(r":\d+($|[,:])", found[1][colon:])]
+        (cut,) = colons
+        settings = [part.strip() for part in re.split(r",(?=\s*(?:\w+=|bare\b))", found[3] or "") if part.strip()]
         given = dict(key_and_text(setting) for setting in settings if setting != "bare")
         return cls(found[1][:cut], found[1][cut + 1 :], found[2], given, function="bare" not in settings)
 
     @classmethod
     def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
-        index, given, kept = _Index(model), dict[ir.Value, str](), dict[ir.Value, str]()
+        replacements = _Replacements(model)
         with cls.rewriting(model) as rewriter:
             for edit in edits:
-                edit._apply(rewriter, index, given, kept)
-        if not given and not kept:
-            return None
-        alive = [{name: name for value, name in side.items() if value.graph is not None} for side in (given, kept)]
-        return Remapped(alive[0], alive[1], stand_ins="agree" if given else None)
+                edit._apply(rewriter, replacements)
+        return replacements.claim()
 
-    def _apply(self, rewriter: Rewriter, index: _Index, given: dict[ir.Value, str], kept: dict[ir.Value, str]) -> None:
-        """Adds to the two sides of the claim."""
-        model, known = rewriter.model, index.tensors
+    @property
+    def _key(self) -> tuple[str, str]:
+        """The domain and the type of the op."""
+        domain, _, op_type = self.op.rpartition(".")
+        return "" if domain == "ai.onnx" else domain, op_type
+
+    @property
+    def _has_function(self) -> bool:
+        return self.function and self._key[0] not in _DEFINED_DOMAINS
+
+    def _apply(self, rewriter: Rewriter, replacements: _Replacements) -> None:
+        outputs = self._outputs_among(replacements.tensors)
+        if self._is_made_already(outputs[0]):
+            return
+        self._require_usable_op(rewriter.model, replacements)
+        facts = rewriter.facts()
+        inputs = self._inputs_among(replacements.tensors, facts.scopes(outputs[0].graph))
+        region = _region(inputs, outputs, replacements.positions)
+        describe(facts, [value for value in outputs if not value.is_graph_output()])
+        schema = self._schema(rewriter.model)
+        kinds = {name: ir.AttributeType(kind) for name, kind in schema.attribute_types.items()} if schema else {}
+        settings = {name: attribute(name, value, kinds.get(name)) for name, value in self.attributes.items()}
+        overload = ""
+        if self._has_function:
+            overload = replacements.next_overload(self._key)
+            _define(rewriter.model, (*self._key, overload), region, inputs, outputs, settings)
+        else:
+            replacements.kept.update({value: value.name or "" for value in inputs})
+        old_names = {value: value.name or "" for node in region for value in (*walk.operands(node), *node.outputs)}
+        new = self._node(rewriter.at(region[-1]), inputs, len(outputs), settings if schema else {})
+        new.overload = overload
+        new.attributes.update(settings)  # those of an op that has no schema
+        replacements.positions.setdefault(new, replacements.positions[region[-1]])
+        replacements.has_function[self._key].add(self._has_function)
+        rewriter.replace(dict(zip(outputs, new.outputs, strict=True)))
+        replacements.forget_dead(old_names)
+        side = replacements.kept if self._has_function else replacements.given
+        side.update({value: old_names[value] for value in outputs})
+
+    def _outputs_among(self, known: Mapping[str, list[ir.Value]]) -> list[ir.Value]:
         outputs = [value for name in select("tensor", self.outputs, known) for value in known[name]]
         if len({value.graph for value in outputs}) > 1:
             raise OptionError(f"the outputs of {self.name} are in several graphs, or several have one of that name")
         if not outputs:
             raise OptionError(f"{self.name} names no output")
-        graph, (domain, _, op_type) = outputs[0].graph, self.op.rpartition(".")
-        domain = "" if domain == "ai.onnx" else domain
-        if (node := outputs[0].producer()) and (node.domain, node.op_type) == (domain, op_type) and domain:
-            if any(not _has(node, name, value) for name, value in self.attributes.items()):
-                raise OptionError(f"{walk.describe(node)} is there with other attributes; use --set-attribute")
-            return
-        has_function = self.function and domain not in _DEFINED_DOMAINS
-        if index.has_function[domain, op_type] - {has_function}:
+        return outputs
+
+    def _inputs_among(self, known: Mapping[str, list[ir.Value]], scopes: Sequence[ir.Graph]) -> list[ir.Value]:
+        """The named inputs. Of several tensors with one name, the one that the region can see is meant."""
+        inputs = []
+        for name in select("tensor", self.inputs, known):
+            visible = [value for value in known[name] if value.graph in scopes]
+            inputs.append((visible or known[name])[0])
+        return inputs
+
+    def _is_made_already(self, output: ir.Value) -> bool:
+        node = output.producer()
+        if node is None or not node.domain or (node.domain, node.op_type) != self._key:
+            return False
+        if not all(_has(node, name, value) for name, value in self.attributes.items()):
+            raise OptionError(f"{walk.describe(node)} is there with other attributes; use --set-attribute")
+        return True
+
+    def _require_usable_op(self, model: ir.Model, replacements: _Replacements) -> None:
+        domain, op_type = self._key
+        if replacements.has_function[self._key] - {self._has_function}:
             raise OptionError(f"the nodes of {self.op} must all have a function, or all be bare")
         if not domain and schemas.schema(op_type, model.opset_imports.get("", 0)) is None:
             raise OptionError(f"opset {model.opset_imports.get('')} has no op {op_type!r}; give yours a domain")
-        facts = rewriter.facts()
-        scopes, names = facts.scopes(graph), select("tensor", self.inputs, known)
-        inputs = [next((it for it in known[name] if it.graph in scopes), known[name][0]) for name in names]
-        region = _region(inputs, outputs, index.positions)
-        describe(facts, [it for it in outputs if not it.is_graph_output()])
-        schema = schemas.schema(op_type, model.opset_imports.get(domain, 1), domain)
-        kinds = {name: ir.AttributeType(it) for name, it in schema.attribute_types.items()} if schema else {}
-        settings = {name: attribute(name, value, kinds.get(name)) for name, value in self.attributes.items()}
-        overload = ""
-        if has_function:
-            overload = str(index.overloads[domain, op_type] or "")
-            _define(model, (domain, op_type, overload), region, inputs, outputs, settings)
-            index.overloads[domain, op_type] += 1
-        else:
-            kept.update({value: value.name or "" for value in inputs})
-        touched = {value: value.name or "" for node in region for value in (*walk.operands(node), *node.outputs)}
+
+    def _schema(self, model: ir.Model) -> schemas.Schema | None:
+        domain, op_type = self._key
+        return schemas.schema(op_type, model.opset_imports.get(domain, 1), domain)
+
+    def _node(self, b: Builder, inputs: list[ir.Value], outputs: int, settings: Mapping[str, ir.Attr]) -> ir.Node:
+        domain, op_type = self._key
         try:
-            make = getattr(rewriter.at(region[-1]).domain(domain), op_type)
-            results = make(*inputs, outputs=len(outputs), **(settings if schema else {}))
+            results = getattr(b.domain(domain), op_type)(*inputs, outputs=outputs, **settings)
         except TypeError as error:
             raise OptionError(f"{self.name}: {error}") from None
-        new = results[0].producer()
-        new.overload = overload
-        new.attributes.update(settings)
-        index.positions.setdefault(new, index.positions[region[-1]])
-        index.has_function[domain, op_type].add(has_function)
-        rewriter.replace(dict(zip(outputs, results, strict=True)))
-        index.forget_dead(touched)
-        (kept if has_function else given).update({value: touched[value] for value in outputs})
+        node: ir.Node = results[0].producer()
+        return node
 
 
-class _Index:
-    """What each replacement would otherwise walk the whole model for."""
+class _Replacements:
+    """What the replacements of one batch share: their claim, and an index that spares each a walk of the model."""
 
     def __init__(self, model: ir.Model) -> None:
         self.tensors = all_named(model)
@@ -124,6 +157,22 @@ class _Index:
         """For each op, whether its nodes have one."""
         for node in walk.model_nodes(model):
             self.has_function[node.domain, node.op_type].add(node.op_identifier() in model.functions)
+        self.given: dict[ir.Value, str] = {}
+        self.kept: dict[ir.Value, str] = {}
+        """The two sides of the claim, with the names that the values had."""
+
+    def claim(self) -> Remapped | None:
+        if not self.given and not self.kept:
+            return None
+        given = {name: name for value, name in self.given.items() if value.graph is not None}
+        kept = {name: name for value, name in self.kept.items() if value.graph is not None}
+        return Remapped(given, kept, stand_ins="agree" if self.given else None)
+
+    def next_overload(self, op: tuple[str, str]) -> str:
+        """The first function of an op has no overload, and the others are numbered."""
+        earlier = self.overloads[op]
+        self.overloads[op] += 1
+        return str(earlier) if earlier else ""
 
     def forget_dead(self, names: Mapping[ir.Value, str]) -> None:
         for value, name in names.items():
@@ -139,7 +188,7 @@ def _has(node: ir.Node, name: str, value: Any) -> bool:
 
 
 def _region(inputs: list[ir.Value], outputs: list[ir.Value], positions: Mapping[ir.Node, int]) -> list[ir.Node]:
-    """In the graph's order. It may read constants besides its inputs."""
+    """The nodes that compute the outputs from the inputs and from constants, in the graph's order."""
     graph, nodes, pending = outputs[0].graph, set[ir.Node](), list(outputs)
     for value in pending:
         if (value in inputs or constants.tensor_of(value) is not None) and value not in outputs:
@@ -173,20 +222,25 @@ def _define(
     given: Mapping[str, ir.Attr],
 ) -> None:
     """Add the region as a function. Each further region of one op has an overload of its own."""
-    names, nodes = Names(), list[ir.Node]()
-    cloner = Cloner({it: ir.Value(name=names.fresh(it.name or "")) for it in inputs}, names.fresh)
-    for value in dict.fromkeys(it for node in region for it in walk.operands(node) if it not in inputs):
-        if (tensor := constants.tensor_of(value)) is not None and value.producer() not in region:
-            cloner.values[value] = held = ir.Value(name=names.fresh(value.name or ""))
+    names = Names()
+    cloner = Cloner({value: ir.Value(name=names.fresh(value.name or "")) for value in inputs}, names.fresh)
+    nodes: list[ir.Node] = []
+    for value in dict.fromkeys(value for node in region for value in walk.operands(node) if value not in inputs):
+        tensor = constants.tensor_of(value)
+        if tensor is not None and value.producer() not in region:
+            held = ir.Value(name=names.fresh(value.name or ""))
+            cloner.values[value] = held
             nodes.append(constants.constant_node(held, tensors.alias(tensor)))
     nodes += map(cloner.node, region)
-    ports = ([cloner.values[it] or it for it in side] for side in (inputs, outputs))
     domains = {"", *(inner.domain for node in nodes for inner in walk.with_bodies(node))}
     body = ir.Graph(
-        *ports, nodes=nodes, opset_imports={it: v for it, v in model.opset_imports.items() if it in domains}
+        [cloner.values[value] or value for value in inputs],
+        [cloner.values[value] or value for value in outputs],
+        nodes=nodes,
+        opset_imports={domain: version for domain, version in model.opset_imports.items() if domain in domains},
     )
-    parameters = [ir.Attr(name, item.type, None) for name, item in given.items()]
+    parameters = [ir.Attr(name, setting.type, None) for name, setting in given.items()]
     function = ir.Function(*key, graph=body, attributes=parameters)
     function.metadata_props[marks.OPAQUE] = "1"
     model.functions[function.identifier()] = function
-    model.ir_version = max(model.ir_version, 10 if function.overload else _FUNCTIONS_SINCE)
+    model.ir_version = max(model.ir_version, _OVERLOADS_SINCE if function.overload else _FUNCTIONS_SINCE)

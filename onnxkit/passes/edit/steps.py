@@ -17,6 +17,8 @@ from onnxkit.shapes.facts import Facts
 
 
 class Step:
+    """One stage of post-processing."""
+
     suffixes: ClassVar[Sequence[str]] = ("",)
     """What is added to the output's name for each result."""
     least_opset: ClassVar[int] = 0
@@ -32,15 +34,18 @@ class Step:
         raise NotImplementedError
 
     def compute(self, x: Array, mask: Array | None) -> Sequence[Array]:
-        """Floats come as float64."""
+        """The step's results in numpy. Floats come as float64."""
         raise NotImplementedError
 
     def sample(self, rng: np.random.Generator, x: Array) -> Array:
+        """An operand like `x` that suits the step."""
         return x
 
 
 @dataclass(frozen=True, kw_only=True)
 class AlongAxis(Step):
+    """A step that works along one axis, by default that of the classes."""
+
     axis: int | None = None
     least_opset = 11
 
@@ -117,7 +122,7 @@ class TopK(AlongAxis):
 
 
 class L2Norm(AlongAxis):
-    """As in torch, a vector of zeros stays one."""
+    """Scales each vector to a length of 1. As in torch, a vector of zeros stays one."""
 
     def build(self, b: Builder, x: ir.Value, mask: ir.Value | None) -> Sequence[ir.Value]:
         wide = _widened(b, x)
@@ -148,7 +153,7 @@ class AlongPositions(AlongAxis):
 
 
 class MeanPool(AlongPositions):
-    """As sentence-transformers does it."""
+    """The mean over the positions that the mask keeps, as sentence-transformers computes it."""
 
     least_rank = 3
 
@@ -158,7 +163,8 @@ class MeanPool(AlongPositions):
         if mask is None:
             return [_like(b, b.ReduceMean(wide, axes=[1], keepdims=0), x)]
         weights = b.Unsqueeze(_like(b, mask, wide), axes=list(range(2, b.rank(x) or 3)))
-        total, count = (b.ReduceSum(it, axes=[1], keepdims=0) for it in (b.Mul(wide, weights), weights))
+        total = b.ReduceSum(b.Mul(wide, weights), axes=[1], keepdims=0)
+        count = b.ReduceSum(weights, axes=[1], keepdims=0)
         return [_like(b, b.Div(total, b.Max(count, 1e-9)), x)]
 
     def compute(self, x: Array, mask: Array | None) -> Sequence[Array]:
@@ -168,7 +174,7 @@ class MeanPool(AlongPositions):
 
 
 class LastToken(AlongPositions):
-    """With a mask it is the last that is not padding, on whichever side that is."""
+    """The last position, or with a mask the last that is not padding, on whichever side that is."""
 
     least_opset, least_rank = 12, 2
 
@@ -188,10 +194,11 @@ class LastToken(AlongPositions):
 
 
 def _widened(b: Builder, x: ir.Value) -> ir.Value:
-    """A sum of many halves overflows."""
+    """The value in float32 if it has a half type, in which a long sum overflows."""
     is_half = b.dtype(x) in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
     return b.Cast(x, to=ir.DataType.FLOAT.value) if is_half else x
 
 
 def _like(b: Builder, x: ir.Value, other: ir.Value) -> ir.Value:
+    """The value in the other's type."""
     return x if (dtype := b.dtype(other)) is None or dtype == b.dtype(x) else b.Cast(x, to=dtype.value)

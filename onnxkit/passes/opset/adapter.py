@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnxkit.graph import constants, edges, schemas
 from onnxkit.graph.names import Names
 from onnxkit.graph.schemas import Schema
+from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Rewriter
 from onnxkit.rewrite.arguments import arrange
 from onnxkit.shapes import dims
@@ -32,7 +33,7 @@ def require(condition: object, reason: str) -> None:
 
 
 class NodeAdapter:
-    """Steps edit `op` and `arguments`, and emit the nodes that the wanted opset needs around the op."""
+    """A node that is being converted. Steps edit `op` and `arguments`, and emit the nodes needed around the op."""
 
     def __init__(self, node: ir.Node, schema: Schema, rewriter: Rewriter, names: Names) -> None:
         self.node, self.schema, self.b, self.names = node, schema, rewriter.at(node), names
@@ -51,33 +52,41 @@ class NodeAdapter:
         return self.node.inputs[0]  # type: ignore[return-value]
 
     def shape(self, value: ir.Value | None = None) -> dims.Shape:
-        if (shape := self.facts[value := value or self.data].shape) is None:
+        value = value or self.data
+        if (shape := self.facts[value].shape) is None:
             raise InconvertibleError(f"the rank of {value.name!r} is unknown")
         return shape
 
     def dtype(self, value: ir.Value | None = None) -> ir.DataType:
-        if (dtype := self.facts[value := value or self.data].dtype) is None:
+        value = value or self.data
+        if (dtype := self.facts[value].dtype) is None:
             raise InconvertibleError(f"the type of {value.name!r} is unknown")
         return dtype
 
     def known(self, name: str) -> Any:
         """The argument, or its default, as a number, string or list. None if it has none or varies."""
         given = self.arguments.get(name, self.schema.defaults.get(name))
-        if isinstance(given, ir.Value) and (source := given.producer()) and source.op_type == "Identity":
-            given = source.inputs[0]  # as a Constant node may have become
         if isinstance(given, ir.Attr):
             given = given.value
-        elif isinstance(given, ir.Value) and given.graph is None:
-            return None
-        elif isinstance(given, ir.Value) and (tensor := constants.tensor_of(given)) is not None:
-            given = tensor.numpy()
         elif isinstance(given, ir.Value):
-            contents = self.facts[given].contents
-            given = contents if contents is not None and dims.static(contents.flat) is not None else None
-        return given.tolist() if isinstance(given, np.ndarray) else list(given) if isinstance(given, tuple) else given
+            given = self._array_of(given)
+        if isinstance(given, np.ndarray):
+            return given.tolist()
+        return list(given) if isinstance(given, tuple) else given
+
+    def _array_of(self, value: ir.Value) -> Array | None:
+        source = value.producer()
+        if source is not None and source.op_type == "Identity" and source.inputs[0] is not None:
+            value = source.inputs[0]  # as a Constant node may have become
+        if value.graph is None:
+            return None
+        if (tensor := constants.tensor_of(value)) is not None:
+            return tensor.numpy()
+        contents = self.facts[value].contents
+        return contents if contents is not None and dims.static(contents.flat) is not None else None
 
     def constant(self, name: str) -> Any:
-        """Like `known`, but an argument that varies cannot be converted."""
+        """The argument as `known` gives it. One that varies cannot be converted."""
         found = self.known(name)
         require(found is not None or name not in self.arguments, f"its {name} is not a constant")
         return found
@@ -87,12 +96,13 @@ class NodeAdapter:
             self.arguments.pop(name, None)
 
     def rename(self, old: str, new: str) -> None:
-        """Going up, or the reverse going down."""
+        """Give an argument its new name when going up, or its old one when going down."""
         source, target = (old, new) if self.is_up else (new, old)
         if source in self.arguments:
             self.arguments[target] = self.arguments.pop(source)
 
     def uses_output(self, index: int) -> bool:
+        """Whether this output, or a later one, is read."""
         return any(map(edges.is_read, self.node.outputs[index:]))
 
     def like_data(self, number: Any) -> ir.Value:
@@ -107,7 +117,7 @@ class NodeAdapter:
         return self.emit("Slice", self.emit("Shape", self.data), starts=[axis], ends=[axis + 1 or dims.LARGEST_SIZE])
 
     def emit(self, op: str, /, *inputs: Any, **arguments: Any) -> ir.Value:
-        """A node of the wanted opset."""
+        """Build a node of the wanted opset, and return its result."""
         return self._emit(op, inputs, arguments, 1).outputs[0]
 
     def is_unchanged(self) -> bool:
@@ -141,10 +151,12 @@ class NodeAdapter:
         return [self.afterwards(first) if self.afterwards else first, *rest]
 
     def _as_attribute(self, name: str, after: Schema) -> Any:
-        found = np.ravel(self.constant(name)).tolist()
-        is_list = after.attribute_types[name] in (_Kind.INTS, _Kind.FLOATS)
-        require(is_list or len(found) == 1, f"its {name} is not one number")
-        return found if is_list else float(found[0]) if after.attribute_types[name] == _Kind.FLOAT else found[0]
+        numbers = np.ravel(self.constant(name)).tolist()
+        kind = after.attribute_types[name]
+        if kind in (_Kind.INTS, _Kind.FLOATS):
+            return numbers
+        require(len(numbers) == 1, f"its {name} is not one number")
+        return float(numbers[0]) if kind == _Kind.FLOAT else numbers[0]
 
     def _emit(self, op: str, inputs: Any, arguments: dict[str, Any], outputs: int, repeated: Any = ()) -> ir.Node:
         if (schema := schemas.schema(op, self.opset)) is None:
@@ -168,13 +180,15 @@ class NodeAdapter:
             require(self.opset >= 12 and given.type in _CONSTANT_ATTRIBUTES, f"its {given.name} is not a constant")
             name = _CONSTANT_ATTRIBUTES[given.type]
             return self.emit("Constant", **{name: ir.Attr(name, given.type, None, given.ref_attr_name)})
-        if not isinstance(given := getattr(given, "value", given), np.ndarray):
+        given = getattr(given, "value", given)
+        if not isinstance(given, np.ndarray):
             is_float = np.size(given) and np.asarray(given).dtype.kind == "f"
             given = np.array(given, np.float32 if is_float else np.int64)
         return self.store(given, self.fresh("constant"))
 
     def store(self, data: Any, name: str) -> ir.Value:
-        (value := self.b.constant(data)).name = name
+        value = self.b.constant(data)
+        value.name = name
         return value
 
     def fresh(self, role: str) -> str:
@@ -182,7 +196,7 @@ class NodeAdapter:
 
 
 def _has_room(schema: Schema, node: ir.Node) -> bool:
-    """`Schema.fits`, for a node whose attributes may be a function's parameters."""
+    """Whether the node fits the schema. Unlike `Schema.fits`, it lets attributes be a function's parameters."""
     inputs, given = node.inputs, edges.attributes(node)
     return (
         schema.required_inputs <= len(inputs) <= schema.max_inputs

@@ -52,7 +52,7 @@ class ConvertOpset(Pass):
         return Outcome((model.opset_imports, model.ir_version) != before, Exact(), warnings=warnings)
 
     def _lower(self, model: ir.Model, release: Release, listeners: Sequence[Listener]) -> list[str]:
-        """Returns why the model still does not load."""
+        """Lower the opset and the IR version to what the release loads. Returns why the model still does not load."""
         newest, causes = release.newest_opset, list[str]()
         for opset in dict.fromkeys([*self.preferred, newest, _LAST_WITHOUT_GAPS]):
             try:
@@ -64,19 +64,21 @@ class ConvertOpset(Pass):
             return [": ".join([f"onnxruntime {release} will not load opset {opset}", *causes[:1]])]
         if model.ir_version > release.newest_ir_version:
             model.ir_version = max(ir_versions.least(model), release.newest_ir_version)
-        is_too_new = model.ir_version > release.newest_ir_version
-        return [f"onnxruntime {release} will not load IR version {model.ir_version}"] * is_too_new
+        if model.ir_version > release.newest_ir_version:
+            return [f"onnxruntime {release} will not load IR version {model.ir_version}"]
+        return []
 
 
 def at_opset(model: ir.Model, opset: int) -> ir.Model:
-    """A copy whose opset is at least that."""
-    if (model := copy(model)).opset_imports.get("", 0) < opset:
+    """A copy of the model whose opset is at least this one."""
+    model = copy(model)
+    if model.opset_imports.get("", 0) < opset:
         convert_opset(model, opset)
     return model
 
 
 def convert_opset(model: ir.Model, opset: int) -> None:
-    """Raises OptionError, naming the op, where there is no conversion. The model then stays at its opset."""
+    """Convert the model in place. Raises OptionError, naming the op, and leaves it as it was if that cannot be done."""
     _convert(model, opset, (), installed())
 
 
@@ -105,7 +107,7 @@ def _convert(model: ir.Model, opset: int, listeners: Sequence[Listener], release
 
 
 def _inline_stuck_functions(model: ir.Model, opset: int) -> None:
-    """A conversion may depend on a type, a rank, a parameter or an omitted input that only the callers know."""
+    """Inline the functions whose conversion depends on a type, a rank or an argument that only the callers know."""
     while True:
         graph = CallGraph(model)
         optional, inlinable = graph.optional_inputs(), graph.inlinable()
@@ -128,4 +130,4 @@ def _converts(rewriter: Rewriter, graph: CallGraph, function: ir.Function, optio
     # A Constant node cannot do without its parameter.
     needed = [name for name, default in function.attributes.items() if name in read and default.value is None]
     calls = (call for _, call in graph.calls[function])
-    return all(name in it.attributes and not it.attributes[name].is_ref() for it in calls for name in needed)
+    return all(name in call.attributes and not call.attributes[name].is_ref() for call in calls for name in needed)

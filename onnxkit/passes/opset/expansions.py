@@ -18,24 +18,30 @@ from onnxkit.passes.opset.registry import at
 
 @at(17, "LayerNormalization", "down")
 def _layer_normalization(adapter: NodeAdapter) -> list[ir.Value]:
-    """As exporters write it. The standard's body takes the variance as E[x²] - E[x]², which cancels badly."""
-    axis, stash = adapter.constant("axis"), ir.DataType(adapter.constant("stash_type"))
+    """Spell it out as exporters do. The standard's body takes the variance as E[x²] - E[x]², which cancels badly."""
+    emit, axis = adapter.emit, adapter.constant("axis")
+    stash = ir.DataType(adapter.constant("stash_type"))
     require(stash == ir.DataType.FLOAT, "its stash_type is not float")
-    axes = (
-        range(axis, 0) if axis < 0 and adapter.opset >= 11 else range(axis % len(adapter.shape()), len(adapter.shape()))
-    )
-    narrow = adapter.facts[adapter.data].dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-    data = adapter.emit("Cast", adapter.data, to=stash) if narrow else adapter.data
-    epsilon = adapter.constant("epsilon") if narrow else adapter.like_data(adapter.constant("epsilon"))
-    centred = adapter.emit("Sub", data, mean := adapter.emit("ReduceMean", data, axes=axes))
-    variance = adapter.emit("ReduceMean", adapter.emit("Mul", centred, centred), axes=axes)
-    result = adapter.emit("Div", centred, deviation := adapter.emit("Sqrt", adapter.emit("Add", variance, epsilon)))
-    result = adapter.emit(
-        "Mul", adapter.emit("Cast", result, to=adapter.dtype()) if narrow else result, adapter.arguments["Scale"]
-    )
-    result = adapter.emit("Add", result, adapter.arguments["B"]) if "B" in adapter.arguments else result
-    statistics = (mean, adapter.emit("Reciprocal", deviation)) if adapter.uses_output(1) else ()
-    return [result, *(adapter.emit("Cast", value, to=stash) for value in statistics)]
+    if axis < 0 and adapter.opset >= 11:
+        axes = range(axis, 0)
+    else:
+        rank = len(adapter.shape())
+        axes = range(axis % rank, rank)
+    is_half = adapter.facts[adapter.data].dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+    data = emit("Cast", adapter.data, to=stash) if is_half else adapter.data
+    epsilon = adapter.constant("epsilon") if is_half else adapter.like_data(adapter.constant("epsilon"))
+    mean = emit("ReduceMean", data, axes=axes)
+    centred = emit("Sub", data, mean)
+    variance = emit("ReduceMean", emit("Mul", centred, centred), axes=axes)
+    deviation = emit("Sqrt", emit("Add", variance, epsilon))
+    result = emit("Div", centred, deviation)
+    if is_half:
+        result = emit("Cast", result, to=adapter.dtype())
+    result = emit("Mul", result, adapter.arguments["Scale"])
+    if "B" in adapter.arguments:
+        result = emit("Add", result, adapter.arguments["B"])
+    statistics = (mean, emit("Reciprocal", deviation)) if adapter.uses_output(1) else ()
+    return [result, *(emit("Cast", value, to=stash) for value in statistics)]
 
 
 @at(14, "Trilu", "down")
@@ -63,7 +69,7 @@ def standard_body(adapter: NodeAdapter) -> ir.Graph | None:
     (template,) = load(holder).functions.values()
     if any(inner.op_type == "Scan" for inner in walk.nodes(template.graph)):  # onnxruntime needs its outputs' shapes
         return None
-    defaults = {name: ir.convenience.convert_attribute(name, it) for name, it in adapter.schema.defaults.items()}
+    defaults = {name: ir.convenience.convert_attribute(name, value) for name, value in adapter.schema.defaults.items()}
     padded = [*described, *[None] * len(template.inputs)]
     cloner = Cloner(
         dict(zip(template.inputs, padded, strict=False)), adapter.names.fresh, {**defaults, **node.attributes}

@@ -24,13 +24,12 @@ def for_opsets(model: ir.Model) -> int:
 
 
 def least(model: ir.Model) -> int:
-    """Fields that onnxkit only passes through may be of any version up to the model's own."""
-    graphs = [graph for root in walk.roots(model) for graph in walk.graphs(root)]
+    """The oldest IR version that can hold the model."""
+    graphs = list(walk.model_graphs(model))
     last_type = max((value.dtype or 0 for graph in graphs for value in walk.own_values(graph)), default=0)
-    has_extras = any(meta.get(marks.EXTRA_FIELDS) for meta in (model.meta, *(graph.meta for graph in graphs)))
-    for_content = max(
-        next((version for version, last in _LAST_TYPES.items() if last_type <= last), model.ir_version),
-        10 if any(function.overload for function in model.functions.values()) else 9 * bool(model.functions),
-        model.ir_version * has_extras,
-    )
-    return max(for_opsets(model), min(for_content, model.ir_version))
+    needed = [next((version for version, last in _LAST_TYPES.items() if last_type <= last), model.ir_version)]
+    if model.functions:
+        needed.append(10 if any(function.overload for function in model.functions.values()) else 9)
+    if any(holder.meta.get(marks.EXTRA_FIELDS) for holder in (model, *graphs)):
+        needed.append(model.ir_version)  # a field that onnxkit only passes through may be of any version up to that
+    return max(for_opsets(model), min(max(needed), model.ir_version))

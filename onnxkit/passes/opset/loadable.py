@@ -30,7 +30,7 @@ _RETIRED = frozenset(
 
 
 def require_not_retired(node: ir.Node, source: int, opset: int) -> None:
-    """For an op that may have been a runtime's own at the source opset."""
+    """Refuse an op that was a runtime's own at the source opset, and is gone or means another op at the new one."""
     require(node.op_type not in _RETIRED or not source < 10 <= opset, "its last version is that of opset 9")
     if schemas.schema(node.op_type, source) is None and (standard := schemas.schema(node.op_type, opset)):
         require(node.attributes.keys() <= standard.attribute_types.keys(), "another op has its name there")
@@ -72,5 +72,7 @@ def require_same_on(release: Release, model: ir.Model, opset: int) -> None:
 def _flaw_between(node: ir.Node, source: int, opset: int) -> Flaw | None:
     if node.op_type == "AveragePool" and (source < 19) != (opset < 19):
         settings = (node.attributes.get(name) for name in ("ceil_mode", "count_include_pad"))
-        return Flaw.POOL_OVERHANG if all(it is not None and (it.is_ref() or it.value) for it in settings) else None
+        return (
+            Flaw.POOL_OVERHANG if all(flag is not None and (flag.is_ref() or flag.value) for flag in settings) else None
+        )
     return Flaw.NO_LP_NORM if node.op_type == "LpNormalization" and source < 22 <= opset else None

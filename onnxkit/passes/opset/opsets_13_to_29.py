@@ -43,7 +43,8 @@ def _shaped_like_data(adapter: NodeAdapter, rows: ir.Value, axis: int | None) ->
     if adapter.opset >= 14:
         return adapter.emit("Reshape", rows, target, allowzero=1)
     # A 0 copies the size of the rows, which is right for the first axis if they were cut there.
-    is_safe = shape is not None and all(map(dims.is_nonzero, shape[axis == 1 :]))
+    first_at_risk = 1 if axis == 1 else 0
+    is_safe = shape is not None and all(map(dims.is_nonzero, shape[first_at_risk:]))
     return adapter.emit("Reshape", rows if is_safe else _with_zeros_of(adapter, rows, target, len(shape or ())), target)
 
 
@@ -181,13 +182,13 @@ def _last_window(adapter: NodeAdapter) -> None:
     """Rounding up used to count a window that starts in the padding. Where it adds no other, round down."""
     if not adapter.constant("ceil_mode") or adapter.constant("auto_pad") != "NOTSET":
         return
-    sizes, results = (
-        dims.static((adapter.facts[it].shape or ())[2:]) for it in (adapter.data, adapter.node.outputs[0])
-    )
-    if sizes and results:
+    sizes = dims.static((adapter.facts[adapter.data].shape or ())[2:])
+    windows = dims.static((adapter.facts[adapter.node.outputs[0]].shape or ())[2:])
+    if sizes and windows:
         span = (np.array(adapter.constant("kernel_shape")) - 1) * (adapter.constant("dilations") or 1) + 1
         padded = np.reshape(adapter.constant("pads") or [0, 0], (2, -1)).sum(axis=0) + sizes
-        if ((padded - span) // (adapter.constant("strides") or 1) + 1).tolist() == results:
+        rounded_down = (padded - span) // (adapter.constant("strides") or 1) + 1
+        if rounded_down.tolist() == windows:
             adapter.drop("ceil_mode")
 
 
@@ -198,5 +199,6 @@ def _floored_remainder(adapter: NodeAdapter) -> None:
 
 @at(29, "GatherND ScatterND", "down")
 def _wide_indices(adapter: NodeAdapter) -> None:
-    if adapter.facts[indices := adapter.arguments["indices"]].dtype == ir.DataType.INT32:
+    indices = adapter.arguments["indices"]
+    if adapter.facts[indices].dtype == ir.DataType.INT32:
         adapter.arguments["indices"] = adapter.emit("Cast", indices, to=ir.DataType.INT64)

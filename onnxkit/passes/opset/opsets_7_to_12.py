@@ -16,11 +16,15 @@ at(9, "Scan")(lambda adapter: require(False, "its batch axis exists at opset 8 a
 @at(7, traits.BROADCAST_OPS | {"Gemm", "PRelu"}, "up")
 def _broadcast_attributes(adapter: NodeAdapter) -> None:
     """The second operand lined up with `axis`, and PRelu's slope with the channels."""
-    axis, name = 1 if adapter.op == "PRelu" else adapter.constant("axis"), adapter.schema.inputs[-1]
-    if axis is not None and (rank := len(adapter.shape(second := adapter.arguments[name]))):
-        missing = len(adapter.shape()) - axis % len(adapter.shape()) - rank
+    axis = 1 if adapter.op == "PRelu" else adapter.constant("axis")
+    name = adapter.schema.inputs[-1]
+    if axis is not None and (rank := len(adapter.shape(adapter.arguments[name]))):
+        data_rank = len(adapter.shape())
+        missing = data_rank - axis % data_rank - rank
         if missing > 0:
-            adapter.arguments[name] = adapter.emit("Unsqueeze", second, axes=range(rank, rank + missing))
+            adapter.arguments[name] = adapter.emit(
+                "Unsqueeze", adapter.arguments[name], axes=range(rank, rank + missing)
+            )
     adapter.drop("axis", "broadcast")
 
 
@@ -31,7 +35,8 @@ def _mode_attributes(adapter: NodeAdapter) -> None:
 
 @at(6, "Cast", "up")
 def _type_by_name(adapter: NodeAdapter) -> None:
-    require((name := str(adapter.constant("to")).upper()) in ir.DataType.__members__, f"{name} is not a type")
+    name = str(adapter.constant("to")).upper()
+    require(name in ir.DataType.__members__, f"{name} is not a type")
     adapter.arguments["to"] = ir.DataType[name].value
 
 
@@ -114,19 +119,20 @@ def _required_bias(adapter: NodeAdapter) -> None:
 
 @at(11, "Clip")
 def _clip_bounds(adapter: NodeAdapter) -> ir.Value | None:
+    """Before opset 11 the bounds are float attributes. Those that cannot be become a Max and a Min."""
     bounds = {name: adapter.arguments[name] for name in ("min", "max") if name in adapter.arguments}
-    numbers = [adapter.known(name) for name in bounds]
     if adapter.is_up:
         adapter.arguments.update({name: adapter.like_data(bound) for name, bound in bounds.items()})
-    elif (
-        None in numbers or np.any(np.diff(np.hstack([-np.inf, *numbers])) < 0) or adapter.dtype() == ir.DataType.DOUBLE
-    ):
-        require(adapter.opset >= 8, "its bounds would need Max and Min, which do not broadcast there")
-        result = adapter.data
-        for name, bound in bounds.items():
-            result = adapter.emit("Max" if name == "min" else "Min", result, bound)
-        return result if bounds else adapter.emit("Identity", result)
-    return None
+        return None
+    numbers = [adapter.known(name) for name in bounds]
+    are_ordered = None not in numbers and not np.any(np.diff(np.hstack([-np.inf, *numbers])) < 0)
+    if are_ordered and adapter.dtype() != ir.DataType.DOUBLE:
+        return None
+    require(adapter.opset >= 8, "its bounds would need Max and Min, which do not broadcast there")
+    result = adapter.data
+    for name, bound in bounds.items():
+        result = adapter.emit("Max" if name == "min" else "Min", result, bound)
+    return result if bounds else adapter.emit("Identity", result)
 
 
 @at(11, "Pad")
@@ -161,10 +167,10 @@ def _exponent_type(adapter: NodeAdapter) -> None:
 
 @at(12, "Max Min", "down")
 def _integer_extremes(adapter: NodeAdapter) -> ir.Value | None:
-    if adapter.facts[result := adapter.data].dtype not in (ir.DataType.INT32, ir.DataType.INT64):
+    result = adapter.data
+    if adapter.facts[result].dtype not in (ir.DataType.INT32, ir.DataType.INT64):
         return None
     for other in adapter.node.inputs[1:]:
-        result = adapter.emit(
-            "Where", adapter.emit("Greater" if adapter.op == "Max" else "Less", result, other), result, other
-        )
+        wins = adapter.emit("Greater" if adapter.op == "Max" else "Less", result, other)
+        result = adapter.emit("Where", wins, result, other)
     return result if result is not adapter.data else adapter.emit("Identity", result)

@@ -24,7 +24,7 @@ _Swaps: TypeAlias = dict[ir.Value, ir.Value]
 
 CONVERSION = "the opset conversion"
 _DEPRECATED = {"Upsample": 9, "Scatter": 9, "GroupNormalization": 21}
-"""For each, an opset whose schema has the same arguments as the deprecated one."""
+"""For each deprecated op, an opset whose schema has the same arguments as the deprecated one."""
 
 
 class OpsetPlan:
@@ -32,28 +32,37 @@ class OpsetPlan:
 
     def __init__(self, rewriter: Rewriter, root: ir.Graph, optional: Set[ir.Value] = frozenset()) -> None:
         """`optional` holds the inputs of a function that may be left out. Raises InconvertibleError."""
-        self._rewriter, self._root, self._nodes = rewriter, root, list[tuple[ir.Node, schemas.Schema]]()
-        source, self._opset = root.opset_imports[""], rewriter.settings.opset or 0
+        self._rewriter, self._root = rewriter, root
+        self._opset = rewriter.settings.opset or 0
+        self._nodes: list[tuple[ir.Node, schemas.Schema]] = []
         self.parameters_read: set[str | None] = set()
-        """Those of the function's attributes that become inputs, and so are read by a Constant node."""
-        for node in (node for node in walk.nodes(root) if not node.domain):
+        """The function's attributes that become inputs, and so are read by a Constant node."""
+        for node in walk.nodes(root):
+            if node.domain:
+                continue
             try:
-                if schema := _schema_if_affected(node.op_type, source, self._opset):
-                    require(optional.isdisjoint(node.inputs), "some calls of its function leave out its input")
-                    self._nodes += [(node, schema)] if self._swaps(node, schema, Names()) else []
-                    constants = (it for it in rewriter.stage(root).nodes if it.op_type == "Constant")
-                    self.parameters_read.update(
-                        item.ref_attr_name for it in constants for item in it.attributes.values()
-                    )
-                else:
-                    loadable.require_not_retired(node, source, self._opset)
+                self._try(node, optional)
             except InconvertibleError as error:
                 raise InconvertibleError(f"{walk.describe(node)}: {error}") from error
             finally:
                 rewriter.discard()
 
+    def _try(self, node: ir.Node, optional: Set[ir.Value]) -> None:
+        """Build the node's conversion without committing it, and note whether it needs one."""
+        source = self._root.opset_imports[""]
+        schema = _schema_if_affected(node.op_type, source, self._opset)
+        if schema is None:
+            loadable.require_not_retired(node, source, self._opset)
+            return
+        require(optional.isdisjoint(node.inputs), "some calls of its function leave out its input")
+        if self._swaps(node, schema, Names()):
+            self._nodes.append((node, schema))
+        for staged in self._rewriter.stage(self._root).nodes:
+            if staged.op_type == "Constant":
+                self.parameters_read.update(attribute.ref_attr_name for attribute in staged.attributes.values())
+
     def commit(self) -> None:
-        """The facts that this needs were all inferred while planning, and so at the old opset."""
+        """Convert the nodes. The facts that this needs were all inferred while planning, and so at the old opset."""
         for node, schema in self._nodes:
             if node.graph is not None:
                 self._rewriter.replace(self._swaps(node, schema, self._rewriter.names(self._root)))
@@ -65,7 +74,8 @@ class OpsetPlan:
             return dict(zip(node.outputs, _adapted(NodeAdapter(node, schema, self._rewriter, names)), strict=False))
         except InconvertibleError:
             self._rewriter.discard()
-            if (body := standard_body(adapter := NodeAdapter(node, schema, self._rewriter, names))) is None:
+            adapter = NodeAdapter(node, schema, self._rewriter, names)
+            if (body := standard_body(adapter)) is None:
                 raise
             return _inlined(adapter, body)
         except (IndexError, ValueError, ZeroDivisionError) as error:  # such as an axis that its input lacks
@@ -80,7 +90,7 @@ def converting(model: ir.Model, opset: int, listeners: Iterable[Listener] = ()) 
 
 @cache
 def _schema_if_affected(op: str, source: int, opset: int) -> schemas.Schema | None:
-    """None for an op that is unknown, or that only gained types."""
+    """The op's schema at the source opset, unless the op is unknown or has only gained types."""
     before, after = schemas.schema(op, source), schemas.schema(op, opset)
     if before is None and op in _DEPRECATED and onnx.defs.has(op, source):
         return schemas.schema(op, _DEPRECATED[op])
@@ -93,7 +103,7 @@ def _schema_if_affected(op: str, source: int, opset: int) -> schemas.Schema | No
 
 
 def _is_well_formed(node: ir.Node, schema: schemas.Schema) -> bool:
-    """Looser than `Schema.fits`: attributes may be a function's parameters."""
+    """Whether the node fits its schema. Unlike `Schema.fits`, it lets attributes be a function's parameters."""
     given = [value is not None or index in schema.optional_inputs for index, value in enumerate(node.inputs)]
     kinds = {name: attribute.type.value for name, attribute in edges.attributes(node).items()}
     has_inputs = schema.required_inputs <= len(given) <= schema.max_inputs and all(given)
@@ -119,7 +129,7 @@ def _spell_out_sizes(rewriter: Rewriter, body: ir.Graph) -> None:
     for node in [node for node in body if node.op_type == "Reshape"]:
         target, shape = dims.static(facts.sizes_argument(node, "shape")), facts[node.outputs[0]].shape
         if target and shape and -1 in target and isinstance(size := shape[target.index(-1)], int):
-            sizes = np.array([size if it == -1 else it for it in target], np.int64)
+            sizes = np.array([size if entry == -1 else entry for entry in target], np.int64)
             rewriter.rewire(node, 1, rewriter.at(node).constant(sizes))
     rewriter.remove_dead_nodes()
 
@@ -139,7 +149,7 @@ def _inlined(adapter: NodeAdapter, body: ir.Graph) -> _Swaps:
         for node in list(body):  # a subgraph in it may read the model's values
             erase(node)
     swaps: _Swaps = {}
-    for output, result in zip((it for it in adapter.node.outputs if it.name), results, strict=True):
+    for output, result in zip((value for value in adapter.node.outputs if value.name), results, strict=True):
         is_its_own = result.graph is None and result.producer() is not None and result not in swaps.values()
         swaps[output] = result if is_its_own else adapter.emit("Identity", result)
     return swaps

@@ -38,19 +38,16 @@ def _explicit_rounding(adapter: NodeAdapter) -> None:
 
 def _shrink_then_grow(adapter: NodeAdapter) -> None:
     """onnxruntime only copies when a Resize keeps the shape, as one by 1.1 may. A spare axis makes both change it."""
-    scales = adapter.arguments["scales"]
-    shrinking, growing = (adapter.emit(op, scales, 1.0) for op in ("Min", "Max"))
-    spare = adapter.emit(
-        "Sub", 2.0, adapter.emit("Floor", adapter.emit("ReduceMin", shrinking))
-    )  # 1 if nothing shrinks
-    lifted, factors = (
-        adapter.emit("Unsqueeze", adapter.data, axes=[0]),
-        adapter.emit("Concat", spare, shrinking, axis=0),
-    )
-    shrunk = adapter.emit("Resize", lifted, _EMPTY, factors, **{_COORDINATES: "asymmetric", "nearest_mode": "ceil"})
-    factors = adapter.emit("Concat", adapter.emit("Reciprocal", spare), growing, axis=0)
+    emit, scales = adapter.emit, adapter.arguments["scales"]
+    shrinking = emit("Min", scales, 1.0)
+    growing = emit("Max", scales, 1.0)
+    spare = emit("Sub", 2.0, emit("Floor", emit("ReduceMin", shrinking)))  # 1 if nothing shrinks
+    lifted = emit("Unsqueeze", adapter.data, axes=[0])
+    factors = emit("Concat", spare, shrinking, axis=0)
+    shrunk = emit("Resize", lifted, _EMPTY, factors, **{_COORDINATES: "asymmetric", "nearest_mode": "ceil"})
+    factors = emit("Concat", emit("Reciprocal", spare), growing, axis=0)
     adapter.arguments.update(X=shrunk, scales=factors, nearest_mode="floor")
-    adapter.afterwards = lambda result: adapter.emit("Squeeze", result, axes=[0])
+    adapter.afterwards = lambda result: emit("Squeeze", result, axes=[0])
 
 
 @at(11, "Resize", "down")

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 from onnxkit.errors import OptionError
 from onnxkit.report import page
 from onnxkit.report.markup import Markup, tag
-from onnxkit.report.view.boxes import Box, Group
+from onnxkit.report.view.boxes import Box, Cluster, clusters_in
 from onnxkit.terminal import printable
 
 MOST_BOXES = 3000
@@ -23,7 +23,7 @@ span { padding: 2px 8px; margin-right: 8px }
 svg { max-width: max(100%, 1600px); height: auto }"""
 
 
-def dot(whole: Group) -> str:
+def dot(whole: Cluster) -> str:
     ids = _ids(whole)
     edges = (f"{ids[source]} -> {ids[box]}" for box in ids for source in box.sources)
     defaults = (
@@ -34,13 +34,13 @@ def dot(whole: Group) -> str:
     return "\n".join(["digraph model {", *defaults, *_members(whole, ids, count()), *edges, "}", ""])
 
 
-def _ids(whole: Group) -> dict[Box, str]:
+def _ids(whole: Cluster) -> dict[Box, str]:
     return {box: f"n{index}" for index, box in enumerate(whole.boxes())}
 
 
-def _members(group: Group, ids: Mapping[Box, str], clusters: Iterator[int]) -> Iterator[str]:
+def _members(group: Cluster, ids: Mapping[Box, str], clusters: Iterator[int]) -> Iterator[str]:
     for member in group.members:
-        for inner in [member] if isinstance(member, Group) else member.bodies:
+        for inner in clusters_in(member):
             yield f'subgraph cluster{next(clusters)} {{ label="{_text(inner.label)}"; labeljust=l; style=dashed'
             yield from (*_members(inner, ids, clusters), "}")
         if isinstance(member, Box):
@@ -49,7 +49,7 @@ def _members(group: Group, ids: Mapping[Box, str], clusters: Iterator[int]) -> I
 
 
 def _text(line: str) -> str:
-    """In a label, Graphviz reads backslashes and entities. Exporters put the telling part of a name last."""
+    """A line as a label's text, in which Graphviz reads backslashes and entities. A long one loses its middle."""
     line = printable(line if len(line) <= _LONGEST_LINE else f"{line[:12]}…{line[13 - _LONGEST_LINE :]}")
     return line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
 
@@ -59,8 +59,8 @@ def require_layout() -> None:
         raise OptionError("drawing needs the view extra: pip install 'onnxkit[view]'. A .dot file needs nothing")
 
 
-def svg(whole: Group) -> str:
-    """Each box shows its full names when the pointer rests on it."""
+def svg(whole: Cluster) -> str:
+    """The boxes laid out. Each shows its full names when the pointer rests on it."""
     import pygraphviz
 
     if len(ids := _ids(whole)) > MOST_BOXES:
@@ -73,7 +73,7 @@ def svg(whole: Group) -> str:
     return ElementTree.tostring(picture, "unicode")
 
 
-def html(whole: Group, title: str) -> str:
+def html(whole: Cluster, title: str) -> str:
     kinds = [kind for kind in ("added", "removed", "altered") if any(box.kind == kind for box in whole.boxes())]
     legend = tag("p", *(tag("span", kind, style=f"background:{COLOURS[kind]}") for kind in kinds))
     return page.document(title, Markup(_STYLE), tag("h1", title), legend, Markup(svg(whole)))

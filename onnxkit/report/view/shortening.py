@@ -3,19 +3,39 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxkit.errors import unknown_name
 from onnxkit.graph.select import matching
-from onnxkit.report.view.boxes import Box, Group
+from onnxkit.report.view.boxes import Box, Cluster, clusters_in
 
 _LONGEST_BLOCK, _LEAST_SAVING = 2000, 4
 _MOST_NEIGHBOURS = 12
 
 
-def fold_repeats(whole: Group) -> None:
+class _Repeat(NamedTuple):
+    """A run of equal blocks in a list of nodes."""
+
+    start: int
+    length: int
+    """How many nodes one block has."""
+    times: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length * self.times
+
+    @property
+    def saving(self) -> int:
+        """How many boxes need not be drawn."""
+        return (self.times - 1) * self.length
+
+
+def fold_repeats(whole: Cluster) -> None:
     """Draw the first of each run of equal blocks, with the edges and ports of them all."""
     stand_ins: dict[Box, Box] = {}
     copies: dict[Box, int] = {}
@@ -26,86 +46,94 @@ def fold_repeats(whole: Group) -> None:
 
     ends: defaultdict[Box, dict[Box, None]] = defaultdict(dict)
     for box in (*whole.boxes(), *stand_ins):
-        # From one copy to the next there is no edge left to draw.
-        between = {
-            it for it in box.sources if copies.get(drawn(it), 0) == copies.get(drawn(box), -1) and box in stand_ins
-        }
-        ends[drawn(box)].update(dict.fromkeys(drawn(it) for it in box.sources if it not in between))
+        for source in box.sources:
+            # From one copy to the next there is no edge left to draw.
+            is_between_copies = box in stand_ins and copies.get(drawn(source), 0) == copies.get(drawn(box), -1)
+            if not is_between_copies:
+                ends[drawn(box)][drawn(source)] = None
     for box in whole.boxes():
         box.sources = list(ends[box])
     _join_ports(whole, copies)
 
 
-def _fold(group: Group, stand_ins: dict[Box, Box], copies: dict[Box, int]) -> None:
-    """`copies` numbers the folded blocks, for each box that is drawn in one."""
-    nodes = [it for it in group.members if isinstance(it, Box) and it.likeness is not None]
-    blocks: dict[Box | Group, Group | None] = {}
-    for start, length, count in _repeats(nodes):
-        block = nodes[start : start + length]
-        stand_ins.update(zip(nodes[start + length : start + length * count], block * count, strict=False))
-        blocks.update(dict.fromkeys(nodes[start : start + length * count]))
-        blocks[block[0]] = Group(f"{count} times", [*block])
+def _fold(group: Cluster, stand_ins: dict[Box, Box], copies: dict[Box, int]) -> None:
+    """Fold the repeats of one graph and its bodies. `copies` gets the number of the block that each box is drawn in."""
+    nodes = [member for member in group.members if isinstance(member, Box) and member.likeness is not None]
+    blocks: dict[Box | Cluster, Cluster | None] = {}
+    for repeat in _repeats(nodes):
+        run = nodes[repeat.start : repeat.end]
+        block = run[: repeat.length]
+        stand_ins.update(zip(run[repeat.length :], cycle(block), strict=False))
+        blocks.update(dict.fromkeys(run))
+        blocks[block[0]] = Cluster(f"{repeat.times} times", [*block])
         copies.update(dict.fromkeys(block, len(stand_ins)))
-    inner = [body for it in group.members for body in ([it] if isinstance(it, Group) else it.bodies)]
+    inner = [body for member in group.members for body in clusters_in(member)]
     group.members = [kept for member in group.members if (kept := blocks.get(member, member)) is not None]
     for body in inner:
         _fold(body, stand_ins, copies)
 
 
-def _repeats(nodes: Sequence[Box]) -> list[tuple[int, int, int]]:
-    """Runs that do not overlap, each as its start, the length of its block, and how many blocks it has."""
-    numbers: dict[Hashable, int] = {}
-    tokens, found = (
-        np.array([numbers.setdefault(it.likeness, len(numbers)) for it in nodes]),
-        list[tuple[int, int, int]](),
-    )
-    for length in range(1, min(len(nodes) // 2, _LONGEST_BLOCK) + 1):
-        bounds = np.flatnonzero(np.diff(tokens[:-length] == tokens[length:], prepend=False, append=False)).reshape(
-            -1, 2
-        )
-        counts = (bounds[:, 1] - bounds[:, 0]) // length + 1
-        worthy = (counts - 1) * length >= _LEAST_SAVING
-        found += ((int(at), length, int(count)) for at, count in zip(bounds[worthy, 0], counts[worthy], strict=True))
-    chosen, is_taken = [], np.zeros(len(nodes), bool)
-    for start, length, count in sorted(found, key=lambda it: -(it[2] - 1) * it[1]):
-        while count > 1 and is_taken[start : start + length].any():
-            start, count = start + length, count - 1
-        fits = 1
-        for at in range(start + length, start + count * length, length):
-            if is_taken[at : at + length].any() or not _is_wired_alike(nodes, start, at, length):
+def _repeats(nodes: Sequence[Box]) -> list[_Repeat]:
+    """The runs to fold. They do not overlap, and those that save the most choose first."""
+    chosen = []
+    is_taken = np.zeros(len(nodes), bool)
+    for start, length, times in sorted(_runs_of_alike_nodes(nodes), key=lambda repeat: -repeat.saving):
+        while times > 1 and is_taken[start : start + length].any():
+            start += length
+            times -= 1
+        fitting = 1
+        for later in range(start + length, start + times * length, length):
+            if is_taken[later : later + length].any() or not _is_wired_alike(nodes, start, later, length):
                 break
-            fits += 1
-        if (fits - 1) * length >= _LEAST_SAVING:
-            chosen.append((start, length, fits))
-            is_taken[start : start + fits * length] = True
+            fitting += 1
+        repeat = _Repeat(start, length, fitting)
+        if repeat.saving >= _LEAST_SAVING:
+            chosen.append(repeat)
+            is_taken[start : repeat.end] = True
     return chosen
+
+
+def _runs_of_alike_nodes(nodes: Sequence[Box]) -> Iterator[_Repeat]:
+    """For each length of a block, the stretches in which every node is like the one a block later."""
+    numbers: dict[Hashable, int] = {}
+    tokens = np.array([numbers.setdefault(node.likeness, len(numbers)) for node in nodes])
+    for length in range(1, min(len(nodes) // 2, _LONGEST_BLOCK) + 1):
+        is_repeated = tokens[:-length] == tokens[length:]
+        starts, ends = np.flatnonzero(np.diff(is_repeated, prepend=False, append=False)).reshape(-1, 2).T
+        counts = (ends - starts) // length + 1
+        is_worthy = (counts - 1) * length >= _LEAST_SAVING
+        for start, times in zip(starts[is_worthy], counts[is_worthy], strict=True):
+            yield _Repeat(int(start), length, int(times))
 
 
 def _is_wired_alike(nodes: Sequence[Box], one: int, other: int, length: int) -> bool:
     def wiring(start: int) -> list[list[int]]:
         places = {box: place for place, box in enumerate(nodes[start : start + length])}
-        return [[places[it] for it in box.sources if it in places] for box in places]
+        return [[places[source] for source in box.sources if source in places] for box in places]
 
     return wiring(one) == wiring(other)
 
 
-def _join_ports(whole: Group, folded: Collection[Box]) -> None:
-    """Those of a folded block, such as each layer's cache, become one."""
+def _join_ports(whole: Cluster, folded: Collection[Box]) -> None:
+    """Make one box of the ports that the copies of a block each have, such as each layer's cache."""
     readers = _readers(whole)
+    ports = [member for member in whole.members if isinstance(member, Box) and member.likeness is None]
     alike: defaultdict[Hashable, list[Box]] = defaultdict(list)
-    for port in (it for it in whole.members if isinstance(it, Box) and it.likeness is None):
-        if within := frozenset(it for it in (*port.sources, *readers[port]) if it in folded):
+    for port in ports:
+        if within := frozenset(box for box in (*port.sources, *readers[port]) if box in folded):
             alike[port.kind, bool(port.sources), within].append(port)
-    gone = {port: first for first, *others in alike.values() for port in others}
-    for first, *others in (ports for ports in alike.values() if len(ports) > 1):
-        first.lines.insert(1, f"and {len(others)} more")
-        first.names += (name for port in others for name in port.names)
+    gone: dict[Box, Box] = {}
+    for first, *others in alike.values():
+        if others:
+            first.lines.insert(1, f"and {len(others)} more")
+            first.names += (name for port in others for name in port.names)
+            gone |= dict.fromkeys(others, first)
     whole.members = [member for member in whole.members if member not in gone]
     for box in whole.boxes():
-        box.sources = list(dict.fromkeys(gone.get(it, it) for it in box.sources))
+        box.sources = list(dict.fromkeys(gone.get(source, source) for source in box.sources))
 
 
-def _readers(whole: Group) -> defaultdict[Box, list[Box]]:
+def _readers(whole: Cluster) -> defaultdict[Box, list[Box]]:
     found = defaultdict(list)
     for box in whole.boxes():
         for source in box.sources:
@@ -113,9 +141,9 @@ def _readers(whole: Group) -> defaultdict[Box, list[Box]]:
     return found
 
 
-def keep_around(whole: Group, name: str, steps: int) -> None:
-    """Those up to that many edges before and after the nodes or tensors that the name or glob stands for."""
-    known = dict.fromkeys(it for box in whole.boxes() for it in box.names)
+def keep_around(whole: Cluster, name: str, steps: int) -> None:
+    """Keep the boxes up to so many edges before and after the nodes or tensors that the name or glob stands for."""
+    known = dict.fromkeys(own for box in whole.boxes() for own in box.names)
     if not (names := set(matching(name, known))):
         raise unknown_name("node or tensor", name, known)
     centre, readers = [box for box in whole.boxes() if names.intersection(box.names)], _readers(whole)
@@ -123,22 +151,22 @@ def keep_around(whole: Group, name: str, steps: int) -> None:
     for neighbours in (lambda box: box.sources, readers.__getitem__):
         edge = set(centre)
         for _ in range(steps):
-            edge = {it for box in edge for it in neighbours(box)[:_MOST_NEIGHBOURS]}
+            edge = {neighbour for box in edge for neighbour in neighbours(box)[:_MOST_NEIGHBOURS]}
             kept |= edge
     for box in centre:
         box.lines[0] = f"▶ {box.lines[0]}"
     _keep(whole, kept)
 
 
-def _keep(group: Group, kept: set[Box]) -> None:
-    members: list[Box | Group] = []
+def _keep(group: Cluster, kept: set[Box]) -> None:
+    members: list[Box | Cluster] = []
     for member in group.members:
-        bodies = [member] if isinstance(member, Group) else member.bodies
+        bodies = clusters_in(member)
         for body in bodies:
             _keep(body, kept)
         bodies[:] = [body for body in bodies if body.members]
         if isinstance(member, Box) and member in kept:
-            member.sources = [it for it in member.sources if it in kept]
+            member.sources = [source for source in member.sources if source in kept]
             members.append(member)
         else:
             members += bodies

@@ -69,29 +69,34 @@ class Dynamic(ModelEdit):
 
     def apply(self, model: ir.Model, context: Context | None = None) -> Remapped | Resized | None:
         axes = self._axes_of(model)
-        loose = {key: label for key, label in axes.items() if fixed_size(*key) is None}
+        loose = _declared_free(axes)
         is_renamed = any(str((value.shape or ())[axis]) != label for (value, axis), label in loose.items())
-        fixed = {key: label for key, label in axes.items() if key not in loose} | _take_over(model, loose)
+        fixed = {key: label for key, label in axes.items() if key not in loose}
+        fixed |= _take_over(model, loose)
         if not fixed:
             if self.like.sources and self.like.is_last:
                 raise OptionError("--like needs two exports at fixed sizes, and the model declares these sizes free")
             return Remapped() if is_renamed else None
         exports = exports_of(model, self.like, context)
         for export in exports:
-            _take_over(
-                export.model, {key: label for key, label in export.axes_like(axes).items() if fixed_size(*key) is None}
-            )
+            _take_over(export.model, _declared_free(export.axes_like(axes)))
         return free(model, fixed, _batches(fixed), exports=usable(exports, self.like, model, fixed))
 
-    def _axes_of(self, model: ir.Model) -> dict[tuple[ir.Value, int], str]:
-        inputs, axes = {value.name or "": value for value in walk.required_inputs(model)}, {}
+    def _axes_of(self, model: ir.Model) -> Axes:
+        inputs = {value.name or "": value for value in walk.required_inputs(model)}
+        axes: dict[tuple[ir.Value, int], str] = {}
         for pattern, axis, label in self.axes:
-            for value in (inputs[name] for name in select("input", pattern, inputs)):
+            for name in select("input", pattern, inputs):
+                value = inputs[name]
                 rank = len(value.shape or ())
                 if type(value.type) is not ir.TensorType or not -rank <= axis < rank:
-                    raise OptionError(f"input {value.name!r} has the shape {value.shape}, so it has no axis {axis}")
+                    raise OptionError(f"input {name!r} has the shape {value.shape}, so it has no axis {axis}")
                 axes[value, axis % rank] = label
         return axes
+
+
+def _declared_free(axes: Axes) -> Axes:
+    return {(value, axis): label for (value, axis), label in axes.items() if fixed_size(value, axis) is None}
 
 
 def _take_over(model: ir.Model, loose: Axes) -> dict[tuple[ir.Value, int], str]:
@@ -113,32 +118,47 @@ def _take_over(model: ir.Model, loose: Axes) -> dict[tuple[ir.Value, int], str]:
 def free_changed_sizes(
     model: ir.Model, shapes: Mapping[str, Sequence[Size]], like: Like | None = None, context: Context | None = None
 ) -> Resized | None:
-    """Those that these shapes give another number get a name, until they are fixed again."""
-    if not (changes := changed_sizes(model, shapes)):
+    """Free the fixed sizes that these shapes give another number. They keep a name until they are fixed again."""
+    changes = changed_sizes(model, shapes)
+    if not changes:
         return None
-    exports = exports_of(model, like or Like(), context)
+    like = like or Like()
+    exports = exports_of(model, like, context)
     elsewhere = [{value.name: value.shape or () for value in export.model.graph.inputs} for export in exports]
     # A size that only the exports change is freed too, and then fixed as it was.
-    for value in (value for value in walk.required_inputs(model) if value.name in shapes):
+    for value in walk.required_inputs(model):
         for axis, size in enumerate(value.shape or ()):
-            if isinstance(size, int) and any(inputs[value.name][axis] != size for inputs in elsewhere):
+            if (
+                value.name in shapes
+                and isinstance(size, int)
+                and any(other[value.name][axis] != size for other in elsewhere)
+            ):
                 changes.setdefault((value, axis), size)
-    # Axes that change alike are taken for one size, if they are in different inputs.
-    moves: dict[tuple[ir.Value, int], _Move] = {}
-    for (value, axis), new in changes.items():
-        move = _Move(fixed_size(value, axis), new, tuple(str(inputs[value.name][axis]) for inputs in elsewhere))
-        while isinstance(new, int) and move in (moves.get((value, other)) for other in range(len(value.shape or ()))):
-            move = move._replace(turn=move.turn + 1)
-        moves[value, axis] = move
-    leading = {move for (value, axis), move in moves.items() if not axis and len(value.shape or ()) > 1}
-    names, labels = Names(dimension_names(model)), {}
+    moves = _moves(changes, elsewhere)
+    leading = {move for (value, axis), move in moves.items() if axis == 0 and len(value.shape or ()) > 1}
+    names = Names(dimension_names(model))
+    labels: dict[_Move, str] = {}
     for move in dict.fromkeys(moves.values()):
         labels[move] = move.new if isinstance(move.new, str) else names.fresh("batch" if move in leading else "length")
     wanted = {label: move.new for move, label in labels.items() if isinstance(move.new, int)}
     axes = {key: labels[move] for key, move in moves.items()}
     batches = _batches({key: label for key, label in axes.items() if label not in wanted})
     batches += [label for move, label in labels.items() if move in leading and label in wanted]
-    return free(model, axes, batches, wanted, usable(exports, like or Like(), model, axes))
+    return free(model, axes, batches, wanted, usable(exports, like, model, axes))
+
+
+def _moves(
+    changes: Mapping[tuple[ir.Value, int], int | str], elsewhere: Sequence[Mapping[str | None, ir.Shape | tuple[()]]]
+) -> dict[tuple[ir.Value, int], _Move]:
+    """How each axis changes. Axes that change alike are taken for one size, if they are in different inputs."""
+    moves: dict[tuple[ir.Value, int], _Move] = {}
+    for (value, axis), new in changes.items():
+        move = _Move(fixed_size(value, axis), new, tuple(str(shapes[value.name][axis]) for shapes in elsewhere))
+        in_same_input = [moves.get((value, other)) for other in range(len(value.shape or ()))]
+        while isinstance(new, int) and move in in_same_input:
+            move = move._replace(turn=move.turn + 1)
+        moves[value, axis] = move
+    return moves
 
 
 class _Move(NamedTuple):
@@ -151,6 +171,6 @@ class _Move(NamedTuple):
 
 
 def _batches(axes: Axes) -> list[str]:
-    """By their names, or by coming first."""
+    """The labels that stand for a batch, because they say so or name a first axis."""
     leading = {label for (_, axis), label in axes.items() if not axis and not _LENGTH_WORDS.search(label)}
     return [label for label in dict.fromkeys(axes.values()) if label in leading or "batch" in label.lower()]

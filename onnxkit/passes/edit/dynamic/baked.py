@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.analysis.lanes import lanes, slice_windows
+from onnxkit.analysis.lanes import Lane, lanes, slice_windows
 from onnxkit.analysis.operands import axis_of, first
 from onnxkit.graph import traits, walk
 from onnxkit.graph.tensors import Array
@@ -20,7 +20,7 @@ Tables = Callable[[Array, Mapping[int, Dim]], ir.Value | None]
 
 
 class Unbaker:
-    """With a `size`, positions count on, as those of a Range do. Without one, all slices must be equal."""
+    """Rebuilds such tensors. With a `size`, positions count on, as a Range's do. Without, all slices must be equal."""
 
     def __init__(self, walker: Walker, size: Dim | None = None, tables: Tables | None = None) -> None:
         self._walker, self._b, self._size, self._tables = walker, walker.b, size, tables
@@ -28,17 +28,21 @@ class Unbaker:
 
     def __call__(self, value: ir.Value, axis: int, depth: int = 0) -> ir.Value | None:
         """The value with one slice along the axis, or else with `size` of them. None if its slices are data."""
-        if (shape := self._b.shape(value)) is None or depth > _DEEPEST:
+        shape = self._b.shape(value)
+        if shape is None or depth > _DEEPEST:
             return None
         if padded(shape, axis)[axis] in (1, self._size):
             return value
-        if (key := (value, axis % len(shape))) not in self._done:
-            array, node = self._b.array(value), value.producer()
-            if array is not None:
-                self._done[key] = self._of_array(array, key[1])
-            else:
-                self._done[key] = self._of_node(node, key[1], depth + 1) if node and len(node.outputs) == 1 else None
-        return self._done[key]
+        axis %= len(shape)
+        if (value, axis) not in self._done:
+            self._done[value, axis] = self._of_value(value, axis, depth)
+        return self._done[value, axis]
+
+    def _of_value(self, value: ir.Value, axis: int, depth: int) -> ir.Value | None:
+        if (array := self._b.array(value)) is not None:
+            return self._of_array(array, axis)
+        node = value.producer()
+        return self._of_node(node, axis, depth + 1) if node and len(node.outputs) == 1 else None
 
     def _of_array(self, array: Array, axis: int) -> ir.Value | None:
         if self._tables is not None and self._size is not None:
@@ -47,40 +51,62 @@ class Unbaker:
         return self._b.constant(start) if np.array_equal(array, np.broadcast_to(start, array.shape)) else None
 
     def _of_node(self, node: ir.Node, axis: int, depth: int) -> ir.Value | None:
-        b, walker, op = self._b, self._walker, walk.op_name(node)
-        shape = walker.shape(node.outputs[0])
-        back = axis - len(shape)
+        op = walk.op_name(node)
+        from_end = axis - len(self._walker.shape(node.outputs[0]))
         if op == "ConstantOfShape":
-            return b.like(node, walker.patched(first(node), {axis: 1}))
+            return self._b.like(node, self._walker.patched(first(node), {axis: 1}))
         if op in ("Expand", "Tile") and node.inputs[1] is not None:
-            length = (b.shape(node.inputs[1]) or [0])[0]
-            source = self(first(node), back, depth)
-            if source is None or not isinstance(length, int) or (op == "Tile" and source is not first(node)):
-                return None
-            return b.like(
-                node, source, walker.patched(node.inputs[1], {back: 1}) if -back <= length else node.inputs[1]
-            )
+            return self._of_repetition(node, node.inputs[1], from_end, depth)
         if op in traits.RESHAPE_OPS:
-            before, outer = b.shape(first(node)) or (), product(shape[:axis])
-            alike = (at for at, size in enumerate(before) if (size, product(before[:at])) == (shape[axis], outer))
-            if (at := next(alike, None)) is None or (source := self(first(node), at, depth)) is None:
-                return None
-            if op == "Unsqueeze":
-                return b.like(node, source, *node.inputs[1:])
-            return walker.reshaped(source, with_size(shape, axis, walker.shape(source)[at]))
-        for lane in lanes(b, node, b.shape):
-            if lane.result_axis(0) in (axis, back) and op not in ("Slice", "Resize"):
-                given = {at: it for at, it in enumerate(node.inputs) if it is not None and at in lane.axes}
-                found = {at: new for at, it in given.items() if (new := self(it, lane.axes[at], depth)) is not None}
-                if len(found) < len(given):
-                    return None
-                sizes = {padded(walker.shape(it), lane.axes[at])[lane.axes[at]] for at, it in found.items()}
-                for at in (at for at in found if at not in lane.broadcasting and self._size in sizes):
-                    found[at] = walker.expanded(found[at], lane.axes[at], self._size or 1)
-                return b.like(node, *(found.get(at, it) for at, it in enumerate(node.inputs)))
+            return self._of_reshape(node, axis, depth)
+        for lane in lanes(self._b, node, self._b.shape):
+            if lane.result_axis(0) in (axis, from_end) and op not in ("Slice", "Resize"):
+                return self._along_lane(node, lane, depth)
         return self._counting_on(node, axis, depth)
 
+    def _of_repetition(self, node: ir.Node, target: ir.Value, from_end: int, depth: int) -> ir.Value | None:
+        length = (self._b.shape(target) or [0])[0]
+        source = self(first(node), from_end, depth)
+        if source is None or not isinstance(length, int) or (node.op_type == "Tile" and source is not first(node)):
+            return None
+        if -from_end <= length:
+            target = self._walker.patched(target, {from_end: 1})
+        return self._b.like(node, source, target)
+
+    def _of_reshape(self, node: ir.Node, axis: int, depth: int) -> ir.Value | None:
+        """The reshape of the unbaked source, if the source has the same axis."""
+        shape = self._walker.shape(node.outputs[0])
+        before = self._b.shape(first(node)) or ()
+        wanted = shape[axis], product(shape[:axis])
+        alike = (other for other, size in enumerate(before) if (size, product(before[:other])) == wanted)
+        source_axis = next(alike, None)
+        if source_axis is None or (source := self(first(node), source_axis, depth)) is None:
+            return None
+        if node.op_type == "Unsqueeze":
+            return self._b.like(node, source, *node.inputs[1:])
+        return self._walker.reshaped(source, with_size(shape, axis, self._walker.shape(source)[source_axis]))
+
+    def _along_lane(self, node: ir.Node, lane: Lane, depth: int) -> ir.Value | None:
+        """The node on its unbaked operands."""
+        operands = list(node.inputs)
+        unbaked: dict[int, ir.Value] = {}
+        for position, value in enumerate(operands):
+            if value is not None and position in lane.axes:
+                if (new := self(value, lane.axes[position], depth)) is None:
+                    return None
+                unbaked[position] = new
+        sizes = {
+            padded(self._walker.shape(new), lane.axes[position])[lane.axes[position]]
+            for position, new in unbaked.items()
+        }
+        for position, new in unbaked.items():
+            if position not in lane.broadcasting and self._size in sizes:
+                new = self._walker.expanded(new, lane.axes[position], self._size or 1)
+            operands[position] = new
+        return self._b.like(node, *operands)
+
     def _counting_on(self, node: ir.Node, axis: int, depth: int) -> ir.Value | None:
+        """The node rebuilt for the new size, if it counts positions or cuts a table."""
         b, walker, size = self._b, self._walker, self._size
         if node.op_type == "Slice":
             windows = slice_windows(b, node, walker.shape(first(node))) or {}

@@ -8,7 +8,6 @@ computes keep their old values, so each node that takes sizes is rebuilt for the
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import count
 
 import onnx_ir as ir
 
@@ -18,7 +17,7 @@ from onnxkit.analysis.operands import first
 from onnxkit.graph import traits, walk
 from onnxkit.passes.edit.dynamic.bodies import mend_bodies
 from onnxkit.passes.edit.dynamic.indexing import INDEXING, index_each_row
-from onnxkit.passes.edit.dynamic.rows import Place, Rows
+from onnxkit.passes.edit.dynamic.rows import BatchPlace, Rows
 from onnxkit.passes.edit.dynamic.walker import Walker, built, padded, with_size
 from onnxkit.passes.edit.ports import return_instead
 from onnxkit.rewrite import Rewriter
@@ -28,12 +27,14 @@ from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Dim, exact_quotient, product
 
 _COMBINING = traits.REDUCE_OPS | {"ArgMax", "ArgMin", "Softmax", "LogSoftmax", "Hardmax", "CumSum", "TopK"}
-_COMBINING |= {"LayerNormalization", "RMSNormalization", "LpNormalization"}
-_RECURRENT = ("RNN", "GRU", "LSTM")
+_COMBINING |= traits.LAST_AXES_NORM_OPS | {"LpNormalization"}
+
 _MIXES = "mixes the rows of the batch"
 
 
 class FreeBatch(Walker):
+    """Frees one batch, node by node."""
+
     def __init__(
         self, rewriter: Rewriter, old: Facts, label: str, old_size: int, is_called_batch: bool, is_shown: bool
     ) -> None:
@@ -48,10 +49,10 @@ class FreeBatch(Walker):
         self.places = self.rows.places
         for value in rewriter.model.graph.inputs:
             for axis in (axis for axis, size in enumerate(self.b.shape(value) or ()) if size == self.rows.batch):
-                self.places[value] = Place(axis, is_certain=True)
+                self.places[value] = BatchPlace(axis, is_certain=True)
 
     def run(self) -> dict[str, int]:
-        """Returns the batch's axis in each output that has one."""
+        """Free the batch, and return its axis in each output that has one."""
         self.visit(graph := self.rewriter.model.graph)
         axes, stacked = {}, self._stacked_outputs()
         for old in (old for old in list(graph.outputs) if old in self.places):
@@ -77,13 +78,14 @@ class FreeBatch(Walker):
         lengths |= {row[0] for value, row in unsure.items() if self.places[value].is_absorbed and row[0] != 1}
         return {value for value, row in rows.items() if row[0] in lengths and (value in unsure or 1 not in row)}
 
-    def _returned(self, old: ir.Value, is_stacked: bool) -> Place:
+    def _returned(self, old: ir.Value, is_stacked: bool) -> BatchPlace:
+        """Move the batch of an output to where callers expect it, and return that place."""
         row, place = self.rows.row_shape(old), self.places[old]
         if self.rows.old_size > 1 and (row[place.axis] == 1 or place.outer == 1):
             return place
         if row[place.axis] == 1 and not is_stacked:
             return place
-        place = Place(0 if is_stacked or 1 not in row else row.index(1))
+        place = BatchPlace(0 if is_stacked or 1 not in row else row.index(1))
         if (new := self.rows.moved(old, place)) is not old:
             new = new if new.graph is None else self.b.Identity(new)
             return_instead(self.rewriter, old, {old.name or "": new})
@@ -92,8 +94,10 @@ class FreeBatch(Walker):
 
     def mend(self, node: ir.Node) -> None:
         op, given = walk.op_name(node), node.inputs[:1] if node.op_type == "CastLike" else node.inputs
-        batched = {at: value for at, value in enumerate(given) if value is not None and value in self.places}
-        if op in ("If", "Loop", "Scan") and any(value in self.places for value in walk.operands(node)):
+        batched = {
+            position: value for position, value in enumerate(given) if value is not None and value in self.places
+        }
+        if op in traits.CONTROL_FLOW_OPS and any(value in self.places for value in walk.operands(node)):
             mend_bodies(self, self.rows, node)
         elif not batched:
             return
@@ -106,17 +110,18 @@ class FreeBatch(Walker):
             self._put_in_lane(node, min(options, key=lambda lane: self._cost(node, lane)))
         elif op == "ai.onnx.ml::ArrayFeatureExtractor" and set(batched) == {1}:  # which flattens its indices
             last = len(self.shape(node.outputs[0])) - 1
-            self.places[node.outputs[0]] = Place(last, self.rows.elements_before(batched[1]))
+            self.places[node.outputs[0]] = BatchPlace(last, self.rows.elements_before(batched[1]))
         elif op == "Identity":  # of a sequence, such as ZipMap's
             self.places[node.outputs[0]] = self.places[first(node)]
         elif op in INDEXING:
             index_each_row(self, self.rows, node)
-        elif node.domain and all(self.places[value] == Place(0) for value in batched.values()):
+        elif node.domain and all(self.places[value] == BatchPlace(0) for value in batched.values()):
             self._follow_declared(node)
         else:
             self.refuse(node, f"{_MIXES}, or may do so")
 
     def _keep_old_sizes(self, node: ir.Node) -> None:
+        """Have a Shape or a Size return what it did, since the nodes that take sizes are rebuilt for the new ones."""
         b, shape = self.b, self.rows.old_shape(first(node))
         span = slice(b.attribute(node, "start", 0), b.attribute(node, "end"))
         if node.op_type == "Size":
@@ -138,14 +143,14 @@ class FreeBatch(Walker):
         if not (options := list(rows.places_in(wanted, rows.elements_before(source)))):
             if rows.old_size > 1 or not wanted:
                 self.refuse(node, "splits the batch" if wanted else "makes a scalar, which has no axis for the batch")
-            source, options = rows.moved(source, Place(0)), list(rows.places_in(wanted, 1))
+            source, options = rows.moved(source, BatchPlace(0)), list(rows.places_in(wanted, 1))
         own = [place for place in options if wanted[place.axis] == rows.old_size]
 
-        def shape_for(place: Place) -> Shape:
+        def shape_for(place: BatchPlace) -> Shape:
             return with_size(wanted, place.axis, built(exact_quotient(wanted[place.axis], rows.old_size)) * rows.batch)
 
         now = self.as_inferred(node) if source is first(node) else None
-        place = next((it for it in own or options if shape_for(it) == now), options[0])
+        place = next((option for option in own or options if shape_for(option) == now), options[0])
         result, shape = node.outputs[0], shape_for(place)
         is_certain = was.is_certain and (own == [place] or (place in own and was.axis == place.axis == 0))
         if place.axis == len(wanted) - 1 > 0 and was.axis < len(self.shape(first(node))) - 1:
@@ -157,7 +162,7 @@ class FreeBatch(Walker):
             result = result if result.producer() and built(result.producer()).graph else new
         self.places[self.known(result, shape)] = replace(place, is_certain=is_certain, is_absorbed=is_absorbed)
 
-    def _by_computed_target(self, node: ir.Node, source: ir.Value, place: Place, shape: Shape) -> ir.Value:
+    def _by_computed_target(self, node: ir.Node, source: ir.Value, place: BatchPlace, shape: Shape) -> ir.Value:
         target = built(self.b.input(node, "shape"))
         if built(self.b.elements(target))[place.axis] == -1:
             return self.b.like(node, source, target)
@@ -166,77 +171,109 @@ class FreeBatch(Walker):
         return self.b.like(node, source, self.b.Mul(self.b.Div(target, divisors), factors))
 
     def _suitable_lanes(self, node: ir.Node, batched: dict[int, ir.Value]) -> list[Lane]:
-        every = lanes(self.b, node, lambda it: self.b.shape(it) and self.rows.old_shape(it))
+        """The lanes of the node that can hold the batch of all its batched operands."""
+        every = lanes(self.b, node, lambda value: self.b.shape(value) and self.rows.old_shape(value))
         options = [lane for lane in every if batched.keys() <= lane.axes.keys()]
-        in_place = [lane for lane in options if all(self._is_in(lane, *item) for item in batched.items())]
-        if node.op_type in _COMBINING and self.places[next(iter(batched.values()))].is_certain and not in_place:
+        in_place = [lane for lane in options if all(self._is_in(lane, *operand) for operand in batched.items())]
+        leader = next(iter(batched.values()))
+        if node.op_type in _COMBINING and self.places[leader].is_certain and not in_place:
             advice = "" if self._is_called_batch else "; if the axis is a length, call it `length` with --dynamic"
             self.refuse(node, _MIXES + advice)
-        if self.rows.old_size > 1 or node.op_type in INDEXING:
-            return in_place or [it for it in options if self.rows.old_size == 1 and self._length(node, it) == 1]
+        if self.rows.old_size > 1:
+            return in_place
+        if node.op_type in INDEXING:
+            return in_place or [lane for lane in options if self._length(node, lane) == 1]
         return options
 
     def _is_in(self, lane: Lane, position: int, value: ir.Value) -> bool:
-        return lane.axes[position] in (axis := self.places[value].axis, axis - (self.b.rank(value) or 0))
+        """Whether the operand has its batch in the lane already."""
+        axis = self.places[value].axis
+        return lane.axes[position] in (axis, axis - (self.b.rank(value) or 0))
 
     def _operands(self, node: ir.Node, lane: Lane) -> dict[int, ir.Value]:
-        return {at: value for at, value in enumerate(node.inputs) if value is not None and at in lane.axes}
+        return {
+            position: value for position, value in enumerate(node.inputs) if value is not None and position in lane.axes
+        }
 
     def _size(self, lane: Lane, position: int, value: ir.Value) -> Dim:
         return padded(self.rows.row_shape(value), lane.axes[position])[lane.axes[position]]
 
     def _length(self, node: ir.Node, lane: Lane) -> Dim:
-        """Of one row, along the lane."""
-        operands = self._operands(node, lane).items()
-        sizes = (self._size(lane, *it) for it in operands if it[1] in self.places or self.rows.old_size == 1)
+        """The size of one row along the lane."""
+        operands = self._operands(node, lane)
+        sizes = (
+            self._size(lane, position, value)
+            for position, value in operands.items()
+            if value in self.places or self.rows.old_size == 1
+        )
         return next((size for size in sizes if size != 1), 1)
 
     def _cost(self, node: ir.Node, lane: Lane) -> tuple[int, bool]:
-        """How many operands it rearranges and repeats. An axis of the batch's own is the simpler."""
-        length, cost = self._length(node, lane), 0
-        for at, value in self._operands(node, lane).items():
-            is_whole = self._size(lane, at, value) == length
+        """How much work the lane would make for the operands. An axis of the batch's own breaks a tie."""
+        length = self._length(node, lane)
+        moved = repeated = 0
+        for position, value in self._operands(node, lane).items():
+            is_whole = self._size(lane, position, value) == length
             if value in self.places:
-                cost += (not self._is_in(lane, at, value)) + 2 * (not is_whole)
+                moved += not self._is_in(lane, position, value)
+                repeated += not is_whole
             else:
-                cost += 2 * (is_whole and length != 1)
-        return cost, length != 1
+                repeated += is_whole and length != 1
+        return moved + 2 * repeated, length != 1
 
     def _put_in_lane(self, node: ir.Node, lane: Lane) -> None:
-        rows, length, operands = self.rows, self._length(node, lane), self._operands(node, lane)
-        whole = {at: it for at, it in operands.items() if it in self.places and self._size(lane, at, it) == length}
-        leader = next((self.places[it] for at, it in whole.items() if self._is_in(lane, at, it)), None)
-        for at, value in whole.items() if leader is None else ():  # perhaps no element has to move
-            row = padded(rows.row_shape(value), lane.axes[at])
-            free = rows.places_in(row, rows.elements_before(value))
-            leader = leader or next((it for it in free if it.axis == lane.axes[at] % len(row)), None)
-        leader = leader or Place(0)
+        """Bring the batch of each operand into the lane, and note where the results then have it."""
+        rows = self.rows
+        length = self._length(node, lane)
+        leader = self._leading_place(node, lane, length)
         old_source = self.b.shape(first(node)) and rows.old_shape(first(node))
-        for at, value in operands.items():
-            place = Place(lane.axes[at], leader.outer)
-            self.set_input(node, at, rows.fitted(value, place, length, at in lane.broadcasting))
+        for position, value in self._operands(node, lane).items():
+            place = BatchPlace(lane.axes[position], leader.outer)
+            self.set_input(node, position, rows.fitted(value, place, length, position in lane.broadcasting))
         self._resize_arguments(node, lane, length * rows.batch, old_source or ())
         for index, value in enumerate(node.outputs):
-            axis, shape = lane.result_axis(index), self.b.shape(value) if value.name else None
+            if not value.name:
+                continue
+            axis, shape = lane.result_axis(index), self.b.shape(value)
             if shape is not None:
                 self.known(value, with_size(shape, axis, length * rows.batch))
-            if value.name and (shape is not None or axis >= 0):
-                self.places[value] = replace(leader, axis=axis % len(shape) if shape else axis)
-            elif value.name:
+            elif axis < 0:
                 self.refuse(node, "has a result whose rank is unknown")
+            self.places[value] = replace(leader, axis=axis % len(shape) if shape else axis)
+
+    def _leading_place(self, node: ir.Node, lane: Lane, length: Dim) -> BatchPlace:
+        """The place within the lane that the other operands follow: one for which no element has to move, if any."""
+        whole = {
+            position: value
+            for position, value in self._operands(node, lane).items()
+            if value in self.places and self._size(lane, position, value) == length
+        }
+        for position, value in whole.items():
+            if self._is_in(lane, position, value):
+                return self.places[value]
+        for position, value in whole.items():
+            row = padded(self.rows.row_shape(value), lane.axes[position])
+            for place in self.rows.places_in(row, self.rows.elements_before(value)):
+                if place.axis == lane.axes[position] % len(row):
+                    return place
+        return BatchPlace(0)
 
     def _doubt_own_axis(self, node: ir.Node, batched: dict[int, ir.Value], options: list[Lane]) -> None:
         """An axis of size 1 may be no batch: it may be the one step of a sequence, or only broadcast."""
-        certain = {at: value for at, value in batched.items() if self.places[value].is_certain}
+        certain = {position: value for position, value in batched.items() if self.places[value].is_certain}
         if self.rows.old_size > 1 or not certain:
             return
-        steps_axis = self.b.attribute(node, "layout", 0) if node.op_type in _RECURRENT else None
+        steps_axis = self.b.attribute(node, "layout", 0) if node.op_type in traits.RECURRENT_OPS else None
         if 0 in certain and self.places[certain[0]].axis == steps_axis and not self._is_called_batch:
             advice = "--dynamic with the name `batch` or `length` says which it is"
             self.guesses.append(f"{walk.describe(node)} steps along the axis that is taken for a batch; {advice}")
         for lane in options:
-            longer = [value for at, value in self._operands(node, lane).items() if self._size(lane, at, value) != 1]
-            is_own = any(self._is_in(lane, at, value) for at, value in certain.items())
+            longer = [
+                value
+                for position, value in self._operands(node, lane).items()
+                if self._size(lane, position, value) != 1
+            ]
+            is_own = any(self._is_in(lane, position, value) for position, value in certain.items())
             if is_own and longer and not any(value in self.places for value in longer):
                 self._doubt_broadcast(node, longer[0], self._length(node, lane))
 
@@ -249,6 +286,7 @@ class FreeBatch(Walker):
             self.guesses.append(f"{walk.describe(node)} {finding}, and each row is taken to get them all; {advice}")
 
     def _resize_arguments(self, node: ir.Node, lane: Lane, size: Dim, old_source: Shape) -> None:
+        """Lift the limit that a node's target or window puts on the axis of the batch."""
         b, axis = self.b, lane.axes.get(0, 0)
         if node.op_type == "Expand" and [*[1] * -axis, *(b.sizes(node, "shape") or ())][axis] != 1:
             self.set_input(node, 1, self.patched(built(node.inputs[1]), {axis: 1}))
@@ -256,20 +294,18 @@ class FreeBatch(Walker):
             self.slice_to_the_end(node, [windows.index(axis)])
         elif node.op_type == "Resize" and b.sizes(node, "sizes"):
             axes = b.axes(node, len(old_source), range(len(old_source))) or []
-            entries = {at: size for at, it in enumerate(axes) if it == axis}
+            entries = {position: size for position, resized in enumerate(axes) if resized == axis}
             self.set_input(node, 3, self.patched(built(node.inputs[3]), entries))
 
     def _follow_declared(self, node: ir.Node) -> None:
         """An op that is not known is taken to keep the batch first, unless the model declares otherwise."""
         for value in node.outputs:
-            shape = self.old[value].shape
-            if shape is not None and shape[:1] != (self.rows.old_size,):
+            self.places[value] = BatchPlace(0)
+            declared = self.old[value].shape
+            if declared is None:
+                continue
+            if declared[:1] != (self.rows.old_size,):
                 self.refuse(node, "is not known, and its result does not begin with the batch")
-            self.places[value] = Place(0)
-            rest = (
-                (it if isinstance(it, int) else self.facts.size_of(value, at) for at, it in zip(count(1), shape[1:]))
-                if shape
-                else ()
-            )
-            if shape is not None:
-                self.known(value, (self.rows.batch, *rest))
+            sizes = enumerate(declared[1:], 1)
+            rest = [size if isinstance(size, int) else self.facts.size_of(value, axis) for axis, size in sizes]
+            self.known(value, (self.rows.batch, *rest))

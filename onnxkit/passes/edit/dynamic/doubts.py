@@ -29,11 +29,13 @@ _KEEP_THEIR_AXES = ("Conv", "BatchNormalization", "InstanceNormalization", "Grou
 
 @dataclass(eq=False)
 class Doubt:
+    """A number whose meaning was guessed."""
+
     text: str
     readings: Sequence[Reading] = ()
-    """All that fit, if they are known. It does not matter which is right if they agree wherever the model runs."""
+    """All readings that fit, if they are known. The guess is harmless if they agree wherever the model runs."""
     lapses_with: ir.Node | None = None
-    """It no longer matters once this node is gone."""
+    """The guess no longer matters once this node is gone."""
     is_settled: bool = False
 
     @property
@@ -42,16 +44,19 @@ class Doubt:
 
 
 class Doubts:
+    """All the doubts of one walk."""
+
     def __init__(self, walker: Walker, evidence: Evidence, wanted: Mapping[str, int]) -> None:
         self._walker, self._evidence = walker, evidence
         self._all: list[Doubt] = []
         self._on_axes: dict[tuple[ir.Value, int], set[Doubt]] = {}
-        """Those that a later node settles if it needs the size that the axis has got."""
+        """The guesses that a later node settles if it needs the size that the axis has got."""
         self._carriers: set[ir.Value | None] = set()
         self.wanted = {symbol: wanted[label] for symbol, label in evidence.named.items() if label in wanted}
 
     def add(self, node: ir.Node, text: str, readings: Sequence[Reading] = (), lapses: bool = False) -> Doubt:
-        self._all.append(doubt := Doubt(f"{walk.describe(node)} {text}", readings, node if lapses else None))
+        doubt = Doubt(f"{walk.describe(node)} {text}", readings, node if lapses else None)
+        self._all.append(doubt)
         return doubt
 
     def add_text(self, text: str) -> None:
@@ -106,6 +111,7 @@ class Doubts:
         return self.open_on(first(node), axis) if isinstance(shape[axis], int) else []
 
     def carry(self, node: ir.Node, result: ir.Value, passed: Mapping[int, set[Doubt]]) -> None:
+        """Hand the guesses about the operands' axes on to the result's."""
         b = self._walker.b
         if not (shape := b.shape(result)):
             return
@@ -118,7 +124,7 @@ class Doubts:
                     self.attach(doubt, result, axis)
 
     def guesses(self) -> list[str]:
-        """Those that are still open, each with the setting that would settle it."""
+        """The texts of the guesses that are still open, each with the setting that would settle it."""
         live = [doubt for doubt in self._all if doubt.is_open]
         probes = self._probes() if any(doubt.readings for doubt in live) else []
         texts = list(dict.fromkeys(doubt.text for doubt in live if not _agree(doubt.readings, probes)))
@@ -158,7 +164,7 @@ def _agree(readings: Sequence[Reading], probes: Sequence[Sizes]) -> bool:
 
 
 def _number(reading: Reading, sizes: Sizes) -> float:
-    """NaN if these sizes do not determine it."""
+    """What the reading comes to at these sizes, or NaN if they do not determine it."""
     if isinstance(reading, (int, float)):
         return reading
     size = reading.size if isinstance(reading, Scale) else reading

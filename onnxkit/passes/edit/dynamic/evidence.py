@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 
 import onnx_ir as ir
 
@@ -23,7 +24,7 @@ _FOLLOW_THEIR_INPUT = ("Resize", "Upsample", "ConvTranspose", "MaxPool", "Averag
 
 
 class Evidence:
-    """A list with an entry for each export has the model's own first, and only that for a node with no twin."""
+    """The sizes in each export. A list with an entry for each has the model's first, and only that without a twin."""
 
     def __init__(self, walker: Walker, old_sizes: Mapping[str, int], others: Sequence[Twins]) -> None:
         self._walker, self.others = walker, others
@@ -47,6 +48,7 @@ class Evidence:
             self._note_sizes(value)
 
     def is_free(self, size: Dim) -> bool:
+        """Whether the size changes with a freed one."""
         return not isinstance(size, int) and not symbols(size).isdisjoint(self._freed)
 
     def is_plain(self, size: Dim) -> bool:
@@ -54,9 +56,11 @@ class Evidence:
         return self.is_free(size) and symbols(size) <= self._freed
 
     def was(self, size: Dim) -> int:
+        """The number that the size had in the model's own export."""
         return size if isinstance(size, int) else self.values(size)[0]
 
     def values(self, size: Dim) -> list[int]:
+        """The number that the size has in each export."""
         if size not in self._samples:
             for symbol in sorted(symbols(size) - self._numbers[0].keys(), key=lambda symbol: symbol.key):
                 self._stand_in(symbol)
@@ -64,7 +68,7 @@ class Evidence:
         return self._samples[size]
 
     def samples(self, sizes: Iterable[Dim], count: int) -> Samples:
-        """For those of these sizes that follow from the freed ones, in the first `count` exports."""
+        """The numbers in the first `count` exports, for those of these sizes that follow from the freed ones."""
         return {size: self.values(size)[:count] for size in sizes if self.is_plain(size)}
 
     def input_sizes(self) -> list[Dim]:
@@ -87,6 +91,7 @@ class Evidence:
         )
 
     def twins(self, node: ir.Node) -> list[tuple[Facts, ir.Node]]:
+        """The node that answers to this one in each further export, or none unless all have one."""
         found = [(twins.facts, twins.nodes[node]) for twins in self.others if node in twins.nodes]
         return found if len(found) == len(self.others) else []
 
@@ -98,14 +103,14 @@ class Evidence:
         )
 
     def elements(self, node: ir.Node, position: int) -> list[list[int]]:
-        """The same for an operand that is a short list of integers."""
+        """For each entry of an operand that is a short list of integers, its number in each export."""
         operand = node.inputs[position]
         ours = (operand and self._walker.b.elements(operand)) or ()
         theirs = [(facts, twin.inputs[position]) for facts, twin in self.twins(node)]
         return self._entries(ours, [(facts, facts[value].elements) for facts, value in theirs if value is not None])
 
     def result_sizes(self, node: ir.Node, ours: Sequence[Dim]) -> list[list[int]]:
-        """The same for the shape of its result."""
+        """For each axis of the node's result, its size in each export."""
         return self._entries(ours, [(facts, facts[twin.outputs[0]].shape) for facts, twin in self.twins(node)])
 
     def arrays(self, node: ir.Node, position: int) -> list[Array]:
@@ -116,9 +121,10 @@ class Evidence:
         return [tensor.numpy() for tensor in known if tensor is not None]
 
     def note_result(self, node: ir.Node, index: int, old: ir.Value, new: ir.Value) -> None:
-        """A size that inference has no formula for is free too, if its number in each export is known."""
+        """Learn the free sizes of one result of a mended node."""
+        b = self._walker.b
         before = self._walker.old[old].shape or ()
-        for axis, (was, size) in enumerate(zip(before, self._walker.b.shape(new) or (), strict=False)):
+        for axis, (was, size) in enumerate(zip(before, b.shape(new) or (), strict=False)):
             symbol = lone_atom(size)
             if (
                 symbol is None
@@ -127,21 +133,23 @@ class Evidence:
                 or not self._walker.facts.is_own_size(new, axis)
             ):
                 continue
+            # A size that inference has no formula for is free too, if its number in each export is known.
             if isinstance(was, int):
                 shapes = [facts[twin.outputs[index]].shape or before for facts, twin in self.twins(node)]
-                found = [was, *(shape[axis] for shape in shapes)]
-                for at, numbers in enumerate(self._numbers):
-                    number = found[at] if at < len(found) else was
-                    numbers[symbol] = number if isinstance(number, int) else was
-                self._samples.pop(size, None)
+                self._learn_numbers(symbol, was, [shape[axis] for shape in shapes])
             if isinstance(was, int) or node.op_type in _FOLLOW_THEIR_INPUT:
                 self._freed.add(symbol)
         self._note_sizes(new)
-        b = self._walker.b
         if node.op_type == "Concat" and (along := axis_of(b, node, b.rank(new))) is not None:
             parts = tuple(self._walker.shape(value)[along] for value in inputs(node))
-            if len(parts) > 1 and self.is_free(total := sum(parts)):
-                self.joined.setdefault(total, {})[parts] = None
+            if len(parts) > 1 and self.is_free(sum(parts)):
+                self.joined.setdefault(sum(parts), {})[parts] = None
+
+    def _learn_numbers(self, symbol: Atom, own: int, elsewhere: Sequence[Dim]) -> None:
+        """An export that does not show its number is taken to have the model's own."""
+        for numbers, size in zip_longest(self._numbers, [own, *elsewhere]):
+            numbers[symbol] = size if isinstance(size, int) else own
+        self._samples.pop(symbol.as_dim(), None)
 
     def _note_sizes(self, value: ir.Value) -> None:
         shape = self._walker.b.shape(value) or ()
@@ -161,7 +169,7 @@ class Evidence:
         return entries
 
     def _number(self, facts: Facts, size: Dim) -> int | None:
-        """Of a size in another export. Only the symbols for the inputs' axes mean the same there."""
+        """The number of a size in another export. Only the symbols for the inputs' axes mean the same there."""
         origins = [facts.origins[symbol] for symbol in symbols(size)]
         if not all(
             value.is_graph_input() and value.graph is facts.root and axis is not None for value, axis in origins
@@ -171,7 +179,7 @@ class Evidence:
 
 
 def constant_behind(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """torch stores equal constants once, with an Identity for each further name."""
+    """The value's constant, also behind Identity nodes, which torch adds for each further name of equal constants."""
     while value is not None and (node := value.producer()) is not None and node.op_type == "Identity":
         value = node.inputs[0]
     return None if value is None else constants.tensor_of(value)

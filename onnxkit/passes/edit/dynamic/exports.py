@@ -46,7 +46,7 @@ class Like:
         return cls(sources)  # type: ignore[arg-type]
 
     def adding(self, sources: Iterable[ModelSource]) -> Like:
-        """Several edits that are joined may each name the same export."""
+        """The exports with these too. Several edits that are joined may each name the same one."""
         new = [source for source in sources if not any(_is_same_source(source, own) for own in self.sources)]
         return replace(self, sources=(*self.sources, *new))
 
@@ -54,9 +54,9 @@ class Like:
     def files(self) -> list[PathLike]:
         return [path for source in self.sources if (path := path_of(source)) is not None]
 
-    def loaded(self, context: Context | None) -> Iterator[Export]:
+    def loaded(self, context: Context | None) -> Iterator[OtherExport]:
         for number, source in enumerate(self.sources, 1):
-            export = Export(str(path_of(source) or f"export {number}"), load(source))
+            export = OtherExport(str(path_of(source) or f"export {number}"), load(source))
             try:
                 for step in self.earlier if context else ():
                     assert context is not None
@@ -68,17 +68,19 @@ class Like:
 
 
 @dataclass
-class Export:
+class OtherExport:
+    """A further export, loaded."""
+
     name: str
     model: ir.Model
     sizes: dict[str, int] = field(default_factory=dict)
-    """By the names of the freed dimensions."""
+    """Its sizes, by the names of the freed dimensions."""
 
     def refuse(self, reason: str) -> NoReturn:
         raise OptionError(f"--like {self.name} {reason}")
 
     def axes_like(self, axes: Axes) -> Axes:
-        """The same axes of its own inputs."""
+        """The same axes of this export's own inputs."""
         inputs = {value.name: value for value in self.model.graph.inputs}
         return {(inputs[value.name], axis): label for (value, axis), label in axes.items()}
 
@@ -88,7 +90,7 @@ class Export:
             self.refuse(f"is another model: it {theirs}, where this one {ours}")
 
     def require_weights_of(self, model: ir.Model) -> None:
-        """For graphs that are not matched: neither may have a weight that the other has only with other values."""
+        """Refuse an export that has a weight only with other values. This serves where the graphs are not matched."""
         ours, theirs = (
             {identity.tensor_key(tensor): (value, tensor) for value, tensor in _weights(each)}
             for each in (model, self.model)
@@ -116,15 +118,15 @@ class Export:
                 self.refuse(f"has both {self.sizes[label]} and {size} for {label!r}")
 
 
-def exports_of(model: ir.Model, like: Like, context: Context | None) -> list[Export]:
+def exports_of(model: ir.Model, like: Like, context: Context | None) -> list[OtherExport]:
     exports = list(like.loaded(context))
     for export in exports:
         export.require_interface_of(model)
     return exports
 
 
-def usable(exports: Sequence[Export], like: Like, model: ir.Model, axes: Axes) -> list[Export]:
-    """Those that differ from the model in these axes, and in no others. Each learns its sizes."""
+def usable(exports: Sequence[OtherExport], like: Like, model: ir.Model, axes: Axes) -> list[OtherExport]:
+    """The exports that differ from the model in these axes, and in no others. Each learns its sizes."""
     known = {"the model": {label: (value.shape or ())[axis] for (value, axis), label in axes.items()}}
     found = []
     for export in exports:

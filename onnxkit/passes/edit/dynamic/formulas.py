@@ -22,14 +22,16 @@ _SIMPLE_DIVISOR = 4
 
 
 @dataclass(frozen=True)
-class Fit:
+class SizeFit:
+    """A formula of the sizes that gives a number in every export."""
+
     size: Dim
     cost: int
     """How many numbers had to be chosen to make it fit."""
 
 
-def linear_fits(numbers: Sequence[int], sizes: Samples) -> Iterator[Fit]:
-    """Of the form `offset + size * p / q`, rounded down or up."""
+def linear_fits(numbers: Sequence[int], sizes: Samples) -> Iterator[SizeFit]:
+    """The formulas of the form `offset + size * p / q`, rounded down or up, that give these numbers."""
     for size, samples in sizes.items():
         low, high = (samples.index(extreme(samples)) for extreme in (min, max))
         if low == high:
@@ -46,7 +48,7 @@ def linear_fits(numbers: Sequence[int], sizes: Samples) -> Iterator[Fit]:
                 if len(offsets) == 1:
                     offset = offsets.pop()
                     formula = dims.floor_divide(size * factor + rounding, divisor) * sign + offset
-                    yield Fit(formula, _cost(factor, divisor, offset))
+                    yield SizeFit(formula, _cost(factor, divisor, offset))
 
 
 def _cost(factor: int, divisor: int, offset: int) -> int:
@@ -58,20 +60,24 @@ def _cost(factor: int, divisor: int, offset: int) -> int:
     return (factor > 1) + (divisor > 1) + (offset != 0)
 
 
-def remainder_fits(numbers: Sequence[int], size: Dim, samples: Sequence[int]) -> Iterator[Fit]:
-    """What is missing to the next multiple of some step."""
+def remainder_fits(numbers: Sequence[int], size: Dim, samples: Sequence[int]) -> Iterator[SizeFit]:
+    """The formulas that give these numbers as what the size lacks to the next multiple of some step."""
     common = math.gcd(*(sample + number for sample, number in zip(samples, numbers, strict=True)))
-    for step in range(max(*numbers, 1) + 1, common + 1) if min(numbers) >= 0 else ():
+    if min(numbers) < 0:
+        return
+    for step in range(max(*numbers, 1) + 1, common + 1):
         if common % step == 0:
-            yield Fit(dims.ceil_divide(size, step) * step - size, 1)
+            yield SizeFit(dims.ceil_divide(size, step) * step - size, 1)
 
 
-def multiple_fits(numbers: Sequence[int], size: Dim, samples: Sequence[int]) -> Iterator[Fit]:
-    """The size, rounded down to a multiple of some step."""
+def multiple_fits(numbers: Sequence[int], size: Dim, samples: Sequence[int]) -> Iterator[SizeFit]:
+    """The formulas that give these numbers as the size, rounded down to a multiple of some step."""
     cuts, common = [sample - number for sample, number in zip(samples, numbers, strict=True)], math.gcd(*numbers)
-    for step in range(max(cuts) + 1, common + 1) if min(cuts) >= 0 and len(set(cuts)) > 1 else ():
+    if min(cuts) < 0 or len(set(cuts)) == 1:
+        return
+    for step in range(max(cuts) + 1, common + 1):
         if common % step == 0:
-            yield Fit(dims.floor_divide(size, step) * step, 1)
+            yield SizeFit(dims.floor_divide(size, step) * step, 1)
 
 
 @dataclass(frozen=True)
@@ -115,13 +121,13 @@ class Scale:
         return curve if self.factor == 1 else f"{self.factor:.6g} * {curve}"
 
     def build(self, b: Builder, size: ir.Value) -> ir.Value:
-        """In float32, from the size as an integer."""
+        """The number in float32, from the size as an integer."""
         curve = self.curve.build(b, b.Cast(size, to=ir.DataType.FLOAT.value))
         return curve if self.factor == 1 else b.Mul(curve, self.factor)
 
 
 def scale_fits(numbers: Sequence[float], sizes: Samples, tolerance: float) -> list[Scale]:
-    """Those with no factor come first. A factor is tried only where the numbers differ, since it fits any one."""
+    """The curves that give these numbers, those without a factor first. Any one number has a factor that fits."""
     plain, scaled = [], []
     for size, samples in sizes.items():
         for curve in _CURVES:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
@@ -11,7 +12,7 @@ from onnxkit.graph import constants, marks, walk
 from onnxkit.graph.erase import sweep
 from onnxkit.io.copy import copy
 from onnxkit.passes.edit.dynamic.batch import FreeBatch
-from onnxkit.passes.edit.dynamic.exports import Axes, Export
+from onnxkit.passes.edit.dynamic.exports import Axes, OtherExport
 from onnxkit.passes.edit.dynamic.twins import Twins
 from onnxkit.rewrite import Rewriter
 from onnxkit.rewrite.inlining import inline_all
@@ -21,14 +22,22 @@ from onnxkit.verify.claims import Resized
 
 
 def free(
-    model: ir.Model, axes: Axes, batches: Sequence[str], wanted: Mapping[str, int] = {}, exports: Sequence[Export] = ()
+    model: ir.Model,
+    axes: Axes,
+    batches: Sequence[str],
+    wanted: Mapping[str, int] = {},
+    exports: Sequence[OtherExport] = (),
 ) -> Resized:
+    """Free these axes in place. `wanted` has the sizes that some will be fixed at again."""
     old_sizes: dict[str, int] = {}
     for (value, axis), label in axes.items():
-        if old_sizes.setdefault(label, size := fixed_size(value, axis) or 0) != size or not size:
+        size = fixed_size(value, axis) or 0
+        if not size or old_sizes.setdefault(label, size) != size:
             raise OptionError(f"axis {axis} of {value.name!r} has the size {size}, so it cannot become {label!r}")
-    inputs = [(value, label) for (value, _), label in axes.items()]
-    batches = [label for label in batches if all(inputs.count(pair) == 1 for pair in inputs if pair[1] == label)]
+    # A size that one input has twice, as a square mask does, is no batch.
+    counts = Counter((value, label) for (value, _), label in axes.items())
+    repeated = {label for (_, label), count in counts.items() if count > 1}
+    batches = [label for label in batches if label not in repeated]
     originals = [(export.name, copy(export.model)) for export in exports]
     results, guesses = dict[str, dict[str, int]](), list[str]()
     _prepare(model)
@@ -60,7 +69,7 @@ def _prepare(model: ir.Model) -> None:
 def _free_batch(
     model: ir.Model, axes: Axes, label: str, is_called_batch: bool, is_shown: bool
 ) -> tuple[dict[str, int], list[str]]:
-    """Returns the axis of the batch in each output that has one, and the first thing that was guessed."""
+    """Free one batch. Returns its axis in each output that has one, and the first thing that was guessed."""
     own = {key: name for key, name in axes.items() if name == label}
     size = fixed_size(*next(iter(own))) or 0
     old = _loosened(model, own)
@@ -73,9 +82,9 @@ def _free_batch(
 
 
 def _free_lengths(
-    model: ir.Model, axes: Axes, sizes: Mapping[str, int], wanted: Mapping[str, int], exports: Sequence[Export]
+    model: ir.Model, axes: Axes, sizes: Mapping[str, int], wanted: Mapping[str, int], exports: Sequence[OtherExport]
 ) -> list[str]:
-    """Returns what was guessed."""
+    """Free the sizes that are no batch. Returns what was guessed."""
     from onnxkit.passes.edit.dynamic.lengths import FreeLengths  # every command imports the edits, and few need this
 
     others = [Twins(model, export, _inferred(export.model.graph)) for export in exports]
@@ -95,7 +104,7 @@ def fixed_size(value: ir.Value, axis: int) -> int | None:
 
 def name_axes(axes: Axes) -> None:
     for (value, axis), label in axes.items():
-        value.shape = ir.Shape([label if at == axis else size for at, size in enumerate(value.shape or ())])
+        value.shape = ir.Shape([label if other == axis else size for other, size in enumerate(value.shape or ())])
 
 
 def _loosened(model: ir.Model, axes: Axes) -> Facts:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxkit.analysis.operands import first
 from onnxkit.passes.edit.dynamic.evidence import constant_behind
-from onnxkit.passes.edit.dynamic.reader import Number, Reader
+from onnxkit.passes.edit.dynamic.reader import Number, SizeReader
 from onnxkit.passes.edit.dynamic.walker import built
 from onnxkit.shapes import dims
 from onnxkit.shapes.polynomial import Dim, symbols
@@ -18,7 +18,7 @@ TARGETS |= {"Col2Im": "image_shape", "CenterCropPad": "shape", "MaxUnpool": "out
 """By op, the input that lists sizes."""
 
 
-def mend_target(reader: Reader, node: ir.Node) -> None:
+def mend_target(reader: SizeReader, node: ir.Node) -> None:
     """One export's number stays for now: if the result meets a free axis, it is rebuilt from there."""
     b, evidence, name = reader.b, reader.evidence, TARGETS[node.op_type]
     given = b.sizes(node, name) or ()
@@ -38,25 +38,25 @@ def mend_target(reader: Reader, node: ir.Node) -> None:
         reader.set_sizes(node, name, entries)
 
 
-def makes_sizes(reader: Reader, node: ir.Node) -> bool:
+def makes_sizes(reader: SizeReader, node: ir.Node) -> bool:
     """Whether the result is a short list of integers, as exporters build the targets of other nodes."""
     fill = reader.b.attribute(node, "value") if node.op_type == "ConstantOfShape" else None
     shape = dims.static(reader.old[node.outputs[0]].shape) or ()
     return fill is not None and fill.dtype == ir.DataType.INT64 and len(shape) == 1 and shape[0] <= 8
 
 
-def mend_trip_count(reader: Reader, loop: ir.Node) -> None:
+def mend_trip_count(reader: SizeReader, loop: ir.Node) -> None:
     if constant_behind(loop.inputs[0]) is not None and not reader.mend_numbers(loop, 0):
         for values in reader.evidence.elements(loop, 0):
             _doubt_if_kept(reader, loop, "trip count", values)
 
 
-def mend_depth(reader: Reader, one_hot: ir.Node) -> None:
+def mend_depth(reader: SizeReader, one_hot: ir.Node) -> None:
     for values in reader.evidence.elements(one_hot, 1) if constant_behind(one_hot.inputs[1]) is not None else ():
         _doubt_if_kept(reader, one_hot, "depth", values)
 
 
-def mend_range(reader: Reader, node: ir.Node) -> None:
+def mend_range(reader: SizeReader, node: ir.Node) -> None:
     for position, operand in enumerate(node.inputs):
         elements = operand and reader.b.elements(operand)
         if operand is None or not elements or not isinstance(elements[0], int):
@@ -71,7 +71,7 @@ def mend_range(reader: Reader, node: ir.Node) -> None:
             _doubt_if_kept(reader, node, "length", values)
 
 
-def _doubt_if_kept(reader: Reader, node: ir.Node, what: str, values: list[int]) -> None:
+def _doubt_if_kept(reader: SizeReader, node: ir.Node, what: str, values: list[int]) -> None:
     evidence = reader.evidence
     alike = [size for size in evidence.seen_as(values[0]) if len(set(evidence.values(size)[: len(values)])) == 1]
     if values[0] > 1 and alike:
@@ -79,8 +79,8 @@ def _doubt_if_kept(reader: Reader, node: ir.Node, what: str, values: list[int]) 
         reader.doubts.add(node, text, lapses=True)
 
 
-def mend_resize(reader: Reader, node: ir.Node) -> None:
-    """To the size of another tensor if one had it, as in a skip connection, and otherwise to a fixed size."""
+def mend_resize(reader: SizeReader, node: ir.Node) -> None:
+    """Have a Resize follow the size of another tensor that had its target, as in a skip connection."""
     b, evidence, shape = reader.b, reader.evidence, reader.shape(first(node))
     axes, given = b.axes(node, len(shape), range(len(shape))) or [], b.sizes(node, "sizes")
     if not given:
@@ -111,12 +111,12 @@ def mend_resize(reader: Reader, node: ir.Node) -> None:
         reader.known(reader.results[0], result)
 
 
-def _resizes_nothing(reader: Reader, node: ir.Node, axes: list[int]) -> bool:
+def _resizes_nothing(reader: SizeReader, node: ir.Node, axes: list[int]) -> bool:
     shape, targets = reader.shape(first(node)), reader.evidence.arguments(node, "sizes")
     return all(reader.evidence.was(shape[axis]) == values[0] for axis, values in zip(axes, targets, strict=False))
 
 
-def _doubt_scales(reader: Reader, node: ir.Node, axes: list[int]) -> None:
+def _doubt_scales(reader: SizeReader, node: ir.Node, axes: list[int]) -> None:
     """Converters from other frameworks turn a size into a scale. A round one is taken at its word."""
     b, shape = reader.b, reader.shape(first(node))
     if (operand := b.input(node, "scales")) is not None and reader.mend_numbers(node, node.inputs.index(operand)):

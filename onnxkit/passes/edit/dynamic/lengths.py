@@ -18,10 +18,10 @@ from onnxkit.passes.edit.dynamic import generators, positions, windows
 from onnxkit.passes.edit.dynamic.baked import Unbaker
 from onnxkit.passes.edit.dynamic.doubts import holds
 from onnxkit.passes.edit.dynamic.evidence import constant_behind
-from onnxkit.passes.edit.dynamic.reader import Reader
+from onnxkit.passes.edit.dynamic.reader import SizeReader
 from onnxkit.passes.edit.dynamic.reshapes import Reshapes
 from onnxkit.passes.edit.dynamic.scales import Scales
-from onnxkit.passes.edit.dynamic.tables import Table, doubt_kept_table, follow_the_exports
+from onnxkit.passes.edit.dynamic.tables import PositionTable, doubt_kept_table, follow_the_exports
 from onnxkit.passes.edit.dynamic.twins import Twins
 from onnxkit.passes.edit.dynamic.walker import built, padded
 from onnxkit.rewrite import Rewriter
@@ -30,7 +30,7 @@ from onnxkit.shapes.fact import Demand
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Dim, symbols
 
-_MENDERS: dict[str, tuple[Callable[[Reader, ir.Node], object], Sequence[int]]] = {
+_MENDERS: dict[str, tuple[Callable[[SizeReader, ir.Node], object], Sequence[int]]] = {
     "Slice": (positions.mend_slice, (1, 2)),
     "Split": (positions.mend_split, (1,)),
     "TopK": (positions.mend_top_k, (1,)),
@@ -49,10 +49,11 @@ _MENDERS: dict[str, tuple[Callable[[Reader, ir.Node], object], Sequence[int]]] =
     **dict.fromkeys(("Resize", "Upsample"), (generators.mend_resize, (1, 2, 3))),
 }
 """By op, the function that mends it, and the positions of the operands that are left to that function."""
-_NORMS = ("LayerNormalization", "RMSNormalization")
 
 
-class FreeLengths(Reader):
+class FreeLengths(SizeReader):
+    """Frees the sizes that are no batch, node by node."""
+
     def __init__(
         self,
         rewriter: Rewriter,
@@ -68,7 +69,7 @@ class FreeLengths(Reader):
         outputs, operands, demands = tuple(node.outputs), tuple(node.inputs), len(self.facts.demands)
         is_touched = any(self._has_free_axis(value) for value in operands)
         passed = self.doubts.settle_at(node)
-        if node.op_type in ("If", "Loop", "Scan"):
+        if node.op_type in traits.CONTROL_FLOW_OPS:
             self._mend_bodies(node)
         self.results, self.guessed_axes = list(outputs), []
         if is_touched:
@@ -180,7 +181,7 @@ class FreeLengths(Reader):
             value = built(node.inputs[position])
             if (tensor := constant_behind(value)) is not None:
                 counted = {axis % len(tensor.shape): size for axis, size in sizes.items()}
-                new = Table(self, node, [tensor.numpy()], counted).rebuilt(may_broadcast=broadcasts)
+                new = PositionTable(self, node, [tensor.numpy()], counted).rebuilt(may_broadcast=broadcasts)
             else:
                 new = self._unbaked(node, value, sizes, broadcasts)
             if new is None and value in self.data:
@@ -193,11 +194,11 @@ class FreeLengths(Reader):
 
     def _unbaked(self, node: ir.Node, value: ir.Value, sizes: Mapping[int, Dim], broadcasts: bool) -> ir.Value | None:
         def rebuilt(array: Array, own: Mapping[int, Dim]) -> ir.Value | None:
-            new = Table(self, node, [array], own).rebuilt(may_broadcast=True)
+            new = PositionTable(self, node, [array], own).rebuilt(may_broadcast=True)
             size = next(iter(own.values()))
             if new is None and [*sizes.values()] == [size, size] and array.shape[-2:] == (self.evidence.was(size),) * 2:
                 square = dict.fromkeys((array.ndim - 2, array.ndim - 1), size)  # a mask changes along both at once
-                return Table(self, node, [array], square).rebuilt(may_broadcast=True)
+                return PositionTable(self, node, [array], square).rebuilt(may_broadcast=True)
             return new
 
         for axis, size in sizes.items():
@@ -208,17 +209,27 @@ class FreeLengths(Reader):
 
     def _baked_axes(self, node: ir.Node) -> dict[int, tuple[dict[int, Dim], bool]]:
         """By operand, the free size for each axis that has its old number, and whether the operand may broadcast."""
-        evidence, found = self.evidence, dict[int, tuple[dict[int, Dim], bool]]()
         groups = [(lane.axes, lane.broadcasting) for lane in lanes(self.b, node, self.b.shape)]
-        if node.op_type in _NORMS:
-            every = range(len(node.inputs))
-            groups = [(dict.fromkeys(every, axis), ()) for axis in range(-len(self.shape(built(node.inputs[0]))), 0)]
+        if node.op_type in traits.LAST_AXES_NORM_OPS:
+            rank = len(self.shape(built(node.inputs[0])))
+            groups = [(dict.fromkeys(range(len(node.inputs)), axis), ()) for axis in range(-rank, 0)]
+        found: dict[int, tuple[dict[int, Dim], bool]] = {}
         for axes, broadcasting in groups:
-            shapes = {at: self.b.shape(value) for at, value in enumerate(node.inputs) if value and at in axes}
-            sizes = {at: padded(shape, axes[at])[axes[at]] for at, shape in shapes.items() if shape is not None}
-            if (size := next(filter(evidence.is_free, sizes.values()), None)) is None:
+            sizes = self._sizes_along(node, axes)
+            free_size = next(filter(self.evidence.is_free, sizes.values()), None)
+            if free_size is None:
                 continue
-            for at in (at for at, own in sizes.items() if own == evidence.was(size)):
-                if sizes[at] != 1 or at not in broadcasting:
-                    found.setdefault(at, ({}, at in broadcasting))[0][axes[at]] = size
+            for position, size in sizes.items():
+                may_broadcast = position in broadcasting
+                if size == self.evidence.was(free_size) and not (size == 1 and may_broadcast):
+                    baked, _ = found.setdefault(position, ({}, may_broadcast))
+                    baked[axes[position]] = free_size
         return found
+
+    def _sizes_along(self, node: ir.Node, axes: Mapping[int, int]) -> dict[int, Dim]:
+        """The size of each operand that has a known shape, along the axis given for its position."""
+        sizes = {}
+        for position, value in enumerate(node.inputs):
+            if value is not None and position in axes and (shape := self.b.shape(value)) is not None:
+                sizes[position] = padded(shape, axes[position])[axes[position]]
+        return sizes

@@ -24,7 +24,7 @@ def is_close(one: Array, other: Array, tolerance: float) -> bool:
 
 
 def without_repeats(arrays: Sequence[Array]) -> list[Array]:
-    """With a single slice along each axis whose slices are equal in every one of them."""
+    """The arrays with a single slice along each axis whose slices are equal in every one of them."""
     found = list(arrays)
     for axis in range(arrays[0].ndim) if all(array.size for array in arrays) else ():
         firsts = [array.take([0], axis) for array in found]
@@ -63,7 +63,7 @@ class Diagonals:
 
     @classmethod
     def of(cls, arrays: Sequence[Array], tolerance: float) -> Diagonals | None:
-        """The one rule for all of these."""
+        """The one rule that all these arrays follow, if there is one."""
         if not all(np.array_equal(array[..., 1:, 1:], array[..., :-1, :-1]) for array in arrays):
             return None
         largest = max(arrays, key=np.size)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnxkit.analysis.lanes import slice_windows
 from onnxkit.analysis.operands import axis_of, first
 from onnxkit.passes.edit.dynamic.formulas import multiple_fits
-from onnxkit.passes.edit.dynamic.reader import Number, Reader
+from onnxkit.passes.edit.dynamic.reader import Number, SizeReader
 from onnxkit.passes.edit.dynamic.tables import follow_the_exports
 from onnxkit.passes.edit.dynamic.walker import built
 from onnxkit.shapes import dims
@@ -18,7 +18,7 @@ _NEAR = 4
 """A position within this many of the end is likelier to be counted from there."""
 
 
-def mend_slice(reader: Reader, node: ir.Node) -> None:
+def mend_slice(reader: SizeReader, node: ir.Node) -> None:
     b, evidence, shape = reader.b, reader.evidence, reader.shape(first(node))
     axes = list(slice_windows(b, node, shape) or ())
     starts, ends = (list(b.sizes(node, name) or ()) for name in ("starts", "ends"))
@@ -47,7 +47,7 @@ def mend_slice(reader: Reader, node: ir.Node) -> None:
         _note_lengths(reader, node, dict(zip(axes, zip(starts, ends, steps, strict=True), strict=True)))
 
 
-def _note_lengths(reader: Reader, node: ir.Node, bounds: dict[int, tuple[Dim, Dim, Dim]]) -> None:
+def _note_lengths(reader: SizeReader, node: ir.Node, bounds: dict[int, tuple[Dim, Dim, Dim]]) -> None:
     """Inference allows for sizes so small that the bounds are clamped. Those that follow the size are not."""
     evidence, source = reader.evidence, reader.shape(first(node))
     shape = list(built(reader.as_inferred(node)))
@@ -68,9 +68,9 @@ def _note_lengths(reader: Reader, node: ir.Node, bounds: dict[int, tuple[Dim, Di
 
 
 def _position(
-    reader: Reader, node: ir.Node, what: str, values: list[int], size: Dim, result_axis: int | None = None
+    reader: SizeReader, node: ir.Node, what: str, values: list[int], size: Dim, result_axis: int | None = None
 ) -> Dim:
-    """An index or a bound. One that is a fixed way from the end becomes a negative number."""
+    """Read an index or a bound. One that is a fixed way from the end becomes a negative number."""
     evidence, number = reader.evidence, values[0]
     if abs(number) >= _END or (not evidence.is_free(size) and len(set(values)) == 1):
         return number
@@ -82,7 +82,9 @@ def _position(
     else:
         is_doubtful = 0 < number < was + _NEAR and (number > 2 or 2 * number >= was)
         is_near_end = 0 < was - number <= _NEAR and 2 * number > was
-        likeliest = alike[0] if alike else size - (was - number) if is_near_end else None
+        likeliest = size - (was - number) if is_near_end else None
+        if alike:
+            likeliest = alike[0]
     is_trim = what == "end" and len(values) > 1 and evidence.is_plain(size)
     further = list(multiple_fits(values, size, evidence.values(size)[: len(values)])) if is_trim else []
     reading = reader.read(node, Number(what, values, size, likeliest, is_doubtful, further, result_axis))
@@ -92,8 +94,8 @@ def _position(
     return reading
 
 
-def mend_gather(reader: Reader, node: ir.Node) -> None:
-    """Gather, and the ops that take an index for each element."""
+def mend_gather(reader: SizeReader, node: ir.Node) -> None:
+    """Mend the indices of a Gather, or of an op that takes an index for each element."""
     b, shape, indices = reader.b, reader.shape(first(node)), built(node.inputs[1])
     if node.op_type.endswith("ND"):
         skipped, depth = b.attribute(node, "batch_dims", 0), (b.shape(indices) or [0])[-1]
@@ -119,7 +121,7 @@ def mend_gather(reader: Reader, node: ir.Node) -> None:
         reader.doubts.add(node, "has indices that are kept, but may follow from the size")
 
 
-def mend_split(reader: Reader, node: ir.Node) -> None:
+def mend_split(reader: SizeReader, node: ir.Node) -> None:
     b, evidence, shape = reader.b, reader.evidence, reader.shape(first(node))
     size, given = shape[axis_of(b, node, len(shape)) or 0], b.sizes(node, "split")
     if not given or dims.static(given) is None or not evidence.is_free(size):
@@ -142,7 +144,7 @@ def mend_split(reader: Reader, node: ir.Node) -> None:
         reader.known(result, (*shape[:axis], parts[at], *shape[axis + 1 :]))
 
 
-def mend_diagonal(reader: Reader, trilu: ir.Node) -> None:
+def mend_diagonal(reader: SizeReader, trilu: ir.Node) -> None:
     sizes, offset = reader.shape(first(trilu))[-2:], reader.b.attribute(trilu, "k")
     if (
         isinstance(offset, int)
@@ -153,7 +155,7 @@ def mend_diagonal(reader: Reader, trilu: ir.Node) -> None:
         reader.doubts.add(trilu, f"has the diagonal {offset}, which is kept, but may follow from the size")
 
 
-def mend_top_k(reader: Reader, node: ir.Node) -> None:
+def mend_top_k(reader: SizeReader, node: ir.Node) -> None:
     b, evidence, shape = reader.b, reader.evidence, reader.shape(first(node))
     size, counts = shape[axis_of(b, node, len(shape)) or 0], b.sizes(node, "K")
     if not counts or not isinstance(counts[0], int):

@@ -14,7 +14,7 @@ from onnxkit.graph.tensors import Array
 from onnxkit.passes.edit.dynamic.doubts import Doubt, Doubts, Reading
 from onnxkit.passes.edit.dynamic.evidence import Evidence, constant_behind
 from onnxkit.passes.edit.dynamic.exports import MOST_FORMULAS
-from onnxkit.passes.edit.dynamic.formulas import Fit, Scale, linear_fits, scale_fits
+from onnxkit.passes.edit.dynamic.formulas import Scale, SizeFit, linear_fits, scale_fits
 from onnxkit.passes.edit.dynamic.twins import Twins
 from onnxkit.passes.edit.dynamic.walker import Walker, built
 from onnxkit.rewrite import Rewriter
@@ -29,22 +29,22 @@ class Number:
     """An integer that a node takes."""
 
     what: str
-    """As messages call it, such as `index`."""
+    """What messages call the number, such as `index`."""
     values: Sequence[int]
-    """In each export."""
+    """The number in each export."""
     near: Dim = 0
     """The size of the axis that it is about."""
     likeliest: Dim | None = None
     """What it stands for if only one export shows it. None is the number itself."""
     is_doubtful: bool = False
     """Whether one export leaves that open."""
-    further: Sequence[Fit] = ()
+    further: Sequence[SizeFit] = ()
     """Formulas that suit this kind of number, and fit."""
     result_axis: int | None = None
     """The axis of the node's result whose size it alone sets."""
 
 
-class Reader(Walker):
+class SizeReader(Walker):
     """A walker that keeps the evidence and the doubts, for the functions that mend each kind of node."""
 
     def __init__(
@@ -60,11 +60,12 @@ class Reader(Walker):
         self.doubts = Doubts(self, self.evidence, wanted)
         self.data = walk.data_values(rewriter.model)
         self.results: list[ir.Value] = []
-        """Those of the node that is being mended, or what has replaced them."""
+        """The results of the node that is being mended, or what has replaced them."""
         self.guessed_axes: list[tuple[Doubt, int]] = []
         """The doubts about the sizes of its first result."""
 
     def read(self, node: ir.Node, number: Number) -> Dim:
+        """The number as a constant or as a formula of the freed sizes. A reading that stays open is noted as a doubt."""
         values, evidence = list(number.values), self.evidence
         is_constant = len(set(values)) == 1
         if is_constant and not evidence.varies([number.near], len(values)):
@@ -85,7 +86,7 @@ class Reader(Walker):
         return self._choose(node, number, readings)
 
     def read_real(self, node: ir.Node, values: Sequence[float], near: Iterable[Dim], tolerance: float) -> Scale:
-        """A number that differs between the exports. The sizes that are `near` go before all others."""
+        """The formula of a real number that differs between the exports. Sizes that are `near` go before all others."""
         evidence = self.evidence
         for sizes in (near, [*evidence.input_sizes(), *evidence.seen]):
             if fits := scale_fits(values, evidence.samples(sizes, len(values)), tolerance):
@@ -144,12 +145,15 @@ class Reader(Walker):
         self.refuse(node, f"has the {what} {_listed(values)}, {reason}")
 
     def _read_alone(self, node: ir.Node, number: Number) -> Dim:
+        """The likeliest reading of a number that the exports show nothing about."""
         reading = number.values[0] if number.likeliest is None else number.likeliest
         if self.evidence.values(reading)[: len(number.values)] != list(number.values):
             reading = number.values[0]
         if number.is_doubtful:
-            taken = "kept, but may follow from the size" if isinstance(reading, int) else None
-            self._doubt(node, number, f"which is {taken or f'taken to be {self.doubts.spelled(reading)}'}")
+            taken = f"taken to be {self.doubts.spelled(reading)}"
+            if isinstance(reading, int):
+                taken = "kept, but may follow from the size"
+            self._doubt(node, number, f"which is {taken}")
         return reading
 
     def _choose(self, node: ir.Node, number: Number, readings: Sequence[Dim]) -> Dim:
@@ -164,12 +168,12 @@ class Reader(Walker):
         if number.result_axis is not None:
             self.guessed_axes.append((doubt, number.result_axis))
 
-    def _fits(self, number: Number) -> list[Fit]:
-        """The simplest first. Where some are about the number's own axis, those about other axes do not count."""
+    def _fits(self, number: Number) -> list[SizeFit]:
+        """The formulas that fit, the simplest first. Those about the number's own axis rule out those about others."""
         evidence, values = self.evidence, list(number.values)
         seen = evidence.samples([number.near, *evidence.seen], len(values))
-        fits = [Fit(size, 0) for size, samples in seen.items() if samples == values]
-        fits += [Fit(-size, 0) for size, samples in seen.items() if [-sample for sample in samples] == values]
+        fits = [SizeFit(size, 0) for size, samples in seen.items() if samples == values]
+        fits += [SizeFit(-size, 0) for size, samples in seen.items() if [-sample for sample in samples] == values]
         fits += number.further
         fits += linear_fits(values, evidence.samples([number.near, *evidence.input_sizes()], len(values)))
         own = [fit for fit in fits if symbols(fit.size) == symbols(number.near) and fit.cost <= 1]
@@ -198,7 +202,7 @@ class Reader(Walker):
             raise UnbuildableError(f"its {name} cannot follow a size at opset {self.b.opset}; put --opset 13 first")
 
     def set_entries(self, node: ir.Node, position: int, given: ir.Value, entries: Mapping[int, Dim]) -> None:
-        """The same for an operand of any shape and integer type."""
+        """Change entries of an operand of any shape and integer type."""
         b, dtype, shape = self.b, built(self.b.dtype(given)), built(dims.static(self.shape(given)))
         if len(shape) == 1 and dtype == ir.DataType.INT64:
             self.set_input(node, position, self.patched(given, dict(entries)))
@@ -215,7 +219,7 @@ class Reader(Walker):
         return value if self.b.dtype(value) == dtype else self.b.Cast(value, to=dtype.value)
 
     def real(self, reading: float | Scale, dtype: ir.DataType) -> ir.Value:
-        """A vector of one element."""
+        """The number or the formula, as a vector of one element."""
         if not isinstance(reading, Scale):
             return self.b.constant([reading], dtype)
         size = self.sizes([reading.size])

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxkit.analysis.operands import first
 from onnxkit.passes.edit.dynamic.doubts import Doubt
-from onnxkit.passes.edit.dynamic.reader import Number, Reader
+from onnxkit.passes.edit.dynamic.reader import Number, SizeReader
 from onnxkit.passes.edit.dynamic.walker import built
 from onnxkit.shapes import dims
 from onnxkit.shapes.dims import Shape
@@ -21,7 +21,9 @@ _MOST_READINGS = 256
 
 
 class Reshapes:
-    def __init__(self, reader: Reader) -> None:
+    """Mends reshapes, and remembers which axes they have merged."""
+
+    def __init__(self, reader: SizeReader) -> None:
         self._reader, self._evidence = reader, reader.evidence
         self._whole: dict[Dim, Dim] = {}
         """The size that a product of rounded parts was split from, and equals on every run."""
@@ -159,7 +161,7 @@ class Reshapes:
         return None if pending else hands
 
     def _others(self, total: Dim, given: Shape, target: Sequence[Dim]) -> list[Shape]:
-        """The likeliest first: sizes that tensors have had, and then one axis that takes the rest, as a count does."""
+        """Further readings, the likeliest first: sizes that tensors have had, and then one axis that takes the rest."""
         evidence = self._evidence
         choices = [[size, *evidence.seen_as(size)] if isinstance(size, int) else [size] for size in given]
         seen = [shape for shape in islice(combinations(*choices), _MOST_READINGS) if product(shape) == total]
@@ -169,7 +171,7 @@ class Reshapes:
         return list(dict.fromkeys([*seen, *rests]))
 
     def _by_entries(self, node: ir.Node, source: Shape, target: Sequence[Dim], entries: list[list[int]]) -> list[Dim]:
-        """Where the exports show that the axes do not go together as one of them suggests."""
+        """The shape read size by size, for exports that show that the axes do not go together as one suggests."""
         varying = [at for at, values in enumerate(entries) if len(set(values)) > 1 and isinstance(target[at], int)]
         if not varying:
             return []
@@ -202,7 +204,10 @@ def _groups(source: Shape, before: Sequence[int], after: Sequence[int]) -> Itera
         while (have := prod(before[start:left])) != (need := prod(after[begin:right])):
             if (left == len(before) and have < need) or (right == len(after) and need < have):
                 return
-            left, right = left + (have < need), right + (need < have)
+            if have < need:
+                left += 1
+            else:
+                right += 1
         yield range(start, left), range(begin, right)
 
 

@@ -17,8 +17,8 @@ from onnxkit.shapes.polynomial import Dim, exact_quotient, product
 
 
 @dataclass(frozen=True)
-class Place:
-    """The axis runs over `outer` blocks, in each over the batch, and in each row over the rest of its size."""
+class BatchPlace:
+    """Where a tensor has its batch. The axis runs over `outer` blocks, in each over the rows, and then within a row."""
 
     axis: int
     outer: Dim = 1
@@ -29,11 +29,11 @@ class Place:
 
 
 class Rows:
-    """A tensor with a place holds, for each row, what the original computes on that row alone."""
+    """The batch's place in each tensor. One that has a place holds, for each row, what the original computes on it."""
 
     def __init__(self, walker: Walker, batch: Dim, old_size: int) -> None:
         self._walker, self.batch, self.old_size = walker, batch, old_size
-        self.places: dict[ir.Value | None, Place] = {}
+        self.places: dict[ir.Value | None, BatchPlace] = {}
 
     def row_shape(self, value: ir.Value) -> Shape:
         shape, place = self._walker.shape(value), self.places.get(value)
@@ -51,43 +51,46 @@ class Rows:
         place = self.places[value]
         return product(self.row_shape(value)[: place.axis]) * place.outer
 
-    def places_in(self, old_shape: Shape, blocks: Dim) -> Iterator[Place]:
+    def places_in(self, old_shape: Shape, blocks: Dim) -> Iterator[BatchPlace]:
         """Where the batch may be said to lie after a reshape, with no element moved. The likeliest first."""
         found = [
-            Place(axis, outer)
+            BatchPlace(axis, outer)
             for axis, size in enumerate(old_shape)
             if (outer := exact_quotient(blocks, product(old_shape[:axis]))) is not None
             if exact_quotient(size, outer * self.old_size) is not None
         ]
-        return iter(sorted(found, key=lambda it: (old_shape[it.axis] != self.old_size, it.outer != 1)))
+        return iter(sorted(found, key=lambda place: (old_shape[place.axis] != self.old_size, place.outer != 1)))
 
-    def moved(self, value: ir.Value, place: Place, row: Shape | None = None, is_own: bool = False) -> ir.Value:
+    def moved(self, value: ir.Value, place: BatchPlace, row: Shape | None = None, is_own: bool = False) -> ir.Value:
         """The same rows with the batch in that place, and each row in this shape.
 
         A batch that was larger than 1 has its order fixed by the nodes that follow, unless those are the caller's own.
         """
-        row = self.row_shape(value) if row is None else row
-        place = Place(place.axis % len(row), place.outer, place.is_certain)
-        shape, total, b = self.batched(row, place.axis), product(row), self._walker.b
-        here, there = self.elements_before(value), product(row[: place.axis]) * place.outer
-        if here != there and self.old_size > 1 and not is_own:
+        b = self._walker.b
+        if row is None:
+            row = self.row_shape(value)
+        place = BatchPlace(place.axis % len(row), place.outer, place.is_certain)
+        shape = self.batched(row, place.axis)
+        blocks_now = self.elements_before(value)
+        blocks_wanted = product(row[: place.axis]) * place.outer
+        if blocks_now != blocks_wanted and self.old_size > 1 and not is_own:
             raise UnbuildableError("the rows of the batch are interleaved in it")
-        if here not in (1, there):
-            split = here, self.batch, _quotient(total, here)
-            value = built(rearranged(b, value, lambda it: _swapped(it.reshaped(split), (self.batch, *row))))
-        if there not in (1, here):
-            split = self.batch, there, _quotient(total, there)
-            value = built(rearranged(b, value, lambda it: _swapped(it.reshaped(split), shape)))
+        if blocks_now not in (1, blocks_wanted):  # first bring the batch to the front
+            split = blocks_now, self.batch, _quotient(product(row), blocks_now)
+            value = built(rearranged(b, value, lambda view: _swapped(view.reshaped(split), (self.batch, *row))))
+        if blocks_wanted not in (1, blocks_now):
+            split = self.batch, blocks_wanted, _quotient(product(row), blocks_wanted)
+            value = built(rearranged(b, value, lambda view: _swapped(view.reshaped(split), shape)))
         elif self._walker.shape(value) != shape:
-            value = rearranged(b, value, lambda it: it.reshaped(shape)) or self._walker.reshaped(value, shape)
+            value = rearranged(b, value, lambda view: view.reshaped(shape)) or self._walker.reshaped(value, shape)
         self.places.setdefault(self._walker.known(value, shape), place)
         return value
 
-    def fitted(self, value: ir.Value, place: Place, length: Dim, broadcasts: bool = False) -> ir.Value:
+    def fitted(self, value: ir.Value, place: BatchPlace, length: Dim, broadcasts: bool = False) -> ir.Value:
         """The value as an operand whose axis has the batch in that place, and this length in each row."""
         row, axis = padded(self.row_shape(value), place.axis), place.axis
         if value in self.places:
-            value = self.moved(value, place if row[axis] == length else Place(axis), row)
+            value = self.moved(value, place if row[axis] == length else BatchPlace(axis), row)
             return value if row[axis] == length else self._repeated(value, place, length, (1, self.batch, 1))
         if self.old_size > 1 and row[axis] != 1:
             value = self._one_row(value, place, length)
@@ -96,7 +99,8 @@ class Rows:
             return value if broadcasts else self._walker.expanded(value, axis, length * self.batch)
         return self._repeated(value, place, length, (place.outer, 1, _quotient(length, place.outer)))
 
-    def _one_row(self, value: ir.Value, place: Place, length: Dim) -> ir.Value:
+    def _one_row(self, value: ir.Value, place: BatchPlace, length: Dim) -> ir.Value:
+        """One row of a value that does not depend on the inputs, if all its rows are equal."""
         b = self._walker.b
         if (single := Unbaker(self._walker)(value, place.axis)) is not None:
             return single
@@ -107,14 +111,14 @@ class Rows:
                 return b.constant(np.moveaxis(rows[:, 0].reshape(-1, *moved.shape[1:]), 0, place.axis))
         raise UnbuildableError(f"{value.name!r} differs from row to row, so it depends on the size of the batch")
 
-    def _repeated(self, value: ir.Value, place: Place, length: Dim, parts: Shape) -> ir.Value:
-        """The axis consists of these parts now, and those of size 1 are stretched."""
+    def _repeated(self, value: ir.Value, place: BatchPlace, length: Dim, parts: Shape) -> ir.Value:
+        """The value stretched over the batch. Its axis consists of these parts now, of which those of size 1 grow."""
         walker, shape = self._walker, self._walker.shape(value)
         axis = place.axis % len(shape)
         full = place.outer, self.batch, _quotient(length, place.outer)
         value = walker.reshaped(value, (*shape[:axis], *parts, *shape[axis + 1 :]))
-        for at, size in enumerate(full, axis):
-            value = walker.expanded(value, at, size)
+        for part_axis, size in enumerate(full, axis):
+            value = walker.expanded(value, part_axis, size)
         return walker.reshaped(value, with_size(shape, axis, length * self.batch))
 
 

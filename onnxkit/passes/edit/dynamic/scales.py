@@ -12,7 +12,7 @@ from onnxkit.analysis.operands import axis_of, first, inputs
 from onnxkit.graph import traits
 from onnxkit.passes.edit.dynamic.evidence import constant_behind
 from onnxkit.passes.edit.dynamic.formulas import scale_fits
-from onnxkit.passes.edit.dynamic.reader import Reader, tolerance_of
+from onnxkit.passes.edit.dynamic.reader import SizeReader, tolerance_of
 from onnxkit.shapes.polynomial import Dim, product
 
 _ARITHMETIC = traits.BROADCAST_OPS | {"Clip", "Cast", "CastLike", "Sqrt", "Reciprocal", "Log", "Concat", "Expand"}
@@ -20,7 +20,7 @@ _SUMS = ("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "CumSum", "MatM
 _PASSES_ON = traits.VIEW_OPS | {"Identity", "Cast", "Sqrt", "Abs", "Neg", "Pow", "Add", "Sub", "Mul", "Clip", "Concat"}
 _PASSES_ON |= {"Relu", "LeakyRelu", "Max", "Min", "Div", "Log", "Reciprocal", "Slice", "Gather", "MatMul", "Gemm"}
 _COMMONPLACE = (0, 0.5, 1, 2, 3, 6, 1 / 6, 2**0.5, 2**-0.5, 127.5, 255, 1 / 255)
-"""Those of activations and of pixels, which say nothing by being equal to a size."""
+"""The constants of activations and of pixels, which say nothing by being equal to a size."""
 _MOST_ELEMENTS = 4
 _LEAST_WIDTH = 4
 
@@ -34,7 +34,9 @@ class _Reduced:
 
 
 class Scales:
-    def __init__(self, reader: Reader) -> None:
+    """Follows sums over a free axis, and doubts or mends the numbers that may scale them."""
+
+    def __init__(self, reader: SizeReader) -> None:
         self._reader, self._b, self._evidence = reader, reader.b, reader.evidence
         self._reduced: dict[ir.Value | None, _Reduced] = {}
         self._widths: set[Dim] = set()
@@ -49,7 +51,7 @@ class Scales:
         return sizes
 
     def doubt(self, node: ir.Node, position: int) -> None:
-        """For an operand that is the same in all exports."""
+        """Doubt a constant operand that is the same in all exports, if it may follow from a size."""
         reader, evidence, operand = self._reader, self._evidence, node.inputs[position]
         tensor = constant_behind(operand)
         if node.op_type not in _ARITHMETIC or tensor is None or not 0 < tensor.size <= _MOST_ELEMENTS:
@@ -132,7 +134,7 @@ class Scales:
             self._reduced[result] = self._reduced[data[0]]
 
     def _is_softmax(self, value: ir.Value | None) -> bool:
-        """Its weights add up to 1, however many they are."""
+        """Whether the value comes from a Softmax, whose weights add up to 1 however many they are."""
         while (source := self._b.producer(value, *traits.VIEW_OPS, "Identity", "Cast", "Dropout", "Where")) is not None:
             value = source.inputs[-1 if source.op_type == "Where" else 0]
         return self._b.producer(value, "Softmax") is not None

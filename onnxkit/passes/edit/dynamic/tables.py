@@ -13,7 +13,7 @@ from onnxkit.graph.tensors import Array, shape_of
 from onnxkit.passes.edit.dynamic import patterns
 from onnxkit.passes.edit.dynamic.evidence import constant_behind
 from onnxkit.passes.edit.dynamic.exports import MOST_FORMULAS
-from onnxkit.passes.edit.dynamic.reader import Number, Reader, tolerance_of
+from onnxkit.passes.edit.dynamic.reader import Number, SizeReader, tolerance_of
 from onnxkit.passes.edit.dynamic.walker import built, padded, with_size
 from onnxkit.shapes import dims
 from onnxkit.shapes.polynomial import Dim
@@ -21,7 +21,7 @@ from onnxkit.shapes.polynomial import Dim
 _Type = ir.DataType
 
 
-def follow_the_exports(reader: Reader, node: ir.Node, position: int) -> bool:
+def follow_the_exports(reader: SizeReader, node: ir.Node, position: int) -> bool:
     """Rebuild an operand if it is a constant whose shape differs between the exports. Returns whether it was."""
     operands = [node.inputs[position], *(twin.inputs[position] for _, twin in reader.evidence.twins(node))]
     shapes = [shape_of(tensor) for operand in operands if (tensor := constant_behind(operand)) is not None]
@@ -32,14 +32,14 @@ def follow_the_exports(reader: Reader, node: ir.Node, position: int) -> bool:
         for axis, lengths in enumerate(zip(*shapes, strict=True)):
             if len(set(lengths)) > 1:
                 sizes[axis] = reader.read(node, Number(f"length in {name!r}", lengths, _beside(reader, node, lengths)))
-    table = Table(reader, node, reader.evidence.arrays(node, position), sizes) if sizes else None
+    table = PositionTable(reader, node, reader.evidence.arrays(node, position), sizes) if sizes else None
     if table is None or (new := table.rebuilt() or table.cut_from_the_longest()) is None:
         reader.refuse(node, f"reads {name!r}, whose values follow the size in no simple way, or are other weights")
     reader.set_input(node, position, new)
     return True
 
 
-def doubt_kept_table(reader: Reader, node: ir.Node, position: int) -> None:
+def doubt_kept_table(reader: SizeReader, node: ir.Node, position: int) -> None:
     """A constant that meets no free axis may still be made for the size: a filler, a grid, or positions."""
     b, evidence, operand = reader.b, reader.evidence, built(node.inputs[position])
     op, shape = node.op_type, dims.static(b.shape(operand))
@@ -67,7 +67,7 @@ def doubt_kept_table(reader: Reader, node: ir.Node, position: int) -> None:
         reader.doubts.add(node, f"reads {operand.name!r}, whose shape {shape} is kept, but may follow from the size")
 
 
-def _is_filler(reader: Reader, value: ir.Value) -> bool:
+def _is_filler(reader: SizeReader, value: ir.Value) -> bool:
     """Whether it has one number throughout, which learnt tokens have not."""
     if (source := reader.b.producer(value, "Expand", "Cast")) is not None:
         return _is_filler(reader, first(source))
@@ -76,27 +76,27 @@ def _is_filler(reader: Reader, value: ir.Value) -> bool:
     return len(np.unique(tensor.numpy())) == 1
 
 
-def _beside(reader: Reader, node: ir.Node, lengths: Sequence[int]) -> Dim:
+def _beside(reader: SizeReader, node: ir.Node, lengths: Sequence[int]) -> Dim:
     """A free size of one of the node's operands: the one with these lengths, if there is one."""
     evidence, shapes = reader.evidence, (reader.b.shape(value) or () for value in node.inputs if value is not None)
     free = [size for shape in shapes for size in shape if evidence.is_free(size)]
     return max(free, key=lambda size: evidence.values(size) == list(lengths), default=0)
 
 
-class Table:
+class PositionTable:
     """One constant as each export has it, and the sizes that some of its axes are to get."""
 
-    def __init__(self, reader: Reader, node: ir.Node, arrays: Sequence[Array], sizes: Mapping[int, Dim]) -> None:
+    def __init__(self, reader: SizeReader, node: ir.Node, arrays: Sequence[Array], sizes: Mapping[int, Dim]) -> None:
         self._reader, self._b, self._node, self._sizes = reader, reader.b, node, sizes
         self._dtype = _Type.from_numpy(arrays[0].dtype)
         self._tolerance = tolerance_of(self._dtype)
         self._shape = [sizes.get(axis, length) for axis, length in enumerate(arrays[0].shape)]
         self._arrays = patterns.without_repeats(arrays)
         self._axes = sorted(axis for axis in sizes if any(array.shape[axis] > 1 for array in self._arrays))
-        """Those of the free axes along which the values change."""
+        """The free axes along which the values change."""
 
     def rebuilt(self, may_broadcast: bool = False) -> ir.Value | None:
-        """None if the values follow no simple rule."""
+        """The table for the new sizes, or None if its values follow no simple rule."""
         if any(self._reader.evidence.was(size) == 1 for size in self._sizes.values()):
             self._doubt("a single entry")
         if not self._axes:
@@ -108,7 +108,7 @@ class Table:
         return new and self._repeated(new, may_broadcast)
 
     def cut_from_the_longest(self) -> ir.Value | None:
-        """For a table of positions, of which each export holds the start."""
+        """The start of the longest export's table, if each export holds a start of that."""
         reader, longest = self._reader, max(self._arrays, key=np.size)
         starts = (longest[tuple(map(slice, array.shape))] for array in self._arrays)
         if not self._axes or not all(map(self._is_close, starts, self._arrays)):
@@ -124,7 +124,7 @@ class Table:
         return self._repeated(self._known(cut), may_broadcast=False)
 
     def _repeated(self, value: ir.Value, may_broadcast: bool) -> ir.Value:
-        """Along the axes whose slices are equal. Another operand has the free ones, if this one may broadcast."""
+        """The value repeated along the axes whose slices are equal. Those that it may broadcast along stay short."""
         for axis, size in enumerate(self._shape):
             if not (may_broadcast and axis in self._sizes):
                 value = self._reader.expanded(value, axis, size)
@@ -142,11 +142,13 @@ class Table:
             self._reader.doubts.add(self._node, f"reads {what} that is kept, but may follow from the size")
 
     def _as_plane(self) -> ir.Value | None:
-        """A start, plus a step for each position along each axis."""
+        """The table as a start plus a step for each position along each axis, if it is one."""
         planes = [plane for array in self._arrays if (plane := patterns.plane(array, self._axes, self._tolerance))]
         if len(planes) < len(self._arrays):
             return None
-        wide = _Type.INT64 if self._dtype.is_integer() else _Type.DOUBLE if self._dtype == _Type.DOUBLE else _Type.FLOAT
+        wide = _Type.DOUBLE if self._dtype == _Type.DOUBLE else _Type.FLOAT
+        if self._dtype.is_integer():
+            wide = _Type.INT64
         starts, *steps = zip(*planes, strict=True)
         total = self._numbers(starts, wide)
         for axis, step in zip(self._axes, steps, strict=True):
@@ -160,7 +162,7 @@ class Table:
         return total and self._reader.cast(total, self._dtype)
 
     def _by_diagonals(self) -> ir.Value | None:
-        """Causal and banded masks, and biases that grow with the distance."""
+        """The table as a function of column less row: a causal or banded mask, or a bias that grows with the distance."""
         rank, b = len(self._shape), self._b
         rule = patterns.Diagonals.of(self._arrays, self._tolerance) if self._axes == [rank - 2, rank - 1] else None
         if rule is None:
@@ -179,9 +181,10 @@ class Table:
         return self._known(values)
 
     def _by_parts(self) -> ir.Value | None:
-        """Along an axis that was joined of parts, as a detector's anchors are of those of its levels."""
+        """The table rebuilt in parts, along an axis that was joined of them, as a detector's anchors are of its levels."""
         evidence, axis = self._reader.evidence, self._axes[0]
-        for parts in (ways := evidence.joined.get(self._sizes[axis], {})):
+        ways = evidence.joined.get(self._sizes[axis], {})
+        for parts in ways:
             lengths = np.array([evidence.values(part) for part in parts])
             cuts = [np.split(array, lengths[:-1, at].cumsum(), axis) for at, array in enumerate(self._arrays)]
             pieces = []
@@ -194,9 +197,10 @@ class Table:
         return None
 
     def _unflattened(self) -> ir.Value | None:
-        """Along an axis that was merged of others, as a grid is of its rows and columns."""
+        """The table rebuilt as a grid, along an axis that was merged of rows and columns."""
         evidence, axis = self._reader.evidence, self._axes[0]
-        for factors in (ways := evidence.merged.get(self._sizes[axis], {})):
+        ways = evidence.merged.get(self._sizes[axis], {})
+        for factors in ways:
             arrays = [
                 array.reshape(
                     *array.shape[:axis], *(evidence.values(size)[at] for size in factors), *array.shape[axis + 1 :]
@@ -211,14 +215,14 @@ class Table:
 
     def _inner(self, arrays: Sequence[Array], sizes: Mapping[int, Dim]) -> ir.Value | None:
         free = {axis: size for axis, size in sizes.items() if not isinstance(size, int)}
-        return Table(self._reader, self._node, arrays, free).rebuilt()
+        return PositionTable(self._reader, self._node, arrays, free).rebuilt()
 
     def _doubt_order(self, ways: int) -> None:
         if ways > 1:
             self._doubt("an order of cells")
 
     def _positions(self, axis: int, rank: int) -> ir.Value:
-        """0, 1, 2 and so on along this axis."""
+        """The numbers 0, 1, 2 and so on, along this axis."""
         reader, size = self._reader, self._shape[axis]
         counting = reader.known(self._b.Range(0, self._b.Squeeze(reader.sizes([size]), axes=[0]), 1), [size])
         return reader.reshaped(counting, with_size([1] * rank, axis, size))

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxkit.graph import edges, identity, walk
 from onnxkit.graph.tensors import shape_of
-from onnxkit.passes.edit.dynamic.exports import MOST_FORMULAS, Export, stored_tensor
+from onnxkit.passes.edit.dynamic.exports import MOST_FORMULAS, OtherExport, stored_tensor
 from onnxkit.shapes.facts import Facts
 
 _SIZE_ATTRIBUTES = {
@@ -18,7 +18,7 @@ _SIZE_ATTRIBUTES = {
     "Split": ("split",),
     "Pad": ("pads",),
 }
-"""Those that may differ between exports."""
+"""By op, the attributes that may differ between exports."""
 
 
 class Twins:
@@ -28,7 +28,7 @@ class Twins:
     fold and share that as the numbers allow.
     """
 
-    def __init__(self, model: ir.Model, export: Export, facts: Facts) -> None:
+    def __init__(self, model: ir.Model, export: OtherExport, facts: Facts) -> None:
         self.export, self.facts = export, facts
         self.nodes: dict[ir.Node, ir.Node] = {}
         self._data = walk.data_values(model) | walk.data_values(export.model)
@@ -40,7 +40,7 @@ class Twins:
                 pending += self._match(*map(_behind_identities, pair))
 
     def _match(self, ours: ir.Value, theirs: ir.Value) -> list[tuple[ir.Value, ir.Value]]:
-        """Returns the operands that then answer to each other."""
+        """Match the producers of two values, and return the operands that then answer to each other."""
         node, twin = ours.producer(), theirs.producer()
         is_data = ours in self._data or theirs in self._data
         own, other = stored_tensor(ours), stored_tensor(theirs)

@@ -26,6 +26,8 @@ _T = TypeVar("_T")
 
 
 class Walker(Listener):
+    """Visits the nodes and has each mended. Subclasses say how, with the builders here."""
+
     def __init__(self, rewriter: Rewriter, old: Facts, subject: str) -> None:
         """`old` has inferred everything about the model at its fixed sizes."""
         self.rewriter, self.facts, self.old, self._subject = rewriter, rewriter.facts(), old, subject
@@ -71,7 +73,7 @@ class Walker(Listener):
         return self.known(built(size_builder.reshape(self.b, value, shape)), shape)
 
     def expanded(self, value: ir.Value, axis: int, size: Dim) -> ir.Value:
-        """For an axis that has the size 1, or lies before the first."""
+        """The value stretched to this size, along an axis that has the size 1 or lies before the first."""
         shape = padded(self.shape(value), axis)
         if shape[axis] == size:
             return value
@@ -79,13 +81,13 @@ class Walker(Listener):
         return self.known(self.b.Expand(value, self.sizes(target)), with_size(shape, axis, size))
 
     def known(self, value: ir.Value, shape: Sequence[Dim]) -> ir.Value:
-        """Inference gives up on a size that might be 0."""
+        """Tell inference the value's shape, since it gives up on a size that might be 0. Returns the value."""
         if self.b.shape(value) != tuple(shape):
             self.facts.assume([value], [Fact(self.b.dtype(value), tuple(shape))])
         return value
 
     def patched(self, vector: ir.Value, entries: dict[int, Dim]) -> ir.Value:
-        """A list of sizes with other entries."""
+        """The list of sizes, with these entries in place of its own."""
         elements = self.b.elements(vector) or []
         wanted = [entries.get(at, entries.get(at - len(elements), size)) for at, size in enumerate(elements)]
         if elements and (direct := size_builder.size_list(self.b, wanted)) is not None:
@@ -103,7 +105,7 @@ class Walker(Listener):
             self.rewriter.rewire(node, position, value)
 
     def slice_to_the_end(self, node: ir.Node, positions: Sequence[int]) -> None:
-        """At these places in its list of ends."""
+        """Have a Slice run to the end of the axes that are at these places in its list of ends."""
         ends = self.b.sizes(node, "ends") or []
         if not (short := [at for at in positions if not dims.at_least(ends[at], dims.LARGEST_SIZE)]):
             return
@@ -131,7 +133,7 @@ class Walker(Listener):
         return tuple(dims.floor_divide(product(source), rest) if size == -1 and rest else size for size in shape)
 
     def live_bodies(self, node: ir.Node) -> list[ir.Graph]:
-        """A branch that is never taken may not fit its operands."""
+        """The node's bodies, without a branch that is never taken, which may not fit its operands."""
         condition = self.b.elements(first(node)) if node.op_type == "If" else None
         if condition in ([0], [1]):
             return [self.b.attribute(node, "then_branch" if condition == [1] else "else_branch")]
@@ -153,28 +155,31 @@ class Walker(Listener):
         self.facts.assume([value], [Fact(self.b.dtype(like), shape)])
 
     def _carried(self, formal: ir.Value, first_shape: Shape) -> Shape | None:
-        """A size that changed from one iteration to the next still does."""
-        if (before := self.old[formal].shape) is None:
+        """The shape of a carried value. A size that changed from one iteration to the next still does."""
+        if self.old[formal].shape is None:
             return None
-        is_changing = [self.old.is_own_size(formal, axis) for axis in range(len(before))]
-        return tuple(self.facts.size_of(formal, at) if is_changing[at] else it for at, it in enumerate(first_shape))
+        return tuple(
+            self.facts.size_of(formal, axis) if self.old.is_own_size(formal, axis) else size
+            for axis, size in enumerate(first_shape)
+        )
 
 
 def scan_axes(b: Builder, node: ir.Node) -> list[int]:
-    """For each scanned input, which come last."""
+    """The axis along which a Scan reads each of its scanned inputs, which come last. A Loop has none."""
     count = b.attribute(node, "num_scan_inputs", 0)
     axes: list[int] = b.attribute(node, "scan_input_axes", [0] * count)
     return axes
 
 
 def built(value: _T | None) -> _T:
+    """The value, which the builders return only if they know the sizes well enough."""
     if value is None:
         raise UnbuildableError("its sizes are not known well enough")
     return value
 
 
 def padded(shape: Shape, axis: int) -> Shape:
-    """With leading axes of size 1, as far as a negative axis needs them."""
+    """The shape with leading axes of size 1, as far as a negative axis needs them."""
     return (1,) * (-axis - len(shape)) + shape
 
 

@@ -10,20 +10,20 @@ from onnxkit.analysis.operands import first
 from onnxkit.graph import edges
 from onnxkit.graph.tensors import shape_of
 from onnxkit.passes.edit.dynamic.evidence import constant_behind
-from onnxkit.passes.edit.dynamic.formulas import Fit, remainder_fits
-from onnxkit.passes.edit.dynamic.reader import Number, Reader
+from onnxkit.passes.edit.dynamic.formulas import SizeFit, remainder_fits
+from onnxkit.passes.edit.dynamic.reader import Number, SizeReader
 from onnxkit.rewrite.arguments import UnbuildableError
 from onnxkit.shapes import dims
 from onnxkit.shapes.polynomial import Dim
 
 POOLS = {"MaxPool": "ReduceMax", "AveragePool": "ReduceMean", "LpPool": None}
-"""Each with the op that reduces a window in the same way."""
+"""The pools, each with the op that reduces a window in the same way."""
 _WIDEST_BORDER = 4
 _WIDEST_PYRAMID = 13
 """Detectors pool with padded kernels of up to this size, however small the map is."""
 
 
-def mend_pool(reader: Reader, node: ir.Node) -> None:
+def mend_pool(reader: SizeReader, node: ir.Node) -> None:
     """A kernel that follows the size belongs to a pool with a fixed number of windows."""
     evidence, sizes = reader.evidence, reader.shape(first(node))[2:]
     kernels = evidence.arguments(node, "kernel_shape")
@@ -44,7 +44,9 @@ def mend_pool(reader: Reader, node: ir.Node) -> None:
             if count == 1:
                 counts[at + 2] = 1
                 reader.doubts.add(node, f"has a kernel of {kernel[0]}, which is taken to be the whole axis")
-            elif is_wide if is_padded else _may_be_adaptive(reader, node, kernel[0], stride[0], count):
+            elif (is_padded and is_wide) or (
+                not is_padded and _may_be_adaptive(reader, node, kernel[0], stride[0], count)
+            ):
                 reader.doubts.add(node, f"has a kernel of {kernel[0]}, which is kept, but may follow from the size")
     if counts:
         _pool_to_counts(reader, node, counts)
@@ -57,7 +59,7 @@ def _tiles(length: int, kernel: int, stride: int) -> int | None:
     return length // kernel if kernel == stride and length % kernel == 0 else None
 
 
-def _may_be_adaptive(reader: Reader, node: ir.Node, kernel: int, stride: int, count: int | None) -> bool:
+def _may_be_adaptive(reader: SizeReader, node: ir.Node, kernel: int, stride: int, count: int | None) -> bool:
     """Whether an exporter may have worked this pool out from a number of windows. Halving is too common to doubt."""
     if kernel == 1:
         return stride == 1 and prod(reader.b.attribute(node, "kernel_shape")) == 1
@@ -66,7 +68,7 @@ def _may_be_adaptive(reader: Reader, node: ir.Node, kernel: int, stride: int, co
     return kernel > 3 or (kernel == 3 and count is not None)
 
 
-def _pool_to_counts(reader: Reader, node: ir.Node, counts: dict[int, int]) -> None:
+def _pool_to_counts(reader: SizeReader, node: ir.Node, counts: dict[int, int]) -> None:
     """Pools are separable: these axes are reduced in so many windows each, and the others are pooled as before."""
     b, value, reduction = reader.b, first(node), POOLS[node.op_type]
     if node.op_type == "LpPool":
@@ -95,7 +97,7 @@ def _pool_to_counts(reader: Reader, node: ir.Node, counts: dict[int, int]) -> No
     reader.substitute(node, value)
 
 
-def mend_same_padding(reader: Reader, node: ir.Node) -> bool:
+def mend_same_padding(reader: SizeReader, node: ir.Node) -> bool:
     """A strided window with more padding behind than before is TensorFlow's SAME, worked out for one size.
 
     Returns whether the exports have shown that it is.
@@ -115,12 +117,12 @@ def mend_same_padding(reader: Reader, node: ir.Node) -> bool:
     return False
 
 
-def _remainder(reader: Reader, size: Dim, step: int) -> Dim:
-    """It is 0 where the size leaves the remainder that it left."""
+def _remainder(reader: SizeReader, size: Dim, step: int) -> Dim:
+    """A formula that is 0 wherever the size leaves the same remainder as it did in the export."""
     return size - dims.floor_divide(size, step) * step - reader.evidence.was(size) % step
 
 
-def mend_pad(reader: Reader, node: ir.Node) -> None:
+def mend_pad(reader: SizeReader, node: ir.Node) -> None:
     b, evidence, shape = reader.b, reader.evidence, reader.shape(first(node))
     axes, given = b.axes(node, len(shape), range(len(shape))), b.sizes(node, "pads")
     if axes is None or given is None or len(given) != 2 * len(axes):
@@ -145,18 +147,18 @@ def mend_pad(reader: Reader, node: ir.Node) -> None:
         reader.known(reader.results[0], result)
 
 
-def _padding_fits(reader: Reader, values: list[int], size: Dim, is_before_halving: bool) -> list[Fit]:
+def _padding_fits(reader: SizeReader, values: list[int], size: Dim, is_before_halving: bool) -> list[SizeFit]:
     """Padding to a multiple, and the front of TensorFlow's SAME, which is one more for an odd size."""
     evidence = reader.evidence
     if not evidence.is_plain(size) or len(values) == 1:
         return []
     same = _remainder(reader, size, 2) + values[0]
     if is_before_halving and evidence.values(same) == values:
-        return [Fit(same, 0)]
+        return [SizeFit(same, 0)]
     return list(remainder_fits(values, size, evidence.values(size)))
 
 
-def _is_border(reader: Reader, node: ir.Node, before: int, behind: int) -> bool:
+def _is_border(reader: SizeReader, node: ir.Node, before: int, behind: int) -> bool:
     """Whether the padding is a frame or a shift, and so does not make up a size."""
     is_filled = reader.b.attribute(node, "mode") == "constant"
     if before == behind:
@@ -164,7 +166,7 @@ def _is_border(reader: Reader, node: ir.Node, before: int, behind: int) -> bool:
     return is_filled and behind == 0 and 0 < before <= 2
 
 
-def _window_after(reader: Reader, pad: ir.Node, axis: int) -> tuple[int | None, int]:
+def _window_after(reader: SizeReader, pad: ir.Node, axis: int) -> tuple[int | None, int]:
     """How much a Conv or a pool that reads the result takes off this axis, and its stride."""
     b = reader.b
     for window in b.all_readers(pad.outputs[0]) if axis >= 2 else ():
