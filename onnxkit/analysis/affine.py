@@ -44,11 +44,11 @@ class Affine:
 
 def may_be_affine(b: Builder, node: ir.Node | None) -> bool:
     """A quick test that reads no constant."""
-    return node is not None and (node.op_type == "Neg" or any(b.tensor(it) is not None for it in node.inputs))
+    return node is not None and (node.op_type == "Neg" or any(b.tensor(operand) is not None for operand in node.inputs))
 
 
 def as_affine(b: Builder, node: ir.Node | None) -> Affine | None:
-    """Only in float32 or wider, and only for constants that are far from overflow."""
+    """The node as a scale and a shift, if it computes in float32 or wider and its constants are far from overflow."""
     if node is None or (dtype := b.dtype(node.outputs[0])) not in WIDE_FLOATS or dtype is None:
         return None
     with np.errstate(all="ignore"):
@@ -86,7 +86,7 @@ def _arithmetic(b: Builder, node: ir.Node) -> Affine | None:
 
 def _batch_norm(b: Builder, node: ir.Node) -> Affine | None:
     value, *statistics = inputs(node)
-    arrays = [array.astype(np.float64) for it in statistics if (array := b.array(it)) is not None]
+    arrays = [array.astype(np.float64) for statistic in statistics if (array := b.array(statistic)) is not None]
     is_training = len(node.outputs) > 1 or b.attribute(node, "training_mode") or b.attribute(node, "spatial") == 0
     if is_training or len(arrays) < 4 or (rank := b.rank(value)) is None or rank < 2:
         return None

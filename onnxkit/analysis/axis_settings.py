@@ -63,7 +63,8 @@ def _tile(b: Builder, node: ir.Node, perm: list[int]) -> Settings | None:
 
 def _pad(b: Builder, node: ir.Node, perm: list[int]) -> Settings | None:
     """OpenCV 4 reflects and repeats only along spatial axes."""
-    pads, axes = dims.static(b.sizes(node, "pads")), b.axes(node, len(perm), range(len(perm)))
+    pads = dims.static(b.sizes(node, "pads"))
+    axes = b.axes(node, len(perm), range(len(perm)))
     if pads is None or axes is None or len(pads) != 2 * len(axes):
         return None
     before, after = (dict(zip(axes, side, strict=True)) for side in (pads[: len(axes)], pads[len(axes) :]))

@@ -33,7 +33,8 @@ _UNDEFINED = (ValueError, IndexError, TypeError, OverflowError)
 
 def is_foldable(b: Builder, node: ir.Node) -> bool:
     """Random ops, quantisation, control flow and unknown ops are not, nor is arithmetic on rare types."""
-    schema, op = b.schema(node), node.op_type
+    schema = b.schema(node)
+    op = node.op_type
     is_quantised = op.startswith("QLinear") or op.endswith(("Linear", "Integer"))
     if schema is None or schema.has_subgraphs or is_quantised or op in _NEVER_FOLDED or op in traits.RANDOM_OPS:
         return False
@@ -59,21 +60,26 @@ def evaluate(b: Builder, node: ir.Node, given: list[Tensor]) -> list[Tensor] | N
 
 
 def _needs_runtime(b: Builder, node: ir.Node, given: list[Tensor]) -> bool:
-    """Also where a kernel here would round otherwise than the runtime's, and the last digit matters."""
-    op, dtype = node.op_type, b.dtype(node.outputs[0])
+    """Whether only a runtime can fold the node, as where a kernel here would round otherwise and that matters."""
+    op = node.op_type
+    dtype = b.dtype(node.outputs[0])
     if op != "Split" and op not in kernels.MOVES and op not in kernels.ARITHMETIC:
         return True
     if dtype is None or not dtype.is_floating_point():
         return False
     if op == "Range":  # the runtime adds step by step
-        return not all(float(it.numpy().item()).is_integer() and abs(it.numpy().item()) < 2**11 for it in given)
+        return not all(
+            float(tensor.numpy().item()).is_integer() and abs(tensor.numpy().item()) < 2**11 for tensor in given
+        )
     return op in kernels.INEXACT and is_rounded_later(b, node.outputs[0])
 
 
 def _evaluate(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[int] | None]) -> list[Tensor] | None:
     if _needs_runtime(b, node, given):
         return by_runtime(b, node, given, shapes)
-    dtype, shape, schema = b.dtype(node.outputs[0]), shapes[0], b.schema(node)
+    dtype = b.dtype(node.outputs[0])
+    shape = shapes[0]
+    schema = b.schema(node)
     if node.op_type == "Range" and shape is None:
         shape = None if (length := range_length(given)) is None or length > _LONGEST_RANGE else [length]
     if dtype is None or shape is None or schema is None or None in shapes[1:]:
@@ -102,7 +108,9 @@ def _loses_digits(op_type: str, call: kernels.KernelArgs, given: list[Tensor]) -
     """Whether the float16 result is rounded. Some runtimes carry it on in float32, and others do not."""
     if op_type == "Cast" or op_type not in kernels.ARITHMETIC:
         return False
-    arrays = [it.numpy().astype(np.float32) if it.dtype == _Type.FLOAT16 else it.numpy() for it in given]
+    arrays = [
+        tensor.numpy().astype(np.float32) if tensor.dtype == _Type.FLOAT16 else tensor.numpy() for tensor in given
+    ]
     with np.errstate(all="ignore"):
         wide = np.asarray(kernels.ARITHMETIC[op_type](call, *arrays))
         return not np.array_equal(wide, wide.astype(np.float16), equal_nan=True)

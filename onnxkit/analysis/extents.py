@@ -63,7 +63,8 @@ def given_extents(facts: Facts) -> dict[ir.Value, Extent]:
         if value is None:
             return Extent()
         if value not in found:
-            tensor, dtype = constants.tensor_of(value), facts[value].dtype
+            tensor = constants.tensor_of(value)
+            dtype = facts[value].dtype
             found[value] = _unknown(dtype) if tensor is None else _of_tensor(tensor)
         return found[value]
 
@@ -91,7 +92,8 @@ def largest_indices(facts: Facts) -> dict[ir.Value, int]:
     for node in reversed(list(walk.nodes(facts.root))):
         for value, length in _tables(facts, node):
             expect(value, length - 1)
-        op, expected = walk.op_name(node), [found[value] for value in node.outputs if value in found]
+        op = walk.op_name(node)
+        expected = [found[value] for value in node.outputs if value in found]
         if expected and op in _PASSES_INDICES_ON:
             for value in _data_of(node):
                 expect(value, max(expected))
@@ -111,7 +113,8 @@ def _tables(facts: Facts, node: ir.Node) -> list[tuple[ir.Value | None, int]]:
         uses = [(1, 2, 0)] if node.domain else [(3, 1, 0)]
     else:
         return []
-    inputs, found = dict(enumerate(node.inputs)), []
+    inputs = dict(enumerate(node.inputs))
+    found = []
     for indices, table, axis in uses:
         shape = None if (value := inputs.get(table)) is None else facts[value].shape
         if shape and -len(shape) <= axis < len(shape) and isinstance(length := shape[axis], int):
@@ -157,8 +160,10 @@ def _result(facts: Facts, node: ir.Node, value: ir.Value, operands: list[Extent]
     if op == "Clip":
         return _clipped(node, operands)
     if op in ("Max", "Min", "Relu"):
-        rivals, pick = [*operands, Extent(0, 0, True)] if op == "Relu" else operands, min if op == "Min" else max
-        lows, highs = [rival.low for rival in rivals], [rival.high for rival in rivals]
+        rivals = [*operands, Extent(0, 0, True)] if op == "Relu" else operands
+        pick = min if op == "Min" else max
+        lows = [rival.low for rival in rivals]
+        highs = [rival.high for rival in rivals]
         return Extent(pick(lows), pick(highs), Extent.around(rivals).is_whole)
     if op in ("Add", "Sub", "Mul", "Div"):
         return _arithmetic(op, first, operands[1])
@@ -175,7 +180,8 @@ def _positions(facts: Facts, node: ir.Node, axes: list[int] | None) -> Extent:
 
 def _clipped(node: ir.Node, operands: list[Extent]) -> Extent:
     data, floor, ceiling = [*operands, Extent(), Extent()][:3]
-    low, high = node.attributes.get_float("min", floor.low), node.attributes.get_float("max", ceiling.high)
+    low = node.attributes.get_float("min", floor.low)
+    high = node.attributes.get_float("max", ceiling.high)
     has_whole_limits = all(math.isinf(limit) or float(limit).is_integer() for limit in (low, high))
     return Extent(min(max(data.low, low), high), min(max(data.high, low), high), data.is_whole and has_whole_limits)
 

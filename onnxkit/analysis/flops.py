@@ -41,7 +41,7 @@ class _Operands:
 
 
 def shape_at(facts: Facts, value: ir.Value | None, sizes: Sizes) -> list[int] | None:
-    """None if it does not follow from the inputs' sizes."""
+    """The value's shape at these sizes of the inputs, or None if it does not follow from them."""
     shape = None if value is None else facts[value].shape
     if shape is None or not all(symbols(size) <= sizes.keys() for size in shape):
         return None
@@ -69,7 +69,8 @@ def _attention(past_key: int) -> Callable[[_Operands], int]:
 
 
 def _projected_attention(of: _Operands) -> int:
-    (batch, length, depth), width = of.input(0), of.input(1)[1]
+    (batch, length, depth) = of.input(0)
+    width = of.input(1)[1]
     return batch * length * (depth * width + length * width * 2 // 3)
 
 
@@ -77,7 +78,8 @@ def _einsum(of: _Operands) -> int:
     terms = of.node.attributes.get_string("equation", "").replace(" ", "").partition("->")[0].split(",")
     extents: dict[str | int, int] = {}
     for index, term in enumerate(terms):
-        shape, (head, _, tail) = of.input(index), term.partition("...")
+        shape = of.input(index)
+        (head, _, tail) = term.partition("...")
         labels: list[str | int] = [*head, *range(len(head + tail) - len(shape), 0), *tail]
         for label, size in zip(labels, shape, strict=False):
             extents[label] = max(size, extents.get(label, 0))

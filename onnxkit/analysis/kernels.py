@@ -20,7 +20,7 @@ from onnxkit.graph.tensors import Array
 @dataclass(frozen=True)
 class KernelArgs:
     attributes: dict[str, Any]
-    """With the defaults, and with inputs such as `axes` that were attributes once."""
+    """The node's attributes with their defaults, and inputs such as `axes` that were attributes once."""
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
@@ -63,15 +63,18 @@ def _power(args: KernelArgs, base: Array, exponent: Array) -> Array:
 
 def _cast(args: KernelArgs, array: Array, *like: Array) -> Array:
     if args.dtype.kind in "iu" and array.dtype.kind not in "iub":
-        limits, wide = np.iinfo(args.dtype), array.astype(np.float64)
+        limits = np.iinfo(args.dtype)
+        wide = array.astype(np.float64)
         if not ((wide > max(limits.min - 1, -(2**53))) & (wide < min(limits.max + 1, 2**53))).all():
             raise ValueError("out of range, so the result is undefined")
     return array.astype(args.dtype)
 
 
 def _slice(args: KernelArgs, array: Array, *bounds: Array) -> Array:
-    starts, index = args.attributes["starts"], [slice(None)] * array.ndim
-    axes, steps = args.attributes.get("axes", range(len(starts))), args.attributes.get("steps", [1] * len(starts))
+    starts = args.attributes["starts"]
+    index = [slice(None)] * array.ndim
+    axes = args.attributes.get("axes", range(len(starts)))
+    steps = args.attributes.get("steps", [1] * len(starts))
     for axis, start, end, step in zip(axes, starts, args.attributes["ends"], steps, strict=True):
         index[axis] = slice(start, end, step)
     return array[tuple(index)]
@@ -88,7 +91,8 @@ def _clip(args: KernelArgs, array: Array, *bounds: Array) -> Array:
 
 
 def _pad(args: KernelArgs, array: Array, *rest: Array) -> Array:
-    pads, widths = args.attributes["pads"], [(0, 0)] * array.ndim
+    pads = args.attributes["pads"]
+    widths = [(0, 0)] * array.ndim
     for index, axis in enumerate(args.attributes.get("axes", range(array.ndim))):
         widths[axis] = pads[index], pads[index + len(pads) // 2]
     if args.attributes["mode"] != "constant":
@@ -164,7 +168,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Pad": _pad,
     "CumSum": _cumulative_sum,
     "Trilu": lambda args, array, *k: (np.triu if args.attributes["upper"] else np.tril)(
-        array, *(it.item() for it in k)
+        array, *(offset.item() for offset in k)
     ),
     "Range": lambda args, start, limit, delta: start.item() + np.arange(args.shape[0]) * delta.item(),
     "ConstantOfShape": lambda args, shape: np.full(

@@ -19,7 +19,7 @@ class Lane:
     """Slice i of each result depends only on slice i of these operands, and on the whole of the others."""
 
     axes: Mapping[int, int]
-    """By the operand's position. A negative axis counts from the end, and may lie before the operand's first."""
+    """The axis of each operand, by its position. A negative one counts from the end, and may lie before the first."""
     result: int | tuple[int, ...]
     """The axis in all results, or in each."""
     broadcasting: Collection[int] = ()
@@ -63,8 +63,9 @@ _BY_SAMPLES = {
 
 
 def lanes(b: Builder, node: ir.Node, shape_of: Callable[[ir.Value], Shape | None]) -> list[Lane]:
-    """None are given for reshapes, for unknown ops, or where ranks are unknown."""
-    op, ranks = walk.op_name(node), [None if it is None else b.rank(it) for it in node.inputs]
+    """The axes along which the node treats each slice alone. Reshapes, unknown ops and unknown ranks give none."""
+    op = walk.op_name(node)
+    ranks = [None if operand is None else b.rank(operand) for operand in node.inputs]
     if op in _BATCH_FIRST:
         extra = {5: 0} if op.endswith("MultiHeadAttention") else {}
         return [Lane(dict.fromkeys(_BATCH_FIRST[op], 0) | extra, 0, extra)]
@@ -74,20 +75,23 @@ def lanes(b: Builder, node: ir.Node, shape_of: Callable[[ir.Value], Shape | None
         return [Lane(dict.fromkeys(range(len(ranks)), 0), 0)] if rank > 1 else []
     if op in _ELEMENTWISE:
         every = range(len(ranks))
-        return [Lane(dict.fromkeys(every, at), at, every) for at in range(-max(it or 0 for it in ranks), 0)]
+        return [
+            Lane(dict.fromkeys(every, index), index, every) for index in range(-max(rank or 0 for rank in ranks), 0)
+        ]
     if (taken := _taken_axes(b, node, op, rank, shape_of)) is not None:
         operands = range(len(ranks)) if op == "Concat" else (0, 1) if op in _SKIP_NORMS else (0,)
         keeps = op not in (*traits.REDUCE_OPS, "ArgMax", "ArgMin") or b.attribute(node, "keepdims")
         free = [axis for axis in range(rank) if axis not in taken]
-        return [Lane(dict.fromkeys(operands, axis), axis if keeps else at) for at, axis in enumerate(free)]
-    return list(_special_lanes(b, node, op, [it or 0 for it in ranks], shape_of))
+        return [Lane(dict.fromkeys(operands, axis), axis if keeps else index) for index, axis in enumerate(free)]
+    return list(_special_lanes(b, node, op, [rank or 0 for rank in ranks], shape_of))
 
 
 def _taken_axes(
     b: Builder, node: ir.Node, op: str, rank: int, shape_of: Callable[[ir.Value], Shape | None]
 ) -> Collection[int] | None:
-    """Those that the op works along, if it is one that leaves the others as they are."""
-    every, axis = range(rank), axis_of(b, node, rank)
+    """The axes that the op works along, if it is one that leaves the others as they are."""
+    every = range(rank)
+    axis = axis_of(b, node, rank)
     if op in _OF_THE_FIRST:
         return ()
     if op in _FROM_AN_AXIS_ON or (op in _ALONG_AN_AXIS[:3] and b.opset < 13):
@@ -101,16 +105,25 @@ def _taken_axes(
     if op in (*_BY_ROWS, *_SKIP_NORMS, "Trilu"):
         return range(rank - 1 - (op == "Trilu"), rank)
     if op == "Tile":
-        return [at for at, count in enumerate(b.sizes(node, "repeats") or [0] * rank) if count != 1]
+        return [index for index, count in enumerate(b.sizes(node, "repeats") or [0] * rank) if count != 1]
     if op == "Pad":
-        axes, pads = b.axes(node, rank, every), b.sizes(node, "pads")
-        return [it for at, it in enumerate(axes) if any(pads[at :: len(axes)])] if axes and pads else every
+        axes = b.axes(node, rank, every)
+        pads = b.sizes(node, "pads")
+        return (
+            [padded_axis for index, padded_axis in enumerate(axes) if any(pads[index :: len(axes)])]
+            if axes and pads
+            else every
+        )
     if op in ("Resize", "Upsample"):
         return _resized_axes(b, node, shape_of(first(node)) or ())
     if op == "Slice":
         shape = shape_of(first(node)) or ()
         found = slice_windows(b, node, shape)
-        return every if found is None else [at for at, it in found.items() if it != Window(0, shape[at], 1)]
+        return (
+            every
+            if found is None
+            else [index for index, window in found.items() if window != Window(0, shape[index], 1)]
+        )
     return None
 
 
@@ -119,7 +132,8 @@ def slice_windows(b: Builder, node: ir.Node, shape: Shape) -> dict[int, Window |
     starts, ends = b.sizes(node, "starts"), b.sizes(node, "ends")
     if starts is None or ends is None:
         return None
-    axes, steps = b.axes(node, len(shape), range(len(starts))), b.sizes(node, "steps", [1] * len(starts))
+    axes = b.axes(node, len(shape), range(len(starts)))
+    steps = b.sizes(node, "steps", [1] * len(starts))
     if axes is None or steps is None:
         return None
     return {axis: window(shape[axis], *rest) for axis, *rest in zip(axes, starts, ends, steps, strict=False)}
@@ -130,7 +144,7 @@ def _resized_axes(b: Builder, node: ir.Node, shape: Shape) -> Collection[int]:
     if sizes := b.sizes(node, "sizes"):
         return [axis for axis, size in zip(axes, sizes, strict=False) if size != shape[axis]]
     scales = b.attribute(node, "scales")
-    return [axis for axis, it in zip(axes, scales, strict=False) if it != 1] if scales else range(1, len(shape))
+    return [axis for axis, scale in zip(axes, scales, strict=False) if scale != 1] if scales else range(1, len(shape))
 
 
 def _special_lanes(
@@ -139,44 +153,51 @@ def _special_lanes(
     axis = axis_of(b, node, ranks[0]) or 0
     match op:
         case "Transpose":
-            yield from (Lane({0: source}, at) for at, source in enumerate(permutation(b, node) or ()))
+            yield from (Lane({0: source}, index) for index, source in enumerate(permutation(b, node) or ()))
         case "Expand":
             shape, target = shape_of(first(node)) or (), b.sizes(node, "shape")
-            for at in range(-ranks[0], 0) if target is not None else ():
-                if shape[at] != 1 or [*[1] * ranks[0], *(target or ())][at] == 1:
-                    yield Lane({0: at}, at)
+            for index in range(-ranks[0], 0) if target is not None else ():
+                if shape[index] != 1 or [*[1] * ranks[0], *(target or ())][index] == 1:
+                    yield Lane({0: index}, index)
         case "MatMul" | "MatMulInteger" | "QLinearMatMul":
             right = 3 if op == "QLinearMatMul" else 1
             if min(ranks[0], ranks[right]) >= 2:
-                yield from (Lane({0: at, right: at}, at, (0, right)) for at in range(-max(ranks[0], ranks[right]), -2))
+                yield from (
+                    Lane({0: index, right: index}, index, (0, right))
+                    for index in range(-max(ranks[0], ranks[right]), -2)
+                )
                 yield from (Lane({0: -2}, -2), Lane({right: -1}, -1))
             elif ranks[right] == 1:
-                yield from (Lane({0: at}, at) for at in range(ranks[0] - 1))
+                yield from (Lane({0: index}, index) for index in range(ranks[0] - 1))
         case "Gemm":
             yield Lane({0: b.attribute(node, "transA"), 2: -2}, 0, [2])
             yield Lane({1: 1 - b.attribute(node, "transB"), 2: -1}, 1, [2])
         case "Gather" | "com.microsoft::GatherBlockQuantized":
-            yield from (Lane({0: at}, at + (ranks[1] - 1) * (at > axis)) for at in range(ranks[0]) if at != axis)
-            yield from (Lane({1: at}, axis + at) for at in range(ranks[1]))
+            yield from (
+                Lane({0: index}, index + (ranks[1] - 1) * (index > axis)) for index in range(ranks[0]) if index != axis
+            )
+            yield from (Lane({1: index}, axis + index) for index in range(ranks[1]))
         case "GatherND":
             shared = b.attribute(node, "batch_dims", 0)
-            yield from (Lane({0: at, 1: at} if at < shared else {1: at}, at) for at in range(ranks[1] - 1))
+            yield from (
+                Lane({0: index, 1: index} if index < shared else {1: index}, index) for index in range(ranks[1] - 1)
+            )
         case "GatherElements" | "ScatterElements":
-            data, indices = (shape_of(it) or () for it in node.inputs[:2] if it is not None)
-            alike = (at for at, pair in enumerate(zip(data, indices, strict=False)) if pair[0] == pair[1])
-            yield from (Lane(dict.fromkeys(range(len(ranks)), at), at) for at in alike if at != axis)
+            data, indices = (shape_of(operand) or () for operand in node.inputs[:2] if operand is not None)
+            alike = (index for index, pair in enumerate(zip(data, indices, strict=False)) if pair[0] == pair[1])
+            yield from (Lane(dict.fromkeys(range(len(ranks)), index), index) for index in alike if index != axis)
         case "OneHot":
             new = b.attribute(node, "axis") % (ranks[0] + 1)
-            yield from (Lane({0: at}, at + (at >= new)) for at in range(ranks[0]))
+            yield from (Lane({0: index}, index + (index >= new)) for index in range(ranks[0]))
         case "RNN" | "GRU" | "LSTM":
-            at = 1 - b.attribute(node, "layout", 0)
-            yield Lane({0: at, 4: 0, 5: at, 6: at}, (2 * at, at, at))
+            index = 1 - b.attribute(node, "layout", 0)
+            yield Lane({0: index, 4: 0, 5: index, 6: index}, (2 * index, index, index))
         case "Attention":
             yield Lane({0: 0, 1: 0, 2: 0, 3: -4, 4: 0, 5: 0, 6: 0}, 0, [3])
         case "RotaryEmbedding":
             yield Lane(dict.fromkeys((0, 3) if len(ranks) > 3 else (0, 1, 2), 0), 0)
         case "ai.onnx.ml::ArrayFeatureExtractor":
-            yield from (Lane({0: at}, at) for at in range(ranks[0] - 1))
+            yield from (Lane({0: index}, index) for index in range(ranks[0] - 1))
         case "Einsum":
             yield from _einsum_lanes(b.attribute(node, "equation"), ranks)
 
@@ -187,6 +208,6 @@ def _einsum_lanes(equation: str, ranks: list[int]) -> Iterator[Lane]:
     spare = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=False)]
     fillers = "".join(map(str, range(max(spare, default=0))))
     terms = [term.replace("...", fillers[len(fillers) - count :]) for term, count in zip(terms, spare, strict=False)]
-    for at, label in enumerate(result.replace("...", fillers)):
+    for index, label in enumerate(result.replace("...", fillers)):
         if all(term.count(label) <= 1 for term in terms):
-            yield Lane({position: term.index(label) for position, term in enumerate(terms) if label in term}, at)
+            yield Lane({position: term.index(label) for position, term in enumerate(terms) if label in term}, index)

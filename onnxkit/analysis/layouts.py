@@ -40,19 +40,21 @@ def takes_bgr(port: ir.Value) -> bool:
 
 
 def has_channels_last(port: ir.Value, facts: Facts | None = None) -> bool | None:
-    """By an earlier edit, or by the layers nearest to the port. None if nothing says."""
+    """Whether an earlier edit or the nearest layers put the port's channels last. None if nothing says."""
     if (noted := noted_as_channels_last(port)) is not None:
         return noted
     assert port.graph is not None
-    facts, last = facts or Facts(port.graph), len(port.shape or ()) - 1
+    facts = facts or Facts(port.graph)
+    last = len(port.shape or ()) - 1
     holds_channels = _is_read_as_channels if port.is_graph_input() else _is_made_as_channels
     is_first, is_last = holds_channels(facts, port, 1), holds_channels(facts, port, last)
     return None if is_first == is_last else is_last
 
 
 def looks_channels_last(shape: ir.Shape) -> bool | None:
-    """By a dimension's name, or by a size that suits the channels of a picture."""
-    first, last = shape[1], shape[len(shape) - 1]
+    """Whether a dimension's name, or a size that suits a picture, puts the channels last. None if neither says."""
+    first = shape[1]
+    last = shape[len(shape) - 1]
     for is_channels in (_is_named_channels, _PICTURE_CHANNELS.__contains__):
         if is_channels(first) != is_channels(last):
             return is_channels(last)
@@ -76,14 +78,19 @@ def _is_read_as_channels(facts: Facts, port: ir.Value, port_axis: int) -> bool:
             if index == 0 and _takes_channels_on(facts, node, axis):
                 return True
             later = {(result, _axis_after(facts, node, value, result, axis)) for result in node.outputs}
-            fresh = [(result, at) for result, at in later if at is not None and (result, at) not in seen]
+            fresh = [
+                (result, position)
+                for result, position in later
+                if position is not None and (result, position) not in seen
+            ]
             pending += fresh
             seen.update(fresh)
     return False
 
 
 def _takes_channels_on(facts: Facts, node: ir.Node, axis: int) -> bool:
-    op, data = walk.op_name(node), node.inputs[0]
+    op = walk.op_name(node)
+    data = node.inputs[0]
     if op in CHANNELS_FIRST:
         return axis == 1
     has_weight = any(value is not None and constants.tensor_of(value) is not None for value in node.inputs[1:])
@@ -91,7 +98,9 @@ def _takes_channels_on(facts: Facts, node: ir.Node, axis: int) -> bool:
 
 
 def _axis_after(facts: Facts, node: ir.Node, operand: ir.Value, result: ir.Value, axis: int) -> int | None:
-    op, before, after = walk.op_name(node), facts[operand].shape, facts[result].shape
+    op = walk.op_name(node)
+    before = facts[operand].shape
+    after = facts[result].shape
     if before is None or after is None:
         return None
     if op == "Transpose":

@@ -47,7 +47,7 @@ class _Rows:
         self._fed = {value for graph in graphs for value in graph.inputs}
         self._zero = set(self._fed)
         self._hidden = {value for value in model.graph.inputs if value.dtype and value.dtype.is_floating_point()}
-        """Those in which the data decides where -inf stands."""
+        """The values in which the data decides where -inf stands."""
         self._infinite = self._hidden | {value for value in stored if _holds_infinity(constants.tensor_of(value))}
         self.nan: set[ir.Value] = set()
 

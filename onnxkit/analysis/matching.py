@@ -27,7 +27,9 @@ def sources(node: ir.Node) -> list[ir.Value | None]:
 def signature(node: ir.Node) -> Hashable:
     """The op, its attributes, and the types and shapes of its constants."""
     held = (None if value is None else constants.tensor_of(value) for value in node.inputs)
-    return identity.op_key(node), *(None if it is None else (it.dtype, tensors.shape_of(it)) for it in held)
+    return identity.op_key(node), *(
+        None if tensor is None else (tensor.dtype, tensors.shape_of(tensor)) for tensor in held
+    )
 
 
 class Matching:
@@ -43,8 +45,9 @@ class Matching:
         exact: Key = cache(signature)
         self._match_groups(*self._sides, lambda node: _by_weights(node) and (exact(node), _by_weights(node)))
         self._match_ports(old.graph, new.graph)
-        for name in (name for name in old.functions if name in new.functions):
-            self._match_bodies(old.functions[name].graph, new.functions[name].graph)
+        for name in old.functions:
+            if name in new.functions:
+                self._match_bodies(old.functions[name].graph, new.functions[name].graph)
         self._match_forwards(exact)
         for key in (exact, walk.op_name):
             self._spread(key)
@@ -56,9 +59,13 @@ class Matching:
 
     def _match_ports(self, old: ir.Graph, new: ir.Graph) -> None:
         for ours, theirs in ((old.inputs, new.inputs), (old.outputs, new.outputs)):
-            by_name, names = {value.name: value for value in theirs}, {value.name for value in ours}
+            by_name = {value.name: value for value in theirs}
+            names = {value.name for value in ours}
             pairs = [(value, by_name[value.name]) for value in ours if value.name in by_name]
-            renamed = [it for it in ours if it.name not in by_name], [it for it in theirs if it.name not in names]
+            renamed = (
+                [node for node in ours if node.name not in by_name],
+                [node for node in theirs if node.name not in names],
+            )
             pairs += zip(*renamed, strict=False)
             self._edges += pairs
             self.values.update(pairs if ours is old.inputs else ())
@@ -77,11 +84,12 @@ class Matching:
             self._match_bodies(*bodies)
 
     def _match_groups(self, old: Iterable[ir.Node], new: Iterable[ir.Node], key: Key, in_order: bool = False) -> None:
-        """Those that are alone with their key on each side, or else `in_order`, as many."""
+        """Match the nodes that are alone with their key on each side, or with `in_order` as many on both."""
         groups: defaultdict[Hashable, tuple[list[ir.Node], list[ir.Node]]] = defaultdict(lambda: ([], []))
         for side, nodes in enumerate((old, new)):
-            for node in (node for node in nodes if node not in self._taken):
-                groups[(found := key(node)) and (found, self._scopes.get(node.graph))][side].append(node)
+            for node in nodes:
+                if node not in self._taken:
+                    groups[(found := key(node)) and (found, self._scopes.get(node.graph))][side].append(node)
         for ours, theirs in (group for label, group in groups.items() if label):
             if len(ours) == len(theirs) and (in_order or len(ours) == 1):
                 for pair in zip(ours, theirs, strict=True):
@@ -91,18 +99,20 @@ class Matching:
         """Nodes that do the same to operands that are all matched."""
 
         def operands(node: ir.Node) -> list[ir.Value]:
-            return [it for it in node.inputs if it is not None and constants.tensor_of(it) is None]
+            return [value for value in node.inputs if value is not None and constants.tensor_of(value) is None]
 
         theirs: defaultdict[Hashable, list[ir.Node]] = defaultdict(list)
         for node in self._sides[1]:
             theirs[key(node), *operands(node)].append(node)
         ours = Counter((key(node), *operands(node)) for node in self._sides[0])
-        for node in (node for node in self._sides[0] if ours[key(node), *operands(node)] == 1):
-            self._match_groups([node], theirs[key(node), *map(self.values.get, operands(node))], key)
+        for node in self._sides[0]:
+            if ours[key(node), *operands(node)] == 1:
+                self._match_groups([node], theirs[key(node), *map(self.values.get, operands(node))], key)
 
     def _spread(self, key: Key) -> None:
         """Upwards first, since a value has one producer and may have many readers."""
-        done, waiting = 0, deque[tuple[ir.Value, ir.Value]]()
+        done = 0
+        waiting = deque[tuple[ir.Value, ir.Value]]()
         while done < len(self._edges) or waiting:
             if done < len(self._edges):
                 waiting.append(pair := self._edges[done])
@@ -126,11 +136,11 @@ def _producer(value: ir.Value) -> Iterator[ir.Node]:
 
 
 def _readers(value: ir.Value) -> dict[ir.Node, int]:
-    """With the position at which each reads it."""
+    """The nodes that read the value, each with the position at which it does."""
     is_telling = edges.use_count(value) <= _MOST_READERS and constants.tensor_of(value) is None
     return dict(value.uses()) if is_telling else {}
 
 
 def _by_weights(node: ir.Node) -> Hashable:
     held = (constants.tensor_of(value) for value in node.inputs if value is not None)
-    return tuple(tensors.sample(it) for it in held if it is not None and it.size >= _SMALLEST_WEIGHT)
+    return tuple(tensors.sample(tensor) for tensor in held if tensor is not None and tensor.size >= _SMALLEST_WEIGHT)

@@ -38,9 +38,9 @@ CHANNELS_LAST = (
 class Place(NamedTuple):
     value: ir.Value
     axis: int | None
-    """None once a Reshape has mixed the axis with others."""
+    """The axis that is followed, or None once a Reshape has mixed it with others."""
     position: int | None = None
-    """Along the axis. None stands for all."""
+    """The slice along the axis, or None for all of them."""
 
     @property
     def op(self) -> str:
@@ -52,7 +52,8 @@ class Place(NamedTuple):
 def origins(facts: Facts, start: Place, through: Collection[str] = ()) -> set[Place]:
     """Where the numbers at `start` come from, behind the ops that only move data and the ops in `through`."""
     found: set[Place] = set()
-    seen, pending = {start}, [start]
+    seen = {start}
+    pending = [start]
     while pending:
         place = pending.pop()
         earlier = list(_one_step_back(facts, place, through))
@@ -65,7 +66,8 @@ def origins(facts: Facts, start: Place, through: Collection[str] = ()) -> set[Pl
 
 def is_channel_axis(facts: Facts, place: Place) -> bool:
     """Whether a layer computes the value, and puts its channels or classes on that axis."""
-    node, rank = place.value.producer(), len(facts[place.value].shape or ())
+    node = place.value.producer()
+    rank = len(facts[place.value].shape or ())
     if node is None or not rank:
         return False
     if place.op in traits.SOFTMAX_OPS:
@@ -94,7 +96,8 @@ def reshaped_axis(shape: Shape, axis: int, other: Shape) -> int | None:
 
 
 def _one_step_back(facts: Facts, place: Place, through: Collection[str]) -> Iterator[Place]:
-    node, op = place.value.producer(), place.op
+    node = place.value.producer()
+    op = place.op
     if node is None or facts.schema(node) is None or not node.inputs or (data := node.inputs[0]) is None:
         return
     if op in COPIES:
@@ -145,7 +148,8 @@ def _before_concat(facts: Facts, place: Place, node: ir.Node) -> Iterator[Place]
     if not _is_along(facts, place, node):
         yield from (place._replace(value=piece) for piece in pieces)
         return
-    lengths, position = _lengths(facts, pieces, place.axis), place.position
+    lengths = _lengths(facts, pieces, place.axis)
+    position = place.position
     if lengths is None or position is None:
         yield from (Place(piece, place.axis) for piece in pieces)
         return

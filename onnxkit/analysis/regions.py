@@ -27,8 +27,10 @@ def data_inputs(node: ir.Node) -> list[ir.Value]:
 def region_above(
     b: Builder, top: ir.Value, joins: Callable[[ir.Node], bool], pays: Callable[[ir.Node], bool]
 ) -> list[ir.Node]:
-    """In the graph's order, from the first nodes that pay for the move down to `top`. Nothing else reads them."""
-    reads, pending, found = Counter([top]), [top], list[ir.Node]()
+    """The nodes from the first that pay for the move down to `top`, in the graph's order. Nothing else reads them."""
+    reads = Counter([top])
+    pending = [top]
+    found: list[ir.Node] = []
     while pending and len(found) < _LARGEST_REGION:
         value = pending.pop()
         node = b.producer(value) if reads[value] == b.use_count(value) else None

@@ -44,7 +44,7 @@ _SAMPLED, _FEWEST_DISTINCT = 1024, 32
 def regroups(
     function: Callable[Concatenate[Builder, _Captures], Replacement],
 ) -> Callable[Concatenate[Builder, _Captures], Replacement]:
-    """For a rule whose result is equal only up to rounding. It declines where the last digit matters."""
+    """Decorate a rule whose result is equal only up to rounding, so that it declines where the last digit matters."""
 
     @wraps(function)
     def guarded(b: Builder, /, *arguments: _Captures.args, **captures: _Captures.kwargs) -> Replacement:
@@ -84,7 +84,8 @@ class RoundedValues(Listener):
         return value in self._found
 
     def committed(self, edit: Edit) -> None:
-        nodes, swaps = [inner for node in edit.added for inner in walk.with_bodies(node)], edit.swaps
+        nodes = [inner for node in edit.added for inner in walk.with_bodies(node)]
+        swaps = edit.swaps
         for node in nodes:
             self._note_entrances(node)
         for old in [old for old in swaps if old in self._found]:

@@ -27,7 +27,7 @@ _NO_LARGER_THAN_INPUT = traits.WINDOW_POOL_OPS | {"NonZero", "Compress", "Unique
 
 
 def by_runtime(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[int] | None]) -> list[Tensor] | None:
-    """None if that would be costly, or runtimes would differ on the result."""
+    """The node's results from a runtime, or None if that would be costly or runtimes would differ on them."""
     count = sum(tensor.size for tensor in given)
     is_agreed = node.op_type in _AGREED and b.opset >= 13 and count <= _LARGEST_REFERENCE_INPUT
     if not (is_agreed or has_onnxruntime()) or count > _MOST_ELEMENTS or not _is_cheap(b, node, given, shapes):
@@ -43,7 +43,8 @@ def by_runtime(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list
     results = [tensors.from_array(np.array(array, order="C")) for array in found.values()]
     expected = zip(results, node.outputs, shapes, strict=True)
     fits = all(
-        it.dtype == b.dtype(value) and shape in (None, list(tensors.shape_of(it))) for it, value, shape in expected
+        result.dtype == b.dtype(value) and shape in (None, list(tensors.shape_of(result)))
+        for result, value, shape in expected
     )
     return results if fits else None
 
@@ -66,11 +67,11 @@ def _is_cheap(b: Builder, node: ir.Node, given: list[Tensor], shapes: list[list[
     if size is None or not size <= _MOST_ELEMENTS:
         return False
     is_product = node.op_type in traits.PRODUCT_OPS or node.op_type == "Attention"
-    return not is_product or math.sqrt(size * math.prod(it.size for it in given[:2])) <= _MOST_WORK
+    return not is_product or math.sqrt(size * math.prod(tensor.size for tensor in given[:2])) <= _MOST_WORK
 
 
 def _is_disputed(b: Builder, node: ir.Node, arrays: list[tensors.Array]) -> bool:
-    """Empty operands, NaN, and what the specification leaves open."""
+    """Whether runtimes may differ here: on empty operands, on NaN, and where the specification is open."""
     data = arrays[:1] if node.op_type == "Resize" else arrays  # whose unused inputs may be empty
     if not all(array.size and not np.isnan(array).any() for array in data):
         return True
@@ -86,7 +87,7 @@ def _alone(b: Builder, node: ir.Node, inputs: list[str], given: list[Tensor]) ->
     graph = onnx.helper.make_graph(
         [encode_node(node, inputs, outputs)],
         "fold",
-        [onnx.helper.make_tensor_value_info(name, it.dtype, tensors.shape_of(it)) for name, it in typed],
+        [onnx.helper.make_tensor_value_info(name, tensor.dtype, tensors.shape_of(tensor)) for name, tensor in typed],
         [onnx.ValueInfoProto(name=name) for name in outputs],
     )
     model = onnx.helper.make_model_gen_version(graph, opset_imports=[onnx.helper.make_opsetid("", b.opset)])

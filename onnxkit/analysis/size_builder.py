@@ -122,7 +122,8 @@ def constant_target(source: Shape | None, shape: Shape) -> list[int] | None:
 
 def reshape(b: Builder, value: ir.Value, shape: Sequence[Dim]) -> ir.Value | None:
     """The value in another shape of as many elements, by one node and no computed target where possible."""
-    source, shape = b.shape(value), tuple(shape)
+    source = b.shape(value)
+    shape = tuple(shape)
     if source == shape:
         return value
     if (target := constant_target(source, shape)) is not None:
@@ -137,7 +138,7 @@ def reshape(b: Builder, value: ir.Value, shape: Sequence[Dim]) -> ir.Value | Non
 
 
 def _survives_zero(source: Shape | None, axis: int, size: Dim) -> bool:
-    """Before `allowzero`, a size that turns out to be 0 is replaced by the input's."""
+    """Whether the size may be written without `allowzero`, where a 0 is replaced by the input's size."""
     return dims.is_nonzero(size) or (
         source is not None and axis < len(source) and dims.vanishes_with(source[axis], size)
     )
@@ -148,9 +149,10 @@ def _without_target(b: Builder, value: ir.Value, source: Shape, shape: Shape) ->
         return b.Unsqueeze(value, axes=axes)
     if (axes := _extra_ones(source, shape)) is not None:
         return b.Squeeze(value, axes=axes)
-    for axis in range(len(source) + 1) if may_flatten(b, source) else ():
-        if shape == (product(source[:axis]), product(source[axis:])):
-            return b.Flatten(value, axis=axis)
+    if may_flatten(b, source):
+        for axis in range(len(source) + 1):
+            if shape == (product(source[:axis]), product(source[axis:])):
+                return b.Flatten(value, axis=axis)
     return None
 
 
@@ -161,7 +163,8 @@ def may_flatten(b: Builder, shape: Shape) -> bool:
 
 def _extra_ones(longer: Shape, shorter: Shape) -> list[int] | None:
     """The axes of size 1 without which `longer` is `shorter`."""
-    axes, rest = [], list(shorter)
+    axes = []
+    rest = list(shorter)
     for axis, size in enumerate(longer):
         if rest and rest[0] == size:
             rest.pop(0)

@@ -26,10 +26,13 @@ class Part:
 
 def slice_windows(b: Builder, node: ir.Node) -> dict[int, Window] | None:
     """What a Slice takes on each axis that it does not take whole."""
-    shape, starts, ends = b.shape(first(node)), b.sizes(node, "starts"), b.sizes(node, "ends")
+    shape = b.shape(first(node))
+    starts = b.sizes(node, "starts")
+    ends = b.sizes(node, "ends")
     if shape is None or starts is None or ends is None:
         return None
-    axes, steps = b.axes(node, len(shape), range(len(starts))), b.sizes(node, "steps", [1] * len(starts))
+    axes = b.axes(node, len(shape), range(len(starts)))
+    steps = b.sizes(node, "steps", [1] * len(starts))
     if axes is None or steps is None or not len(set(axes)) == len(axes) == len(starts) == len(ends) == len(steps):
         return None
     windows = {}
@@ -55,14 +58,14 @@ def part_of(b: Builder, value: ir.Value) -> Part | None:
         return None
     if node.op_type == "Split":
         shapes = [b.shape(output) for output in node.outputs[: (value.index() or 0) + 1]]
-        lengths = dims.static(it[cut] for it in shapes if it) or []
+        lengths = dims.static(part_shape[cut] for part_shape in shapes if part_shape) or []
         return Part(whole, cut, sum(lengths[:-1]), lengths[-1]) if len(lengths) == len(shapes) else None
     index = inputs(node)[1]
     picked = dims.static(b.elements(index))
-    if not picked or b.rank(index) not in (0, 1) or not all(-size <= it < size for it in picked):
+    if not picked or b.rank(index) not in (0, 1) or not all(-size <= position < size for position in picked):
         return None
     start = picked[0] % size
-    is_run = [it % size for it in picked] == list(range(start, start + len(picked)))
+    is_run = [position % size for position in picked] == list(range(start, start + len(picked)))
     return Part(whole, cut, start, len(picked), drops_axis=b.rank(index) == 0) if is_run else None
 
 

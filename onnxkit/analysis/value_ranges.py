@@ -52,7 +52,8 @@ def uniform(b: Builder, value: ir.Value | None) -> Any:
 
 def _is_past_start(b: Builder, comparison: ir.Node) -> bool:
     """`arange(n) >= 0`, which is how a mask that hides nothing is often written."""
-    positions, bound = comparison.inputs[0], b.scalar(comparison.inputs[1])
+    positions = comparison.inputs[0]
+    bound = b.scalar(comparison.inputs[1])
     while (view := b.producer(positions, *traits.VIEW_OPS)) is not None:
         positions = view.inputs[0]
     if bound is None or (steps := b.producer(positions, "Range")) is None:
@@ -76,7 +77,9 @@ def _only_number(tensor: tensors.Tensor) -> Any:
 
 def ignores_zero_sign(b: Builder, value: ir.Value) -> bool:
     """Whether nothing downstream can tell 0.0 from -0.0, as a division by it would."""
-    seen, pending, steps = {value}, [value], 0
+    seen = {value}
+    pending = [value]
+    steps = 0
     while pending:
         value = pending.pop()
         steps += b.use_count(value)

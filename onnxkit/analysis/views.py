@@ -33,7 +33,7 @@ class View:
     runs: tuple[Run, ...]
     shape: Shape
     most_axes: int = field(default=PORTABLE_RANK, compare=False)
-    """That a Transpose may have in its spellings: no more than one had on the way here."""
+    """The most axes that a Transpose may have in the view's spellings: no more than one had on the way here."""
 
     @classmethod
     def of(cls, shape: Shape) -> View:
@@ -80,7 +80,8 @@ class View:
 
     def axes(self) -> list[list[Run]] | None:
         """The runs that make up each axis, or None if an axis would begin in the middle of a step."""
-        pending, axes = list(self.runs), []
+        pending = list(self.runs)
+        axes = []
         for size in self.shape:
             axes.append(taken := list[Run]())
             while size != 1:
@@ -115,7 +116,8 @@ class View:
         axis_at = {product(shape[axis + 1 :]): axis for axis, size in enumerate(shape) if size != 1}
         perm: list[int] = []
         for length, stride in self.runs:
-            start, covered = len(perm), product([])
+            start = len(perm)
+            covered = product([])
             while covered != length:
                 if (axis := axis_at.pop(stride * covered, None)) is None:
                     return None
@@ -159,7 +161,8 @@ def _joined(runs: Sequence[Run]) -> tuple[Run, ...]:
 def _source_order(runs: Sequence[Run]) -> list[int] | None:
     """The runs' indices, from the largest stride to the smallest."""
     index_at = {run.stride: index for index, run in enumerate(runs)}
-    order, stride = list[int](), product([])
+    order: list[int] = []
+    stride = product([])
     while (index := index_at.pop(stride, None)) is not None:
         order.insert(0, index)
         stride = stride * runs[index].length
@@ -201,5 +204,6 @@ def shortest(b: Builder, views: Iterable[tuple[ir.Value, View]]) -> ir.Value | N
 def _length(spelling: ir.Value, source: ir.Value) -> int:
     count = 0
     while spelling is not source and (node := spelling.producer()) is not None:
-        count, spelling = count + 1, first(node)
+        count = count + 1
+        spelling = first(node)
     return count

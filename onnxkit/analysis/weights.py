@@ -23,7 +23,7 @@ class Weight:
     @property
     def lead(self) -> Layer:
         """The first that computes with it."""
-        return next((it for it in self.layers if it.kind != "embedding"), self.layers[0])
+        return next((layer for layer in self.layers if layer.kind != "embedding"), self.layers[0])
 
     @property
     def is_tied(self) -> bool:
@@ -36,13 +36,13 @@ class Weight:
 
     @property
     def bias_slot(self) -> tuple[ir.Node, int] | None:
-        """Where a number can be added to each output channel, if one layer alone reads it."""
+        """The input at which a number can be added to each output channel, if one layer alone reads the weight."""
         lead = self.lead
         is_plain = lead.kind in ("matmul", "conv") and lead.setting("alpha", 1) == lead.setting("beta", 1) == 1
         return bias_slot(lead.node, lead.shape[0]) if is_plain and len(self.layers) == 1 else None
 
     def columns(self) -> Array:
-        """In float32, with a column for each output channel."""
+        """The weight in float32, with a column for each output channel."""
         return self.lead.matrix().T
 
 
@@ -68,7 +68,8 @@ def shift_bias(rewriter: Rewriter, node: ir.Node, shift: Array) -> None:
     reader, position = slot
     b = rewriter.at(reader)
     reader.resize_inputs(max(len(reader.inputs), position + 1))
-    old, dtype = b.tensor(reader.inputs[position]), b.dtype(node.outputs[0])
+    old = b.tensor(reader.inputs[position])
+    dtype = b.dtype(node.outputs[0])
     rewriter.rewire(
         reader, position, b.constant(shift if old is None else old.numpy().astype(np.float32) + shift, dtype)
     )

@@ -67,7 +67,8 @@ class DataFile:
     def mapped(self, offset: int, dtype: ir.DataType, shape: Sequence[int]) -> npt.NDArray[Any]:
         """Never keep it: Windows cannot replace a file that is mapped."""
         self.require_unchanged()
-        start, count = offset - offset % mmap.ALLOCATIONGRANULARITY, math.prod(shape)
+        start = offset - offset % mmap.ALLOCATIONGRANULARITY
+        count = math.prod(shape)
         with self.path.open("rb", buffering=0) as file:
             length = offset - start + count * int(dtype.itemsize)
             pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=start)

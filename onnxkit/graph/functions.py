@@ -24,9 +24,10 @@ class CallGraph:
         self.calls: defaultdict[ir.Function, list[tuple[ir.Graph, ir.Node]]] = defaultdict(list)
         """For each function, the nodes that call it, each with its outermost graph."""
         self._callees: dict[ir.Graph, list[ir.Function]] = {}
-        for root in walk.roots(model) if model.functions else ():
-            self._callees[root] = []
-            self.note_calls(root, walk.nodes(root))
+        if model.functions:
+            for root in walk.roots(model):
+                self._callees[root] = []
+                self.note_calls(root, walk.nodes(root))
 
     def note_calls(self, root: ir.Graph, nodes: Iterable[ir.Node]) -> None:
         for node in nodes:
@@ -35,7 +36,7 @@ class CallGraph:
                 self._callees[root].append(function)
 
     def callees_first(self) -> list[ir.Function]:
-        """Empty if functions call each other in a circle."""
+        """The functions, each after those that it calls. There are none if they call each other in a circle."""
         callees = {function: self._callees[function.graph] for function in self._model.functions.values()}
         try:
             return list(TopologicalSorter(callees).static_order())
@@ -73,7 +74,11 @@ class CallGraph:
         for function in reversed(self.callees_first()):
             for _, call in self.calls[function]:
                 given = dict(zip(function.inputs, call.inputs, strict=False))
-                found.update(it for it in function.inputs if given.get(it) is None or given[it] in found)
+                found.update(
+                    parameter
+                    for parameter in function.inputs
+                    if given.get(parameter) is None or given[parameter] in found
+                )
         return found
 
     def inlinable(self) -> list[ir.Function]:
@@ -95,7 +100,8 @@ class CallGraph:
 
 
 def drop_uncalled(model: ir.Model) -> None:
-    called, pending = set[ir.OperatorIdentifier](), [model.graph]
+    called: set[ir.OperatorIdentifier] = set()
+    pending = [model.graph]
     for graph in pending:
         found = {node.op_identifier() for node in walk.nodes(graph)}.intersection(model.functions) - called
         called |= found

@@ -23,7 +23,7 @@ def tensor_key(tensor: Tensor) -> Hashable:
 
 
 def stored_key(tensor: Tensor) -> Hashable:
-    """Like `tensor_key` for two copies of one model, without reading the weights."""
+    """A key that tells apart the tensors of two copies of one model, without reading the weights."""
     if isinstance(tensor, tensors.FileTensor) and tensor.size > _LARGEST_SETTING:
         return tensor.dtype, tensors.shape_of(tensor), tensor.file, tensor.offset
     return tensor_key(tensor)
@@ -39,7 +39,10 @@ def node_key(node: ir.Node, schema: schemas.Schema) -> Hashable:
 def op_key(node: ir.Node) -> Hashable:
     """What the node does, apart from its operands and its bodies."""
     given = sorted(edges.attributes(node).items())
-    attributes = ((name, it.ref_attr_name or it.type == _Kind.GRAPH or _attribute_key(it, {})) for name, it in given)
+    attributes = (
+        (name, attribute.ref_attr_name or attribute.type == _Kind.GRAPH or _attribute_key(attribute, {}))
+        for name, attribute in given
+    )
     return node.domain, node.op_type, node.overload, len(node.outputs), *attributes
 
 
@@ -49,7 +52,9 @@ def attribute_key(attribute: ir.Attr) -> Hashable:
 
 def bodies_by_name(node: ir.Node) -> list[ir.Graph]:
     return [
-        it.value for _, it in sorted(edges.attributes(node).items()) if it.type == _Kind.GRAPH and it.value is not None
+        attribute.value
+        for _, attribute in sorted(edges.attributes(node).items())
+        if attribute.type == _Kind.GRAPH and attribute.value is not None
     ]
 
 
@@ -137,8 +142,9 @@ class EqualTensors:
                 del self._first[key]
 
     def _key(self, value: ir.Value, depth: int) -> Hashable:
-        """By type and shape, then by a sample, and at last by all bytes."""
-        tensor, keys = value.const_value, self._keys.setdefault(value, [])
+        """A key that grows with the depth: the type and shape, then a sample, and at last all the bytes."""
+        tensor = value.const_value
+        keys = self._keys.setdefault(value, [])
         assert tensor is not None
         if not keys:
             kind = tensor.dtype, tensors.shape_of(tensor)
@@ -160,5 +166,5 @@ def _contents(small: Tensor) -> bytes:
 class _Exact(NamedTuple):
     kind: Hashable
     contents: bytes
-    """Or their digest."""
+    """The tensor's bytes, or their digest."""
     grid: Hashable

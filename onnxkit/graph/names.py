@@ -58,10 +58,11 @@ def rename_shadows(root: ir.Graph) -> Names:
     distinct = {value.name for value in values}
     names = Names([*distinct, *(node.name for graph in graphs for node in graph)])
     seen: set[str | None] = set()
-    for value in values if len(distinct) < len(values) else ():
-        if value.name in seen:
-            value.name = names.fresh(value.name or "")
-        seen.add(value.name)
+    if len(distinct) < len(values):
+        for value in values:
+            if value.name in seen:
+                value.name = names.fresh(value.name or "")
+            seen.add(value.name)
     return names
 
 

@@ -53,11 +53,15 @@ class Schema:
 
     def fits(self, node: ir.Node) -> bool:
         """Whether the node has only the inputs, outputs and attributes that the schema describes."""
-        inputs, given = node.inputs, attributes(node)
+        inputs = node.inputs
+        given = attributes(node)
         return (
             self.required_inputs <= len(inputs) <= self.max_inputs
             and self.min_outputs <= len(node.outputs) <= self.max_outputs
-            and (None not in inputs or self.optional_inputs >= {at for at, it in enumerate(inputs) if it is None})
+            and (
+                None not in inputs
+                or self.optional_inputs >= {position for position, value in enumerate(inputs) if value is None}
+            )
             and self.required_attributes <= given.keys()
             and (not given or all(map(self._takes, given.values())))
         )

@@ -16,7 +16,8 @@ def split_names(given: NameList, known: Collection[str]) -> list[str]:
     names: list[str] = []
     most_parts = None
     for argument in [given] if isinstance(given, str) else given:
-        parts, start = argument.split(","), 0
+        parts = argument.split(",")
+        start = 0
         if len(parts) > 1 and most_parts is None:
             most_parts = 1 + max((name.count(",") for name in known), default=0)
         while start < len(parts):
@@ -39,4 +40,4 @@ def select(kind: str, given: NameList, known: Collection[str]) -> list[str]:
 
 def matching(name: str, known: Collection[str]) -> list[str]:
     """A name that is not known as it stands is a glob."""
-    return [name] if name in known else [it for it in known if fnmatchcase(it, name)]
+    return [name] if name in known else [candidate for candidate in known if fnmatchcase(candidate, name)]

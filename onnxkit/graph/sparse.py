@@ -11,11 +11,13 @@ from onnxkit.graph.tensors import Tensor
 
 
 def dense(sparse: onnx.SparseTensorProto) -> Tensor:
-    """It is filled in each time that it is read."""
-    dtype, shape = ir.DataType(sparse.values.data_type), tuple(sparse.dims)
+    """A dense tensor for the sparse one, which is filled in each time that it is read."""
+    dtype = ir.DataType(sparse.values.data_type)
+    shape = tuple(sparse.dims)
 
     def fill() -> Tensor:
-        values, indices = onnx.numpy_helper.to_array(sparse.values), onnx.numpy_helper.to_array(sparse.indices)
+        values = onnx.numpy_helper.to_array(sparse.values)
+        indices = onnx.numpy_helper.to_array(sparse.indices)
         array = np.full(shape, b"", object) if dtype == ir.DataType.STRING else np.zeros(shape, values.dtype)
         if indices.ndim == 2:
             array[tuple(indices.T)] = values
@@ -29,7 +31,7 @@ def dense(sparse: onnx.SparseTensorProto) -> Tensor:
 def sparse_weights(model: ir.Model) -> dict[ir.Value, Tensor]:
     """The sparse initializers of all graphs, as dense tensors."""
     found = {}
-    for graph in (graph for root in walk.roots(model) for graph in walk.graphs(root)):
+    for graph in walk.model_graphs(model):
         stored = onnx.GraphProto.FromString(graph.meta.get(marks.EXTRA_FIELDS, b"")).sparse_initializer
         by_name = {sparse.values.name: sparse for sparse in stored}
         read = (value for node in walk.nodes(graph) for value in node.inputs if value is not None) if stored else ()

@@ -24,11 +24,11 @@ class Structure:
         self._functions, self._numbers, self._tensor_key = model.functions, numbers, tensor_key
         self._of: dict[ir.Value | None, int] = {None: self.number(None)}
         self._arguments: Mapping[str, Hashable] = {}
-        """In a function, the attributes of its call."""
+        """The attributes of the call, inside a function."""
         self._calls: dict[Hashable, Structure] = {}
         self._enter(model.graph, 0)
         for function in model.functions.values():
-            self.assume(function.inputs, (self.number(("parameter", at)) for at, _ in enumerate(function.inputs)))
+            self.assume(function.inputs, (self.number(("parameter", index)) for index, _ in enumerate(function.inputs)))
             self._enter(function.graph, -1000)
 
     def number(self, key: Hashable) -> int:
@@ -46,7 +46,7 @@ class Structure:
                 self._of[value] = self.number(self._tensor_key(tensor))
             elif (node := value.producer()) is None:
                 self._of[value] = self.number(value)
-            elif missing := [it for it in _sources(node, value) if it not in self._of]:
+            elif missing := [source for source in _sources(node, value) if source not in self._of]:
                 pending += missing
             else:
                 self._of[value] = self._computed(node, value)
@@ -58,7 +58,9 @@ class Structure:
             self._enter(body, depth + 1)
 
     def _computed(self, node: ir.Node, value: ir.Value) -> int:
-        op, index, sources = walk.op_name(node), value.index() or 0, self.of(_sources(node, value))
+        op = walk.op_name(node)
+        index = value.index() or 0
+        sources = self.of(_sources(node, value))
         if op == "Identity" and sources:
             return sources[0]
         attributes = {name: self._attribute(item) for name, item in sorted(edges.attributes(node).items())}
@@ -67,9 +69,10 @@ class Structure:
         if op == "If" or (op == "Loop" and index >= _states(node)):  # its sources say which output it is
             return self.number((op, sources))
         count = op in ("Loop", "Scan") or len(node.outputs)
-        for name in ("scan_output_axes", "scan_output_directions") if op == "Scan" else ():
-            every = [*[0] * _states(node), *node.attributes.get_ints(name, ()), *[0] * len(node.outputs)]
-            attributes[name] = every[index]
+        if op == "Scan":
+            for name in ("scan_output_axes", "scan_output_directions"):
+                every = [*[0] * _states(node), *node.attributes.get_ints(name, ()), *[0] * len(node.outputs)]
+                attributes[name] = every[index]
         return self.number((op, node.overload, count, *attributes.items(), sources, index))
 
     def _attribute(self, item: ir.Attr) -> Hashable:
@@ -80,8 +83,13 @@ class Structure:
     def _called(self, function: ir.Function, operands: Sequence[int], given: Mapping[str, Hashable]) -> Structure:
         if (key := (function, tuple(operands), *given.items())) not in self._calls:
             self._calls[key] = inner = copy(self)
-            defaults = {name: self._attribute(it) for name, it in function.attributes.items() if it.value is not None}
-            inner._of, inner._arguments = {None: self._of[None]}, {**defaults, **given}
+            defaults = {
+                name: self._attribute(default)
+                for name, default in function.attributes.items()
+                if default.value is not None
+            }
+            inner._of = {None: self._of[None]}
+            inner._arguments = {**defaults, **given}
             inner.assume(function.inputs, [*operands, *[self._of[None]] * len(function.inputs)])
             inner._enter(function.graph, self.number(key) << 20)
         return self._calls[key]
@@ -93,12 +101,14 @@ def _states(node: ir.Node) -> int:
 
 
 def _sources(node: ir.Node, value: ir.Value) -> list[ir.Value | None]:
-    """With the outputs of the node's bodies, as far as this value depends on them."""
-    op, index, bodies = walk.op_name(node), value.index() or 0, identity.bodies_by_name(node)
+    """The node's inputs, and the outputs of its bodies as far as this value depends on them."""
+    op = walk.op_name(node)
+    index = value.index() or 0
+    bodies = identity.bodies_by_name(node)
     if op == "If":
-        return [*node.inputs, *(it for body in bodies for it in body.outputs[index : index + 1])]
+        return [*node.inputs, *(result for body in bodies for result in body.outputs[index : index + 1])]
     if op in ("Loop", "Scan"):
         own = index + (op == "Loop")
-        carried = (it for body in bodies for it in body.outputs[: _states(node) + (op == "Loop")])
-        return [*node.inputs, *carried, *(it for body in bodies for it in body.outputs[own : own + 1])]
-    return [*node.inputs, *(it for body in bodies for it in body.outputs)]
+        carried = (result for body in bodies for result in body.outputs[: _states(node) + (op == "Loop")])
+        return [*node.inputs, *carried, *(result for body in bodies for result in body.outputs[own : own + 1])]
+    return [*node.inputs, *(result for body in bodies for result in body.outputs)]

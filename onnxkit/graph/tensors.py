@@ -154,7 +154,7 @@ def row_blocks(tensor: Tensor) -> Iterator[tuple[int, Array]]:
 
 
 def glimpse(tensor: Tensor) -> Array:
-    """For a look at a few elements. Files are mapped, so a transposed weight is not read whole. Never keep it."""
+    """An array for a look at a few elements, never to be kept. Files are mapped, so a weight is not read whole."""
     if isinstance(tensor, ComputedTensor) and tensor.from_sources is not None:
         return tensor.from_sources(glimpse)
     if not isinstance(tensor, FileTensor) or is_packed(tensor.dtype) or tensor.nbytes < _BLOCK:
@@ -173,7 +173,8 @@ def first_column(tensor: Tensor) -> Array:
     count = shape_of(tensor)[0]
     if not isinstance(tensor, FileTensor) or is_packed(tensor.dtype):
         return _peek(tensor, (slice(None), *[0] * (len(tensor.shape) - 1)))
-    row_bytes, found = tensor.nbytes // count, []
+    row_bytes = tensor.nbytes // count
+    found = []
     for start in range(0, count, rows := max(1, _MAPPED_BYTES // row_bytes)):
         shape = min(rows, count - start), tensor.size // count
         found.append(tensor.file.mapped(tensor.offset + start * row_bytes, tensor.dtype, shape)[:, 0].copy())
@@ -190,7 +191,9 @@ def flat_blocks(tensor: Tensor) -> Iterator[Array]:
     """The elements, a million at a time."""
     starts = range(0, tensor.size, _BLOCK)
     if isinstance(tensor, FileTensor) and not is_packed(tensor.dtype):
-        places = ((tensor.offset + at * int(tensor.dtype.itemsize), min(_BLOCK, tensor.size - at)) for at in starts)
+        places = (
+            (tensor.offset + index * int(tensor.dtype.itemsize), min(_BLOCK, tensor.size - index)) for index in starts
+        )
         return (FileTensor(tensor.file, offset, tensor.dtype, [count]).numpy() for offset, count in places)
     whole = np.ascontiguousarray(tensor.numpy()).ravel()
     return (whole[start : start + _BLOCK] for start in starts)

@@ -29,8 +29,9 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 def nodes(graph: ir.Graph) -> Iterator[ir.Node]:
     """Every node in order, each after the nodes of its own subgraphs."""
     for node in graph:
-        for body in subgraphs(node) if attributes(node) else ():
-            yield from nodes(body)
+        if attributes(node):
+            for body in subgraphs(node):
+                yield from nodes(body)
         yield node
 
 
@@ -44,8 +45,9 @@ def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
     """The graph, then every graph inside it."""
     yield graph
     for node in graph:
-        for body in subgraphs(node) if attributes(node) else ():
-            yield from graphs(body)
+        if attributes(node):
+            for body in subgraphs(node):
+                yield from graphs(body)
 
 
 def roots(model: ir.Model) -> list[ir.Graph]:

@@ -108,7 +108,8 @@ class _LazyWeights:
         self._by_name: dict[str, Any] = {}  # for the constants of a copied graph
         for constant in _constants(graph):
             if not isinstance(constant._values, SparseValues):
-                constant.values, constant.data_location = Stored(constant._values.tensor), None
+                constant.values = Stored(constant._values.tensor)
+                constant.data_location = None
                 self._stored[id(constant)] = constant, constant._values
                 self._by_name[constant.name] = constant._values
 

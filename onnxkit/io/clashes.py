@@ -24,14 +24,16 @@ def require_apart(
     further = [Path(path) for path in writes if path]
     inputs = [Path(path) for path in reads if path]
     results = [(source, result) for source, result in pairs if result is not None]
-    for path in (path for path in (*inputs, *further) for _, it in results if naming.may_be_data_file(path, it)):
+    for path in (
+        path for path in (*inputs, *further) for _, result in results if naming.may_be_data_file(path, result)
+    ):
         raise OptionError(f"{path} is where the result's weights may go; give it another name")
     for source, result in results:
         if source is not None and source != result and (folder := folder_at(source)) is not None:
             _require_outside_result(folder, result, inputs, further)
     sources = [source for source, _ in pairs if source is not None]
     if further:
-        inputs += [path for source in sources if (it := folder_at(source)) for path in _read_in(it)]
+        inputs += [path for source in sources if (folder := folder_at(source)) for path in _read_in(folder)]
     if further or len(pairs) > 1:  # saving a model already spares its own weights
         inputs += [path for source in sources for path in data_paths(source)]
     taken = {_identity(path): f"{path}, which is an input too" for path in (*sources, *inputs)}

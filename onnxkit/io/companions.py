@@ -23,7 +23,7 @@ class Companions:
 
     @classmethod
     def of(cls, model: Path | None) -> Companions:
-        """On the hub, models lie in a subfolder, and the rest above it."""
+        """The model's companions. On the hub, models lie in a subfolder, and the rest above it."""
         if model is None:
             return cls()
         folder = model.absolute().parent
@@ -64,7 +64,7 @@ class Companions:
             tables += (table[key] for key in ("model", "decoder", "text_config") if isinstance(table.get(key), dict))
         values = (table.get(key) for key in keys for table in tables)
         lists: Iterator[list[Any]] = (value if isinstance(value, list) else [value] for value in values)
-        return next((each for each in lists if each and all(type(it) is int for it in each)), [])
+        return next((each for each in lists if each and all(type(number) is int for number in each)), [])
 
     def number(self, *keys: str) -> int | None:
         return next(iter(self.numbers(*keys)), None)

@@ -29,7 +29,8 @@ class _SharedWeights(WeightReader):
         _, tensor = self._hollow[int(proto.external_data[0].value.removeprefix("#"))]
         if isinstance(tensor, ir.ExternalTensor):
             self.data_files[str(tensor.location)] = DataFile.at(Path(tensor.path))
-            file, offset = self.data_files[str(tensor.location)], tensor.offset or 0
+            file = self.data_files[str(tensor.location)]
+            offset = tensor.offset or 0
         elif isinstance(tensor, FileTensor):
             file, offset = tensor.file, tensor.offset
         else:  # wrapped, because renaming a value renames its tensor

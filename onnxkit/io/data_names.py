@@ -26,7 +26,7 @@ class Origin:
     """The model file, by the name that was given."""
     file: DataFile | None
     data_files: dict[str, DataFile]
-    """By location."""
+    """The data files, by their locations."""
 
     @classmethod
     def of(cls, model: ir.Model) -> Origin:
@@ -68,7 +68,7 @@ class DataNamer:
         return Chunking(max(count, 1), max([hub.LARGEST_CHUNK, *sizes]))
 
     def names(self, count: int) -> list[str] | None:
-        """For so many data files. None if there are several, and one of their names is not free."""
+        """The names for so many data files, or None if there are several and one of their names is not free."""
         is_chunked = self._preferred == self._first_chunk
         names = hub.chunk_names(self._stem, count) if is_chunked else [self._preferred]
         blocked = next((name for name in names if not self._is_free(name)), None)

@@ -179,7 +179,8 @@ class _RootDecoder:
 
     def _annotate(self, infos: Iterable[onnx.ValueInfoProto], values: dict[str, ir.Value] | None = None) -> None:
         for info in infos:
-            value, declared = (values or self._scopes[-1])[info.name], decode_type(info.type)
+            value = (values or self._scopes[-1])[info.name]
+            declared = decode_type(info.type)
             if declared.type is not None:
                 value.type, value.shape = declared.type, declared.shape
             value.doc_string = text(info.doc_string) or None
@@ -190,7 +191,8 @@ class _RootDecoder:
         value = self._scopes[-1].get(proto.name) or self._define(proto.name)
         value.const_value = tensor = self._weights.read(proto)
         if value.type is None:
-            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(proto.dims)
+            value.type = ir.TensorType(tensor.dtype)
+            value.shape = ir.Shape(proto.dims)
         return value
 
     def _output(self, name: str, nodes: list[ir.Node]) -> ir.Value:
@@ -221,7 +223,8 @@ class _RootDecoder:
         return [self._node(proto, values) for proto, values in zip(protos, outputs, strict=True)]
 
     def _node(self, proto: onnx.NodeProto, outputs: list[ir.Value]) -> ir.Node:
-        op_type, attributes = identifier(proto.op_type), proto.attribute
+        op_type = identifier(proto.op_type)
+        attributes = proto.attribute
         node = ir.Node(
             identifier(proto.domain),
             op_type,
@@ -235,9 +238,11 @@ class _RootDecoder:
         )
         self._not_yet_produced.difference_update(outputs)
         if is_sharded := bool(proto.device_configurations):
-            self._pinned.update([*outputs, *(it for it in node.inputs if it is not None and it.is_initializer())])
+            self._pinned.update(
+                [*outputs, *(operand for operand in node.inputs if operand is not None and operand.is_initializer())]
+            )
         if (is_sharded or self._nodes_may_be_newer) and (extra := _extra_fields(proto, _NODE_FIELDS)):
-            ports = [["" if it is None else it.name or "" for it in side] for side in (node.inputs, outputs)]
+            ports = [["" if value is None else value.name or "" for value in side] for side in (node.inputs, outputs)]
             self._node_extras[node] = extra, ports
         return node
 
@@ -302,7 +307,8 @@ def _node_on_cycle(root: ir.Graph) -> ir.Node:
             waiting[node].discard(done)
             if not waiting[node]:
                 ready.append(node)
-    node, seen = next(node for node, producers in waiting.items() if producers), set()
+    node = next(node for node, producers in waiting.items() if producers)
+    seen = set()
     while node not in seen:
         seen.add(node)
         node = min(waiting[node], key=walk.describe)

@@ -24,7 +24,7 @@ from onnxkit.io.write import Chunking, SingleFile, WithDataFiles, lay_out
 
 @dataclass
 class Renames:
-    """In three rounds, after any step of which the destination loads."""
+    """The renames that publish a draft, in three rounds. After any one of them the destination loads."""
 
     stand_ins: list[Rename] = field(default_factory=list)
     data: list[Rename] = field(default_factory=list)
@@ -105,7 +105,8 @@ class Draft:
 
     def renames(self) -> Renames:
         """This does all that can fill the disk, so that only the renames are left."""
-        renames, data = Renames(finals=[(self._final or self.path, self.destination)]), self._data
+        renames = Renames(finals=[(self._final or self.path, self.destination)])
+        data = self._data
         if self.destination.exists() and any(target.exists() for target in self._data_targets):
             # Several files cannot be swapped at once, so the draft stands in, with its own data, while they are.
             # It takes copies: onnx refuses a data file that has a second hard link.
@@ -120,7 +121,7 @@ class Draft:
         return renames
 
     def spare_live_data(self) -> None:
-        """After an interrupted publication, the draft may still stand in, with its data under temporary names."""
+        """Keep the temporary data of a draft that still stands in, after its publication was interrupted."""
         live = data_locations(self.destination)
         self._temporaries = [path for path in self._temporaries if path.name not in live]
 
@@ -130,7 +131,7 @@ class Draft:
         self._temporaries += [path for path in leftovers if not is_needed(path, [self.destination])]
 
     def _flush(self, path: Path) -> None:
-        """In place, a power cut could leave neither the old model nor the new. Any other output can be made again."""
+        """Flush a file that replaces the input, which a power cut could otherwise lose. Others can be made again."""
         if self.origin is not None and self.origin.is_at(self.destination):
             with path.open("r+b") as file:
                 os.fsync(file.fileno())

@@ -18,9 +18,11 @@ class Excerpts:
     """The parts share the model's weights. Do not edit the model while they are taken."""
 
     def __init__(self, model: ir.Model) -> None:
-        self._model, self._skeleton = model, encode(model)
+        self._model = model
+        self._skeleton = encode(model)
         whole = self._skeleton.without_data()
-        self._graph, self._functions = whole.graph, dict(zip(model.functions, whole.functions, strict=True))
+        self._graph = whole.graph
+        self._functions = dict(zip(model.functions, whole.functions, strict=True))
         self._positions = {node: position for position, node in enumerate(model.graph)}
         self._input_positions = {value: position for position, value in enumerate(model.graph.inputs)}
         self._infos = {info.name: info for info in (*whole.graph.value_info, *whole.graph.output, *whole.graph.input)}
@@ -61,8 +63,10 @@ class Excerpts:
 
     def _cone(self, outputs: Sequence[ir.Value], inputs: set[ir.Value]) -> tuple[list[ir.Node], list[ir.Value]]:
         """The nodes in order, and the weights and the model's inputs that they read."""
-        nodes, leaves = set[ir.Node](), list[ir.Value]()
-        seen, pending = set(inputs), list(outputs)
+        nodes: set[ir.Node] = set()
+        leaves: list[ir.Value] = []
+        seen = set(inputs)
+        pending = list(outputs)
         for value in pending:
             if value in seen:
                 continue

@@ -17,7 +17,7 @@ from onnxkit.io.tree import Tree
 class ModelFolder:
     root: Path
     names: list[str]
-    """Of its models, at any depth, with `/` between the parts."""
+    """The paths of its models, at any depth, with `/` between the parts."""
     warnings: list[str] = field(default_factory=list)
 
     @classmethod
@@ -80,6 +80,6 @@ class ModelFolder:
 
 
 def folder_at(source: object) -> ModelFolder | None:
-    """None for what is no folder."""
+    """The folder of models that the source names, or None if it is no folder."""
     path = path_of(source)
     return ModelFolder.at(path) if path is not None and os.path.isdir(path) else None  # noqa: PTH112 (it tolerates any name)

@@ -94,7 +94,7 @@ def read_skeleton(path: Path) -> onnx.ModelProto:
 
 
 def data_paths(path: Path) -> list[Path]:
-    """Where its data files would be. A name that no file can have is left out."""
+    """The paths that the model's data files would have. A name that no file can have is left out."""
     return [path.parent / name for name in sorted(data_locations(path)) if "\0" not in name]
 
 

@@ -13,7 +13,7 @@ Rename = tuple[Path, Path]
 
 
 def rename_onward(renames: Sequence[Rename]) -> None:
-    """For steps that are each safe. Once the first is taken, an interrupt or a passing error does not stop the rest."""
+    """Make renames that are each safe. After the first, an interrupt or a passing error does not stop the rest."""
     try:
         for source, target in renames:
             source.replace(target)
@@ -26,7 +26,7 @@ def rename_onward(renames: Sequence[Rename]) -> None:
 
 
 def rename_all(renames: Sequence[Rename]) -> None:
-    """After an interrupt or an error, what was there is put back."""
+    """Make all the renames or none: after an interrupt or an error, what was there is put back."""
     begun: list[tuple[Path, Path, Path]] = []
     try:
         for source, target in renames:

@@ -104,7 +104,8 @@ def _new_configs(drafts: Sequence[Draft]) -> list[hub.HubConfig]:
             continue
         if (config := hub.HubConfig.of(draft.destination)) is None or not config.is_for_browsers:
             continue
-        count, fetched = hub.chunk_count(name, draft.locations), config.fetched_chunks(name)
+        count = hub.chunk_count(name, draft.locations)
+        fetched = config.fetched_chunks(name)
         if count == fetched or (count, fetched) == (origin.chunk_count, _fetched_chunks(origin.path)):
             continue  # in the second case, the folder's users give the count themselves
         config.require_writable(name, count)

@@ -16,7 +16,8 @@ def is_needed(data: Path, replaced: Collection[Path]) -> bool:
     """Whether a model names this file, other than the `replaced` ones and the links to them."""
     if not data.is_file():
         return data.exists()
-    leaving, place = {naming.entry(path) for path in replaced}, naming.entry(data)
+    leaving = {naming.entry(path) for path in replaced}
+    place = naming.entry(data)
     for model in _models_above(data):
         if leaving.isdisjoint((naming.entry(model), naming.real(model))) and place in files_named_by(model):
             return True

@@ -19,7 +19,8 @@ def staged_folder(destination: Path, is_result: Callable[[Path], bool]) -> Itera
     A folder that is there already is replaced only if each of its files `is_result` of such a run.
     """
     place = naming.real(destination)
-    draft, earlier = place.with_name(naming.temporary_name()), place.with_name(naming.temporary_name())
+    draft = place.with_name(naming.temporary_name())
+    earlier = place.with_name(naming.temporary_name())
     try:
         require_replaceable(destination, is_result)
         draft.mkdir()

@@ -31,7 +31,8 @@ class Tree:
     @classmethod
     def at(cls, root: Path, is_complete: bool = True, is_literal: bool = False) -> Tree:
         """A tree that need not be complete lacks what is hidden, and the subfolders that the user may not read."""
-        tree, top = cls(is_literal=is_literal), real(root)
+        tree = cls(is_literal=is_literal)
+        top = real(root)
         entered: dict[Path, Path] = {}
         pending = [(False, 0, Path())]  # a folder goes by a visible name, and then by that with the fewest links
         while pending:

@@ -27,7 +27,8 @@ class VerbatimType:
 
 
 def decode_type(proto: onnx.TypeProto) -> ir.TypeAndShape:
-    kind, denotation = proto.WhichOneof("value"), text(proto.denotation) or None
+    kind = proto.WhichOneof("value")
+    denotation = text(proto.denotation) or None
     if kind is None:
         return ir.TypeAndShape(None, None)
     if kind == "tensor_type" and proto.tensor_type.elem_type in ir.DataType._value2member_map_:

@@ -41,7 +41,8 @@ class WeightReader:
             _check_inline_data(proto, dtype, length)
             return ir.serde.deserialize_tensor(proto) if dtype == _Type.STRING else InlineTensor(proto)
         tensor = FileTensor(file, offset, dtype, proto.dims)
-        tensor.name, tensor.doc_string = proto.name, text(proto.doc_string)
+        tensor.name = proto.name
+        tensor.doc_string = text(proto.doc_string)
         tensor.metadata_props.update(decode_metadata(proto.metadata_props) or {})
         return tensor
 
@@ -97,7 +98,8 @@ def _declared(proto: onnx.TensorProto) -> tuple[ir.DataType, int]:
     """The element type, and the length of the data in bytes (in strings, for a string tensor)."""
     if not proto.data_type or proto.data_type not in _Type._value2member_map_:
         raise ModelError(f"tensor {proto.name!r} has the unknown element type {proto.data_type}")
-    dtype, dims = _Type(proto.data_type), list(proto.dims)
+    dtype = _Type(proto.data_type)
+    dims = list(proto.dims)
     if len(dims) > 64 or min(dims, default=0) < 0 or math.prod(filter(None, dims)) > MAX_TENSOR_BYTES:
         raise ModelError(f"tensor {proto.name!r} declares the impossible shape {dims[:8]}")
     count = math.prod(dims)

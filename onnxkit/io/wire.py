@@ -83,7 +83,8 @@ def replace_payloads(source: BinaryIO, size: int, replace: Callable[[Payload], P
         pieces: list[Piece] = []
         for field in _large_fields(source, kind, start, end):
             if kind == "tensor":
-                number, body = RAW_DATA, [replace(Payload(field.body, field.end - field.body, field.number))]
+                number = RAW_DATA
+                body = [replace(Payload(field.body, field.end - field.body, field.number))]
             else:
                 number = field.number
                 body = message(_LEADS_TO_TENSORS[kind][number], field.body, field.end, depth + 1)
@@ -119,7 +120,8 @@ def _fields(source: BinaryIO, position: int, end: int, shortest: int, most: int)
         if position == end:
             return
         if position + _LONGEST_HEADER > window_start + len(window):
-            window_start, window = source.seek(position), source.read(_WINDOW_BYTES)
+            window_start = source.seek(position)
+            window = source.read(_WINDOW_BYTES)
         key, index = _read_varint(window, position - window_start, position)
         wire_type, length = key & 7, 0
         if wire_type == _DELIMITED:

@@ -83,7 +83,8 @@ class WithDataFiles:
     def divide(self, chunking: Chunking) -> None:
         """Share the tensors out in order, and about evenly."""
         share = sum(tensor.nbytes for _, tensor in self._tensors) / chunking.count
-        self._files, end = [], 0
+        self._files = []
+        end = 0
         for index, (proto, tensor) in enumerate(self._tensors):
             # Runtimes map large weights straight from the file; padding small ones that far would bloat it.
             alignment = _PAGE_BYTES if tensor.nbytes >= _PAGE_ALIGNED_FROM else _SMALL_ALIGNMENT
@@ -136,13 +137,15 @@ def _streamed(tensor: Tensor) -> Iterable[Chunk | FileTensor]:
 
 
 def _write(file: BinaryIO, pieces: Iterator[Chunk | FileTensor], size: int) -> None:
-    """On another thread, while this one computes the weights that follow."""
+    """Write the pieces on another thread, while this one computes the weights that follow."""
     buffer = memoryview(bytearray(1 << 20))  # one that stays in the processor's cache is twice as fast as fresh ones
 
     def write(piece: Chunk | FileTensor) -> int:
         return _copy(piece, file, buffer) if isinstance(piece, FileTensor) else file.write(piece)
 
-    queue, held, writer = deque[tuple[Future[int], int]](), 0, ThreadPoolExecutor(1)
+    queue = deque[tuple[Future[int], int]]()
+    held = 0
+    writer = ThreadPoolExecutor(1)
     try:
         with progress("writing", size, "B") as bar:
             for piece in pieces:

@@ -58,7 +58,7 @@ class WeightChange:
     name: str
     before: str
     after: str
-    """Each is a type with a shape. The figures are None unless both hold numbers in one shape."""
+    """Each side is a type with a shape. The figures below are None unless both hold numbers in one shape."""
     max_abs_change: float | None = None
     relative_l2: float | None = None
 

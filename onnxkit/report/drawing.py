@@ -66,11 +66,12 @@ def _boxes(nodes: Sequence[NodeSketch]) -> list[_SketchBox]:
         names = list(dict.fromkeys(node.inputs))
         shown = [name for index, name in enumerate(names) if index < _MOST_INPUTS or name in sources]
         level = 1 + max((sources[name].level for name in shown if name in sources), default=0)
-        for name in (name for name in shown if name not in sources):
-            sources[name] = _SketchBox(
-                _short(name), name, "constant" if name in node.constants else "tensor", [], level - 1
-            )
-            boxes.append(sources[name])
+        for name in shown:
+            if name not in sources:
+                sources[name] = _SketchBox(
+                    _short(name), name, "constant" if name in node.constants else "tensor", [], level - 1
+                )
+                boxes.append(sources[name])
         boxes.append(
             _SketchBox(node.op.rpartition("::")[2], node.description, "op", [sources[name] for name in shown], level)
         )
@@ -116,7 +117,8 @@ def line_chart(curve: Curve) -> Markup:
 
     def place(x: float, y: float) -> tuple[float, float]:
         low, high, value = map(math.log if is_log else float, (min(ys), max(ys), y))
-        across, up = (x - min(xs)) / (max(xs) - min(xs) or 1), (value - low) / (high - low or 1)
+        across = (x - min(xs)) / (max(xs) - min(xs) or 1)
+        up = (value - low) / (high - low or 1)
         return left + 8 + across * (right - left - 16), bottom - 8 - up * (bottom - top - 16)
 
     placed = {index: place(*point) for index, point in points.items()}
@@ -133,6 +135,7 @@ def line_chart(curve: Curve) -> Markup:
         ),
     ]
     for index, (x, y) in placed.items():
-        title, is_marked = tag("title", "{:.4g}, {:.3g}".format(*points[index])), index == curve.marked
+        title = tag("title", "{:.4g}, {:.3g}".format(*points[index]))
+        is_marked = index == curve.marked
         parts.append(tag("circle", title, cx=x, cy=y, r=6 if is_marked else 3, class_="marked" if is_marked else ""))
     return tag("svg", *parts, width=560, viewBox="0 0 560 254", role="img", class_="curve")

@@ -26,7 +26,7 @@ class Weight:
 
 def stored_tensors(model: ir.Model) -> Iterator[tuple[str, Tensor]]:
     """Initializers and the values of Constant nodes, in all graphs and functions."""
-    for graph in (graph for root in walk.roots(model) for graph in walk.graphs(root)):
+    for graph in walk.model_graphs(model):
         for name, value in graph.initializers.items():
             if value.const_value is not None:
                 yield name, value.const_value

@@ -38,7 +38,7 @@ FAMILIES = (
 
 
 def rules_in(family: str) -> RuleSet:
-    """In the order in which the module defines them."""
+    """The rules of one module, in the order in which it defines them."""
     return RuleSet(item for item in vars(import_module(f"{__name__}.{family}")).values() if isinstance(item, Rule))
 
 

@@ -79,7 +79,8 @@ def annotate_attention(facts: Facts) -> None:
     """Label only what a model cannot load without."""
     for value in _attended(walk.nodes(facts.root)):
         if (fact := facts[value]).dtype is not None and fact.shape is not None:
-            value.type, value.shape = ir.TensorType(fact.dtype), _Labels.numbers(fact.shape)
+            value.type = ir.TensorType(fact.dtype)
+            value.shape = _Labels.numbers(fact.shape)
 
 
 def forget_shapes(root: ir.Graph) -> None:
@@ -88,7 +89,8 @@ def forget_shapes(root: ir.Graph) -> None:
 
 def strip_shapes(model: ir.Model) -> bool:
     """Drop the stored types and shapes of inner tensors that inference finds again. Returns whether there were any."""
-    nodes, is_changed = list(walk.model_nodes(model)), False
+    nodes = list(walk.model_nodes(model))
+    is_changed = False
     needed = set(_attended(nodes))
     for node in nodes:
         if not onnx.defs.has(node.op_type, node.domain) and node.op_identifier() not in model.functions:
@@ -109,12 +111,14 @@ def forget_shapes_of(nodes: Sequence[ir.Node]) -> None:
 def _attended(nodes: Iterable[ir.Node]) -> list[ir.Value]:
     """Attention's computed values. If onnx cannot infer their width it takes 0, and the next product does not load."""
     values = (node.inputs[2] for node in nodes if node.op_type == "Attention" and len(node.inputs) > 2)
-    return [it for it in values if it is not None and it.producer() is not None and not it.is_graph_output()]
+    return [
+        value for value in values if value is not None and value.producer() is not None and not value.is_graph_output()
+    ]
 
 
 def relabel(model: ir.Model, labels: Mapping[str, str]) -> None:
     """Rename dimensions wherever the main graph and its bodies declare them."""
-    for value in (value for graph in walk.graphs(model.graph) for value in walk.own_values(graph)):
+    for value in walk.all_values(model.graph):
         for axis, size in enumerate(value.shape or ()):
             if not isinstance(size, int) and size.value in labels and value.shape is not None:
                 value.shape = value.shape.copy()

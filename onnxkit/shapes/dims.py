@@ -137,7 +137,7 @@ def floor_divide(dividend: Dim, divisor: Dim) -> Dim:
 
 
 def ceil_divide(dividend: Dim, divisor: int) -> Dim:
-    """For a positive divisor."""
+    """The quotient rounded up, for a positive divisor."""
     return floor_divide(dividend + (divisor - 1), divisor)
 
 
@@ -191,7 +191,8 @@ def less(left: Dim, right: Dim) -> Dim:
 def choose(condition: Dim, if_true: Dim, if_false: Dim) -> Dim:
     if isinstance(condition, int):
         return if_true if condition else if_false
-    atom, gap = lone_atom(condition), if_true - if_false
+    atom = lone_atom(condition)
+    gap = if_true - if_false
     if atom and atom.function == "is_zero" and atom.arguments[0] in (gap, -gap):
         return if_false
     return if_false + condition * gap
@@ -217,7 +218,7 @@ def _evaluated(dim: Dim, known: MutableMapping[Atom, int]) -> int:
     for atoms, factor in terms_of(dim).items():
         for atom in atoms:
             if atom not in known:
-                known[atom] = _FUNCTIONS[atom.function](*(_evaluated(it, known) for it in atom.arguments))
+                known[atom] = _FUNCTIONS[atom.function](*(_evaluated(argument, known) for argument in atom.arguments))
             factor *= known[atom]
         total += factor
     return total

@@ -21,7 +21,7 @@ TRACKED_TYPES = frozenset({ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOO
 
 @dataclass(slots=True, eq=False)
 class Fact:
-    """True on every run that computes the value. None stands for unknown."""
+    """What is true of a value on every run that computes it. None stands for unknown."""
 
     dtype: ir.DataType | None = None
     shape: Shape | None = None

@@ -41,7 +41,8 @@ class Facts:
     """`facts[value]` stays true while the graph is edited, because edits keep what each value holds."""
 
     def __init__(self, root: ir.Graph, assumptions: Assumptions | None = None, *, is_function: bool = False) -> None:
-        self.root, self.assumptions = root, assumptions or Assumptions()
+        self.root = root
+        self.assumptions = assumptions or Assumptions()
         self.opsets = root.opset_imports
         self.opset = self.opsets.get("", 0)
         self.demands: list[Demand] = []
@@ -79,10 +80,13 @@ class Facts:
     @contextmanager
     def tentatively(self) -> Iterator[None]:
         """Forget what is inferred in this block. Inferring early can teach a minimum, and so change what rules do."""
-        known, self._facts = self._facts, ChainMap({}, self._facts)
+        known = self._facts
+        self._facts = ChainMap({}, self._facts)
         lengths = [(table, len(table)) for table in (self._symbols, self.origins)]
-        demands, minimums = (len(self.demands), len(self.contradictions)), dict(self.assumptions.minimums)
-        failing, raised = {body: dict(nodes) for body, nodes in self.failing.items()}, len(self._raised)
+        demands = (len(self.demands), len(self.contradictions))
+        minimums = dict(self.assumptions.minimums)
+        failing = {body: dict(nodes) for body, nodes in self.failing.items()}
+        raised = len(self._raised)
         try:
             yield
         finally:
@@ -93,7 +97,9 @@ class Facts:
                 symbol, low = self._raised.pop()
                 symbol.low = low
             del self.demands[demands[0] :], self.contradictions[demands[1] :]
-            self._facts, self.assumptions.minimums, self.failing = known, minimums, defaultdict(dict, failing)
+            self._facts = known
+            self.assumptions.minimums = minimums
+            self.failing = defaultdict(dict, failing)
 
     @property
     def rests_on_minimums(self) -> bool:
@@ -117,12 +123,14 @@ class Facts:
     def always_fails(self, body: ir.Graph | None) -> bool:
         """Whether the sizes in this subgraph, or in one around it, contradict each other."""
         scopes = self.scopes(body)[:-1]
-        for value in self.owners[scopes[-1]].outputs if scopes else ():
-            self._derive(value)
+        if scopes:
+            for value in self.owners[scopes[-1]].outputs:
+                self._derive(value)
         return any(self.failing.get(scope) for scope in scopes)
 
     def input_named(self, node: ir.Node, name: str) -> ir.Value | None:
-        schema, inputs = self.schema(node), node.inputs
+        schema = self.schema(node)
+        inputs = node.inputs
         index = schema.inputs.index(name) if schema and name in schema.inputs else len(inputs)
         return inputs[index] if index < len(inputs) else None
 
@@ -240,7 +248,8 @@ class Facts:
 
     def _derive(self, wanted: ir.Value) -> None:
         """Infer the value and what it depends on, without recursion: graphs are deep."""
-        known, pending = self._facts, [wanted]
+        known = self._facts
+        pending = [wanted]
         while pending:
             if (value := pending.pop()) in known:
                 continue
@@ -248,7 +257,7 @@ class Facts:
                 self._derive_source(value)
                 continue
             operands = walk.operands(node) if self.owners else node.inputs
-            if missing := [it for it in operands if it is not None and it not in known]:
+            if missing := [operand for operand in operands if operand is not None and operand not in known]:
                 pending += [value, *missing]
             else:
                 self._infer(node)

@@ -44,7 +44,7 @@ def _as_declared(facts: Facts, node: ir.Node, value: ir.Value) -> Fact:
     if fact.shape is None:
         return fact
     is_defined = not node.domain or node.op_identifier() in facts.root.meta.get(marks.FUNCTIONS, ())
-    operands = [(facts[it].shape, constants.tensor_of(it) is not None) for it in walk.operands(node)]
+    operands = [(facts[operand].shape, constants.tensor_of(operand) is not None) for operand in walk.operands(node)]
     data = [shape for shape, is_weight in operands if not is_weight]
     widths = {size for shape, is_weight in operands if is_weight for size in shape or ()} - {1}
 

@@ -21,7 +21,9 @@ class Atom:
 
     def __init__(self, key: str, low: float, high: float, function: str = "", arguments: tuple[Dim, ...] = ()) -> None:
         self.key = _shortened(key)
-        self.low, self.high, self.is_flag = low, high, (low, high) == (0, 1)
+        self.low = low
+        self.high = high
+        self.is_flag = (low, high) == (0, 1)
         self.function, self.arguments = function, arguments
         self.symbols: frozenset[Atom] = frozenset().union(*map(symbols, arguments)) if function else frozenset({self})
 
@@ -133,7 +135,8 @@ def bounds(dim: Dim) -> tuple[float, float]:
         high: float = factor
         for atom in monomial:
             corners = [a * b if a and b else 0 for a in (low, high) for b in (atom.low, atom.high)]
-            low, high = min(corners), max(corners)
+            low = min(corners)
+            high = max(corners)
         lowest, highest = lowest + low, highest + high
     return lowest, highest
 
@@ -151,7 +154,9 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     if isinstance(divisor, int):
         terms = dividend.terms.items()
         return (
-            None if any(it % divisor for _, it in terms) else Polynomial({atoms: it // divisor for atoms, it in terms})
+            None
+            if any(factor % divisor for _, factor in terms)
+            else Polynomial({atoms: factor // divisor for atoms, factor in terms})
         )
     lead, lead_factor = _leading_term(divisor)
     quotient: Dim = 0

@@ -74,7 +74,8 @@ class Axes:
 
     def name_in(self, model: ir.Model, by_symbol: Bounds) -> Bounds:
         """Put the names in place of torch's symbols, also in an output's `2*s7`, and return the bounds by name."""
-        labels, bounds = dict[str, str](), Bounds()
+        labels: dict[str, str] = {}
+        bounds = Bounds()
         for value in model.graph.inputs:
             value.shape = shape = ir.Shape(value.shape or ())
             for axis, label in self.names.get(name := value.name or "", {}).items():

@@ -43,7 +43,8 @@ class Program(torch.nn.Module):
         elif isinstance(example, Mapping):
             arguments, keywords = (), example
         else:
-            arguments, keywords = example if isinstance(example, (tuple, list)) else (example,), {}
+            arguments = example if isinstance(example, (tuple, list)) else (example,)
+            keywords = {}
         self._call = _bound(getattr(self.model, self._method), arguments, keywords)
         found = [(name, item) for name, item in _named_arguments(self._call) if _is_data(item)]
         names = _renamed("input", [name for name, _ in found], input_names)
@@ -105,7 +106,7 @@ class Program(torch.nn.Module):
             )
         assert exported is not None
         model: ir.Model = exported.model
-        for graph in (graph for root in walk.roots(model) for graph in walk.graphs(root)):
+        for graph in walk.model_graphs(model):
             for holder in (graph, *graph, *walk.own_values(graph)):
                 holder.metadata_props.clear()
         _rename_ports(model, [*self.example, *output_names])
@@ -141,7 +142,7 @@ class Program(torch.nn.Module):
 
 def _rename_ports(model: ir.Model, wanted: Sequence[str]) -> None:
     """Give the inputs and outputs these names. An inner value that has one, such as `embedding`, gives way."""
-    values = [value for graph in walk.graphs(model.graph) for value in walk.own_values(graph)]
+    values = list(walk.all_values(model.graph))
     names = Names([*wanted, *(value.name for value in values)])
     for value in values:
         if value.name and value.name in wanted:

@@ -155,7 +155,8 @@ class _BuiltStep:
 
     @classmethod
     def of(cls, rewriter: Rewriter, text: str, step: Step, old: ir.Value, mask: ir.Value | None) -> _BuiltStep:
-        b, facts = rewriter.after(old), rewriter.facts()
+        b = rewriter.after(old)
+        facts = rewriter.facts()
         _trust_declared_sizes(facts, old)
         rank = b.rank(old)
         if (rank is not None and rank < step.least_rank) or (mask is not None and b.rank(mask) not in (2, None)):
@@ -186,7 +187,8 @@ def _port(kind: str, name: str, known: Mapping[str, ir.Value]) -> ir.Value:
 
 def _trust_declared_sizes(facts: Facts, output: ir.Value) -> None:
     """The numbers that an output declares stand in for the sizes that cannot be inferred."""
-    inferred, declared = facts[output].shape, facts.declared(output)
+    inferred = facts[output].shape
+    declared = facts.declared(output)
     if inferred is None or (output.shape is not None and output.shape.is_static()):
         facts.assume([output], [declared])
     elif declared.shape is not None and len(declared.shape) == len(inferred):

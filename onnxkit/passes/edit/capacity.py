@@ -59,7 +59,8 @@ class Capacity:
         return None
 
     def _output_misfit(self, port: ir.Value, dtype: ir.DataType) -> Misfit | None:
-        extent, label = self._extents.get(port, Extent()), type_name(dtype)
+        extent = self._extents.get(port, Extent())
+        label = type_name(dtype)
         needs_every_digit = extent.is_whole and not (port.dtype is not None and port.dtype.is_floating_point())
         is_fraction = not extent.is_whole and extent.low >= -1 and extent.high <= 1
         if dtype.is_floating_point() and not needs_every_digit:
@@ -113,5 +114,6 @@ def _whole_numbers(dtype: ir.DataType) -> Extent:
 def _holds_all(dtype: ir.DataType, other: ir.DataType) -> bool:
     if other.is_floating_point():
         return dtype.is_floating_point() and dtype.bitwidth > other.bitwidth
-    room, needed = _whole_numbers(dtype), Extent.of_type(other)
+    room = _whole_numbers(dtype)
+    needed = Extent.of_type(other)
     return room.low <= needed.low and needed.high <= room.high

@@ -86,7 +86,8 @@ class Remove(BatchableEdit):
             kept = {source: source.name or "" for source in sources.values()}
             for node in reversed(chosen):
                 if node.graph is not None:
-                    old, new = node.outputs[0], cls._bypass(node, fed)
+                    old = node.outputs[0]
+                    new = cls._bypass(node, fed)
                     rewriter.replace(old, rewriter.at(node).Identity(new) if old.is_graph_output() else new)
         alive = {source for source in kept if source.graph is not None}
         given = {name: source.name or "" for name, source in sources.items() if source in alive}

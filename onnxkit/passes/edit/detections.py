@@ -30,7 +30,7 @@ class Nms(Step):
     iou: float = 0.45
     score: float = 0.25
     max: int = 300
-    """For each image and class, or for each image if `agnostic`."""
+    """The most detections for each image and class, or for each image if `agnostic`."""
     objectness: int | None = None
     """Whether the fifth number scales the classes' scores."""
     classes: int | None = None
@@ -83,7 +83,8 @@ class Nms(Step):
         scores = b.Slice(x, [self._scores.start], [self._scores.stop], [2])
         if self.objectness:
             scores = b.Mul(scores, b.Slice(x, [BOX], [BOX + 1], [2]))
-        best, labels = b.ReduceMax(scores, axes=[2]), b.ArgMax(scores, axis=2)
+        best = b.ReduceMax(scores, axes=[2])
+        labels = b.ArgMax(scores, axis=2)
         rivals = best
         if not self.agnostic:
             is_best = b.Equal(labels, np.arange(self.classes or 1))
@@ -102,7 +103,8 @@ class Nms(Step):
 
     def compute(self, x: Array, mask: Array | None) -> Sequence[Array]:
         x = np.moveaxis(x, self._axis, 2)
-        extras, rows = x[..., self._scores.stop :], []
+        extras = x[..., self._scores.stop :]
+        rows = []
         for image, candidates in enumerate(x):
             scores, corners = candidates[:, self._scores], candidates[:, :BOX]
             if self.objectness:
@@ -110,7 +112,8 @@ class Nms(Step):
             if self.boxes == "xywh":
                 centres, sizes = corners[:, :2], corners[:, 2:]
                 corners = np.hstack([centres - sizes / 2, centres + sizes / 2])
-            labels, best = scores.argmax(1), scores.max(1).astype(np.float32)
+            labels = scores.argmax(1)
+            best = scores.max(1).astype(np.float32)
             groups = np.zeros_like(labels) if self.agnostic else labels
             for group in np.unique(groups):
                 found = np.flatnonzero((groups == group) & (best > np.float32(self.score)))
@@ -120,14 +123,13 @@ class Nms(Step):
 
     def _survivors(self, corners: Array, ranked: Array) -> list[int]:
         """The boxes that no better one overlaps too much."""
-        kept, areas = list[int](), (corners[:, 2:] - corners[:, :2]).prod(1)
+        kept: list[int] = []
+        areas = (corners[:, 2:] - corners[:, :2]).prod(1)
         while ranked.size and len(kept) < self.max:
             kept.append(first := ranked[0])
             ranked = ranked[1:]
-            low, high = (
-                np.maximum(corners[ranked, :2], corners[first, :2]),
-                np.minimum(corners[ranked, 2:], corners[first, 2:]),
-            )
+            low = np.maximum(corners[ranked, :2], corners[first, :2])
+            high = np.minimum(corners[ranked, 2:], corners[first, 2:])
             shared = (high - low).clip(0).prod(1)
             ranked = ranked[shared <= self.iou * (areas[first] + areas[ranked] - shared)]
         return kept

@@ -83,7 +83,7 @@ class Fitting:
         return b.Reshape(x, [0, 0, *self.size])
 
     def compute(self, x: Array) -> Array:
-        """The same in numpy, for pictures in NHWC."""
+        """The fitted pictures in numpy, for a batch in NHWC."""
         sides = self._scaled_sides(x.shape[1:3])
         for axis, side, size in zip((1, 2), sides, self.size, strict=True):
             rows = _resized(np.moveaxis(x, axis, -1), side)
@@ -113,7 +113,8 @@ def _resized(x: Array, side: int) -> Array:
     """The last axis, interpolated linearly to this length."""
     last = x.shape[-1] - 1
     places = ((np.arange(side) + 0.5) * x.shape[-1] / side - 0.5).clip(0, last)
-    below, share = places.astype(int), places % 1
+    below = places.astype(int)
+    share = places % 1
     resized: Array = x[..., below] * (1 - share) + x[..., np.minimum(below + 1, last)] * share
     return resized
 

@@ -59,7 +59,8 @@ class _Reformat(BatchableEdit):
     def _reformat(cls, model: ir.Model, formats: Mapping[ir.Value, _PortFormat], guesses: list[str]) -> Remapped | None:
         if not formats:
             return None
-        given, adapters = dict[str, str](), list[Adapter]()
+        given: dict[str, str] = {}
+        adapters: list[Adapter] = []
         results: dict[ir.Value, dict[str, ir.Value]] = {}
         with cls.rewriting(model) as rewriter:
             for port, wanted in formats.items():
@@ -206,7 +207,8 @@ class Layout(_Reformat):
 
 def _doubts(name: str, shape: ir.Shape, wanted: str) -> list[str]:
     """The guess that a port which no layer tells of has the opposite layout, unless its sizes bear that out."""
-    opposite, looks_last = _OPPOSITES[wanted], layouts.looks_channels_last(shape)
+    opposite = _OPPOSITES[wanted]
+    looks_last = layouts.looks_channels_last(shape)
     setting = f"{name}={opposite}:{wanted}"
     if looks_last is None:
         return [f"{name!r} is taken to have been {opposite}, which the graph does not show; {setting!r} settles it"]
@@ -216,7 +218,8 @@ def _doubts(name: str, shape: ir.Shape, wanted: str) -> list[str]:
 
 
 def _transposed(port: ir.Value, dtype: ir.DataType, shape: ir.Shape, layout: str) -> _PortFormat:
-    rank, is_last = len(layout), layout.endswith("c")
+    rank = len(layout)
+    is_last = layout.endswith("c")
     outwards = [0, *range(2, rank), 1] if is_last else [0, rank - 1, *range(1, rank - 1)]
     perm = np.argsort(outwards).tolist() if port.is_graph_input() else outwards
     source = -1 if is_last == port.is_graph_input() else 1

@@ -195,7 +195,8 @@ def _mixes_box(place: Place) -> bool:
 
 def _is_probability(facts: Facts, start: Place) -> bool:
     """Whether the numbers come from a Sigmoid or a Softmax, are products of such, or are a constant objectness of 1."""
-    pending, seen = [start], {start}
+    pending = [start]
+    seen = {start}
     for place in pending:
         for source in origins(facts, place):
             if source.op in _KEEPS_PROBABILITIES and (node := source.value.producer()) is not None:
@@ -213,7 +214,8 @@ def _factor(facts: Facts, product: Place, operand: ir.Value) -> Place:
 
 
 def _is_one(value: ir.Value) -> bool:
-    tensor, node = constants.tensor_of(value), value.producer()
+    tensor = constants.tensor_of(value)
+    node = value.producer()
     if node is not None and node.op_type == "ConstantOfShape":
         tensor = node.attributes.get_tensor("value")
     return tensor is not None and bool(np.all(tensor.numpy() == 1))

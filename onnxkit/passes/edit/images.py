@@ -178,7 +178,7 @@ class _Preprocessing:
         return [(x if self.is_last else np.moveaxis(x, 3, 1)).astype(self.dtype.numpy())]
 
     def sample(self, rng: np.random.Generator, pixels: Array) -> list[Array]:
-        """Pixels to check on. They are smooth where they are resized, since a runtime places the new ones in float32."""
+        """Pixels to check on. Those to be resized are smooth, since a runtime places the new ones in float32."""
         if not self.fitting:
             return [rng.integers(0, 256, (*pixels.shape[:3], self.channels), np.uint8)]
         height, width = max(self.fitting.size) + rng.integers(1, 60, 2)

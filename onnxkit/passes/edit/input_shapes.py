@@ -30,7 +30,8 @@ def set_shapes(
     for label in sizes:
         if label not in labels:
             raise unknown_name("input dimension", label, labels)
-    bound, overrides_numbers = {label: _size(label, size) for label, size in sizes.items()}, False
+    bound = {label: _size(label, size) for label, size in sizes.items()}
+    overrides_numbers = False
     for name, shape in shapes.items():
         if name not in inputs:
             raise unknown_name("input", name, inputs)

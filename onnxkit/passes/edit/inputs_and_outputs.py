@@ -51,7 +51,8 @@ class AddOutputs(_OnNames):
 
     @classmethod
     def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
-        known, graph = all_named(model), model.graph
+        known = all_named(model)
+        graph = model.graph
         returned = [value.name or "" for value in graph.outputs]
         chosen: dict[str, None] = {}
         for edit in edits:
@@ -90,7 +91,8 @@ class DropOutputs(_OnNames):
 
     @classmethod
     def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:
-        graph, unread = model.graph, set(advice.unread_inputs(model))
+        graph = model.graph
+        unread = set(advice.unread_inputs(model))
         returned = dict.fromkeys(value.name or "" for value in graph.outputs)
         dropped = set(cls.to_remove(model, "output", [name for edit in edits for name in edit.names], returned))
         if not dropped:
@@ -184,11 +186,12 @@ class _InputConstant:
     stretched: dict[int, tuple[ir.Value, int]]
     """For each axis of size 1 that follows another input, that input and its axis."""
     fixed_sizes: dict[str, int]
-    """For the named dimensions that it shares, and is longer along."""
+    """The sizes that it fixes: those of the named dimensions that it shares, and is longer than 1 along."""
 
     @classmethod
     def of(cls, value: ir.Value, data: Any, carriers: _Carriers) -> _InputConstant:
-        name, shape = value.name or "", list(value.shape or ())
+        name = value.name or ""
+        shape = list(value.shape or ())
         given = arrays.read(name, data, value.dtype or ir.DataType.FLOAT, "input")
         shared = {axis: carrier for axis in range(len(shape)) if (carrier := carriers.of(value, axis))}
         if not given.ndim and any(not _is_fixed(size) and axis not in shared for axis, size in enumerate(shape)):

@@ -38,8 +38,9 @@ def fix_shapes(
     `like` is the same module exported at another size, which settles them.
     """
     claim = free_changed_sizes(model, shapes, Like.of(like))
-    for guess in claim.guesses if claim else ():
-        warn(guess, stacklevel=2)
+    if claim:
+        for guess in claim.guesses:
+            warn(guess, stacklevel=2)
     set_shapes(model, shapes, sizes, distinct_dims)
 
 
@@ -84,12 +85,15 @@ class Interface(ModelEdit):
         given = self._given | later._given
         if given not in ({"outputs"}, {"inputs"}) and not given <= {"input_shapes", "dims"}:
             return None
-        shapes, dims = {**self.input_shapes, **later.input_shapes}, {**self.dims, **later.dims}
+        shapes = {**self.input_shapes, **later.input_shapes}
+        dims = {**self.dims, **later.dims}
         outputs, inputs = (*self.outputs, *later.outputs), (*self.inputs, *later.inputs)
         return Interface(False, outputs, inputs, shapes, dims, self.like.adding(later.like.sources))
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        before, dims, warnings = _interface(model), dict(self.dims), []
+        before = _interface(model)
+        dims = dict(self.dims)
+        warnings = []
         if self.freeze_initializers:
             constants.freeze_initializers(model)
         if self.outputs:

@@ -50,8 +50,9 @@ class _Renaming(ModelEdit):
                 raise OptionError(f"{new!r} is no name for the {kind} {old!r}")
         pending = {old: new for old, new in self.names.items() if old in known and old != new}
         counts = Counter(pending.get(name, name) for name in known)
-        for old, new in ((old, new) for old, new in pending.items() if counts[new] > 1):
-            raise OptionError(f"cannot rename {old!r} to {new!r}: another {kind} has that name")
+        for old, new in pending.items():
+            if counts[new] > 1:
+                raise OptionError(f"cannot rename {old!r} to {new!r}: another {kind} has that name")
         return pending
 
 
@@ -61,11 +62,12 @@ class Rename(_Renaming):
     name = "--rename"
 
     def apply(self, model: ir.Model) -> Remapped | None:
-        values = [value for graph in walk.graphs(model.graph) for value in walk.own_values(graph)]
+        values = list(walk.all_values(model.graph))
         if not (pending := self._pending("tensor", dict.fromkeys(value.name or "" for value in values))):
             return None
-        for value in (value for value in marks.pinned(model.graph) if value.name in pending):
-            raise OptionError(f"cannot rename {value.name!r}: a field that onnxkit only carries refers to it")
+        for value in marks.pinned(model.graph):
+            if value.name in pending:
+                raise OptionError(f"cannot rename {value.name!r}: a field that onnxkit only carries refers to it")
         fed = {name: pending[name] for value in model.graph.inputs if (name := value.name or "") in pending}
         changing = {value: pending[name] for value in values if (name := value.name or "") in pending}
         returned = [pending.get(name := value.name or "", name) for value in model.graph.outputs]
@@ -79,7 +81,7 @@ class RenameDims(_Renaming):
     name = "--rename-dim"
 
     def apply(self, model: ir.Model) -> Remapped | None:
-        values = (value for graph in walk.graphs(model.graph) for value in walk.own_values(graph))
+        values = walk.all_values(model.graph)
         sizes = (size for value in values for size in value.shape or ())
         labels = dict.fromkeys(size.value for size in sizes if not isinstance(size, int) and size.value)
         pending = self._pending("dimension", [label for label in labels if label not in PLACEHOLDERS])

@@ -63,8 +63,9 @@ def with_exports(edits: Iterable[ModelEdit], like: Like) -> list[ModelEdit]:
 
 
 def require_repeatable(edits: Iterable[ModelEdit], place: str) -> None:
-    for edit in (edit for edit in joined(edits) if not edit.is_repeatable):
-        raise OptionError(f"this {edit.name} would stack or toggle on a second run, so it cannot go {place}")
+    for edit in joined(edits):
+        if not edit.is_repeatable:
+            raise OptionError(f"this {edit.name} would stack or toggle on a second run, so it cannot go {place}")
 
 
 def passes_for(edits: Iterable[ModelEdit]) -> list[Pass]:

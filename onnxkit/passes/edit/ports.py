@@ -85,9 +85,10 @@ def describe_outputs_of_each(model: ir.Model, results: Mapping[ir.Value, Sequenc
     for like, values in results.items():
         declared = zip(facts[like].shape or (), like.shape or (), strict=False)
         names: dict[Dim, int | ir.SymbolicDim] = {size: label for size, label in declared if not isinstance(size, int)}
-        for value in (value for value in values if value.shape is not None):
-            pairs = zip(facts[value].shape or (), value.shape or (), strict=True)
-            value.shape = ir.Shape([names.get(size, own) for size, own in pairs])
+        for value in values:
+            if value.shape is not None:
+                pairs = zip(facts[value].shape or (), value.shape or (), strict=True)
+                value.shape = ir.Shape([names.get(size, own) for size, own in pairs])
 
 
 def _carry_notes(old: ir.Value, new: ir.Value) -> None:
@@ -98,6 +99,6 @@ def _carry_notes(old: ir.Value, new: ir.Value) -> None:
 def all_named(model: ir.Model) -> dict[str, list[ir.Value]]:
     """The values of the main graph and its bodies, by name. Branches may each have a tensor of one name."""
     found: dict[str, list[ir.Value]] = {}
-    for value in (value for graph in walk.graphs(model.graph) for value in walk.own_values(graph)):
+    for value in walk.all_values(model.graph):
         found.setdefault(value.name or "", []).append(value)
     return found

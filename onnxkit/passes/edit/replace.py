@@ -189,7 +189,9 @@ def _has(node: ir.Node, name: str, value: Any) -> bool:
 
 def _region(inputs: list[ir.Value], outputs: list[ir.Value], positions: Mapping[ir.Node, int]) -> list[ir.Node]:
     """The nodes that compute the outputs from the inputs and from constants, in the graph's order."""
-    graph, nodes, pending = outputs[0].graph, set[ir.Node](), list(outputs)
+    graph = outputs[0].graph
+    nodes: set[ir.Node] = set()
+    pending = list(outputs)
     for value in pending:
         if (value in inputs or constants.tensor_of(value) is not None) and value not in outputs:
             continue

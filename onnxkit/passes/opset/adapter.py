@@ -36,9 +36,14 @@ class NodeAdapter:
     """A node that is being converted. Steps edit `op` and `arguments`, and emit the nodes needed around the op."""
 
     def __init__(self, node: ir.Node, schema: Schema, rewriter: Rewriter, names: Names) -> None:
-        self.node, self.schema, self.b, self.names = node, schema, rewriter.at(node), names
-        self.facts, self.opset = rewriter.facts(node.graph), self.b.opset
-        self.op, self.is_up = node.op_type, self.opset > self.facts.opset
+        self.node = node
+        self.schema = schema
+        self.b = rewriter.at(node)
+        self.names = names
+        self.facts = rewriter.facts(node.graph)
+        self.opset = self.b.opset
+        self.op = node.op_type
+        self.is_up = self.opset > self.facts.opset
         given = {name: value for name, value in zip(schema.inputs, node.inputs, strict=False) if value is not None}
         self.arguments: dict[str, Any] = {**given, **edges.attributes(node)}
         self._as_given = dict(self.arguments)
@@ -122,7 +127,8 @@ class NodeAdapter:
 
     def is_unchanged(self) -> bool:
         """Whether the original node is right as it stands."""
-        after, given = schemas.schema(self.op, self.opset), self._as_given
+        after = schemas.schema(self.op, self.opset)
+        given = self._as_given
         if after is None or self.op != self.node.op_type or self.afterwards or self.arguments.keys() != given.keys():
             return False
         same_places = after.inputs[: len(self.node.inputs)] == self.schema.inputs[: len(self.node.inputs)]
@@ -197,7 +203,8 @@ class NodeAdapter:
 
 def _has_room(schema: Schema, node: ir.Node) -> bool:
     """Whether the node fits the schema. Unlike `Schema.fits`, it lets attributes be a function's parameters."""
-    inputs, given = node.inputs, edges.attributes(node)
+    inputs = node.inputs
+    given = edges.attributes(node)
     return (
         schema.required_inputs <= len(inputs) <= schema.max_inputs
         and len(node.outputs) <= schema.max_outputs

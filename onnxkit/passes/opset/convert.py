@@ -39,13 +39,15 @@ class ConvertOpset(Pass):
     reports_rewrites = True
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        before, release = (dict(model.opset_imports), model.ir_version), self.deployed_on or installed()
+        before = (dict(model.opset_imports), model.ir_version)
+        release = self.deployed_on or installed()
         if self.opset is not None:
             _convert(model, self.opset, context.check_listeners, installed() if self.is_release_assumed else release)
-        for opset in self.preferred if self.opset is None else ():
-            if model.opset_imports.get("", opset) < opset:
-                with suppress(OptionError):  # a refusal leaves the model at its opset
-                    _convert(model, opset, context.check_listeners, release)
+        if (self.opset is None):
+            for opset in self.preferred:
+                if model.opset_imports.get("", opset) < opset:
+                    with suppress(OptionError):  # a refusal leaves the model at its opset
+                        _convert(model, opset, context.check_listeners, release)
         warnings = self._lower(model, release, context.check_listeners) if self.deployed_on else []
         if self.is_release_assumed:
             warnings = [f"{warning}; --runtime-version names a newer release" for warning in warnings]
@@ -53,7 +55,8 @@ class ConvertOpset(Pass):
 
     def _lower(self, model: ir.Model, release: Release, listeners: Sequence[Listener]) -> list[str]:
         """Lower the opset and the IR version to what the release loads. Returns why the model still does not load."""
-        newest, causes = release.newest_opset, list[str]()
+        newest = release.newest_opset
+        causes: list[str] = []
         for opset in dict.fromkeys([*self.preferred, newest, _LAST_WITHOUT_GAPS]):
             try:
                 if model.opset_imports.get("", 0) > newest and self.opset is None:
@@ -110,7 +113,8 @@ def _inline_stuck_functions(model: ir.Model, opset: int) -> None:
     """Inline the functions whose conversion depends on a type, a rank or an argument that only the callers know."""
     while True:
         graph = CallGraph(model)
-        optional, inlinable = graph.optional_inputs(), graph.inlinable()
+        optional = graph.optional_inputs()
+        inlinable = graph.inlinable()
         with converting(model, opset) as rewriter:
             called = (function for function in graph.callees_first() if graph.calls[function])
             stuck = [function for function in called if not _converts(rewriter, graph, function, optional)]

@@ -19,7 +19,8 @@ from onnxkit.passes.opset.registry import at
 @at(17, "LayerNormalization", "down")
 def _layer_normalization(adapter: NodeAdapter) -> list[ir.Value]:
     """Spell it out as exporters do. The standard's body takes the variance as E[x²] - E[x]², which cancels badly."""
-    emit, axis = adapter.emit, adapter.constant("axis")
+    emit = adapter.emit
+    axis = adapter.constant("axis")
     stash = ir.DataType(adapter.constant("stash_type"))
     require(stash == ir.DataType.FLOAT, "its stash_type is not float")
     if axis < 0 and adapter.opset >= 11:

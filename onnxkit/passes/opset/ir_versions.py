@@ -30,6 +30,6 @@ def least(model: ir.Model) -> int:
     needed = [next((version for version, last in _LAST_TYPES.items() if last_type <= last), model.ir_version)]
     if model.functions:
         needed.append(10 if any(function.overload for function in model.functions.values()) else 9)
-    if any(holder.meta.get(marks.EXTRA_FIELDS) for holder in (model, *graphs)):
+    if any(meta.get(marks.EXTRA_FIELDS) for meta in (model.meta, *(graph.meta for graph in graphs))):
         needed.append(model.ir_version)  # a field that onnxkit only passes through may be of any version up to that
     return max(for_opsets(model), min(max(needed), model.ir_version))

@@ -23,8 +23,9 @@ at(27, "Range", "down")(lambda adapter: adapter.drop("stash_type"))
 
 @at(13, "Softmax LogSoftmax Hardmax")
 def _softmax_axis(adapter: NodeAdapter) -> None:
-    """Before opset 13 it works on all the axes from `axis` on, and since then on that one alone."""
-    axis, shape = adapter.known("axis"), adapter.facts[adapter.data].shape
+    """Before opset 13 these ops work on all the axes from `axis` on, and since then on that one alone."""
+    axis = adapter.known("axis")
+    shape = adapter.facts[adapter.data].shape
     if axis == -1 or (axis is not None and shape is not None and all(size == 1 for size in shape[axis:][1:])):
         adapter.arguments["axis"] = axis
     elif adapter.is_up:
@@ -32,14 +33,16 @@ def _softmax_axis(adapter: NodeAdapter) -> None:
         adapter.arguments.update(input=rows, axis=-1)
         adapter.afterwards = lambda result: _shaped_like_data(adapter, result, axis)
     else:
-        order, axis = list(range(len(adapter.shape()))), adapter.constant("axis")
+        order = list(range(len(adapter.shape())))
+        axis = adapter.constant("axis")
         order[axis], order[-1] = order[-1], order[axis]
         adapter.arguments.update(input=adapter.emit("Transpose", adapter.data, perm=order), axis=len(order) - 1)
         adapter.afterwards = lambda result: adapter.emit("Transpose", result, perm=order)
 
 
 def _shaped_like_data(adapter: NodeAdapter, rows: ir.Value, axis: int | None) -> ir.Value:
-    target, shape = adapter.emit("Shape", adapter.data), adapter.facts[adapter.data].shape
+    target = adapter.emit("Shape", adapter.data)
+    shape = adapter.facts[adapter.data].shape
     if adapter.opset >= 14:
         return adapter.emit("Reshape", rows, target, allowzero=1)
     # A 0 copies the size of the rows, which is right for the first axis if they were cut there.
@@ -143,7 +146,8 @@ def _split_count(adapter: NodeAdapter) -> None:
     if adapter.is_up:
         adapter.arguments["num_outputs"] = count
         return
-    axis, shape = adapter.constant("axis"), adapter.facts[adapter.data].shape
+    axis = adapter.constant("axis")
+    shape = adapter.facts[adapter.data].shape
     adapter.drop("num_outputs")
     if shape is not None and isinstance(size := shape[axis], int):
         most = -(-size // count)

@@ -127,7 +127,8 @@ def _spell_out_sizes(rewriter: Rewriter, body: ir.Graph) -> None:
     """A Reshape cannot work out a -1 from an empty tensor, which the op that it helps to define may take."""
     facts = rewriter.facts(body)
     for node in [node for node in body if node.op_type == "Reshape"]:
-        target, shape = dims.static(facts.sizes_argument(node, "shape")), facts[node.outputs[0]].shape
+        target = dims.static(facts.sizes_argument(node, "shape"))
+        shape = facts[node.outputs[0]].shape
         if target and shape and -1 in target and isinstance(size := shape[target.index(-1)], int):
             sizes = np.array([size if entry == -1 else entry for entry in target], np.int64)
             rewriter.rewire(node, 1, rewriter.at(node).constant(sizes))

@@ -84,7 +84,8 @@ def _all_axes(adapter: NodeAdapter) -> None:
     adapter.drop("axes", "roi")
     rank = len(adapter.shape())
     if "sizes" in adapter.arguments:
-        name, whole = "sizes", adapter.emit("Shape", adapter.data)
+        name = "sizes"
+        whole = adapter.emit("Shape", adapter.data)
     else:
         name, whole = "scales", np.ones(rank, np.float32)  # type: ignore[assignment]
     adapter.arguments[name] = adapter.emit(

@@ -135,7 +135,8 @@ class _Drawing:
 
     def add_removed(self, whole: Cluster, comparison: MatchedModels) -> None:
         """Put each removed node after the last node before it that stayed, so that repeated blocks stay alike."""
-        matching, removed = comparison.matching, set(comparison.removed)
+        matching = comparison.matching
+        removed = set(comparison.removed)
         self._of.update({old: self._of[new] for old, new in matching.values.items() if new in self._of})
         after: defaultdict[Box | Cluster | None, list[Box]] = defaultdict(list)
         last = None

@@ -146,7 +146,8 @@ def keep_around(whole: Cluster, name: str, steps: int) -> None:
     known = dict.fromkeys(own for box in whole.boxes() for own in box.names)
     if not (names := set(matching(name, known))):
         raise unknown_name("node or tensor", name, known)
-    centre, readers = [box for box in whole.boxes() if names.intersection(box.names)], _readers(whole)
+    centre = [box for box in whole.boxes() if names.intersection(box.names)]
+    readers = _readers(whole)
     kept = set(centre)
     for neighbours in (lambda box: box.sources, readers.__getitem__):
         edge = set(centre)

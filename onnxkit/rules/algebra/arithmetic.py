@@ -28,7 +28,7 @@ def merge_constant_steps(b: Builder, node: ir.Node) -> Replacement:
     Only in float32 or wider, and not where the constants cancel or could overflow.
     """
     follows_a_step = may_be_affine(b, node) and any(
-        may_be_affine(b, b.sole_producer(it, *_STEPS)) for it in node.inputs
+        may_be_affine(b, b.sole_producer(operand, *_STEPS)) for operand in node.inputs
     )
     outer = as_affine(b, node) if follows_a_step else None
     inner = None if outer is None else as_affine(b, b.sole_producer(outer.value, *_STEPS))
@@ -87,7 +87,7 @@ def absorb_negation(b: Builder, x: ir.Value, y: ir.Value) -> Replacement:
 
 
 def _bounds(b: Builder, node: ir.Node) -> tuple[float, float] | None:
-    """Of a Relu or a Clip, where the lower is not above the upper. Clip's are the type's limits unless given."""
+    """The bounds of a Relu or a Clip, if they are in order. A Clip's are the type's limits unless given."""
     if node.op_type == "Relu":
         return 0, math.inf
     if (dtype := b.dtype(first(node))) is None:
@@ -106,8 +106,8 @@ def merge_clips(b: Builder, node: ir.Node) -> Replacement:
         return None
     if node.op_type == inner.op_type == "Relu":
         return node.inputs[0]
-    ranges = [found for it in (inner, node) if (found := _bounds(b, it)) is not None]
-    if len(ranges) < 2 or (low := max(it[0] for it in ranges)) > (high := min(it[1] for it in ranges)):
+    ranges = [found for clip in (inner, node) if (found := _bounds(b, clip)) is not None]
+    if len(ranges) < 2 or (low := max(bounds[0] for bounds in ranges)) > (high := min(bounds[1] for bounds in ranges)):
         return None
     number = int if (dtype := b.dtype(first(inner))) and dtype.is_integer() else float
     return b.Clip(first(inner), min=number(low), max=number(high))

@@ -43,7 +43,8 @@ def transpose_into_gemm(b: Builder, node: ir.Node) -> Replacement:
     """A transposed operand of a product of two matrices becomes Gemm's `transA` or `transB`."""
     if not _is_matrix_product(b, node) or (b.opset < 11 and node.op_type == "MatMul"):
         return None
-    operands, flags = list(node.inputs), {}
+    operands = list(node.inputs)
+    flags = {}
     for index, name in enumerate(("transA", "transB")):
         inner = b.sole_producer(operands[index], "Transpose")
         if inner is not None and permutation(b, inner) == [1, 0] and not reads_quantized(b, inner):
@@ -55,15 +56,18 @@ def transpose_into_gemm(b: Builder, node: ir.Node) -> Replacement:
 @regroups
 def unwrap_gemm(b: Builder, node: ir.Node) -> Replacement:
     """A Gemm between a flattening and its undoing is a MatMul and an Add, when that saves a node."""
-    gemm, shape = b.sole_producer(node.inputs[0], "Gemm"), b.shape(node.outputs[0])
+    gemm = b.sole_producer(node.inputs[0], "Gemm")
+    shape = b.shape(node.outputs[0])
     if gemm is None or not shape or b.attribute(gemm, "transA") or b.wants("linear_as_gemm"):
         return None
     data, weight, *bias = inputs(gemm)
-    rows, result, tensor = b.shape(data), b.shape(gemm.outputs[0]), b.tensor(weight)
+    rows = b.shape(data)
+    result = b.shape(gemm.outputs[0])
+    tensor = b.tensor(weight)
     if tensor is None or not rows or not result or shape[-1] != result[1] or product(shape[:-1]) != rows[0]:
         return None
     if (b.attribute(gemm, "alpha"), b.attribute(gemm, "beta")) != (1, 1) or any(
-        b.rank(it) not in (0, 1) for it in bias
+        b.rank(term) not in (0, 1) for term in bias
     ):
         return None
     if b.attribute(gemm, "transB"):
@@ -81,18 +85,25 @@ def unwrap_gemm(b: Builder, node: ir.Node) -> Replacement:
 def share_tied_weight(b: Builder, node: ir.Node) -> Replacement:
     """A large weight that is stored a second time, transposed, is read from the first through `transB`."""
     data, copy, *bias = inputs(node)
-    tensor, shape, result = b.tensor(copy), b.shape(data), b.shape(node.outputs[0])
+    tensor = b.tensor(copy)
+    shape = b.shape(data)
+    result = b.shape(node.outputs[0])
     if tensor is None or len(tensor.shape) != 2 or tensor.size < _SMALLEST_TIED_WEIGHT:
         return None
     if not b.is_exclusive(copy) and not (
-        b.is_mirrored(copy) and all(_is_plain_product(b, it, copy) for it in b.all_readers(copy))
+        b.is_mirrored(copy) and all(_is_plain_product(b, reader, copy) for reader in b.all_readers(copy))
     ):
         return None
     lookalikes = b.constants_like(tensor.dtype, tensors.shape_of(tensor)[::-1])
     if len(lookalikes) > _MOST_LOOKALIKES or not shape or result is None or not b.runs("Gemm", tensor.dtype):
         return None
     original = next(
-        (it for it in lookalikes if it is not copy and b.is_used(it) and _are_transposes(b.tensor(it), tensor)), None
+        (
+            other
+            for other in lookalikes
+            if other is not copy and b.is_used(other) and _are_transposes(b.tensor(other), tensor)
+        ),
+        None,
     )
     if original is None:
         return None

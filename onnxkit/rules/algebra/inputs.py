@@ -26,10 +26,13 @@ def gather_by_int32(b: Builder, data: ir.Value, indices: ir.Value) -> Replacemen
 @regroups
 def fold_channel_order(b: Builder, node: ir.Node) -> Replacement:
     """A Gather that only reorders the channels, as from BGR to RGB, goes into the weights of a plain Conv."""
-    gather, tensor = b.sole_producer(node.inputs[0], "Gather"), b.tensor(node.inputs[1])
+    gather = b.sole_producer(node.inputs[0], "Gather")
+    tensor = b.tensor(node.inputs[1])
     if gather is None or tensor is None or b.attribute(node, "group") != 1:
         return None
-    order, shape, source = b.array(gather.inputs[1]), tensors.shape_of(tensor), b.shape(first(gather))
+    order = b.array(gather.inputs[1])
+    shape = tensors.shape_of(tensor)
+    source = b.shape(first(gather))
     if order is None or source is None or axis_of(b, gather, len(source)) != 1 or source[1] != shape[1]:
         return None
     if order.ndim != 1 or sorted(order) != list(range(shape[1])) or not b.affords(tensor.nbytes, [node.inputs[1]]):
@@ -45,14 +48,17 @@ def fold_pixel_shift(b: Builder, node: ir.Node) -> Replacement:
 
     Padding would stand for the mean after the fold, and for zero before it.
     """
-    affine, weight = as_affine(b, b.sole_producer(node.inputs[0], "Add", "Sub")), b.tensor(node.inputs[1])
+    affine = as_affine(b, b.sole_producer(node.inputs[0], "Add", "Sub"))
+    weight = b.tensor(node.inputs[1])
     if affine is None or affine.shift is None or affine.scale is not None or weight is None:
         return None
     is_padded = any(b.attribute(node, "pads", ())) or b.attribute(node, "auto_pad") not in ("NOTSET", "VALID")
     if is_padded or b.attribute(node, "group") != 1 or np.abs(affine.shift).max() > _LARGEST_PIXEL_SHIFT:
         return None
-    shape, given = tensors.shape_of(weight), b.input(node, "B")
-    vectors, bias = affine.along(1, len(shape), shape[1]), np.zeros(()) if given is None else b.array(given)
+    shape = tensors.shape_of(weight)
+    given = b.input(node, "B")
+    vectors = affine.along(1, len(shape), shape[1])
+    bias = np.zeros(()) if given is None else b.array(given)
     if vectors is None or vectors[1] is None or bias is None or not _are_pixels(b, affine.value):
         return None
     shift = weight.numpy().reshape(*shape[:2], -1).sum(2, np.float64) @ vectors[1]

@@ -52,7 +52,9 @@ def _then(
     b: Builder, layer: Layer, scale: Array | None, shift: Array | None, may_cancel: bool = False
 ) -> ir.Value | None:
     """The layer's result times `scale` plus `shift`, as one layer."""
-    node, tensor, old = layer.result.producer(), layer.tensor, b.array(layer.bias)
+    node = layer.result.producer()
+    tensor = layer.tensor
+    old = b.array(layer.bias)
     takes_bias = layer.bias is not None or layer.op not in ("MatMul", "RMSNormalization")
     if node is None or (old is None) != (layer.bias is None) or (shift is not None and not takes_bias):
         return None
@@ -134,7 +136,8 @@ def _scaled(b: Builder, value: ir.Value, factor: float, steps: int) -> ir.Value 
     if node is None or not steps:
         return None
     if node.op_type in ("Mul", "Div"):
-        affine, dtype = as_affine(b, node), b.dtype(value)
+        affine = as_affine(b, node)
+        dtype = b.dtype(value)
         if affine is None or affine.scale is None or dtype is None or not is_tame(affine.scale * factor, dtype):
             return None
         return b.Mul(affine.value, b.constant(affine.scale * factor, dtype))
@@ -175,7 +178,8 @@ def fold_input_scale(b: Builder, node: ir.Node) -> Replacement:
         return None
     if affine.scale is None or b.producer(affine.value, "Mul") or not b.affords(tensor.nbytes, [weight]):
         return None
-    shape, scale = tensors.shape_of(tensor), affine.scale.reshape(-1)
+    shape = tensors.shape_of(tensor)
+    scale = affine.scale.reshape(-1)
     if scale.size > 1:
         is_plain_conv = node.op_type == "Conv" and b.attribute(node, "group") == 1
         if not is_plain_conv or affine.along(1, len(shape), shape[1]) is None:

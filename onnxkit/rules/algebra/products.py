@@ -17,7 +17,8 @@ from onnxkit.shapes.polynomial import product
 @regroups
 def linear_as_gemm(b: Builder, x: ir.Value, w: ir.Value, rows: ir.Value, bias: ir.Value) -> Replacement:
     """A product of many rows with a weight, plus a bias, is a Gemm between a flattening and its undoing."""
-    shape, weight = b.shape(rows), b.tensor(w)
+    shape = b.shape(rows)
+    weight = b.tensor(w)
     if not b.wants("linear_as_gemm") or not shape or len(shape) < 3 or weight is None or not weight.size:
         return None
     if len(weight.shape) != 2 or b.shape(bias) != shape[-1:] or reads_quantized(b, b.producer(rows) or b.node):
@@ -46,7 +47,9 @@ def linear_as_matmul(b: Builder, node: ir.Node) -> Replacement:
 def pointwise_as_matmul(b: Builder, node: ir.Node) -> Replacement:
     """A Conv of one group with a kernel of one pixel, and no stride or padding, is a MatMul over all pixels."""
     x, w, *bias = inputs(node)
-    shape, result, weight = b.shape(x), b.shape(node.outputs[0]), b.tensor(w)
+    shape = b.shape(x)
+    result = b.shape(node.outputs[0])
+    weight = b.tensor(w)
     if not b.wants("pointwise_as_matmul") or not shape or not result or weight is None or reads_quantized(b, node):
         return None
     filters, channels, *kernel = tensors.shape_of(weight)

@@ -26,7 +26,8 @@ _LACKING_IN_QNN = {
 def holds_all(wide: ir.DataType, narrow: ir.DataType) -> bool:
     """Whether every value of one type is a value of the other."""
     if not all(
-        it in _FLOAT_BITS or it == _Type.BOOL or (it.is_integer() and it.bitwidth >= 8) for it in (wide, narrow)
+        dtype in _FLOAT_BITS or dtype == _Type.BOOL or (dtype.is_integer() and dtype.bitwidth >= 8)
+        for dtype in (wide, narrow)
     ):
         return False
     if narrow == _Type.BOOL or wide == _Type.BOOL:

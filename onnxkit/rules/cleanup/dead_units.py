@@ -28,8 +28,14 @@ def remove_dead_units(rewriter: Rewriter) -> None:
 def _is_masked(node: ir.Node) -> bool:
     """Whether a layer's weight has a zero row or column, or a factor has a zero. It reads little."""
     if (op := walk.op_name(node)) == "Mul":
-        factors = (tensor for it in node.inputs if it is not None and (tensor := constants.tensor_of(it)) is not None)
-        return any(_is_float(it) and 1 < it.size <= _LONGEST_MASK and not it.numpy().all() for it in factors)
+        factors = (
+            tensor
+            for operand in node.inputs
+            if operand is not None and (tensor := constants.tensor_of(operand)) is not None
+        )
+        return any(
+            _is_float(factor) and 1 < factor.size <= _LONGEST_MASK and not factor.numpy().all() for factor in factors
+        )
     weight = next(iter(node.inputs[1:]), None) if op in _LAYERS else None
     while weight is not None and (step := weight.producer()) and walk.op_name(step) in ("Cast", "Transpose"):
         weight = next(iter(step.inputs), None)
@@ -44,7 +50,7 @@ def _is_masked(node: ir.Node) -> bool:
     ):
         return False
     used = [np.asarray(rows.reshape(*rows.shape[:2], -1).any(2)) for _, rows in tensors.row_blocks(tensor)]
-    return not (all(it.any(1).all() for it in used) and np.any([it.any(0) for it in used], 0).all())
+    return not (all(block.any(1).all() for block in used) and np.any([block.any(0) for block in used], 0).all())
 
 
 def _is_float(tensor: Tensor) -> bool:

@@ -55,7 +55,9 @@ class _Chain:
 
     def small_ends(self, start: ir.Node) -> dict[ir.Value, ir.Value]:
         """Constants for the first results below the node that are small enough to store."""
-        b, large, seen = self._b, [start], {start}
+        b = self._b
+        large = [start]
+        seen = {start}
         swaps: dict[ir.Value, ir.Value] = {}
         for node in large:
             for reader in (reader for value in node.outputs for reader in self._few_readers(value)):
@@ -128,7 +130,9 @@ def _is_sliced_up(b: Builder, weight: ir.Value) -> bool:
     if (tensor := b.tensor(weight)) is None or b.use_count(weight) > 64:
         return False
     slices = [
-        node for node in b.readers(weight, "Slice") if all(it is None or b.tensor(it) is not None for it in node.inputs)
+        node
+        for node in b.readers(weight, "Slice")
+        if all(operand is None or b.tensor(operand) is not None for operand in node.inputs)
     ]
     shapes = [shape for node in slices if (shape := dims.static(b.shape(node.outputs[0]))) is not None]
     return len(shapes) == b.use_count(weight) and sum(map(math.prod, shapes)) <= tensor.size

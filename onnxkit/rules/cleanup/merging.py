@@ -34,7 +34,8 @@ def separate_grids(b: Builder, node: ir.Node) -> Replacement:
     Qualcomm's QNN keeps one scale for each initializer, so under the target `npu` the copy is made at any size.
     """
     integers = first(node)
-    tensor, owner = b.tensor(integers), grids.first_dequantizer(integers)
+    tensor = b.tensor(integers)
+    owner = grids.first_dequantizer(integers)
     if tensor is None or owner is None or owner is node or grids.grid_key(owner) == grids.grid_key(node):
         return None
     if not (b.affords(tensor.nbytes) or b.wants("full_integer")):

@@ -22,7 +22,8 @@ def _members(b: Builder, sequence: ir.Value) -> list[ir.Value] | None:
     for edit in reversed(edits):
         if members is None:
             break
-        inserts, given = edit.op_type == "SequenceInsert", b.input(edit, "position")
+        inserts = edit.op_type == "SequenceInsert"
+        given = b.input(edit, "position")
         position = len(members) - 1 + inserts if given is None else b.scalar(given)
         if position is None or not -len(members) <= position < len(members) + inserts:
             return None
@@ -34,9 +35,11 @@ def _members(b: Builder, sequence: ir.Value) -> list[ir.Value] | None:
 
 
 def _chunks(b: Builder, node: ir.Node) -> list[ir.Value] | None:
-    whole, given = first(node), b.input(node, "split")
+    whole = first(node)
+    given = b.input(node, "split")
     shape = b.shape(whole)
-    axis, sizes = axis_of(b, node, b.rank(whole)), np.array(1) if given is None else b.array(given)
+    axis = axis_of(b, node, b.rank(whole))
+    sizes = np.array(1) if given is None else b.array(given)
     if shape is None or axis is None or sizes is None or (given is not None and not b.attribute(node, "keepdims")):
         return None
     if sizes.ndim:
@@ -67,7 +70,8 @@ def count_sequence(b: Builder, node: ir.Node) -> Replacement:
 @rule("ConcatFromSequence")
 def concatenate_members(b: Builder, node: ir.Node) -> Replacement:
     """ConcatFromSequence of known members is a Concat, when that takes no more nodes."""
-    members, axis = _members(b, first(node)), b.attribute(node, "axis")
+    members = _members(b, first(node))
+    axis = b.attribute(node, "axis")
     if not members:
         return None
     if b.attribute(node, "new_axis"):

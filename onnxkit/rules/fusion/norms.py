@@ -35,7 +35,9 @@ def _inverse_root(x: Pattern) -> Pattern:
 
 def _divided_by_root(x: Pattern, mean_square: Pattern, gain: Variable) -> Pattern:
     """A constant gain may come before the division."""
-    root, inverse, scale = op.Sqrt(mean_square) | mean_square**0.5, _inverse_root(mean_square), op.constant(gain)
+    root = op.Sqrt(mean_square) | mean_square**0.5
+    inverse = _inverse_root(mean_square)
+    scale = op.constant(gain)
     return (x | x * scale) / root | (x | x * scale) * inverse | x * (inverse * scale | scale / root)
 
 
@@ -114,7 +116,7 @@ def _moment(x: Pattern, axes: Variable, keepdims: Variable, count: Variable) -> 
 
 
 def _widened(statistic: Pattern, name: Variable) -> Pattern:
-    """With the axes that a reduction dropped put back."""
+    """A pattern for the statistic, with the axes that a reduction dropped put back."""
     target, attributes = Variable(f"{name.name} target"), Variable(f"{name.name} attributes")
     restored = op.Reshape(statistic, target, attributes=attributes) | op.Unsqueeze(statistic, axes=target)
     return op.named(name, statistic | restored)

@@ -22,7 +22,7 @@ _DEEPEST = 16
 
 def _stacked(left: Pattern, right: Pattern, axis: Pattern, attributes: Pattern, target: Pattern) -> Pattern:
     """Two tensors woven together along their last axis."""
-    columns = (op.Unsqueeze(it, axes=[-1]) | op.Unsqueeze(it, axes=[4]) for it in (left, right))
+    columns = (op.Unsqueeze(half, axes=[-1]) | op.Unsqueeze(half, axes=[4]) for half in (left, right))
     return op.Reshape(op.Concat(*columns, axis=axis), target, attributes=attributes)
 
 
@@ -114,7 +114,8 @@ def _half(b: Builder, value: ir.Value, woven: bool, depth: int = _DEEPEST) -> ir
 
 def _half_of_view(b: Builder, value: ir.Value, shape: dims.Shape, woven: bool, depth: int) -> ir.Value | None:
     chain = chain_above(b, value, traits.VIEW_OPS | {"Expand", "Tile"})
-    source, width = first(chain[0]), dims.floor_divide(shape[-1], 2)
+    source = first(chain[0])
+    width = dims.floor_divide(shape[-1], 2)
     view = view_of(b, source, chain)
     axes = view and view.reshaped((*shape[:-1], *((width, 2) if woven else (2, width)))).axes()
     if axes and axes[-1 if woven else -2] == [(2, 0)]:
@@ -138,7 +139,8 @@ def _half_of_view(b: Builder, value: ir.Value, shape: dims.Shape, woven: bool, d
 
 
 def _rotary(b: Builder, x: ir.Value, cos: ir.Value | None, sin: ir.Value | None, woven: bool) -> Replacement:
-    shape, angles = b.shape(x), None if cos is None else b.shape(cos)
+    shape = b.shape(x)
+    angles = None if cos is None else b.shape(cos)
     if cos is None or sin is None or shape is None or angles is None or angles != b.shape(sin) or len(angles) > 4:
         return None
     batch, first_axis, second_axis, width = angles = (1,) * (4 - len(angles)) + angles
@@ -148,7 +150,7 @@ def _rotary(b: Builder, x: ir.Value, cos: ir.Value | None, sin: ir.Value | None,
     if not b.runs("RotaryEmbedding", b.dtype(x)):
         return lacks(b, "RotaryEmbedding", x, 23, "rotary embedding(s)")
     heads, length, positions = shape[heads_axis], shape[3 - heads_axis], angles[3 - heads_axis]
-    tables = [rearranged(b, it, lambda view: view.reshaped((batch, positions, width))) for it in (cos, sin)]
+    tables = [rearranged(b, table, lambda view: view.reshaped((batch, positions, width))) for table in (cos, sin)]
     if (batch, positions) != (shape[0], length):  # the op does not broadcast them
         target = size_builder.size_list(
             b, [1 if batch == shape[0] else shape[0], 1 if positions == length else length, 1]

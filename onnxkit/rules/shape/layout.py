@@ -22,19 +22,23 @@ def shorten_view_chain(b: Builder, node: ir.Node) -> Replacement:
     for start in range(len(chain) - 1):
         source = first(chain[start])
         view = view_of(b, source, chain[start:])
-        for option in view.spellings(b, source) if view and not _is_shortest(b, chain[start:], view) else ():
-            saved = b.saves(option)
-            if saved > 0 or (saved == 0 and _is_bypass(b, option, source, node)):
-                return option
+        if view and not _is_shortest(b, chain[start:], view):
+            for option in view.spellings(b, source):
+                saved = b.saves(option)
+                if saved > 0 or (saved == 0 and _is_bypass(b, option, source, node)):
+                    return option
     return None
 
 
 def _is_shortest(b: Builder, chain: list[ir.Node], view: View) -> bool:
     """A Reshape and a Transpose that are both needed, with no target to free and no equal node to share."""
-    source, settings = first(chain[0]), (value for node in chain for value in inputs(node)[1:])
+    source = first(chain[0])
+    settings = (value for node in chain for value in inputs(node)[1:])
     if len(chain) > 2 or len(view.runs) <= 1 or Counter(b.shape(source)) == Counter(view.shape):
         return False
-    return b.is_exclusive(source) and all(b.tensor(it) is not None or b.use_count(it) > len(chain) for it in settings)
+    return b.is_exclusive(source) and all(
+        b.tensor(setting) is not None or b.use_count(setting) > len(chain) for setting in settings
+    )
 
 
 def _is_bypass(b: Builder, option: ir.Value, source: ir.Value, node: ir.Node) -> bool:

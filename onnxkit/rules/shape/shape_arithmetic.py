@@ -42,7 +42,8 @@ def reuse_sizes(b: Builder, node: ir.Node) -> Replacement:
 def rebuild_sizes(b: Builder, node: ir.Node) -> Replacement:
     """Sizes are computed by the fewest nodes, and are measured on the earliest tensor that has them."""
     result = node.outputs[0]
-    elements, rank = b.elements(result), b.rank(result)
+    elements = b.elements(result)
+    rank = b.rank(result)
     if not elements or b.dtype(result) != ir.DataType.INT64 or rank not in (0, 1):
         return None
     if (numbers := dims.static(elements)) is not None and is_rejected_target(b, result, numbers):

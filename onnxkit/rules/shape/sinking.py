@@ -26,11 +26,12 @@ def _if_smaller(b: Builder, result: ir.Value | None) -> ir.Value | None:
 
 def _folds(b: Builder, value: ir.Value) -> int:
     """How many of the new nodes are views of constants, which will fold away."""
-    nodes, found = [value.producer()], set()
+    nodes = [value.producer()]
+    found = set()
     for node in nodes:
         if node is not None and node.graph is None and node not in found:
             found.add(node)
-            nodes += [it.producer() for it in inputs(node)]
+            nodes += [operand.producer() for operand in inputs(node)]
     return sum(node.op_type in traits.VIEW_OPS and b.tensor(node.inputs[0]) is not None for node in found)
 
 

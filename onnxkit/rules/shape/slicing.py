@@ -43,12 +43,13 @@ def merge_slices(b: Builder, node: ir.Node) -> Replacement:
     WebGPU reverses an axis rightly only from its end, so a reversal merges on its axis only for onnxruntime's targets.
     """
     inner = b.sole_producer(node.inputs[0], "Slice")
-    merged, later = None if inner is None else _constant_bounds(b, inner), _constant_bounds(b, node)
+    merged = None if inner is None else _constant_bounds(b, inner)
+    later = _constant_bounds(b, node)
     if inner is None or merged is None or later is None:
         return None
     for axis, bounds in later.items():
         if axis in merged:
-            windows = [(slice_windows(b, it) or {}).get(axis) for it in (inner, node)]
+            windows = [(slice_windows(b, cut) or {}).get(axis) for cut in (inner, node)]
             if (both := _from_front(merged[axis], bounds) or _composed(*windows)) is None:
                 return None
             if both[2] < 0 and not b.wants(ONLY_ONNXRUNTIME):
@@ -83,9 +84,11 @@ def split_siblings(b: Builder, node: ir.Node) -> Replacement:
     own = part_of(b, node.outputs[0]) if 1 < b.use_count(first(node)) <= _MOST_SIBLINGS else None
     if own is None or b.elements(own.whole) is not None or b.tensor(own.whole) is not None:
         return None
-    found = ((it.outputs[0], part_of(b, it.outputs[0])) for it in b.readers(own.whole, "Slice", "Gather"))
+    found = ((reader.outputs[0], part_of(b, reader.outputs[0])) for reader in b.readers(own.whole, "Slice", "Gather"))
     by_start = {
-        it.start: (value, it) for value, it in found if it and (it.whole, it.axis, it.step) == (own.whole, own.axis, 1)
+        part.start: (value, part)
+        for value, part in found
+        if part and (part.whole, part.axis, part.step) == (own.whole, own.axis, 1)
     }
     row: list[tuple[ir.Value, Part]] = []
     end = 0
@@ -112,7 +115,8 @@ def _last_reshape(b: Builder, value: ir.Value) -> ir.Value:
 @rule("Concat")
 def rejoin_parts(b: Builder, node: ir.Node) -> Replacement:
     """Parts that are concatenated in the order in which they were cut are the tensor that they were cut from."""
-    values, axis = inputs(node), axis_of(b, node, b.rank(node.outputs[0]))
+    values = inputs(node)
+    axis = axis_of(b, node, b.rank(node.outputs[0]))
     for index, value in enumerate(values if axis is not None else ()):
         cutter = b.producer(value, "Split")
         if (
@@ -135,12 +139,14 @@ def rejoin_parts(b: Builder, node: ir.Node) -> Replacement:
 @rule("Concat")
 def flatten_concats(b: Builder, node: ir.Node) -> Replacement:
     """A Concat within a Concat on the same axis is spliced in."""
-    rank, values = b.rank(node.outputs[0]), inputs(node)
+    rank = b.rank(node.outputs[0])
+    values = inputs(node)
     # From the outermost only, or a long chain would be rebuilt at each link.
     outer = b.sole_reader(node.outputs[0], "Concat")
     if outer is not None and _joins_alike(b, node, outer, rank):
         return None
-    parts, pending = [], values[::-1]
+    parts = []
+    pending = values[::-1]
     while pending:
         inner = b.sole_producer(value := pending.pop(), "Concat")
         if inner is not None and _joins_alike(b, node, inner, rank):
@@ -162,12 +168,12 @@ def take_part_back(b: Builder, node: ir.Node) -> Replacement:
     if (concat := b.producer(node.inputs[0], "Concat")) is None or len(concat.inputs) > _MOST_SIBLINGS:
         return None
     axis = axis_of(b, concat, b.rank(concat.outputs[0]))
-    at: dict[Part, ir.Value] = {}
+    index: dict[Part, ir.Value] = {}
     start = 0
     for value in inputs(concat):
         if axis is None or not (shape := b.shape(value)) or not isinstance(length := shape[axis], int):
             break
-        at[Part(concat.outputs[0], axis, start, length)] = value
+        index[Part(concat.outputs[0], axis, start, length)] = value
         start += length
-    found = ((output, at.get(part)) for output in node.outputs if (part := part_of(b, output)) is not None)
+    found = ((output, index.get(part)) for output in node.outputs if (part := part_of(b, output)) is not None)
     return {output: value for output, value in found if value is not None and b.shape(value) == b.shape(output)}

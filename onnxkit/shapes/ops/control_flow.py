@@ -87,11 +87,12 @@ def _results(
 ) -> list[Fact]:
     require(len(carried) + len(slices) == len(context.node.outputs))
     finals = [
-        _outside(context, body, out, context.facts[it]) for it, out in zip(carried, context.node.outputs, strict=False)
+        _outside(context, body, out, context.facts[state])
+        for state, out in zip(carried, context.node.outputs, strict=False)
     ]
     return [
         *finals,
-        *(_stacked(context, output, context.facts[it]) for output, it in enumerate(slices, start=len(carried))),
+        *(_stacked(context, output, context.facts[piece]) for output, piece in enumerate(slices, start=len(carried))),
     ]
 
 
@@ -113,16 +114,16 @@ def _loop(context: InferenceContext) -> list[Fact]:
 def _scan(context: InferenceContext) -> list[Fact]:
     body: ir.Graph = context.attribute("body")
     scanned = context.attribute("num_scan_inputs")
-    count, axes = (
-        len(context.inputs) - scanned,
-        context.ints("scan_input_axes", [0] * min(scanned, len(context.inputs))),
-    )
+    count = len(context.inputs) - scanned
+    axes = context.ints("scan_input_axes", [0] * min(scanned, len(context.inputs)))
     require(context.since >= 9 and len(body.inputs) == len(context.inputs) and 0 <= count <= len(body.outputs))
     require(len(axes) == scanned)
     fixed = {}
     for index, axis in enumerate(axes, start=count):
         whole = context.input(index)
-        shape = whole.shape and tuple(size for at, size in enumerate(whole.shape) if at != axis % len(whole.shape))
+        shape = whole.shape and tuple(
+            size for position, size in enumerate(whole.shape) if position != axis % len(whole.shape)
+        )
         fixed[body.inputs[index]] = Fact(whole.dtype, shape)
     states, slices = body.inputs[:count], body.outputs[count:]
     _settle(

@@ -88,7 +88,8 @@ def _mapped(
 
 @infers(*traits.BROADCAST_OPS, *traits.UNARY_OPS, "PRelu")
 def _elementwise(context: InferenceContext) -> Fact:
-    op_type, count = context.node.op_type, len(context.inputs)
+    op_type = context.node.op_type
+    count = len(context.inputs)
     is_test = op_type in traits.COMPARISON_OPS or op_type in ("IsNaN", "IsInf")
     dtype = _Type.BOOL if is_test else context.input(1 if op_type == "Where" else 0).dtype
     shapes = [shape for index in range(count) if (shape := context.input(index).shape) is not None]
@@ -129,7 +130,8 @@ def _rms_normalization(context: InferenceContext) -> Fact:
 
 @infers(*traits.REDUCE_OPS)
 def _reduce(context: InferenceContext) -> Fact:
-    shape, axes = context.shape(), context.ints("axes", ())
+    shape = context.shape()
+    axes = context.ints("axes", ())
     if not axes and not context.attribute("noop_with_empty_axes"):
         axes = list(range(len(shape)))
     result = _reduced(shape, normalized_axes(axes, len(shape)), context.attribute("keepdims"))

@@ -31,12 +31,14 @@ def _size(context: InferenceContext) -> Fact:
 
 @infers("ConstantOfShape")
 def _constant_of_shape(context: InferenceContext) -> Fact:
-    fill, sizes = context.attribute("value"), list(enumerate(context.sizes("input")))
+    fill = context.attribute("value")
+    sizes = list(enumerate(context.sizes("input")))
     require(not any(isinstance(size, int) and size < 0 for _, size in sizes))
     shape = tuple(size if dims.at_least(size, 0) else context.unknown(axis) for axis, size in sizes)
     if fill is None:
         return Fact(ir.DataType.FLOAT, shape)
-    elements, lengths = Fact.of_tensor(fill).elements, dims.static(shape)
+    elements = Fact.of_tensor(fill).elements
+    lengths = dims.static(shape)
     if elements and lengths is not None and product(filter(None, lengths)) in range(MOST_CONTENTS + 1):
         return Fact.holding(fill.dtype, np.full(lengths, elements[0], object))
     return Fact(fill.dtype, shape)

@@ -50,7 +50,9 @@ def _counted_from_front(bound: Dim, size: Dim) -> Dim | None:
 
 def slice_windows(context: InferenceContext) -> dict[int, Window | None]:
     """The window on each axis that a Slice names."""
-    shape, starts, ends = context.shape(), context.sizes("starts"), context.sizes("ends")
+    shape = context.shape()
+    starts = context.sizes("starts")
+    ends = context.sizes("ends")
     axes = normalized_axes(context.ints("axes", range(len(starts))), len(shape))
     steps: Sequence[Dim] = context.sizes("steps", [1] * len(starts))
     require(len(starts) == len(ends) == len(axes) == len(steps))
@@ -59,7 +61,8 @@ def slice_windows(context: InferenceContext) -> dict[int, Window | None]:
 
 @infers("Slice")
 def _slice(context: InferenceContext) -> Fact:
-    shape, contents = list(context.shape()), context.input(0).contents
+    shape = list(context.shape())
+    contents = context.input(0).contents
     for axis, taken in slice_windows(context).items():
         shape[axis] = context.unknown(axis) if taken is None else taken.length
         if contents is not None and taken and isinstance(taken.first, int) and isinstance(taken.length, int):
@@ -73,7 +76,8 @@ def _slice(context: InferenceContext) -> Fact:
 def _gather(context: InferenceContext) -> Fact:
     data, index_shape = context.shape(), context.shape(1)
     axis = normalized(context.attribute("axis"), len(data))
-    contents, indices = context.input(0).contents, dims.static(context.input(1).elements)
+    contents = context.input(0).contents
+    indices = dims.static(context.input(1).elements)
     if indices:
         needed = max(max(indices) + 1, -min(indices))
         context.demand(data[axis], "is at least", needed)

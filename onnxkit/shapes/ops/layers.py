@@ -27,7 +27,8 @@ def _einsum(context: InferenceContext) -> Fact:
     require(arrow and terms.count(",") + 1 == len(context.inputs))
     sizes: dict[str, dims.Shape] = {}
     for index, term in enumerate(terms.split(",")):
-        shape, labels = context.shape(index), term.replace("...", ".")
+        shape = context.shape(index)
+        labels = term.replace("...", ".")
         spare = len(shape) - len(labels.replace(".", ""))
         require(spare == 0 or (spare > 0 and labels.count(".") == 1))
         for label in labels:
@@ -49,7 +50,8 @@ def _gemm(context: InferenceContext) -> Fact:
 def _spans(context: InferenceContext, kernel: list[int]) -> list[tuple[int, int, int, int]]:
     """For each spatial axis: the dilated kernel's extent, the stride, and the padding on both sides."""
     count = len(kernel)
-    strides, dilations = context.ints("strides", [1] * count), context.ints("dilations", [1] * count)
+    strides = context.ints("strides", [1] * count)
+    dilations = context.ints("dilations", [1] * count)
     pads = context.ints("pads", [0] * 2 * count)
     require(len(context.shape()) - 2 == len(strides) == len(dilations) == count and len(pads) == 2 * count)
     require(min(strides, default=1) > 0 and (context.attribute("auto_pad") == "NOTSET" or not any(pads)))
@@ -59,7 +61,8 @@ def _spans(context: InferenceContext, kernel: list[int]) -> list[tuple[int, int,
 
 def _window_counts(context: InferenceContext, kernel: list[int]) -> list[Dim]:
     counts: list[Dim] = []
-    is_pool, is_same = context.node.op_type != "Conv", context.attribute("auto_pad").startswith("SAME")
+    is_pool = context.node.op_type != "Conv"
+    is_same = context.attribute("auto_pad").startswith("SAME")
     for axis, (extent, stride, before, after) in enumerate(_spans(context, kernel), start=2):
         size = context.shape()[axis]
         room = size + before + after - extent
@@ -140,7 +143,8 @@ def _resize(context: InferenceContext) -> Fact:
 def _attention(context: InferenceContext) -> list[Fact]:
     query, key, value = (context.shape(index, min_rank=3) for index in range(3))
     if len(query) == 3:
-        heads, groups = known(context.attribute("q_num_heads")), known(context.attribute("kv_num_heads"))
+        heads = known(context.attribute("q_num_heads"))
+        groups = known(context.attribute("kv_num_heads"))
         key, value = ((shape[0], groups, shape[1], dims.floor_divide(shape[2], groups)) for shape in (key, value))
         result = Fact(context.dtype, (*query[:2], value[3] * heads))
     else:

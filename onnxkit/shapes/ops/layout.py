@@ -22,7 +22,8 @@ def _reshaped(context: InferenceContext, shape: Sequence[Dim]) -> Fact:
 
 @infers("Reshape")
 def _reshape(context: InferenceContext) -> Fact:
-    source, target = context.input(0).shape, context.sizes("shape")
+    source = context.input(0).shape
+    target = context.sizes("shape")
     require(not any(dims.at_least(-2, size) for size in target))
     shape = [_requested_size(context, source, target, axis) for axis in range(len(target))]
     if -1 not in target:
@@ -82,7 +83,8 @@ def _may_be_related(context: InferenceContext, one: Dim, other: Dim) -> bool:
 
 @infers("Flatten")
 def _flatten(context: InferenceContext) -> Fact:
-    shape, axis = context.shape(), context.attribute("axis")
+    shape = context.shape()
+    axis = context.attribute("axis")
     require(-len(shape) <= axis <= len(shape))
     return _reshaped(context, (product(shape[:axis]), product(shape[axis:])))
 
@@ -101,7 +103,8 @@ def _squeeze(context: InferenceContext) -> Fact:
 
 @infers("Unsqueeze")
 def _unsqueeze(context: InferenceContext) -> Fact:
-    shape, axes = list(context.shape()), context.ints("axes")
+    shape = list(context.shape())
+    axes = context.ints("axes")
     for axis in sorted(normalized_axes(axes, len(shape) + len(axes))):
         shape.insert(axis, 1)
     return _reshaped(context, shape)
@@ -109,7 +112,8 @@ def _unsqueeze(context: InferenceContext) -> Fact:
 
 @infers("Transpose")
 def _transpose(context: InferenceContext) -> Fact:
-    shape, contents = context.shape(), context.input(0).contents
+    shape = context.shape()
+    contents = context.input(0).contents
     perm = context.ints("perm", range(len(shape))[::-1])
     require(sorted(perm) == list(range(len(shape))))
     return Fact(
@@ -119,9 +123,11 @@ def _transpose(context: InferenceContext) -> Fact:
 
 @infers("Expand")
 def _expand(context: InferenceContext) -> Fact:
-    source, target = context.shape(), context.sizes("shape")
+    source = context.shape()
+    target = context.sizes("shape")
     shape = _natural(context, context.broadcast(source, tuple(target)))
-    contents, sizes = context.input(0).contents, dims.static(shape)
+    contents = context.input(0).contents
+    sizes = dims.static(shape)
     if contents is None or sizes is None or contents.size != 1 or max(sizes, default=0) ** len(sizes) > MOST_CONTENTS:
         return Fact(context.dtype, shape)
     return Fact.holding(context.dtype, np.broadcast_to(contents, sizes))
@@ -129,14 +135,16 @@ def _expand(context: InferenceContext) -> Fact:
 
 @infers("Tile")
 def _tile(context: InferenceContext) -> Fact:
-    shape, repeats = context.shape(), context.sizes("repeats")
+    shape = context.shape()
+    repeats = context.sizes("repeats")
     require(len(shape) == len(repeats))
     return Fact(context.dtype, _natural(context, [size * count for size, count in zip(shape, repeats, strict=True)]))
 
 
 @infers("Pad")
 def _pad(context: InferenceContext) -> Fact:
-    shape, pads = list(context.shape()), context.sizes("pads")
+    shape = list(context.shape())
+    pads = context.sizes("pads")
     axes = normalized_axes(context.ints("axes", range(len(shape))), len(shape))
     require(len(pads) == 2 * len(axes))
     for index, axis in enumerate(axes):
@@ -174,7 +182,8 @@ def _concat(context: InferenceContext) -> Fact:
 
 @infers("Split")
 def _split(context: InferenceContext) -> list[Fact]:
-    shape, count = context.shape(), len(context.node.outputs)
+    shape = context.shape()
+    count = len(context.node.outputs)
     axis = normalized(context.attribute("axis"), len(shape))
     if sizes := list(context.sizes("split", ())):
         require(len(sizes) == count and all(dims.at_least(size, 0) for size in sizes))
@@ -185,7 +194,8 @@ def _split(context: InferenceContext) -> list[Fact]:
             context.demand(shape[axis], "is a multiple of", count)
         last = shape[axis] - chunk * (count - 1) if context.since >= 18 else chunk
         sizes = [*[chunk] * (count - 1), last if dims.at_least(last, 0) else context.unknown(axis, count - 1)]
-    contents, lengths = context.input(0).contents, dims.static(sizes)
+    contents = context.input(0).contents
+    lengths = dims.static(sizes)
     if contents is not None and lengths is not None and sum(lengths) == shape[axis]:
         return [Fact.holding(context.dtype, part) for part in np.split(contents, np.cumsum(lengths)[:-1], axis)]
     return [Fact(context.dtype, (*shape[:axis], size, *shape[axis + 1 :])) for size in sizes]

@@ -80,7 +80,8 @@ def _mapping(context: InferenceContext) -> Fact:
 
 @infers("ArrayFeatureExtractor", domain=ML)
 def _array_feature_extractor(context: InferenceContext) -> Fact:
-    data, indices = context.input(0).shape, context.input(1).shape
+    data = context.input(0).shape
+    indices = context.input(1).shape
     if not data:
         return Fact(context.dtype)
     leading = data[:-1] or (1,)

@@ -30,7 +30,8 @@ def _embed_layer_normalization(context: InferenceContext) -> Fact:
 def _fused_matmul(context: InferenceContext) -> Fact:
     left, right = context.shape(0, min_rank=2), context.shape(1, min_rank=2)
     require(not context.attribute("transBatchA") and not context.attribute("transBatchB"))
-    rows, columns = left[-1 if context.attribute("transA") else -2], right[-2 if context.attribute("transB") else -1]
+    rows = left[-1 if context.attribute("transA") else -2]
+    columns = right[-2 if context.attribute("transB") else -1]
     return Fact(context.dtype, (*context.broadcast(left[:-2], right[:-2]), rows, columns))
 
 
@@ -41,7 +42,7 @@ def _matmul_n_bits(context: InferenceContext) -> Fact:
 
 @infers("GatherBlockQuantized", domain=MICROSOFT)
 def _gather_block_quantized(context: InferenceContext) -> Fact:
-    """In bytes, the last axis holds several elements to each."""
+    """A table that is stored as bytes packs several elements into each along its last axis."""
     table = context.shape(0, min_rank=2)
     require(context.attribute("gather_axis", 0) == 0 and context.input(0).dtype is not None)
     packing = 8 // context.attribute("bits", 4) if context.dtype == ir.DataType.UINT8 else 1
@@ -69,9 +70,10 @@ def _group_query_attention(context: InferenceContext) -> list[Fact]:
     batch, length, width = context.shape(0, min_rank=3)[:3]
     heads, groups = known(context.attribute("num_heads")), known(context.attribute("kv_num_heads"))
     head_size = dims.floor_divide(width, heads if context.has(1) else heads + 2 * groups)
-    for index in (index for index in (3, 4) if context.has(index) and len(context.input(index).shape or ()) == 4):
-        for size, needed in zip(context.shape(index), (batch, groups, None, head_size), strict=True):
-            context.demand(size, "equals", size if needed is None else needed)
+    for index in (3, 4):
+        if context.has(index) and len(context.input(index).shape or ()) == 4:
+            for size, needed in zip(context.shape(index), (batch, groups, None, head_size), strict=True):
+                context.demand(size, "equals", size if needed is None else needed)
     # The cache may be a buffer that is longer than its contents.
     caches = [
         Fact(

@@ -106,7 +106,8 @@ def _take_over(model: ir.Model, loose: Axes) -> dict[tuple[ir.Value, int], str]:
     gone = {str((value.shape or ())[axis]): label for (value, axis), label in loose.items()}
     name_axes(loose)
     relabel(model, {old: new for old, new in gone.items() if old not in (*dimension_names(model), *PLACEHOLDERS)})
-    held, axes = held_sizes(model, loose.values(), _batches(loose)), dict[tuple[ir.Value, int], str]()
+    held = held_sizes(model, loose.values(), _batches(loose))
+    axes: dict[tuple[ir.Value, int], str] = {}
     for value in walk.required_inputs(model):
         named = {(value, axis): str(size) for axis, size in enumerate(value.shape or ()) if str(size) in held}
         if named:

@@ -110,7 +110,8 @@ class Unbaker:
         b, walker, size = self._b, self._walker, self._size
         if node.op_type == "Slice":
             windows = slice_windows(b, node, walker.shape(first(node))) or {}
-            taken, ends = windows.get(axis), b.input(node, "ends")
+            taken = windows.get(axis)
+            ends = b.input(node, "ends")
             is_start_of_table = taken and (taken.first, taken.step) == (0, 1) and b.tensor(first(node)) is not None
             if size is not None and ends is not None and is_start_of_table:
                 new = b.like(node, *node.inputs, ends=walker.patched(ends, {list(windows).index(axis): size}))

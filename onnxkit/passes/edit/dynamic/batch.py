@@ -54,14 +54,16 @@ class FreeBatch(Walker):
     def run(self) -> dict[str, int]:
         """Free the batch, and return its axis in each output that has one."""
         self.visit(graph := self.rewriter.model.graph)
-        axes, stacked = {}, self._stacked_outputs()
-        for old in (old for old in list(graph.outputs) if old in self.places):
-            name, place = old.name or "", self.places[old]
-            if (node := old.producer()) is not None and self.b.rank(old) is not None:
-                with self.mending(node):
-                    self.b.node = graph[-1]
-                    place = self._returned(old, old in stacked)
-            axes[name] = place.axis
+        axes = {}
+        stacked = self._stacked_outputs()
+        for old in list(graph.outputs):
+            if old in self.places:
+                name, place = old.name or "", self.places[old]
+                if (node := old.producer()) is not None and self.b.rank(old) is not None:
+                    with self.mending(node):
+                        self.b.node = graph[-1]
+                        place = self._returned(old, old in stacked)
+                axes[name] = place.axis
         return axes
 
     def _stacked_outputs(self) -> set[ir.Value]:
@@ -80,7 +82,8 @@ class FreeBatch(Walker):
 
     def _returned(self, old: ir.Value, is_stacked: bool) -> BatchPlace:
         """Move the batch of an output to where callers expect it, and return that place."""
-        row, place = self.rows.row_shape(old), self.places[old]
+        row = self.rows.row_shape(old)
+        place = self.places[old]
         if self.rows.old_size > 1 and (row[place.axis] == 1 or place.outer == 1):
             return place
         if row[place.axis] == 1 and not is_stacked:
@@ -93,7 +96,8 @@ class FreeBatch(Walker):
         return place
 
     def mend(self, node: ir.Node) -> None:
-        op, given = walk.op_name(node), node.inputs[:1] if node.op_type == "CastLike" else node.inputs
+        op = walk.op_name(node)
+        given = node.inputs[:1] if node.op_type == "CastLike" else node.inputs
         batched = {
             position: value for position, value in enumerate(given) if value is not None and value in self.places
         }
@@ -122,7 +126,8 @@ class FreeBatch(Walker):
 
     def _keep_old_sizes(self, node: ir.Node) -> None:
         """Have a Shape or a Size return what it did, since the nodes that take sizes are rebuilt for the new ones."""
-        b, shape = self.b, self.rows.old_shape(first(node))
+        b = self.b
+        shape = self.rows.old_shape(first(node))
         span = slice(b.attribute(node, "start", 0), b.attribute(node, "end"))
         if node.op_type == "Size":
             old = built(size_builder.size_scalar(b, product(shape)))
@@ -138,12 +143,15 @@ class FreeBatch(Walker):
         self.rewriter.replace(node.outputs[0], old)
 
     def _reshape(self, node: ir.Node) -> None:
-        rows, source = self.rows, first(node)
-        wanted, was = self.requested(node, rows.old_shape(source)), self.places[source]
+        rows = self.rows
+        source = first(node)
+        wanted = self.requested(node, rows.old_shape(source))
+        was = self.places[source]
         if not (options := list(rows.places_in(wanted, rows.elements_before(source)))):
             if rows.old_size > 1 or not wanted:
                 self.refuse(node, "splits the batch" if wanted else "makes a scalar, which has no axis for the batch")
-            source, options = rows.moved(source, BatchPlace(0)), list(rows.places_in(wanted, 1))
+            source = rows.moved(source, BatchPlace(0))
+            options = list(rows.places_in(wanted, 1))
         own = [place for place in options if wanted[place.axis] == rows.old_size]
 
         def shape_for(place: BatchPlace) -> Shape:
@@ -151,7 +159,8 @@ class FreeBatch(Walker):
 
         now = self.as_inferred(node) if source is first(node) else None
         place = next((option for option in own or options if shape_for(option) == now), options[0])
-        result, shape = node.outputs[0], shape_for(place)
+        result = node.outputs[0]
+        shape = shape_for(place)
         is_certain = was.is_certain and (own == [place] or (place in own and was.axis == place.axis == 0))
         if place.axis == len(wanted) - 1 > 0 and was.axis < len(self.shape(first(node))) - 1:
             is_certain = False  # a last axis of size 1 may as well be a width
@@ -234,7 +243,8 @@ class FreeBatch(Walker):
         for index, value in enumerate(node.outputs):
             if not value.name:
                 continue
-            axis, shape = lane.result_axis(index), self.b.shape(value)
+            axis = lane.result_axis(index)
+            shape = self.b.shape(value)
             if shape is not None:
                 self.known(value, with_size(shape, axis, length * rows.batch))
             elif axis < 0:
@@ -287,7 +297,8 @@ class FreeBatch(Walker):
 
     def _resize_arguments(self, node: ir.Node, lane: Lane, size: Dim, old_source: Shape) -> None:
         """Lift the limit that a node's target or window puts on the axis of the batch."""
-        b, axis = self.b, lane.axes.get(0, 0)
+        b = self.b
+        axis = lane.axes.get(0, 0)
         if node.op_type == "Expand" and [*[1] * -axis, *(b.sizes(node, "shape") or ())][axis] != 1:
             self.set_input(node, 1, self.patched(built(node.inputs[1]), {axis: 1}))
         elif node.op_type == "Slice" and axis in (windows := list(slice_windows(b, node, old_source) or ())):

@@ -101,7 +101,8 @@ def _literal_reshapes(facts: Facts, batch: Atom) -> Iterator[tuple[ir.Node, Shap
     for node in walk.nodes(facts.root):
         if walk.op_name(node) not in traits.RESHAPE_OPS:
             continue
-        source, result = facts[first(node)].shape or (), facts[node.outputs[0]].shape or ()
+        source = facts[first(node)].shape or ()
+        result = facts[node.outputs[0]].shape or ()
         if batch.as_dim() not in source:
             source = apart.get(first(node), ())
         if not source:
@@ -121,7 +122,8 @@ def _writes_one_for(batch: Atom, source: Shape, result: Shape) -> bool:
     """Whether the result has a 1 where the source has its batch, so that a later -1 takes in all the rows."""
     if batch.as_dim() in result:
         return False
-    outer, leading = product(_sizes_before(batch, source)), _sizes_before(batch, result)
+    outer = product(_sizes_before(batch, source))
+    leading = _sizes_before(batch, result)
     return any(size == 1 and product(leading[:axis]) == outer for axis, size in enumerate(leading))
 
 

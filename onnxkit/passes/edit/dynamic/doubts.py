@@ -82,13 +82,15 @@ class Doubts:
 
         It needs a free size that another operand is sure to have, and a fixed one that its weight has.
         """
-        b, passed = self._walker.b, dict[int, set[Doubt]]()
+        b = self._walker.b
+        passed: dict[int, set[Doubt]] = {}
         if not any(value in self._carriers for value in node.inputs):
             return passed
         for doubt in self._fixed_by_weight(node):
             doubt.is_settled = True
         for lane in lanes(b, node, b.shape):
-            guessed, sure = list[tuple[Dim, Doubt]](), set[Dim]()
+            guessed: list[tuple[Dim, Doubt]] = []
+            sure: set[Dim] = set()
             for position, value in enumerate(node.inputs):
                 shape = b.shape(value) if value is not None and position in lane.axes else None
                 if value is None or not shape or not -len(shape) <= (axis := lane.axes[position]) < len(shape):

@@ -162,8 +162,8 @@ class Evidence:
 
     def _entries(self, ours: Sequence[Dim], theirs: Sequence[tuple[Facts, Sequence[Dim] | None]]) -> list[list[int]]:
         entries = []
-        for at, size in enumerate(ours):
-            found = [self._number(facts, sizes[at]) for facts, sizes in theirs if sizes and len(sizes) == len(ours)]
+        for index, size in enumerate(ours):
+            found = [self._number(facts, sizes[index]) for facts, sizes in theirs if sizes and len(sizes) == len(ours)]
             numbers = [number for number in found if number is not None]
             entries.append([self.was(size), *(numbers if len(numbers) == len(theirs) else ())])
         return entries

@@ -32,7 +32,7 @@ class Like:
     earlier: Sequence[Pass] = ()
     """The edits that the model has had so far, which each export gets too."""
     is_last: bool = True
-    """False if a later edit may be the one that frees the sizes in which the exports differ."""
+    """Whether no later edit may be the one that frees the sizes in which the exports differ."""
 
     @classmethod
     def of(cls, given: Sources | Like) -> Like:
@@ -159,6 +159,6 @@ def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
 
 def _weights(model: ir.Model) -> Iterator[tuple[ir.Value, ir.TensorProtocol]]:
     for root in walk.roots(model):
-        for value in (value for graph in walk.graphs(root) for value in walk.own_values(graph)):
+        for value in walk.all_values(root):
             if (tensor := stored_tensor(value)) is not None and tensor.size > MOST_FORMULAS:
                 yield value, tensor

@@ -72,7 +72,8 @@ def remainder_fits(numbers: Sequence[int], size: Dim, samples: Sequence[int]) ->
 
 def multiple_fits(numbers: Sequence[int], size: Dim, samples: Sequence[int]) -> Iterator[SizeFit]:
     """The formulas that give these numbers as the size, rounded down to a multiple of some step."""
-    cuts, common = [sample - number for sample, number in zip(samples, numbers, strict=True)], math.gcd(*numbers)
+    cuts = [sample - number for sample, number in zip(samples, numbers, strict=True)]
+    common = math.gcd(*numbers)
     if min(cuts) < 0 or len(set(cuts)) == 1:
         return
     for step in range(max(cuts) + 1, common + 1):
@@ -128,7 +129,8 @@ class Scale:
 
 def scale_fits(numbers: Sequence[float], sizes: Samples, tolerance: float) -> list[Scale]:
     """The curves that give these numbers, those without a factor first. Any one number has a factor that fits."""
-    plain, scaled = [], []
+    plain = []
+    scaled = []
     for size, samples in sizes.items():
         for curve in _CURVES:
             if min(samples) < 2 and curve not in (SIZE, RECIPROCAL):

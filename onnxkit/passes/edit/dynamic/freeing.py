@@ -39,7 +39,8 @@ def free(
     repeated = {label for (_, label), count in counts.items() if count > 1}
     batches = [label for label in batches if label not in repeated]
     originals = [(export.name, copy(export.model)) for export in exports]
-    results, guesses = dict[str, dict[str, int]](), list[str]()
+    results: dict[str, dict[str, int]] = {}
+    guesses: list[str] = []
     _prepare(model)
     for label in batches:
         is_called_batch = "batch" in label.lower() and label not in wanted
@@ -109,18 +110,20 @@ def name_axes(axes: Axes) -> None:
 
 def _loosened(model: ir.Model, axes: Axes) -> Facts:
     """Name these axes, and drop the numbers that are stored for what follows. Returns all that held before."""
-    root, old = model.graph, _inferred(model.graph)
+    root = model.graph
+    old = _inferred(model.graph)
     name_axes(axes)
     carried = (value for body in walk.graphs(root) if body is not root for value in body.inputs)
     computed = (value for node in walk.nodes(root) if node.op_type != "Constant" for value in node.outputs)
-    for value in (value for value in (*carried, *computed) if value.shape is not None):
-        value.shape = ir.Shape([None if isinstance(size, int) else size for size in value.shape or ()])
+    for value in (*carried, *computed):
+        if value.shape is not None:
+            value.shape = ir.Shape([None if isinstance(size, int) else size for size in value.shape or ()])
     return old
 
 
 def _inferred(graph: ir.Graph) -> Facts:
     facts = Facts(graph)
-    for value in (value for body in walk.graphs(graph) for value in walk.own_values(body)):
+    for value in walk.all_values(graph):
         facts[value]
     return facts
 

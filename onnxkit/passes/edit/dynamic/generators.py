@@ -24,14 +24,14 @@ def mend_target(reader: SizeReader, node: ir.Node) -> None:
     given = b.sizes(node, name) or ()
     source = (b.shape(first(node)) or ()) if node.op_type == "Expand" else ()
     entries: dict[int, Dim] = {}
-    for at, values in enumerate(evidence.arguments(node, name)):
-        if not isinstance(given[at], int):
+    for index, values in enumerate(evidence.arguments(node, name)):
+        if not isinstance(given[index], int):
             continue
-        had = source[at - len(given)] if len(given) - at <= len(source) else 1
+        had = source[index - len(given)] if len(given) - index <= len(source) else 1
         if evidence.is_free(had) and values == evidence.values(had)[: len(values)]:
-            entries[at] = 1
+            entries[index] = 1
         elif len(set(values)) > 1:
-            entries[at] = reader.read(node, Number("size", values))
+            entries[index] = reader.read(node, Number("size", values))
         elif had == 1 and not makes_sizes(reader, node):
             _doubt_if_kept(reader, node, "size", values)
     if entries:
@@ -52,8 +52,9 @@ def mend_trip_count(reader: SizeReader, loop: ir.Node) -> None:
 
 
 def mend_depth(reader: SizeReader, one_hot: ir.Node) -> None:
-    for values in reader.evidence.elements(one_hot, 1) if constant_behind(one_hot.inputs[1]) is not None else ():
-        _doubt_if_kept(reader, one_hot, "depth", values)
+    if constant_behind(one_hot.inputs[1]) is not None:
+        for values in reader.evidence.elements(one_hot, 1):
+            _doubt_if_kept(reader, one_hot, "depth", values)
 
 
 def mend_range(reader: SizeReader, node: ir.Node) -> None:
@@ -81,28 +82,31 @@ def _doubt_if_kept(reader: SizeReader, node: ir.Node, what: str, values: list[in
 
 def mend_resize(reader: SizeReader, node: ir.Node) -> None:
     """Have a Resize follow the size of another tensor that had its target, as in a skip connection."""
-    b, evidence, shape = reader.b, reader.evidence, reader.shape(first(node))
-    axes, given = b.axes(node, len(shape), range(len(shape))) or [], b.sizes(node, "sizes")
+    b = reader.b
+    evidence = reader.evidence
+    shape = reader.shape(first(node))
+    axes = b.axes(node, len(shape), range(len(shape))) or []
+    given = b.sizes(node, "sizes")
     if not given:
         _doubt_scales(reader, node, axes)
         return
     entries: dict[int, Dim] = {}
-    for at, (axis, values) in enumerate(zip(axes, evidence.arguments(node, "sizes"), strict=False)):
+    for index, (axis, values) in enumerate(zip(axes, evidence.arguments(node, "sizes"), strict=False)):
         size, target = shape[axis], values[0]
-        if not isinstance(given[at], int) or (size == target and len(set(values)) == 1):
+        if not isinstance(given[index], int) or (size == target and len(set(values)) == 1):
             continue
         alike = evidence.seen_as(target, size, axis - len(shape))
         if evidence.is_free(size):
             alike = [other for other in alike if symbols(other) == symbols(size)]
         is_kept = evidence.is_free(size) and evidence.was(size) == target
         if is_kept and not _resizes_nothing(reader, node, axes) and len(values) == 1:
-            entries[at] = size
+            entries[index] = size
             continue
         # A small map is likelier to be enlarged by a factor, and an input to be brought to a fixed size.
         is_multiple = evidence.is_free(size) and target % evidence.was(size) == 0 and size not in evidence.input_sizes()
         likeliest = alike[0] if alike else size * (target // evidence.was(size)) if is_multiple else None
         is_doubtful = evidence.is_free(size) or bool(alike)
-        entries[at] = reader.read(node, Number("size", values, size, likeliest, is_doubtful, result_axis=axis))
+        entries[index] = reader.read(node, Number("size", values, size, likeliest, is_doubtful, result_axis=axis))
     reader.set_sizes(node, "sizes", entries)
     result = list(shape)
     for axis, size in zip(axes, built(b.sizes(node, "sizes")), strict=False):
@@ -112,13 +116,15 @@ def mend_resize(reader: SizeReader, node: ir.Node) -> None:
 
 
 def _resizes_nothing(reader: SizeReader, node: ir.Node, axes: list[int]) -> bool:
-    shape, targets = reader.shape(first(node)), reader.evidence.arguments(node, "sizes")
+    shape = reader.shape(first(node))
+    targets = reader.evidence.arguments(node, "sizes")
     return all(reader.evidence.was(shape[axis]) == values[0] for axis, values in zip(axes, targets, strict=False))
 
 
 def _doubt_scales(reader: SizeReader, node: ir.Node, axes: list[int]) -> None:
     """Converters from other frameworks turn a size into a scale. A round one is taken at its word."""
-    b, shape = reader.b, reader.shape(first(node))
+    b = reader.b
+    shape = reader.shape(first(node))
     if (operand := b.input(node, "scales")) is not None and reader.mend_numbers(node, node.inputs.index(operand)):
         return
     scales = b.attribute(node, "scales") or ()

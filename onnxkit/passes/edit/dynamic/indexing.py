@@ -66,9 +66,11 @@ def _with_batch_apart(walker: Walker, rows: Rows, node: ir.Node) -> tuple[ir.Val
 
 def _of_the_first_row(walker: Walker, rows: Rows, node: ir.Node, axis: int) -> ir.Value:
     """The first row's indices, if they are constants by which each row picks the same from itself, as in a mask."""
-    data, array = built(node.inputs[0]), walker.b.array(node.inputs[1])
+    data = built(node.inputs[0])
+    array = walker.b.array(node.inputs[1])
     if array is not None and node.op_type != "ScatterND" and (axis, rows.places.get(data)) == (0, BatchPlace(0)):
-        length, is_nd = rows.row_shape(data)[0], node.op_type == "GatherND"
+        length = rows.row_shape(data)[0]
+        is_nd = node.op_type == "GatherND"
         if isinstance(length, int) and array.ndim > is_nd and len(array) == rows.old_size:
             own = array.copy()
             along = np.moveaxis(own[..., 0] if is_nd else own, 0, -1)

@@ -66,12 +66,15 @@ class FreeLengths(SizeReader):
         self._reshapes, self._scales = Reshapes(self), Scales(self)
 
     def mend(self, node: ir.Node) -> None:
-        outputs, operands, demands = tuple(node.outputs), tuple(node.inputs), len(self.facts.demands)
+        outputs = tuple(node.outputs)
+        operands = tuple(node.inputs)
+        demands = len(self.facts.demands)
         is_touched = any(self._has_free_axis(value) for value in operands)
         passed = self.doubts.settle_at(node)
         if node.op_type in traits.CONTROL_FLOW_OPS:
             self._mend_bodies(node)
-        self.results, self.guessed_axes = list(outputs), []
+        self.results = list(outputs)
+        self.guessed_axes = []
         if is_touched:
             self._doubt_single_position(node)
         if not self._computes_sizes(node):
@@ -117,14 +120,21 @@ class FreeLengths(SizeReader):
         return is_list and (node.op_type not in generators.TARGETS or generators.makes_sizes(self, node))
 
     def _mend_operands(self, node: ir.Node, is_touched: bool) -> None:
-        op, operands = walk.op_name(node), tuple(node.inputs)
+        op = walk.op_name(node)
+        operands = tuple(node.inputs)
         mender, own = _MENDERS.get(op, (None, (1,) if op in traits.RESHAPE_OPS else ()))
         rest = [
-            at for at, value in enumerate(node.inputs) if value is not None and at not in own and value not in self.data
+            index
+            for index, value in enumerate(node.inputs)
+            if value is not None and index not in own and value not in self.data
         ]
         if op not in ("Loop", "Constant") and self.evidence.others:
             near = self._scales.near(node)
-            rest = [at for at in rest if not (follow_the_exports(self, node, at) or self.mend_numbers(node, at, near))]
+            rest = [
+                index
+                for index in rest
+                if not (follow_the_exports(self, node, index) or self.mend_numbers(node, index, near))
+            ]
         if is_touched:
             self._unbake_operands(node)
         for position in rest:
@@ -142,7 +152,8 @@ class FreeLengths(SizeReader):
 
     def _doubt_single_position(self, node: ir.Node) -> None:
         """Along an axis of size 1, the first is the last, a table is a bias, and a transpose moves nothing."""
-        evidence, shapes = self.evidence, [self.b.shape(value) or () for value in node.inputs if value is not None]
+        evidence = self.evidence
+        shapes = [self.b.shape(value) or () for value in node.inputs if value is not None]
         lone = [
             (axis, size)
             for shape in shapes
@@ -163,7 +174,8 @@ class FreeLengths(SizeReader):
 
     def _pins(self, demand: Demand) -> bool:
         """Whether the demand keeps a freed size from what it is wanted at, or from growing."""
-        involved, wanted = symbols(demand.left) | symbols(demand.right), self.doubts.wanted
+        involved = symbols(demand.left) | symbols(demand.right)
+        wanted = self.doubts.wanted
         if not involved or not involved <= self.evidence.named.keys():
             return False
         if involved <= wanted.keys():

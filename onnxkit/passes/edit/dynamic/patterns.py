@@ -18,7 +18,8 @@ def is_close(one: Array, other: Array, tolerance: float) -> bool:
         return one.shape == other.shape
     if "float" not in one.dtype.name:
         return False
-    one, other = one.astype(np.float64), other.astype(np.float64)
+    one = one.astype(np.float64)
+    other = other.astype(np.float64)
     scale = np.abs(other[np.abs(other) < _MASKING]).max(initial=0)
     return bool(np.allclose(one, other, tolerance, tolerance * scale))
 
@@ -26,10 +27,11 @@ def is_close(one: Array, other: Array, tolerance: float) -> bool:
 def without_repeats(arrays: Sequence[Array]) -> list[Array]:
     """The arrays with a single slice along each axis whose slices are equal in every one of them."""
     found = list(arrays)
-    for axis in range(arrays[0].ndim) if all(array.size for array in arrays) else ():
-        firsts = [array.take([0], axis) for array in found]
-        if all((first == array).all() for first, array in zip(firsts, found, strict=True)):
-            found = firsts
+    if all(array.size for array in arrays):
+        for axis in range(arrays[0].ndim):
+            firsts = [array.take([0], axis) for array in found]
+            if all((first == array).all() for first, array in zip(firsts, found, strict=True)):
+                found = firsts
     return found
 
 
@@ -45,7 +47,7 @@ def plane(array: Array, axes: Sequence[int], tolerance: float) -> list[Array] | 
         length = array.shape[axis]
         far = exact[(*corner[:axis], slice(length - 1, None), *corner[axis + 1 :])]
         steps.append(((far - start) / (length - 1)).astype(exact.dtype))
-        positions = np.arange(length).reshape([-1 if at == axis else 1 for at in range(array.ndim)])
+        positions = np.arange(length).reshape([-1 if index == axis else 1 for index in range(array.ndim)])
         total = total + steps[-1] * positions
     return [start, *steps] if is_close(total, exact, tolerance) else None
 
@@ -70,8 +72,10 @@ class Diagonals:
         if not all(is_close(largest[..., : array.shape[-2], : array.shape[-1]], array, tolerance) for array in arrays):
             return None
         line = np.concatenate([largest[..., :0:-1, 0], largest[..., 0, :]], -1)
-        (below, falls), (above, rises) = _straight_run(line, tolerance), _straight_run(line[..., ::-1], tolerance)
-        last, main = max(line.shape[-1] - 1 - above, below), largest.shape[-2] - 1
+        (below, falls) = _straight_run(line, tolerance)
+        (above, rises) = _straight_run(line[..., ::-1], tolerance)
+        last = max(line.shape[-1] - 1 - above, below)
+        main = largest.shape[-2] - 1
         found = cls(line[..., below : last + 1], below - main, last - main, (falls, rises))
         return found if found.is_triangle or min(below, above) > 1 else None  # any two points lie on a line
 
@@ -83,7 +87,8 @@ class Diagonals:
 
 def _straight_run(line: Array, tolerance: float) -> tuple[int, Array]:
     """The last index up to which the entries lie on a line, and what they gain with each step towards the first."""
-    rows, slope_shape = line.reshape(-1, line.shape[-1]), (*line.shape[:-1], 1, 1)
+    rows = line.reshape(-1, line.shape[-1])
+    slope_shape = (*line.shape[:-1], 1, 1)
     is_level = (rows == rows[:, :1]).all(0)
     if is_level[1] or line.dtype.kind not in "if" or not np.isfinite(line).all():
         return _leading(is_level) - 1, np.zeros(slope_shape)

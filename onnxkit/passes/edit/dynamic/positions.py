@@ -19,28 +19,32 @@ _NEAR = 4
 
 
 def mend_slice(reader: SizeReader, node: ir.Node) -> None:
-    b, evidence, shape = reader.b, reader.evidence, reader.shape(first(node))
+    b = reader.b
+    evidence = reader.evidence
+    shape = reader.shape(first(node))
     axes = list(slice_windows(b, node, shape) or ())
     starts, ends = (list(b.sizes(node, name) or ()) for name in ("starts", "ends"))
     steps = b.sizes(node, "steps", [1] * len(axes)) or ()
     start_values, end_values = evidence.arguments(node, "starts"), evidence.arguments(node, "ends")
     # One that takes everything may be a cap on the size as well as a slice to the end.
     takes_all = all(
-        (start_values[at][0], steps[at]) == (0, 1) and end_values[at][0] >= evidence.was(shape[axis])
-        for at, axis in enumerate(axes)
+        (start_values[index][0], steps[index]) == (0, 1) and end_values[index][0] >= evidence.was(shape[axis])
+        for index, axis in enumerate(axes)
     )
-    for at, axis in enumerate(axes):
-        size, is_whole = shape[axis], starts[at] == 0 and dims.at_least(steps[at], 1)
-        if isinstance(starts[at], int):
-            starts[at] = _position(reader, node, "start", start_values[at], size)
-        if not isinstance(ends[at], int):
+    for index, axis in enumerate(axes):
+        size = shape[axis]
+        is_whole = starts[index] == 0 and dims.at_least(steps[index], 1)
+        if isinstance(starts[index], int):
+            starts[index] = _position(reader, node, "start", start_values[index], size)
+        if not isinstance(ends[index], int):
             continue
-        values, sizes = end_values[at], evidence.values(size)
-        if evidence.is_free(size) and dims.at_least(steps[at], 1) and values == sizes[: len(values)]:
+        values = end_values[index]
+        sizes = evidence.values(size)
+        if evidence.is_free(size) and dims.at_least(steps[index], 1) and values == sizes[: len(values)]:
             number = Number("end", values, size, size, takes_all, result_axis=axis)
-            ends[at] = _END if len(set(values)) > 1 or reader.read(node, number) == size else values[0]
+            ends[index] = _END if len(set(values)) > 1 or reader.read(node, number) == size else values[0]
         else:
-            ends[at] = _position(reader, node, "end", values, size, axis if is_whole else None)
+            ends[index] = _position(reader, node, "end", values, size, axis if is_whole else None)
     if axes:
         reader.set_sizes(node, "starts", dict(enumerate(starts)))
         reader.set_sizes(node, "ends", dict(enumerate(ends)))
@@ -49,7 +53,8 @@ def mend_slice(reader: SizeReader, node: ir.Node) -> None:
 
 def _note_lengths(reader: SizeReader, node: ir.Node, bounds: dict[int, tuple[Dim, Dim, Dim]]) -> None:
     """Inference allows for sizes so small that the bounds are clamped. Those that follow the size are not."""
-    evidence, source = reader.evidence, reader.shape(first(node))
+    evidence = reader.evidence
+    source = reader.shape(first(node))
     shape = list(built(reader.as_inferred(node)))
     is_changed = False
     for axis, (start, end, step) in bounds.items():
@@ -96,9 +101,12 @@ def _position(
 
 def mend_gather(reader: SizeReader, node: ir.Node) -> None:
     """Mend the indices of a Gather, or of an op that takes an index for each element."""
-    b, shape, indices = reader.b, reader.shape(first(node)), built(node.inputs[1])
+    b = reader.b
+    shape = reader.shape(first(node))
+    indices = built(node.inputs[1])
     if node.op_type.endswith("ND"):
-        skipped, depth = b.attribute(node, "batch_dims", 0), (b.shape(indices) or [0])[-1]
+        skipped = b.attribute(node, "batch_dims", 0)
+        depth = (b.shape(indices) or [0])[-1]
         sizes = shape[skipped : skipped + depth] if isinstance(depth, int) else shape
     else:
         sizes = (shape[axis_of(b, node, len(shape)) or 0],)
@@ -107,11 +115,11 @@ def mend_gather(reader: SizeReader, node: ir.Node) -> None:
     elements = b.elements(indices)
     if elements is not None and len(set(elements)) <= _NEAR * len(sizes):
         entries = {
-            at: _position(reader, node, "index", values, sizes[at % len(sizes)])
-            for at, values in enumerate(reader.evidence.elements(node, 1))
-            if isinstance(elements[at], int)
+            index: _position(reader, node, "index", values, sizes[index % len(sizes)])
+            for index, values in enumerate(reader.evidence.elements(node, 1))
+            if isinstance(elements[index], int)
         }
-        if any(entry != elements[at] for at, entry in entries.items()):
+        if any(entry != elements[index] for index, entry in entries.items()):
             reader.set_entries(node, 1, indices, entries)
     elif reader.evidence.others and reader.mend_numbers(node, 1, sizes):
         return
@@ -122,30 +130,36 @@ def mend_gather(reader: SizeReader, node: ir.Node) -> None:
 
 
 def mend_split(reader: SizeReader, node: ir.Node) -> None:
-    b, evidence, shape = reader.b, reader.evidence, reader.shape(first(node))
-    size, given = shape[axis_of(b, node, len(shape)) or 0], b.sizes(node, "split")
+    b = reader.b
+    evidence = reader.evidence
+    shape = reader.shape(first(node))
+    size = shape[axis_of(b, node, len(shape)) or 0]
+    given = b.sizes(node, "split")
     if not given or dims.static(given) is None or not evidence.is_free(size):
         return
     entries = evidence.arguments(node, "split")
     numbers = [values[0] for values in entries]
     # The parts must add up, so one of them takes what the others leave: the last of those that change the most.
-    rest = max(reversed(range(len(numbers))), key=lambda at: (max(entries[at]) - min(entries[at]), numbers[at]))
+    rest = max(
+        reversed(range(len(numbers))), key=lambda index: (max(entries[index]) - min(entries[index]), numbers[index])
+    )
     parts: dict[int, Dim] = {}
-    for at, values in enumerate(entries):
-        if at != rest:
+    for index, values in enumerate(entries):
+        if index != rest:
             alike = evidence.seen_as(values[0], size) if values[0] > 2 else []
             share = dims.ceil_divide(size, len(numbers)) if len(set(numbers)) == 1 else None
             is_doubtful = values[0] > 2 or 2 * values[0] >= numbers[rest]
-            parts[at] = reader.read(node, Number("part", values, size, next(iter(alike), share), is_doubtful))
+            parts[index] = reader.read(node, Number("part", values, size, next(iter(alike), share), is_doubtful))
     parts[rest] = size - sum(parts.values())
     reader.set_sizes(node, "split", parts)
     axis = axis_of(b, node, len(shape)) or 0
-    for at, result in enumerate(reader.results):
-        reader.known(result, (*shape[:axis], parts[at], *shape[axis + 1 :]))
+    for index, result in enumerate(reader.results):
+        reader.known(result, (*shape[:axis], parts[index], *shape[axis + 1 :]))
 
 
 def mend_diagonal(reader: SizeReader, trilu: ir.Node) -> None:
-    sizes, offset = reader.shape(first(trilu))[-2:], reader.b.attribute(trilu, "k")
+    sizes = reader.shape(first(trilu))[-2:]
+    offset = reader.b.attribute(trilu, "k")
     if (
         isinstance(offset, int)
         and abs(offset) > 2
@@ -156,11 +170,15 @@ def mend_diagonal(reader: SizeReader, trilu: ir.Node) -> None:
 
 
 def mend_top_k(reader: SizeReader, node: ir.Node) -> None:
-    b, evidence, shape = reader.b, reader.evidence, reader.shape(first(node))
-    size, counts = shape[axis_of(b, node, len(shape)) or 0], b.sizes(node, "K")
+    b = reader.b
+    evidence = reader.evidence
+    shape = reader.shape(first(node))
+    size = shape[axis_of(b, node, len(shape)) or 0]
+    counts = b.sizes(node, "K")
     if not counts or not isinstance(counts[0], int):
         return
-    was, (values,) = evidence.was(size), evidence.arguments(node, "K")
+    was = evidence.was(size)
+    (values,) = evidence.arguments(node, "K")
     # A detector's few hundred best boxes are a far smaller share than any that is taken on purpose.
     is_doubtful = evidence.is_free(size) and (values[0] == was or (values[0] > 1 and 10 * values[0] + 9 >= was))
     number = Number("count", values, size, size if values[0] == was else None, is_doubtful)

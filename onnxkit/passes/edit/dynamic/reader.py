@@ -65,8 +65,9 @@ class SizeReader(Walker):
         """The doubts about the sizes of its first result."""
 
     def read(self, node: ir.Node, number: Number) -> Dim:
-        """The number as a constant or as a formula of the freed sizes. A reading that stays open is noted as a doubt."""
-        values, evidence = list(number.values), self.evidence
+        """The number as a constant or as a formula of the freed sizes. A reading that stays open becomes a doubt."""
+        values = list(number.values)
+        evidence = self.evidence
         is_constant = len(set(values)) == 1
         if is_constant and not evidence.varies([number.near], len(values)):
             return self._read_alone(node, number)
@@ -105,9 +106,9 @@ class SizeReader(Walker):
         operand = built(node.inputs[position])
         if (elements := self.b.elements(operand)) is not None and self.b.dtype(operand) != ir.DataType.BOOL:
             entries = {
-                at: self.read(node, Number("number", values, next(iter(near), 0)))
-                for at, values in enumerate(self.evidence.elements(node, position))
-                if values != self.evidence.values(elements[at])[: len(values)]
+                index: self.read(node, Number("number", values, next(iter(near), 0)))
+                for index, values in enumerate(self.evidence.elements(node, position))
+                if values != self.evidence.values(elements[index])[: len(values)]
             }
             if entries:
                 self.set_entries(node, position, operand, entries)
@@ -170,7 +171,8 @@ class SizeReader(Walker):
 
     def _fits(self, number: Number) -> list[SizeFit]:
         """The formulas that fit, the simplest first. Those about the number's own axis rule out those about others."""
-        evidence, values = self.evidence, list(number.values)
+        evidence = self.evidence
+        values = list(number.values)
         seen = evidence.samples([number.near, *evidence.seen], len(values))
         fits = [SizeFit(size, 0) for size, samples in seen.items() if samples == values]
         fits += [SizeFit(-size, 0) for size, samples in seen.items() if [-sample for sample in samples] == values]
@@ -192,22 +194,24 @@ class SizeReader(Walker):
     def set_sizes(self, node: ir.Node, name: str, entries: Mapping[int, Dim]) -> None:
         """Change entries of a list that the node takes, as an input or as an attribute."""
         old = built(self.b.sizes(node, name))
-        if not (changes := {at: size for at, size in entries.items() if size != old[at]}):
+        if not (changes := {index: size for index, size in entries.items() if size != old[index]}):
             return
         if (given := self.b.input(node, name)) is not None:
             self.set_entries(node, built(self.b.schema(node)).inputs.index(name), given, changes)
-        elif (numbers := dims.static(changes.get(at, size) for at, size in enumerate(old))) is not None:
+        elif (numbers := dims.static(changes.get(index, size) for index, size in enumerate(old))) is not None:
             self.rewriter.set_attributes(node, ir.AttrInt64s(name, numbers))
         else:
             raise UnbuildableError(f"its {name} cannot follow a size at opset {self.b.opset}; put --opset 13 first")
 
     def set_entries(self, node: ir.Node, position: int, given: ir.Value, entries: Mapping[int, Dim]) -> None:
         """Change entries of an operand of any shape and integer type."""
-        b, dtype, shape = self.b, built(self.b.dtype(given)), built(dims.static(self.shape(given)))
+        b = self.b
+        dtype = built(self.b.dtype(given))
+        shape = built(dims.static(self.shape(given)))
         if len(shape) == 1 and dtype == ir.DataType.INT64:
             self.set_input(node, position, self.patched(given, dict(entries)))
             return
-        elements = [entries.get(at, size) for at, size in enumerate(built(b.elements(given)))]
+        elements = [entries.get(index, size) for index, size in enumerate(built(b.elements(given)))]
         if (numbers := dims.static(elements)) is not None:
             limits = np.iinfo(dtype.numpy())
             new = b.constant(np.clip(numbers, limits.min, limits.max).reshape(shape), dtype)

@@ -43,7 +43,9 @@ class Reshapes:
             parts = source[taken.start : taken.stop]
             if len(axes) == 1 and (len(parts) == 1 or not any(map(evidence.is_free, parts))):
                 reader.guessed_axes += [(doubt, axes[0]) for axis in taken for doubt in carried[axis]]
-            shape += self._regrouped(node, parts, [target[at] for at in axes], [entries[at] for at in axes], axes)
+            shape += self._regrouped(
+                node, parts, [target[index] for index in axes], [entries[index] for index in axes], axes
+            )
         if len(shape) != len(target) or not self._fits(shape, entries):
             shape = self._by_entries(node, source, target, entries)
         self._doubt_single_window(node, source, target, shape)
@@ -57,17 +59,19 @@ class Reshapes:
         reader, is_free = self._reader, self._evidence.is_free
         if node.op_type != "Reshape" or shape.count(1) <= source.count(1) or reader.is_shown(node, source):
             return
-        counts = [at for at in range(1, len(shape) - 1) if shape[at] == 1 and is_free(shape[at + 1])]
-        counts = [at for at in counts if isinstance(target[at + 1], int) and target[at + 1] != -1]
-        if len(counts) > 1 or any(target[at] == -1 for at in counts):
+        counts = [index for index in range(1, len(shape) - 1) if shape[index] == 1 and is_free(shape[index + 1])]
+        counts = [index for index in counts if isinstance(target[index + 1], int) and target[index + 1] != -1]
+        if len(counts) > 1 or any(target[index] == -1 for index in counts):
             reader.doubts.add(node, "makes one window of a whole axis, and the window is taken to grow with it")
 
     def _target(self, node: ir.Node, source: Shape) -> list[Dim]:
         reader, evidence = self._reader, self._evidence
         if node.op_type == "Reshape":
-            entries, copies = built(reader.b.sizes(node, "shape")), not reader.b.attribute(node, "allowzero")
+            entries = built(reader.b.sizes(node, "shape"))
+            copies = not reader.b.attribute(node, "allowzero")
             return [
-                source[at] if size == 0 and copies and at < len(source) else size for at, size in enumerate(entries)
+                source[index] if size == 0 and copies and index < len(source) else size
+                for index, size in enumerate(entries)
             ]
         if node.op_type == "Squeeze":
             ones = tuple(1 if evidence.was(size) == 1 else size for size in source)
@@ -84,7 +88,9 @@ class Reshapes:
         self, node: ir.Node, parts: Shape, target: Shape | list[Dim], entries: list[list[int]], axes: range
     ) -> Shape:
         """Sizes for some axes of the result, which hold the same elements as these `parts` of the source."""
-        evidence, total, numbers = self._evidence, product(parts), [values[0] for values in entries]
+        evidence = self._evidence
+        total = product(parts)
+        numbers = [values[0] for values in entries]
         if len(target) == 1:
             self._note_merge(parts)
             return (total,)
@@ -143,7 +149,8 @@ class Reshapes:
 
     def _dealt(self, factors: Shape, numbers: Sequence[int]) -> list[Shape] | None:
         """The factors that go into each number. A fixed one may be divided between neighbours."""
-        pending, hands = [size for size in factors if size != 1], []
+        pending = [size for size in factors if size != 1]
+        hands = []
         for number in numbers:
             hand: list[Dim] = []
             while number > 1 and pending:
@@ -165,25 +172,28 @@ class Reshapes:
         evidence = self._evidence
         choices = [[size, *evidence.seen_as(size)] if isinstance(size, int) else [size] for size in given]
         seen = [shape for shape in islice(combinations(*choices), _MOST_READINGS) if product(shape) == total]
-        order = sorted(range(len(given)), key=lambda at: (target[at] != -1, given[at] == 1))
-        rests = [_with_rest(total, given, at) for at in order if isinstance(given[at], int)]
+        order = sorted(range(len(given)), key=lambda index: (target[index] != -1, given[index] == 1))
+        rests = [_with_rest(total, given, index) for index in order if isinstance(given[index], int)]
         rests.sort(key=lambda shape: product(shape) != total)
         return list(dict.fromkeys([*seen, *rests]))
 
     def _by_entries(self, node: ir.Node, source: Shape, target: Sequence[Dim], entries: list[list[int]]) -> list[Dim]:
         """The shape read size by size, for exports that show that the axes do not go together as one suggests."""
-        varying = [at for at, values in enumerate(entries) if len(set(values)) > 1 and isinstance(target[at], int)]
+        varying = [
+            index for index, values in enumerate(entries) if len(set(values)) > 1 and isinstance(target[index], int)
+        ]
         if not varying:
             return []
         shape = [values[0] if isinstance(size, int) else size for size, values in zip(target, entries, strict=True)]
-        rest = max(varying, key=lambda at: (not self._evidence.seen_as(entries[at][0]), entries[at][0]))
-        for at in (at for at in varying if at != rest):
-            shape[at] = self._reader.read(node, Number("size", entries[at]))
+        rest = max(varying, key=lambda index: (not self._evidence.seen_as(entries[index][0]), entries[index][0]))
+        for index in varying:
+            if index != rest:
+                shape[index] = self._reader.read(node, Number("size", entries[index]))
         return list(_with_rest(product(source), tuple(shape), rest))
 
 
 def _with_rest(total: Dim, shape: Shape, axis: int) -> Shape:
-    others = product(size for at, size in enumerate(shape) if at != axis)
+    others = product(size for index, size in enumerate(shape) if index != axis)
     rest = exact_quotient(total, others) or dims.floor_divide(total, others)
     return (*shape[:axis], rest, *shape[axis + 1 :])
 
@@ -193,7 +203,8 @@ def _groups(source: Shape, before: Sequence[int], after: Sequence[int]) -> Itera
     left = right = 0
     while left < len(before) or right < len(after):
         start, begin = left, right
-        is_one, to_one = before[left : left + 1] == [1], after[right : right + 1] == [1]
+        is_one = before[left : left + 1] == [1]
+        to_one = after[right : right + 1] == [1]
         spare = _leading_ones(before[left:]) - _leading_ones(after[right:])
         if is_one and source[left] == 1 and spare > 0:
             left += 1

@@ -36,11 +36,13 @@ class Rows:
         self.places: dict[ir.Value | None, BatchPlace] = {}
 
     def row_shape(self, value: ir.Value) -> Shape:
-        shape, place = self._walker.shape(value), self.places.get(value)
+        shape = self._walker.shape(value)
+        place = self.places.get(value)
         return shape if place is None else with_size(shape, place.axis, _quotient(shape[place.axis], self.batch))
 
     def old_shape(self, value: ir.Value) -> Shape:
-        shape, place = self.row_shape(value), self.places.get(value)
+        shape = self.row_shape(value)
+        place = self.places.get(value)
         return shape if place is None else with_size(shape, place.axis, shape[place.axis] * self.old_size)
 
     def batched(self, row: Shape, axis: int) -> Shape:
@@ -88,7 +90,8 @@ class Rows:
 
     def fitted(self, value: ir.Value, place: BatchPlace, length: Dim, broadcasts: bool = False) -> ir.Value:
         """The value as an operand whose axis has the batch in that place, and this length in each row."""
-        row, axis = padded(self.row_shape(value), place.axis), place.axis
+        row = padded(self.row_shape(value), place.axis)
+        axis = place.axis
         if value in self.places:
             value = self.moved(value, place if row[axis] == length else BatchPlace(axis), row)
             return value if row[axis] == length else self._repeated(value, place, length, (1, self.batch, 1))
@@ -113,7 +116,8 @@ class Rows:
 
     def _repeated(self, value: ir.Value, place: BatchPlace, length: Dim, parts: Shape) -> ir.Value:
         """The value stretched over the batch. Its axis consists of these parts now, of which those of size 1 grow."""
-        walker, shape = self._walker, self._walker.shape(value)
+        walker = self._walker
+        shape = self._walker.shape(value)
         axis = place.axis % len(shape)
         full = place.outer, self.batch, _quotient(length, place.outer)
         value = walker.reshaped(value, (*shape[:axis], *parts, *shape[axis + 1 :]))

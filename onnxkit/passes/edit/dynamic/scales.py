@@ -61,7 +61,8 @@ class Scales:
             1,
         ):
             return
-        count, near = len(evidence.arrays(node, position)), self.near(node)
+        count = len(evidence.arrays(node, position))
+        near = self.near(node)
         numbers = [float(number) for number in tensor.numpy().ravel()]
         reduced = next((self._reduced[value] for value in node.inputs if value in self._reduced), None)
         is_mean = reduced is not None and reduced.is_sum and node.op_type in ("Mul", "Div") and len(set(numbers)) == 1

@@ -27,7 +27,8 @@ def follow_the_exports(reader: SizeReader, node: ir.Node, position: int) -> bool
     shapes = [shape_of(tensor) for operand in operands if (tensor := constant_behind(operand)) is not None]
     if len(shapes) < len(operands) or len(set(shapes)) == 1:
         return False
-    name, sizes = getattr(node.inputs[position], "name", ""), dict[int, Dim]()
+    name = getattr(node.inputs[position], "name", "")
+    sizes: dict[int, Dim] = {}
     if len(set(map(len, shapes))) == 1:
         for axis, lengths in enumerate(zip(*shapes, strict=True)):
             if len(set(lengths)) > 1:
@@ -41,8 +42,11 @@ def follow_the_exports(reader: SizeReader, node: ir.Node, position: int) -> bool
 
 def doubt_kept_table(reader: SizeReader, node: ir.Node, position: int) -> None:
     """A constant that meets no free axis may still be made for the size: a filler, a grid, or positions."""
-    b, evidence, operand = reader.b, reader.evidence, built(node.inputs[position])
-    op, shape = node.op_type, dims.static(b.shape(operand))
+    b = reader.b
+    evidence = reader.evidence
+    operand = built(node.inputs[position])
+    op = node.op_type
+    shape = dims.static(b.shape(operand))
     others = [b.shape(value) or () for value in inputs(node) if value in reader.data]
     if not shape or not others or op not in ("Concat", "GridSample", *traits.BROADCAST_OPS):
         return
@@ -78,7 +82,8 @@ def _is_filler(reader: SizeReader, value: ir.Value) -> bool:
 
 def _beside(reader: SizeReader, node: ir.Node, lengths: Sequence[int]) -> Dim:
     """A free size of one of the node's operands: the one with these lengths, if there is one."""
-    evidence, shapes = reader.evidence, (reader.b.shape(value) or () for value in node.inputs if value is not None)
+    evidence = reader.evidence
+    shapes = (reader.b.shape(value) or () for value in node.inputs if value is not None)
     free = [size for shape in shapes for size in shape if evidence.is_free(size)]
     return max(free, key=lambda size: evidence.values(size) == list(lengths), default=0)
 
@@ -109,7 +114,8 @@ class PositionTable:
 
     def cut_from_the_longest(self) -> ir.Value | None:
         """The start of the longest export's table, if each export holds a start of that."""
-        reader, longest = self._reader, max(self._arrays, key=np.size)
+        reader = self._reader
+        longest = max(self._arrays, key=np.size)
         starts = (longest[tuple(map(slice, array.shape))] for array in self._arrays)
         if not self._axes or not all(map(self._is_close, starts, self._arrays)):
             return None
@@ -162,8 +168,9 @@ class PositionTable:
         return total and self._reader.cast(total, self._dtype)
 
     def _by_diagonals(self) -> ir.Value | None:
-        """The table as a function of column less row: a causal or banded mask, or a bias that grows with the distance."""
-        rank, b = len(self._shape), self._b
+        """The table as a function of column less row: a causal or banded mask, or a bias by distance."""
+        rank = len(self._shape)
+        b = self._b
         rule = patterns.Diagonals.of(self._arrays, self._tolerance) if self._axes == [rank - 2, rank - 1] else None
         if rule is None:
             return None
@@ -181,15 +188,15 @@ class PositionTable:
         return self._known(values)
 
     def _by_parts(self) -> ir.Value | None:
-        """The table rebuilt in parts, along an axis that was joined of them, as a detector's anchors are of its levels."""
+        """The table rebuilt in the parts that its axis was joined of, as a detector's anchors are of its levels."""
         evidence, axis = self._reader.evidence, self._axes[0]
         ways = evidence.joined.get(self._sizes[axis], {})
         for parts in ways:
             lengths = np.array([evidence.values(part) for part in parts])
-            cuts = [np.split(array, lengths[:-1, at].cumsum(), axis) for at, array in enumerate(self._arrays)]
+            cuts = [np.split(array, lengths[:-1, index].cumsum(), axis) for index, array in enumerate(self._arrays)]
             pieces = []
             for part, arrays in zip(parts, zip(*cuts, strict=True), strict=True):
-                sizes = {at: self._sizes[at] for at in self._axes[1:]} | {axis: part}
+                sizes = {index: self._sizes[index] for index in self._axes[1:]} | {axis: part}
                 pieces.append(self._inner(arrays, sizes))
             if None not in pieces:
                 self._doubt_order(len(ways))
@@ -203,11 +210,11 @@ class PositionTable:
         for factors in ways:
             arrays = [
                 array.reshape(
-                    *array.shape[:axis], *(evidence.values(size)[at] for size in factors), *array.shape[axis + 1 :]
+                    *array.shape[:axis], *(evidence.values(size)[index] for size in factors), *array.shape[axis + 1 :]
                 )
-                for at, array in enumerate(self._arrays)
+                for index, array in enumerate(self._arrays)
             ]
-            later = {at + len(factors) - 1: self._sizes[at] for at in self._axes[1:]}
+            later = {index + len(factors) - 1: self._sizes[index] for index in self._axes[1:]}
             if (grid := self._inner(arrays, dict(enumerate(factors, axis)) | later)) is not None:
                 self._doubt_order(len(ways))
                 return self._reader.reshaped(grid, self._changing_shape)

@@ -41,7 +41,8 @@ class Twins:
 
     def _match(self, ours: ir.Value, theirs: ir.Value) -> list[tuple[ir.Value, ir.Value]]:
         """Match the producers of two values, and return the operands that then answer to each other."""
-        node, twin = ours.producer(), theirs.producer()
+        node = ours.producer()
+        twin = theirs.producer()
         is_data = ours in self._data or theirs in self._data
         own, other = stored_tensor(ours), stored_tensor(theirs)
         if own is not None and other is not None:

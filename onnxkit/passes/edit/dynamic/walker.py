@@ -30,7 +30,10 @@ class Walker(Listener):
 
     def __init__(self, rewriter: Rewriter, old: Facts, subject: str) -> None:
         """`old` has inferred everything about the model at its fixed sizes."""
-        self.rewriter, self.facts, self.old, self._subject = rewriter, rewriter.facts(), old, subject
+        self.rewriter = rewriter
+        self.facts = rewriter.facts()
+        self.old = old
+        self._subject = subject
         self._index = rewriter.stage(rewriter.model.graph).editor.index
         self.b = rewriter.inside(rewriter.model.graph)
         rewriter.listeners.append(self)
@@ -39,8 +42,9 @@ class Walker(Listener):
         raise NotImplementedError
 
     def committed(self, edit: Edit) -> None:
-        for node in (node for node in edit.added if node.graph is not None):
-            self._index.add_node(node)
+        for node in edit.added:
+            if node.graph is not None:
+                self._index.add_node(node)
 
     def visit(self, graph: ir.Graph) -> None:
         for node in list(graph):
@@ -89,15 +93,16 @@ class Walker(Listener):
     def patched(self, vector: ir.Value, entries: dict[int, Dim]) -> ir.Value:
         """The list of sizes, with these entries in place of its own."""
         elements = self.b.elements(vector) or []
-        wanted = [entries.get(at, entries.get(at - len(elements), size)) for at, size in enumerate(elements)]
+        wanted = [entries.get(index, entries.get(index - len(elements), size)) for index, size in enumerate(elements)]
         if elements and (direct := size_builder.size_list(self.b, wanted)) is not None:
             return direct
         (length,) = dims.static(self.shape(vector)) or [0]
         if not length:
             raise UnbuildableError(f"the length of {vector.name!r} is unknown")
-        keep, put = np.ones(length, np.int64), list[Dim]([0] * length)
-        for at, size in entries.items():
-            keep[at], put[at] = 0, size
+        keep = np.ones(length, np.int64)
+        put = list[Dim]([0] * length)
+        for index, size in entries.items():
+            keep[index], put[index] = 0, size
         return self.b.Add(self.b.Mul(vector, keep), self.sizes(put))
 
     def set_input(self, node: ir.Node, position: int, value: ir.Value) -> None:
@@ -107,13 +112,16 @@ class Walker(Listener):
     def slice_to_the_end(self, node: ir.Node, positions: Sequence[int]) -> None:
         """Have a Slice run to the end of the axes that are at these places in its list of ends."""
         ends = self.b.sizes(node, "ends") or []
-        if not (short := [at for at in positions if not dims.at_least(ends[at], dims.LARGEST_SIZE)]):
+        if not (short := [index for index in positions if not dims.at_least(ends[index], dims.LARGEST_SIZE)]):
             return
         if (given := self.b.input(node, "ends")) is None:
-            numbers = [dims.LARGEST_SIZE if at in short else end for at, end in enumerate(dims.static(ends) or ())]
+            numbers = [
+                dims.LARGEST_SIZE if index in short else end for index, end in enumerate(dims.static(ends) or ())
+            ]
             self.rewriter.set_attributes(node, ir.AttrInt64s("ends", numbers))
             return
-        new, dtype = self.patched(given, dict.fromkeys(short, dims.LARGEST_SIZE)), self.b.dtype(given)
+        new = self.patched(given, dict.fromkeys(short, dims.LARGEST_SIZE))
+        dtype = self.b.dtype(given)
         self.set_input(node, 2, new if dtype in (None, ir.DataType.INT64) else self.b.Cast(new, to=int(dtype or 0)))
 
     def as_inferred(self, node: ir.Node, source: Shape | None = None) -> Shape | None:
@@ -127,8 +135,11 @@ class Walker(Listener):
         """What a reshape makes of this shape. A computed entry of its target is taken not to be 0."""
         if node.op_type != "Reshape":
             return built(self.as_inferred(node, source))
-        target, copies = built(self.b.sizes(node, "shape")), not self.b.attribute(node, "allowzero")
-        shape = [source[at] if size == 0 and copies and at < len(source) else size for at, size in enumerate(target)]
+        target = built(self.b.sizes(node, "shape"))
+        copies = not self.b.attribute(node, "allowzero")
+        shape = [
+            source[index] if size == 0 and copies and index < len(source) else size for index, size in enumerate(target)
+        ]
         rest = product(size for size in shape if size != -1)
         return tuple(dims.floor_divide(product(source), rest) if size == -1 and rest else size for size in shape)
 
@@ -184,4 +195,4 @@ def padded(shape: Shape, axis: int) -> Shape:
 
 
 def with_size(shape: Sequence[Dim], axis: int, size: Dim) -> Shape:
-    return tuple(size if at == axis % len(shape) else old for at, old in enumerate(shape))
+    return tuple(size if index == axis % len(shape) else old for index, old in enumerate(shape))

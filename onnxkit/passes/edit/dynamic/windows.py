@@ -25,24 +25,29 @@ _WIDEST_PYRAMID = 13
 
 def mend_pool(reader: SizeReader, node: ir.Node) -> None:
     """A kernel that follows the size belongs to a pool with a fixed number of windows."""
-    evidence, sizes = reader.evidence, reader.shape(first(node))[2:]
+    evidence = reader.evidence
+    sizes = reader.shape(first(node))[2:]
     kernels = evidence.arguments(node, "kernel_shape")
     if all(len(set(kernel)) == 1 for kernel in kernels) and mend_same_padding(reader, node):
         return
     strides = evidence.arguments(node, "strides", [1] * len(sizes))
     pads = evidence.arguments(node, "pads", [0] * 2 * len(sizes))
     counts: dict[int, int] = {}
-    for at, size in enumerate(sizes):
-        kernel, stride, lengths = kernels[at], strides[at], evidence.values(size)[: len(kernels[at])]
-        is_padded = any(pads[at] + pads[at + len(sizes)]) or reader.b.attribute(node, "auto_pad", "").startswith("SAME")
+    for index, size in enumerate(sizes):
+        kernel = kernels[index]
+        stride = strides[index]
+        lengths = evidence.values(size)[: len(kernels[index])]
+        is_padded = any(pads[index] + pads[index + len(sizes)]) or reader.b.attribute(node, "auto_pad", "").startswith(
+            "SAME"
+        )
         windows = {_tiles(*numbers) for numbers in zip(lengths, kernel, stride, strict=True)}
         count = windows.pop() if len(windows) == 1 and not is_padded else None
         if len(set(kernel)) > 1 or len(set(stride)) > 1:
-            counts[at + 2] = count or reader.refuse_numbers(node, "kernel", kernel)
+            counts[index + 2] = count or reader.refuse_numbers(node, "kernel", kernel)
         elif evidence.is_free(size) and not evidence.varies([size], len(kernel)):
             is_wide = kernel[0] >= max(lengths[0], _WIDEST_PYRAMID + 1)
             if count == 1:
-                counts[at + 2] = 1
+                counts[index + 2] = 1
                 reader.doubts.add(node, f"has a kernel of {kernel[0]}, which is taken to be the whole axis")
             elif (is_padded and is_wide) or (
                 not is_padded and _may_be_adaptive(reader, node, kernel[0], stride[0], count)
@@ -70,7 +75,9 @@ def _may_be_adaptive(reader: SizeReader, node: ir.Node, kernel: int, stride: int
 
 def _pool_to_counts(reader: SizeReader, node: ir.Node, counts: dict[int, int]) -> None:
     """Pools are separable: these axes are reduced in so many windows each, and the others are pooled as before."""
-    b, value, reduction = reader.b, first(node), POOLS[node.op_type]
+    b = reader.b
+    value = first(node)
+    reduction = POOLS[node.op_type]
     if node.op_type == "LpPool":
         reduction = {1: "ReduceL1", 2: "ReduceL2"}.get(b.attribute(node, "p"))
     if reduction is None or any(result.name and edges.is_read(result) for result in node.outputs[1:]):
@@ -102,15 +109,18 @@ def mend_same_padding(reader: SizeReader, node: ir.Node) -> bool:
 
     Returns whether the exports have shown that it is.
     """
-    b, evidence, sizes = reader.b, reader.evidence, reader.shape(first(node))[2:]
+    b = reader.b
+    evidence = reader.evidence
+    sizes = reader.shape(first(node))[2:]
     pads = evidence.arguments(node, "pads", [0] * 2 * len(sizes))
     if any(len(set(values)) > 1 for values in pads):
         reader.rewriter.set_attributes(node, ir.AttrString("auto_pad", "SAME_UPPER"), without=["pads"])
         return True
     strides = b.attribute(node, "strides", [1] * len(sizes))
-    for at, (size, stride) in enumerate(zip(sizes, strides, strict=False)):
-        before, behind = pads[at][0], pads[at + len(sizes)][0]
-        remainders = {length % stride for length in evidence.values(size)[: len(pads[at])]}
+    for index, (size, stride) in enumerate(zip(sizes, strides, strict=False)):
+        before = pads[index][0]
+        behind = pads[index + len(sizes)][0]
+        remainders = {length % stride for length in evidence.values(size)[: len(pads[index])]}
         if evidence.is_free(size) and stride > 1 and behind == before + 1 and len(remainders) == 1:
             kept = f"which is kept, but may hold only where {stride} divides the size as it did"
             reader.doubts.add(node, f"pads by {before} and {behind}, {kept}", [0, _remainder(reader, size, stride)])
@@ -123,25 +133,32 @@ def _remainder(reader: SizeReader, size: Dim, step: int) -> Dim:
 
 
 def mend_pad(reader: SizeReader, node: ir.Node) -> None:
-    b, evidence, shape = reader.b, reader.evidence, reader.shape(first(node))
-    axes, given = b.axes(node, len(shape), range(len(shape))), b.sizes(node, "pads")
+    b = reader.b
+    evidence = reader.evidence
+    shape = reader.shape(first(node))
+    axes = b.axes(node, len(shape), range(len(shape)))
+    given = b.sizes(node, "pads")
     if axes is None or given is None or len(given) != 2 * len(axes):
         return
-    entries, pads, result = evidence.arguments(node, "pads"), list(given), list(shape)
+    entries = evidence.arguments(node, "pads")
+    pads = list(given)
+    result = list(shape)
     is_idle = not any(values[0] for values in entries)
-    for at, axis in enumerate(axes):
-        size, sides = shape[axis], (at, at + len(axes))
+    for index, axis in enumerate(axes):
+        size = shape[axis]
+        sides = (index, index + len(axes))
         before, behind = (entries[side][0] for side in sides)
         reach, stride = _window_after(reader, node, axis)
         is_for_window = before + behind == reach and (stride == 1 or before >= behind)
         is_sure = is_for_window or (not is_idle and _is_border(reader, node, before, behind))
-        for side in (side for side in sides if isinstance(given[side], int)):
-            values = entries[side]
-            is_open = values[0] != 0 or (is_idle and side != at) or (stride == 2 and side == at)
-            is_doubtful = evidence.is_free(size) and not is_sure and is_open
-            further = _padding_fits(reader, values, size, stride == 2 and side == at)
-            pads[side] = reader.read(node, Number("padding", values, size, None, is_doubtful, further))
-        result[axis] = size + pads[at] + pads[at + len(axes)]
+        for side in sides:
+            if isinstance(given[side], int):
+                values = entries[side]
+                is_open = values[0] != 0 or (is_idle and side != index) or (stride == 2 and side == index)
+                is_doubtful = evidence.is_free(size) and not is_sure and is_open
+                further = _padding_fits(reader, values, size, stride == 2 and side == index)
+                pads[side] = reader.read(node, Number("padding", values, size, None, is_doubtful, further))
+        result[axis] = size + pads[index] + pads[index + len(axes)]
     reader.set_sizes(node, "pads", dict(enumerate(pads)))
     if all(evidence.was(size) > 0 for size in result):
         reader.known(reader.results[0], result)
@@ -169,11 +186,12 @@ def _is_border(reader: SizeReader, node: ir.Node, before: int, behind: int) -> b
 def _window_after(reader: SizeReader, pad: ir.Node, axis: int) -> tuple[int | None, int]:
     """How much a Conv or a pool that reads the result takes off this axis, and its stride."""
     b = reader.b
-    for window in b.all_readers(pad.outputs[0]) if axis >= 2 else ():
-        kernel = b.attribute(window, "kernel_shape")
-        if window.op_type == "Conv" and (weight := constant_behind(window.inputs[1])) is not None:
-            kernel = shape_of(weight)[2:]
-        if kernel:
-            dilations, strides = (b.attribute(window, name, [1] * len(kernel)) for name in ("dilations", "strides"))
-            return (kernel[axis - 2] - 1) * dilations[axis - 2], strides[axis - 2]
+    if axis >= 2:
+        for window in b.all_readers(pad.outputs[0]):
+            kernel = b.attribute(window, "kernel_shape")
+            if window.op_type == "Conv" and (weight := constant_behind(window.inputs[1])) is not None:
+                kernel = shape_of(weight)[2:]
+            if kernel:
+                dilations, strides = (b.attribute(window, name, [1] * len(kernel)) for name in ("dilations", "strides"))
+                return (kernel[axis - 2] - 1) * dilations[axis - 2], strides[axis - 2]
     return None, 1

@@ -43,7 +43,7 @@ def _is_size(size: Dim, wanted: Dim) -> bool:
     atom = lone_atom(size)
     is_capped = atom and atom.function == "min" and wanted in atom.arguments
     return size == wanted or bool(
-        atom and is_capped and any(it != wanted and dims.at_least(it, 2) for it in atom.arguments)
+        atom and is_capped and any(argument != wanted and dims.at_least(argument, 2) for argument in atom.arguments)
     )
 
 
@@ -71,13 +71,16 @@ def _of_array(array: Array) -> Triangle | None:
         return None
     rows, columns = array.shape[-2:]
     top = array.reshape(-1, columns)[0]
-    offset, numbers = int(np.count_nonzero(top == top[0])) - 1, top[[0, -1]]
+    offset = int(np.count_nonzero(top == top[0])) - 1
+    numbers = top[[0, -1]]
     expected = np.where(np.tri(rows, columns, offset, dtype=bool), *numbers)
     return Triangle(rows, columns, offset, numbers) if (array == expected).all() else None
 
 
 def _of_trilu(b: Builder, node: ir.Node, shape: dims.Shape) -> Triangle | None:
-    fill, shift, dtype = uniform(b, node.inputs[0]), b.sizes(node, "k", [0]), b.dtype(node.outputs[0])
+    fill = uniform(b, node.inputs[0])
+    shift = b.sizes(node, "k", [0])
+    dtype = b.dtype(node.outputs[0])
     if fill is None or not shift or dtype is None:
         return None
     if b.attribute(node, "upper"):
@@ -149,7 +152,8 @@ def _of_comparison(b: Builder, node: ir.Node) -> Triangle | None:
 
 
 def _ramp(b: Builder, value: ir.Value, depth: int) -> _Ramp | None:
-    shape, elements = b.shape(value), b.elements(value)
+    shape = b.shape(value)
+    elements = b.elements(value)
     if shape is None or b.dtype(value) != ir.DataType.INT64 or not depth:
         return None
     if elements is not None and len(elements) == 1:
@@ -157,13 +161,15 @@ def _ramp(b: Builder, value: ir.Value, depth: int) -> _Ramp | None:
     if (node := b.producer(value, "Range", "Add", "Sub", *traits.RESHAPE_OPS)) is None:
         return None
     if node.op_type == "Range":
-        start, step = b.sizes(node, "start"), dims.static(b.sizes(node, "delta"))
+        start = b.sizes(node, "start")
+        step = dims.static(b.sizes(node, "delta"))
         return _Ramp(start[0], {-1: (step[0], shape[0])}) if start and step else None
     if node.op_type in ("Add", "Sub"):
         left, right = (_ramp(b, operand, depth - 1) for operand in inputs(node))
         return left.plus(right, 1 if node.op_type == "Add" else -1) if left and right else None
-    inner, before = _ramp(b, first(node), depth - 1), b.shape(first(node)) or ()
-    old, new = ([axis - len(it) for axis, size in enumerate(it) if size != 1] for it in (before, shape))
+    inner = _ramp(b, first(node), depth - 1)
+    before = b.shape(first(node)) or ()
+    old, new = ([axis - len(sizes) for axis, size in enumerate(sizes) if size != 1] for sizes in (before, shape))
     if (
         inner is None
         or [before[axis] for axis in old] != [shape[axis] for axis in new]

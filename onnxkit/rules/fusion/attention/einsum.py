@@ -18,7 +18,8 @@ def as_matmul(b: Builder, einsum: ir.Node, left: ir.Value | None = None) -> list
         return []
     *given, result = terms
     is_swapped = operands[0] is not left if left is not None else result[-2:-1] not in given[0]
-    (rows, columns), (first, second) = operands[:: -1 if is_swapped else 1], given[:: -1 if is_swapped else 1]
+    (rows, columns) = operands[:: -1 if is_swapped else 1]
+    (first, second) = given[:: -1 if is_swapped else 1]
     summed = [label for label in first if label not in result]
     own = [[label for label in one if label not in other] for one, other in ((first, second), (second, first))]
     if list(map(len, (summed, *own))) != [1, 1, 1] or set(first + second) - set(summed) != set(result):
@@ -40,14 +41,17 @@ def as_matmul(b: Builder, einsum: ir.Node, left: ir.Value | None = None) -> list
 def _terms(b: Builder, einsum: ir.Node) -> list[str] | None:
     """The labels of each operand and of the result, with digits for an ellipsis."""
     given, arrow, result = b.attribute(einsum, "equation").replace(" ", "").partition("->")
-    terms, ranks = [*given.split(","), result], [b.rank(value) for value in (*inputs(einsum), *einsum.outputs)]
+    terms = [*given.split(","), result]
+    ranks = [b.rank(value) for value in (*inputs(einsum), *einsum.outputs)]
     if not arrow or len(terms) != len(ranks) or None in ranks:
         return None
     spelled = [
         term.replace("...", "0123456789"[: max(0, (rank or 0) - len(term) + 3)][::-1])
         for term, rank in zip(terms, ranks, strict=True)
     ]
-    return spelled if all(len(set(it)) == len(it) == rank for it, rank in zip(spelled, ranks, strict=True)) else None
+    return (
+        spelled if all(len(set(term)) == len(term) == rank for term, rank in zip(spelled, ranks, strict=True)) else None
+    )
 
 
 def _ordered(b: Builder, value: ir.Value, labels: str, wanted: str) -> ir.Value:

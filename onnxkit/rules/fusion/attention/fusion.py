@@ -51,7 +51,8 @@ def fuse_attention(b: Builder, node: ir.Node) -> Replacement:
 @rule("Shape", late=True)
 def measure_before_scores(b: Builder, node: ir.Node) -> Replacement:
     """Sizes that are read off attention's scores are taken from earlier tensors, so that the block can fuse."""
-    scores, elements = first(node), b.elements(node.outputs[0])
+    scores = first(node)
+    elements = b.elements(node.outputs[0])
     can_fuse = b.runs("Attention", b.dtype(scores)) or b.runs(_MULTI_HEAD, b.dtype(scores))
     if (
         not can_fuse
@@ -85,15 +86,19 @@ class _Fusion:
         self._total = self._value.shape[2]
         self._query = Operand.of(b, self._scaled_query(), self._lead(block.scores.product), self._layout)
         self._cache = self._split_off_cache()
-        if not all(isinstance(it.shape[3], int) and it.shape[3] > 0 for it in (self._query, self._key, self._value)):
+        if not all(
+            isinstance(operand.shape[3], int) and operand.shape[3] > 0
+            for operand in (self._query, self._key, self._value)
+        ):
             raise NotAttentionError("the size of its heads is not a known number")
-        past, queries = self._cache.length if self._cache else 0, self._query.shape[2]
+        past = self._cache.length if self._cache else 0
+        queries = self._query.shape[2]
         is_square = self._key.shape[2] == queries and len({product(shape[:-2]) for shape in block.scores.shapes}) == 1
         self._is_causal = is_square and masks.is_causal(b, block.scores.masks, queries, past)
         if block.scores.masks and self._key.shape[2] != self._value.shape[2]:
             raise NotAttentionError("its keys and values are not provably as many")
         self._mask_shape: dims.Shape = (1, 1, 1, 1)
-        """Before the mask is expanded to the queries and the keys."""
+        """The mask's shape before it is expanded to the queries and the keys."""
         self._mask = None if self._is_causal else self._full_mask()
 
     def _lead(self, matmul: ir.Node) -> dims.Shape:
@@ -119,7 +124,8 @@ class _Fusion:
 
     def _split_off_cache(self) -> _Cache | None:
         b = self._b
-        keys, values = self._key.cache(b), self._value.cache(b)
+        keys = self._key.cache(b)
+        values = self._value.cache(b)
         if keys is None or values is None or keys[0] is values[0] or keys[1].shape[:3] != values[1].shape[:3]:
             return None
         if not self._is_standard and keys[1].shape != values[1].shape:
@@ -153,7 +159,7 @@ class _Fusion:
         return b.Expand(mask, b.Concat(front, self._key_count(columns), axis=0))
 
     def _key_count(self, known: Dim) -> ir.Value:
-        """Not measured on the cache's output, which the fused op will produce."""
+        """The number of keys. It is not measured on the cache's output, which the fused op will produce."""
         b = self._b
         parts = [self._cache.length, self._key.shape[2]] if self._cache else [self._total]
         lists = [self._required(size_builder.size_list(b, [size])) for size in ([1] if known == self._total else parts)]
@@ -166,7 +172,7 @@ class _Fusion:
         return value
 
     def best(self) -> dict[ir.Value, ir.Value]:
-        """With the heads split inside the op or before it, whichever copies no memory and leaves fewer nodes."""
+        """The fusion with the heads split inside the op or before it, whichever copies less and leaves fewer nodes."""
         b, operands = self._b, (self._query, self._key, self._value)
         forms = [[operand.flat(b) for operand in operands]]
         if self._is_standard:
@@ -193,7 +199,8 @@ class _Fusion:
 
     def _broadcast(self, tensors: list[ir.Value]) -> list[ir.Value]:
         """MatMul broadcasts a batch of 1 and a fused op does not, so sizes that may differ are expanded."""
-        b, result = self._b, []
+        b = self._b
+        result = []
         shapes = [*(b.shape(value) or () for value in tensors), self._mask_shape]
         for index, value in enumerate(tensors):
             wanted = [(0, shape[0]) for shape in shapes]
@@ -208,10 +215,12 @@ class _Fusion:
     def _fused(self, tensors: list[ir.Value]) -> Sequence[ir.Value]:
         b, scores, cache = self._b, self._block.scores, self._cache
         past = [first(cache.keys), first(cache.values)] if cache else []
-        scale, count = scores.scale * self._query.scale * self._key.scale, 3 if cache else 1
+        scale = scores.scale * self._query.scale * self._key.scale
+        count = 3 if cache else 1
         if not 1e-30 < scale < 1e30:
             raise NotAttentionError(f"its scores are scaled by {scale}")
-        is_flat, heads = b.rank(tensors[0]) == 3, self._layout.heads
+        is_flat = b.rank(tensors[0]) == 3
+        heads = self._layout.heads
         if self._is_standard and not (is_flat and self._suits_tiling()):
             counts = {"q_num_heads": heads, "kv_num_heads": self._key.shape[1]} if is_flat else {}
             return b.Attention(
@@ -266,8 +275,9 @@ class _Fusion:
                 View.of(shape).reshaped((*shape[:2], self._layout.heads, self._value.shape[3])).transposed(SWAP_HEADS)
             )
         steps = [(old, view and view.reshaped(wanted))]
-        for node in self._tail if product(shape) == product(wanted) else ():
-            steps.append((node.outputs[0], steps[-1][1] and steps[-1][1].then(b, node)))
+        if product(shape) == product(wanted):
+            for node in self._tail:
+                steps.append((node.outputs[0], steps[-1][1] and steps[-1][1].then(b, node)))
         if len(steps) > (index := len(self._block.reordering)):
             steps[index] = self._block.result, steps[index][1]
         for value, last in reversed(steps):
@@ -277,7 +287,7 @@ class _Fusion:
 
 
 def _new_nodes(values: Iterable[ir.Value | None]) -> list[ir.Node]:
-    """Those that the builder has staged to compute the values."""
+    """The nodes that the builder has staged to compute the values."""
     found: dict[ir.Node, None] = {}
     pending = list(values)
     for value in pending:

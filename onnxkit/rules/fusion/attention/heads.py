@@ -52,9 +52,10 @@ def _head_counts(b: Builder, block: Block, leads: list[Shape]) -> Iterator[Dim |
     if len(leads[0]) > 2:
         is_grouped = (b.shape(keys) or ())[-3:-2] == (1,)
         yield product(leads[0][-2:]) if is_grouped else leads[0][-1]
-    for source, _, _ in _sources(b, query) if leads[0] else ():
-        if (shape := b.shape(source)) and (heads := exact_quotient(shape[-1], (b.shape(query) or ())[-1])) != 1:
-            yield heads
+    if leads[0]:
+        for source, _, _ in _sources(b, query):
+            if (shape := b.shape(source)) and (heads := exact_quotient(shape[-1], (b.shape(query) or ())[-1])) != 1:
+                yield heads
 
 
 @dataclass(frozen=True)
@@ -94,18 +95,20 @@ class Operand:
                 raise NotAttentionError(f"the shape of {value.name!r} does not divide into heads")
             return cls.of(b, repeated(b, value, full), lead, layout, transposed=transposed, scaled=scaled)
         _, best, scale = found[0]
-        return cls([(source, view) for source, view, it in found if (view.shape, it) == (best.shape, scale)], scale)
+        return cls(
+            [(source, view) for source, view, factor in found if (view.shape, factor) == (best.shape, scale)], scale
+        )
 
     @property
     def shape(self) -> Shape:
         return self.views[0][1].shape
 
     def by_head(self, b: Builder) -> ir.Value | None:
-        """As [batch, heads, length, width]."""
+        """The operand as [batch, heads, length, width]."""
         return shortest(b, self.views)
 
     def flat(self, b: Builder) -> ir.Value | None:
-        """As [batch, length, heads * width]. A rotary embedding can work on that form too."""
+        """The operand as [batch, length, heads * width]. A rotary embedding can work on that form too."""
         batch, heads, length, width = self.shape
         if (rotary := self._producer(b, "RotaryEmbedding")) is not None and b.use_count(rotary.outputs[0]) <= 2:
             inner = Operand.of(b, first(rotary), (batch, heads), Layout(batch, heads, True), scaled=False).flat(b)  # type: ignore[arg-type]
@@ -121,8 +124,9 @@ class Operand:
         concat = self._producer(b, "Concat")
         if concat is None or len(concat.inputs) != 2 or axis_of(b, concat, 4) != 2:
             return None
-        present, (past, new) = concat.outputs[0], inputs(concat)
-        shapes = [shape[:2] + shape[3:] for it in (past, new) if (shape := b.shape(it))]
+        present = concat.outputs[0]
+        (past, new) = inputs(concat)
+        shapes = [shape[:2] + shape[3:] for part in (past, new) if (shape := b.shape(part))]
         if not _serves_one_product(b, present) or shapes != [self.shape[:2] + self.shape[3:]] * 2:
             return None
         layout = Layout(self.shape[0], self.shape[1], True)  # type: ignore[arg-type]
@@ -186,10 +190,11 @@ def _sources(b: Builder, value: ir.Value) -> list[tuple[ir.Value, View, float]]:
 
 def _factor(b: Builder, value: ir.Value) -> tuple[ir.Value, float] | None:
     node = b.producer(value, "Mul", "Div")
-    for source, constant in sides(node) if node else ():
-        number = b.scalar(constant)
-        if node and number is not None and 2**-20 < number < 2**20 and keeps_shape(b, source, constant):
-            return source, number if node.op_type == "Mul" else 1 / number
+    if node:
+        for source, constant in sides(node):
+            number = b.scalar(constant)
+            if node and number is not None and 2**-20 < number < 2**20 and keeps_shape(b, source, constant):
+                return source, number if node.op_type == "Mul" else 1 / number
     return None
 
 
@@ -200,13 +205,15 @@ def _packed_part(b: Builder, value: ir.Value) -> tuple[ir.Value, View] | None:
     whole = view_of(b, first(chain[0]), chain) if chain else None
     if part is None or whole is None or part.step != 1 or not part.length or part.start % part.length:
         return None
-    count, axis = exact_quotient(whole.shape[part.axis], part.length), part.axis
+    count = exact_quotient(whole.shape[part.axis], part.length)
+    axis = part.axis
     if not isinstance(count, int) or count < 2:
         return None
     axes = whole.reshaped((*whole.shape[:axis], count, part.length, *whole.shape[axis + 1 :])).axes()
     if axes is None or len(axes[axis]) != 1:
         return None
-    span, packed = axes.pop(axis)[0].stride * count, first(chain[0])
+    span = axes.pop(axis)[0].stride * count
+    packed = first(chain[0])
     shape = b.shape(packed) or ()
     for cut, size in enumerate(shape):
         if isinstance(size, int) and not size % count and product(shape[cut:]) == span:

@@ -95,7 +95,9 @@ class MaskBuilder:
             if self._is_narrow:
                 return b.constant(np.where(array == self._lowest, self._next_lowest, array), self._dtype)
             return b.constant(np.maximum(array, array * _SHRINK + _LEAST_KEPT), self._dtype)
-        if (node := b.producer(value, "Where")) is not None and all(b.scalar(it) is not None for it in node.inputs[1:]):
+        if (node := b.producer(value, "Where")) is not None and all(
+            b.scalar(choice) is not None for choice in node.inputs[1:]
+        ):
             return b.Where(first(node), *map(self._raised, inputs(node)[1:]))
         if (node := b.producer(value, "Expand", *traits.VIEW_OPS)) is not None:
             return b.like(node, self._raised(first(node)), *node.inputs[1:])
@@ -104,7 +106,7 @@ class MaskBuilder:
         return b.Max(value, b.Add(b.Mul(value, _SHRINK), _LEAST_KEPT))
 
     def _may_be_lowest(self, value: ir.Value, depth: int) -> bool:
-        """False for what is made of ordinary numbers only, as a position bias is."""
+        """Whether the value may hold the type's lowest number. A position bias, made of ordinary ones, does not."""
         b = self._b
         if (dtype := b.dtype(value)) is not None and not dtype.is_floating_point():
             return False

@@ -35,9 +35,9 @@ class Mask:
     """`keep` and `hide` put `number` where `value` is false or true, and `floor` raises the scores to `number`."""
     value: ir.Value
     shape: Shape
-    """Of the scores at that point."""
+    """The shape of the scores at that point."""
     number: float = 1.0
-    """For `add`, a factor on the value."""
+    """A factor on the value, if the mask is added."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,11 @@ def find_block(b: Builder, softmax: ir.Node) -> Block:
         raise NotAttentionError("its products are quantised")
     dtype = b.dtype(scores.product.outputs[0])
     types = {b.dtype(value) for value in passed}
-    if dtype is None or b.dtype(mixing.outputs[0]) != dtype or not all(it and holds_all(it, dtype) for it in types):
+    if (
+        dtype is None
+        or b.dtype(mixing.outputs[0]) != dtype
+        or not all(step_type and holds_all(step_type, dtype) for step_type in types)
+    ):
         raise NotAttentionError("its two products are of different types, or it rounds between them")
     shapes = (*scores.shapes, *(_shape(b, value) for value in passed))
     inner = frozenset((*scores.values, *passed, last.outputs[0]))
@@ -116,7 +120,8 @@ def _keeps_matrices(b: Builder, node: ir.Node) -> bool:
 
 
 def _walk_down(b: Builder, value: ir.Value) -> tuple[ir.Node, bool, list[ir.Value]]:
-    zeroes_nan, passed = False, []
+    zeroes_nan = False
+    passed = []
     for _ in range(_LONGEST_WALK):
         passed.append(value)
         if (guarded := _behind_nan_guard(b, value)) is not None:
@@ -140,11 +145,12 @@ def _walk_down(b: Builder, value: ir.Value) -> tuple[ir.Node, bool, list[ir.Valu
 
 def _behind_nan_guard(b: Builder, value: ir.Value) -> ir.Value | None:
     """The result of `Where(IsNaN(value), 0, value)`, if that is all that reads the value."""
-    for where in b.readers(value, "Where") if b.use_count(value) == 2 else ():
-        flag, zero, kept = inputs(where)
-        test = b.sole_producer(flag, "IsNaN")
-        if test and first(test) is value is kept and uniform(b, zero) == 0 and keeps_shape(b, value, zero):
-            return where.outputs[0]
+    if b.use_count(value) == 2:
+        for where in b.readers(value, "Where"):
+            flag, zero, kept = inputs(where)
+            test = b.sole_producer(flag, "IsNaN")
+            if test and first(test) is value is kept and uniform(b, zero) == 0 and keeps_shape(b, value, zero):
+                return where.outputs[0]
     return None
 
 
@@ -230,7 +236,8 @@ def _after(b: Builder, scores: Scores, node: ir.Node, source: ir.Value, other: i
 
 
 def _scaled(b: Builder, scores: Scores, node: ir.Node, source: ir.Value, factor: ir.Value) -> Scores:
-    number, shape = b.scalar(factor), b.shape(factor)
+    number = b.scalar(factor)
+    shape = b.shape(factor)
     if not keeps_shape(b, source, factor) or shape is None:
         raise NotAttentionError(f"{walk.describe(node)} enlarges its scores")
     if number is None:
