@@ -69,7 +69,7 @@ def _attention(past_key: int) -> Callable[[_Operands], int]:
 
 
 def _projected_attention(of: _Operands) -> int:
-    (batch, length, depth) = of.input(0)
+    batch, length, depth = of.input(0)
     width = of.input(1)[1]
     return batch * length * (depth * width + length * width * 2 // 3)
 
@@ -79,11 +79,11 @@ def _einsum(of: _Operands) -> int:
     extents: dict[str | int, int] = {}
     for index, term in enumerate(terms):
         shape = of.input(index)
-        (head, _, tail) = term.partition("...")
+        head, _, tail = term.partition("...")
         labels: list[str | int] = [*head, *range(len(head + tail) - len(shape), 0), *tail]
         for label, size in zip(labels, shape, strict=False):
             extents[label] = max(size, extents.get(label, 0))
-    return math.prod(extents.values()) * (len(terms) > 1)
+    return math.prod(extents.values()) if len(terms) > 1 else 0
 
 
 _MICROSOFT_PRODUCTS = ("MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -12,6 +12,7 @@ from onnxkit.graph import traits, walk
 from onnxkit.rewrite import Builder
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.ops.indexing import Window, window
+from onnxkit.shapes.polynomial import Dim
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ _OF_THE_FIRST = traits.UNARY_OPS | {"Identity", "Clip", "Dropout", "CastLike", "
 _OF_THE_FIRST |= {"RandomNormalLike", "RandomUniformLike"}
 _OF_THE_FIRST |= {f"com.microsoft::{name}" for name in ("Gelu", "FastGelu", "BiasGelu", "QuickGelu")}
 _OF_THE_FIRST |= {f"ai.onnx.ml::{name}" for name in ("Binarizer", "LabelEncoder", "CategoryMapper", "OneHotEncoder")}
-_ALONG_AN_AXIS = ("Softmax", "LogSoftmax", "Hardmax", "TopK", "Split", "LpNormalization", "CumSum")
+_ONCE_FLATTENING = traits.SOFTMAX_OPS | {"Hardmax"}
+"""Before opset 13 these ops worked on all axes from theirs on."""
+_ALONG_AN_AXIS = (*_ONCE_FLATTENING, "TopK", "Split", "LpNormalization", "CumSum")
 _FROM_AN_AXIS_ON = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _BY_ROWS = ("com.microsoft::MatMulNBits", "com.microsoft::DynamicQuantizeMatMul")
 _SKIP_NORMS = ("com.microsoft::SkipLayerNormalization", "com.microsoft::SkipSimplifiedLayerNormalization")
@@ -53,7 +56,7 @@ _BATCH_FIRST = {
     "com.microsoft::GroupQueryAttention": (0, 1, 2, 3, 4, 5, 9),
     "com.microsoft::EmbedLayerNormalization": (0, 1, 7, 8),
 }
-"""With the positions of the operands that have a row for each sample."""
+"""By op, the positions of the operands that have a row for each sample."""
 _BY_SAMPLES = {
     f"ai.onnx.ml::{name}"
     for name in "Imputer Scaler Normalizer FeatureVectorizer ZipMap LinearClassifier LinearRegressor SVMClassifier "  # noqa: SIM905
@@ -65,25 +68,26 @@ _BY_SAMPLES = {
 def lanes(b: Builder, node: ir.Node, shape_of: Callable[[ir.Value], Shape | None]) -> list[Lane]:
     """The axes along which the node treats each slice alone. Reshapes, unknown ops and unknown ranks give none."""
     op = walk.op_name(node)
-    ranks = [None if operand is None else b.rank(operand) for operand in node.inputs]
     if op in _BATCH_FIRST:
-        extra = {5: 0} if op.endswith("MultiHeadAttention") else {}
-        return [Lane(dict.fromkeys(_BATCH_FIRST[op], 0) | extra, 0, extra)]
-    if not ranks or (rank := ranks[0]) is None:
+        bias = {5: 0} if op.endswith("MultiHeadAttention") else {}
+        return [Lane(dict.fromkeys(_BATCH_FIRST[op], 0) | bias, 0, bias)]
+    rank = b.rank(node.inputs[0]) if node.inputs and node.inputs[0] is not None else None
+    if rank is None:
         return []
+    ranks = [0 if operand is None else b.rank(operand) or 0 for operand in node.inputs]
+    every = range(len(ranks))
     if op in _BY_SAMPLES:
-        return [Lane(dict.fromkeys(range(len(ranks)), 0), 0)] if rank > 1 else []
+        return [Lane(dict.fromkeys(every, 0), 0)] if rank > 1 else []
     if op in _ELEMENTWISE:
-        every = range(len(ranks))
-        return [
-            Lane(dict.fromkeys(every, index), index, every) for index in range(-max(rank or 0 for rank in ranks), 0)
-        ]
-    if (taken := _taken_axes(b, node, op, rank, shape_of)) is not None:
-        operands = range(len(ranks)) if op == "Concat" else (0, 1) if op in _SKIP_NORMS else (0,)
-        keeps = op not in (*traits.REDUCE_OPS, "ArgMax", "ArgMin") or b.attribute(node, "keepdims")
-        free = [axis for axis in range(rank) if axis not in taken]
-        return [Lane(dict.fromkeys(operands, axis), axis if keeps else index) for index, axis in enumerate(free)]
-    return list(_special_lanes(b, node, op, [rank or 0 for rank in ranks], shape_of))
+        return [Lane(dict.fromkeys(every, axis), axis, every) for axis in range(-max(ranks), 0)]
+    taken = _taken_axes(b, node, op, rank, shape_of)
+    if taken is None:
+        return list(_special_lanes(b, node, op, ranks, shape_of))
+    data_operands = every if op == "Concat" else range(2 if op in _SKIP_NORMS else 1)
+    keeps_axes = op not in (*traits.REDUCE_OPS, "ArgMax", "ArgMin") or b.attribute(node, "keepdims")
+    free = [axis for axis in range(rank) if axis not in taken]
+    result_axes = free if keeps_axes else range(len(free))
+    return [Lane(dict.fromkeys(data_operands, axis), result) for axis, result in zip(free, result_axes, strict=True)]
 
 
 def _taken_axes(
@@ -91,40 +95,42 @@ def _taken_axes(
 ) -> Collection[int] | None:
     """The axes that the op works along, if it is one that leaves the others as they are."""
     every = range(rank)
-    axis = axis_of(b, node, rank)
+    own_axis = axis_of(b, node, rank)
     if op in _OF_THE_FIRST:
         return ()
-    if op in _FROM_AN_AXIS_ON or (op in _ALONG_AN_AXIS[:3] and b.opset < 13):
-        return range(rank - 1 if axis is None else axis, rank)
+    if op in _FROM_AN_AXIS_ON or (op in _ONCE_FLATTENING and b.opset < 13):
+        return range(rank - 1 if own_axis is None else own_axis, rank)
     if op in (*_ALONG_AN_AXIS, "Concat", "ArgMax", "ArgMin"):
-        return every if axis is None else [axis]
+        return every if own_axis is None else [own_axis]
     if op in traits.REDUCE_OPS:
         return b.axes(node, rank) or every
     if op in ("QuantizeLinear", "DequantizeLinear"):
-        return [axis or 0] if node.inputs[1] is not None and b.shape(node.inputs[1]) not in ((), (1,)) else ()
-    if op in (*_BY_ROWS, *_SKIP_NORMS, "Trilu"):
-        return range(rank - 1 - (op == "Trilu"), rank)
+        is_per_axis = node.inputs[1] is not None and b.shape(node.inputs[1]) not in ((), (1,))
+        return [own_axis or 0] if is_per_axis else ()
+    if op in (*_BY_ROWS, *_SKIP_NORMS):
+        return [rank - 1]
+    if op == "Trilu":
+        return [rank - 2, rank - 1]
     if op == "Tile":
-        return [index for index, count in enumerate(b.sizes(node, "repeats") or [0] * rank) if count != 1]
+        return [axis for axis, count in enumerate(b.sizes(node, "repeats") or [0] * rank) if count != 1]
     if op == "Pad":
-        axes = b.axes(node, rank, every)
-        pads = b.sizes(node, "pads")
-        return (
-            [padded_axis for index, padded_axis in enumerate(axes) if any(pads[index :: len(axes)])]
-            if axes and pads
-            else every
-        )
+        return _padded_axes(b, node, rank)
     if op in ("Resize", "Upsample"):
         return _resized_axes(b, node, shape_of(first(node)) or ())
     if op == "Slice":
         shape = shape_of(first(node)) or ()
-        found = slice_windows(b, node, shape)
-        return (
-            every
-            if found is None
-            else [index for index, window in found.items() if window != Window(0, shape[index], 1)]
-        )
+        if (windows := slice_windows(b, node, shape)) is None:
+            return every
+        return [axis for axis, taken in windows.items() if taken != Window(0, shape[axis], 1)]
     return None
+
+
+def _padded_axes(b: Builder, node: ir.Node, rank: int) -> Collection[int]:
+    axes = b.axes(node, rank, range(rank))
+    pads = b.sizes(node, "pads")
+    if not axes or not pads:
+        return range(rank)
+    return [axis for index, axis in enumerate(axes) if any(pads[index :: len(axes)])]
 
 
 def slice_windows(b: Builder, node: ir.Node, shape: Shape) -> dict[int, Window | None] | None:
@@ -150,56 +156,66 @@ def _resized_axes(b: Builder, node: ir.Node, shape: Shape) -> Collection[int]:
 def _special_lanes(
     b: Builder, node: ir.Node, op: str, ranks: list[int], shape_of: Callable[[ir.Value], Shape | None]
 ) -> Iterator[Lane]:
-    axis = axis_of(b, node, ranks[0]) or 0
+    """The lanes of the ops that move axes, or that read each operand in another way."""
+    own_axis = axis_of(b, node, ranks[0]) or 0
     match op:
         case "Transpose":
-            yield from (Lane({0: source}, index) for index, source in enumerate(permutation(b, node) or ()))
+            yield from (Lane({0: source}, axis) for axis, source in enumerate(permutation(b, node) or ()))
         case "Expand":
-            shape, target = shape_of(first(node)) or (), b.sizes(node, "shape")
-            for index in range(-ranks[0], 0) if target is not None else ():
-                if shape[index] != 1 or [*[1] * ranks[0], *(target or ())][index] == 1:
-                    yield Lane({0: index}, index)
+            yield from _expand_lanes(shape_of(first(node)) or (), b.sizes(node, "shape"), ranks[0])
         case "MatMul" | "MatMulInteger" | "QLinearMatMul":
-            right = 3 if op == "QLinearMatMul" else 1
-            if min(ranks[0], ranks[right]) >= 2:
-                yield from (
-                    Lane({0: index, right: index}, index, (0, right))
-                    for index in range(-max(ranks[0], ranks[right]), -2)
-                )
-                yield from (Lane({0: -2}, -2), Lane({right: -1}, -1))
-            elif ranks[right] == 1:
-                yield from (Lane({0: index}, index) for index in range(ranks[0] - 1))
+            yield from _product_lanes(ranks, right=3 if op == "QLinearMatMul" else 1)
         case "Gemm":
             yield Lane({0: b.attribute(node, "transA"), 2: -2}, 0, [2])
             yield Lane({1: 1 - b.attribute(node, "transB"), 2: -1}, 1, [2])
         case "Gather" | "com.microsoft::GatherBlockQuantized":
-            yield from (
-                Lane({0: index}, index + (ranks[1] - 1) * (index > axis)) for index in range(ranks[0]) if index != axis
-            )
-            yield from (Lane({1: index}, axis + index) for index in range(ranks[1]))
+            yield from (Lane({0: axis}, axis) for axis in range(min(own_axis, ranks[0])))
+            yield from (Lane({0: axis}, axis + ranks[1] - 1) for axis in range(own_axis + 1, ranks[0]))
+            yield from (Lane({1: axis}, own_axis + axis) for axis in range(ranks[1]))
         case "GatherND":
             shared = b.attribute(node, "batch_dims", 0)
-            yield from (
-                Lane({0: index, 1: index} if index < shared else {1: index}, index) for index in range(ranks[1] - 1)
-            )
+            for axis in range(ranks[1] - 1):
+                yield Lane({0: axis, 1: axis} if axis < shared else {1: axis}, axis)
         case "GatherElements" | "ScatterElements":
             data, indices = (shape_of(operand) or () for operand in node.inputs[:2] if operand is not None)
-            alike = (index for index, pair in enumerate(zip(data, indices, strict=False)) if pair[0] == pair[1])
-            yield from (Lane(dict.fromkeys(range(len(ranks)), index), index) for index in alike if index != axis)
+            for axis, (size, picked) in enumerate(zip(data, indices, strict=False)):
+                if size == picked and axis != own_axis:
+                    yield Lane(dict.fromkeys(range(len(ranks)), axis), axis)
         case "OneHot":
-            new = b.attribute(node, "axis") % (ranks[0] + 1)
-            yield from (Lane({0: index}, index + (index >= new)) for index in range(ranks[0]))
+            new_axis = b.attribute(node, "axis") % (ranks[0] + 1)
+            yield from (Lane({0: axis}, axis if axis < new_axis else axis + 1) for axis in range(ranks[0]))
         case "RNN" | "GRU" | "LSTM":
-            index = 1 - b.attribute(node, "layout", 0)
-            yield Lane({0: index, 4: 0, 5: index, 6: index}, (2 * index, index, index))
+            batch = 1 - b.attribute(node, "layout", 0)
+            yield Lane({0: batch, 4: 0, 5: batch, 6: batch}, (2 * batch, batch, batch))
         case "Attention":
             yield Lane({0: 0, 1: 0, 2: 0, 3: -4, 4: 0, 5: 0, 6: 0}, 0, [3])
         case "RotaryEmbedding":
             yield Lane(dict.fromkeys((0, 3) if len(ranks) > 3 else (0, 1, 2), 0), 0)
         case "ai.onnx.ml::ArrayFeatureExtractor":
-            yield from (Lane({0: index}, index) for index in range(ranks[0] - 1))
+            yield from (Lane({0: axis}, axis) for axis in range(ranks[0] - 1))
         case "Einsum":
             yield from _einsum_lanes(b.attribute(node, "equation"), ranks)
+
+
+def _expand_lanes(shape: Shape, target: Sequence[Dim] | None, rank: int) -> Iterator[Lane]:
+    """The axes that an Expand does not stretch."""
+    if target is None:
+        return
+    padded_target = [*[1] * rank, *target]
+    for axis in range(-rank, 0):
+        if shape[axis] != 1 or padded_target[axis] == 1:
+            yield Lane({0: axis}, axis)
+
+
+def _product_lanes(ranks: list[int], right: int) -> Iterator[Lane]:
+    """The batches, rows and columns of a product, whose second factor is the operand at `right`."""
+    if min(ranks[0], ranks[right]) >= 2:
+        for axis in range(-max(ranks[0], ranks[right]), -2):
+            yield Lane({0: axis, right: axis}, axis, (0, right))
+        yield Lane({0: -2}, -2)
+        yield Lane({right: -1}, -1)
+    elif ranks[right] == 1:
+        yield from (Lane({0: axis}, axis) for axis in range(ranks[0] - 1))
 
 
 def _einsum_lanes(equation: str, ranks: list[int]) -> Iterator[Lane]:

@@ -45,28 +45,43 @@ def slice_windows(b: Builder, node: ir.Node) -> dict[int, Window] | None:
 
 
 def part_of(b: Builder, value: ir.Value) -> Part | None:
+    """The run of slices that the value is of another tensor, if a Slice, a Split or a Gather cuts one out."""
     node = b.producer(value, "Slice", "Split", "Gather")
-    if node is None or not (shape := b.shape(whole := first(node))):
+    if node is None or not (shape := b.shape(first(node))):
         return None
     if node.op_type == "Slice":
-        if len(windows := slice_windows(b, node) or {}) != 1:
-            return None
-        ((axis, taken),) = windows.items()
-        numbers = dims.static([taken.first, taken.length, taken.step])
-        return None if numbers is None else Part(whole, axis, numbers[0], numbers[1], numbers[2])
-    if (cut := axis_of(b, node, len(shape))) is None or not isinstance(size := shape[cut], int):
+        return _sliced_part(b, node)
+    axis = axis_of(b, node, len(shape))
+    if axis is None or not isinstance(size := shape[axis], int):
         return None
     if node.op_type == "Split":
-        shapes = [b.shape(output) for output in node.outputs[: (value.index() or 0) + 1]]
-        lengths = dims.static(part_shape[cut] for part_shape in shapes if part_shape) or []
-        return Part(whole, cut, sum(lengths[:-1]), lengths[-1]) if len(lengths) == len(shapes) else None
-    index = inputs(node)[1]
-    picked = dims.static(b.elements(index))
-    if not picked or b.rank(index) not in (0, 1) or not all(-size <= position < size for position in picked):
+        return _split_part(b, node, axis, value.index() or 0)
+    return _gathered_part(b, node, axis, size)
+
+
+def _sliced_part(b: Builder, node: ir.Node) -> Part | None:
+    windows = slice_windows(b, node) or {}
+    if len(windows) != 1:
+        return None
+    ((axis, taken),) = windows.items()
+    numbers = dims.static([taken.first, taken.length, taken.step])
+    return None if numbers is None else Part(first(node), axis, numbers[0], numbers[1], numbers[2])
+
+
+def _split_part(b: Builder, node: ir.Node, axis: int, index: int) -> Part | None:
+    shapes = [b.shape(output) for output in node.outputs[: index + 1]]
+    lengths = dims.static(shape[axis] for shape in shapes if shape) or []
+    return Part(first(node), axis, sum(lengths[:-1]), lengths[-1]) if len(lengths) == len(shapes) else None
+
+
+def _gathered_part(b: Builder, node: ir.Node, axis: int, size: int) -> Part | None:
+    indices = inputs(node)[1]
+    picked = dims.static(b.elements(indices))
+    if not picked or b.rank(indices) not in (0, 1) or not all(-size <= index < size for index in picked):
         return None
     start = picked[0] % size
-    is_run = [position % size for position in picked] == list(range(start, start + len(picked)))
-    return Part(whole, cut, start, len(picked), drops_axis=b.rank(index) == 0) if is_run else None
+    is_run = [index % size for index in picked] == list(range(start, start + len(picked)))
+    return Part(first(node), axis, start, len(picked), drops_axis=b.rank(indices) == 0) if is_run else None
 
 
 def split(b: Builder, whole: ir.Value, axis: int, lengths: list[int]) -> tuple[ir.Value, ...]:

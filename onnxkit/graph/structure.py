@@ -108,7 +108,8 @@ def _sources(node: ir.Node, value: ir.Value) -> list[ir.Value | None]:
     if op == "If":
         return [*node.inputs, *(result for body in bodies for result in body.outputs[index : index + 1])]
     if op in ("Loop", "Scan"):
-        own = index + (op == "Loop")
-        carried = (result for body in bodies for result in body.outputs[: _states(node) + (op == "Loop")])
+        conditions = 1 if op == "Loop" else 0  # a Loop's body returns its condition first
+        own = conditions + index
+        carried = (result for body in bodies for result in body.outputs[: conditions + _states(node)])
         return [*node.inputs, *carried, *(result for body in bodies for result in body.outputs[own : own + 1])]
     return [*node.inputs, *(result for body in bodies for result in body.outputs)]

@@ -24,10 +24,9 @@ def require_apart(
     further = [Path(path) for path in writes if path]
     inputs = [Path(path) for path in reads if path]
     results = [(source, result) for source, result in pairs if result is not None]
-    for path in (
-        path for path in (*inputs, *further) for _, result in results if naming.may_be_data_file(path, result)
-    ):
-        raise OptionError(f"{path} is where the result's weights may go; give it another name")
+    for path in (*inputs, *further):
+        if any(naming.may_be_data_file(path, result) for _, result in results):
+            raise OptionError(f"{path} is where the result's weights may go; give it another name")
     for source, result in results:
         if source is not None and source != result and (folder := folder_at(source)) is not None:
             _require_outside_result(folder, result, inputs, further)

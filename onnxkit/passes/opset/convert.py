@@ -43,7 +43,7 @@ class ConvertOpset(Pass):
         release = self.deployed_on or installed()
         if self.opset is not None:
             _convert(model, self.opset, context.check_listeners, installed() if self.is_release_assumed else release)
-        if (self.opset is None):
+        if self.opset is None:
             for opset in self.preferred:
                 if model.opset_imports.get("", opset) < opset:
                     with suppress(OptionError):  # a refusal leaves the model at its opset

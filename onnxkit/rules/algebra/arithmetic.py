@@ -148,7 +148,10 @@ def drop_implied_expand(b: Builder, node: ir.Node) -> Replacement:
             continue
         fill = uniform(b, value) if source.op_type == "ConstantOfShape" else None
         shapes = [b.shape(other) for other in operands]
-        shapes[index] = b.shape(first(source)) if source.op_type == "Expand" else None if fill is None else ()
+        if source.op_type == "Expand":
+            shapes[index] = b.shape(first(source))
+        else:
+            shapes[index] = None if fill is None else ()
         is_exponent = node.op_type == "Pow" and index == 1
         if is_exponent and any(size != 1 for size in shapes[1] or ()) and not b.wants(ONLY_ONNXRUNTIME):
             continue

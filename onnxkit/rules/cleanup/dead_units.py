@@ -26,31 +26,37 @@ def remove_dead_units(rewriter: Rewriter) -> None:
 
 
 def _is_masked(node: ir.Node) -> bool:
-    """Whether a layer's weight has a zero row or column, or a factor has a zero. It reads little."""
-    if (op := walk.op_name(node)) == "Mul":
-        factors = (
-            tensor
-            for operand in node.inputs
-            if operand is not None and (tensor := constants.tensor_of(operand)) is not None
-        )
-        return any(
-            _is_float(factor) and 1 < factor.size <= _LONGEST_MASK and not factor.numpy().all() for factor in factors
-        )
-    weight = next(iter(node.inputs[1:]), None) if op in _LAYERS else None
+    """Whether a layer's weight has a zero row or column, or a factor has a zero."""
+    op = walk.op_name(node)
+    if op == "Mul":
+        return any(_is_mask(constants.tensor_of(operand)) for operand in node.inputs if operand is not None)
+    weight = _stored_weight(node) if op in _LAYERS else None
+    return weight is not None and len(weight.shape) >= 2 and _has_zero_line(weight)
+
+
+def _is_mask(factor: Tensor | None) -> bool:
+    return factor is not None and _is_float(factor) and 1 < factor.size <= _LONGEST_MASK and not factor.numpy().all()
+
+
+def _stored_weight(layer: ir.Node) -> Tensor | None:
+    """The constant behind the layer's second input, before any Cast or Transpose."""
+    weight = next(iter(layer.inputs[1:]), None)
     while weight is not None and (step := weight.producer()) and walk.op_name(step) in ("Cast", "Transpose"):
         weight = next(iter(step.inputs), None)
-    if weight is None or (tensor := constants.tensor_of(weight)) is None or len(tensor.shape) < 2:
+    return None if weight is None else constants.tensor_of(weight)
+
+
+def _has_zero_line(weight: Tensor) -> bool:
+    """Whether a row or a column is zero. Most weights are ruled out by their first row and column alone."""
+    if isinstance(weight, tensors.ComputedTensor) and weight.part is None:
+        weight = tensors.from_array(tensors.glimpse(weight))
+    if not _is_float(weight) or not weight.size:
         return False
-    if isinstance(tensor, tensors.ComputedTensor) and tensor.part is None:
-        tensor = tensors.from_array(tensors.glimpse(tensor))
-    if (
-        not _is_float(tensor)
-        or not tensor.size
-        or (tensors.first_row(tensor).all() and tensors.first_column(tensor).all())
-    ):
+    if tensors.first_row(weight).all() and tensors.first_column(weight).all():
         return False
-    used = [np.asarray(rows.reshape(*rows.shape[:2], -1).any(2)) for _, rows in tensors.row_blocks(tensor)]
-    return not (all(block.any(1).all() for block in used) and np.any([block.any(0) for block in used], 0).all())
+    used = [np.asarray(rows.reshape(*rows.shape[:2], -1).any(2)) for _, rows in tensors.row_blocks(weight)]
+    uses_all_rows = all(block.any(1).all() for block in used)
+    return not (uses_all_rows and np.any([block.any(0) for block in used], 0).all())
 
 
 def _is_float(tensor: Tensor) -> bool:

@@ -72,8 +72,8 @@ class Diagonals:
         if not all(is_close(largest[..., : array.shape[-2], : array.shape[-1]], array, tolerance) for array in arrays):
             return None
         line = np.concatenate([largest[..., :0:-1, 0], largest[..., 0, :]], -1)
-        (below, falls) = _straight_run(line, tolerance)
-        (above, rises) = _straight_run(line[..., ::-1], tolerance)
+        below, falls = _straight_run(line, tolerance)
+        above, rises = _straight_run(line[..., ::-1], tolerance)
         last = max(line.shape[-1] - 1 - above, below)
         main = largest.shape[-2] - 1
         found = cls(line[..., below : last + 1], below - main, last - main, (falls, rises))

@@ -18,8 +18,8 @@ def as_matmul(b: Builder, einsum: ir.Node, left: ir.Value | None = None) -> list
         return []
     *given, result = terms
     is_swapped = operands[0] is not left if left is not None else result[-2:-1] not in given[0]
-    (rows, columns) = operands[:: -1 if is_swapped else 1]
-    (first, second) = given[:: -1 if is_swapped else 1]
+    rows, columns = operands[:: -1 if is_swapped else 1]
+    first, second = given[:: -1 if is_swapped else 1]
     summed = [label for label in first if label not in result]
     own = [[label for label in one if label not in other] for one, other in ((first, second), (second, first))]
     if list(map(len, (summed, *own))) != [1, 1, 1] or set(first + second) - set(summed) != set(result):

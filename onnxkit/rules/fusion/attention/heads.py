@@ -125,7 +125,7 @@ class Operand:
         if concat is None or len(concat.inputs) != 2 or axis_of(b, concat, 4) != 2:
             return None
         present = concat.outputs[0]
-        (past, new) = inputs(concat)
+        past, new = inputs(concat)
         shapes = [shape[:2] + shape[3:] for part in (past, new) if (shape := b.shape(part))]
         if not _serves_one_product(b, present) or shapes != [self.shape[:2] + self.shape[3:]] * 2:
             return None
