@@ -5,6 +5,7 @@ import onnx
 import pytest
 from models import parse, run
 from prunable import ATTENTION, CASES, CHANNELS, MLP, NEURONS, Case, rows
+from quantizable import build, feeds, normal
 from units import assert_alike
 
 import onnxkit
@@ -180,3 +181,18 @@ def test_channels_that_the_data_never_wakes_are_removed(wobble):
     pruned = onnxkit.prune(model, calibration=[{"x": x} for x in batches[1:]], max_error=0.05).to_proto()
     want, found = (run(side, {"x": batches[0]})["y"] for side in (model, pruned))
     assert pruned.ByteSize() < model.ByteSize() and np.linalg.norm(found - want) < 0.1 * np.linalg.norm(want)
+
+
+def test_a_tagger_keeps_finding_its_rare_class():
+    """One token in a hundred is an entity, so tagging none would be within a budget for all decisions alike."""
+    model = build(
+        """g (float[N,24] x) => (float[N,2] y) <float[24,64] first, float[64,2] last, float[2] bias> {
+        a = MatMul(x, first)  h = Relu(a)  y = Gemm(h, last, bias) }""",
+        bias=np.zeros_like,
+    )
+    fresh = {"x": normal(20_000, 24, seed=99)}
+    lead = np.diff(run(model, fresh)["y"])
+    model.graph.initializer[2].CopyFrom(onnx.numpy_helper.from_array(np.float32([np.quantile(lead, 0.99), 0]), "bias"))
+    result = onnxkit.prune(model, calibration=feeds(1000, 24, count=8), metric="top1", max_error=0.05)
+    is_entity, is_tagged = (run(side, fresh)["y"].argmax(1) == 1 for side in (model, result.to_proto()))
+    assert is_tagged[is_entity].mean() > 0.75

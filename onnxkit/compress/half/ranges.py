@@ -55,8 +55,8 @@ def measure(units: Units, conditions: VerificationOptions) -> TensorRanges:
     if given and all(map(maker.is_complete, given)):
         return recorder.record(given)[0]
     total = TensorRanges()
-    runs = maker.given(recorder, given) if given else maker.find(recorder)
-    for feed, _ in runs if given else with_extremes(maker, recorder, runs):
+    runs = maker.given(recorder, given) if given else with_extremes(maker, recorder, maker.find(recorder))
+    for feed, _ in runs:
         total.add(next(ranges for seen, ranges in recorder.runs if seen is feed))
     return total
 

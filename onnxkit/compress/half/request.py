@@ -14,7 +14,7 @@ from onnxkit.graph import walk
 from onnxkit.graph.select import NameList
 
 _STAMP = "onnxkit.half"
-"""In the model's metadata: how it was converted. What stayed float32 then would not all be found again."""
+"""The metadata key that says how a model was converted. What stayed float32 then would not all be found again."""
 _STAMP_VERSION = 1
 
 
@@ -47,7 +47,7 @@ class Request:
         return model.metadata_props.get(_STAMP) == self._stamp(model)
 
     def unstamp(self, model: ir.Model) -> None:
-        """For a model that was edited after this conversion."""
+        """Remove this request's stamp from a model that was edited after its conversion."""
         if self.stamped_on(model) == self:
             del model.metadata_props[_STAMP]
 

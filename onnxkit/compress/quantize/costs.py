@@ -32,7 +32,7 @@ _USUAL_NODE_BYTES = 700
 class _KernelRates:
     integer: float
     blocked: dict[int, float]
-    """By the bits of the weights."""
+    """The rate of MatMulNBits, by the bits of the weights."""
     per_block: float
     widening: dict[int, float]
     """Without integer arithmetic, MatMulNBits widens the weight on every call."""

@@ -22,7 +22,7 @@ from onnxkit.graph.tensors import Array
 
 @dataclass(frozen=True)
 class LayerStatistics:
-    """It is empty for a run without calibration."""
+    """The statistics of the layers' inputs. A run without calibration has none."""
 
     observed: Mapping[Port, Observed] = field(default_factory=dict)
     equalized: Equalized = field(default_factory=Equalized)

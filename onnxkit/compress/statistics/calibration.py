@@ -29,7 +29,7 @@ _FEWEST_SAMPLES_TO_CUT = 8
 _PROBE_WORK, _FEWEST_PROBE_ROWS = 2e9, 96
 """Probing runs half the model for each layer, on feeds of so many multiply-adds, or else of so many rows."""
 _GOLDEN_RATIO = 0.618
-"""Its multiples are spread out evenly, however few of them are taken."""
+"""The fractions of this number's multiples are spread out evenly, however few of them are taken."""
 
 
 @dataclass(frozen=True)
