@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import onnx
@@ -55,6 +56,16 @@ def test_imports_point_one_way():
         if not layer.startswith("__"):
             upward = [name for name in imported_layers(path) if LAYERS.index(name) > LAYERS.index(layer)]
             assert not upward, f"{path} imports {upward}"
+
+
+def test_no_class_name_is_defined_twice():
+    """A leading underscore does not make it another name."""
+    homes = defaultdict(list)
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(path.relative_to(PACKAGE).as_posix())
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
 
 
 def loaded_modules(code):

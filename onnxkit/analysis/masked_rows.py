@@ -31,14 +31,14 @@ def nan_prone_values(model: ir.Model) -> set[ir.Value]:
 
     A mask that follows from sizes alone, as a causal one does, is taken to leave something of each row.
     """
-    rows = _Rows(model)
+    rows = _RowContents(model)
     for node in walk.nodes(model.graph):
         if node.op_type not in traits.SIZE_OPS:
             rows.follow(node)
     return rows.nan
 
 
-class _Rows:
+class _RowContents:
     """What whole rows of each value may hold."""
 
     def __init__(self, model: ir.Model) -> None:

@@ -19,7 +19,7 @@ PORTABLE_RANK = 4
 """Every engine takes this many axes. NNAPI takes no more, and QNN and CoreML stop at five."""
 
 
-class Run(NamedTuple):
+class StridedRun(NamedTuple):
     """A loop of `length` steps over the source's elements, `stride` apart. A stride of 0 repeats them."""
 
     length: Dim
@@ -30,17 +30,17 @@ class Run(NamedTuple):
 class View:
     """Nested runs, outermost first, visit the source's elements in the order in which they fill `shape`."""
 
-    runs: tuple[Run, ...]
+    runs: tuple[StridedRun, ...]
     shape: Shape
     most_axes: int = field(default=PORTABLE_RANK, compare=False)
     """The most axes that a Transpose may have in the view's spellings: no more than one had on the way here."""
 
     @classmethod
     def of(cls, shape: Shape) -> View:
-        return cls(_joined([Run(product(shape), 1)]), shape)
+        return cls(_joined([StridedRun(product(shape), 1)]), shape)
 
     @classmethod
-    def from_runs(cls, runs: Sequence[Run], shape: Shape) -> View:
+    def from_runs(cls, runs: Sequence[StridedRun], shape: Shape) -> View:
         return cls(_joined(runs), shape)
 
     def reshaped(self, shape: Sequence[Dim]) -> View:
@@ -58,7 +58,7 @@ class View:
             old not in (1, new) for old, new in zip(padded, shape, strict=True)
         ):
             return None
-        repeating = [run for runs, size in zip(axes, shape, strict=True) for run in runs or [Run(size, 0)]]
+        repeating = [run for runs, size in zip(axes, shape, strict=True) for run in runs or [StridedRun(size, 0)]]
         return replace(self, runs=_joined(repeating), shape=shape)
 
     def then(self, b: Builder, node: ir.Node) -> View | None:
@@ -75,25 +75,27 @@ class View:
         counts = [exact_quotient(new, old) for old, new in zip(self.shape, shape, strict=True)]
         if (axes := self.axes()) is None or None in counts:
             return None
-        repeating = [run for count, runs in zip(counts, axes, strict=True) for run in (Run(count or 0, 0), *runs)]
+        repeating = [
+            run for count, runs in zip(counts, axes, strict=True) for run in (StridedRun(count or 0, 0), *runs)
+        ]
         return replace(self, runs=_joined(repeating), shape=shape)
 
-    def axes(self) -> list[list[Run]] | None:
+    def axes(self) -> list[list[StridedRun]] | None:
         """The runs that make up each axis, or None if an axis would begin in the middle of a step."""
         pending = list(self.runs)
         axes = []
         for size in self.shape:
-            axes.append(taken := list[Run]())
+            axes.append(taken := list[StridedRun]())
             while size != 1:
                 if not pending:
                     return None
                 length, stride = pending.pop(0)
                 if (rest := exact_quotient(size, length)) is not None:
-                    taken.append(Run(length, stride))
+                    taken.append(StridedRun(length, stride))
                     size = rest
                 elif (inner := exact_quotient(length, size)) is not None:
-                    taken.append(Run(size, stride * inner))
-                    pending.insert(0, Run(inner, stride))
+                    taken.append(StridedRun(size, stride * inner))
+                    pending.insert(0, StridedRun(inner, stride))
                     size = 1
                 else:
                     return None
@@ -146,19 +148,19 @@ class View:
         return moved and size_builder.reshape(b, moved, self.shape)
 
 
-def _joined(runs: Sequence[Run]) -> tuple[Run, ...]:
+def _joined(runs: Sequence[StridedRun]) -> tuple[StridedRun, ...]:
     """The same visit, in the fewest runs."""
-    joined: list[Run] = []
+    joined: list[StridedRun] = []
     for run in runs:
         if run.length == 1:
             continue
         if joined and joined[-1].stride == run.stride * run.length:
-            run = Run(joined.pop().length * run.length, run.stride)
+            run = StridedRun(joined.pop().length * run.length, run.stride)
         joined.append(run)
     return tuple(joined)
 
 
-def _source_order(runs: Sequence[Run]) -> list[int] | None:
+def _source_order(runs: Sequence[StridedRun]) -> list[int] | None:
     """The runs' indices, from the largest stride to the smallest."""
     index_at = {run.stride: index for index, run in enumerate(runs)}
     order: list[int] = []

@@ -163,7 +163,7 @@ def _latencies(
                     sessions = (executables[name].opened(runtime, as_deployed=True) for runtime in wanted)
                     entries += [(name, stack.enter_context(session)) for session in sessions]
             else:
-                entries.append((name, _Torch(model) if _is_torch_module(model) else _Function(model)))
+                entries.append((name, _TorchContestant(model) if _is_torch_module(model) else _Function(model)))
         for batch in batches or [None]:
             sized = {name: _at_batch(name, executables[name].model, feed, batch) for name, feed in base.items()}
             common = next(iter(sized.values())) if sized else specs[0]
@@ -281,7 +281,7 @@ def _is_torch_module(model: Any) -> bool:
     return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 
-class _Torch:
+class _TorchContestant:
     """Like a session, it starts from arrays on the host and returns when the device is done."""
 
     provider = "torch"

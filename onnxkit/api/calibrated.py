@@ -95,7 +95,7 @@ class Calibrated:
         later = Half(request, options.settings()) if request else None
         steps = self.steps(replace(compression, budget=budget, later=later), options, plan) if is_wanted else []
         # Stored shapes make onnxruntime fuse residuals into norms, with a kernel that is slower than the two ops.
-        return slim_pipeline(replace(options, max_error=budget if request else None), steps, shapes="drop")
+        return slim_pipeline(replace(options, max_error=budget if request else None), steps, stores="types")
 
     def _plan_of(self, report: Report, bundle: Bundle) -> Any:
         data = report.to_dict()

@@ -49,7 +49,7 @@ class DecodeSpeed:
 
 
 @dataclass(frozen=True)
-class _Contestant:
+class _DecodeContestant:
     name: str
     provider: str
     start: Start
@@ -100,7 +100,9 @@ def step_profiles(
     return profiles
 
 
-def _contestant(name: str, folder: ModelFolder, runtime: Runtime, samples: Samples, opened: ExitStack) -> _Contestant:
+def _contestant(
+    name: str, folder: ModelFolder, runtime: Runtime, samples: Samples, opened: ExitStack
+) -> _DecodeContestant:
     """Of several chains, that with the fewest files and the plainest names."""
     models = executables_in(folder)
     chain = min(chains_of({key: it.model for key, it in models.items()}), key=lambda it: (len(it.names), len(str(it))))
@@ -109,11 +111,11 @@ def _contestant(name: str, folder: ModelFolder, runtime: Runtime, samples: Sampl
     is_for_genai = (folder.root / GENAI_CONFIG).is_file() and chain.encoder is None and runtime.provider in (None, CPU)
     can_open = is_utf8(str(folder.root)) and importlib.util.find_spec("onnxruntime_genai") is not None
     if is_for_genai and can_open and not runtime.is_profiled:
-        return _Contestant(name, "onnxruntime-genai", _in_genai(folder, runtime.threads), prompt, longest)
+        return _DecodeContestant(name, "onnxruntime-genai", _in_genai(folder, runtime.threads), prompt, longest)
     generator = opened.enter_context(generating(chain, models, runtime, samples.companions, as_deployed=True))
     try:
         session = generator.sessions(chain.later)
-        return _Contestant(name, session.provider, _in_a_loop(generator), prompt, longest, session)
+        return _DecodeContestant(name, session.provider, _in_a_loop(generator), prompt, longest, session)
     except RunError as error:
         raise ModelError(f"{name} does not run: {error}") from error
 
@@ -151,7 +153,7 @@ def _in_genai(folder: ModelFolder, threads: int | None) -> Start:
     return start
 
 
-def _race(contestants: Sequence[_Contestant], batch: int, context: int, runs: int) -> list[DecodeSpeed]:
+def _race(contestants: Sequence[_DecodeContestant], batch: int, context: int, runs: int) -> list[DecodeSpeed]:
     for it in (it for it in contestants if it.longest and context + _STEPS >= it.longest):
         raise OptionError(
             f"{it.name} has room for {it.longest} tokens, so not for a context of {context} and {_STEPS + 1} more"
@@ -180,7 +182,7 @@ def _resized(prompt: Prompt, batch: int, context: int) -> Prompt:
     return replace(prompt, rows=[np.resize(prompt.rows[0], context).tolist()] * batch, source=source)
 
 
-def _timed(contestant: _Contestant, prompt: Prompt) -> list[float]:
+def _timed(contestant: _DecodeContestant, prompt: Prompt) -> list[float]:
     times = [time.perf_counter()]
     try:
         step = contestant.start(prompt)

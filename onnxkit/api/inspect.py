@@ -21,7 +21,7 @@ from onnxkit.passes.edit.input_shapes import Size
 from onnxkit.passes.edit.interface import fix_shapes
 from onnxkit.report import table
 from onnxkit.report.summary import Summary
-from onnxkit.report.weights import Weight, stored_tensors, type_name
+from onnxkit.report.weights import WeightSummary, stored_tensors, type_name
 from onnxkit.shapes.annotate import annotate
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Sizes
@@ -63,7 +63,7 @@ class Inspection(Summary):
     """The most that a run's tensors take at once, at those shapes and without the weights."""
     uncounted_nodes: int
     """Products and convolutions of unknown size, or inside functions."""
-    largest_tensors: list[Weight]
+    largest_tensors: list[WeightSummary]
     checker_error: str | None
     node_rows: list[NodeRow] = field(repr=False)
     files: dict[str, Inspection] = field(default_factory=dict, repr=False)
@@ -115,7 +115,7 @@ def inspect(model: Any, **options: Unpack[InspectKeywords]) -> Inspection:
         flops_at={value.name or "": shape_at(facts, value, sizes) for value in dynamic},
         peak_bytes=solver.memory.peak_bytes(sizes),
         uncounted_nodes=sum(row.flops is None for row in rows),
-        largest_tensors=[Weight.of(*named) for named in largest],
+        largest_tensors=[WeightSummary.of(*named) for named in largest],
         checker_error=fault,
         node_rows=rows,
     )

@@ -13,14 +13,16 @@ from onnxkit.passes.edit.interface import Interface
 from onnxkit.passes.edit.notes import Strip
 from onnxkit.passes.edit.plan import passes_for, stamped_passes_for
 from onnxkit.passes.opset import ConvertOpset
-from onnxkit.passes.rewrite import Inline, Rewrite, StoredShapes
+from onnxkit.passes.rewrite import Inline, InnerAnnotations, Rewrite
 from onnxkit.pipeline import Pipeline
 from onnxkit.rules import DEFAULT_RULES
 from onnxkit.targets.releases import installed
 from onnxkit.targets.target import Target
 
 
-def slim_pipeline(options: Options, lossy: Sequence[Pass] = (), shapes: StoredShapes = "store") -> Pipeline:
+def slim_pipeline(
+    options: Options, lossy: Sequence[Pass] = (), stores: InnerAnnotations = "types and shapes"
+) -> Pipeline:
     """The passes of `slim`, with the lossy ones of another command before half precision."""
     settings = options.settings()
     half = options.half_request()
@@ -41,8 +43,8 @@ def slim_pipeline(options: Options, lossy: Sequence[Pass] = (), shapes: StoredSh
     for step in lossy:
         passes += [Rewrite(settings), step]
     if any(isinstance(edit, Strip) for edit in options.edits):
-        shapes = "strip"
-    passes += [Rewrite(settings, shapes), *stamps]
+        stores = "nothing"
+    passes += [Rewrite(settings, stores), *stamps]
 
     own_rules = [rule.name for rule in settings.rules if rule not in DEFAULT_RULES]
     pipeline = pipeline_of(options, passes)

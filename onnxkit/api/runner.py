@@ -20,7 +20,7 @@ from onnxkit.interop.torch.nesting import leaves
 from onnxkit.pipeline import Result
 
 
-class Outputs(tuple[Any, ...]):
+class NamedOutputs(tuple[Any, ...]):
     """Several outputs, to unpack, or to read as `outputs["logits"]` or `outputs.logits`."""
 
     def __new__(cls, named: Mapping[str, Any]) -> Self:
@@ -60,7 +60,7 @@ class Runner:
                 name: to_tensor(item).to(like.device) if isinstance(item, np.ndarray) and item.dtype != object else item
                 for name, item in outputs.items()
             }
-        return Outputs(outputs) if len(outputs) > 1 else next(iter(outputs.values()))
+        return NamedOutputs(outputs) if len(outputs) > 1 else next(iter(outputs.values()))
 
     def _bound(self, arguments: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         positional = [item for _, item in leaves("", arguments) if item is not None]

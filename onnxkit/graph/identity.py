@@ -128,7 +128,7 @@ class EqualTensors:
             if found is value:
                 self._firsts.add(value)
             elif found is not None:
-                if isinstance(key, _Exact):
+                if isinstance(key, _ExactKey):
                     return found
                 # The two look alike so far, so both need a closer look.
                 self._first[key], self._first[self._key(found, depth + 1)] = None, found
@@ -149,12 +149,12 @@ class EqualTensors:
         if not keys:
             kind = tensor.dtype, tensors.shape_of(tensor)
             is_small = math.prod(kind[1]) <= _LARGEST_READ_AT_ONCE
-            keys.append(_Exact(kind, _contents(tensor), grids.grid_of(value)) if is_small else kind)
+            keys.append(_ExactKey(kind, _contents(tensor), grids.grid_of(value)) if is_small else kind)
         while len(keys) <= depth:
             keys.append(
                 ("sample", keys[0], tensors.sample(tensor))
                 if len(keys) == 1
-                else _Exact(keys[0], tensors.digest(tensor), grids.grid_of(value))
+                else _ExactKey(keys[0], tensors.digest(tensor), grids.grid_of(value))
             )
         return keys[depth]
 
@@ -163,7 +163,7 @@ def _contents(small: Tensor) -> bytes:
     return tensors.digest(small) if small.dtype == ir.DataType.STRING else small.tobytes()
 
 
-class _Exact(NamedTuple):
+class _ExactKey(NamedTuple):
     kind: Hashable
     contents: bytes
     """The tensor's bytes, or their digest."""

@@ -17,21 +17,21 @@ from onnxkit.shapes.facts import Assumptions, Facts
 from onnxkit.targets.onnxruntime import ONLY_ONNXRUNTIME
 from onnxkit.verify.claims import Exact
 
-StoredShapes = Literal["store", "drop", "strip"]
-"""To drop them leaves the types, and to strip them does not."""
+InnerAnnotations = Literal["types and shapes", "types", "nothing"]
+"""What a model stores about its inner tensors."""
 
 
 @dataclass(frozen=True)
 class Rewrite(Pass):
     settings: Settings
-    shapes: StoredShapes | None = None
-    """What the last rewrite of a pipeline does about the shapes of inner tensors."""
+    stores: InnerAnnotations | None = None
+    """Only the last rewrite of a pipeline decides what is stored."""
     name = "the rewriting"
     reports_rewrites = True
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
         result = rewrite(model, self.settings, [*context.listeners, *context.check_listeners])
-        if self.shapes is None:
+        if self.stores is None:
             if result.facts is not None:
                 annotate_attention(result.facts)
             return Outcome(result.edits > 0, Exact())
@@ -39,9 +39,9 @@ class Rewrite(Pass):
         if (facts := result.facts) is None or facts.rests_on_minimums:
             facts = Facts(model.graph, Assumptions(self.settings.distinct_dims, learns_minimums=False))
         annotate(facts, with_formulas=ONLY_ONNXRUNTIME in self.settings.target.features)
-        if self.shapes != "store":
+        if self.stores != "types and shapes":
             forget_shapes(model.graph)
-        if self.shapes == "strip":
+        if self.stores == "nothing":
             strip_shapes(model)
         warnings = [*advice.rejected_nodes(facts, self.settings.target), *advice.frozen_dimensions(facts)]
         return Outcome(result.edits > 0, Exact(), warnings=warnings, refusals=result.refusals)

@@ -82,7 +82,7 @@ class Tuning(Pass):
 
 
 @dataclass(frozen=True)
-class _Contestant:
+class _Variant:
     model: ir.Model
     resources: ExitStack
     run: Callable[[], object]
@@ -109,7 +109,7 @@ class Tuner:
                 raise ModelError(f"--tune needs a model that runs, and this one does not: {error}") from error
             for name, family in families.items():
                 is_present = any(walk.op_name(node) in family.signs for node in walk.model_nodes(best.model))
-                rivals, failed = dict[str, _Contestant](), list[str]()
+                rivals, failed = dict[str, _Variant](), list[str]()
                 for spelling in family.spellings if is_present else ():
                     try:
                         if self._is_new(model := self._build({**spellings, name: spelling})):
@@ -135,7 +135,7 @@ class Tuner:
         self._seen.add(digest)
         return is_new
 
-    def _entered(self, model: ir.Model, resources: ExitStack) -> _Contestant:
+    def _entered(self, model: ir.Model, resources: ExitStack) -> _Variant:
         """Loaded, and warmed by a run."""
         own, executable = resources.enter_context(ExitStack()), Executable(model)
         session = own.enter_context(executable.opened(self._runtime, as_deployed=True))
@@ -150,4 +150,4 @@ class Tuner:
                 session.run(feed)
 
         run()
-        return _Contestant(model, own, run)
+        return _Variant(model, own, run)

@@ -13,14 +13,14 @@ from onnxkit.graph.tensors import Tensor, shape_of
 
 
 @dataclass(frozen=True)
-class Weight:
+class WeightSummary:
     name: str
     type: str
     shape: list[int]
     size_bytes: int
 
     @classmethod
-    def of(cls, name: str, tensor: Tensor) -> Weight:
+    def of(cls, name: str, tensor: Tensor) -> WeightSummary:
         return cls(name, type_name(tensor.dtype), list(shape_of(tensor)), tensor.nbytes)
 
 

@@ -29,7 +29,7 @@ class Op(Protocol):
     def __call__(self, *inputs: Any, **attributes: Any) -> Any: ...
 
 
-class _Domain:
+class _DomainBuilder:
     def __init__(self, make: Callable[..., Any]) -> None:
         self._make = make
 
@@ -53,9 +53,9 @@ class Builder(Queries):
         """The first output of a node with the same op and attributes, but these inputs and changed attributes."""
         return self._make(node.domain, node.op_type, *inputs, **{**self.attributes(node), **changes})  # type: ignore[no-any-return]
 
-    def domain(self, name: str, version: int = 1) -> _Domain:
+    def domain(self, name: str, version: int = 1) -> _DomainBuilder:
         """The ops of another domain: `b.domain("com.example").Warp(x)`. The model imports it if it does not yet."""
-        return _Domain(partial(self._make, name, _version=version))
+        return _DomainBuilder(partial(self._make, name, _version=version))
 
     def decline(self, reason: str, remedy: str | None = None) -> ir.Value | None:
         """Return this to say why the rule does not apply. The report counts each `remedy`, as a hint."""

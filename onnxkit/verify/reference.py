@@ -98,7 +98,7 @@ def _returns_scores(model: ir.Model) -> bool:
 
 
 @dataclass(frozen=True)
-class Measurement:
+class ScoredRuns:
     score: Score
     ways: Sequence[Sequence[Outputs]]
     """The outputs on each feed, for each way in which the candidate ran."""
@@ -130,7 +130,7 @@ class Reference:
         self.provider: str | None = None
         """The one that really ran the last model."""
         self._seeded_by_name: bool | None = None
-        self._kept: dict[Hashable, Measurement] = {}
+        self._kept: dict[Hashable, ScoredRuns] = {}
 
     @classmethod
     def of(cls, original: Executable, conditions: VerificationOptions, rivals: Sequence[ir.Model] = ()) -> Reference:
@@ -234,7 +234,7 @@ class Reference:
     def scorer(self) -> Scorer:
         return Scorer(self.conditions.metrics, self.expected, self.layouts, self.conditions.held_out)
 
-    def measure(self, candidate: Workload, claim: Approximate, limit: float = math.inf) -> Measurement:
+    def measure(self, candidate: Workload, claim: Approximate, limit: float = math.inf) -> ScoredRuns:
         """A half model counts by the worse of two runs: really rounded, and as it is.
 
         The last candidate within the budget is remembered, since a search's choice is what is judged in the end.
@@ -253,7 +253,7 @@ class Reference:
                 runs.append(outputs := list[Outputs]())
                 for run in self.each_run(way, optimize=claim.is_deployed):
                     if limit < math.inf and (least := self.scorer.least(len(outputs), run)).error > limit:
-                        return Measurement(least, [])
+                        return ScoredRuns(least, [])
                     outputs.append(run)
             except RunError as error:
                 runs, failure = runs[:-1], str(error)
@@ -263,13 +263,13 @@ class Reference:
             self._kept[key] = found
         return found
 
-    def measured(self, ways: Sequence[Sequence[Outputs]], failure: str) -> Measurement:
-        return Measurement(max(map(self.score, ways), key=lambda it: it.error, default=UNRUN), ways, failure)
+    def measured(self, ways: Sequence[Sequence[Outputs]], failure: str) -> ScoredRuns:
+        return ScoredRuns(max(map(self.score, ways), key=lambda it: it.error, default=UNRUN), ways, failure)
 
     def score(self, runs: Sequence[Outputs]) -> Score:
         return self.scorer.score(runs)
 
-    def differences(self, found: Measurement) -> dict[str, Difference]:
+    def differences(self, found: ScoredRuns) -> dict[str, Difference]:
         each = [compare_runs(self.expected, runs, self.tolerance, self.layouts) for runs in found.ways]
         unrun = Difference(False, mismatch=f"it does not run: {found.failure}")
         return {name: worst(way[name] for way in each) if each else unrun for name in self.expected[0]}

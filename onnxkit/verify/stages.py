@@ -32,7 +32,7 @@ _CARRIED_TYPES = frozenset(
 
 
 @dataclass(frozen=True)
-class Stage:
+class ModelStage:
     """A run of nodes of the main graph."""
 
     facts: Facts
@@ -70,7 +70,7 @@ def cut(
     wanted: Collection[ir.Value],
     load: Callable[[ir.Node], float],
     may_start: Callable[[ir.Node], bool] = lambda node: True,
-) -> list[Stage]:
+) -> list[ModelStage]:
     """The nodes that the wanted values need, in stages whose nodes' loads add up to 1 at most, where they can."""
     needed, nodes = set(wanted), []
     for node in reversed(model.graph):
@@ -92,7 +92,7 @@ def cut(
         own = (value for node in nodes[start:end] for value in node.outputs if value.name)
         results = [value for value in own if value in wanted or last_read.get(value, -1) >= end]
         later = frozenset(value.name or "" for value, index in last_read.items() if index >= end)
-        stages += [Stage(facts, model, nodes[start:end], results, later)] * bool(results)
+        stages += [ModelStage(facts, model, nodes[start:end], results, later)] * bool(results)
     return stages
 
 

@@ -45,7 +45,7 @@ def with_ties_settled(reference: Reference, result: Workload, tolerance: Toleran
     if candidate is None or original is None:
         return None
     known = {value.name for value in walk.own_values(original.model.graph)}
-    probe = _Probe(Taps(candidate.model), known, is_half=tolerance.half is not None)
+    probe = _FollowingResult(Taps(candidate.model), known, is_half=tolerance.half is not None)
     if not probe.floats:
         return None
 
@@ -76,7 +76,7 @@ def _flipped_share(expected: Sequence[Outputs], actual: Sequence[Outputs], decis
     return flips / max(1, total)
 
 
-class _Probe:
+class _FollowingResult:
     """The result, edited so that its deciding ops follow the original. Values are matched by name."""
 
     def __init__(self, taps: Taps, known: Collection[str | None], is_half: bool) -> None:

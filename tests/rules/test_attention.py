@@ -115,7 +115,8 @@ def test_a_mask_is_causal_only_when_proved(scoring, is_causal):
     ],
 )
 def test_a_lookalike_is_left_alone_with_a_reason(model, reason):
-    report = onnxkit.slim(model, opset=23, feeds=[hard_feed()], strict=True).report
+    opset = max(23, model.opset_import[0].version)
+    report = onnxkit.slim(model, opset=opset, feeds=[hard_feed()], strict=True).report
     assert report.after.op_counts["Softmax"] == 1
     assert [reason in refusal.reason for refusal in report.refusals if refusal.rule == "fuse_attention"] == [True]
 

@@ -25,7 +25,7 @@ from onnxkit.passes.opset import at_opset
 from onnxkit.shapes.facts import Facts
 from onnxkit.terminal import progress
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.stages import Stage, cut
+from onnxkit.verify.stages import ModelStage, cut
 from onnxkit.verify.taps import Taps
 
 _MOST_STAGES, _PROBES_A_STAGE = 10, 6
@@ -82,7 +82,7 @@ def _opened(model: ir.Model, runtime: Runtime, until: ExitStack) -> _StageRun:
     return lambda feed: session.run(executable.adapted(feed))
 
 
-def _stages(model: ir.Model, probes: Sequence[SensitivityProbe]) -> tuple[list[Stage], dict[int, int]]:
+def _stages(model: ir.Model, probes: Sequence[SensitivityProbe]) -> tuple[list[ModelStage], dict[int, int]]:
     """Stages with about equal counts of probes, and the stage of each probe that can reach an output."""
     position = {node: index for index, node in enumerate(model.graph)}
     position_of_site = {

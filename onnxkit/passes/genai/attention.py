@@ -56,7 +56,7 @@ class ShareCache(Pass):
         length = companions.context_length or DEFAULT_CONTEXT
         probe = Probe(copy(model), length, context.conditions.runtime)
         with Rewriter(model, Settings(target=GENAI)) as rewriter:
-            conversion = _Conversion(rewriter, probe, caches)
+            conversion = _AttentionConversion(rewriter, probe, caches)
             for node in [node for node in model.graph if walk.op_name(node) == "Attention"]:
                 conversion.convert(node)
             conversion.measure_by_mask()
@@ -95,7 +95,7 @@ def _refuse(reason: str) -> NoReturn:
     raise OptionError(f"the model cannot be made for onnxruntime-genai: {reason}")
 
 
-class _Conversion:
+class _AttentionConversion:
     def __init__(self, rewriter: Rewriter, probe: Probe, caches: Sequence[ir.Value]) -> None:
         self._rewriter, self._caches = rewriter, caches
         self._visibility, self._tables = cache(probe.visibility), cache(probe.tables)

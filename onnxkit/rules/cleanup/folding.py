@@ -33,7 +33,7 @@ def fold_constants(b: Builder, node: ir.Node) -> Replacement:
     if len(given) < len(inputs(node)) or not is_foldable(b, node):
         return None
     if (counts := _counts(b, node)) is not None and not _is_affordable(b, node, counts):
-        return _Chain(b).small_ends(node) or None
+        return _ConstantChain(b).small_ends(node) or None
     results = evaluate(b, node, given)
     if results is None or not _is_affordable(b, node, [tensor.size for tensor in results]):
         return None
@@ -44,7 +44,7 @@ def fold_constants(b: Builder, node: ir.Node) -> Replacement:
     return [b.constant(tensor) for tensor in results]
 
 
-class _Chain:
+class _ConstantChain:
     """Nodes that depend on constants alone, and whose results are too large to store."""
 
     def __init__(self, b: Builder) -> None:

@@ -33,7 +33,7 @@ _RECORDED_BATCHES = 2
 
 
 @dataclass(frozen=True)
-class _Extent:
+class _GenerationLimits:
     """How much is generated and compared."""
 
     batches: int
@@ -43,8 +43,8 @@ class _Extent:
     """The tokens that an encoder's decoder gets at once, so that its first step has something to mask."""
 
 
-_FOR_A_TOLERANCE = _Extent(batches=6, logits=32, lead_in=3)
-_FOR_A_BUDGET = _Extent(batches=8, logits=64, lead_in=24)
+_FOR_A_TOLERANCE = _GenerationLimits(batches=6, logits=32, lead_in=3)
+_FOR_A_BUDGET = _GenerationLimits(batches=8, logits=64, lead_in=24)
 """A mean over tokens needs more of them than a tolerance does."""
 
 

@@ -82,27 +82,27 @@ def multiple_fits(numbers: Sequence[int], size: Dim, samples: Sequence[int]) -> 
 
 
 @dataclass(frozen=True)
-class _Curve:
+class _SizeFunction:
     spelling: str
     compute: Callable[[float], float]
     build: Callable[[Builder, ir.Value], ir.Value]
 
 
-SIZE = _Curve("{}", lambda n: n, lambda b, n: n)
-RECIPROCAL = _Curve("1/{}", lambda n: 1 / n, lambda b, n: b.Reciprocal(n))
+SIZE = _SizeFunction("{}", lambda n: n, lambda b, n: n)
+RECIPROCAL = _SizeFunction("1/{}", lambda n: 1 / n, lambda b, n: b.Reciprocal(n))
 _CURVES = (
     SIZE,
     RECIPROCAL,
-    _Curve("sqrt({})", math.sqrt, lambda b, n: b.Sqrt(n)),
-    _Curve("1/sqrt({})", lambda n: n**-0.5, lambda b, n: b.Reciprocal(b.Sqrt(n))),
-    _Curve("({} - 1)", lambda n: n - 1, lambda b, n: b.Sub(n, 1.0)),
-    _Curve("1/({} - 1)", lambda n: 1 / (n - 1), lambda b, n: b.Reciprocal(b.Sub(n, 1.0))),
-    _Curve("{0}/({0} - 1)", lambda n: n / (n - 1), lambda b, n: b.Div(n, b.Sub(n, 1.0))),
-    _Curve("({0} - 1)/{0}", lambda n: (n - 1) / n, lambda b, n: b.Div(b.Sub(n, 1.0), n)),
-    _Curve("log({})", math.log, lambda b, n: b.Log(n)),
-    _Curve("1/log({})", lambda n: 1 / math.log(n), lambda b, n: b.Reciprocal(b.Log(n))),
-    _Curve("{}^2", lambda n: n * n, lambda b, n: b.Mul(n, n)),
-    _Curve("1/{}^2", lambda n: n**-2, lambda b, n: b.Reciprocal(b.Mul(n, n))),
+    _SizeFunction("sqrt({})", math.sqrt, lambda b, n: b.Sqrt(n)),
+    _SizeFunction("1/sqrt({})", lambda n: n**-0.5, lambda b, n: b.Reciprocal(b.Sqrt(n))),
+    _SizeFunction("({} - 1)", lambda n: n - 1, lambda b, n: b.Sub(n, 1.0)),
+    _SizeFunction("1/({} - 1)", lambda n: 1 / (n - 1), lambda b, n: b.Reciprocal(b.Sub(n, 1.0))),
+    _SizeFunction("{0}/({0} - 1)", lambda n: n / (n - 1), lambda b, n: b.Div(n, b.Sub(n, 1.0))),
+    _SizeFunction("({0} - 1)/{0}", lambda n: (n - 1) / n, lambda b, n: b.Div(b.Sub(n, 1.0), n)),
+    _SizeFunction("log({})", math.log, lambda b, n: b.Log(n)),
+    _SizeFunction("1/log({})", lambda n: 1 / math.log(n), lambda b, n: b.Reciprocal(b.Log(n))),
+    _SizeFunction("{}^2", lambda n: n * n, lambda b, n: b.Mul(n, n)),
+    _SizeFunction("1/{}^2", lambda n: n**-2, lambda b, n: b.Reciprocal(b.Mul(n, n))),
 )
 
 
@@ -111,7 +111,7 @@ class Scale:
     """A real number that follows from a size: a factor times a curve of it."""
 
     size: Dim
-    curve: _Curve = SIZE
+    curve: _SizeFunction = SIZE
     factor: float = 1.0
 
     def at(self, size: int) -> float:

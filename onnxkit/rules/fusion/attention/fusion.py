@@ -14,7 +14,7 @@ from onnxkit.analysis.views import View, shortest
 from onnxkit.graph import traits
 from onnxkit.rewrite import Builder, Replacement, rule
 from onnxkit.rules.fusion.attention import masks
-from onnxkit.rules.fusion.attention.heads import SWAP_HEADS, Layout, Operand, repeated
+from onnxkit.rules.fusion.attention.heads import SWAP_HEADS, HeadLayout, HeadOperand, repeated
 from onnxkit.rules.fusion.attention.scores import Block, NotAttentionError, find_block, leads_to_softmax
 from onnxkit.shapes import dims
 from onnxkit.shapes.polynomial import Dim, product
@@ -77,14 +77,14 @@ class _Cache:
 class _Fusion:
     def __init__(self, b: Builder, block: Block) -> None:
         self._b, self._block = b, block
-        self._layout = Layout.of(b, block)
+        self._layout = HeadLayout.of(b, block)
         self._tail = [*block.reordering, *self._views_below(block.result)]
         self._is_standard = b.runs("Attention", block.dtype)
         self._key, self._value = self._keys_and_values(grouped=self._is_standard)
         if self._key.shape[1] != self._value.shape[1]:
             self._key, self._value = self._keys_and_values(grouped=False)
         self._total = self._value.shape[2]
-        self._query = Operand.of(b, self._scaled_query(), self._lead(block.scores.product), self._layout)
+        self._query = HeadOperand.of(b, self._scaled_query(), self._lead(block.scores.product), self._layout)
         self._cache = self._split_off_cache()
         if not all(
             isinstance(operand.shape[3], int) and operand.shape[3] > 0
@@ -111,10 +111,10 @@ class _Fusion:
             value = node.outputs[0]
         return chain
 
-    def _keys_and_values(self, grouped: bool) -> tuple[Operand, Operand]:
+    def _keys_and_values(self, grouped: bool) -> tuple[HeadOperand, HeadOperand]:
         b, layout, scoring, mixing = self._b, self._layout, self._block.scores.product, self._block.mixing
-        keys = Operand.of(b, inputs(scoring)[1], self._lead(scoring), layout, transposed=True, grouped=grouped)
-        return keys, Operand.of(b, inputs(mixing)[1], self._lead(mixing), layout, grouped=grouped, scaled=False)
+        keys = HeadOperand.of(b, inputs(scoring)[1], self._lead(scoring), layout, transposed=True, grouped=grouped)
+        return keys, HeadOperand.of(b, inputs(mixing)[1], self._lead(mixing), layout, grouped=grouped, scaled=False)
 
     def _scaled_query(self) -> ir.Value:
         query = first(self._block.scores.product)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxkit.analysis.operands import axis_of, first, inputs, keeps_shape, sides
 from onnxkit.analysis.size_builder import size_list
 from onnxkit.analysis.slices import part_of, split
-from onnxkit.analysis.views import Run, View, chain_above, shortest, view_of
+from onnxkit.analysis.views import StridedRun, View, chain_above, shortest, view_of
 from onnxkit.graph import traits
 from onnxkit.rewrite import Builder
 from onnxkit.rules.fusion.attention.scores import Block, NotAttentionError
@@ -22,7 +22,7 @@ _LONGEST_CHAIN = 16
 
 
 @dataclass(frozen=True)
-class Layout:
+class HeadLayout:
     """How the leading axes of the scores, however many there are, divide into a batch and heads."""
 
     batch: Dim
@@ -31,7 +31,7 @@ class Layout:
     """Whether the scores are [batch, heads, queries, keys] throughout. Only then may an operand's batch differ."""
 
     @classmethod
-    def of(cls, b: Builder, block: Block) -> Layout:
+    def of(cls, b: Builder, block: Block) -> HeadLayout:
         shapes = [*block.scores.shapes, b.shape(block.mixing.outputs[0]) or ()]
         leads = [shape[:-2] for shape in shapes]
         if all(len(lead) == 2 and lead[1] == leads[-1][1] for lead in leads) and isinstance(leads[-1][1], int):
@@ -59,7 +59,7 @@ def _head_counts(b: Builder, block: Block, leads: list[Shape]) -> Iterator[Dim |
 
 
 @dataclass(frozen=True)
-class Operand:
+class HeadOperand:
     """Queries, keys or values, as [batch, heads, length, width]: `scale` times any of the views."""
 
     views: list[tuple[ir.Value, View]]
@@ -71,12 +71,12 @@ class Operand:
         b: Builder,
         value: ir.Value,
         lead: Shape,
-        layout: Layout,
+        layout: HeadLayout,
         *,
         transposed: bool = False,
         grouped: bool = False,
         scaled: bool = True,
-    ) -> Operand:
+    ) -> HeadOperand:
         """`lead` is the leading shape of the product that reads the value. `grouped` drops repeats of a head."""
         shape = b.shape(value) or ()
         own = (1,) * (len(lead) + 2 - len(shape)) + shape
@@ -111,7 +111,8 @@ class Operand:
         """The operand as [batch, length, heads * width]. A rotary embedding can work on that form too."""
         batch, heads, length, width = self.shape
         if (rotary := self._producer(b, "RotaryEmbedding")) is not None and b.use_count(rotary.outputs[0]) <= 2:
-            inner = Operand.of(b, first(rotary), (batch, heads), Layout(batch, heads, True), scaled=False).flat(b)  # type: ignore[arg-type]
+            layout = HeadLayout(batch, heads, True)  # type: ignore[arg-type]
+            inner = HeadOperand.of(b, first(rotary), (batch, heads), layout, scaled=False).flat(b)
             if inner is not None:
                 return b.like(rotary, inner, *rotary.inputs[1:], num_heads=heads)
         swapped = ((source, view.transposed(SWAP_HEADS)) for source, view in self.views)
@@ -119,7 +120,7 @@ class Operand:
             b, [(source, view.reshaped((batch, length, heads * width))) for source, view in swapped if view]
         )
 
-    def cache(self, b: Builder) -> tuple[ir.Node, Operand] | None:
+    def cache(self, b: Builder) -> tuple[ir.Node, HeadOperand] | None:
         """The Concat that appends new positions to past ones, if only this block and the caller read it."""
         concat = self._producer(b, "Concat")
         if concat is None or len(concat.inputs) != 2 or axis_of(b, concat, 4) != 2:
@@ -129,8 +130,8 @@ class Operand:
         shapes = [shape[:2] + shape[3:] for part in (past, new) if (shape := b.shape(part))]
         if not _serves_one_product(b, present) or shapes != [self.shape[:2] + self.shape[3:]] * 2:
             return None
-        layout = Layout(self.shape[0], self.shape[1], True)  # type: ignore[arg-type]
-        return concat, replace(Operand.of(b, new, self.shape[:2], layout, scaled=False), scale=self.scale)
+        layout = HeadLayout(self.shape[0], self.shape[1], True)  # type: ignore[arg-type]
+        return concat, replace(HeadOperand.of(b, new, self.shape[:2], layout, scaled=False), scale=self.scale)
 
     def _producer(self, b: Builder, op_type: str) -> ir.Node | None:
         """The node whose output is this operand as it stands."""
@@ -219,7 +220,7 @@ def _packed_part(b: Builder, value: ir.Value) -> tuple[ir.Value, View] | None:
         if isinstance(size, int) and not size % count and product(shape[cut:]) == span:
             runs = [run for runs in axes for run in runs]
             closer = (
-                Run(
+                StridedRun(
                     run.length,
                     run.stride if exact_quotient(run.stride, span) is None else exact_quotient(run.stride, count) or 0,
                 )

@@ -15,7 +15,7 @@ from onnxkit.analysis.views import View, chain_above, shortest, view_of
 from onnxkit.graph import traits
 from onnxkit.rewrite import Builder
 from onnxkit.rules.fusion.attention.causal import triangle_of
-from onnxkit.rules.fusion.attention.heads import Layout, repeated
+from onnxkit.rules.fusion.attention.heads import HeadLayout, repeated
 from onnxkit.rules.fusion.attention.scores import Mask, NotAttentionError
 from onnxkit.shapes.polynomial import Dim
 
@@ -49,7 +49,7 @@ class MaskBuilder:
     onnxruntime's CUDA kernels draw that line at -1e30, so in wider types huge numbers move above it, in their order.
     """
 
-    def __init__(self, b: Builder, layout: Layout, dtype: ir.DataType) -> None:
+    def __init__(self, b: Builder, layout: HeadLayout, dtype: ir.DataType) -> None:
         self._b, self._layout, self._dtype = b, layout, dtype
         self._lowest = float(ml_dtypes.finfo(dtype.numpy()).min)  # type: ignore[no-untyped-call]
         self._is_narrow = self._lowest > _ABSORBS
