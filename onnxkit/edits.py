@@ -1,4 +1,4 @@
-"""The edits that `onnxkit.edit` and the `edits` option take. Each mirrors a flag; docs/editing.md lists them."""
+"""The edits that `onnxkit.edit` and the `edits` option take. docs/reference/edits.md gives the flag of each."""
 
 from onnxkit.passes.edit.append import Append
 from onnxkit.passes.edit.changes import Remove, SetAttribute, SetWeight

@@ -1,11 +1,11 @@
-"""Writes docs/rules.md from the rules' docstrings: python tools/rule_list.py"""
+"""Writes docs/reference/rules.md from the rules' docstrings: python tools/rule_list.py"""
 
 import re
 from pathlib import Path
 
 from onnxkit.rules import FAMILIES, rules_in
 
-PAGE = Path(__file__).parents[1] / "docs" / "rules.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "rules.md"
 HEAD = """# Rules
 
 These are the built-in rules, in the order in which they are tried. `--skip NAME` leaves one out, and

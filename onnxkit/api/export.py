@@ -48,7 +48,7 @@ def export(
 
     `module` is an nn.Module, a bound method of one, an ExportedProgram or a .pt2 file. `example_inputs` is a tensor,
     a tuple of arguments or a dict of keyword arguments. `dynamic_axes` is as in `{"x": {0: "batch"}}`.
-    The further options are those of `slim`. docs/export.md has the details.
+    The further options are those of `slim`. docs/reference/export.md has the details.
     """
     started, settings = time.perf_counter(), Options.of("export", options)
     require_torch()

@@ -33,7 +33,7 @@ _STANDARD = {
 
 ONNX = Target("onnx", _STANDARD)
 
-# Only what measured no slower than the standard ops is listed; docs/attention.md has the figures.
+# Only what measured no slower than the standard ops is listed; docs/reference/fusions.md has the figures.
 _OWN = {
     **kernels("com.microsoft::MultiHeadAttention com.microsoft::SkipSimplifiedLayerNormalization", _SINGLE),
     **kernels("com.microsoft::FusedMatMul", _SINGLE),

@@ -19,6 +19,7 @@ from onnxkit.cli import commands, main
 from onnxkit.options import table
 
 DOCS = Path(__file__).parents[2] / "docs"
+PAGES = [path.relative_to(DOCS).with_suffix("").as_posix() for path in DOCS.rglob("*.md")]
 MODEL = """g (float[batch,16] x) => (float[batch,16] logits)
 <float[16,16] u = random, float[16,16] v = random, float one = {1}> {
     p = MatMul(x, u) ["/head/MatMul"] q = MatMul(x, v) e = Exp(p) sum = Add(e, one) hidden = Log(sum)
@@ -78,7 +79,7 @@ def write_torch_files():
     torch.export.save(program, "program.pt2")
 
 
-@pytest.mark.parametrize("page", sorted(path.stem for path in DOCS.glob("*.md") if path.stem not in ONLY_SHOWN))
+@pytest.mark.parametrize("page", sorted(set(PAGES) - ONLY_SHOWN))
 def test_snippets(page, tmp_path, monkeypatch, capsys):
     """A block that starts with a file's name is saved as that file, and a text block is output."""
     monkeypatch.chdir(tmp_path)
@@ -90,16 +91,16 @@ def test_snippets(page, tmp_path, monkeypatch, capsys):
     Path("samples").mkdir()
     for name in ("real.npz", "samples/0.npz"):
         np.savez(name, **FEED)
-    for name, text in EDITED.items() if page == "editing" else ():
+    for name, text in EDITED.items() if page == "reference/edits" else ():
         onnx.save(parse(text), f"{name}.onnx")
-    for name, length in {"pooler": 16, "pooler_29": 29}.items() if page == "sizes" else ():
+    for name, length in {"pooler": 16, "pooler_29": 29}.items() if page == "reference/sizes" else ():
         onnx.save(parse(POOLER.format(length=length)), f"{name}.onnx")
-    if page in ("folders", "quantization"):
+    if page in ("reference/folders", "reference/quantization"):
         write_folder(Path("chat"))
         Path("prompts.txt").write_text("the cat sat on the mat\nand the dog did not\n")
-    if page == "pruning":
+    if page == "reference/pruning":
         onnx.save(parse(PRUNED), "model.onnx")
-    if page == "export":
+    if page == "reference/export":
         write_torch_files()
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text_of(page), re.M | re.S):
         if named := re.match(r"# (\S+\.\w+)\n", code):
@@ -140,17 +141,17 @@ def test_every_member_of_the_builder_is_documented():
 
 def test_every_option_and_public_name_is_documented():
     assert set(table.KEYWORDS) <= set(re.findall(r"`(\w+)", text_of("reference/options")))
-    assert set(onnxkit.__all__) - {"Report", "Result"} <= set(re.findall(r"[`.](\w+)", text_of("library")))
+    assert set(onnxkit.__all__) - {"Report", "Result"} <= set(re.findall(r"[`.](\w+)", text_of("reference/library")))
 
 
 def test_every_edit_is_documented():
-    assert set(onnxkit.edits.__all__) <= set(re.findall(r"`(\w+)\(", text_of("editing")))
+    assert set(onnxkit.edits.__all__) <= set(re.findall(r"`(\w+)\(", text_of("reference/edits")))
 
 
 def test_the_rules_that_the_manual_names_exist():
-    for word in re.findall(r"`--skip ([a-z_,]+)`", text_of("migrating")):
+    for word in re.findall(r"`--skip ([a-z_,]+)`", text_of("reference/migrating")):
         assert all(name in onnxkit.DEFAULT_RULES for name in word.split(","))
 
 
 def test_the_rule_list_is_current():
-    assert text_of("rules") == rule_list.page(), "run `python tools/rule_list.py`"
+    assert text_of("reference/rules") == rule_list.page(), "run `python tools/rule_list.py`"

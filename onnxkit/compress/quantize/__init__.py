@@ -1,4 +1,4 @@
-"""Quantisation to an error budget. `quantizer` has the pass, and docs/quantization.md explains its steps."""
+"""Quantisation to an error budget. `quantizer` has the pass, and docs/reference/quantization.md explains its steps."""
 
 from onnxkit.compress.quantize.quantizer import Quantize
 

@@ -71,7 +71,7 @@ def _requested_size(context: InferenceContext, source: Shape | None, target: Seq
         return context.unknown(axis)
     if not doubtful and dims.is_nonzero(source[axis]):
         context.facts.note_nonzero(context.node, size)
-    # Runs on which two unrelated sizes are both 0 are given up: see "Assumptions" in docs/guarantees.md.
+    # Runs on which two unrelated sizes are both 0 are given up: see "Assumptions" in docs/reference/guarantees.md.
     return context.unknown(axis) if any(_may_be_related(context, size, other) for other in doubtful) else size
 
 

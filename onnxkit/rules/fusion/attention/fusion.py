@@ -32,7 +32,7 @@ def fuse_attention(b: Builder, node: ir.Node) -> Replacement:
 
     It is the standard Attention op at opsets 23 and 24, or MultiHeadAttention where the target runs that.
     Under the default target, `--opset` must ask for it. The scores and the probabilities must have no other reader.
-    docs/attention.md lists the spellings.
+    docs/reference/fusions.md lists the spellings.
     """
     try:
         block = find_block(b, node)

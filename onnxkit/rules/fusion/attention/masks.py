@@ -20,7 +20,7 @@ from onnxkit.rules.fusion.attention.scores import Mask, NotAttentionError
 from onnxkit.shapes.polynomial import Dim
 
 _HIDES = -1e4
-"""A score this far below the others gets the weight 0. See "Assumptions" in docs/guarantees.md."""
+"""A score this far below the others gets the weight 0. See "Assumptions" in docs/reference/guarantees.md."""
 _ABSORBS = -1e30
 """In float32, adding a score to this leaves it as it is."""
 _LEAST_KEPT, _SHRINK = -(2.0**90), 2.0**-32
