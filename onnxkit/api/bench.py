@@ -45,19 +45,19 @@ class _Contestant(Protocol):
 
 
 @dataclass(frozen=True)
-class Measurement(Timing):
+class Latency(Timing):
     model: str
     provider: str
-    """The one that really ran, or `torch` or `python`."""
+    """The provider that really ran, or `torch` or `python`."""
     inputs: dict[str, list[int]]
     batch_size: int | None
     speedup: float | None
-    """Over the first model, at the same batch size and on the first provider. None if their input sizes differ."""
+    """Its lead over the first model, at the same batch and on the first provider. None if their inputs differ."""
 
 
 @dataclass(frozen=True)
 class Benchmark:
-    measurements: list[Measurement]
+    measurements: list[Latency]
     generation: list[DecodeSpeed] = field(default_factory=list)
     """For folders that generate."""
     profiles: list[Profile] = field(default_factory=list)
@@ -70,8 +70,14 @@ class Benchmark:
         return [*self.data_warnings, *(f"{name} {problem}" for name in unlike)]
 
     def __str__(self) -> str:
-        parts = [self._latencies()] * bool(self.measurements) + [self._speeds()] * bool(self.generation)
-        return "\n\n".join(parts + [render(self.profiles)] * bool(self.profiles))
+        parts = []
+        if self.measurements:
+            parts.append(self._latencies())
+        if self.generation:
+            parts.append(self._speeds())
+        if self.profiles:
+            parts.append(render(self.profiles))
+        return "\n\n".join(parts)
 
     def _speeds(self) -> str:
         rows = [
@@ -117,9 +123,9 @@ def bench(models: Any, **options: Unpack[BenchKeywords]) -> Benchmark:
         raise OptionError(f"a batch size must be 1 or more, not {batches}")
     if (contexts := [*dict.fromkeys(settings.contexts)]) and not generative:
         raise OptionError("--context is for folders whose models generate, and none was given")
-    sizes = contexts or [DEFAULT_CONTEXT], [it or 1 for it in batches or [1]]
+    sizes = contexts or [DEFAULT_CONTEXT], [batch or 1 for batch in batches or [1]]
     speeds = decode_speeds(generative, *sizes, wanted, conditions.samples, runs) if generative else []
-    profiled = [replace(it, is_profiled=True) for it in wanted] if settings.profile else []
+    profiled = [replace(runtime, is_profiled=True) for runtime in wanted] if settings.profile else []
     steps = step_profiles(generative, *sizes, profiled, conditions.samples)
     if speeds and not contestants:
         return Benchmark([], speeds, steps, conditions.warnings)
@@ -136,7 +142,7 @@ def _opened(named: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, ModelFo
         elif generates(folder):
             generative[name] = folder
         else:
-            models |= {os.path.join(name, it): folder.root / it for it in folder.names}  # noqa: PTH118
+            models |= {os.path.join(name, file): folder.root / file for file in folder.names}  # noqa: PTH118
     return models, generative
 
 
@@ -148,12 +154,12 @@ def _latencies(
     batches: Sequence[int | None],
     runs: int,
     warmup: int,
-) -> tuple[list[Measurement], list[Profile]]:
+) -> tuple[list[Latency], list[Profile]]:
     executables = {name: executable_of(model) for name, model in contestants.items() if not callable(model)}
     specs = (conditions.fitted(next(iter(executables.values()))) if executables else conditions).feeds[:1]
     if not executables and not any(specs):
         raise OptionError("with no ONNX model to make up data for, bench needs a feed of arrays")
-    measurements, profiles = list[Measurement](), list[Profile]()
+    measurements, profiles = list[Latency](), list[Profile]()
     with ExitStack() as stack:
         base = _base_feeds(executables, specs, wanted[0])
         entries: list[tuple[str, _Contestant]] = []
@@ -202,14 +208,15 @@ def _naming(model: str) -> Iterator[None]:
 
 def _measure(
     entries: Sequence[tuple[str, _Contestant, Feed]], batch: int | None, runs: int, warmup: int
-) -> Iterable[Measurement]:
-    for name, session, feed in entries if batch else ():
-        with _naming(f"{name}, with a batch of {batch},"):
-            session.run(feed)
+) -> Iterable[Latency]:
+    if batch:
+        for name, session, feed in entries:
+            with _naming(f"{name}, with a batch of {batch},"):
+                session.run(feed)
     calls = {str(index): partial(session.run, feed) for index, (_, session, feed) in enumerate(entries)}
     timings = list(time_in_turns(calls, runs=runs, warmup=warmup).values())
     for (name, session, feed), timing in zip(entries, timings, strict=True):
-        yield Measurement(
+        yield Latency(
             **asdict(timing),
             model=name,
             provider=session.provider,
@@ -264,7 +271,7 @@ def _at_batch(name: str, model: ir.Model, feed: Feed, batch: int | None) -> Feed
 
 def _spell_inputs(shapes: Mapping[str, list[int]]) -> str:
     distinct = list(dict.fromkeys("x".join(map(str, shape)) or "scalar" for shape in shapes.values()))
-    return ", ".join(distinct[:3]) + ", ..." * (len(distinct) > 3)
+    return ", ".join(distinct if len(distinct) <= 3 else [*distinct[:3], "..."])
 
 
 class _Function:

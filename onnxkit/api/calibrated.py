@@ -23,7 +23,7 @@ from onnxkit.errors import OptionError
 from onnxkit.interop.source import as_source
 from onnxkit.io.clashes import require_apart
 from onnxkit.io.load import PathLike, path_of
-from onnxkit.io.save import require_writable, write_text
+from onnxkit.io.save import write_text
 from onnxkit.metrics.choice import Metrics, checked_budget
 from onnxkit.passes import Pass
 from onnxkit.pipeline import Pipeline, Result
@@ -49,8 +49,6 @@ class Calibrated:
         _require_usable(options)
         stored = None if options.plan is None else read_plan(options.plan)
         require_apart([(path_of(source), output)], options.files, [options.save_plan])
-        if options.save_plan is not None:
-            require_writable(Path(options.save_plan))
         job = Job.of(source, output, options)
         bundle, data = job.bundle, options.calibration_data
         plans = dict.fromkeys(bundle.names) if options.plan is None else plans_by_file(stored, bundle.names)

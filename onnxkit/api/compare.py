@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any, Unpack
 
+import onnx_ir as ir
+
 from onnxkit.api.jobs import for_generation, workloads_of
 from onnxkit.api.layers import layers_section
 from onnxkit.api.options import Options
@@ -67,6 +69,8 @@ class _Comparer:
         self._originals, self._results = originals.models, results.models
         if not self._is_folder:  # the result takes the original's place among any models that it generates with
             self._results = dict(zip(originals.names, results.models.values(), strict=True))
+        self._halves: dict[str, ir.DataType | None] = {}
+        """The half type that each original's result was converted to."""
         self._generating = for_generation(options, originals, has_text=bool(options.samples().files))
         is_lossy = any(isinstance(self._claim(name, name), Approximate) for name in self._namesakes())
         self._workloads: Workloads = workloads_of(originals, self._generating, is_run=True, is_lossy=is_lossy)
@@ -155,7 +159,9 @@ class _Comparer:
     def _claim(self, name: str, partner: str, options: Options | None = None) -> Exact | Approximate:
         """What the result is held to. Only the user and the types of its tensors decide that, never its metadata."""
         options = options or self._options
-        half = converted_to(self._originals[name].model, self._results[partner].model)
+        if name not in self._halves:
+            self._halves[name] = converted_to(self._originals[name].model, self._results[partner].model)
+        half = self._halves[name]
         if _has_budget(options):
             return Approximate(options.max_error or Metrics.of(options.metric).default_budget, half, is_deployed=True)
         return Exact() if half is None else Approximate(half=half)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -60,7 +61,7 @@ class _DecodeContestant:
 
 
 def generates(folder: ModelFolder) -> bool:
-    return bool(chains_of({name: it.model for name, it in executables_in(folder).items()}))
+    return bool(chains_of({name: executable.model for name, executable in executables_in(folder).items()}))
 
 
 def decode_speeds(
@@ -75,7 +76,9 @@ def decode_speeds(
         raise OptionError(f"a context is 1 token or more, not {min(contexts)}")
     with ExitStack() as opened:
         contestants = [
-            _contestant(name, folder, it, samples, opened) for name, folder in folders.items() for it in runtimes
+            _contestant(name, folder, runtime, samples, opened)
+            for name, folder in folders.items()
+            for runtime in runtimes
         ]
         return [
             speed for batch in batches for context in contexts for speed in _race(contestants, batch, context, runs)
@@ -89,7 +92,7 @@ def step_profiles(
     runtimes: Sequence[Runtime],
     samples: Samples,
 ) -> list[Profile]:
-    """Of a step on the cache, which outnumbers the first step in the medians. It runs in onnxkit's own loop."""
+    """Profiles of a step on the cache, which outnumbers the first step in the medians. They use onnxkit's loop."""
     profiles = []
     for batch, context, name, runtime in product(batches, contexts, folders, runtimes):
         with ExitStack() as opened:
@@ -103,9 +106,10 @@ def step_profiles(
 def _contestant(
     name: str, folder: ModelFolder, runtime: Runtime, samples: Samples, opened: ExitStack
 ) -> _DecodeContestant:
-    """Of several chains, that with the fewest files and the plainest names."""
+    """It runs the chain with the fewest files and the plainest names."""
     models = executables_in(folder)
-    chain = min(chains_of({key: it.model for key, it in models.items()}), key=lambda it: (len(it.names), len(str(it))))
+    chains = chains_of({file: executable.model for file, executable in models.items()})
+    chain = min(chains, key=lambda chain: (len(chain.names), len(str(chain))))
     samples = samples.beside(models[chain.first].path)
     prompt, longest = Prompter(chain, models, samples).prompts(1)[0], samples.companions.context_length
     is_for_genai = (folder.root / GENAI_CONFIG).is_file() and chain.encoder is None and runtime.provider in (None, CPU)
@@ -154,15 +158,13 @@ def _in_genai(folder: ModelFolder, threads: int | None) -> Start:
 
 
 def _race(contestants: Sequence[_DecodeContestant], batch: int, context: int, runs: int) -> list[DecodeSpeed]:
-    for it in (it for it in contestants if it.longest and context + _STEPS >= it.longest):
-        raise OptionError(
-            f"{it.name} has room for {it.longest} tokens, so not for a context of {context} and {_STEPS + 1} more"
-        )
-    turns, firsts, steps = (
-        min(_TURNS, -(-runs // _STEPS) + 1),
-        [list[float]() for _ in contestants],
-        [list[float]() for _ in contestants],
-    )
+    for contestant in contestants:
+        if contestant.longest and context + _STEPS >= contestant.longest:
+            room = f"{contestant.name} has room for {contestant.longest} tokens"
+            raise OptionError(f"{room}, so not for a context of {context} and {_STEPS + 1} more")
+    turns = min(_TURNS, math.ceil(runs / _STEPS) + 1)
+    firsts: list[list[float]] = [[] for _ in contestants]
+    steps: list[list[float]] = [[] for _ in contestants]
     with progress("timing", turns * len(contestants), "run") as bar:
         for _ in range(turns):
             for index, contestant in enumerate(contestants):
@@ -170,10 +172,10 @@ def _race(contestants: Sequence[_DecodeContestant], batch: int, context: int, ru
                 firsts[index].append(first)
                 steps[index] += later
                 bar.update()
-    rates = [batch / float(np.median(it)) for it in steps]
+    rates = [batch / float(np.median(seconds)) for seconds in steps]
     return [
-        DecodeSpeed(it.name, it.provider, batch, context, 1000 * min(first), rate, rate / rates[0])
-        for it, first, rate in zip(contestants, firsts, rates, strict=True)
+        DecodeSpeed(contestant.name, contestant.provider, batch, context, 1000 * min(first), rate, rate / rates[0])
+        for contestant, first, rate in zip(contestants, firsts, rates, strict=True)
     ]
 
 

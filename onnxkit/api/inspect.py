@@ -76,7 +76,7 @@ class Inspection(Summary):
         found = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "node_rows"}
         for name in ("inputs", "outputs", "largest_tensors"):
             found[name] = [*map(asdict, found[name])]
-        found["files"] = {name: it.to_dict() for name, it in self.files.items()}
+        found["files"] = {name: file.to_dict() for name, file in self.files.items()}
         return {"format_version": FORMAT_VERSION, **found, "checker_passed": self.checker_error is None}
 
 
@@ -123,36 +123,38 @@ def inspect(model: Any, **options: Unpack[InspectKeywords]) -> Inspection:
 
 def _inspect_folder(folder: ModelFolder, shapes: Mapping[str, Sequence[Size]], dims: Mapping[str, int]) -> Inspection:
     """A size applies to the models that have it, and is an error if none does."""
-    inputs = {name: Summary.of(load(folder.root / name), 0).inputs for name in folder.names}
-    known = {
-        name: {*(it.name for it in ports), *(size for it in ports for size in it.shape or ())}
-        for name, ports in inputs.items()
-    }
+    known: dict[str, set[object]] = {}
+    for name in folder.names:
+        ports = Summary.of(load(folder.root / name), 0).inputs
+        known[name] = {port.name for port in ports} | {size for port in ports for size in port.shape or ()}
+    known_anywhere = set().union(*known.values())
 
     def share(given: Mapping[str, Any], name: str) -> dict[str, Any]:
-        return {
-            key: it
-            for key, it in given.items()
-            if key in known[name] or not any(key in each for each in known.values())
-        }
+        return {key: size for key, size in given.items() if key in known[name] or key not in known_anywhere}
 
     files = {
         name: inspect(folder.root / name, input_shapes=share(shapes, name), dims=share(dims, name))
         for name in folder.names
     }
     parts = list(files.values())
-    largest = (replace(it, name=f"{name}: {it.name}") for name, each in files.items() for it in each.largest_tensors)
+    largest = (
+        replace(weight, name=f"{name}: {weight.name}")
+        for name, file in files.items()
+        for weight in file.largest_tensors
+    )
     return Inspection(
         **vars(replace(Summary.total(parts), inputs=[], outputs=[])),
-        parameters=sum(it.parameters for it in parts),
-        flops=sum(it.flops for it in parts),
+        parameters=sum(part.parameters for part in parts),
+        flops=sum(part.flops for part in parts),
         peak_bytes=max(part.peak_bytes for part in parts),
-        uncounted_nodes=sum(it.uncounted_nodes for it in parts),
-        producer=", ".join(dict.fromkeys(filter(None, (it.producer for it in parts)))),
+        uncounted_nodes=sum(part.uncounted_nodes for part in parts),
+        producer=", ".join(dict.fromkeys(filter(None, (part.producer for part in parts)))),
         flops_at={},
-        largest_tensors=heapq.nlargest(_MOST_TENSORS, largest, key=lambda it: it.size_bytes),
-        checker_error=next((f"{name}: {it.checker_error}" for name, it in files.items() if it.checker_error), None),
-        node_rows=[row for it in parts for row in it.node_rows],
+        largest_tensors=heapq.nlargest(_MOST_TENSORS, largest, key=lambda weight: weight.size_bytes),
+        checker_error=next(
+            (f"{name}: {file.checker_error}" for name, file in files.items() if file.checker_error), None
+        ),
+        node_rows=[row for part in parts for row in part.node_rows],
         files=files,
     )
 
@@ -162,7 +164,8 @@ def _is_dynamic(shape: ir.Shape) -> bool:
 
 
 def _rows(model: ir.Model, main: Facts, sizes: Sizes) -> Iterator[NodeRow]:
-    roots = [("", main), *((it.name, Facts(it.graph, is_function=True)) for it in model.functions.values())]
+    functions = model.functions.values()
+    roots = [("", main), *((function.name, Facts(function.graph, is_function=True)) for function in functions)]
     elements = {name: tensor.size for name, tensor in stored_tensors(model)}
     for place, facts in roots:
         for node in (node for node in walk.nodes(facts.root) if walk.op_name(node) != "Constant"):
@@ -199,11 +202,11 @@ def side_by_side(inspections: Mapping[str, Inspection]) -> str:
         row("non-standard domains", lambda model: ", ".join(model.nonstandard_domains) or "-"),
         table.RULE,
         *([op, *(str(model.op_counts.get(op, 0)) for model in models)] for op in ops),
-        *[table.RULE] * bool(ops),
+        *([table.RULE] if ops else []),
         row("nodes", lambda model: model.nodes),
         row("parameters", lambda model: f"{model.parameters:,}"),
         row("size", lambda model: table.spell_bytes(model.size_bytes)),
-        row("FLOPs", lambda model: "at least " * bool(model.uncounted_nodes) + table.spell_count(model.flops)),
+        row("FLOPs", lambda model: _spell_flops(model)),
         row("peak memory", lambda model: table.spell_bytes(model.peak_bytes)),
         row("checker", lambda model: "failed" if model.checker_error else "passed"),
     ]
@@ -213,18 +216,31 @@ def side_by_side(inspections: Mapping[str, Inspection]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def _spell_flops(model: Inspection) -> str:
+    count = table.spell_count(model.flops)
+    return f"at least {count}" if model.uncounted_nodes else count
+
+
 def _details(prefix: str, model: Inspection) -> Iterator[str]:
     if model.files:
         rows = [
-            [name, str(it.nodes), f"{it.parameters:,}", table.spell_bytes(it.size_bytes), table.spell_count(it.flops)]
-            for name, it in (*model.files.items(), ("total", model))
+            [
+                name,
+                str(row.nodes),
+                f"{row.parameters:,}",
+                table.spell_bytes(row.size_bytes),
+                table.spell_count(row.flops),
+            ]
+            for name, row in (*model.files.items(), ("total", model))
         ]
         yield table.grid([f"{prefix}file", "nodes", "parameters", "size", "FLOPs"], rows)
     if tensors := model.largest_tensors:
-        rows = [[it.name, f"{it.type}{it.shape}", table.spell_bytes(it.size_bytes)] for it in tensors]
+        rows = [
+            [weight.name, f"{weight.type}{weight.shape}", table.spell_bytes(weight.size_bytes)] for weight in tensors
+        ]
         yield table.grid([f"{prefix}largest tensors", "type", "size"], rows, 2)
     if shapes := [f"{name} {shape}" for name, shape in model.flops_at.items()]:
-        shown = ", ".join(shapes[:_MOST_SHAPES]) + ", ..." * (len(shapes) > _MOST_SHAPES)
+        shown = ", ".join(shapes if len(shapes) <= _MOST_SHAPES else [*shapes[:_MOST_SHAPES], "..."])
         yield printable(f"{prefix}FLOPs and peak memory are for {shown}")
     if model.checker_error:
         yield printable(f"{prefix}the checker says: {model.checker_error}")

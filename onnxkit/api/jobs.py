@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from onnxkit.api.options import Options
@@ -13,13 +14,14 @@ from onnxkit.api.sources import executable_of
 from onnxkit.data.samples import Samples
 from onnxkit.errors import ModelError, OptionError, unknown_name
 from onnxkit.interop.source import as_source
-from onnxkit.io.clashes import require_apart
+from onnxkit.io.clashes import is_directly_in, require_apart
 from onnxkit.io.companions import Companions
 from onnxkit.io.load import ModelSource, PathLike, path_of
 from onnxkit.io.naming import is_model_name
+from onnxkit.io.save import require_writable
 from onnxkit.metrics.choice import Metrics
 from onnxkit.pipeline import Pipeline, Result, Run
-from onnxkit.pipeline.destinations import Destination, destination_of
+from onnxkit.pipeline.destinations import CopiedFolder, Destination, destination_of
 from onnxkit.verify.executable import Executable
 from onnxkit.workloads.bundle import Bundle
 from onnxkit.workloads.decode.decoding import pads_right
@@ -40,10 +42,15 @@ class Job:
         for name in options.by_file:
             if name not in bundle.names:
                 raise unknown_name("model", name, bundle.names)
-        if output is None:
-            return cls(bundle, None)
-        destination = destination_of(bundle.folder, output, may_be_in_place)
-        destination.require_writable()
+        destination = None if output is None else destination_of(bundle.folder, output, may_be_in_place)
+        if options.save_plan is not None:
+            plan = Path(options.save_plan)
+            if isinstance(destination, CopiedFolder) and is_directly_in(plan, destination.path):
+                destination = replace(destination, further_files=[plan.name])
+            else:
+                require_writable(plan)
+        if destination is not None:
+            destination.require_writable()
         return cls(bundle, destination)
 
     def options_of(self, name: str, options: Options) -> Options:

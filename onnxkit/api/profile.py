@@ -32,11 +32,12 @@ class Profile:
     def of(cls, model: str, session: Session, batch_size: int | None, context: int | None = None) -> Profile:
         if not isinstance(session, ProfiledSession):
             raise OptionError(f"{session.provider} has no profiler")
-        nodes, ops = sorted(session.node_times(), key=lambda it: -it.ms), defaultdict[str, float](float)
+        nodes = sorted(session.node_times(), key=lambda node: -node.ms)
+        ops = defaultdict[str, float](float)
         for node in nodes:
             ops[node.op] += node.ms
         return cls(
-            model, session.provider, batch_size, dict(sorted(ops.items(), key=lambda it: -it[1])), nodes, context
+            model, session.provider, batch_size, dict(sorted(ops.items(), key=lambda entry: -entry[1])), nodes, context
         )
 
     @property
@@ -55,18 +56,21 @@ class Profile:
 def render(profiles: Sequence[Profile]) -> str:
     """The ops side by side, and then the slowest nodes of each."""
     ops = sorted(
-        {op for it in profiles for op in it.ops}, key=lambda op: (-max(it.ops.get(op, 0) for it in profiles), op)
+        {op for profile in profiles for op in profile.ops},
+        key=lambda op: (-max(profile.ops.get(op, 0) for profile in profiles), op),
     )
     rows: list[Sequence[str]] = [
-        *([op, *(_share(it.ops.get(op), it) for it in profiles)] for op in ops),
+        *([op, *(_share(profile.ops.get(op), profile) for profile in profiles)] for op in ops),
         table.RULE,
-        ["all nodes", *(f"{it.total:.3f}" for it in profiles)],
-        ["outside products", *(_share(it.outside_products, it) for it in profiles)],
+        ["all nodes", *(f"{profile.total:.3f}" for profile in profiles)],
+        ["outside products", *(_share(profile.outside_products, profile) for profile in profiles)],
     ]
     parts = [table.grid(["ms by op", *(f"({number})" for number in range(1, len(profiles) + 1))], rows)]
-    for number, it in enumerate(profiles, 1):
-        slowest = [[node.node[-_LONGEST_NAME:], node.op, _share(node.ms, it)] for node in it.nodes[:_SLOWEST_SHOWN]]
-        parts.append(f"({number}) {printable(str(it))}\n{table.grid(['node', 'op', 'ms'], slowest, 2)}")
+    for number, profile in enumerate(profiles, 1):
+        slowest = [
+            [node.node[-_LONGEST_NAME:], node.op, _share(node.ms, profile)] for node in profile.nodes[:_SLOWEST_SHOWN]
+        ]
+        parts.append(f"({number}) {printable(str(profile))}\n{table.grid(['node', 'op', 'ms'], slowest, 2)}")
     return "\n\n".join(parts)
 
 

@@ -47,7 +47,8 @@ class Explanation:
     """Why there was nothing to try, if so."""
 
     def __str__(self) -> str:
-        return f"{self.rule} fired {self.fired} time{'s' * (self.fired != 1)}\n{self.details}".rstrip()
+        times = "1 time" if self.fired == 1 else f"{self.fired} times"
+        return f"{self.rule} fired {times}\n{self.details}".rstrip()
 
     @property
     def details(self) -> str:

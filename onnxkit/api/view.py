@@ -29,7 +29,7 @@ def view(model: Any, output: PathLike, *, before: Any = None, **options: Unpack[
         raise OptionError(f"a drawing is an .html, .svg or .dot file, not {Path(output).name!r}")
     if not (is_dot := kind in (".dot", ".gv")):
         formats.require_layout()
-    paths = [path_of(it) for it in (before, model) if it is not None]
+    paths = [path_of(source) for source in (before, model) if source is not None]
     require_apart([(path, None) for path in paths], writes=[output])
     with walk.collector_paused():
         later = load(model)
@@ -39,5 +39,10 @@ def view(model: Any, output: PathLike, *, before: Any = None, **options: Unpack[
         elif settings.fold:
             fold_repeats(whole)
     title = " → ".join(path.name if path else "model" for path in paths)
-    text = formats.dot(whole) if is_dot else formats.svg(whole) if kind == ".svg" else formats.html(whole, title)
+    if is_dot:
+        text = formats.dot(whole)
+    elif kind == ".svg":
+        text = formats.svg(whole)
+    else:
+        text = formats.html(whole, title)
     write_text(Path(output), text)

@@ -51,9 +51,10 @@ class BatchRun:
         """Check the usage and each model's options, so that a wrong setting stops the run before any file changes."""
         self._check_usage()
         plans = [self.options_for(model).save_plan for model in self.models]
-        reporting.prepare(
-            self.flags.report, self.sources_and_output, [self.invocation.config.path, *self.files_read], plans
-        )
+        reads = [self.invocation.config.path, *self.files_read]
+        first = self.models[0]
+        result_folder = self.destination(first) if first.is_dir() and not self.flags.in_place else None
+        reporting.prepare(self.flags.report, self.sources_and_output, reads, plans, result_folder)
 
     def work_on(self, model: Path) -> ModelOutcome:
         """Run the library's function of the command's name, and show its report."""
@@ -68,6 +69,7 @@ class BatchRun:
         """Write the files that cover all models."""
         reports = {str(model): outcome.report for model, outcome in outcomes.items() if outcome.report is not None}
         if self.flags.report and reports:
+            reporting.make_room(self.flags.report)
             write_reports(self.flags.report, reports, several=len(self.models) > 1)
 
     def options_for(self, model: Path) -> Options:
@@ -141,7 +143,8 @@ class BatchRun:
                 console.say(f"{model}: skipped, because Git LFS has not fetched it")
                 return ModelOutcome(0)
             report = error.report if isinstance(error, VerificationError) else None
-            return ModelOutcome(console.fail(error, model), report)
+            is_named = len(self.models) > 1 or self.invocation.command == "slim"  # hooks run slim on any file
+            return ModelOutcome(console.fail(error, model if is_named else None), report)
 
 
 def default_output(source: Path, suffix: str) -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnxkit.cli import console
 from onnxkit.errors import VerificationError
-from onnxkit.io.clashes import require_apart
+from onnxkit.io.clashes import is_directly_in, require_apart
 from onnxkit.io.load import PathLike
 from onnxkit.io.save import require_writable
 from onnxkit.options.table import CommandLineOptions
@@ -20,12 +20,26 @@ def prepare(
     models: Iterable[tuple[PathLike | None, Path | None]],
     reads: Iterable[PathLike | None] = (),
     writes: Iterable[PathLike | None] = (),
+    result_folder: Path | None = None,
 ) -> None:
-    """Fail before the work if the report cannot be written. The further arguments are those of `require_apart`."""
+    """Fail before the work if the report cannot be written. It may go into a folder that the run writes whole.
+
+    `models`, `reads` and `writes` are as for `require_apart`.
+    """
     require_apart(models, reads, [*writes, path])
-    if path is not None:
-        require_report_format(path)
+    if path is None:
+        return
+    require_report_format(path)
+    is_in_result = result_folder is not None and is_directly_in(path, result_folder)
+    if not is_in_result or path.parent.exists():
         require_writable(path)
+    if is_in_result:
+        path.unlink(missing_ok=True)  # or the run would refuse to replace the folder, for the last report's sake
+
+
+def make_room(path: Path) -> None:
+    """A run that fails verification writes no folder, but its report may be meant to lie in that."""
+    path.parent.mkdir(exist_ok=True)
 
 
 def run_once(work: Callable[[], Report], heading: str, flags: CommandLineOptions) -> int:
@@ -34,6 +48,7 @@ def run_once(work: Callable[[], Report], heading: str, flags: CommandLineOptions
         report = work()
     except VerificationError as error:
         if flags.report and error.report is not None:
+            make_room(flags.report)
             error.report.save(flags.report)
         raise
     show_notes(report, flags)

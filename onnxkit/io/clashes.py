@@ -43,6 +43,11 @@ def require_apart(
         taken[key] = f"{path}, which is an output too"
 
 
+def is_directly_in(path: PathLike, folder: PathLike) -> bool:
+    """Whether a file would lie at the top of a folder, which need not exist yet."""
+    return naming.real(Path(path).parent) == naming.real(Path(folder))
+
+
 def _require_outside_result(folder: ModelFolder, result: Path, inputs: list[Path], further: list[Path]) -> None:
     """A folder's result replaces all that the destination holds."""
     place = naming.real(result)

@@ -31,54 +31,55 @@ _MOST_FEEDS = 4
 
 
 @dataclass(frozen=True)
-class Trial:
+class SpellingTrial:
     family: str
     spelling: str
     lead: Lead | None
-    """Over the fastest model until then. None if it does not run."""
+    """Its lead over the fastest model until then. None if it does not run."""
 
 
 @dataclass(frozen=True)
 class Tuning(Pass):
-    """What was found. As a pass it only reports that, since the rewriting already goes by it."""
+    """What the tuner has found. As a pass it only reports that, since the rewriting already goes by it."""
 
     spellings: Mapping[str, str]
-    """Those that beat the target's own."""
-    trials: Sequence[Trial]
+    """The spellings that beat the target's own."""
+    trials: Sequence[SpellingTrial]
     provider: str
     inputs: Sequence[Mapping[str, list[int]]]
     has_made_up_sizes: bool
     name = "the tuning"
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        warnings = ["--tune timed made-up sizes; --feed gives those that you run"] * self.has_made_up_sizes
+        warnings = ["--tune timed made-up sizes; --feed gives those that you run"] if self.has_made_up_sizes else []
         return Outcome(False, Exact(), self._section(), warnings)
 
     def _section(self) -> Section:
-        kept = [it.lead for it in self.trials if it.lead and self.spellings.get(it.family) == it.spelling]
-        speedup = math.prod(lead.speedup for lead in kept)
+        speedup = math.prod(trial.lead.speedup for trial in self.trials if trial.lead and self._is_kept(trial))
         flag = ",".join(f"{family}={name}" for family, name in self.spellings.items())
-        sizes = ", ".join([*dict.fromkeys("x".join(map(str, it)) for feed in self.inputs for it in feed.values())][:4])
-        lines = [
-            f"timed on {self.provider}, with inputs of {sizes}",
-            f"--spelling {flag} runs {speedup:.2f} times as fast"
-            if flag
-            else "nothing beats the target's own spellings",
-        ]
-        table = Table(["family", "spelling", "speed-up", "noise", ""], [*map(self._row, self.trials)])
+        shapes = dict.fromkeys("x".join(map(str, shape)) for feed in self.inputs for shape in feed.values())
+        lines = [f"timed on {self.provider}, with inputs of {', '.join(list(shapes)[:4])}"]
+        if flag:
+            lines.append(f"--spelling {flag} runs {speedup:.2f} times as fast")
+        else:
+            lines.append("nothing beats the target's own spellings")
+        table = Table(["family", "spelling", "speed-up", "noise", ""], [self._row(trial) for trial in self.trials])
         trials = [
-            {"family": it.family, "spelling": it.spelling, **(asdict(it.lead) if it.lead else {})} for it in self.trials
+            {"family": trial.family, "spelling": trial.spelling, **(asdict(trial.lead) if trial.lead else {})}
+            for trial in self.trials
         ]
-        data = {"spellings": dict(self.spellings), "speedup": speedup, "provider": self.provider}
-        return Section(
-            KEY, "tuning", lines, [table] * bool(trials), data=data | {"inputs": [*self.inputs], "trials": trials}
-        )
+        data: dict[str, object] = {"spellings": dict(self.spellings), "speedup": speedup, "provider": self.provider}
+        data |= {"inputs": list(self.inputs), "trials": trials}
+        return Section(KEY, "tuning", lines, [table] if trials else [], data=data)
 
-    def _row(self, trial: Trial) -> list[str]:
+    def _is_kept(self, trial: SpellingTrial) -> bool:
+        return self.spellings.get(trial.family) == trial.spelling
+
+    def _row(self, trial: SpellingTrial) -> list[str]:
         if trial.lead is None:
             return [trial.family, trial.spelling, "", "", "does not run"]
-        is_kept = self.spellings.get(trial.family) == trial.spelling
-        return [trial.family, trial.spelling, f"{trial.lead.speedup:.3f}", f"{trial.lead.noise:.3f}", "kept" * is_kept]
+        figures = [f"{trial.lead.speedup:.3f}", f"{trial.lead.noise:.3f}"]
+        return [trial.family, trial.spelling, *figures, "kept" if self._is_kept(trial) else ""]
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class Tuner:
         self._provider = ""
 
     def tune(self, families: Mapping[str, Family]) -> Tuning:
-        spellings, trials = dict[str, str](), list[Trial]()
+        spellings, trials = dict[str, str](), list[SpellingTrial]()
         with ExitStack() as resources, progress("tuning", len(families), "family") as bar:
             self._is_new(model := self._build({}))
             try:
@@ -108,16 +109,10 @@ class Tuner:
             except RunError as error:
                 raise ModelError(f"--tune needs a model that runs, and this one does not: {error}") from error
             for name, family in families.items():
-                is_present = any(walk.op_name(node) in family.signs for node in walk.model_nodes(best.model))
-                rivals, failed = dict[str, _Variant](), list[str]()
-                for spelling in family.spellings if is_present else ():
-                    try:
-                        if self._is_new(model := self._build({**spellings, name: spelling})):
-                            rivals[spelling] = self._entered(model, resources)
-                    except RunError:
-                        failed.append(spelling)
-                leads = race(best.run, {key: it.run for key, it in rivals.items()}, _SECONDS_A_FAMILY) if rivals else {}
-                trials += [Trial(name, spelling, leads.get(spelling)) for spelling in (*rivals, *failed)]
+                rivals, failed = self._rivals(name, family, spellings, best, resources)
+                calls = {spelling: rival.run for spelling, rival in rivals.items()}
+                leads = race(best.run, calls, _SECONDS_A_FAMILY) if rivals else {}
+                trials += [SpellingTrial(name, spelling, leads.get(spelling)) for spelling in (*rivals, *failed)]
                 if real := [spelling for spelling, lead in leads.items() if lead.is_real]:
                     spellings[name] = winner = max(real, key=lambda spelling: leads[spelling].speedup)
                     best, rivals[winner] = rivals[winner], best
@@ -125,8 +120,24 @@ class Tuner:
                     loser.resources.close()
                 bar.update()
         inputs = [*map(shapes_in, self._feeds)]
-        is_dynamic = any(not it.shape or not it.shape.is_static() for it in walk.required_inputs(best.model))
+        is_dynamic = any(not value.shape or not value.shape.is_static() for value in walk.required_inputs(best.model))
         return Tuning(spellings, trials, self._provider, inputs, is_dynamic and not self._conditions.feeds)
+
+    def _rivals(
+        self, name: str, family: Family, chosen: Mapping[str, str], best: _Variant, resources: ExitStack
+    ) -> tuple[dict[str, _Variant], list[str]]:
+        """The models with the family's other spellings, and the spellings whose models do not run."""
+        rivals, failed = dict[str, _Variant](), list[str]()
+        if not any(walk.op_name(node) in family.signs for node in walk.model_nodes(best.model)):
+            return rivals, failed
+        for spelling in family.spellings:
+            try:
+                model = self._build({**chosen, name: spelling})
+                if self._is_new(model):
+                    rivals[spelling] = self._entered(model, resources)
+            except RunError:
+                failed.append(spelling)
+        return rivals, failed
 
     def _is_new(self, model: ir.Model) -> bool:
         """A spelling that nothing in the model takes gives the same graph again."""
@@ -136,7 +147,7 @@ class Tuner:
         return is_new
 
     def _entered(self, model: ir.Model, resources: ExitStack) -> _Variant:
-        """Loaded, and warmed by a run."""
+        """The model, loaded and warmed by a run."""
         own, executable = resources.enter_context(ExitStack()), Executable(model)
         session = own.enter_context(executable.opened(self._runtime, as_deployed=True))
         if not self._feeds:

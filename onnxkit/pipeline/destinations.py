@@ -109,13 +109,15 @@ class CopiedFolder(Destination):
 
     source: ModelFolder
     path: Path
+    further_files: Sequence[str] = ()
+    """The names of files that the caller writes there afterwards, so that those of an earlier run are no loss."""
 
     def require_writable(self) -> None:
-        FolderCopy(self.source, self.path, [GENAI_CONFIG]).require_writable()
+        FolderCopy(self.source, self.path, [GENAI_CONFIG, *self.further_files]).require_writable()
 
     @contextmanager
     def staging(self, contents: Contents) -> Iterator[Mapping[str, StagedModel]]:
-        with FolderCopy(self.source, self.path, [GENAI_CONFIG] if contents.texts else []).staged() as draft:
+        with FolderCopy(self.source, self.path, [*contents.texts, *self.further_files]).staged() as draft:
             yield _write_all(contents, draft, self.source)
 
     def _reloaded(self, name: str, result: ResultModel) -> ir.Model:

@@ -49,7 +49,7 @@ class Report:
             "format_version": FORMAT_VERSION,
             **nested,
             **plain,
-            **{it.key: table.finite(it.data) for it in self.sections if it.key},
+            **{section.key: table.finite(section.data) for section in self.sections if section.key},
         }
 
     def save(self, path: PathLike) -> None:

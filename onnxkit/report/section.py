@@ -37,5 +37,5 @@ class Section:
 
 
 def finite(number: float | None) -> float | None:
-    """JSON has no others."""
+    """The number if it is finite, since JSON has no others."""
     return number if number is not None and math.isfinite(number) else None

@@ -33,11 +33,10 @@ class Port:
         return cls(value.name or "", _spelled(proto), shape)
 
     def __str__(self) -> str:
-        return (
-            self.type
-            if self.shape is None
-            else f"{self.type}[{', '.join('?' if it is None else str(it) for it in self.shape)}]"
-        )
+        if self.shape is None:
+            return self.type
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
+        return f"{self.type}[{sizes}]"
 
 
 @dataclass(frozen=True)
@@ -79,15 +78,15 @@ class Summary:
         if len(parts) == 1:
             return parts[0]
         return cls(
-            nodes=sum(it.nodes for it in parts),
-            op_counts=dict(sorted(sum((Counter(it.op_counts) for it in parts), Counter[str]()).items())),
-            opsets=dict(sorted(item for it in parts for item in it.opsets.items())),
-            ir_version=max(it.ir_version for it in parts),
-            nonstandard_domains=sorted({domain for it in parts for domain in it.nonstandard_domains}),
-            size_bytes=sum(it.size_bytes for it in parts),
-            inputs=[port for it in parts for port in it.inputs],
-            outputs=[port for it in parts for port in it.outputs],
-            weight_bytes=dict(sum((Counter(it.weight_bytes) for it in parts), Counter[str]())),
+            nodes=sum(part.nodes for part in parts),
+            op_counts=dict(sorted(sum((Counter(part.op_counts) for part in parts), Counter[str]()).items())),
+            opsets=dict(sorted(item for part in parts for item in part.opsets.items())),
+            ir_version=max(part.ir_version for part in parts),
+            nonstandard_domains=sorted({domain for part in parts for domain in part.nonstandard_domains}),
+            size_bytes=sum(part.size_bytes for part in parts),
+            inputs=[port for part in parts for port in part.inputs],
+            outputs=[port for part in parts for port in part.outputs],
+            weight_bytes=dict(sum((Counter(part.weight_bytes) for part in parts), Counter[str]())),
         )
 
 

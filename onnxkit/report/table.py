@@ -56,7 +56,7 @@ def render(report: Report, colour: bool = False, headers: Sequence[str] = ("befo
             lines += ["", grid(part.headers, part.rows, len(part.headers))]
     if report.is_approximate and (outputs := report.verification.outputs):
         worst_first = sorted(outputs.items(), key=lambda item: -item[1].relative_l2)[:_MOST_PORTS]
-        errors = [(name, f"{it.relative_l2:.2g}", f"{it.cosine:.6f}") for name, it in worst_first]
+        errors = [(name, f"{error.relative_l2:.2g}", f"{error.cosine:.6f}") for name, error in worst_first]
         lines += ["", grid(("output", "relative L2", "cosine"), errors, 3)]
     lines += ["", *(f"hint: {printable(hint)}" for hint in report.hints)]
     lines.append(f"checker: {'passed' if report.checker_passed else _painted('failed', Fore.YELLOW, colour)}")
@@ -105,22 +105,24 @@ def _verdict_parts(verification: Verification, colour: bool) -> list[str]:
     status, reason = _painted(verification.status, _STATUS_COLOURS[verification.status], colour), verification.reason
     if verification.outputs and not (total := worst(verification.outputs.values())).mismatch:
         status += f", largest error {total.max_abs_error:.2g} ({total.relative_error:.2g} of the output's scale)"
-    shown = [line] if (line := str(verification.coverage or "")) else []
-    if not verification.provider:
-        return [f"{status}; {printable(reason)}" if reason else status, *shown]
-    feeds = f"{len(verification.feeds)} feed{'s' * (len(verification.feeds) != 1)} on {verification.provider}"
-    return [status, feeds, *shown, *([printable(reason)] if reason else [])]
+    coverage = str(verification.coverage or "")
+    if verification.provider:
+        count = len(verification.feeds)
+        feeds = f"{count} {'feed' if count == 1 else 'feeds'} on {verification.provider}"
+        lines = [status, feeds, coverage, printable(reason or "")]
+    else:
+        lines = [f"{status}; {printable(reason)}" if reason else status, coverage]
+    return [line for line in lines if line]
 
 
 def port_rows(summaries: Sequence[Summary]) -> Iterator[list[str]]:
     """A row for each input and output, with a column for each model. A long list shows what differs."""
     for side in ("input", "output"):
         columns = [{port.name: str(port) for port in getattr(summary, f"{side}s")} for summary in summaries]
-        rows = [
-            [f"{side} {name}", *(column.get(name, "-") for column in columns)]
-            for name in {n: 0 for it in columns for n in it}
-        ]
-        shown = [*rows[:_MOST_PORTS], *[row for row in rows[_MOST_PORTS:] if len(set(row[1:])) > 1][:_MOST_PORTS]]
+        names = dict.fromkeys(name for column in columns for name in column)
+        rows = [[f"{side} {name}", *(column.get(name, "-") for column in columns)] for name in names]
+        differing = [row for row in rows[_MOST_PORTS:] if len(set(row[1:])) > 1]
+        shown = [*rows[:_MOST_PORTS], *differing[:_MOST_PORTS]]
         yield from ([printable(cell) for cell in row] for row in shown)
         if len(shown) < len(rows):
             yield [f"and {len(rows) - len(shown)} more {side}s"]

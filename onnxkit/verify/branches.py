@@ -46,30 +46,34 @@ class Branch:
 
 
 def branches(model: ir.Model) -> list[Branch]:
-    """Each before those inside it."""
+    """All bodies of the model, each before those inside it."""
 
     def inside(graph: ir.Graph) -> Iterator[tuple[ir.Node, str, ir.Graph]]:
         for node in graph:
-            for name, item in sorted(edges.attributes(node).items()) if walk.subgraphs(node) else ():
-                if item.type == ir.AttributeType.GRAPH and item.value is not None:
-                    yield node, name, item.value
-                    yield from inside(item.value)
+            if not walk.subgraphs(node):
+                continue
+            for name, attribute in sorted(edges.attributes(node).items()):
+                if attribute.type == ir.AttributeType.GRAPH and attribute.value is not None:
+                    yield node, name, attribute.value
+                    yield from inside(attribute.value)
 
-    found = (each for root in walk.roots(model) for each in inside(root))
-    return [Branch(number, *each) for number, each in enumerate(found)]
+    places = (place for root in walk.roots(model) for place in inside(root))
+    return [Branch(number, *place) for number, place in enumerate(places)]
 
 
 def live_branches(model: ir.Model, distinct_dims: bool = False) -> list[Branch]:
-    """Without those that provably are never entered, or can only fail, and SequenceMap's, which is no choice."""
+    """The branches but those that provably never run or can only fail, and SequenceMap's, which is no choice."""
     if not (every := branches(model)):
         return []
     facts, dead = Facts(model.graph, Assumptions(distinct_dims)), set[ir.Graph | None]()
-    for branch in (it for it in every if it.body in facts.owners):
+    for branch in every:
+        if branch.body not in facts.owners:
+            continue
         condition = branch.condition(facts)
         is_never_entered = branch.owner.graph in dead or (isinstance(condition, int) and condition <= 0)
         if is_never_entered or facts.always_fails(branch.body):
             dead.add(branch.body)
-    return [it for it in every if it.body not in dead and it.owner.op_type != "SequenceMap"]
+    return [branch for branch in every if branch.body not in dead and branch.owner.op_type != "SequenceMap"]
 
 
 def _with_taps(original: Executable) -> tuple[Executable, dict[str, int]]:
@@ -82,8 +86,11 @@ def _with_taps(original: Executable) -> tuple[Executable, dict[str, int]]:
     if any(walk.subgraphs(node) for function in marked.functions.values() for node in function):
         inline_all(marked)
     taps, numbers = Taps(marked), {}
-    for branch in (it for it in branches(taps.model) if it.body in taps.facts.owners and taps.can_reach(it.body)):
-        taps.rewriter.insert(flag := taps.rewriter.inside(branch.body).Identity(np.ones(1, bool)))
+    for branch in branches(taps.model):
+        if branch.body not in taps.facts.owners or not taps.can_reach(branch.body):
+            continue
+        flag = taps.rewriter.inside(branch.body).Identity(np.ones(1, bool))
+        taps.rewriter.insert(flag)
         numbers[taps.show(flag)] = int(branch.owner.metadata_props[f"{_NUMBER}{branch.attribute}"])
     return (taps.executable() if numbers else original), numbers
 

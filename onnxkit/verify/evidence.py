@@ -15,16 +15,25 @@ _SQUASHES = ("Sigmoid", "Tanh", "HardSigmoid")
 _LEAST_SPREAD, _LEAST_SQUASHED_SPREAD = 1e-4, 1e-2
 
 
-def silent(model: ir.Model, values: Iterable[ir.Value], feeds: Sequence[Feed], runs: Sequence[Outputs]) -> list[str]:
+def constant(model: ir.Model, values: Iterable[ir.Value], feeds: Sequence[Feed], runs: Sequence[Outputs]) -> list[str]:
     """The names of those values that depend on the inputs' data, and yet were empty or did not respond to it."""
     is_varied = any(not _is_same(feed, feeds[0]) for feed in feeds[1:])
-    quiet = [it for it in values if not responds([run[it.name or ""] for run in runs], is_varied, _is_squashed(it))]
-    has_spread = is_varied or any(it.size > 1 and responds([it], False) for it in _numbers([*feeds[0].values()]))
-    varying = walk.descendants(model.graph, walk.required_inputs(model), walk.data_operands) if quiet else set()
-    results = {it: [run[it.name or ""] for run in runs] for it in quiet}
-    # Uniform data gives uniform results, which still say something, unless they are 0.
-    telling = [it for it in quiet if not has_spread and any(part.any() for part in _numbers(results[it]))]
-    return [it.name or "" for it in quiet if (it in varying and it not in telling) or is_void(results[it])]
+    results = {value: [run[value.name or ""] for run in runs] for value in values}
+    unmoved = [value for value in results if not responds(results[value], is_varied, _is_squashed(value))]
+    if not unmoved:
+        return []
+    dependent = walk.descendants(model.graph, walk.required_inputs(model), walk.data_operands)
+    arrays = _numbers(list(feeds[0].values()))
+    has_spread = is_varied or any(array.size > 1 and responds([array], is_varied=False) for array in arrays)
+
+    def proves_nothing(value: ir.Value) -> bool:
+        if is_void(results[value]):
+            return True
+        # Uniform data gives uniform results, which still say something, unless they are 0.
+        is_telling = not has_spread and any(part.any() for part in _numbers(results[value]))
+        return value in dependent and not is_telling
+
+    return [value.name or "" for value in unmoved if proves_nothing(value)]
 
 
 def is_void(results: Sequence[Any]) -> bool:

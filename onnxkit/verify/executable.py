@@ -78,11 +78,8 @@ class Executable:
         return sorted(node.outputs[0].name or "" for node in _random_nodes(self.model))
 
     def seeded(self, by_name: bool) -> Executable:
-        """One whose random ops draw the same numbers on every load. Without names to go by, all get one seed."""
-        if all(
-            (it := node.attributes.get("seed")) and it.value == _seed(node, by_name)
-            for node in _random_nodes(self.model)
-        ):
+        """The model with seeds, so that each load draws the same numbers. Unless `by_name`, all ops get one seed."""
+        if all(_has_seed(node, by_name) for node in _random_nodes(self.model)):
             return self
         model = copy(self.model)
         for node in _random_nodes(model):
@@ -90,6 +87,11 @@ class Executable:
             is_dropout = node.op_type == "Dropout"
             node.attributes.add(ir.AttrInt64("seed", seed) if is_dropout else ir.AttrFloat32("seed", float(seed)))
         return Executable(model)
+
+
+def _has_seed(node: ir.Node, by_name: bool) -> bool:
+    seed = node.attributes.get("seed")
+    return seed is not None and seed.value == _seed(node, by_name)
 
 
 def _seed(node: ir.Node, by_name: bool) -> int:

@@ -13,14 +13,16 @@ from onnxkit.verify.branches import Branch
 _READS_ONLY_SIZES = ("Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike")
 
 
-def uncovered(model: ir.Model, shown: Sequence[ir.Value], live: Sequence[Branch], ran: Collection[int]) -> set[ir.Node]:
-    """Those that may reach an output on some input, but reached none of the shown values. Sizes show no values."""
-    every, gap = {it.number for it in live}, set[ir.Node]()
+def uncovered(
+    model: ir.Model, evidence: Sequence[ir.Value], live: Sequence[Branch], ran: Collection[int]
+) -> set[ir.Node]:
+    """The nodes that may reach an output on some input, but reached no evidence. A size is none for the elements."""
+    every, gap = {branch.number for branch in live}, set[ir.Node]()
     for follows_sizes in (True, False):
         reaching = _Walk(model, live, every, follows_sizes).upstream(model.graph.outputs)
-        gap |= reaching - _Walk(model, live, ran, follows_sizes).upstream(shown)
+        gap |= reaching - _Walk(model, live, ran, follows_sizes).upstream(evidence)
     calls = [node for node in gap if node.op_identifier() in model.functions]
-    for call in calls:  # another call may have shown the function, but with other attributes and operands
+    for call in calls:  # another call may have covered the function, but with other attributes and operands
         inside = [node for node in walk.nodes(model.functions[call.op_identifier()].graph) if node not in gap]
         gap.update(inside)
         calls += (node for node in inside if node.op_identifier() in model.functions)
@@ -30,8 +32,8 @@ def uncovered(model: ir.Model, shown: Sequence[ir.Value], live: Sequence[Branch]
 class _Walk:
     def __init__(self, model: ir.Model, live: Sequence[Branch], ran: Collection[int], follows_sizes: bool) -> None:
         self._functions, self._follows_sizes = model.functions, follows_sizes
-        self._entered = {it.body for it in live if it.number in ran}
-        self._partial = {it.owner for it in live if it.number not in ran}
+        self._entered = {branch.body for branch in live if branch.number in ran}
+        self._partial = {branch.owner for branch in live if branch.number not in ran}
         self._seen: set[ir.Value] = set()
         self._pending: list[ir.Value | None] = []
         self._given: defaultdict[ir.Value, list[ir.Value | None]] = defaultdict(list)
@@ -46,7 +48,8 @@ class _Walk:
             self._seen.add(value)
             self._pending += self._given.get(value, ())
             if (node := value.producer()) is not None:
-                found.update([node] * (node not in self._partial))
+                if node not in self._partial:
+                    found.add(node)
                 self._follow(node, value.index() or 0)
         return found
 
@@ -58,9 +61,11 @@ class _Walk:
             self._link(function.inputs, node.inputs)
         elif op == "If":
             self._pending += (value for body in entered for value in body.outputs[index : index + 1])
-            self._pending += () if node in self._partial else node.inputs
+            if node not in self._partial:
+                self._pending += node.inputs
         elif op == "Loop":
-            self._pending += () if entered else node.inputs[2 + index : 3 + index]
+            if not entered:  # a carried value then leaves as it came
+                self._pending += node.inputs[2 + index : 3 + index]
             for body in entered:
                 self._pending += [*node.inputs[:2], *body.outputs[:1], *body.outputs[1 + index : 2 + index]]
                 self._link(body.inputs, node.inputs)
@@ -75,4 +80,7 @@ class _Walk:
 
     def _link(self, inputs: Iterable[ir.Value], values: Iterable[ir.Value | None]) -> None:
         for formal, value in zip(inputs, values, strict=False):
-            (self._pending if formal in self._seen else self._given[formal]).append(value)
+            if formal in self._seen:
+                self._pending.append(value)
+            else:
+                self._given[formal].append(value)

@@ -188,7 +188,7 @@ class Reference:
         """The outputs that are no evidence, because they are empty or do not respond to the feeds."""
         if self.original is None or not self.feeds:
             return []
-        return evidence.silent(self.original.model, self.original.model.graph.outputs, self.feeds, self.expected)
+        return evidence.constant(self.original.model, self.original.model.graph.outputs, self.feeds, self.expected)
 
     @cached_property
     def branches_not_run(self) -> list[Branch]:
@@ -249,14 +249,16 @@ class Reference:
             ways.append(candidate)
         runs, failure = [], ""
         for way in ways:
+            outputs: list[Outputs] = []
             try:
-                runs.append(outputs := list[Outputs]())
                 for run in self.each_run(way, optimize=claim.is_deployed):
                     if limit < math.inf and (least := self.scorer.least(len(outputs), run)).error > limit:
                         return ScoredRuns(least, [])
                     outputs.append(run)
             except RunError as error:
-                runs, failure = runs[:-1], str(error)
+                failure = str(error)
+            else:
+                runs.append(outputs)
         found = self.measured(runs, failure)
         if key is not None and found.score.upper_bound <= self.allowance(claim.max_error or math.inf):
             self._kept.clear()
@@ -264,15 +266,15 @@ class Reference:
         return found
 
     def measured(self, ways: Sequence[Sequence[Outputs]], failure: str) -> ScoredRuns:
-        return ScoredRuns(max(map(self.score, ways), key=lambda it: it.error, default=UNRUN), ways, failure)
+        return ScoredRuns(max(map(self.score, ways), key=lambda score: score.error, default=UNRUN), ways, failure)
 
     def score(self, runs: Sequence[Outputs]) -> Score:
         return self.scorer.score(runs)
 
     def differences(self, found: ScoredRuns) -> dict[str, Difference]:
-        each = [compare_runs(self.expected, runs, self.tolerance, self.layouts) for runs in found.ways]
+        by_way = [compare_runs(self.expected, runs, self.tolerance, self.layouts) for runs in found.ways]
         unrun = Difference(False, mismatch=f"it does not run: {found.failure}")
-        return {name: worst(way[name] for way in each) if each else unrun for name in self.expected[0]}
+        return {name: worst(way[name] for way in by_way) if by_way else unrun for name in self.expected[0]}
 
     def run(self, candidate: Workload, optimize: bool = False) -> list[Outputs]:
         """The candidate's outputs on each feed. Raises RunError if it does not run."""

@@ -20,7 +20,8 @@ from onnxkit.graph.structure import Structure
 from onnxkit.graph.tensors import Array
 from onnxkit.io.copy import copy
 from onnxkit.io.excerpts import Excerpts
-from onnxkit.metrics.tolerance import compare
+from onnxkit.metrics.layout import Layouts
+from onnxkit.metrics.tolerance import compare_runs
 from onnxkit.rewrite.cut import give_types
 from onnxkit.verify.checks import examine
 from onnxkit.verify.claims import Adapter, Approximate, Remapped
@@ -152,14 +153,13 @@ def _check_adapter(part: ir.Model, adapter: Adapter, conditions: VerificationOpt
         return kind(f"its new nodes do not run: {error}")
     if not runs:
         return Gap("its tensors are too large to make up")
-    for arrays, outputs in zip(samples, runs, strict=True):
-        for name, want in zip(adapter.results, adapter.compute(*arrays), strict=True):
-            got = outputs[name]
-            if want.dtype.kind in "biuf" and want.dtype != got.dtype:
-                return Fault(f"{name!r} has the type {got.dtype}, not {want.dtype}")
-            difference = compare(want, got, conditions.tolerance)
-            if not difference.passed:
-                return Fault(f"{name!r} differs from the same steps in numpy: {difference}")
+    expected = [dict(zip(adapter.results, adapter.compute(*arrays), strict=True)) for arrays in samples]
+    for name, want in expected[0].items():
+        if want.dtype.kind in "biuf" and want.dtype != runs[0][name].dtype:
+            return Fault(f"{name!r} has the type {runs[0][name].dtype}, not {want.dtype}")
+    for name, difference in compare_runs(expected, runs, conditions.tolerance, Layouts(part, feeds)).items():
+        if not difference.passed:
+            return Fault(f"{name!r} differs from the same steps in numpy: {difference}")
     return None
 
 

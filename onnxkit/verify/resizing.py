@@ -66,7 +66,7 @@ def examine_resized(
         findings = _against(by_row, after)
         if not is_clear(findings):
             return findings
-        still_constant = evidence.silent(before.model, before.model.graph.outputs, by_row.feeds, by_row.expected)
+        still_constant = evidence.constant(before.model, before.model.graph.outputs, by_row.feeds, by_row.expected)
         constant_outputs = [name for name in constant_outputs if name in still_constant]
 
     if (finding := _check_lengths(maker, after, claim, conditions)) is not None:

@@ -19,7 +19,7 @@ from onnxkit.terminal import progress
 from onnxkit.verify.executable import Executable
 
 _MOST_ELEMENTS = 1 << 24
-"""Of one stage's weights and results together, unless a single node has more."""
+"""The most in one stage's weights and results together, unless a single node has more."""
 _MOST_NODES = 512
 _UNKNOWN_ELEMENTS = _MOST_ELEMENTS // 32
 _SMALLEST_FED_WEIGHT = 1 << 14
@@ -28,7 +28,7 @@ _CARRIED_TYPES = frozenset(
     for dtype in ir.DataType
     if dtype.value and np.dtype(dtype.numpy()).kind in "fiubO" and dtype.name[:6] != "FLOAT8"
 )
-"""Those that pass through numpy, from one stage to the next."""
+"""The types that pass through numpy, from one stage to the next."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ModelStage:
     whole: ir.Model
     nodes: Sequence[ir.Node]
     results: Sequence[ir.Value]
-    """Those that are wanted, or that a later stage reads."""
+    """The values that are wanted, or that a later stage reads."""
     read_later: frozenset[str]
 
     def model(self, given: Collection[str], feeds_weights: bool = False) -> tuple[ir.Model, Feed]:
@@ -47,14 +47,17 @@ class ModelStage:
         made = {value for node in self.nodes for value in node.outputs}
         copies: dict[ir.Value, ir.Value | None] = {}
         inputs, weights, fed = [], [], {}
-        for value in dict.fromkeys(it for node in self.nodes for it in walk.operands(node) if it not in made):
+        for value in dict.fromkeys(value for node in self.nodes for value in walk.operands(node)):
+            if value in made:
+                continue
             tensor = None if (name := value.name or "") in given else value.const_value
             is_large = tensor is not None and tensor.dtype == ir.DataType.FLOAT and tensor.size >= _SMALLEST_FED_WEIGHT
             if tensor is not None and not (is_large and feeds_weights):
                 weights.append(copy := constants.new_constant(tensor, name))
             else:
                 inputs.append(copy := _as_input(self.facts, value))
-                fed.update({} if tensor is None else {name: tensor.numpy()})
+                if tensor is not None:
+                    fed[name] = tensor.numpy()
             copies[value] = copy
         cloner = Cloner(copies, lambda name: name)
         body = [cloner.node(node) for node in self.nodes]
@@ -72,12 +75,8 @@ def cut(
     may_start: Callable[[ir.Node], bool] = lambda node: True,
 ) -> list[ModelStage]:
     """The nodes that the wanted values need, in stages whose nodes' loads add up to 1 at most, where they can."""
-    needed, nodes = set(wanted), []
-    for node in reversed(model.graph):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(walk.operands(node))
-            nodes.append(node)
-    nodes.reverse()
+    needed = walk.ancestors(wanted)
+    nodes = [node for node in model.graph if node in needed]
     last_read = {value: index for index, node in enumerate(nodes) for value in walk.operands(node)}
     ends, total, joined_until = [], 0.0, -1
     for index, node in enumerate(nodes):
@@ -92,7 +91,8 @@ def cut(
         own = (value for node in nodes[start:end] for value in node.outputs if value.name)
         results = [value for value in own if value in wanted or last_read.get(value, -1) >= end]
         later = frozenset(value.name or "" for value, index in last_read.items() if index >= end)
-        stages += [ModelStage(facts, model, nodes[start:end], results, later)] * bool(results)
+        if results:
+            stages.append(ModelStage(facts, model, nodes[start:end], results, later))
     return stages
 
 
@@ -107,10 +107,12 @@ def in_stages(
 ) -> Iterator[tuple[int, Outputs]]:
     """Some of the wanted values on each feed in turn, with its number, and then the next ones. `step` labels a bar."""
     names, lives = {value.name for value in wanted}, [dict(feed) for feed in feeds]
-    stored = {it.name or "": it.const_value.numpy() for it in wanted if it.const_value is not None}
+    stored = {value.name or "": value.const_value.numpy() for value in wanted if value.const_value is not None}
     for index, feed in enumerate(feeds):
         yield index, {name: data for name, data in {**stored, **feed}.items() if name in names}
-    largest = ConcreteShapes(facts, max(feeds, key=lambda feed: sum(getattr(it, "size", 0) for it in feed.values())))
+    largest = ConcreteShapes(
+        facts, max(feeds, key=lambda feed: sum(getattr(data, "size", 0) for data in feed.values()))
+    )
 
     def load(node: ir.Node) -> float:
         held = [*node.outputs, *(value for value in walk.operands(node) if value.const_value is not None)]
@@ -127,7 +129,7 @@ def in_stages(
                     except RunError as error:
                         error.feed, error.is_loaded = index, True
                         raise
-                    lives[index] = {name: it for name, it in (live | outputs).items() if name in stage.read_later}
+                    lives[index] = {name: data for name, data in (live | outputs).items() if name in stage.read_later}
                     yield index, {name: data for name, data in outputs.items() if name in names}
             bar.update(len(stage.nodes))
 
@@ -144,5 +146,5 @@ def _element_count(shape: Sequence[int | None] | None) -> int:
 def _as_input(facts: Facts, value: ir.Value) -> ir.Value:
     """A runtime needs the rank to expand an op for which it has no kernel."""
     fact = facts[value]
-    shape = None if fact.shape is None else ir.Shape([it if isinstance(it, int) else None for it in fact.shape])
+    shape = None if fact.shape is None else ir.Shape([size if isinstance(size, int) else None for size in fact.shape])
     return ir.Value(name=value.name, type=value.type if fact.dtype is None else ir.TensorType(fact.dtype), shape=shape)

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import edges, walk
+from onnxkit.graph import edges, traits, walk
 from onnxkit.graph.tensors import Array
 from onnxkit.io.copy import copy
 from onnxkit.rewrite import VERBATIM, Builder, Rewriter
 from onnxkit.shapes.fact import Fact
 from onnxkit.verify.executable import Executable
 
-Summary = Callable[[Builder, ir.Value], Sequence[ir.Value]]
+Summariser = Callable[[Builder, ir.Value], Sequence[ir.Value]]
 
 
 class Taps:
@@ -24,7 +24,8 @@ class Taps:
         self.model = model if in_place else copy(model)
         self.rewriter = Rewriter(self.model, VERBATIM)
         self.facts = self.rewriter.facts()
-        self.values = {it.name or "": it for graph in walk.graphs(self.model.graph) for it in walk.own_values(graph)}
+        graphs = walk.graphs(self.model.graph)
+        self.values = {value.name or "": value for graph in graphs for value in walk.own_values(graph)}
 
     def can_show(self, value: ir.Value) -> bool:
         return value.graph is self.model.graph or (self.can_reach(value.graph) and self.facts[value].dtype is not None)
@@ -32,7 +33,7 @@ class Taps:
     def can_reach(self, body: ir.Graph | None) -> bool:
         owners = [self.facts.owners[graph] for graph in self.facts.scopes(body)[:-1]]
         return self.facts.opset >= 9 and all(
-            self.facts.schema(it) and it.op_type in ("If", "Loop", "Scan") for it in owners
+            self.facts.schema(owner) and owner.op_type in traits.CONTROL_FLOW_OPS for owner in owners
         )
 
     def show(self, value: ir.Value) -> str:
@@ -62,7 +63,7 @@ class Taps:
         self.rewriter.add_output(value)
         return value
 
-    def summarise(self, value: ir.Value, summary: Summary) -> list[str]:
+    def summarise(self, value: ir.Value, summary: Summariser) -> list[str]:
         """Show functions of the value, and have its readers wait for them.
 
         Left to itself, onnxruntime computes them last, and holds every tapped tensor until then.

@@ -82,7 +82,7 @@ class _FollowingResult:
     def __init__(self, taps: Taps, known: Collection[str | None], is_half: bool) -> None:
         self.taps, self._facts, self._known = taps, taps.facts, known
         self.floats: list[str] = []
-        """Those that feed the deciding ops."""
+        """The floats that feed the deciding ops."""
         self.forced: dict[str, str] = {}
         """For each new input, the original's tensor that it is fed."""
         self.decisions: dict[str, str] = {}
@@ -102,8 +102,8 @@ class _FollowingResult:
 
     def _sources(self, node: ir.Node) -> dict[int, ir.Value]:
         """The node's float operands by position, if the original has them all."""
-        floats = {index: it for index, it in enumerate(node.inputs) if it and _is_varying_float(self._facts, it)}
-        found = {index: source for index, it in floats.items() if (source := _counterpart(it, self._known))}
+        floats = {at: value for at, value in enumerate(node.inputs) if value and _is_varying_float(self._facts, value)}
+        found = {at: source for at, value in floats.items() if (source := _counterpart(value, self._known))}
         return found if len(found) == len(floats) else {}
 
     def _force(self, node: ir.Node, operands: dict[int, ir.Value]) -> None:
@@ -115,7 +115,9 @@ class _FollowingResult:
             self.decisions[decision.name or ""] = self.taps.show(own)
         for position, source in operands.items():
             rewriter.rewire(node, position, self._stand_in(source, like=node.inputs[position] or source))
-        results = () if operands else ((value, _counterpart(value, self._known)) for value in node.outputs)
+        if operands:
+            return
+        results = ((value, _counterpart(value, self._known)) for value in node.outputs)
         if forced := {value: self._stand_in(source, like=value) for value, source in results if source is not None}:
             rewriter.replace({value: rewriter.at(node).Identity(given) for value, given in forced.items()})
 
@@ -142,6 +144,6 @@ def _counterpart(value: ir.Value, known: Collection[str | None]) -> ir.Value | N
         if value.name in known:
             return value
         casts = (node for node in (value.producer(), *edges.readers(value)) if node and node.op_type == "Cast")
-        ends = (it for node in casts for it in (*node.inputs, *node.outputs) if it and it not in near)
-        near += [it for it in ends if it.graph is value.graph and it.dtype and it.dtype.is_floating_point()]
+        ends = (end for node in casts for end in (*node.inputs, *node.outputs) if end and end not in near)
+        near += [end for end in ends if end.graph is value.graph and end.dtype and end.dtype.is_floating_point()]
     return None

@@ -225,3 +225,25 @@ def test_a_file_name_that_is_not_utf_8_can_be_merged():
     shutil.copy("model.onnx", odd)
     onnxkit.merge(["model.onnx", odd], "both.onnx")
     assert len(run(Path("both.onnx"), {"x": np.ones((1, 32), np.float32)})) == 2
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "slim in -o out --report out/side.json",
+        "edit in -o out --metadata a=b --report out/side.json",
+        "quantize in -o out --scheme int8/channel/float --save-plan out/side.json",
+    ],
+)
+def test_a_report_or_a_plan_may_go_into_the_new_folder(words):
+    save("in/model.onnx")
+    for _ in range(2):
+        assert main(words.split()) == 0
+        assert sorted(path.name for path in Path("out").glob("*.*n*")) == ["model.onnx", "side.json"]
+
+
+def test_the_report_of_a_failed_run_may_go_into_the_new_folder():
+    save("in/model.onnx")
+    words = "quantize in -o out --scheme int4/32/float --max-error 1e-6 --report out/side.json"
+    assert main(words.split()) == 1
+    assert [path.name for path in Path("out").iterdir()] == ["side.json"]

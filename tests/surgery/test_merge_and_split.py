@@ -222,3 +222,9 @@ def test_a_stale_number_at_a_joint_is_not_stored():
     model = onnxkit.merge([first, second]).to_proto()
     assert [info.type.tensor_type.shape.dim[0].dim_value for info in model.graph.value_info] == [0]
     assert run(model, {"x": X})["sizes"].tolist() == [3, 32]
+
+
+def test_a_folder_of_parts_merges_into_the_whole(tmp_path):
+    onnxkit.split(parse(DEEP), tmp_path / "parts", at="s")
+    assert not onnxkit.diff(parse(DEEP), onnxkit.merge([tmp_path / "parts"], strict=True).model).changed
+    assert main(["merge", str(tmp_path / "parts"), "-o", str(tmp_path / "whole.onnx")]) == 0

@@ -139,3 +139,23 @@ def test_a_users_rule_is_checked_where_the_feeds_stay_below_its_threshold(layer)
     assert bounded.report.rules["relu6_as_relu"] == 1
     with pytest.raises(onnxkit.VerificationError, match=r"checked alone.*relu6_as_relu"):
         onnxkit.slim(parse(text % layer), rules=relu6_as_relu)
+
+
+def test_a_rewrite_that_is_wrong_only_in_the_third_row_fails_its_local_check():
+    @onnxkit.rule(lambda x: op.Relu(x))
+    def two_rows(b, x):
+        return b.Relu(b.Slice(x, starts=[0], ends=[2], axes=[0]))
+
+    model = parse("g (float[n,4] x) => (float[n,4] y) { r = Relu(x) y = vendor.Op(r) }", domains={"vendor": 1})
+    with pytest.raises(onnxkit.VerificationError, match=r"checked alone.*two_rows"):
+        onnxkit.slim(model, rules=two_rows)
+
+
+def test_an_output_that_responds_only_to_a_picture_is_compared_in_three_rows():
+    text = """g (float[n,3,32,32] x) => (float[n,3,1,1] y)
+        <float limit = {20}, int64[1] zero = {0}, int64[1] two = {2}, float one = {1}> {
+        mean = GlobalAveragePool(x) %s bright = Sub(m, limit) y = Relu(bright) }"""
+    wrong = """head = Slice(mean, zero, two, zero) end = Shape(mean) rows = Slice(end, zero, two) n = Gather(rows, zero)
+        tail = Slice(mean, two, n, zero) more = Add(tail, one) m = Concat<axis=0>(head, more)"""
+    verification = onnxkit.compare(parse(text % "m = Identity(mean)"), parse(text % wrong)).verification
+    assert (verification.status, verification.reason[:18]) == ("failed", "output 'y' differs")

@@ -21,7 +21,11 @@ exit codes:
 
 def add_positionals(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "models", nargs="+", type=Path, metavar="MODEL", help="the models, in the order in which they run"
+        "models",
+        nargs="+",
+        type=Path,
+        metavar="MODEL",
+        help="the models in the order in which they run, or a folder of them",
     )
 
 

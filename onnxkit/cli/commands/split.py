@@ -29,7 +29,8 @@ def run(invocation: Invocation) -> int:
 
     model, flags = invocation.arguments.model, invocation.flags
     keywords = invocation.keywords(model)
-    reporting.prepare(flags.report, [(model, None)], [invocation.config.path, *invocation.options(model).files])
+    reads = [invocation.config.path, *invocation.options(model).files]
+    reporting.prepare(flags.report, [(model, None)], reads, result_folder=flags.output)
     return reporting.run_once(
         lambda: split(model, flags.output, **keywords).report, f"{model} -> {flags.output}", flags
     )

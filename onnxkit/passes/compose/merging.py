@@ -36,13 +36,12 @@ class Merged:
 
 
 def merged(parts: Parts, connections: Iterable[tuple[str, str]] = ()) -> Merged:
-    """The parts are used up."""
+    """One model that runs the parts in turn. The parts are used up."""
     models = list(parts.values())
     _agree_on_opsets(parts)
     sources, whole = sources_of(parts, connections), _whole_interface(models)
-    ports = [
-        [{it.name or "": it for it in side} for side in (model.graph.inputs, model.graph.outputs)] for model in models
-    ]
+    own_inputs = [{value.name or "": value for value in model.graph.inputs} for model in models]
+    own_outputs = [{value.name or "": value for value in model.graph.outputs} for model in models]
     inputs, outputs = _interface(models, sources, whole)
     if not any(whole):
         _part_dimensions(models, sources)
@@ -57,7 +56,7 @@ def merged(parts: Parts, connections: Iterable[tuple[str, str]] = ()) -> Merged:
     models[0].doc_string = "\n\n".join(dict.fromkeys(filter(None, (model.doc_string for model in models)))) or None
 
     ends: dict[ir.Value, ir.Value] = {}
-    for taker in (value for own, _ in ports for value in own.values() if value in sources):
+    for taker in (value for own in own_inputs for value in own.values() if value in sources):
         ends[taker] = ends.get(sources[taker], sources[taker])  # a model may only pass an input on
         edges.redirect(taker, ends[taker])
 
@@ -72,8 +71,11 @@ def merged(parts: Parts, connections: Iterable[tuple[str, str]] = ()) -> Merged:
     if not any(whole):
         _forget_untrue_sizes(graph, ends.values())
     warnings += _fix_sizes(models[0], ends)
-    names = [[{name: resolved(it).name or "" for name, it in side.items()} for side in each] for each in ports]
-    return Merged(models[0], [it[0] for it in names], [it[1] for it in names], warnings)
+
+    def new_names(ports: list[dict[str, ir.Value]]) -> list[dict[str, str]]:
+        return [{name: resolved(value).name or "" for name, value in own.items()} for own in ports]
+
+    return Merged(models[0], new_names(own_inputs), new_names(own_outputs), warnings)
 
 
 def _interface(
@@ -110,7 +112,7 @@ def share_weights(graph: ir.Graph) -> None:
 def _agree_on_opsets(parts: Parts) -> None:
     newest, versions = max(model.opset_imports.get("", 0) for model in parts.values()), dict[str, int]()
     for index, (label, model) in enumerate(parts.items()):
-        if index and any(it.meta.get(marks.EXTRA_FIELDS) for it in (model, model.graph)):
+        if index and any(holder.meta.get(marks.EXTRA_FIELDS) for holder in (model, model.graph)):
             raise OptionError(f"{label} has sparse weights or training data, which only the first model may have")
         if model.ir_version < 4:
             constants.freeze_initializers(model)
@@ -125,7 +127,7 @@ def _agree_on_opsets(parts: Parts) -> None:
 
 
 def _whole_interface(models: list[ir.Model]) -> tuple[list[str | None], ...]:
-    """If all are parts of one model."""
+    """The names of the inputs and outputs of the model that all these were split from, if there is one."""
     notes = {model.graph.metadata_props.get(WHOLE, "") for model in models}
     try:
         inputs, outputs = map(list, json.loads(notes.pop() if len(notes) == 1 else ""))
@@ -142,14 +144,14 @@ def _part_dimensions(models: list[ir.Model], sources: Mapping[ir.Value, ir.Value
     names, feeders = Names(), set(sources.values())
     proved: dict[ir.Value, list[str | None]] = {}
     for model in models:
-        values = [it for graph in walk.graphs(model.graph) for it in walk.own_values(graph) if it.shape is not None]
+        values = [value for value in _all_values(model) if value.shape is not None]
         labels: dict[str, str] = {}
-        for taker in (it for it in model.graph.inputs if it in sources):
+        for taker in (value for value in model.graph.inputs if value in sources):
             for own, theirs in zip(taker.shape or (), proved[sources[taker]], strict=False):
                 if _is_named(own) and theirs is not None:
                     labels.setdefault(str(own), theirs)
         used = (str(size) for value in values for size in value.shape or () if _is_named(size))
-        relabel(model, labels | {it: names.fresh(it) for it in dict.fromkeys(used) if it not in labels})
+        relabel(model, labels | {label: names.fresh(label) for label in dict.fromkeys(used) if label not in labels})
         proved |= _input_labels(model, feeders.intersection((*model.graph.inputs, *model.graph.outputs)))
 
 
@@ -175,7 +177,7 @@ def _forget_untrue_sizes(graph: ir.Graph, joints: Iterable[ir.Value]) -> None:
 
 
 def _fix_sizes(model: ir.Model, takers: Mapping[ir.Value, ir.Value]) -> list[str]:
-    """A size of the inputs that a later model has fixed. Returns a warning for each."""
+    """Fix each size of the inputs that a later model has fixed. Returns a warning for each."""
     facts, shapes, warnings = Facts(model.graph), dict[str, list[Size]](), []
     for taker, source in takers.items():
         for number, size in zip(taker.shape or (), facts[source].shape or (), strict=False):
@@ -192,6 +194,10 @@ def _fix_sizes(model: ir.Model, takers: Mapping[ir.Value, ir.Value]) -> list[str
     return warnings
 
 
+def _all_values(model: ir.Model) -> list[ir.Value]:
+    return [value for graph in walk.graphs(model.graph) for value in walk.own_values(graph)]
+
+
 def _is_named(size: int | ir.SymbolicDim) -> bool:
     return not isinstance(size, int) and str(size) not in PLACEHOLDERS
 
@@ -200,15 +206,14 @@ def _part_names(parts: Parts, interface: list[ir.Value], sources: Mapping[ir.Val
     """The inputs and outputs choose first. Returns a warning for each of them that has to give way."""
     owners = {model.graph: label for label, model in parts.items()}
     tensors, nodes, warnings, wanted = Names(), Names(), [], dict[ir.Value, str]()
-    for value in dict.fromkeys(it for it in interface if it not in sources):
+    for value in dict.fromkeys(port for port in interface if port not in sources):
         name, label = value.name or "", owners[value.graph or next(iter(owners))]
         wanted[value] = name if tensors.claim(name, None) else tensors.fresh(f"{label}_{name}")
-        warnings += [f"{name!r} of {label} is now {wanted[value]!r}, since that name is taken"] * (
-            wanted[value] != name
-        )
+        if wanted[value] != name:
+            warnings.append(f"{name!r} of {label} is now {wanted[value]!r}, since that name is taken")
     for model in parts.values():
-        values = [it for graph in walk.graphs(model.graph) for it in walk.own_values(graph)]
-        new = {it: wanted.get(it) or tensors.fresh(it.name or "") for it in values}
+        values = _all_values(model)
+        new = {value: wanted.get(value) or tensors.fresh(value.name or "") for value in values}
         changing = [value for value in values if value.name != new[value]]
         for value in marks.pinned(model.graph).intersection(changing):
             raise OptionError(

@@ -78,7 +78,7 @@ def stored_for(group: Stage, staged: Collection[ir.Node], node_bytes: int) -> di
 
 
 def crossing_costs(model: ir.Model, groups: Sequence[Stage], copied: Collection[ir.Node]) -> list[int]:
-    """For a cut before each group, and after the last."""
+    """The cost of a cut before each group, and after the last."""
     inlined = model
     if model.functions:  # inference does not enter them
         inline_all(inlined := copy(model))

@@ -54,7 +54,7 @@ def split_at(model: ir.Model, cuts: Iterable[NameList]) -> list[ir.Model]:
 
 
 def split_by_size(model: ir.Model, limit: int) -> list[ir.Model]:
-    """Into the fewest parts whose files fit, and among those with the fewest tensors crossing.
+    """Cut into the fewest parts whose files fit, and among those with the fewest tensors crossing.
 
     An op stays with the DequantizeLinear nodes before it and the QuantizeLinear after it, or it would run in float.
     """
@@ -77,7 +77,7 @@ def split_by_size(model: ir.Model, limit: int) -> list[ir.Model]:
 
 
 def _moving_nodes(model: ir.Model) -> list[ir.Node]:
-    """Without those that only constants feed, which are copied into each part that needs them."""
+    """The nodes but those that only constants feed, which are copied into each part that needs them."""
     sweep(model.graph, marks.pinned(model.graph))
     moving, found = set(walk.required_inputs(model)), []
     for node in model.graph:
@@ -91,12 +91,8 @@ def _moving_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def _cone(ends: Iterable[ir.Value], among: Collection[ir.Node]) -> set[ir.Node]:
-    found, pending = set[ir.Node](), list(ends)
-    for value in pending:
-        if (node := value.producer()) is not None and node in among and node not in found:
-            found.add(node)
-            pending += walk.operands(node)
-    return found
+    """The nodes among these that the values are computed by."""
+    return walk.ancestors(ends, stops_at=lambda value: value.producer() not in among)
 
 
 def _buried(cut: list[ir.Value], moving: Collection[ir.Node]) -> list[ir.Value]:

@@ -12,7 +12,7 @@ from onnxkit.graph import identity
 from onnxkit.report.summary import Port
 
 Parts: TypeAlias = Mapping[str, ir.Model]
-"""By label, in the order in which they run."""
+"""Models by their labels, in the order in which they run."""
 
 
 def sources_of(parts: Parts, connections: Iterable[tuple[str, str]]) -> dict[ir.Value, ir.Value]:
@@ -20,20 +20,7 @@ def sources_of(parts: Parts, connections: Iterable[tuple[str, str]]) -> dict[ir.
 
     Besides what the user connects, an input takes the latest output of its name, or else an input that is alike.
     """
-    found: dict[ir.Value, ir.Value] = {}
-    known = {side: _by_name(parts, side) for side in ("input", "output")}
-    for output, name in connections:
-        for side, given in (("output", output), ("input", name)):
-            if given not in known[side]:
-                ports = (value for model in parts.values() for value in getattr(model.graph, f"{side}s"))
-                raise unknown_name(side, given, dict.fromkeys(value.name for value in ports))
-        feeders, takers = known["output"][output], known["input"][name]
-        pairs = [(late - early, late, it, to) for early, it in feeders for late, to in takers if early < late]
-        if not (open_pairs := [pair for pair in pairs if pair[3] not in found]):
-            cause = "is connected already" if pairs else f"belongs to no model after that of {output!r}"
-            raise OptionError(f"input {name!r} {cause}")
-        *_, source, taker = min(open_pairs, key=lambda pair: pair[:2])
-        found[taker] = source
+    found = _connected(parts, connections)
     outputs, inputs = dict[str | None, ir.Value](), dict[str | None, ir.Value]()
     for model in parts.values():
         for value in (value for value in model.graph.inputs if value not in found):
@@ -45,9 +32,34 @@ def sources_of(parts: Parts, connections: Iterable[tuple[str, str]]) -> dict[ir.
             else:
                 inputs.setdefault(value.name, value)
         outputs.update((value.name, value) for value in model.graph.outputs)
-    for taker, source in ((taker, source) for taker, source in found.items() if not _fits(source, taker)):
-        sides = f"{source.name!r} is {Port.of(source)}, but {taker.name!r} takes {Port.of(taker)}"
-        raise OptionError(f"they cannot be connected: {sides}")
+    for taker, source in found.items():
+        if not _fits(source, taker):
+            sides = f"{source.name!r} is {Port.of(source)}, but {taker.name!r} takes {Port.of(taker)}"
+            raise OptionError(f"they cannot be connected: {sides}")
+    return found
+
+
+def _connected(parts: Parts, connections: Iterable[tuple[str, str]]) -> dict[ir.Value, ir.Value]:
+    """The output that the user connects to each input. Where names repeat, the nearest two models are meant."""
+    found: dict[ir.Value, ir.Value] = {}
+    known = {side: _by_name(parts, side) for side in ("input", "output")}
+    for output, name in connections:
+        for side, given in (("output", output), ("input", name)):
+            if given not in known[side]:
+                ports = (value for model in parts.values() for value in getattr(model.graph, f"{side}s"))
+                raise unknown_name(side, given, dict.fromkeys(value.name for value in ports))
+        distances = {
+            (source, taker): (late - early, late)
+            for early, source in known["output"][output]
+            for late, taker in known["input"][name]
+            if early < late
+        }
+        open_pairs = [(source, taker) for source, taker in distances if taker not in found]
+        if not open_pairs:
+            cause = "is connected already" if distances else f"belongs to no model after that of {output!r}"
+            raise OptionError(f"input {name!r} {cause}")
+        source, taker = min(open_pairs, key=distances.__getitem__)
+        found[taker] = source
     return found
 
 

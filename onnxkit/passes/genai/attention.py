@@ -62,12 +62,14 @@ class ShareCache(Pass):
             conversion.measure_by_mask()
         for node in (node for value in caches for node in edges.readers(value) if walk.op_name(node) != _GROUPED):
             _refuse(f"its cache is read by {walk.describe(node)}, which is no attention that could be fused")
-        model.graph.inputs[:] = [it for it in model.graph.inputs if edges.is_read(it) or it.is_graph_output()]
-        exchanged = {it.name or "": it.name or "" for it in model.graph.outputs}
+        model.graph.inputs[:] = [
+            value for value in model.graph.inputs if edges.is_read(value) or value.is_graph_output()
+        ]
+        exchanged = {value.name or "": value.name or "" for value in model.graph.outputs}
         return Outcome(True, Remapped(exchanged, stand_ins="agree"), warnings=_missing_settings(companions))
 
     def _take_cached_branch(self, model: ir.Model, flag: ir.Value) -> None:
-        """That of a merged decoder takes an empty cache too."""
+        """The cached branch of a merged decoder takes an empty cache too."""
         with Rewriter(model, self.settings) as rewriter:
             always = np.ones([1] * len(flag.shape or ()), (flag.dtype or ir.DataType.BOOL).numpy())
             rewriter.replace(flag, rewriter.after(flag).constant(always))
@@ -120,7 +122,7 @@ class _AttentionConversion:
             _refuse(f"{walk.describe(node)} has both a sliding window and a bias")
         bias = self._by_cache_slot(b, mask) if mask is not None and seen and seen.is_biased else None
         query, key, tables, rotation = self._unrotated(b, query, key, width)
-        operands = _packed(b, [_flat(b, it) for it in (query, key, value)])
+        operands = _packed(b, [_flat(b, operand) for operand in (query, key, value)])
         result, *presents = b.domain("com.microsoft").GroupQueryAttention(
             *operands,
             *pasts,
@@ -154,7 +156,7 @@ class _AttentionConversion:
     ) -> tuple[ir.Value, ir.Value, Sequence[ir.Value | None], dict[str, int]]:
         """The rotation moves into the op if both share it, and the kernel takes its sizes."""
         outside = query, key, [None, None], dict[str, int]()
-        one, other = (b.sole_producer(it, "RotaryEmbedding") for it in (query, key))
+        one, other = (b.sole_producer(operand, "RotaryEmbedding") for operand in (query, key))
         if (
             one is None
             or other is None
@@ -163,12 +165,12 @@ class _AttentionConversion:
             or width % 16
         ):
             return outside
-        if any(b.attribute(one, it) != b.attribute(other, it) for it in ("interleaved", "rotary_embedding_dim")):
+        if any(b.attribute(one, name) != b.attribute(other, name) for name in ("interleaved", "rotary_embedding_dim")):
             return outside
         if (tables := self._tables(*angles)) is None or tables[0].shape[1] % 8:
             return outside
         if tuple(angles) not in self._stored:
-            self._stored[tuple(angles)] = [b.constant(it) for it in tables]
+            self._stored[tuple(angles)] = [b.constant(table) for table in tables]
         rotation = {"do_rotary": 1, "rotary_interleaved": b.attribute(one, "interleaved")}
         return first(one), first(other), self._stored[tuple(angles)], rotation
 
@@ -183,7 +185,7 @@ class _AttentionConversion:
                 return b.Cast(is_filled, to=self._mask.dtype)
             if (node := value.producer()) is None or node.op_type == "Shape":
                 return value
-            if (operands := tuple(it and gapless(it) for it in node.inputs)) == tuple(node.inputs):
+            if (operands := tuple(operand and gapless(operand) for operand in node.inputs)) == tuple(node.inputs):
                 return value
             build: Op = getattr(b.domain(node.domain), node.op_type)
             return build(*operands, outputs=len(node.outputs), **b.attributes(node))[value.index() or 0]
@@ -192,11 +194,11 @@ class _AttentionConversion:
 
     def measure_by_mask(self) -> None:
         """The buffer is longer than the cache that it holds, so that length is now the mask's less the new tokens'."""
-        shapes = [node for it in self._caches for node in edges.readers(it) if walk.op_name(node) == "Shape"]
+        shapes = [node for past in self._caches for node in edges.readers(past) if walk.op_name(node) == "Shape"]
         for node in shapes:
             b, buffer = self._rewriter.at(node), first(node)
-            length = b.Sub(*(b.Shape(it, start=1) for it in (self._mask, self._tokens)))
-            parts = [b.Shape(self._tokens, end=1), *([it] for it in (b.shape(buffer) or ())[1:])]
+            length = b.Sub(b.Shape(self._mask, start=1), b.Shape(self._tokens, start=1))
+            parts = [b.Shape(self._tokens, end=1), *([size] for size in (b.shape(buffer) or ())[1:])]
             parts[2] = length
             self._rewriter.replace(
                 node.outputs[0], b.Concat(*parts[b.attribute(node, "start") : b.attribute(node, "end")], axis=0)

@@ -21,12 +21,13 @@ _SEARCH = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "
 
 
 def main_decoder(models: Mapping[str, Executable]) -> str | None:
-    """The one that onnxruntime-genai runs: of several, that with the plainest name."""
-    return min((name for name, it in models.items() if may_generate(it.model, alone=True)), key=len, default=None)
+    """The decoder that onnxruntime-genai runs: of several, that with the plainest name."""
+    decoders = (name for name, executable in models.items() if may_generate(executable.model, alone=True))
+    return min(decoders, key=len, default=None)
 
 
 def genai_files(results: Mapping[str, Executable]) -> dict[str, str]:
-    """A folder's own file is kept."""
+    """The text of genai_config.json, by its name. There is none if the folder has its own."""
     name = main_decoder(results)
     assert name is not None  # or the conversion would have refused
     decoder = results[name]
@@ -40,7 +41,7 @@ def genai_files(results: Mapping[str, Executable]) -> dict[str, str]:
         "context_length": length,
         "bos_token_id": next(iter(companions.numbers("bos_token_id")), ends[0]),
         "eos_token_id": ends if len(ends) > 1 else ends[0],
-        "pad_token_id": next((it for it in companions.numbers("pad_token_id") if it >= 0), ends[0]),
+        "pad_token_id": next((token for token in companions.numbers("pad_token_id") if token >= 0), ends[0]),
         "decoder": {"filename": name, "session_options": {"provider_options": []}, **_decoder(decoder.model)},
     }
     search = {key: given[key] for key in _SEARCH if given.get(key) is not None}
@@ -50,26 +51,25 @@ def genai_files(results: Mapping[str, Executable]) -> dict[str, str]:
 
 def _decoder(model: ir.Model) -> dict[str, Any]:
     nodes, logits = [node for node in model.graph if node.op_type == "GroupQueryAttention"], logits_of(model)
-    heads, groups = (nodes[0].attributes.get_int(it, 0) for it in ("num_heads", "kv_num_heads"))
+    heads, groups = (nodes[0].attributes.get_int(name, 0) for name in ("num_heads", "kv_num_heads"))
     widths = {fixed_size(past, 3) for node in nodes if (past := node.inputs[3])}
     if len(widths) > 1 or any(node.attributes.get_int("kv_num_heads") != groups for node in nodes):
         raise OptionError("onnxruntime-genai needs caches of one shape in all layers")
-    width, ours = (
-        widths.pop() or 0,
-        {key: value.name for key, role in _INPUTS.items() if (value := input_for(model, role))},
-    )
+    width = widths.pop() or 0
+    inputs = {key: value.name for key, role in _INPUTS.items() if (value := input_for(model, role))}
+    inputs["past_key_names"] = _pattern([node.inputs[3] for node in nodes])
+    inputs["past_value_names"] = _pattern([node.inputs[4] for node in nodes])
     return {
         "head_size": width,
         "hidden_size": heads * width,
         "num_attention_heads": heads,
         "num_key_value_heads": groups,
         "num_hidden_layers": len(nodes),
-        "inputs": ours
-        | {f"past_{kind}_names": _pattern([it.inputs[at] for it in nodes]) for kind, at in (("key", 3), ("value", 4))},
-        "outputs": {"logits": logits and logits.name}
-        | {
-            f"present_{kind}_names": _pattern([it.outputs[at] for it in nodes])
-            for kind, at in (("key", 1), ("value", 2))
+        "inputs": inputs,
+        "outputs": {
+            "logits": logits and logits.name,
+            "present_key_names": _pattern([node.outputs[1] for node in nodes]),
+            "present_value_names": _pattern([node.outputs[2] for node in nodes]),
         },
     }
 

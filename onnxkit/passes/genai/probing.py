@@ -43,21 +43,21 @@ class Probe:
         if (runs := self._run([mask], steps)) is None:
             return None
         masks = [run[mask.name or ""] for run in runs]
-        seen = [it if it.dtype == bool else it > _HIDES for it in masks]
+        seen = [array if array.dtype == bool else array > _HIDES for array in masks]
         window = int(seen[-1].reshape(-1, seen[-1].shape[-1])[0].sum())
         for (new, past), found in zip(steps, seen, strict=True):
             distance = np.arange(past, past + new)[:, None] - np.arange(past + new)
             if found.shape[-2:] != distance.shape or not (found == ((distance >= 0) & (distance < window))).all():
                 return None
-        is_biased = any(it.dtype != bool and it[where].any() for it, where in zip(masks, seen, strict=True))
+        is_biased = any(array.dtype != bool and array[where].any() for array, where in zip(masks, seen, strict=True))
         return Visibility(window if window < self._context else None, is_biased)
 
     def tables(self, cos: ir.Value, sin: ir.Value) -> tuple[Array, Array] | None:
-        """By position. None if they depend on more than that, as they do where a long context is scaled."""
+        """The tables by position. None if they depend on more than that, as they do where a long context is scaled."""
         steps = [(self._context, 0), *((new, past) for new, past in _PROBES if new + past <= self._context)]
         if (runs := self._run([cos, sin], steps)) is None:
             return None
-        whole = [runs[0][it.name or ""] for it in (cos, sin)]
+        whole = [runs[0][value.name or ""] for value in (cos, sin)]
         for (new, past), run in zip(steps, runs, strict=True):
             for value, table in zip((cos, sin), whole, strict=True):
                 part = run[value.name or ""]
@@ -66,7 +66,7 @@ class Probe:
         return whole[0][0], whole[1][0]
 
     def _run(self, values: list[ir.Value], steps: list[tuple[int, int]]) -> list[Outputs] | None:
-        select_outputs(part := copy(self._model), [it.name or "" for it in values])
+        select_outputs(part := copy(self._model), [value.name or "" for value in values])
         part.graph.inputs[:] = [value for value in part.graph.inputs if edges.is_read(value)]
         if any("Attention" in node.op_type for node in walk.nodes(part.graph)):
             return None
@@ -83,9 +83,9 @@ class Probe:
             Role.POSITIONS: np.arange(past, past + new)[None],
             Role.CACHE_POSITIONS: np.arange(past, past + new),
         }
-        return {
-            it.name or "": self._cache(it, 1, past)
-            if role_of(it) is Role.CACHE
-            else typed(it, arrays.get(role_of(it), 0))
-            for it in walk.required_inputs(part)
-        }
+        feed = {}
+        for value in walk.required_inputs(part):
+            role = role_of(value)
+            is_cache = role is Role.CACHE
+            feed[value.name or ""] = self._cache(value, 1, past) if is_cache else typed(value, arrays.get(role, 0))
+        return feed

@@ -67,5 +67,5 @@ def _responsive(reference: Reference, candidates: Sequence[ir.Value], result: ir
     if not values:
         return set()
     probe = tapped(reference, [value.name or "" for value in values])
-    constant = evidence.silent(model, values, probe.feeds, probe.expected)
+    constant = evidence.constant(model, values, probe.feeds, probe.expected)
     return {value.name for value in values}.difference(constant)

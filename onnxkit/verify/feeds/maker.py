@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from onnxkit.verify.feeds.values import Style, ValueMaker
 
 
 class RecordedFeed(NamedFeed):
-    """One that a model got in use. An edit may have dropped some of its inputs since."""
+    """A feed that a model got in use. An edit may have dropped some of its inputs since."""
 
     def __init__(self, name: str, arrays: Feed, is_padded: bool) -> None:
         super().__init__(name, arrays)
@@ -107,7 +108,7 @@ class FeedMaker:
             pairs = zip(self.facts[self._inputs[name]].shape or (), shape, strict=False)
             fixed.update({atom: size for dim, size in pairs if (atom := lone_atom(dim))})
         guesses = self.sizes.candidates(index, fixed)
-        first = [sizes for sizes, _ in zip(guesses, range(2), strict=False)]
+        first = list(islice(guesses, 2))
         if not first:
             advice = "give them as arrays, in an .npz file" if spec else "pass --feed"
             raise RunError(f"its inputs would have over {MOST_ELEMENTS:,} elements, too many to make up; {advice}")
@@ -195,8 +196,8 @@ def _best_run(session: Session, feeds: Iterator[Feed]) -> tuple[Feed, Outputs]:
 
 
 def _nan_share(outputs: Outputs) -> float:
-    floats = (it for it in outputs.values() if isinstance(it, np.ndarray) and it.dtype.kind == "f" and it.size)
-    return sum(float(np.isnan(array).mean()) for array in floats)
+    floats = (output for output in outputs.values() if isinstance(output, np.ndarray) and output.dtype.kind == "f")
+    return sum(float(np.isnan(array).mean()) for array in floats if array.size)
 
 
 def _fits(shape: Sequence[int], declared: dims.Shape) -> bool:

@@ -54,8 +54,8 @@ class SizeSolver:
     def _guesses(self, feed: int, fixed: Mapping[Atom, int]) -> Iterator[Sizes]:
         uncut = []
         for row in range(len(_LENGTHS)):
-            for plain in (False, True):
-                uncut.append(self._repaired({**self._guess(feed, row, plain), **fixed}, set(fixed)))
+            for is_plain in (False, True):
+                uncut.append(self._repaired({**self._guess(feed, row, is_plain), **fixed}, set(fixed)))
                 yield self._within_budget(uncut[-1], set(fixed))
         yield from (sizes for sizes in uncut if self._peak_bytes(sizes) <= _MEMORY_LIMIT)
 
@@ -101,32 +101,33 @@ class SizeSolver:
         return is_small and self._peak_bytes(sizes) <= _MEMORY_LIMIT
 
     def small_settings(self) -> list[dict[str, int]]:
-        """Two that differ in every free size, the first with a batch of one. The keys are those of the symbols."""
-        batches = [atom for atom in self.symbols if self._is_batch(atom)]
-        guesses = (
-            self._repaired(self._guess(feed, 0, False) | dict.fromkeys(batches, feed + 1), set()) for feed in (0, 1)
-        )
-        return [{atom.key: size for atom, size in self._within_budget(sizes, set()).items()} for sizes in guesses]
+        """Two settings that differ in every free size, with batches of one and three. The keys are the symbols'."""
+        batches = [symbol for symbol in self.symbols if self._is_batch(symbol)]
+        settings = []
+        for feed, rows in enumerate((1, 3)):
+            guess = self._guess(feed, 0, is_plain=False) | dict.fromkeys(batches, rows)
+            sizes = self._within_budget(self._repaired(guess, set()), set())
+            settings.append({symbol.key: size for symbol, size in sizes.items()})
+        return settings
 
     def _is_batch(self, symbol: Atom) -> bool:
         value, axis = self._facts.origins[symbol]
         return axis == 0 and len(self._facts[value].shape or ()) > 1
 
-    def _guess(self, feed: int, row: int, plain: bool) -> Sizes:
+    def _is_side_of_image(self, symbol: Atom) -> bool:
+        value, axis = self._facts.origins[symbol]
+        free_sides = [size for size in (self._facts[value].shape or ())[2:] if not isinstance(size, int)]
+        return (axis or 0) >= 2 and len(free_sides) >= 2
+
+    def _guess(self, feed: int, row: int, is_plain: bool) -> Sizes:
         """A plain guess has a batch of one and equal lengths, which a traced model may need."""
         sizes: Sizes = {}
         for symbol in self.symbols:
-            value, axis = self._facts.origins[symbol]
-            rank = len(self._facts[value].shape or ())
-            is_image = (
-                rank >= 4
-                and (axis or 0) >= 2
-                and sum(not isinstance(it, int) for it in (self._facts[value].shape or ())[2:]) >= 2
-            )
-            length = _LENGTHS[min(row + is_image * _FIRST_IMAGE_ROW, len(_LENGTHS) - 1)][feed % 3]
+            own_row = row + _FIRST_IMAGE_ROW if self._is_side_of_image(symbol) else row
+            length = _LENGTHS[min(own_row, len(_LENGTHS) - 1)][feed % 3]
             if self._is_batch(symbol):
-                sizes[symbol] = 1 if plain else _BATCHES[feed % 3]
-            elif plain or length == 1:
+                sizes[symbol] = 1 if is_plain else _BATCHES[feed % 3]
+            elif is_plain or length == 1:
                 sizes[symbol] = length
             else:  # different, so that a mix-up of two axes shows
                 sizes[symbol] = length + (len(sizes) % 2 * 32 if length >= 32 else len(sizes) % 4)
@@ -158,16 +159,7 @@ class SizeSolver:
     def _is_only_extended(self, length: Atom) -> bool:
         """Whether nothing is computed from the inputs of this length alone, so that it may be 0."""
         inputs = [value for value in self._facts.root.inputs if length.as_dim() in (self._facts[value].shape or ())]
-        return all(
-            node.op_type == "Shape"
-            or (
-                value in node.inputs[3:]
-                if "Attention" in node.op_type
-                else node.op_type == "Concat" and value is node.inputs[0]
-            )
-            for value in inputs
-            for node in edges.readers(value)
-        )
+        return all(_only_extends(node, value) for value in inputs for node in edges.readers(value))
 
     def _cache_totals(self) -> dict[Atom, Dim]:
         """Lengths that are a cache's plus the new tokens', by their name or because a mask must cover both."""
@@ -194,7 +186,7 @@ class SizeSolver:
         hopeless: list[Demand] = []
         for _ in range(_MOST_REPAIRS):
             broken = self._broken(sizes)
-            if (demand := next((it for it in broken if it not in hopeless), None)) is None:
+            if (demand := next((demand for demand in broken if demand not in hopeless), None)) is None:
                 break
             best = min(self._repairs(demand, sizes, fixed), key=lambda option: len(self._broken(option)), default=None)
             if best is None or len(self._broken(best)) > len(broken):
@@ -210,10 +202,10 @@ class SizeSolver:
         involved = symbols(demand.left) | symbols(demand.right)
         free = [symbol for symbol in reversed(self.symbols) if symbol in involved and symbol not in fixed]
         lengths = [symbol for symbol in free if self._facts.origins[symbol][1]]
-        for group in [
-            *([lengths] if len(lengths) > 1 and isinstance(demand.right, int) else []),
-            *([it] for it in free),
-        ]:
+        groups = [[symbol] for symbol in free]
+        if len(lengths) > 1 and isinstance(demand.right, int):  # such as both sides of an image, before a classifier
+            groups.insert(0, lengths)
+        for group in groups:
             now = sizes[group[0]]
             sides = [dims.evaluate(side, sizes) for side in (demand.left, demand.right)]
             # Upwards first, so that the feeds stay different. A size of 1 would satisfy any broadcast, so it is last.
@@ -221,6 +213,13 @@ class SizeSolver:
             options = ({**sizes, **dict.fromkeys(group, size)} for size in searched if size > 0)
             if (found := next((option for option in options if _holds(demand, option)), None)) is not None:
                 yield found
+
+
+def _only_extends(node: ir.Node, cache: ir.Value) -> bool:
+    """Whether the node only measures the cache, or appends to it."""
+    if "Attention" in node.op_type:
+        return cache in node.inputs[3:]
+    return node.op_type == "Shape" or (node.op_type == "Concat" and cache is node.inputs[0])
 
 
 def _holds(demand: Demand, sizes: Sizes) -> bool:

@@ -56,7 +56,7 @@ class ValueMaker:
                     axis = node.attributes.get_int("axis", 0)
                     self._limit((facts[node.inputs[0]].shape or ())[axis:][:1])
                 elif node.op_type == "EmbedLayerNormalization" and value in node.inputs[:2]:
-                    table = node.inputs[2 + 2 * is_second : 3 + 2 * is_second]
+                    table = node.inputs[4:5] if is_second else node.inputs[2:3]
                     self._limit(table and table[0] and (facts[table[0]].shape or ())[:1])
                 elif node.op_type == "Reshape" and is_second:
                     self._is_target |= value is start

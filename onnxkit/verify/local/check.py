@@ -143,8 +143,9 @@ def _half_in(region: Region, types: Sequence[ir.DataType]) -> str | None:
 def _differences_by_ranks(reference: Reference, old: Executable, new: Executable) -> dict[tuple[int, ...], Difference]:
     """A difference that is out of tolerance, for each choice of the inputs' ranks that has one. Raises RunError."""
     tolerance, wrong = reference.tolerance, {}
+    may_have_parts = "Concat" in walk.op_counts(old.model)  # each of which has its own scale
     for feed, expected, actual in zip(reference.feeds, reference.expected, reference.run(Single(new)), strict=True):
-        if tolerance.is_given or not _is_plainly_close(expected, actual):
+        if tolerance.is_given or may_have_parts or not _is_plainly_close(expected, actual):
             for difference in compare_runs([expected], [actual], tolerance, Layouts(old.model, [feed])).values():
                 if not difference.passed:
                     wrong[_ranks(feed)] = difference

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from math import prod
 
 import numpy as np
@@ -27,13 +28,22 @@ _LARGE_SCALES = (1e2, 1e5)
 _GUESSED_RANKS = (2, 4, 3, 1)
 
 
+class _Numbers(Enum):
+    """The kinds of made-up numbers, each with its range of integers."""
+
+    ORDINARY = (0, 2)
+    WHOLE = (-9, 10)
+    POSITIVE = (1, 4)
+    SMALL = (0, 1)
+
+
 @dataclass(frozen=True)
-class Operand:
+class RegionInput:
     shape: tuple[int, ...]
     contents: tuple[int, ...] | None = None
 
 
-Sizing = tuple[Operand, ...]
+Sizing = tuple[RegionInput, ...]
 """One for each input of a region."""
 
 
@@ -44,21 +54,21 @@ def typings(facts: Sequence[Fact]) -> list[list[ir.DataType]]:
 
 
 def sizings(region: Region, facts: Sequence[Fact], solved: Sequence[Mapping[str, int]]) -> Iterator[Sizing]:
-    """The likeliest first. `solved` holds sizes that suit the model's inputs, by the keys of their symbols."""
+    """Sizings of the region's inputs, the likeliest first. `solved` holds sizes that suit the model's inputs."""
     sizes = [size for fact in facts for size in (*(fact.shape or ()), *(fact.elements or ()))]
-    atoms = list(dict.fromkeys(atom for size in sizes for atom in sorted(symbols(size), key=lambda it: it.key)))
+    atoms = list(dict.fromkeys(atom for size in sizes for atom in sorted(symbols(size), key=lambda atom: atom.key)))
     shapes = [*(fact.shape or () for fact in facts), *map(tensors.shape_of, region.constants.values())]
     widths = dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, int) and size > 1)
     seen: set[Sizing] = set()
     lacks_rank = any(fact.shape is None for fact in facts)
     targets = [
-        it.numpy().tolist()
-        for it in region.constants.values()
-        if it.dtype == ir.DataType.INT64 and len(it.shape) == 1 and lacks_rank
+        tensor.numpy().tolist()
+        for tensor in region.constants.values()
+        if tensor.dtype == ir.DataType.INT64 and len(tensor.shape) == 1 and lacks_rank
     ]
     for fill in (None, 4, 6, *list(widths)[:4], 16, 64, 1):
         for turn, given in enumerate([*solved, {}] if fill is None else [*solved[:1], {}]):
-            chosen = {it: given.get(it.key, fill or 3 + (place + 2 * turn) % 5) for place, it in enumerate(atoms)}
+            chosen = {atom: given.get(atom.key, fill or 3 + (at + 2 * turn) % 5) for at, atom in enumerate(atoms)}
             for unknown in _guessed_shapes(fill, turn, targets) if lacks_rank else [()]:
                 if (sizing := _sized(facts, chosen, unknown)) is not None and sizing not in seen:
                     seen.add(sizing)
@@ -66,7 +76,7 @@ def sizings(region: Region, facts: Sequence[Fact], solved: Sequence[Mapping[str,
 
 
 def _guessed_shapes(fill: int | None, turn: int, targets: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
-    """Of each usual rank, and like each list that may be a Reshape's target."""
+    """Shapes of each usual rank, and like each list that may be a Reshape's target."""
     shapes = [
         (*range(2 + turn, 1 + turn + rank), fill or 17 + turn) if fill != 4 else (fill,) * rank
         for rank in _GUESSED_RANKS
@@ -79,7 +89,7 @@ def _sized(facts: Sequence[Fact], chosen: Mapping[Atom, int], unknown: tuple[int
     sizes = {atom: int(min(max(size, atom.low), atom.high)) for atom, size in chosen.items()}
     try:
         operands = tuple(
-            Operand(
+            RegionInput(
                 unknown if fact.shape is None else tuple(dims.evaluate(size, sizes) for size in fact.shape),
                 None if fact.elements is None else tuple(dims.evaluate(size, sizes) for size in fact.elements),
             )
@@ -87,8 +97,8 @@ def _sized(facts: Sequence[Fact], chosen: Mapping[Atom, int], unknown: tuple[int
         )
     except ZeroDivisionError:
         return None
-    is_valid = all(size >= 0 for it in operands for size in it.shape)
-    is_valid = is_valid and all(-(2**63) <= size < 2**63 for it in operands for size in it.contents or ())
+    is_valid = all(size >= 0 for operand in operands for size in operand.shape)
+    is_valid = is_valid and all(-(2**63) <= size < 2**63 for operand in operands for size in operand.contents or ())
     return operands if is_valid and _count(operands) <= MOST_ELEMENTS else None
 
 
@@ -98,7 +108,10 @@ def feeds(sizing: Sizing, types: Sequence[ir.DataType], turn: int, thresholds: S
     Large sizings share the first three between them. A last feed lies at and past the thresholds.
     """
     rng = np.random.default_rng(turn)
-    for style in ((1, 2), (0,))[turn % 2] if _count(sizing) > _MANY_ELEMENTS else range(4):
+    styles: Sequence[_Numbers] = list(_Numbers)
+    if _count(sizing) > _MANY_ELEMENTS:
+        styles = [_Numbers.ORDINARY] if turn % 2 else [_Numbers.WHOLE, _Numbers.POSITIVE]
+    for style in styles:
         arrays = (_array(operand, dtype, style, rng) for operand, dtype in zip(sizing, types, strict=True))
         yield {f"in{index}": array for index, array in enumerate(arrays)}
     if thresholds:
@@ -112,26 +125,34 @@ def large_feeds(sizing: Sizing, types: Sequence[ir.DataType], turn: int) -> Iter
     for scale in _LARGE_SCALES:
         feed = {}
         for index, (operand, dtype) in enumerate(zip(sizing, types, strict=True)):
-            array = _array(operand, dtype, 0, rng)
+            array = _array(operand, dtype, _Numbers.ORDINARY, rng)
             if dtype.is_floating_point() and operand.contents is None:
                 array = np.asarray(array * (scale if dtype.itemsize > 2 else _LARGE_SCALES[0]), array.dtype)
             feed[f"in{index}"] = array
         yield feed
 
 
-def _around(thresholds: Sequence[float], operand: Operand, dtype: ir.DataType, rng: np.random.Generator) -> Array:
+def _around(thresholds: Sequence[float], operand: RegionInput, dtype: ir.DataType, rng: np.random.Generator) -> Array:
     if operand.contents is not None or not (dtype.is_floating_point() or dtype.is_integer()):
-        return _array(operand, dtype, 1, rng)
-    numbers = rng.permutation([factor * it for it in thresholds for factor in (1, 2, 0.5, -2, 4)])
+        return _array(operand, dtype, _Numbers.WHOLE, rng)
+    numbers = rng.permutation([factor * limit for limit in thresholds for factor in (1, 2, 0.5, -2, 4)])
     with np.errstate(all="ignore"):
         return np.resize(numbers, operand.shape).astype(dtype.numpy())
 
 
 def _count(sizing: Sizing) -> int:
-    return sum(prod(it.shape) for it in sizing)
+    return sum(prod(operand.shape) for operand in sizing)
 
 
-def _array(operand: Operand, dtype: ir.DataType, style: int, rng: np.random.Generator) -> Array:
+def _floats(normal: Array, style: _Numbers) -> Array:
+    if style is _Numbers.WHOLE:
+        return np.asarray(np.rint(4 * normal))
+    if style is _Numbers.POSITIVE:
+        return np.asarray(np.abs(normal) + 0.1)
+    return normal / 64 if style is _Numbers.SMALL else normal
+
+
+def _array(operand: RegionInput, dtype: ir.DataType, style: _Numbers, rng: np.random.Generator) -> Array:
     shape = operand.shape
     numbers: Array
     if operand.contents is not None:
@@ -140,12 +161,10 @@ def _array(operand: Operand, dtype: ir.DataType, style: int, rng: np.random.Gene
         return np.array(rng.choice(["a", "B", "1"], shape), object)
     elif dtype.is_floating_point():
         normal = np.resize(rng.standard_normal(min(prod(shape), _LONGEST_DRAW), np.float32), shape)
-        numbers = (
-            np.rint(4 * normal) if style == 1 else np.abs(normal) + 0.1 if style == 2 else normal / (1, 64)[style // 3]
-        )
-    elif style == 0 and shape:
+        numbers = _floats(normal, style)
+    elif style is _Numbers.ORDINARY and shape:
         numbers = padded_mask(shape, 1, rng)
     else:
-        low, high = (0, 2) if dtype == ir.DataType.BOOL else ((0, 2), (-9, 10), (1, 4), (0, 1))[style]
+        low, high = (0, 2) if dtype == ir.DataType.BOOL else style.value
         numbers = rng.integers(low, high, shape)
     return np.asarray(numbers).astype(dtype.numpy())

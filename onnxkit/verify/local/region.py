@@ -1,4 +1,4 @@
-"""The part of a graph that an edit changes, with as much of what comes before it as its check needs."""
+"""The part of a graph that a rewrite changes, with as much of what comes before it as its check needs."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from onnxkit.graph import constants, identity, schemas, tensors, traits, walk
 from onnxkit.graph.clone import Cloner
 from onnxkit.rewrite import Edit
 
-_SOURCES = frozenset(
-    {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "RNN", "GRU", "LSTM", "Softmax", "LogSoftmax"}
-    | {f"{kind}Normalization" for kind in ("Layer", "RMS", "Instance", "Group", "Batch")}
-    | {"MatMulInteger", "ConvInteger", "QLinearConv", "QLinearMatMul"}
-    | {"NonMaxSuppression", "NonZero", "TopK", "Unique", "Compress", "If", "Loop", "Scan"}
+_SOURCES = (
+    traits.LAYER_OPS
+    | traits.INTEGER_PRODUCT_OPS
+    | traits.NORM_OPS
+    | traits.SOFTMAX_OPS
+    | traits.CONTROL_FLOW_OPS
+    | {"Attention", "NonMaxSuppression", "NonZero", "TopK", "Unique", "Compress"}
 )
 """No rule proves anything about a value by looking through one of these, so their results may be made up."""
 _THRESHOLDS = traits.COMPARISON_OPS | {"Clip", "Min", "Max", "ThresholdedRelu", "Shrink"}
@@ -32,14 +34,14 @@ class Region:
         self.old, self.new = _cone(edit.swaps, members), _cone(edit.swaps.values(), members)
         produced = {value for node in (*self.old, *self.new) for value in node.outputs}
         read = (value for node in (*self.old, *self.new) for value in walk.operands(node))
-        edge = [it for it in dict.fromkeys((*read, *edit.swaps, *edit.swaps.values())) if it not in produced]
-        self.constants = {it: tensor for it in edge if (tensor := constants.tensor_of(it)) is not None}
-        self.inputs = [it for it in edge if it not in self.constants]
+        edge = [value for value in dict.fromkeys((*read, *edit.swaps, *edit.swaps.values())) if value not in produced]
+        self.constants = {value: tensor for value in edge if (tensor := constants.tensor_of(value)) is not None}
+        self.inputs = [value for value in edge if value not in self.constants]
         """The values that are made up."""
 
     @property
     def nodes(self) -> list[ir.Node]:
-        """With those of their bodies."""
+        """The old and the new nodes, with those of their bodies."""
         return [inner for node in dict.fromkeys((*self.old, *self.new)) for inner in walk.with_bodies(node)]
 
     @property
@@ -51,15 +53,16 @@ class Region:
         """The numbers at which a result jumps or bends."""
         if self.has_softmax:
             return []
+        numbers = []
         deciding = [node for node in self.nodes if node.op_type in _THRESHOLDS]
-        given = (constants.tensor_of(value) for node in deciding for value in node.inputs if value is not None)
-        numbers = [
-            it.numpy().item() for it in given if it is not None and it.size == 1 and it.dtype != ir.DataType.STRING
-        ]
-        numbers += (
-            it.value for node in deciding for it in node.attributes.values() if it.type == ir.AttributeType.FLOAT
-        )
-        return [float(it) for it in numbers if it is not None and 1 < abs(it) < 1e30]
+        for node in deciding:
+            for tensor in (constants.tensor_of(value) for value in node.inputs if value is not None):
+                if tensor is not None and tensor.size == 1 and tensor.dtype != ir.DataType.STRING:
+                    numbers.append(tensor.numpy().item())
+        for node in deciding:
+            settings = node.attributes.values()
+            numbers += [attribute.value for attribute in settings if attribute.type == ir.AttributeType.FLOAT]
+        return [float(number) for number in numbers if number is not None and 1 < abs(number) < 1e30]
 
     def key(self) -> Hashable:
         """Equal for regions of one structure, whatever their inputs' sizes."""
@@ -97,7 +100,7 @@ class Region:
     ) -> ir.Model:
         names = (f"v{index}" for index in count())
         inputs = [ir.Value(name=f"in{index}", type=ir.TensorType(dtype)) for index, dtype in enumerate(types)]
-        weights = [ir.Value(name=next(names), const_value=tensors.alias(it)) for it in self.constants.values()]
+        weights = [ir.Value(name=next(names), const_value=tensors.alias(tensor)) for tensor in self.constants.values()]
         given = dict(zip((*self.inputs, *self.constants), (*inputs, *weights), strict=True))
         cloner = Cloner({**given}, lambda _: next(names))
         copies, outputs = [cloner.node(node) for node in nodes], list[ir.Value]()
@@ -108,7 +111,7 @@ class Region:
                 copies.append(ir.Node("", "Identity", [result], outputs=[result := ir.Value()]))
             result.name = f"out{index}"
             outputs.append(result)
-        read = [it for it in weights if it.uses()]
+        read = [weight for weight in weights if weight.uses()]
         opsets = {node.domain: node.version or 1 for node in nodes} | {**self.facts.opsets, "": opset}
         graph = ir.Graph(inputs, outputs, nodes=copies, initializers=read, opset_imports=opsets, name="edit")
         has_call = any(node.op_identifier() in self.edit.functions for node in self.nodes)
@@ -116,17 +119,19 @@ class Region:
 
 
 def regions(edit: Edit) -> Iterator[Region]:
-    """Ever wider ones. A rule may rely on how its operands were computed, as when it has proved a mask causal."""
+    """Ever wider regions. A rule may rely on how its operands were computed, as when it has proved a mask causal."""
     replaced = [node for old in edit.swaps if (node := old.producer()) is not None]
     assert edit.facts is not None
     if edit.opset != edit.facts.opset:  # the nodes before it may be at either opset
-        copies = (it.producer() for node in replaced for it in node.inputs if it is not None)
-        yield Region(edit, {*replaced, *edit.added, *(it for it in copies if it and it.op_type == "Identity")})
+        producers = (value.producer() for node in replaced for value in node.inputs if value is not None)
+        identities = (node for node in producers if node and node.op_type == "Identity")
+        yield Region(edit, {*replaced, *edit.added, *identities})
         return
     yield (narrow := Region(edit, {*replaced, *edit.removed, *edit.added}))
     yield (wide := Region(edit, _widened(narrow.members, narrow.inputs)))
     sources = [node for value in narrow.inputs if (node := value.producer()) is not None and _may_join(node)]
-    yield Region(edit, _widened({*wide.members, *sources}, [it for node in sources for it in walk.operands(node)]))
+    operands = [value for node in sources for value in walk.operands(node)]
+    yield Region(edit, _widened({*wide.members, *sources}, operands))
 
 
 def _widened(members: Collection[ir.Node], values: Sequence[ir.Value]) -> set[ir.Node]:

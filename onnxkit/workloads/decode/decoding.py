@@ -44,10 +44,8 @@ class Generator:
         companions: Companions,
     ) -> None:
         self.chain, self.models, self.sessions = chain, models, sessions
-        self.pads_right, self.filler = (
-            pads_right(models[chain.first].model),
-            max(companions.number("pad_token_id") or 0, 0),
-        )
+        self.pads_right = pads_right(models[chain.first].model)
+        self.filler = max(companions.number("pad_token_id") or 0, 0)
         self.empty_cache = EmptyCache(models[chain.first].model, companions)
         self.listener: Callable[[str, Feed], None] = lambda name, feed: None
 
@@ -80,7 +78,7 @@ class Decoding:
     """One batch on its way. Its first step is taken at once."""
 
     logits: list[Array]
-    """Of the last step, for each row, as [its tokens, vocabulary]."""
+    """The logits of the last step, for each row, as [its tokens, vocabulary]."""
 
     def __init__(self, generator: Generator, prompt: Prompt) -> None:
         self._generator, self._cache = generator, dict[str | None, Array]()
@@ -92,7 +90,7 @@ class Decoding:
         self._run(generator.chain.first, tokens, mask)
 
     def step(self, tokens: Sequence[int] | Array) -> None:
-        """With one token for each row."""
+        """Take a step, with one token for each row."""
         self._run(self._generator.chain.later, np.reshape(tokens, (-1, 1)), np.ones((len(tokens), 1), bool))
 
     def _encode(self, name: str, feed: Feed) -> None:
@@ -100,7 +98,8 @@ class Decoding:
         self._remember(outputs)
         if (value := encoding_of(encoder)) is not None:
             self._given[Role.ENCODING] = encoding = outputs[value.name or ""]
-            mask = feed.get(it.name or "") if (it := input_for(encoder, Role.MASK)) else None
+            mask_input = input_for(encoder, Role.MASK)
+            mask = feed.get(mask_input.name or "") if mask_input else None
             is_usable = mask is not None and mask.shape == encoding.shape[:2]
             self._given[Role.ENCODER_MASK] = mask if is_usable else np.ones(encoding.shape[:2])
 
@@ -144,20 +143,29 @@ class EmptyCache:
 
     def __init__(self, decoder: ir.Model, companions: Companions) -> None:
         self._decoder, self._companions, self._widths = decoder, companions, dict[str, int]()
-        self._presents = {cache_key(it.name): it for it in decoder.graph.outputs}
+        self._presents = {cache_key(value.name): value for value in decoder.graph.outputs}
 
     def __call__(self, value: ir.Value, batch: int, tokens: int = 0) -> Array:
-        shape = [fixed_size(value, axis) for axis in range(len(value.shape or ()))]
-        free = [axis for axis, size in enumerate(shape) if size is None and axis]
-        present = self._presents.get(cache_key(value.name))
-        labels = [str(it) for it in (present.shape if present else None) or ()]
-        growing = [axis for axis in free if labels[axis : axis + 1] != [str((value.shape or ())[axis])]]
-        length = next(iter(growing if len(growing) == 1 else [it for it in free if it == 2] or free), None)
-        sizes = [
-            size or (tokens if axis == length else self._width(value, axis) if axis else batch)
-            for axis, size in enumerate(shape)
-        ]
+        fixed = [fixed_size(value, axis) for axis in range(len(value.shape or ()))]
+        length_axis = self._length_axis(value, [axis for axis, size in enumerate(fixed) if size is None and axis])
+        sizes = []
+        for axis, size in enumerate(fixed):
+            if size:
+                sizes.append(size)
+            elif axis == length_axis:
+                sizes.append(tokens)
+            else:
+                sizes.append(self._width(value, axis) if axis else batch)
         return typed(value, np.zeros(sizes))
+
+    def _length_axis(self, past: ir.Value, free: list[int]) -> int | None:
+        """Of the free axes, the one that has another name in the present, or else the usual one."""
+        present = self._presents.get(cache_key(past.name))
+        present_labels = [str(size) for size in (present.shape if present else None) or ()]
+        growing = [axis for axis in free if present_labels[axis : axis + 1] != [str((past.shape or ())[axis])]]
+        if len(growing) == 1:
+            return growing[0]
+        return 2 if 2 in free else next(iter(free), None)
 
     def _width(self, value: ir.Value, axis: int) -> int:
         """A size that has a name and yet is fixed, as the head size has in onnxruntime-genai's files."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from onnxkit.workloads.decode.decoding import Prompt
 from onnxkit.workloads.decode.wiring import ModelChain, input_for, logits_of
 
 STEPS = 8
-"""After the first."""
+"""How many steps follow the first."""
 HELD_OUT_EVERY = 4
 _ROWS = 3
 _MADE_UP_LENGTHS = (12, 5, 9, 14)
@@ -28,36 +28,41 @@ class Prompter:
         self._samples, self._decoder = samples, models[chain.first].model
         self._encoder = models[chain.encoder].model if chain.encoder else None
         main = main_input(self._encoder) if self._encoder else input_for(self._decoder, Role.TOKENS)
-        self.is_made_up = not samples.files and (
-            main is None or (role_of(main) is Role.TOKENS and not samples.can_tokenize)
-        )
-        self._has_main = main is not None
-        inputs = [
-            it
-            for name in chain.names
-            if (it := main_input(models[name].model) or input_for(models[name].model, Role.TOKENS))
-        ]
-        self._fixed_rows = next(filter(None, (fixed_size(it, 0) for it in inputs)), None)
+        lacks_own_data = main is None or (role_of(main) is Role.TOKENS and not samples.can_tokenize)
+        self.is_made_up = lacks_own_data and not samples.files
+        self._has_unknown_encoder = self._encoder is not None and main is None and self.is_made_up
+        self._fixed_rows: int | None = None
+        for name in chain.names:
+            value = main_input(models[name].model) or input_for(models[name].model, Role.TOKENS)
+            if value is not None:
+                self._fixed_rows = self._fixed_rows or fixed_size(value, 0) or None
 
     def prompts(self, most: int | None = None) -> list[Prompt]:
         """One row alone, and then batches whose rows differ in length, if the models take those."""
-        if self._encoder is not None and not self._has_main and self.is_made_up:
+        if self._encoder is not None and self._has_unknown_encoder:
             feeds = [next(FeedMaker(self._encoder).candidates(index, {})) for index in (2, 0)]
             return [Prompt([self._start] * len(next(iter(feed.values()))), feed) for feed in feeds]
         rows = self._rows[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY] if self.is_held_out else self._rows
         if self._samples.holds_out:  # rows of a like length waste less on padding
-            rows = sorted(rows[: most and (most - 1) * _ROWS + 1], key=len)
+            most_rows = None if most is None else (most - 1) * _ROWS + 1
+            rows = sorted(rows[:most_rows], key=len)
         return [self._prompt(batch) for batch in islice(self._batches(rows), most)]
 
-    def lessons(self, batch: int) -> list[Prompt]:
-        """Those that `prompts` has not held out. The first has rows of unlike lengths, so that padding is met."""
-        if self._encoder is not None and not self._has_main and self.is_made_up:
+    def for_calibration(self, batch: int) -> list[Prompt]:
+        """The prompts that are not held out. The first has rows of unlike lengths, so that padding is met."""
+        if self._has_unknown_encoder:
             return self.prompts()
         rows = [row for number, row in enumerate(self._rows, 1) if number % HELD_OUT_EVERY or not self.is_held_out]
-        rows += (rows * (self._fixed_rows or 1))[: -len(rows) % (self._fixed_rows or 1)]
-        first, count = self._fixed_rows or max(batch, 2), self._fixed_rows or batch
-        rest = sorted(rows[first:], key=len)
-        return [*map(self._prompt, [rows[:first], *(rest[at : at + count] for at in range(0, len(rest), count))])]
+        rows = self._in_whole_batches(rows)
+        first_count, count = self._fixed_rows or max(batch, 2), self._fixed_rows or batch
+        rest = sorted(rows[first_count:], key=len)
+        batches = [rows[:first_count], *(rest[start : start + count] for start in range(0, len(rest), count))]
+        return [self._prompt(batch_rows) for batch_rows in batches]
+
+    def _in_whole_batches(self, rows: list[Array]) -> list[Array]:
+        """The rows, with the first repeated until a model with a fixed batch can take them all."""
+        missing = -len(rows) % (self._fixed_rows or 1)
+        return [*rows, *islice(cycle(rows), missing)]
 
     @property
     def is_held_out(self) -> bool:
@@ -67,10 +72,9 @@ class Prompter:
     def _rows(self) -> list[Array]:
         if self.is_made_up:
             logits = logits_of(self._decoder)
-            count = (logits and logits.shape and fixed_size(logits, -1)) or self._samples.companions.number(
-                "vocab_size"
-            )
-            return [np.random.default_rng(it).integers(count or 2, size=it) for it in _MADE_UP_LENGTHS]
+            declared = fixed_size(logits, -1) if logits and logits.shape else None
+            vocabulary = declared or self._samples.companions.number("vocab_size") or 2
+            return [np.random.default_rng(length).integers(vocabulary, size=length) for length in _MADE_UP_LENGTHS]
         if self._encoder is not None:
             return self._samples.rows_for(self._encoder)
         room = (self._samples.companions.context_length or 2 * LONGEST_PASSAGE) - STEPS
@@ -80,8 +84,10 @@ class Prompter:
         count = self._fixed_rows or _ROWS
         if self._fixed_rows is None:
             yield rows[:1]
-            rows = rows[1:] or [rows[0], rows[0][: max(1, len(rows[0]) // 2)] if rows[0].ndim == 1 else rows[0]]
-        rows = rows + (rows * count)[: -len(rows) % (self._fixed_rows or 1)]
+            first = rows[0]
+            shorter = first[: max(1, len(first) // 2)] if first.ndim == 1 else first
+            rows = rows[1:] or [first, shorter]
+        rows = self._in_whole_batches(rows)
         yield from (rows[start : start + count] for start in range(0, len(rows), count))
 
     def _prompt(self, rows: Sequence[Array]) -> Prompt:

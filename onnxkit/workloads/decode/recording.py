@@ -13,7 +13,7 @@ from onnxkit.workloads.decode.generation import Generation, continued
 
 _STEPS, _STEPS_OF_A_BRANCH = 24, 2
 _ROWS = 4
-"""Where steps are taken, which cost little more for several rows."""
+"""The batch where steps are taken, which cost little more for several rows."""
 _MOST_CACHE_BYTES = 1 << 29
 
 
@@ -22,33 +22,48 @@ class _RecordedError(Exception):
 
 
 def calibration_inputs(generation: Generation) -> list[NamedFeed]:
-    """The feeds of the generation's part."""
-    if not (lessons := generation.calibration_inputs):
+    """The feeds of the model that the generation is about. The other models' are recorded at the same time."""
+    by_model = generation.calibration_inputs
+    if not by_model:
         try:
             for name, feed in _feeds(generation):
-                lessons.setdefault(name, []).append(NamedFeed("a step of generation", feed))
+                by_model.setdefault(name, []).append(NamedFeed("a step of generation", feed))
         except RunError as error:
             raise OptionError(f"the original does not generate from the calibration data: {error}") from error
-    return lessons.get(generation.part) or [*generation.recorded[generation.part]]
+    return by_model.get(generation.part) or list(generation.recorded[generation.part])
 
 
 def _feeds(generation: Generation) -> Iterator[tuple[str, Feed]]:
+    """For each prompt: the encoder's feed, the first step's, and those of later steps while their caches fit."""
     chain, ends = generation.chain, generation.companions.numbers("eos_token_id")
-    has_branches = any(node.op_type == "If" for node in walk.nodes(generation.models[chain.later].model.graph))
-    kept_steps = _STEPS if chain.first != chain.later else _STEPS_OF_A_BRANCH * has_branches
-    fed, held = list[tuple[str, Feed]](), dict[int, int]()
+    kept_steps = _kept_steps(generation)
+    encoder_feeds = 1 if chain.encoder else 0
+    fed: list[tuple[str, Feed]] = []
+    held_bytes: dict[int, int] = {}  # by the array's id, since steps share some
     with generating(chain, generation.models, generation.runtime, generation.companions, optimize=True) as generator:
-        for prompt in generation.prompter.lessons(_ROWS if kept_steps or chain.encoder else 1):
+        for prompt in generation.prompter.for_calibration(_ROWS if kept_steps or chain.encoder else 1):
             fed.clear()
-            if chain.encoder or (kept_steps and sum(held.values()) < _MOST_CACHE_BYTES):
-                generator.listener = lambda name, feed: fed.append((name, feed))
-                longer = continued(generator, prompt, 1 + (_STEPS if chain.encoder else kept_steps), ends)
-                prompt = longer if chain.encoder else prompt
-            yield from fed[: bool(chain.encoder)]
+            generator.listener = lambda name, feed: fed.append((name, feed))
+            if chain.encoder:  # its decoder's own prompt is a single token
+                prompt = continued(generator, prompt, 1 + _STEPS, ends)
+            elif kept_steps and sum(held_bytes.values()) < _MOST_CACHE_BYTES:
+                continued(generator, prompt, 1 + kept_steps, ends)
+            yield from fed[:encoder_feeds]
             yield chain.first, _first_feed(generator, prompt)
-            for name, feed in fed[1 + bool(chain.encoder) :][::-1][:kept_steps]:
-                held |= {id(data): data.nbytes for data in feed.values()}
-                yield from [(name, feed)] * (sum(held.values()) < _MOST_CACHE_BYTES)
+            later_steps = fed[encoder_feeds + 1 :]
+            for name, feed in later_steps[::-1][:kept_steps]:
+                held_bytes |= {id(data): data.nbytes for data in feed.values()}
+                if sum(held_bytes.values()) < _MOST_CACHE_BYTES:
+                    yield name, feed
+
+
+def _kept_steps(generation: Generation) -> int:
+    """Later steps teach something only where other nodes take them than take the first."""
+    chain = generation.chain
+    if chain.first != chain.later:
+        return _STEPS
+    has_branches = any(node.op_type == "If" for node in walk.nodes(generation.models[chain.later].model.graph))
+    return _STEPS_OF_A_BRANCH if has_branches else 0
 
 
 def _first_feed(generator: Generator, prompt: Prompt) -> Feed:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import PurePosixPath
@@ -16,7 +16,7 @@ from onnxkit.graph.names import cache_key
 
 @dataclass(frozen=True)
 class ModelChain:
-    """Models, by name. One model may take the first step and the later ones."""
+    """The names of models that generate together. One model may take the first step and the later ones."""
 
     first: str
     later: str
@@ -31,11 +31,15 @@ class ModelChain:
 
 
 def logits_of(model: ir.Model) -> ir.Value | None:
-    others = [
-        it for it in model.graph.outputs if cache_key(it.name) is None and it.dtype and it.dtype.is_floating_point()
-    ]
-    named = [it for it in others if "logits" in (it.name or "").lower()] or others[: len(others) == 1]
-    return next((it for it in named if it.shape is None or len(it.shape) in (2, 3)), None)
+    """The float output of that name, or the only one that is no cache."""
+    outputs = (value for value in model.graph.outputs if cache_key(value.name) is None)
+    floats = [value for value in outputs if value.dtype and value.dtype.is_floating_point()]
+    candidates = floats if len(floats) == 1 else filter(_is_named_logits, floats)
+    return next((value for value in candidates if value.shape is None or len(value.shape) in (2, 3)), None)
+
+
+def _is_named_logits(value: ir.Value) -> bool:
+    return "logits" in (value.name or "").lower()
 
 
 def input_for(model: ir.Model, role: Role) -> ir.Value | None:
@@ -43,24 +47,33 @@ def input_for(model: ir.Model, role: Role) -> ir.Value | None:
 
 
 def chains_of(models: Mapping[str, ir.Model]) -> list[ModelChain]:
-    """A folder may hold several: a merged decoder beside unmerged ones, or each model at several precisions."""
+    """A folder may hold several chains: a merged decoder beside unmerged ones, or each model at several precisions."""
     decoders = [name for name, model in models.items() if _is_decoder(model)]
     encoders = [name for name, model in models.items() if name not in decoders and not _pasts(model)]
-    chains = []
-    for later in (name for name in decoders if _pasts(models[name])):
-        model = models[later]
-        encoder = _nearest(later, (it for it in encoders if _feeds(models[it], model)))
-        given = _presents(models[encoder]) if encoder else set()
-        starters = (it for it in decoders if not _pasts(models[it]) and _presents(models[it]) >= _pasts(model))
-        first = later if _starts(model, given) else _nearest(later, starters)
-        if first is not None and input_for(models[first], Role.ENCODING):
-            encoder = _nearest(first, (it for it in encoders if _feeds(models[it], models[first])))
-        needs = (
-            input_for(models[it], role) for it in (first or later, later) for role in (Role.ENCODING, Role.ENCODER_MASK)
-        )
-        if first is not None and (encoder or not any(needs)):
-            chains.append(ModelChain(first, later, encoder))
-    return chains
+    chains = (_chain_ending_in(name, models, decoders, encoders) for name in decoders if _pasts(models[name]))
+    return [chain for chain in chains if chain is not None]
+
+
+def _chain_ending_in(
+    later: str, models: Mapping[str, ir.Model], decoders: Sequence[str], encoders: Sequence[str]
+) -> ModelChain | None:
+    """The chain in which this decoder takes the steps on a cache, if all that it needs is there."""
+
+    def encoder_for(decoder: str) -> str | None:
+        return _nearest(decoder, (name for name in encoders if _feeds(models[name], models[decoder])))
+
+    encoder, pasts = encoder_for(later), _pasts(models[later])
+    first: str | None = later
+    if not _starts(models[later], _presents(models[encoder]) if encoder else set()):
+        starters = (name for name in decoders if not _pasts(models[name]) and _presents(models[name]) >= pasts)
+        first = _nearest(later, starters)
+    if first is None:
+        return None
+    if input_for(models[first], Role.ENCODING):
+        encoder = encoder_for(first)
+    roles = (Role.ENCODING, Role.ENCODER_MASK)
+    needs_encoder = any(input_for(models[name], role) for name in (first, later) for role in roles)
+    return ModelChain(first, later, encoder) if encoder or not needs_encoder else None
 
 
 def may_generate(model: ir.Model, alone: bool = False) -> bool:
@@ -68,17 +81,17 @@ def may_generate(model: ir.Model, alone: bool = False) -> bool:
 
 
 def _pasts(model: ir.Model) -> set[str | None]:
-    return {cache_key(it.name) for it in walk.required_inputs(model) if role_of(it) is Role.CACHE}
+    return {cache_key(value.name) for value in walk.required_inputs(model) if role_of(value) is Role.CACHE}
 
 
 def _presents(model: ir.Model) -> set[str | None]:
-    return {cache_key(it.name) for it in model.graph.outputs} - {None}
+    return {cache_key(value.name) for value in model.graph.outputs} - {None}
 
 
 def _is_decoder(model: ir.Model) -> bool:
     roles = [role_of(value) for value in walk.required_inputs(model)]
     is_known = roles.count(Role.TOKENS) == 1 and None not in roles and Role.SOUND not in roles
-    is_cross_only = not _pasts(model) and not any("logits" in (it.name or "") for it in model.graph.outputs)
+    is_cross_only = not _pasts(model) and not any(map(_is_named_logits, model.graph.outputs))
     return is_known and logits_of(model) is not None and bool(_presents(model)) and not is_cross_only
 
 
@@ -97,8 +110,8 @@ def _feeds(encoder: ir.Model, decoder: ir.Model) -> bool:
 
 
 def encoding_of(encoder: ir.Model) -> ir.Value | None:
-    states = (it for it in encoder.graph.outputs if cache_key(it.name) is None and "logits" not in (it.name or ""))
-    return next((it for it in states if it.shape is None or len(it.shape) == 3), None)
+    states = (value for value in encoder.graph.outputs if cache_key(value.name) is None and not _is_named_logits(value))
+    return next((value for value in states if value.shape is None or len(value.shape) == 3), None)
 
 
 def _nearest(name: str, candidates: Iterable[str]) -> str | None:
@@ -107,7 +120,8 @@ def _nearest(name: str, candidates: Iterable[str]) -> str | None:
 
     def closeness(other: str) -> tuple[bool, int, int]:
         theirs = PurePosixPath(other)
-        words = zip(*(reversed(it.stem.split("_")) for it in (ours, theirs)), strict=False)
-        return theirs.parent == ours.parent, len([*takewhile(lambda pair: pair[0] == pair[1], words)]), -len(other)
+        words = zip(*(reversed(path.stem.split("_")) for path in (ours, theirs)), strict=False)
+        shared_ending = list(takewhile(lambda pair: pair[0] == pair[1], words))
+        return theirs.parent == ours.parent, len(shared_ending), -len(other)
 
     return max(candidates, key=closeness, default=None)
