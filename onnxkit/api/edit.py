@@ -31,9 +31,10 @@ def edit(
 def run_passes(
     model: Any, passes: Pass | Iterable[Pass], output: PathLike | None = None, **options: Unpack[EditKeywords]
 ) -> Result:
-    """The model after these passes, each held to what it claims. docs/writing-passes.md shows how to write one.
+    """The model after these passes, each held to what it claims.
 
     Edits from `onnxkit.edits` may stand among the passes. The other arguments are those of `edit`.
+    docs/writing-passes.md shows how to write a pass.
     """
     given = list(passes) if isinstance(passes, Iterable) else [passes]
     steps: list[Pass] = []

@@ -3,7 +3,9 @@
 import re
 import runpy
 import shlex
+import shutil
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +13,18 @@ import onnx
 import option_list
 import pytest
 import rule_list
+import signature_list
 from generative import write_folder
 from models import parse
+from report_keys import keys
+from tokenizers import Tokenizer
 
 import onnxkit
 from onnxkit.cli import commands, main
 from onnxkit.options import table
 
-DOCS = Path(__file__).parents[2] / "docs"
+ROOT = Path(__file__).parents[2]
+DOCS = ROOT / "docs"
 PAGES = [path.relative_to(DOCS).with_suffix("").as_posix() for path in DOCS.rglob("*.md")]
 MODEL = """g (float[batch,16] x) => (float[batch,16] logits)
 <float[16,16] u = random, float[16,16] v = random, float one = {1}> {
@@ -51,6 +57,12 @@ POOLER = """g (float[1,{length},4] x) => (float[1,4] y) <int64[1] axes = {{1}}, 
     sum = ReduceSum<keepdims=0>(x, axes) y = Div(sum, count) }}"""
 PRUNED = """g (float[batch,16] x) => (float[batch,16] logits) <float[16,32] u = random, float[32,16] v = random> {
     a = MatMul(x, u) r = Relu(a) logits = MatMul(r, v) }"""
+MINILM = """g (int64[batch,length] input_ids, int64[batch,length] attention_mask, int64[batch,length] token_type_ids)
+    => (float[batch,length,16] last_hidden_state)
+    <float[{tokens},16] words = random, float[2,16] types = random, float[16,16] w = random> {{
+    a = Gather(words, input_ids) b = Gather(types, token_type_ids) sum = Add(a, b)
+    last_hidden_state = MatMul(sum, w) }}"""
+"""It stands in for the tutorial's model, and has the same inputs and output."""
 ONLY_SHOWN = {"benchmarks"}
 """Its commands take an hour."""
 
@@ -65,9 +77,10 @@ def run_line(line):
         tests = [test for name, test in runpy.run_path(arguments[0]).items() if name.startswith("test_")]
         assert [test() for test in tests]
     elif program == "python":  # the examples have tests of their own
-        assert (DOCS.parent / arguments[0]).exists()
+        assert (ROOT / arguments[0]).exists()
     else:
-        assert (program, main(arguments)) == ("onnxkit", 0), line
+        exit_code = 1 if line.endswith("# exits with 1") else 0
+        assert (program, main(arguments)) == ("onnxkit", exit_code), line
 
 
 def write_torch_files():
@@ -79,30 +92,46 @@ def write_torch_files():
     torch.export.save(program, "program.pt2")
 
 
-@pytest.mark.parametrize("page", sorted(set(PAGES) - ONLY_SHOWN))
-def test_snippets(page, tmp_path, monkeypatch, capsys):
-    """A block that starts with a file's name is saved as that file, and a text block is output."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "my_rules", raising=False)
+def write_files_for(page):
+    """Write the models and the data that the page's snippets name."""
     for name in ("model.onnx", "model.slim.onnx"):
-        onnx.save(parse(MODEL), name)
-    namespace = {"onnxkit": onnxkit, "feeds": [FEED]}
+        onnx.save(parse(PRUNED if page == "guides/pruning" else MODEL), name)
     Path("samples").mkdir()
     for name in ("real.npz", "samples/0.npz"):
         np.savez(name, **FEED)
-    for name, text in EDITED.items() if page == "reference/edits" else ():
-        onnx.save(parse(text), f"{name}.onnx")
-    for name, length in {"pooler": 16, "pooler_29": 29}.items() if page == "reference/sizes" else ():
-        onnx.save(parse(POOLER.format(length=length)), f"{name}.onnx")
-    if page in ("reference/folders", "reference/quantization"):
+    if page in ("guides/editing", "guides/sizes"):
+        for name, text in EDITED.items():
+            onnx.save(parse(text), f"{name}.onnx")
+        for name, length in {"pooler": 16, "pooler_29": 29}.items():
+            onnx.save(parse(POOLER.format(length=length)), f"{name}.onnx")
+    if page in ("guides/folders", "tutorial"):
         write_folder(Path("chat"))
-        Path("prompts.txt").write_text("the cat sat on the mat\nand the dog did not\n")
-    if page == "reference/pruning":
-        onnx.save(parse(PRUNED), "model.onnx")
-    if page == "reference/export":
+        for name in ("prompts.txt", "sentences.txt"):
+            Path(name).write_text("the cat sat on the mat\nand the dog did not\n")
+    if page == "tutorial":
+        shutil.copy("chat/tokenizer.json", ".")
+        onnx.save(parse(MINILM.format(tokens=Tokenizer.from_file("tokenizer.json").get_vocab_size())), "model.onnx")
+    if page == "guides/export":
         write_torch_files()
-    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text_of(page), re.M | re.S):
+
+
+def blocks_of(text):
+    """The language and the code of each fenced block that names a language."""
+    return re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S)
+
+
+@pytest.mark.parametrize("page", sorted(set(PAGES) - ONLY_SHOWN))
+def test_snippets(page, tmp_path, monkeypatch, capsys):
+    """A block that starts with a file's name is saved as that file, and a text block is output.
+
+    Of a console block only onnxkit's commands run, and what it shows is the output for a real model.
+    """
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "my_rules", raising=False)
+    write_files_for(page)
+    namespace = {"onnxkit": onnxkit, "feeds": [FEED]}
+    for language, code in blocks_of(text_of(page)):
         if named := re.match(r"# (\S+\.\w+)\n", code):
             Path(named[1]).write_text(code, encoding="utf-8")
         if language == "python":
@@ -110,10 +139,76 @@ def test_snippets(page, tmp_path, monkeypatch, capsys):
         elif language == "sh":
             for line in code.splitlines():
                 run_line(line)
+        elif language == "console":
+            for line in re.findall(r"^\$ (onnxkit .*)", code.replace("\\\n", ""), re.M):
+                run_line(line)
         elif language == "toml":
             run_line("onnxkit slim model.onnx")
         elif language == "text":
             assert code in capsys.readouterr().out
+
+
+def test_the_readme_shows_what_its_first_command_prints(tmp_path, monkeypatch, capsys):
+    """In the sample, `...` stands for any text."""
+    (_, command), (_, sample), *_ = blocks_of((ROOT / "README.md").read_text(encoding="utf-8"))
+    monkeypatch.chdir(tmp_path)
+    Path("fixtures").mkdir()
+    shutil.copy(ROOT / "fixtures" / "encoder.onnx", "fixtures")
+    run_line(command.rpartition(".venv/bin/")[2])
+    pattern = ".*".join(map(re.escape, sample.split("...")))
+    assert re.fullmatch(pattern, capsys.readouterr().out, re.S)
+
+
+def prose_of(path):
+    return re.sub(r"^```.*?^```", "", path.read_text(encoding="utf-8"), flags=re.M | re.S)
+
+
+def anchors_of(path):
+    """The anchors that GitHub gives the page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(path), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links_of(path):
+    """The file and the anchor of each link within the repository."""
+    prose = re.sub(r"`[^`\n]*`", "", prose_of(path))
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)
+    return [((path.parent / file).resolve() if file else path, anchor) for file, anchor in links]
+
+
+def test_every_link_resolves():
+    broken = [
+        f"{path.relative_to(ROOT)}: {target.name}#{anchor}"
+        for path in (ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS.rglob("*.md"))
+        for target, anchor in links_of(path)
+        if not target.exists() or (anchor and anchor not in anchors_of(target))
+    ]
+    assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    linked = {target for target, _ in links_of(ROOT / "README.md")}
+    assert {path.resolve() for path in DOCS.rglob("*.md")} <= linked
+
+
+def test_the_pages_that_the_source_names_exist():
+    sources = [path for folder in ("onnxkit", "tools", "examples") for path in (ROOT / folder).rglob("*.py")]
+    named = {page for path in sources for page in re.findall(r"docs/([\w/-]+)\.md", path.read_text(encoding="utf-8"))}
+    assert named - set(PAGES) == {"operators"}  # that one is TensorRT's
+
+
+def test_the_changelog_starts_with_this_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"]
+    assert re.search(r"^## (.*)", prose_of(ROOT / "CHANGELOG.md"), re.M)[1] == version
+
+
+def test_every_key_of_a_report_is_documented():
+    model = parse(PRUNED)
+    report = onnxkit.quantize(model, calibration=FEED, prune=True, fp16=True, max_error=0.8).report.to_dict()
+    assert {"pruning", "quantization", "precision"} <= set(report)
+    used = {word for path in keys(report) if ".plan." not in path for word in re.findall(r"\w+", path)}
+    named_by_the_model = {"x", "logits"}
+    assert used - named_by_the_model <= set(re.findall(r"`(\w+)`", text_of("reference/reports")))
 
 
 def flags_of(command, capsys):
@@ -141,11 +236,16 @@ def test_every_member_of_the_builder_is_documented():
 
 def test_every_option_and_public_name_is_documented():
     assert set(table.KEYWORDS) <= set(re.findall(r"`(\w+)", text_of("reference/options")))
-    assert set(onnxkit.__all__) - {"Report", "Result"} <= set(re.findall(r"[`.](\w+)", text_of("reference/library")))
+    pages = ("reference/library", "reference/signatures", "reference/export", "writing-rules", "writing-passes")
+    assert set(onnxkit.__all__) <= set(re.findall(r"[`.](\w+)", " ".join(map(text_of, pages))))
 
 
 def test_every_edit_is_documented():
-    assert set(onnxkit.edits.__all__) <= set(re.findall(r"`(\w+)\(", text_of("reference/edits")))
+    assert set(onnxkit.edits.__all__) <= set(re.findall(r"`(\w+)`", text_of("reference/edits")))
+
+
+def test_the_signatures_are_current():
+    assert text_of("reference/signatures") == signature_list.page(), "run `python tools/signature_list.py`"
 
 
 def test_the_rules_that_the_manual_names_exist():
