@@ -67,7 +67,9 @@ def test_every_keyword_is_still_there(function, keywords):
 def test_every_key_of_a_report_is_still_there(line, capsys):
     assert main(line.split()) == (1 if line.startswith("diff") else 0)
     report = json.loads(capsys.readouterr().out) if "--json" in line else read_json("report.json")
-    assert set(read_json(RELEASED / "report_keys.json")[line].split()) - keys(report) == set()
+    present = keys(report)
+    present |= {key.removesuffix(".") for key in present if key.endswith(".coverage.")}  # it may be null or an object
+    assert set(read_json(RELEASED / "report_keys.json")[line].split()) - present == set()
 
 
 @pytest.mark.parametrize(

@@ -75,8 +75,6 @@ class Summary:
     @classmethod
     def total(cls, parts: Sequence[Summary]) -> Summary:
         """The summary of several models together."""
-        if len(parts) == 1:
-            return parts[0]
         return cls(
             nodes=sum(part.nodes for part in parts),
             op_counts=dict(sorted(sum((Counter(part.op_counts) for part in parts), Counter[str]()).items())),

@@ -142,7 +142,7 @@ def test_everything_survives(build, tmp_path):
 @pytest.mark.parametrize("build", MODELS)
 def test_everything_survives_a_data_file_and_a_copy(build, tmp_path):
     model = onnxkit.load(onnxkit.load(saved(build(), tmp_path, external_data=True)))
-    assert plain(onnxkit.Result(model, None, False).to_proto()) == plain(build())
+    assert plain(onnxkit.to_proto(model)) == plain(build())
 
 
 @pytest.mark.parametrize("build", [with_attributes, with_rare_fields, from_the_future, without_default_domain])

@@ -62,7 +62,7 @@ def test_an_opset_that_the_release_lacks_is_refused():
 
 
 def test_an_opset_that_the_installed_release_cannot_verify_is_refused(monkeypatch):
-    monkeypatch.setattr("onnxkit.api.options.installed", lambda: Release.named("1.22"))
+    monkeypatch.setattr("onnxkit.api.pipelines.installed", lambda: Release.named("1.22"))
     with pytest.raises(OptionError, match=r"cannot be verified in the installed onnxruntime 1\.22"):
         onnxkit.slim(ENCODER, target="onnxruntime", runtime_version=str(NEWEST))
 

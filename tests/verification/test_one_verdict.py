@@ -144,7 +144,7 @@ def test_a_users_rule_is_checked_where_the_feeds_stay_below_its_threshold(layer)
 def test_a_rewrite_that_is_wrong_only_in_the_third_row_fails_its_local_check():
     @onnxkit.rule(lambda x: op.Relu(x))
     def two_rows(b, x):
-        return b.Relu(b.Slice(x, starts=[0], ends=[2], axes=[0]))
+        return b.Max(b.Slice(x, starts=[0], ends=[2], axes=[0]), 0)
 
     model = parse("g (float[n,4] x) => (float[n,4] y) { r = Relu(x) y = vendor.Op(r) }", domains={"vendor": 1})
     with pytest.raises(onnxkit.VerificationError, match=r"checked alone.*two_rows"):

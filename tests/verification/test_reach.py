@@ -142,10 +142,10 @@ def of_a_user(b, node):
 @pytest.mark.parametrize(
     ("side", "options", "batches"),
     [
-        (32, {}, [2, 3, 1, 2]),
-        (256, {}, [2, 3, 1, 2]),
-        (256, {"verify_edits": True}, [2, 3, 1, 2]),
-        (256, {"rules": onnxkit.DEFAULT_RULES + of_a_user}, [2, 3, 1, 2]),
+        (32, {}, [2, 3, 1, 3]),
+        (256, {}, [2, 3, 1, 3]),
+        (256, {"verify_edits": True}, [2, 3, 1, 3]),
+        (256, {"rules": onnxkit.DEFAULT_RULES + of_a_user}, [2, 3, 1, 3]),
     ],
 )
 def test_a_costly_model_gets_the_same_samples_as_a_cheap_one(side, options, batches):

@@ -28,7 +28,7 @@ _LARGE_SCALES = (1e2, 1e5)
 _GUESSED_RANKS = (2, 4, 3, 1)
 
 
-class _Numbers(Enum):
+class _NumberStyle(Enum):
     """The kinds of made-up numbers, each with its range of integers."""
 
     ORDINARY = (0, 2)
@@ -108,9 +108,9 @@ def feeds(sizing: Sizing, types: Sequence[ir.DataType], turn: int, thresholds: S
     Large sizings share the first three between them. A last feed lies at and past the thresholds.
     """
     rng = np.random.default_rng(turn)
-    styles: Sequence[_Numbers] = list(_Numbers)
+    styles: Sequence[_NumberStyle] = list(_NumberStyle)
     if _count(sizing) > _MANY_ELEMENTS:
-        styles = [_Numbers.ORDINARY] if turn % 2 else [_Numbers.WHOLE, _Numbers.POSITIVE]
+        styles = [_NumberStyle.ORDINARY] if turn % 2 else [_NumberStyle.WHOLE, _NumberStyle.POSITIVE]
     for style in styles:
         arrays = (_array(operand, dtype, style, rng) for operand, dtype in zip(sizing, types, strict=True))
         yield {f"in{index}": array for index, array in enumerate(arrays)}
@@ -125,7 +125,7 @@ def large_feeds(sizing: Sizing, types: Sequence[ir.DataType], turn: int) -> Iter
     for scale in _LARGE_SCALES:
         feed = {}
         for index, (operand, dtype) in enumerate(zip(sizing, types, strict=True)):
-            array = _array(operand, dtype, _Numbers.ORDINARY, rng)
+            array = _array(operand, dtype, _NumberStyle.ORDINARY, rng)
             if dtype.is_floating_point() and operand.contents is None:
                 array = np.asarray(array * (scale if dtype.itemsize > 2 else _LARGE_SCALES[0]), array.dtype)
             feed[f"in{index}"] = array
@@ -134,7 +134,7 @@ def large_feeds(sizing: Sizing, types: Sequence[ir.DataType], turn: int) -> Iter
 
 def _around(thresholds: Sequence[float], operand: RegionInput, dtype: ir.DataType, rng: np.random.Generator) -> Array:
     if operand.contents is not None or not (dtype.is_floating_point() or dtype.is_integer()):
-        return _array(operand, dtype, _Numbers.WHOLE, rng)
+        return _array(operand, dtype, _NumberStyle.WHOLE, rng)
     numbers = rng.permutation([factor * limit for limit in thresholds for factor in (1, 2, 0.5, -2, 4)])
     with np.errstate(all="ignore"):
         return np.resize(numbers, operand.shape).astype(dtype.numpy())
@@ -144,15 +144,15 @@ def _count(sizing: Sizing) -> int:
     return sum(prod(operand.shape) for operand in sizing)
 
 
-def _floats(normal: Array, style: _Numbers) -> Array:
-    if style is _Numbers.WHOLE:
+def _floats(normal: Array, style: _NumberStyle) -> Array:
+    if style is _NumberStyle.WHOLE:
         return np.asarray(np.rint(4 * normal))
-    if style is _Numbers.POSITIVE:
+    if style is _NumberStyle.POSITIVE:
         return np.asarray(np.abs(normal) + 0.1)
-    return normal / 64 if style is _Numbers.SMALL else normal
+    return normal / 64 if style is _NumberStyle.SMALL else normal
 
 
-def _array(operand: RegionInput, dtype: ir.DataType, style: _Numbers, rng: np.random.Generator) -> Array:
+def _array(operand: RegionInput, dtype: ir.DataType, style: _NumberStyle, rng: np.random.Generator) -> Array:
     shape = operand.shape
     numbers: Array
     if operand.contents is not None:
@@ -162,7 +162,7 @@ def _array(operand: RegionInput, dtype: ir.DataType, style: _Numbers, rng: np.ra
     elif dtype.is_floating_point():
         normal = np.resize(rng.standard_normal(min(prod(shape), _LONGEST_DRAW), np.float32), shape)
         numbers = _floats(normal, style)
-    elif style is _Numbers.ORDINARY and shape:
+    elif style is _NumberStyle.ORDINARY and shape:
         numbers = padded_mask(shape, 1, rng)
     else:
         low, high = (0, 2) if dtype == ir.DataType.BOOL else style.value
