@@ -19,6 +19,8 @@ Shape: TypeAlias = tuple[int, ...]
 _ELEMENTWISE = traits.UNARY_OPS | traits.BROADCAST_OPS | {"Identity", "Clip", "CastLike", "Dropout", "PRelu"}
 _SELECTIONS = frozenset({"Slice", "Split", "Gather", "GatherElements", "GatherND", "Compress", "Pad", "Tile", "Expand"})
 """Ops that pick, repeat or add rows of their first operand."""
+_SCATTERS = frozenset({"ScatterND", "ScatterElements"})
+"""Ops that overwrite elements of their first operand. torch exports `y[..., :4] = boxes` as one."""
 _MOST_PARTS = 16
 """More than this are the steps or rows of a few quantities."""
 _LONGEST_CHAIN = 32
@@ -26,11 +28,13 @@ _LONGEST_CHAIN = 32
 
 
 def may_be_joined(value: ir.Value, model: ir.Model) -> bool:
-    """Whether a Concat or a function call lies behind the value. This infers nothing, and so is quick."""
+    """Whether a Concat, a ScatterND or a function call lies behind the value. This infers nothing, and so is quick."""
     level = {value}
     for _ in range(_LONGEST_CHAIN):
         nodes = {node for node in map(ir.Value.producer, level) if node is not None}
-        if any(walk.op_name(node) == "Concat" or node.op_identifier() in model.functions for node in nodes):
+        if any(
+            walk.op_name(node) in ("Concat", "ScatterND") or node.op_identifier() in model.functions for node in nodes
+        ):
             return True
         level = {source for result in level for source in _sources(result)}
     return False
@@ -55,7 +59,7 @@ def _sources(value: ir.Value) -> list[ir.Value]:
         return [body.outputs[position] for body in walk.subgraphs(node) if position < len(body.outputs)]
     if node.op_type in _ELEMENTWISE:
         return [operand for operand in node.inputs if operand is not None and operand.producer() is not None]
-    if node.op_type in _SELECTIONS or node.op_type in traits.VIEW_OPS:
+    if node.op_type in _SELECTIONS or node.op_type in _SCATTERS or node.op_type in traits.VIEW_OPS:
         return [operand for operand in node.inputs[:1] if operand is not None]
     return []
 
@@ -87,6 +91,8 @@ class _PartTracer:
             return self._reshaped(sources[0], shape, reach)
         if node.op_type in _SELECTIONS:
             return self._selected(node, value, sources[0], shape, reach)
+        if node.op_type == "ScatterND":
+            return _overlaid([self.numbers(sources[0], shape, reach), _overwritten(node, shape)])
         if node.op_type in ("Loop", "Scan"):
             return self._stacked(sources[0], shape, reach)
         # Which branch of an If ran is not known, so the parts of each that fits the shape are kept apart.
@@ -187,6 +193,19 @@ class _PartTracer:
             return np.concatenate(pieces, axis)
         is_few = sum(map(_count, pieces)) <= _MOST_PARTS
         return _numbered(pieces, range(len(pieces)) if is_few else [*map(_kind, operands)], axis)
+
+
+def _overwritten(node: ir.Node, shape: Shape) -> Array | None:
+    """1 for each element that a ScatterND writes and 0 for the others, if its indices are a constant."""
+    tensor = None if node.inputs[1] is None else constants.tensor_of(node.inputs[1])
+    if tensor is None:
+        return None
+    numbers = np.zeros(shape, np.uint8)
+    try:
+        numbers[tuple(np.moveaxis(tensor.numpy(), -1, 0))] = 1
+    except IndexError:  # the shape has a guessed size
+        return None
+    return numbers
 
 
 def _count(numbers: Array) -> int:
