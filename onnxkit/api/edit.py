@@ -14,6 +14,7 @@ from onnxkit.options.keywords import EditKeywords
 from onnxkit.passes import Pass
 from onnxkit.passes.edit.plan import passes_for
 from onnxkit.passes.edit.protocol import ModelEdit
+from onnxkit.passes.guarded import Guarded
 from onnxkit.pipeline import Result
 
 
@@ -41,7 +42,7 @@ def run_passes(
     for step in given:
         if not isinstance(step, Pass):
             raise OptionError(f"a pass is an instance of a subclass of onnxkit.Pass, and not {step!r}")
-        steps += passes_for([step]) if isinstance(step, ModelEdit) else [step]
+        steps += passes_for([step]) if isinstance(step, ModelEdit) else [Guarded(step)]
     if options.get("like") or options.get("by_file"):
         raise OptionError("run_passes takes neither like nor by_file; use edit for those")
     settings = Options.of("edit", options, edits=[step for step in given if isinstance(step, ModelEdit)])

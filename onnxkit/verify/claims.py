@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 import onnx_ir as ir
 
 from onnxkit.graph.tensors import Array
+from onnxkit.metrics.choice import checked_budget
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,20 @@ class Approximate:
     is_on_made_up_data: bool = False
     """Whether the pass gave the reference feeds that it had made up itself."""
 
+    def __post_init__(self) -> None:
+        checked_budget(self.max_error)
+
     @property
     def data_flag(self) -> str:
         """The flag that gives real data to the pass that made this claim."""
         return "--calibration" if self.chosen_by else "--feed"
 
     def then(self, later: Approximate) -> Approximate:
-        """The claim of this pass and a later one together."""
-        names = [item.name for item in fields(self)]
-        return Approximate(**{name: getattr(self, name) or getattr(later, name) for name in names})
+        """The claim of this pass and a later one together. Each budget is for the final result, so the least holds."""
+        values = {item.name: getattr(self, item.name) or getattr(later, item.name) for item in fields(self)}
+        budgets = [claim.max_error for claim in (self, later) if claim.max_error is not None]
+        values["max_error"] = min(budgets, default=None)
+        return Approximate(**values)
 
 
 @dataclass(frozen=True)
