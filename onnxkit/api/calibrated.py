@@ -24,7 +24,7 @@ from onnxkit.interop.source import as_source
 from onnxkit.io.clashes import require_apart
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.io.save import write_text
-from onnxkit.metrics.choice import Metrics, checked_budget
+from onnxkit.metrics.choice import Metrics
 from onnxkit.passes import Pass
 from onnxkit.pipeline import Pipeline, Result
 from onnxkit.report.report import Report
@@ -86,7 +86,7 @@ class Calibrated:
         return options.verify or bool(is_measured)
 
     def _pipeline(self, options: Options, compression: CompressionOptions, plan: Any, is_wanted: bool) -> Pipeline:
-        budget = checked_budget(options.max_error)
+        budget = options.max_error
         if budget is None and self.needs_budget(options):
             budget = Metrics.of(options.metric).default_budget
         request = replace(options, max_error=None).half_request()
@@ -104,7 +104,6 @@ class Calibrated:
 
 
 def _require_usable(options: Options) -> None:
-    checked_budget(options.max_error)
     if options.provider == REFERENCE or not has_onnxruntime():
         raise OptionError("the error is measured in onnxruntime, which comes with the cpu or gpu extra")
     data = options.calibration_data

@@ -15,7 +15,7 @@ from onnxkit.api.options import Options
 from onnxkit.api.sources import summary_of
 from onnxkit.errors import OptionError
 from onnxkit.interop.source import as_source
-from onnxkit.metrics.choice import Metrics, checked_budget
+from onnxkit.metrics.choice import Metrics
 from onnxkit.options.keywords import CompareKeywords
 from onnxkit.report.bundle import ModelReport, bundle_report
 from onnxkit.report.report import Report
@@ -25,7 +25,7 @@ from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.comparison import Comparison
 from onnxkit.verify.emulation import converted_to
 from onnxkit.verify.executable import Executable
-from onnxkit.verify.findings import Fault, Finding, Gap, without_runs
+from onnxkit.verify.findings import Fault, Finding, Gap, Remark, without_runs
 from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.verify.verdict import decide
 from onnxkit.verify.workload import Single
@@ -43,8 +43,7 @@ def compare(original: Any, result: Any, **options: Unpack[CompareKeywords]) -> R
     With `max_error` or a `metric`, the result is held to that budget as `quantize` holds its own.
     """
     started, settings = time.perf_counter(), Options.of("compare", options)
-    checked_budget(settings.max_error)
-    if _has_budget(settings) and (settings.rtol is not None or settings.atol is not None):
+    if _has_budget(settings) and _has_tolerance(settings):
         raise OptionError("a budget takes the place of a tolerance, so it cannot go with --rtol or --atol")
     originals, results = Bundle.of(as_source(original)), Bundle.of(as_source(result))
     if (originals.folder is None) != (results.folder is None):
@@ -145,7 +144,15 @@ class _Comparer:
                 findings = without_runs(examine(Comparison(reference, Single(result), claim)))
             if self._options.layers and reference.feeds:
                 sections.append(layers_section(reference, result))
-        complaints = {"original": check(original.model).first, "result": check(result.model).first}
+        if isinstance(claim, Approximate) and claim.half is not None and not self._is_limit_given:
+            findings.append(
+                Remark(f"the result has tensors in {claim.half.name.lower()}, so it gets that type's limits")
+            )
+        original_faults, result_faults = check(original.model), check(result.model)
+        new_fault = result_faults.without_custom_ops().new_since(lambda: original_faults)
+        if new_fault is not None:
+            findings.append(Gap(f"only the result fails the ONNX checker: {new_fault}"))
+        complaints = {"original": original_faults.first, "result": result_faults.first}
         report = Report(
             before=summary_of(original),
             after=summary_of(result),
@@ -155,6 +162,10 @@ class _Comparer:
             sections=sections,
         )
         return ModelReport(name, report, findings)
+
+    @property
+    def _is_limit_given(self) -> bool:
+        return _has_budget(self._options) or _has_tolerance(self._options)
 
     def _claim(self, name: str, partner: str, options: Options | None = None) -> Exact | Approximate:
         """What the result is held to. Only the user and the types of its tensors decide that, never its metadata."""
@@ -176,6 +187,10 @@ class _Comparer:
 
 def _has_budget(options: Options) -> bool:
     return options.max_error is not None or bool(Metrics.of(options.metric))
+
+
+def _has_tolerance(options: Options) -> bool:
+    return options.rtol is not None or options.atol is not None
 
 
 def _take_the_same_feeds(original: Executable, result: Executable) -> bool:

@@ -86,7 +86,8 @@ def run(model: Any, output: PathLike | None, options: Options, pipeline_for: Cal
     job = Job.of(source, output, options)
     pipelines = {name: pipeline_for(job.options_of(name, options)) for name in job.bundle.names}
     is_lossy = any(pipeline.is_lossy for pipeline in pipelines.values())
-    workloads = workloads_of(job.bundle, options, is_run=options.verify, is_lossy=is_lossy)
+    is_run = any(own.verify for own in options.variants)
+    workloads = workloads_of(job.bundle, options, is_run, is_lossy)
     return job.start(pipelines, workloads, options).finish()
 
 
@@ -95,10 +96,8 @@ def start(
 ) -> Run:
     """Run the passes of `slim`, with each file's own options. `verify` says whether the caller is going to."""
     job = Job.of(source, output, options, may_be_in_place)
-    if options.metric is not None and options.max_error is None:
-        raise OptionError("--metric says what --max-error bounds, so it needs that flag")
-    is_lossy = options.half_request() is not None
-    is_run = (verify and options.verify) or options.tune or is_lossy
+    is_lossy = any(own.half_request() is not None for own in options.variants)
+    is_run = is_lossy or any((verify and own.verify) or own.tune for own in options.variants)
     workloads = workloads_of(job.bundle, options, is_run, is_lossy)
 
     pipelines = {}
@@ -129,8 +128,9 @@ def workloads_of(
 
     if not is_run:
         return Workloads(models)
-    if options.edits_behaviour:
-        return _edited_workloads(models, options)
+    edited = [options.for_file(name) for name in bundle.names if options.for_file(name).edits_behaviour]
+    if edited:
+        return _edited_workloads(models, edited[0])
     return Workloads.of(models, replace(options.conditions(), samples=samples), only)
 
 

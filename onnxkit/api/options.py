@@ -16,7 +16,7 @@ from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import split_names
 from onnxkit.interop.plugins import load_plugins
 from onnxkit.io.load import PathLike, path_of
-from onnxkit.metrics.choice import Metrics
+from onnxkit.metrics.choice import Metrics, checked_budget
 from onnxkit.metrics.tolerance import Tolerance
 from onnxkit.options import table
 from onnxkit.options.table import LibraryOptions
@@ -49,6 +49,7 @@ class Options(LibraryOptions):
         if self.provider is not None:
             resolve_provider(self.provider)
         Metrics.of(self.metric)
+        checked_budget(self.max_error)
         for edit in self.all_edits():
             require_utf8(edit)
         if self.shares_cache:
@@ -70,6 +71,8 @@ class Options(LibraryOptions):
         """These options, once they have passed the checks that depend on the command."""
         if command in _BUDGET_ONLY_FOR_HALF and self.max_error is not None and not (self.fp16 or self.bf16):
             raise OptionError("--max-error needs --fp16 or --bf16")
+        if command == "slim" and self.metric is not None and self.max_error is None:
+            raise OptionError("--metric says what --max-error bounds, so it needs that flag")
         known = [name for name in (*table.keywords_of(command), "edits") if name != "by_file"]
         for file, keywords in self.by_file.items():
             for name in keywords:
@@ -84,6 +87,11 @@ class Options(LibraryOptions):
     def for_file(self, name: str) -> Options:
         """The options for the model of this name in a folder."""
         return self._options_by_file.get(name, self)
+
+    @property
+    def variants(self) -> list[Options]:
+        """These options, and those of each model that has its own."""
+        return [self, *self._options_by_file.values()]
 
     @cached_property
     def _options_by_file(self) -> dict[str, Options]:
@@ -125,6 +133,7 @@ class Options(LibraryOptions):
             self.distinct_dims,
             self.verify_edits,
             self.samples(),
+            uses_all_samples=self.max_error is not None or bool(metrics),
             metrics=metrics,
             warnings=self.data.warnings,
         )

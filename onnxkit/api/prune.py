@@ -25,9 +25,9 @@ def prune(model: Any, output: PathLike | None = None, **options: Unpack[PruneKey
     """
     given = Options.of("prune", options)
     require_data(given)
-    for flops in (given.flops, *(given.for_file(name).flops for name in given.by_file)):
-        if flops is not None and not 0 < flops <= 1:
-            raise OptionError(f"flops is the share to keep, above 0 and at most 1, and not {flops}")
+    for own in given.variants:
+        if own.flops is not None and not 0 < own.flops <= 1:
+            raise OptionError(f"flops is the share to keep, above 0 and at most 1, and not {own.flops}")
     return Calibrated(_steps, plan_in, _needs_budget).run(model, output, given)
 
 

@@ -36,7 +36,8 @@ def quantize(model: Any, output: PathLike | None = None, **options: Unpack[Quant
     With `prune`, most of the budget is first spent as the function of that name spends it.
     """
     given = Options.of("quantize", options)
-    _require_valid(given)
+    for own in given.variants:
+        _require_valid(own)
     return Calibrated(_steps, _plan_in, _needs_budget).run(model, output, given)
 
 
@@ -46,8 +47,6 @@ def _require_valid(options: Options) -> None:
     _search_space(options)
     if options.scheme is not None and scheme_named(options.scheme) == FLOAT:
         raise OptionError("the scheme float leaves nothing to quantise")
-    for name in options.by_file:
-        _require_valid(options.for_file(name))
 
 
 def _search_space(options: Options) -> SchemeSpace:

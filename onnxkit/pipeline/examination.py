@@ -29,7 +29,6 @@ from onnxkit.verify.findings import (
     has_fault,
     is_clear,
 )
-from onnxkit.verify.outputs import compare_outputs
 from onnxkit.verify.reference import ORIGINAL_DOES_NOT_RUN, Reference
 from onnxkit.verify.workload import Single
 
@@ -67,7 +66,7 @@ def run_checker(history: History) -> CheckerResult:
         return check(model).new_since(original) is None
 
     group = next(group for group in history.groups if group.end is None or not is_right(group.end))
-    reason = f"the result fails the ONNX checker: {new_fault}. {group.bisect(is_right)}"
+    reason = f"the result fails the ONNX checker: {new_fault.removesuffix('.')}. {group.bisect(is_right)}"
     return CheckerResult(faults.first, Fault(reason))
 
 
@@ -89,10 +88,10 @@ def examine_history(history: History, result: Executable) -> list[Finding]:
 
 
 def measure_only(history: History, result: Executable) -> list[Finding]:
-    """The findings when verification is off. A compressed model's error is still part of the result."""
+    """The findings when verification is off. A compressed model is still held to its budget."""
     claim, context = history.claim, history.context
     if isinstance(claim, Approximate) and claim.chosen_by and context.generation is None:
-        return compare_outputs(context.reference, Single(result), claim)
+        return examine(Comparison(context.reference, Single(result), claim))
     return [TURNED_OFF]
 
 

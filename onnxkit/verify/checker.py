@@ -24,10 +24,9 @@ class Faults:
     def first(self) -> str | None:
         return next(iter(self.by_stage.values()), None)
 
-    @property
-    def behind_custom_ops(self) -> str | None:
-        """The first fault that is not about an op which only a runtime knows."""
-        return next((self.by_stage[stage] for stage in _STAGES[1:] if stage in self.by_stage), None)
+    def without_custom_ops(self) -> Faults:
+        """The faults that are not about an op which only a runtime knows."""
+        return Faults({stage: fault for stage, fault in self.by_stage.items() if stage != _STAGES[0]})
 
     def new_since(self, original: Callable[[], Faults]) -> str | None:
         """A fault at a stage that the original passes."""

@@ -23,7 +23,7 @@ def refusal(workload: Workload, runtime: Runtime) -> RunError | None:
         return error
     # The runtime stops at its first complaint, and the checker can look behind a custom op.
     for executable in workload.models.values():
-        if (fault := check(executable.model).behind_custom_ops) is not None:
+        if (fault := check(executable.model).without_custom_ops().first) is not None:
             return RunError(fault)
     return None
 

@@ -106,12 +106,12 @@ def _are_all_nan(runs: Sequence[Outputs]) -> bool:
 
 def _within_budget(reference: Reference, result: Workload, claim: Approximate) -> list[Finding]:
     found = reference.measure(result, claim)
+    if not found.ways and found.failure is not None:
+        return [_measured(reference), _failure_to_run(reference, result, found.failure)]
     error, budget = found.score.error, claim.max_error
     stated = f"the {found.score.description} is {error:.3g}"
     conclusion: Finding
-    if not found.ways:
-        conclusion = Fault(f"{result.does_not_run}: {found.failure}")
-    elif budget is not None and error > budget and claim.chosen_by:
+    if budget is not None and error > budget and claim.chosen_by:
         conclusion = Fault(
             f"the error budget of {budget:g} cannot be met: {claim.chosen_by} has an error of {error:.3g}"
         )
@@ -130,7 +130,7 @@ def _within_budget(reference: Reference, result: Workload, claim: Approximate) -
         _measured(reference),
         outputs={name: replace(each, passed=has_passed) for name, each in reference.differences(found).items()},
         errors={name: each if math.isfinite(each) else None for name, each in found.score.outputs.items()},
-        runs=found.ways[0] if found.ways else (),
+        runs=found.ways[0],
     )
     return [measured, conclusion]
 

@@ -56,6 +56,8 @@ class VerificationOptions:
     """Whether each edit is checked alone, even if the feeds show it."""
     samples: Samples = field(default_factory=Samples)
     """Text or sound, which becomes further feeds once the model is known."""
+    uses_all_samples: bool = False
+    """A budget must hold on all of the samples, where a few batches do for a tolerance."""
     metrics: Metrics = field(default_factory=Metrics)
     seeks_extremes: bool = True
     """Whether made-up feeds include long ones, and images in each usual range."""
@@ -75,7 +77,9 @@ class VerificationOptions:
             return replace(self, tolerance=replace(self.tolerance, has_masked_scores=True)).fitted(original)
         if not self.samples:
             return self
-        feeds = self.samples.beside(original.path).feeds_for(original.model)[:_MOST_SAMPLE_FEEDS]
+        feeds = self.samples.beside(original.path).feeds_for(original.model)
+        if not self.uses_all_samples:
+            feeds = feeds[:_MOST_SAMPLE_FEEDS]
         return replace(self, feeds=[*self.feeds, *feeds], samples=Samples())
 
     def suiting(self, model: ir.Model) -> VerificationOptions:
@@ -102,7 +106,7 @@ class ScoredRuns:
     score: Score
     ways: Sequence[Sequence[Outputs]]
     """The outputs on each feed, for each way in which the candidate ran."""
-    failure: str = ""
+    failure: RunError | None = None
     """Why it did not run in some way."""
 
 
@@ -128,7 +132,7 @@ class Reference:
         self.obstacle: str | None = None
         """Why the original does not run."""
         self.provider: str | None = None
-        """The one that really ran the last model."""
+        """The execution provider that really ran the last model."""
         self._seeded_by_name: bool | None = None
         self._kept: dict[Hashable, ScoredRuns] = {}
 
@@ -247,7 +251,7 @@ class Reference:
         # The reference evaluator ignores `stash_type`, and so overflows where the specification forbids it.
         if not ways or self.provider != REFERENCE:
             ways.append(candidate)
-        runs, failure = [], ""
+        runs, failure = [], None
         for way in ways:
             outputs: list[Outputs] = []
             try:
@@ -256,7 +260,7 @@ class Reference:
                         return ScoredRuns(least, [])
                     outputs.append(run)
             except RunError as error:
-                failure = str(error)
+                failure = error.with_traceback(None)  # whose frames would keep the session alive
             else:
                 runs.append(outputs)
         found = self.measured(runs, failure)
@@ -265,7 +269,7 @@ class Reference:
             self._kept[key] = found
         return found
 
-    def measured(self, ways: Sequence[Sequence[Outputs]], failure: str) -> ScoredRuns:
+    def measured(self, ways: Sequence[Sequence[Outputs]], failure: RunError | None) -> ScoredRuns:
         return ScoredRuns(max(map(self.score, ways), key=lambda score: score.error, default=UNRUN), ways, failure)
 
     def score(self, runs: Sequence[Outputs]) -> Score:
@@ -273,8 +277,7 @@ class Reference:
 
     def differences(self, found: ScoredRuns) -> dict[str, Difference]:
         by_way = [compare_runs(self.expected, runs, self.tolerance, self.layouts) for runs in found.ways]
-        unrun = Difference(False, mismatch=f"it does not run: {found.failure}")
-        return {name: worst(way[name] for way in by_way) if by_way else unrun for name in self.expected[0]}
+        return {name: worst(way[name] for way in by_way) for name in self.expected[0]}
 
     def run(self, candidate: Workload, optimize: bool = False) -> list[Outputs]:
         """The candidate's outputs on each feed. Raises RunError if it does not run."""

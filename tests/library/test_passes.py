@@ -114,3 +114,65 @@ def test_a_final_check_adds_to_the_verdict_and_the_report():
     assert (report["verification"]["status"], report["engine"]) == ("skipped", {"left": 1})
     with pytest.raises(onnxkit.VerificationError, match="left on the CPU"):
         Pipeline([Annotate()], conditions, strict=True, final_checks=[on_the_cpu]).run(parse(LAYERS))
+
+
+class Doing(Pass):
+    def __init__(self, action, is_lossy=False):
+        self.action, self.is_lossy = action, is_lossy
+
+    def run(self, model, context):
+        return self.action(model)
+
+
+def test_a_change_that_a_pass_does_not_report_is_verified():
+    def quietly(model):
+        Scale(1.01).run(model, None)
+        return Outcome(changed=False)
+
+    text = LAYERS.replace("float[n,32] y", "int64[n,1] y").replace("y = MatMul(t, w)", "y = ArgMax<axis=1>(h)")
+    with pytest.raises(onnxkit.VerificationError, match=r"'h' differs.*but Doing"):
+        onnxkit.run_passes(parse(text), Doing(quietly))
+    assert not onnxkit.run_passes(parse(text), Doing(lambda model: Outcome(changed=False))).changed
+
+
+def test_a_pass_that_writes_into_the_originals_weights_is_refused():
+    def in_place(model):
+        model.graph.initializers["w"].const_value.numpy()[...] *= 2
+        return Outcome(changed=True)
+
+    model = ir.from_proto(parse(LAYERS))
+    model.graph.initializers["w"].const_value = ir.tensor(FEED["x"][:32].copy(), name="w")
+    with pytest.raises(onnxkit.OptionError, match="wrote into a weight"):
+        onnxkit.run_passes(model, Doing(in_place))
+
+
+@pytest.mark.parametrize("returned", [None, True, Outcome(True, onnxkit.Exact)])
+def test_a_malformed_outcome_is_explained(returned):
+    with pytest.raises(onnxkit.OptionError, match=r"Doing.* must "):
+        onnxkit.run_passes(parse(LAYERS), Doing(lambda model: returned))
+
+
+def test_the_smallest_budget_holds_in_any_order():
+    loose, tight = Scale(1.0, Approximate(0.5)), Scale(1.1, Approximate(0.001))
+    for passes in ([loose, tight], [tight, loose]):
+        with pytest.raises(onnxkit.VerificationError, match=r"exceeds the budget of 0\.001"):
+            onnxkit.run_passes(parse(LAYERS), passes)
+    with pytest.raises(onnxkit.OptionError, match="above 0"):
+        Approximate(float("nan"))
+
+
+def test_a_pass_must_keep_the_outputs_and_their_order():
+    text = "g (float[n,4] x) => (float[n,4] a, int64[n,1] b) { a = Relu(x) b = ArgMax<axis=1>(x) }"
+
+    def swap(model):
+        model.graph.outputs.append(model.graph.outputs.pop(0))
+        return Outcome(changed=True)
+
+    def drop(model):
+        model.graph.outputs.pop()
+        return Outcome(True, Approximate(0.1))
+
+    with pytest.raises(onnxkit.VerificationError, match=r"outputs in another order.*but Doing"):
+        onnxkit.run_passes(parse(text), Doing(swap))
+    with pytest.raises(onnxkit.VerificationError, match="lacks the output 'b'"):
+        onnxkit.run_passes(parse(text), Doing(drop, is_lossy=True))

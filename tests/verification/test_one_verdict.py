@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from generative import write_folder
+from generative import WORDS, write_folder, write_tokenizer
 from models import parse, run
 
 import onnxkit
@@ -159,3 +159,81 @@ def test_an_output_that_responds_only_to_a_picture_is_compared_in_three_rows():
         tail = Slice(mean, two, n, zero) more = Add(tail, one) m = Concat<axis=0>(head, more)"""
     verification = onnxkit.compare(parse(text % "m = Identity(mean)"), parse(text % wrong)).verification
     assert (verification.status, verification.reason[:18]) == ("failed", "output 'y' differs")
+
+
+def test_a_budget_does_not_excuse_a_lost_output():
+    labelled = LAYER.replace("y)", "y, int64[n,1] label)").replace("Relu(h)", "Relu(h) label = ArgMax<axis=1>(h)")
+    lost = onnxkit.compare(parse(labelled), parse(LAYER), max_error=0.1).verification
+    assert (lost.status, lost.reason) == ("failed", "the result lacks the output 'label'")
+    assert onnxkit.compare(parse(labelled), parse(LAYER), metric="label=none").verification.status == "passed"
+
+
+def test_compare_notes_another_order_and_the_limits_of_a_half_type():
+    text = "g (float[n] x) => (float[n] a, float[n] b) { a = Relu(x) b = Tanh(x) }"
+    swapped = parse(text.replace("float[n] a, float[n] b", "float[n] b, float[n] a"))
+    verification = onnxkit.compare(parse(text), swapped).verification
+    assert (verification.status, verification.reason) == ("passed", "the result has its outputs in another order")
+    half = onnxkit.slim(parse(LAYER), fp16=True).model
+    assert "float16, so it gets that type's limits" in onnxkit.compare(parse(LAYER), half).verification.reason
+
+
+def test_compare_does_not_pass_what_the_checker_refuses():
+    misdeclared = parse(LAYER.replace("float[n,64] y", "float[n,65] y"))
+    with pytest.raises(onnx.shape_inference.InferenceError):
+        onnx.checker.check_model(misdeclared, full_check=True)
+    assert compared(misdeclared) == "skipped"
+    assert onnxkit.compare(misdeclared, misdeclared).verification.status == "passed"
+
+
+@pytest.mark.parametrize("budget", [None, 0.1])
+def test_a_custom_op_is_not_called_wrong_under_a_budget_either(budget):
+    assert compared(parse(LAYER.replace("Relu", "plugins.Relu"), domains={"plugins": 1}), max_error=budget) == "skipped"
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_turning_verification_off_does_not_pass_a_quantised_branch_that_never_ran(verify):
+    text = """g (float[n,64] x) => (float[n,64] y) <float[64,64] w = random, float[64,64] v = random,
+        float far = {1e9}> {
+        h = MatMul(x, w) top = ReduceMax<keepdims=0>(h) is_far = Greater(top, far)
+        y = If(is_far) <then_branch = a () => (float[n,64] p) { p = MatMul(h, v) },
+                        else_branch = b () => (float[n,64] q) { q = Relu(h) }> }"""
+    verification = onnxkit.quantize(parse(text), calibration=FEED, verify=verify).report.verification
+    assert (verification.status, "never ran" in verification.reason) == ("skipped", True)
+
+
+def test_a_budget_holds_on_all_of_the_text():
+    write_tokenizer(Path())
+    Path("text.txt").write_text("\n".join([*[WORDS[4]] * 19, WORDS[5]]))
+    text = f"""g (int64[n,length] input_ids) => (float[n,length,8] y) <float[{len(WORDS)},8] table = random> {{
+        y = Gather(table, input_ids) }}"""
+    wrong = parse(text)
+    table = onnx.numpy_helper.to_array(wrong.graph.initializer[0]).copy()
+    table[5] *= 2  # only the last line has this word
+    wrong.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(table, "table"))
+    report = onnxkit.compare(parse(text), wrong, feeds="text.txt", tokenizer="tokenizer.json", max_error=0.05)
+    assert (report.verification.status, len(report.verification.feeds)) == ("failed", 20)
+
+
+@pytest.mark.parametrize("joins", [True, False])
+def test_scores_are_judged_apart_from_boxes_that_were_scattered_beside_them(joins):
+    def detector(gain):
+        start = "raw = Concat<axis=1>(zeros, scores)" if joins else "raw = Pad(scores, pads)"
+        return parse(
+            f"""g (float[1,8] x) => (float[1,6] y) <float[8,4] w = random, float[8,2] v = random,
+                float gain = {{{gain}}}, float far = {{10000}}, float[1,2] zeros = {{5000, 5000}},
+                int64[4] pads = {{0,2,0,0}}, int64[1,2,2] where = {{0,0, 0,1}}> {{
+                logits = MatMul(x, w) chances = Sigmoid(logits) scores = Mul(chances, gain) {start}
+                offsets = MatMul(x, v) boxes = Mul(offsets, far) y = ScatterND(raw, where, boxes) }}"""
+        )
+
+    feed = {"x": FEED["x"][:1, :8]}
+    np.testing.assert_allclose(run(detector(1.1), feed)["y"][0, 2:], 1.1 * run(detector(1), feed)["y"][0, 2:], 1e-5)
+    verification = onnxkit.compare(detector(1), detector(1.1), max_error=0.05).verification
+    assert (verification.status, verification.errors["y"]) == ("failed", pytest.approx(0.1, 1e-3))
+
+
+def test_an_edit_for_one_model_of_a_folder_is_not_fed_what_the_original_generated():
+    by_file = {"decoder_model.onnx": {"dims": {"batch": 1}}}
+    result = onnxkit.slim(write_folder(Path("in"), "text"), by_file=by_file, strict=True)
+    assert result.models["decoder_model.onnx"].graph.inputs[0].shape[0] == 1
+    assert "each is handled alone" in result.report.warnings[0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -12,6 +11,7 @@ from onnxkit.compress.half.formats import HalfType
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.graph.select import NameList
+from onnxkit.metrics.choice import checked_budget
 
 _STAMP = "onnxkit.half"
 """The metadata key that says how a model was converted. What stayed float32 then would not all be found again."""
@@ -26,8 +26,7 @@ class Request:
     max_error: float | None = None
 
     def __post_init__(self) -> None:
-        if self.max_error is not None and not 0 < self.max_error < math.inf:
-            raise OptionError(f"--max-error must be a number above 0, such as 0.01, not {self.max_error}")
+        checked_budget(self.max_error)
 
     @classmethod
     def of(cls, dtype: str, keep_fp32: NameList, keep_io_types: bool, max_error: float | None) -> Request:

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from onnxkit.verify.checks.decisions import check_floats_before_decisions
 from onnxkit.verify.checks.hidden import check_hidden_tensors
+from onnxkit.verify.checks.interface import check_interface
 from onnxkit.verify.checks.reach import check_reach
 from onnxkit.verify.checks.rewrites import check_audited_rewrites, check_uncovered_rewrites
 from onnxkit.verify.checks.running import check_loading, check_outputs
@@ -22,6 +23,7 @@ Check = Callable[[Comparison], Iterable[Finding]]
 
 CHECKS: list[Check] = [
     check_outputs,
+    check_interface,
     check_loading,
     check_floats_before_decisions,
     check_audited_rewrites,
@@ -48,6 +50,8 @@ def _with_culprit(fault: Fault, check: Check, comparison: Comparison) -> Fault:
         return fault
 
     def is_right(model: Executable) -> bool:
-        return not has_fault(check(Comparison(comparison.reference, Single(model), comparison.claim)))
+        halfway = Comparison(comparison.reference, Single(model), comparison.claim, comparison.rewrites)
+        return not has_fault(check(halfway))
 
-    return replace(fault, reason=f"{fault.reason}. {comparison.rewrites.culprit(is_right)}", names_cause=True)
+    culprit = comparison.rewrites.culprit(is_right)
+    return replace(fault, reason=f"{fault.reason.removesuffix('.')}. {culprit}", names_cause=True)
