@@ -34,10 +34,11 @@ class VerificationError(OnnxkitError):
 
 
 def require_extra(extra: str, purpose: str, *packages: str) -> None:
-    for package in (it for it in packages if importlib.util.find_spec(it) is None):
-        raise OptionError(
-            f"{purpose} needs {package}, which comes with the {extra} extra: pip install 'onnxkit[{extra}]'"
-        )
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise OptionError(
+                f"{purpose} needs {package}, which comes with the {extra} extra: pip install 'onnxkit[{extra}]'"
+            )
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> OptionError:

@@ -18,8 +18,6 @@ CARRIERS = (
     | {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "Range", "CumSum", "Resize", "Upsample"}
 )
 """Ops that are no layer, and whose result may be as large as their operands."""
-PRODUCTS = frozenset({"MatMul", "Einsum", "Gemm"})
-"""One of them may spread positions over frequencies."""
 
 
 def angle_inputs(facts: Facts) -> set[ir.Value]:
@@ -30,8 +28,9 @@ def angle_inputs(facts: Facts) -> set[ir.Value]:
         if value is None or (node := value.producer()) is None:
             continue
         op = walk.op_name(node)
-        if op in CARRIERS or (op in PRODUCTS and not is_past_product):
-            earlier = {(operand, is_past_product or op in PRODUCTS) for operand in node.inputs}
+        is_product = op in traits.MATRIX_PRODUCT_OPS  # one of those may spread positions over frequencies
+        if op in CARRIERS or (is_product and not is_past_product):
+            earlier = {(operand, is_past_product or is_product) for operand in node.inputs}
             pending += earlier - seen
             seen |= earlier
     return {value for value, _ in seen if value is not None and value.is_graph_input()}

@@ -39,7 +39,7 @@ Start: TypeAlias = Callable[[Prompt], Callable[[], object]]
 class DecodeSpeed:
     model: str
     provider: str
-    """The one that really ran, or `onnxruntime-genai`."""
+    """The execution provider that really ran, or `onnxruntime-genai`."""
     batch_size: int
     context: int
     """How many tokens the decoder is given."""
@@ -57,7 +57,7 @@ class _DecodeContestant:
     prompt: Prompt
     longest: int | None
     session: Session | None = None
-    """That of the later steps, unless onnxruntime-genai runs them."""
+    """The session for the later steps, unless onnxruntime-genai runs them."""
 
 
 def generates(folder: ModelFolder) -> bool:

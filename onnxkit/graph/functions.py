@@ -97,14 +97,3 @@ class CallGraph:
         defaults = {name for name, parameter in function.attributes.items() if parameter.value is not None}
         given = (item for _, call in self.calls[function] for item in call.attributes.values())
         return bool(self.calls[function]) and not any(item.is_ref() and item.name in defaults for item in given)
-
-
-def drop_uncalled(model: ir.Model) -> None:
-    called: set[ir.OperatorIdentifier] = set()
-    pending = [model.graph]
-    for graph in pending:
-        found = {node.op_identifier() for node in walk.nodes(graph)}.intersection(model.functions) - called
-        called |= found
-        pending += (model.functions[key].graph for key in found)
-    for key in model.functions.keys() - called:
-        del model.functions[key]

@@ -64,7 +64,7 @@ class Difference:
     relative_error: float = 0.0
     """The largest error, as a share of the output's scale."""
     relative_l2: float = 0.0
-    """That of the output, or of its worst part."""
+    """The relative L2 error of the output, or of its worst part."""
     cosine: float = 1.0
     mismatch: str | None = None
     """A difference that is not a matter of degree, such as another shape."""

@@ -168,13 +168,11 @@ class _Driver(Listener):
 
 
 def _rules_for(settings: Settings, op: str, sources: frozenset[str], late: bool) -> list[NodeRule]:
-    """Those worth trying at a node whose inputs come from these ops."""
-    rules = (it for it in settings.rules if isinstance(it, NodeRule) and (op in it.ops or not it.ops))
-    return [
-        it
-        for it in rules
-        if (late or not it.late) and (settings.explains or it.admits(op.rpartition("::")[2], sources))
-    ]
+    """The rules worth trying at a node whose inputs come from these ops."""
+    op_type = op.rpartition("::")[2]
+    rules = (rule for rule in settings.rules if isinstance(rule, NodeRule) and (op in rule.ops or not rule.ops))
+    due = (rule for rule in rules if late or not rule.late)
+    return [rule for rule in due if settings.explains or rule.admits(op_type, sources)]
 
 
 @contextmanager

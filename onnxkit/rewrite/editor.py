@@ -76,10 +76,11 @@ class Editor:
         for old, new in swaps.items():
             self._replace(old, renamed.get(new, new), nodes, renamed)
         if is_outer:  # where another branch may share it
-            self._store(self.facts.root, [it for it in weights if _is_large(it)], stem)
-        self._store(graph, [it for it in weights if it.graph is None], stem)
+            self._store(self.facts.root, [weight for weight in weights if _is_large(weight)], stem)
+        self._store(graph, [weight for weight in weights if weight.graph is None], stem)
         erased: list[ir.Node] = []
-        for value in dict.fromkeys([*(it for node in replaced for it in node.outputs), *swaps, *swaps.values()]):
+        old_results = [value for node in replaced for value in node.outputs]
+        for value in dict.fromkeys([*old_results, *swaps, *swaps.values()]):
             erased += self._release(value)
         _inherit_metadata(nodes, swaps, erased)
         for node in reversed(nodes):
@@ -92,7 +93,7 @@ class Editor:
             operands = walk.operands(node)
             if any(value.graph is self.facts.root and _is_large(value) for value in operands):
                 return True
-            pending += (source for it in operands if edges.use_count(it) == 1 and (source := it.producer()))
+            pending += (source for value in operands if edges.use_count(value) == 1 and (source := value.producer()))
         return False
 
     def interpose(self, nodes: list[ir.Node], weights: list[ir.Value], swaps: Mapping[ir.Value, ir.Value]) -> None:

@@ -27,7 +27,9 @@ def is_mirrored(facts: Facts, weight: ir.Value) -> bool:
 def _surroundings(reader: ir.Node) -> list[Hashable]:
     """The node, and the arithmetic with constants that comes just before and after it."""
     sources = (value.producer() for value in reader.inputs if value is not None)
-    nodes, node = [*(it for it in sources if it is not None and _may_fold(it)), reader], reader
+    nodes = [source for source in sources if source is not None and _may_fold(source)]
+    nodes.append(reader)
+    node = reader
     for _ in range(_LONGEST_PATH):
         if not node.outputs or edges.use_count(node.outputs[0]) != 1:
             break
@@ -44,5 +46,5 @@ def _surroundings(reader: ir.Node) -> list[Hashable]:
 
 def _may_fold(node: ir.Node) -> bool:
     return node.op_type in _MAY_FOLD and any(
-        it is not None and constants.tensor_of(it) is not None for it in node.inputs
+        value is not None and constants.tensor_of(value) is not None for value in node.inputs
     )

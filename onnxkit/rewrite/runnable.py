@@ -30,4 +30,6 @@ def _replaces_its_like(b: Queries, node: ir.Node, dtype: ir.DataType | None) -> 
     """A model that has such a node already is no worse off."""
     here = getattr(b, "node", None)
     nearby = [here, *(value.producer() for value in here.inputs if value is not None)] if here else []
-    return any(it is not None and it.op_type == node.op_type and _data_type(b, it) == dtype for it in nearby)
+    return any(
+        other is not None and other.op_type == node.op_type and _data_type(b, other) == dtype for other in nearby
+    )

@@ -24,7 +24,7 @@ _NUMBER = f"{marks.INHERITED}branch."
 @dataclass(frozen=True)
 class Branch:
     number: int
-    """Its place among the model's bodies, which is the same in a copy."""
+    """The branch's place among the model's bodies, which is the same in a copy."""
     owner: ir.Node
     attribute: str
     body: ir.Graph

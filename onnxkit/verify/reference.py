@@ -73,6 +73,7 @@ class VerificationOptions:
         return self.verify_edits or rule in self.own_rules
 
     def fitted(self, original: Executable) -> VerificationOptions:
+        """These options with the text and sound made into feeds, and with the tolerance that this model needs."""
         if not self.tolerance.has_masked_scores and _returns_scores(original.model):
             return replace(self, tolerance=replace(self.tolerance, has_masked_scores=True)).fitted(original)
         if not self.samples:
@@ -88,9 +89,12 @@ class VerificationOptions:
             return self
         maker = FeedMaker(model, self.distinct_dims)
         try:
-            return replace(self, feeds=[maker.checked(spec) and spec for spec in bind(self.feeds, model)])
+            feeds = bind(self.feeds, model)
+            for spec in feeds:
+                maker.checked(spec)
         except OptionError:
             return replace(self, feeds=())
+        return replace(self, feeds=feeds)
 
 
 def _returns_scores(model: ir.Model) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -10,11 +10,9 @@ import onnx_ir as ir
 from onnxkit.graph import edges, traits, walk
 from onnxkit.graph.tensors import Array
 from onnxkit.io.copy import copy
-from onnxkit.rewrite import VERBATIM, Builder, Rewriter
+from onnxkit.rewrite import VERBATIM, Rewriter
 from onnxkit.shapes.fact import Fact
 from onnxkit.verify.executable import Executable
-
-Summariser = Callable[[Builder, ir.Value], Sequence[ir.Value]]
 
 
 class Taps:
@@ -62,20 +60,6 @@ class Taps:
             self.facts.assume([value], [self.facts.declared(value)])
         self.rewriter.add_output(value)
         return value
-
-    def summarise(self, value: ir.Value, summary: Summariser) -> list[str]:
-        """Show functions of the value, and have its readers wait for them.
-
-        Left to itself, onnxruntime computes them last, and holds every tapped tensor until then.
-        """
-        b = self.rewriter.after(value)
-        parts = summary(b, value)
-        if value.producer() is None:
-            self.rewriter.insert(*parts)
-        else:
-            nothings = [b.Slice(b.Shape(part), starts=[0], ends=[0]) for part in parts]
-            self.rewriter.replace(value, b.Reshape(value, b.Concat(b.Shape(value), *nothings, axis=0)))
-        return [self.show(part) for part in parts]
 
     def input(self, dtype: ir.DataType) -> ir.Value:
         return self.rewriter.add_input(self.rewriter.names().unused("tap"), dtype)

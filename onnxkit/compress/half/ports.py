@@ -128,7 +128,7 @@ def takes(facts: Facts, schema: schemas.Schema, variable: str, value: ir.Value |
 def _allowed(
     facts: Facts, schema: schemas.Schema, node: ir.Node, inputs: list[int], outputs: list[int], half: ir.DataType
 ) -> tuple[list[int], list[int]]:
-    """Those of the inputs and outputs that the schema allows in the half type."""
+    """The positions of the inputs and outputs that the schema allows in the half type."""
 
     def allows(variable: str, value: ir.Value | None) -> bool:
         return takes(facts, schema, variable, value, half)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 import onnx_ir as ir
 
-from onnxkit.analysis.angles import CARRIERS, PRODUCTS, WAVES
+from onnxkit.analysis.angles import CARRIERS, WAVES
 from onnxkit.compress.half.plan import HalfPlan
 from onnxkit.compress.half.units import Unit, Units, reached
 from onnxkit.graph import traits
+from onnxkit.graph.traits import MATRIX_PRODUCT_OPS
 
 _REASON = "a position or an angle"
 _PERIODIC = WAVES | {"Mod", "Floor", "Ceil", "Round"}
@@ -28,7 +29,7 @@ def protect_positions(plan: HalfPlan, peaks: Mapping[str, float]) -> None:
     raw = _raw_values(units)
 
     def carries(unit: Unit) -> bool:
-        return unit.op in _CARRIERS or (unit.op in PRODUCTS and raw.issuperset(_sources(units, unit)))
+        return unit.op in _CARRIERS or (unit.op in MATRIX_PRODUCT_OPS and raw.issuperset(_sources(units, unit)))
 
     positions = _downstream(units, [*raw, *_running_sums(units)], carries)
     counts = _counts(units, raw)

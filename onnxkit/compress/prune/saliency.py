@@ -61,7 +61,7 @@ def _cheapest(fits: Sequence[_ReaderFit], members: Array, count: int) -> list[tu
 
 @dataclass(frozen=True)
 class _ReaderFit:
-    """One reader, on the columns of the members that are left, a member after another."""
+    """The fit of one reading layer, on the columns of the members that are left, a member after another."""
 
     inverse: Array
     """The inverse of the Gram matrix."""

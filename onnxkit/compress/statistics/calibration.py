@@ -20,7 +20,7 @@ from onnxkit.metrics.tolerance import Tolerance, compare
 from onnxkit.passes import Context
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
-from onnxkit.verify.reference import Reference, VerificationOptions
+from onnxkit.verify.reference import ORIGINAL_DOES_NOT_RUN, Reference, VerificationOptions
 from onnxkit.workloads.decode.generation import Generation
 from onnxkit.workloads.decode.prompts import HELD_OUT_EVERY
 from onnxkit.workloads.decode.recording import calibration_inputs
@@ -198,7 +198,7 @@ def _generated_feeds(model: ir.Model, conditions: VerificationOptions) -> list[N
     )
     reference = Reference.of(Executable(model), plain)
     if reference.obstacle is not None:
-        cause = reference.obstacle.removeprefix("the original does not run: ")
+        cause = reference.obstacle.removeprefix(f"{ORIGINAL_DOES_NOT_RUN}: ")
         raise OptionError(f"the model runs on no generated feed, so it needs --calibration: {cause}")
     return [NamedFeed(f"generated feed {index}", feed) for index, feed in enumerate(reference.feeds)]
 

@@ -167,7 +167,7 @@ def require_op(name: str, keywords: Iterable[str] = ()) -> None:
     if "::" in name or (name in schemas.RECENT_OPS and not onnx.defs.has(name)):
         return
     if not onnx.defs.has(name):
-        raise TypeError(str(unknown_name("standard op", name, (it.name for it in onnx.defs.get_all_schemas()))))
+        raise TypeError(str(unknown_name("standard op", name, (schema.name for schema in onnx.defs.get_all_schemas()))))
     known: set[str] = set()
     for opset in range(onnx.defs.onnx_opset_version(), 0, -1):
         if known.issuperset(keywords):

@@ -33,7 +33,7 @@ class OpPrefilter:
             if op is None:
                 self._passes_all = True
             else:
-                self._ways[op].append([it for it in map(OpPrefilter, inputs) if not it._passes_all])
+                self._ways[op].append([operand for operand in map(OpPrefilter, inputs) if not operand._passes_all])
 
     def admits(self, op_type: str, sources: Collection[str]) -> bool:
         """The test at a depth of one, whose answer holds for every node of this op with these `source_ops`."""
@@ -41,7 +41,8 @@ class OpPrefilter:
         return any(all(not operand._ways.keys().isdisjoint(sources) for operand in way) for way in ways)
 
     def passes(self, node: ir.Node) -> bool:
-        return any(all(it._passes_one(node.inputs) for it in way) for way in self._ways.get(node.op_type, ()))
+        ways = self._ways.get(node.op_type, ())
+        return any(all(operand._passes_one(node.inputs) for operand in way) for way in ways)
 
     def _passes_one(self, values: Sequence[ir.Value | None]) -> bool:
         for value in values:

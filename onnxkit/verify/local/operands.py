@@ -44,7 +44,7 @@ class RegionInput:
 
 
 Sizing = tuple[RegionInput, ...]
-"""One for each input of a region."""
+"""The form of each input of a region, at one setting of the sizes."""
 
 
 def typings(facts: Sequence[Fact]) -> list[list[ir.DataType]]:

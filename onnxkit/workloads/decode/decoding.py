@@ -75,7 +75,7 @@ def generating(
 
 
 class Decoding:
-    """One batch on its way. Its first step is taken at once."""
+    """The state of one batch as it is decoded. Its first step is taken at once."""
 
     logits: list[Array]
     """The logits of the last step, for each row, as [its tokens, vocabulary]."""

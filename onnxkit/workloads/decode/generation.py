@@ -86,10 +86,10 @@ class Generation(Reference):
         """What each model was fed in the first batches: at the first two steps, and at the last."""
         self.calibration_inputs: dict[str, list[NamedFeed]] = {}
         """What each model is fed on the other prompts, once a pass has asked."""
-        self._extent = _FOR_A_BUDGET if samples.holds_out else _FOR_A_TOLERANCE
+        self._limits = _FOR_A_BUDGET if samples.holds_out else _FOR_A_TOLERANCE
 
         workload = self._workload(chain, models)
-        prompts = self.prompter.prompts(self._extent.batches)
+        prompts = self.prompter.prompts(self._limits.batches)
         with generating(chain, models, conditions.runtime, self.companions) as generator:
             runs = [self._transcribe(workload, generator, prompt, number) for number, prompt in enumerate(prompts)]
             provider = generator.sessions(chain.first).provider
@@ -144,7 +144,7 @@ class Generation(Reference):
         return replace(found, held_out=found.error if self.prompter.is_held_out else None)
 
     def _workload(self, chain: ModelChain, models: Mapping[str, Executable]) -> Decode:
-        return Decode(chain, models, self.companions, self._extent.logits)
+        return Decode(chain, models, self.companions, self._limits.logits)
 
     def _transcribe(
         self, workload: Decode, generator: Generator, prompt: Prompt, number: int
@@ -152,7 +152,7 @@ class Generation(Reference):
         """Let the original continue the prompt, and record what its models are fed if this is one of the first."""
         ends = self.companions.numbers("eos_token_id")
         if self.chain.encoder and number:
-            prompt = continued(generator, prompt, self._extent.lead_in, ends)
+            prompt = continued(generator, prompt, self._limits.lead_in, ends)
         fed: list[tuple[str, Feed]] = []
         first_feeds = 3 if self.chain.encoder else 2
         generator.listener = lambda name, feed: fed.append((name, feed))

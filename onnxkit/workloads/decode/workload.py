@@ -31,7 +31,7 @@ class Transcript(dict[str, Array]):
 
 
 class Decode(Workload):
-    """Its cases are transcripts. It takes their tokens and not its own, so that a near tie does not lead it astray."""
+    """Decodes transcripts. It takes their tokens and not its own, so that a near tie does not lead it astray."""
 
     does_not_run = "the result does not generate"
 
