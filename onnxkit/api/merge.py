@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 from onnxkit.api.options import Options
@@ -26,7 +26,8 @@ def merge(models: Sequence[Any], output: PathLike | None = None, **options: Unpa
     model. An input also takes an earlier output of its own name.
     """
     settings = Options.of("merge", options)
-    given = models if path_of(models) is None else [models]
+    is_list = isinstance(models, Iterable) and path_of(models) is None
+    given = models if is_list else [models]
     sources = [source for model in given for source in Bundle.of(as_source(model)).sources.values()]
     if len(sources) < 2:
         raise OptionError("merging takes two or more models")

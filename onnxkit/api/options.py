@@ -223,4 +223,6 @@ def _not_taken(command: str, name: str, known: Sequence[str]) -> OptionError:
     option = table.KEYWORDS.get(name)
     if option is not None and command not in option.commands:
         return OptionError(f"{command} has no option {name!r}: {option.label} is for {', '.join(option.commands)}")
+    if option is not None and option.flags:
+        return OptionError(f"{option.label} is a flag of the command {command}, but no keyword of the function")
     return unknown_name("option", name, known)

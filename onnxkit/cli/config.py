@@ -175,6 +175,10 @@ def _option_named(key: str, commands: Collection[str], other_keys: Sequence[str]
     if name in _SETTINGS:
         homes = [f"[{command}]" for command in _SETTINGS[name].commands if command in table.WRITING]
         raise OptionError(f"{key} is no setting of {', '.join(commands)}; it belongs under {' or '.join(homes)}")
+    if name in table.WRITING and name in other_keys:
+        raise OptionError(f"{key} must be a table, [{key}]")
+    if name in table.RUNNING and name not in table.WRITING:
+        raise OptionError(f"{key} reads no settings; only the commands that write a model do")
     raise unknown_name("setting", key, [*known, *other_keys])
 
 

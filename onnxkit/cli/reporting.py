@@ -68,7 +68,9 @@ def show_notes(report: Report, flags: CommandLineOptions, model: Path | None = N
 
 def show(heading: str, report: Report, flags: CommandLineOptions) -> None:
     if flags.brief:
-        console.show(f"{heading}: {table.changes(report)}, verification {report.verification.status}")
+        verification = report.verification
+        cause = "" if verification.is_accepted(is_strict=True) else f"; {verification.reason}"
+        console.show(f"{heading}: {table.changes(report)}, verification {verification.status}{cause}")
     else:
         console.show(heading)
         print(f"\n{table.render(report, console.wants_colour())}", flush=True)

@@ -75,6 +75,8 @@ def files_of(model: ir.Model) -> list[DataFile]:
 
 def read_skeleton(path: Path) -> onnx.ModelProto:
     """The file's ModelProto, with a token in place of each large payload."""
+    if path.is_dir():
+        raise ModelError("it is a folder; name one of its models")
     if path.exists() and not path.is_file():
         raise ModelError("it is not a regular file")
     with path.open("rb") as file:

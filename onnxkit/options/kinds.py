@@ -6,11 +6,14 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal
 
 from onnxkit.errors import OptionError
 from onnxkit.pairs import pair, pairs
+
+_PYTHON_FORMS: dict[type, str] = {Integral: "a whole number", Real: "a number", str: "a string", Mapping: "a dict"}
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class ValueKind:
     """What `parse` expects, for the error message."""
     is_list: bool = False
     """Whether the library holds the value as a tuple, and also takes a single item."""
+    python_type: type = object
+    """The type that a keyword's value must have."""
     least: int | None = None
     paths: Literal["file", "plugin", "data"] | None = None
     """How the value names files, which in a settings file are relative to that file."""
@@ -30,9 +35,10 @@ class ValueKind:
     """If set, a setting is the flag's argument, a list of them, or a table whose keys this joins to their values."""
 
     def checked(self, name: str, value: Any) -> Any:
-        """The value as the library holds it. Raises OptionError if it is out of range."""
+        """The value as the library holds it. Raises OptionError if it has a wrong type or is out of range."""
         if value is None:
             return None
+        self._require_type(name, value)
         if self.least is not None and not self.least <= value < math.inf:
             subject = "a number that is " if self.setting_type is float else ""
             raise OptionError(f"{name} must be {subject}{self.least} or more, not {value}")
@@ -45,6 +51,12 @@ class ValueKind:
         if self.paths is not None and any(isinstance(item, str) and not item for item in items):
             raise OptionError(f"{name} names an empty path")  # which would mean the working directory
         return value
+
+    def _require_type(self, name: str, value: object) -> None:
+        if self.setting_type is bool and isinstance(value, str):  # "false" would count as true
+            raise OptionError(f"{name} must be True or False, not {value!r}")
+        if not isinstance(value, self.python_type):
+            raise OptionError(f"{name} must be {_PYTHON_FORMS[self.python_type]}, not {value!r}")
 
 
 def _one_item(word: str) -> list[str]:
@@ -96,11 +108,11 @@ def _axes(word: str) -> dict[str, dict[int, str]]:
 
 
 SWITCH = ValueKind(bool, None)
-INTEGER = ValueKind(int, int, "a whole number")
+INTEGER = ValueKind(int, int, "a whole number", python_type=Integral)
 COUNT = replace(INTEGER, least=1)
-NUMBER = ValueKind(float, float, "a number")
+NUMBER = ValueKind(float, float, "a number", python_type=Real)
 AMOUNT = replace(NUMBER, least=0)
-TEXT = ValueKind(str, str)
+TEXT = ValueKind(str, str, python_type=str)
 BYTES = ValueKind(str | int, str)
 FILE = ValueKind(str, _path, "a path", paths="file")
 
@@ -113,13 +125,13 @@ PLUGINS = replace(NAMES, paths="plugin")
 DATA = replace(NAMES, paths="data")
 OBJECTS = ValueKind(None, None, is_list=True)
 """Python objects, which only the library takes."""
-TABLE = ValueKind(None, None)
+TABLE = ValueKind(None, None, python_type=Mapping)
 """A mapping that only the library takes."""
 
 METRICS = ValueKind(list[str] | dict[str, str], _one_item)
-INPUT_SHAPES = ValueKind(dict[str, list[int | str]], _input_shape, "NAME:1,3,224,224")
-DIMS = ValueKind(dict[str, int], _sizes_by_name, "NAME=SIZE, such as batch=1")
-SPELLINGS = ValueKind(dict[str, str], _names_by_name, "FAMILY=NAME, such as attention=unfused")
+INPUT_SHAPES = ValueKind(dict[str, list[int | str]], _input_shape, "NAME:1,3,224,224", python_type=Mapping)
+DIMS = ValueKind(dict[str, int], _sizes_by_name, "NAME=SIZE, such as batch=1", python_type=Mapping)
+SPELLINGS = ValueKind(dict[str, str], _names_by_name, "FAMILY=NAME, such as attention=unfused", python_type=Mapping)
 CONNECTIONS = ValueKind(list[str], pairs, "OUTPUT=INPUT", separator="=")
 AXES = ValueKind(list[str], _axes, "INPUT:0=batch,1=length", separator=":")
 

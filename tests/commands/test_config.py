@@ -155,6 +155,8 @@ def test_a_flag_for_the_search_displaces_a_scheme_in_the_settings(cli, write):
         ('scheme = "int8/channel/float"', "scheme is no setting of slim; it belongs under [quantize]"),
         ("[quantise]\nopset = 21", "did you mean 'quantize'"),
         ("[split]\nopset = 21", "opset is no setting of split"),
+        ("quantize = 3", "quantize must be a table"),
+        ("[compare]\nrtol = 1", "compare reads no settings"),
         ("[quantize]\nthreads = 0", "threads must be 1 or more"),
     ],
 )

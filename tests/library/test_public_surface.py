@@ -77,3 +77,19 @@ def test_signatures_only_grow(name):
     assert spelled[: len(positional)] == positional
     assert set(filter(None, keywords)) <= set(spelled)
     assert all(new.endswith("=") or new == "options" for new in set(spelled) - {*positional, *keywords})
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value", "wanted"),
+    [
+        ("opset", "21", "a whole number"),
+        ("threads", 1.5, "a whole number"),
+        ("rtol", "0.1", "a number"),
+        ("verify", "no", "True or False"),
+        ("provider", ["cpu"], "a string"),
+        ("spellings", "attention=unfused", "a dict"),
+    ],
+)
+def test_a_keyword_of_a_wrong_type_is_explained(keyword, value, wanted):
+    with pytest.raises(onnxkit.OptionError, match=f"{keyword} must be {wanted}"):
+        onnxkit.slim("never_read.onnx", **{keyword: value})

@@ -161,6 +161,12 @@ def test_an_output_that_responds_only_to_a_picture_is_compared_in_three_rows():
     assert (verification.status, verification.reason[:18]) == ("failed", "output 'y' differs")
 
 
+def test_a_brief_report_says_why_it_was_skipped(capsys):
+    onnx.save(parse(LAYER.replace("Relu", "plugins.Relu"), domains={"plugins": 1}), "custom.onnx")
+    assert main(["slim", "custom.onnx", "--brief"]) == 0
+    assert "verification skipped; the original does not run" in capsys.readouterr().out
+
+
 def test_a_budget_does_not_excuse_a_lost_output():
     labelled = LAYER.replace("y)", "y, int64[n,1] label)").replace("Relu(h)", "Relu(h) label = ArgMax<axis=1>(h)")
     lost = onnxkit.compare(parse(labelled), parse(LAYER), max_error=0.1).verification
