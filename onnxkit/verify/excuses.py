@@ -59,9 +59,12 @@ def for_half_result(
         return []
     if error.relative_l2 > NOISE_MARGIN * noise:
         return []
+    advice = "limit the error with --max-error"
+    if not reference.conditions.feeds:
+        advice = f"judge it on real data with --feed, or {advice}"
     reason = (
         f"the relative L2 error is {error.relative_l2:.2g}, but on these feeds one rounding of its weights moves the "
-        f"original by {noise:.2g}; judge it on real data with --feed, or limit the error with --max-error"
+        f"original by {noise:.2g}; {advice}"
     )
     return [replace(measured, outputs=differences), Inconclusive(reason)]
 
