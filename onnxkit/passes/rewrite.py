@@ -43,7 +43,7 @@ class Rewrite(Pass):
             forget_shapes(model.graph)
         if self.stores == "nothing":
             strip_shapes(model)
-        warnings = [*advice.rejected_nodes(facts, self.settings.target), *advice.frozen_dimensions(facts)]
+        warnings = advice.frozen_dimensions(facts)
         return Outcome(result.edits > 0, Exact(), warnings=warnings, refusals=result.refusals)
 
 

@@ -14,8 +14,6 @@ from onnxkit.shapes.annotate import spell
 from onnxkit.shapes.fact import Demand
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Atom, exact_quotient, symbols, terms_of
-from onnxkit.targets.audit import rejections
-from onnxkit.targets.target import Target
 
 _MOST_WARNINGS = 5
 
@@ -41,11 +39,6 @@ def idle_rules(names: Sequence[str], edits: Mapping[str, int]) -> list[str]:
 def unread_inputs(model: ir.Model) -> list[str]:
     unread = (value.name for value in walk.required_inputs(model) if not edges.is_read(value))
     return [f"input {name!r} is no longer read, but must still be fed; --inputs lists those to keep" for name in unread]
-
-
-def rejected_nodes(facts: Facts, target: Target) -> list[str]:
-    """The nodes that a target with a closed list of ops would not take."""
-    return [f"target {target.name} would reject {reason}" for reason in rejections(facts, target)]
 
 
 def certain_failure(model: ir.Model) -> str | None:

@@ -4,7 +4,7 @@ from onnxkit.rewrite.builder import Builder
 from onnxkit.rewrite.listener import Edit, Listener
 from onnxkit.rewrite.pattern.language import op
 from onnxkit.rewrite.rewriter import Rewriter
-from onnxkit.rewrite.rule import Replacement, Rule, RuleSet, model_pass, rule
+from onnxkit.rewrite.rule import Lowering, Replacement, Rule, RuleSet, lowering, model_pass, rule
 from onnxkit.rewrite.settings import VERBATIM, Settings
 
 __all__ = [
@@ -12,11 +12,13 @@ __all__ = [
     "Builder",
     "Edit",
     "Listener",
+    "Lowering",
     "Replacement",
     "Rewriter",
     "Rule",
     "RuleSet",
     "Settings",
+    "lowering",
     "model_pass",
     "op",
     "rule",

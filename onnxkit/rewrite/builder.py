@@ -92,7 +92,7 @@ class Builder(Queries):
         nodes, weights = cloner.body(body)
         self._stage.nodes += nodes
         self._stage.weights += weights
-        self._stage.copied.update(nodes)
+        self._stage.judged.update(nodes)
         return [cloner.values[value] or value for value in body.outputs]
 
     def saves(self, replacement: ir.Value | Mapping[ir.Value, ir.Value]) -> int:

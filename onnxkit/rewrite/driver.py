@@ -18,7 +18,7 @@ from onnxkit.rewrite.listener import Edit, Listener
 from onnxkit.rewrite.pattern.prefilter import source_ops
 from onnxkit.rewrite.record import Refusal
 from onnxkit.rewrite.rewriter import Rewriter
-from onnxkit.rewrite.rule import ModelPass, NodeRule, Rule, pair_up
+from onnxkit.rewrite.rule import ModelPass, NodeRule, Rule, pair_up, rule_failure
 from onnxkit.rewrite.settings import Settings
 from onnxkit.rewrite.stage import Stage
 from onnxkit.shapes.facts import Assumptions, Facts
@@ -139,7 +139,7 @@ class _Driver(Listener):
             except OnnxkitError:
                 raise
             except Exception as error:
-                raise _failure(rule, node, error) from error
+                raise rule_failure(rule, node, error) from error
             if stage.nodes or stage.weights:
                 stage.discard()
             if stage.refusal is not None or explains:
@@ -182,9 +182,4 @@ def _naming(rule: Rule) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OnnxkitError) and not isinstance(error, UnbuildableError):
             raise
-        raise _failure(rule, None, error) from error
-
-
-def _failure(rule: Rule, node: ir.Node | None, error: Exception) -> RuleError:
-    place = "" if node is None else f" at {walk.describe(node)}"
-    return RuleError(f"rule {rule.name} raised {type(error).__name__}{place}: {error}; --skip {rule.name} avoids it")
+        raise rule_failure(rule, None, error) from error

@@ -16,6 +16,7 @@ from onnxkit.rewrite.stage import Stage
 from onnxkit.shapes import dims
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.polynomial import Dim
+from onnxkit.targets.limits import Limit
 
 _Analysis = TypeVar("_Analysis", bound=Listener)
 _SMALLEST_BUDGET = 1024
@@ -172,6 +173,10 @@ class Queries:
             and op not in self._settings.target.avoided
             and self._settings.target.runs(op, dtype, opset or self.opset)
         )
+
+    def limit_on(self, node: ir.Node) -> Limit | None:
+        """Why the target finds the node illegal, or None if it is legal."""
+        return self._settings.target.limit_on(self._facts, node)
 
     def analysis(self, kind: Callable[[ir.Model], _Analysis]) -> _Analysis:
         """An analysis of the whole model. It is made when first asked for, and then listens to the edits."""

@@ -220,7 +220,7 @@ class Rewriter:
     ) -> None:
         builder = self._builders[root := stage.editor.facts.root]
         for node in () if self.settings.is_verbatim else nodes:
-            if node not in stage.copied:
+            if node not in stage.judged:
                 require_runnable(builder, node, self.settings.target)
         edit = Edit(
             self.rule,

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 import onnx_ir as ir
 
-from onnxkit.errors import OptionError, unknown_name
+from onnxkit.errors import OptionError, RuleError, unknown_name
+from onnxkit.graph import walk
 from onnxkit.rewrite.builder import Builder
 from onnxkit.rewrite.pattern.language import Pattern, Variable, parts, require_op, root_ops
 from onnxkit.rewrite.pattern.match import Matcher
@@ -52,6 +53,15 @@ class ModelPass(Rule):
     """A rule that edits the whole model."""
 
     run: Callable[[Rewriter], None] = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Lowering(Rule):
+    """A rule that is tried only at nodes that the target finds illegal."""
+
+    ops: frozenset[str] = field(repr=False)
+    """Empty for every op."""
+    apply: Callable[[Builder, ir.Node], Replacement] = field(repr=False)
 
 
 class RuleSet:
@@ -124,6 +134,16 @@ def rule(
     return decorate
 
 
+def lowering(*ops: str, name: str | None = None) -> Callable[[Callable[[Builder, ir.Node], Replacement]], Lowering]:
+    """Make a lowering of a function that takes a builder and a node of these ops, and spells the node in other ops.
+
+    It runs only where the target lacks the node or `--lower` names it. What it builds is lowered in turn.
+    """
+    return lambda function: Lowering(
+        name or function.__name__, inspect.getdoc(function) or "", True, frozenset(ops), function
+    )
+
+
 def model_pass(*, late: bool = False, name: str | None = None) -> Callable[[Callable[[Rewriter], None]], Rule]:
     """Make a rule of a function that edits the whole model through the rewriter that it is given.
 
@@ -174,3 +194,8 @@ def pair_up(old: Sequence[ir.Value], built: Replacement) -> Mapping[ir.Value, ir
     if len(new) > len(old) or not all(value is None or isinstance(value, ir.Value) for value in new):
         raise TypeError(f"it must return None or at most {len(old)} values from the builder, not {built!r}")
     return {before: after for before, after in zip(old, new, strict=False) if after is not None}
+
+
+def rule_failure(rule: Rule, node: ir.Node | None, error: Exception) -> RuleError:
+    place = "" if node is None else f" at {walk.describe(node)}"
+    return RuleError(f"rule {rule.name} raised {type(error).__name__}{place}: {error}; --skip {rule.name} avoids it")

@@ -18,6 +18,8 @@ class Settings:
     rules: Iterable[Rule] = ()
     target: Target = ONNX
     distinct_dims: bool = False
+    skipped: frozenset[str] = frozenset()
+    """The names of the built-in lowerings that must not run."""
     explains: bool = False
     """Also record where each pattern failed to match."""
     is_verbatim: bool = False

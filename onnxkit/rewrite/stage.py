@@ -23,8 +23,8 @@ class Stage:
         self.nodes: list[ir.Node] = []
         self.weights: list[ir.Value] = []
         self.twins: dict[Hashable, ir.Node] = {}
-        self.copied: set[ir.Node] = set()
-        """Those that come from a subgraph, and so were in the model before."""
+        self.judged: set[ir.Node] = set()
+        """Those that need not be held to the target: they were in the model before, or a lowering built them."""
         self.refusal: tuple[str, str | None] | None = None
 
     def needed(self, results: Iterable[ir.Value]) -> list[ir.Node]:
@@ -68,4 +68,4 @@ class Stage:
                 erase(node)
             for value in self.weights:
                 self.editor.index.forget_constant(value, self.graph)
-            self.nodes, self.weights, self.twins, self.copied = [], [], {}, set()
+            self.nodes, self.weights, self.twins, self.judged = [], [], {}, set()

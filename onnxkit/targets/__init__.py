@@ -1,14 +1,15 @@
 """The runtimes that a model can be slimmed for. To add one, write its table and list it here."""
 
 from onnxkit.errors import unknown_name
-from onnxkit.targets.npu import NPU
-from onnxkit.targets.onnxruntime import GENAI, ONNX, ONNXRUNTIME, WEB, on_release
-from onnxkit.targets.openvino import OPENVINO
+from onnxkit.targets.engines import NPU, OPENCV, OPENVINO, QNN, TENSORRT, TRACT, WEB, WEBGPU
+from onnxkit.targets.onnxruntime import GENAI, ONNX, ONNXRUNTIME, on_release
 from onnxkit.targets.releases import OLDEST, Release, installed
 from onnxkit.targets.target import Target
-from onnxkit.targets.tensorrt import TENSORRT
 
-TARGETS = {target.name: target for target in (ONNX, ONNXRUNTIME, GENAI, WEB, OPENVINO, TENSORRT, NPU)}
+TARGETS = {
+    target.name: target
+    for target in (ONNX, ONNXRUNTIME, GENAI, WEB, WEBGPU, NPU, QNN, TENSORRT, OPENVINO, OPENCV, TRACT)
+}
 
 
 def target_named(name: str, runtime_version: str | None = None) -> Target:

@@ -61,9 +61,6 @@ GENAI = replace(
     features=ONNXRUNTIME.features - _FOR_THE_CPU | {"shared_cache"},
 )
 
-# WebGPU leaves Attention to the CPU.
-WEB = replace(ONNX, name="web", follows_installed=False, avoided=frozenset({"Attention"}))
-
 
 def on_accelerator(target: Target) -> Target:
     """The target without the rewrites that pay on the CPU provider alone."""

@@ -1,13 +1,23 @@
-"""A target: the table of what one runtime runs."""
+"""A target: what rules may build for one runtime, and which nodes are illegal there."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from onnxkit.graph import constants, walk
+from onnxkit.shapes.facts import Facts
+from onnxkit.targets.kinds import Kind, at_version, holds_sizes, kind_of, on_type
+from onnxkit.targets.limits import Fault, Limit, Limits
 from onnxkit.targets.releases import NEWEST, Release
+
+SIZES_ON_HOST = "sizes_on_host"
+"""The feature of an accelerator whose runtime computes sizes, and reads integer inputs, on the CPU by design."""
+FIXED_SIZES = "fixed_sizes"
+"""The feature of an engine that takes no dynamic size."""
+_LONGEST_HOST_SEARCH = 64
 
 
 @dataclass(frozen=True)
@@ -22,10 +32,9 @@ class Kernel:
 class Target:
     name: str
     kernels: Mapping[str, Kernel]
-    """By op, written `domain::Op` outside the standard domain."""
-    runs_other_standard_ops: bool = True
-    opsets: range = range(1, 1 << 10)
-    """The opsets that it loads."""
+    """What onnxruntime runs of the ops that rules build, written `domain::Op` outside the standard domain."""
+    limits: tuple[Limits, ...] = ()
+    """What the engine does not take. Rules build no such node, and those of the model are lowered."""
     preferred_opsets: tuple[int, ...] = ()
     """Unless the user names an opset, a model is raised to the first of these that it converts to."""
     features: frozenset[str] = frozenset()
@@ -37,20 +46,62 @@ class Target:
     follows_installed: bool = True
     """False where the installed onnxruntime says nothing about the one that deploys."""
 
+    def limited_by(self, limits: Limits) -> Target:
+        return replace(self, limits=(*self.limits, limits))
+
     def runs(self, op: str, dtype: ir.DataType | None, opset: int) -> bool:
-        """`dtype` is the type of the data that the op works on. An unknown one runs only where all do."""
+        """Whether some nodes of this op run on data of this type. An unknown type runs only where all do."""
+        if not self.has_kernel(op, dtype, opset):
+            return False
+        if not self.limits:
+            return True
+        traits = filter(None, (at_version(op, opset), dtype and on_type(dtype)))
+        return self._limit_on(Kind(op, frozenset(traits))) is None
+
+    def has_kernel(self, op: str, dtype: ir.DataType | None, opset: int) -> bool:
         if (kernel := self.kernels.get(op)) is None:
-            return self.runs_other_standard_ops and "::" not in op
+            return "::" not in op
         return (kernel.dtypes is None or dtype in kernel.dtypes) and (kernel.opsets is None or opset in kernel.opsets)
+
+    def limit_on(self, facts: Facts, node: ir.Node) -> Limit | None:
+        """Why the node is illegal, or None if it is legal."""
+        if not self.limits or node.op_type == "Constant":
+            return None
+        kind = kind_of(facts, node)
+        found = filter(None, (limits.against(kind) for limits in self.limits))
+        return next((limit for limit in found if not self._is_exempt(facts, node, limit)), None)
+
+    def _limit_on(self, kind: Kind) -> Limit | None:
+        return next(filter(None, (limits.against(kind) for limits in self.limits)), None)
+
+    def _is_exempt(self, facts: Facts, node: ir.Node, limit: Limit) -> bool:
+        """A stored table tells how an engine treats data, and says nothing of what it computes apart from that."""
+        if limit.words or limit.fault is Fault.UNWANTED:
+            return False
+        if all(holds_sizes(facts, value) for value in walk.operands(node)) and holds_sizes(facts, node.outputs[0]):
+            return True
+        return limit.fault is Fault.CPU and SIZES_ON_HOST in self.features and self._reads_only_host_data(facts, node)
+
+    def _reads_only_host_data(self, facts: Facts, node: ir.Node) -> bool:
+        """Whether the node costs no copy from the device: all that it reads are sizes, or come from the CPU."""
+        pending, seen = walk.operands(node), set[ir.Node]()
+        while pending and len(seen) < _LONGEST_HOST_SEARCH:
+            value = pending.pop()
+            source, fact = value.producer(), facts[value]
+            if constants.tensor_of(value) is not None or holds_sizes(facts, value) or source in seen:
+                continue
+            if source is None:
+                if fact.dtype is None or fact.dtype.is_floating_point():
+                    return False
+            elif self._limit_on(kind_of(facts, source)) is None:
+                return False
+            else:
+                seen.add(source)
+                pending += walk.operands(source)
+        return not pending
 
 
 def kernels(ops: str, dtypes: str = "", opsets: range | None = None) -> dict[str, Kernel]:
     """Rows of a table, from names that are separated by spaces."""
     types = frozenset(ir.DataType[name.upper()] for name in dtypes.split()) or None
     return dict.fromkeys(ops.split(), Kernel(types, opsets))
-
-
-def data_input(node: ir.Node) -> ir.Value | None:
-    """The input whose type a table means: the first, except that Where chooses between the later ones."""
-    inputs = node.inputs[1:] if node.op_type == "Where" else node.inputs
-    return inputs[0] if inputs else None

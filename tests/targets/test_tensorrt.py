@@ -1,9 +1,9 @@
 import onnx
 import pytest
 from models import ops, parse
+from onnxkit.targets.tensorrt import TENSORRT
 
 import onnxkit
-from onnxkit.targets.tensorrt import TENSORRT
 
 
 def rejected(body, constants="float unused = {0}", opset=17, **options):

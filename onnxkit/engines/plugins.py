@@ -1,0 +1,119 @@
+"""onnxruntime's plugin providers, which take a part of a model and leave the rest to the CPU."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from onnxkit.engines.engine import Loaded, PackagedEngine
+from onnxkit.engines.session import Feed, Outputs
+from onnxkit.errors import OptionError
+
+_SOFTWARE_VULKAN = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
+_SNAPDRAGON_8_ELITE = {"soc_model": "69", "htp_arch": "79"}
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE, onnx.TensorProto.BFLOAT16)
+
+
+@cache
+def _registered(module: str) -> str:
+    """Registers a plugin's library, which a process may do only once, and returns the provider's name."""
+    import onnxruntime
+
+    plugin = importlib.import_module(module)
+    onnxruntime.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
+    return str(plugin.get_ep_name())
+
+
+def _open(module: str, model: Path, settings: Mapping[str, str], options: Any) -> Loaded:
+    import onnxruntime
+
+    provider = _registered(module)
+    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == provider]
+    if not devices:
+        raise OptionError(f"{provider} finds no device on this machine")
+    options.log_severity_level = 3
+    options.add_provider_for_devices(devices[:1], dict(settings))
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session = onnxruntime.InferenceSession(model, options, enable_fallback=False)
+
+    parts = session.get_provider_graph_assignment_info()
+    on_cpu = [node.name for part in parts if part.ep_name != provider for node in part.get_nodes()]
+    return Loaded(partial(_run, session), on_cpu, sum(part.ep_name == provider for part in parts))
+
+
+def _run(session: Any, feed: Feed) -> Outputs:
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, dict(feed)), strict=True))
+
+
+class Qnn(PackagedEngine):
+    """Qualcomm's compiler for the Hexagon NPU. Off a Snapdragon it runs on their emulator of an 8 Elite."""
+
+    target = "qnn"
+    precision = "float16"
+    module = "onnxruntime_qnn"
+    distributions = ("onnxruntime-qnn",)
+
+    def load(self, model: Path, feed: Feed) -> Loaded:
+        import onnxruntime
+
+        backend = importlib.import_module(self.module).get_qnn_htp_path()
+        settings = {"backend_path": backend, "offload_graph_io_quantization": "0", **_SNAPDRAGON_8_ELITE}
+        return _open(self.module, model, settings, onnxruntime.SessionOptions())
+
+
+class WebGpu(PackagedEngine):
+    """The provider that onnxruntime-web has too. A partition ends with each copy from the GPU back to the host."""
+
+    target = "webgpu"
+    module = "onnxruntime_ep_webgpu"
+    distributions = ("onnxruntime-ep-webgpu",)
+
+    def load(self, model: Path, feed: Feed) -> Loaded:
+        import onnxruntime
+
+        _allow_software_vulkan()
+        with tempfile.TemporaryDirectory(prefix="onnxkit-") as folder:
+            options = onnxruntime.SessionOptions()
+            options.optimized_model_filepath = str(Path(folder, "placed.onnx"))
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "placed.data")
+            loaded = _open(self.module, model, {}, options)
+            placed = onnx.load(options.optimized_model_filepath, load_external_data=False).graph
+
+        copies = sum(node.op_type == "MemcpyToHost" for node in _nodes(placed))
+        return Loaded(loaded.run, _working_on_data(placed, set(loaded.on_cpu)), copies + min(loaded.partitions, 1))
+
+
+def _allow_software_vulkan() -> None:
+    """Chromium's driver is added to those of the machine, so a real GPU still comes first."""
+    os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
+    if _SOFTWARE_VULKAN.exists():
+        os.environ.setdefault("VK_ADD_DRIVER_FILES", str(_SOFTWARE_VULKAN))
+
+
+def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _nodes(attribute.g)
+        yield node
+
+
+def _working_on_data(placed: onnx.GraphProto, on_cpu: set[str]) -> list[str]:
+    """Those of the CPU's nodes that count. It computes sizes, and reads integer inputs, by design."""
+    data = {port.name for port in placed.input if port.type.tensor_type.elem_type in _FLOATS}
+    counted = []
+    for node in _nodes(placed):
+        if node.op_type == "MemcpyToHost":
+            data.update(node.output)
+        elif node.name in on_cpu and not data.isdisjoint(node.input):
+            counted.append(node.name)
+            data.update(() if node.op_type in ("Shape", "Size") else node.output)
+    return counted

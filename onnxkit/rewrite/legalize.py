@@ -1,0 +1,213 @@
+"""Lowers the nodes that a target finds illegal, after MLIR's dialect conversion.
+
+A lowering knows no target. Each node that it builds is folded if it can be, and is lowered in turn if it is illegal.
+If that fails, the next lowering is tried. So the graph changes only where the whole replacement is legal.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxkit.errors import OnnxkitError
+from onnxkit.graph import constants, schemas, walk
+from onnxkit.graph.clone import Cloner
+from onnxkit.rewrite.arguments import UnbuildableError
+from onnxkit.rewrite.builder import Builder
+from onnxkit.rewrite.rewriter import Rewriter
+from onnxkit.rewrite.rule import Lowering, ModelPass, NodeRule, Rule, pair_up, rule_failure
+from onnxkit.rewrite.runnable import kernel_obstacle, type_obstacle
+from onnxkit.shapes import dims
+from onnxkit.shapes.polynomial import TooComplexError
+from onnxkit.targets.kinds import Kind, kind_of
+
+_LONGEST_CHAIN = 6
+_BRIDGES = ("Cast", "Reshape")
+"""They may stay illegal at the edge of a replacement, where they cancel against those of the neighbour's."""
+
+Swaps = Mapping[ir.Value, ir.Value]
+
+
+class Legalizer:
+    def __init__(self, lowerings: Iterable[Lowering], folds: Iterable[Rule]) -> None:
+        """`folds` are the rules that turn a new node into constants, or into one of its inputs."""
+        self._lowerings = list(lowerings)
+        self._folds: defaultdict[str | None, list[NodeRule]] = defaultdict(list)
+        for fold in folds:
+            assert isinstance(fold, NodeRule)
+            for op in fold.ops or [None]:
+                self._folds[op].append(fold)
+
+    def as_rule(self) -> Rule:
+        """A late pass, so that nothing is lowered that the other rules would remove."""
+        return ModelPass("legalize", "Lowers each illegal node.", True, self.lower_all)
+
+    def lower_all(self, rewriter: Rewriter) -> None:
+        for root in walk.roots(rewriter.model):
+            index = rewriter.stage(root).editor.index
+            for node in list(walk.nodes(root)):
+                if node.graph is not None and rewriter.at(node).limit_on(node) is not None:
+                    self._lower(rewriter, node)
+                if node.graph is not None:
+                    index.add_node(node)
+
+    def obstacle(self, rewriter: Rewriter, node: ir.Node) -> str | None:
+        """Why the node cannot be lowered, or None if it can. The graph stays as it is."""
+        try:
+            _LoweringBuilder(self, rewriter.at(node)).replacement()
+        except UnbuildableError as error:
+            return str(error)
+        finally:
+            rewriter.discard()
+        return None
+
+    def lowerings_for(self, op: str) -> list[Lowering]:
+        return [lowering for lowering in self._lowerings if op in lowering.ops or not lowering.ops]
+
+    def folds_for(self, op: str) -> list[NodeRule]:
+        return [*self._folds[op], *self._folds[None]]
+
+    def _lower(self, rewriter: Rewriter, node: ir.Node) -> None:
+        try:
+            lowering, swaps = _LoweringBuilder(self, rewriter.at(node)).replacement()
+        except UnbuildableError:
+            rewriter.discard()
+        else:
+            rewriter.rule = lowering.name
+            rewriter.replace(swaps)
+
+
+class _LoweringBuilder(Builder):
+    """A builder whose every call gives legal values. Its `node` stays the one in the graph, however deep the chain."""
+
+    def __init__(self, legalizer: Legalizer, plain: Builder) -> None:
+        super().__init__(plain._stage, plain._settings, plain._analyses)
+        self.node, self._legalizer, self._plain = plain.node, legalizer, plain
+        self._chain: list[tuple[Lowering, Kind]] = []
+        self._bridges: dict[ir.Node, str] = {}
+        """Each illegal Cast or Reshape, with the reason."""
+
+    def replacement(self) -> tuple[Lowering, Swaps]:
+        """Raises UnbuildableError, with the first reason that a lowering gave."""
+        lowering, swaps = self._first_lowering(self.node, self._require_complete)
+        self._stage.judged.update(self._stage.nodes)
+        return lowering, swaps
+
+    def is_used(self, value: ir.Value) -> bool:
+        """All the outputs of a node that is being built were asked for."""
+        return value.graph is None or super().is_used(value)
+
+    def inline(
+        self,
+        body: ir.Graph,
+        *inputs: ir.Value | None,
+        name: Callable[[str], str] | None = None,
+        attributes: Mapping[str, ir.Attr] | None = None,
+    ) -> list[ir.Value]:
+        cloner = Cloner(dict(zip(body.inputs, inputs, strict=True)), name or self._editor.names.fresh, attributes)
+        for weight in body.initializers.values():
+            cloner.values.setdefault(weight, self.constant(weight.const_value))
+        for original in body:
+            self._stage.nodes.append(node := cloner.node(original))
+            cloner.values.update(zip(original.outputs, self._legal_results(node), strict=True))
+        return [cloner.values.get(value) or value for value in body.outputs]
+
+    def _make(self, domain: str, op_type: str, /, *inputs: Any, outputs: int = 0, **keywords: Any) -> Any:
+        if op_type == "Reshape" and not domain and len(inputs) == 2:
+            inputs = self._unshaped(*inputs, keywords.get("allowzero")), inputs[1]
+        made = super()._make(domain, op_type, *inputs, outputs=outputs or 1, **keywords)
+        results = self._legal_results(made[0].producer())
+        return tuple(results) if outputs else results[0]
+
+    def _unshaped(self, data: Any, target: Any, allowzero: object) -> Any:
+        """What a new Reshape reads, if a second one does not need the shape between them."""
+        source = data.producer() if isinstance(data, ir.Value) else None
+        if source is None or source.graph is not None or walk.op_name(source) != "Reshape":
+            return data
+        sizes = self.elements(target) if isinstance(target, ir.Value) else [int(size) for size in target]
+        copies_no_size = sizes is not None and (allowzero or all(map(dims.is_nonzero, sizes)))
+        return source.inputs[0] if copies_no_size else data
+
+    def _legal_results(self, node: ir.Node) -> Sequence[ir.Value]:
+        if (obstacle := type_obstacle(self, node)) is not None:
+            raise UnbuildableError(obstacle)
+        swaps = self._folded(node)
+        if swaps is None and (reason := self._why_illegal(node)) is not None:
+            try:
+                swaps = self._first_lowering(node)[1]
+            except UnbuildableError:
+                if walk.op_name(node) not in _BRIDGES:
+                    raise UnbuildableError(reason) from None
+                self._bridges[node] = reason
+        return [(swaps or {}).get(value, value) for value in node.outputs]
+
+    def _why_illegal(self, node: ir.Node) -> str | None:
+        if (limit := self.limit_on(node)) is not None:
+            return f"it would need {walk.op_name(node)}, and {limit}"
+        return kernel_obstacle(self, node, self._settings.target)
+
+    def _folded(self, node: ir.Node) -> Swaps | None:
+        if self.schema(node) is None:
+            return None
+        if (held := constants.tensor_of(node.outputs[0])) is not None:
+            return {node.outputs[0]: self.constant(held)}
+        self._plain.node = node
+        try:
+            for fold in self._legalizer.folds_for(node.op_type):
+                if (built := fold.apply(self._plain, node)) is not None:
+                    return pair_up(node.outputs, built)
+        finally:
+            self._plain.node = self.node
+        return None
+
+    def _first_lowering(
+        self, node: ir.Node, check: Callable[[Swaps], None] = lambda swaps: None
+    ) -> tuple[Lowering, Swaps]:
+        kind, reasons = kind_of(self._facts, node), []
+        is_understood = self.schema(node) is not None or _is_foreign(node, self.opset)
+        for lowering in self._legalizer.lowerings_for(kind.op) if is_understood else ():
+            if (lowering, kind) in self._chain or len(self._chain) >= _LONGEST_CHAIN:
+                continue
+            self._chain.append((lowering, kind))
+            try:
+                if (swaps := self._applied(lowering, node)) is not None:
+                    check(swaps)
+                    return lowering, swaps
+            except UnbuildableError as error:
+                reasons.append(str(error))
+            finally:
+                self._chain.pop()
+        raise UnbuildableError(reasons[0] if reasons else "onnxkit has no lowering for it")
+
+    def _applied(self, lowering: Lowering, node: ir.Node) -> Swaps | None:
+        self._stage.refusal = None
+        try:
+            built = lowering.apply(self, node)
+        except TooComplexError:
+            raise UnbuildableError("its sizes are too complex to reason about") from None
+        except OnnxkitError:
+            raise
+        except Exception as error:
+            raise rule_failure(lowering, self.node, error) from error
+        refusal, self._stage.refusal = self._stage.refusal, None
+        if built is None and refusal is not None:
+            raise UnbuildableError(refusal[0])
+        return None if built is None else pair_up(node.outputs, built)
+
+    def _require_complete(self, swaps: Swaps) -> None:
+        """The replacement must free the node, and hold no illegal node but bridges to its neighbours."""
+        added = self._stage.needed(swaps.values())
+        if self.node not in self._stage.freed(swaps, added):
+            raise UnbuildableError("some of its outputs would still be needed")
+        for bridge in filter(self._bridges.__contains__, added):
+            is_at_edge = bridge.outputs[0] in swaps.values() or walk.operands(bridge)[0].graph is not None
+            if not is_at_edge or self.node.op_type in _BRIDGES:
+                raise UnbuildableError(self._bridges[bridge])
+
+
+def _is_foreign(node: ir.Node, opset: int) -> bool:
+    """Whether the standard does not define the op. onnxruntime has a few of its own in the standard's domain."""
+    return bool(node.domain) or schemas.schema(node.op_type, opset) is None

@@ -1,0 +1,9 @@
+"""The built-in lowerings, each of which spells an op in others. None knows a target, and they chain."""
+
+from onnxkit.rewrite import RuleSet
+from onnxkit.rules import rules_in
+
+FAMILIES = ("activations",)
+"""The modules that hold the lowerings. For each op the first that gives legal nodes is taken."""
+
+LOWERINGS = RuleSet(rule for family in FAMILIES for rule in rules_in(f"lowering.{family}"))

@@ -1,0 +1,218 @@
+"""The kind of a node: its op, and each trait by which an engine may take one such node and refuse another.
+
+A trait is a phrase that can follow the op's name in a message, such as `on int64` or `with mode reflect`. The stored
+tables hold these phrases, so they must be probed again if one changes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxkit.graph import constants, edges, schemas, walk
+from onnxkit.shapes import dims
+from onnxkit.shapes.facts import Facts
+from onnxkit.shapes.polynomial import symbols
+
+_MOST_AXES_TOLD_APART = 6
+_COUNTS = frozenset(
+    {"axis", "batch_axis", "block_size", "blocksize", "hidden_size", "k", "num_groups", "num_outputs", "size"}
+    | {"K", "N", "num_heads", "q_num_heads", "kv_num_heads", "output_height", "output_width"}
+)
+"""Integer attributes that hold a size or a place, where the others choose a behaviour."""
+_IGNORED = frozenset({"epsilon", "momentum", "seed", "kernel_shape", "perm", "to", "value", "equation", "axes"})
+_RANKED_INPUTS = {
+    **dict.fromkeys(("Gather", "GatherND", "ScatterND", "MatMul", "PRelu", "LayerNormalization"), (0, 1)),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "RMSNormalization"), (1,)),
+    "Attention": (3,),
+}
+"""The inputs whose own rank matters, beside the node's greatest."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    op: str
+    """Written `domain::Op` outside the standard domain."""
+    traits: frozenset[str] = frozenset()
+
+
+def at_version(op: str, opset: int) -> str | None:
+    schema = schemas.schema(op, opset)
+    return None if schema is None else f"at version {schema.since}"
+
+
+def on_type(dtype: ir.DataType) -> str:
+    return f"on {dtype.name.lower()}"
+
+
+def data_input(node: ir.Node) -> ir.Value | None:
+    """The input whose type a table means: the first, except that Where chooses between the later ones."""
+    inputs = node.inputs[1:] if node.op_type == "Where" else node.inputs
+    return inputs[0] if inputs else None
+
+
+def kind_of(facts: Facts, node: ir.Node) -> Kind:
+    schema = facts.schema(node)
+    traits = {
+        *_types(facts, node, schema),
+        *_ranks(facts, node, schema),
+        *_inputs(facts, node, schema),
+        *_outputs(node, schema),
+        *_attributes(facts, node, schema),
+    }
+    if schema is not None:
+        traits.add(f"at version {schema.since}")
+        traits.update(_contents(facts, node))
+    return Kind(walk.op_name(node), frozenset(traits))
+
+
+def _input_name(schema: schemas.Schema | None, index: int) -> str:
+    return schema.inputs[index] if schema is not None and index < len(schema.inputs) else f"input {index}"
+
+
+def _is_variadic(schema: schemas.Schema | None) -> bool:
+    return schema is not None and schema.max_inputs > len(schema.inputs)
+
+
+def _types(facts: Facts, node: ir.Node, schema: schemas.Schema | None) -> Iterator[str]:
+    data = data_input(node)
+    dtype = None if data is None else facts[data].dtype
+    if dtype is not None:
+        yield on_type(dtype)
+    if node.outputs and (result := facts[node.outputs[0]].dtype) not in (None, dtype):
+        yield f"to {result.name.lower()}"
+    for index, value in enumerate(node.inputs):
+        if value is None or value is data or _is_variadic(schema) or (other := facts[value].dtype) in (None, dtype):
+            continue
+        has_one_type = schema is not None and len(schema.allowed_types.get(schema.type_variable(index), ())) < 2
+        if not has_one_type:
+            yield f"with {other.name.lower()} {_input_name(schema, index)}"
+
+
+def _axes(rank: int) -> str:
+    if rank >= _MOST_AXES_TOLD_APART:
+        return f"{_MOST_AXES_TOLD_APART} or more axes"
+    return "1 axis" if rank == 1 else f"{rank} axes"
+
+
+def _ranks(facts: Facts, node: ir.Node, schema: schemas.Schema | None) -> Iterator[str]:
+    shapes = [facts[value].shape for value in (*node.inputs, *node.outputs) if value is not None]
+    if ranks := [len(shape) for shape in shapes if shape is not None]:
+        yield f"on {_axes(max(ranks))}"
+    for index in _RANKED_INPUTS.get(walk.op_name(node), ()):
+        value = node.inputs[index] if index < len(node.inputs) else None
+        if value is not None and (shape := facts[value].shape) is not None:
+            yield f"with {_input_name(schema, index)} of {_axes(len(shape))}"
+    if any(shape is not None and 0 in shape for shape in shapes[:1]):
+        yield "on an empty tensor"
+
+
+def holds_sizes(facts: Facts, value: ir.Value) -> bool:
+    """Whether the value is computed from the sizes of tensors alone. Engines work such values out apart from data."""
+    if (elements := facts[value].elements) is None:
+        return False
+    return all(facts.origins[symbol][1] is not None for size in elements for symbol in symbols(size))
+
+
+def _inputs(facts: Facts, node: ir.Node, schema: schemas.Schema | None) -> Iterator[str]:
+    if _is_variadic(schema):
+        yield ("with one input", "with two inputs", "with several inputs")[min(len(node.inputs), 3) - 1]
+        return
+    for index, value in enumerate(node.inputs):
+        if value is None:
+            continue
+        if constants.tensor_of(value) is not None:
+            yield f"with constant {_input_name(schema, index)}"
+        elif holds_sizes(facts, value):
+            yield f"with sizes as {_input_name(schema, index)}"
+        else:
+            yield f"with variable {_input_name(schema, index)}"
+    for index in schema.optional_inputs if schema is not None else ():
+        if index >= len(node.inputs) or node.inputs[index] is None:
+            yield f"without {_input_name(schema, index)}"
+
+
+def _outputs(node: ir.Node, schema: schemas.Schema | None) -> Iterator[str]:
+    if schema is not None and schema.max_outputs > len(schema.raw.outputs):
+        return
+    for index, value in enumerate(node.outputs[1:], 1):
+        if value.name or node.graph is None:  # a node that is being built has no names yet
+            yield f"with the output {schema.raw.outputs[index].name if schema is not None else index}"
+
+
+def _attributes(facts: Facts, node: ir.Node, schema: schemas.Schema | None) -> Iterator[str]:
+    defaults: dict[str, Any] = schema.defaults if schema is not None else {}
+    given = {name: attribute.value for name, attribute in edges.attributes(node).items()}
+    for name, value in (defaults | given).items():
+        if name == "axis":
+            yield from _axis(facts, node, value)
+        elif name in _IGNORED or name in _COUNTS:
+            continue
+        elif name == "group":
+            yield "with one group" if value == 1 else "with groups"
+        elif isinstance(value, (str, int)):
+            yield f"with {name} {value}"
+        elif isinstance(value, float) and value != defaults.get(name):
+            yield f"with another {name}"
+        elif isinstance(value, (list, tuple)) and name != "pads":
+            neutral = 1 if name in ("strides", "dilations") else 0
+            if any(item != neutral for item in value) and list(value) != list(defaults.get(name, ())):
+                yield f"with {name}"
+    if given.get("block_size"):
+        yield "in blocks"
+
+
+def _axis(facts: Facts, node: ir.Node, axis: object) -> Iterator[str]:
+    shape = facts[node.inputs[0]].shape if node.inputs and node.inputs[0] is not None else None
+    if not isinstance(axis, int) or not shape:
+        return
+    if axis < 0:
+        yield "with a negative axis"
+    place = axis + len(shape) if axis < 0 else axis
+    yield f"along {'the last' if place >= len(shape) - 1 else 'the first' if place == 0 else 'an inner'} axis"
+
+
+def _contents(facts: Facts, node: ir.Node) -> Iterator[str]:
+    """The traits that lie in the numbers of a setting, be it an attribute or a constant input."""
+
+    def numbers(name: str) -> list[int]:
+        return dims.static(facts.sizes_argument(node, name)) or []
+
+    if any(pads := numbers("pads")):
+        yield "with pads"
+        if min(pads) < 0:
+            yield "with negative pads"
+        if pads[: len(pads) // 2] != pads[len(pads) // 2 :]:
+            yield "with uneven pads"
+    if set(steps := numbers("steps")) - {1}:
+        yield "with negative steps" if min(steps) < 0 else "with steps"
+    if len(axes := numbers("axes")) > 1:
+        yield "along several axes"
+    if min(axes, default=0) < 0:
+        yield "with a negative axis"
+    if min(numbers("indices"), default=0) < 0:
+        yield "with negative indices"
+    if node.op_type == "Einsum":
+        yield from _equation(edges.attributes(node)["equation"].value)
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear") and _has_offset(node):
+        yield "with a zero point that is not 0"
+
+
+def _equation(equation: str) -> Iterator[str]:
+    operands, arrow, _ = equation.replace(" ", "").partition("->")
+    if "..." in equation:
+        yield "with an ellipsis"
+    if not arrow:
+        yield "with an implicit result"
+    terms = operands.replace("...", "").split(",")
+    if any(len(set(term)) < len(term) for term in terms):
+        yield "with a diagonal"
+
+
+def _has_offset(node: ir.Node) -> bool:
+    zero_point = node.inputs[2] if len(node.inputs) > 2 else None
+    tensor = None if zero_point is None else constants.tensor_of(zero_point)
+    return tensor is not None and any(tensor.tobytes())

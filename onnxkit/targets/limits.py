@@ -1,0 +1,103 @@
+"""What an engine does not take, as data."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from fnmatch import fnmatchcase
+from functools import cache
+from importlib import resources
+from typing import Protocol
+
+from onnxkit.targets.kinds import Kind
+
+ANY_OP = "*"
+"""The row of a table for traits that no op may have."""
+
+
+class Fault(Enum):
+    """What an engine does with a node. Tables name it in lower case."""
+
+    REFUSED = "refuses it"
+    CPU = "leaves it to the CPU"
+    WRONG = "computes it wrongly"
+    UNWANTED = "names it"
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Holds against each node of an op that has all these traits."""
+
+    source: str
+    """The engine, or the option, whose limit it is."""
+    fault: Fault
+    traits: frozenset[str] = frozenset()
+    words: str = ""
+    """The engine's own, where it was asked. The traits are then all of the node's, and not the cause."""
+
+    def __str__(self) -> str:
+        if self.words:
+            return f"{self.source} {self.fault.value}: {self.words}"
+        return " ".join([self.source, self.fault.value, ", ".join(sorted(self.traits))]).strip()
+
+
+class Limits(Protocol):
+    def against(self, kind: Kind) -> Limit | None: ...
+
+
+@dataclass(frozen=True)
+class LimitTable:
+    """The limits of one engine, by op."""
+
+    engine: str
+    rows: Mapping[str, Sequence[Limit]] = field(default_factory=dict)
+    unlisted: Fault | None = None
+    """What it does with an op of another domain that has no row. None takes those as legal."""
+    origin: str = ""
+    """Where the rows come from, such as the release that was probed."""
+
+    def against(self, kind: Kind) -> Limit | None:
+        if self.unlisted is not None and "::" in kind.op and kind.op not in self.rows:
+            return Limit(self.engine, self.unlisted)
+        limits = (*self.rows.get(kind.op, ()), *self.rows.get(ANY_OP, ()))
+        return next((limit for limit in limits if limit.traits <= kind.traits), None)
+
+    def adding(self, op: str, limit: Limit) -> LimitTable:
+        return replace(self, rows={**self.rows, op: [*self.rows.get(op, ()), limit]})
+
+
+@dataclass(frozen=True)
+class StoredTable:
+    """A table in `targets/tables`, which is read when it is first needed."""
+
+    engine: str
+
+    def against(self, kind: Kind) -> Limit | None:
+        return stored_table(self.engine).against(kind)
+
+
+@cache
+def stored_table(engine: str) -> LimitTable:
+    """In the file, each op maps traits that are joined by commas to a fault. No traits means any such node."""
+    stored = json.loads(resources.files(__package__).joinpath("tables", f"{engine}.json").read_bytes())
+    rows = {
+        op: [
+            Limit(engine, Fault[fault.upper()], frozenset(filter(None, traits.split(", "))))
+            for traits, fault in row.items()
+        ]
+        for op, row in stored["ops"].items()
+    }
+    return LimitTable(engine, rows, Fault[stored["unlisted"].upper()], stored["origin"])
+
+
+@dataclass(frozen=True)
+class UnwantedOps:
+    """The ops that the user wants lowered, as globs."""
+
+    patterns: tuple[str, ...]
+
+    def against(self, kind: Kind) -> Limit | None:
+        is_named = any(fnmatchcase(kind.op, pattern) for pattern in self.patterns)
+        return Limit("--lower", Fault.UNWANTED) if is_named else None

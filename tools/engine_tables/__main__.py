@@ -1,0 +1,139 @@
+"""Probes a real engine with single nodes, and writes its table of limits to onnxkit/targets/tables.
+
+python tools/engine_tables ENGINE... [--ops Pad,Resize] [--cache DIR]
+
+Each op is first tried at each of its versions. The other probes then use the newest version that the engine takes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import json
+import shelve
+import tempfile
+import warnings
+from collections.abc import Iterator, MutableMapping
+from contextlib import closing, nullcontext
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from blame import Outcome, limits_of, shared_limits
+from probes import Probe, at_opset, base_probes, variations, versions, with_int32_result
+
+import onnxkit.targets
+from onnxkit.engines.catalog import ENGINES, engine_for
+from onnxkit.engines.engine import Engine, RefusedError
+
+TABLES = Path(onnxkit.targets.__file__).parent / "tables"
+_DEADLINE = 60
+_WRONG = 1e-2
+_BASES_TRIED = 3
+_FALL_BACK_TO_THE_CPU = ("webgpu", "qnn")
+
+
+def is_right(expected: list[np.ndarray], actual: list[np.ndarray]) -> bool:
+    for want, got in zip(expected, actual, strict=True):
+        want, got = np.float64(want).ravel(), np.float64(got).ravel()
+        finite = np.isfinite(want)
+        if want.size != got.size or (np.isnan(want) != np.isnan(got)).any():
+            return False
+        if not np.linalg.norm(want[finite] - got[finite]) <= _WRONG * max(np.linalg.norm(want[finite]), 1e-6):
+            return False
+    return True
+
+
+class Prober:
+    def __init__(self, engine: Engine, scratch: Path, answers: MutableMapping[str, str | None]) -> None:
+        self._engine, self._path, self._answers = engine, scratch / "probe.onnx", answers
+
+    def outcomes(self, bases: list[Probe]) -> Iterator[tuple[Probe, str | None]]:
+        """Each probe of one op that was tried, with the engine's fault."""
+        base, best_opset = bases[0], None
+        for candidate in bases[:_BASES_TRIED]:
+            tried = [(probe, self.fault(probe)) for probe in versions(candidate)]
+            yield from tried
+            if taken := [probe for probe, fault in tried if fault is None]:
+                base, best_opset = taken[-1], taken[-1].opset
+                break
+
+        passed = set()
+        for probe in [*bases, *variations(base, bases)]:
+            if best_opset is not None and probe.opset > best_opset:
+                probe = at_opset(probe, best_opset) or probe
+            if probe.kinds not in passed:
+                yield probe, (fault := self.fault(probe))
+                if fault is None:
+                    passed.add(probe.kinds)
+
+    def fault(self, probe: Probe) -> str | None:
+        """tract cannot return some int64 results that it computes well, so such a probe gets a second chance."""
+        fault = self._remembered(probe)
+        if fault == "refused" and (narrowed := with_int32_result(probe)) is not None:
+            return fault if self._remembered(narrowed) else None
+        return fault
+
+    def _remembered(self, probe: Probe) -> str | None:
+        data = b"".join([probe.model.SerializeToString(), *(array.tobytes() for array in probe.feed.values())])
+        if (key := hashlib.sha256(data).hexdigest()) not in self._answers:
+            self._answers[key] = self._asked(probe)
+        return self._answers[key]
+
+    def _asked(self, probe: Probe) -> str | None:
+        onnx.save(probe.model, self._path)
+        try:
+            loaded = self._engine.load(self._path, probe.feed)
+            if not loaded.is_whole or not loaded.partitions:
+                return "cpu"
+            if loaded.run is None or probe.expected is None:
+                return None
+            return None if is_right(probe.expected, list(loaded.run(probe.feed).values())) else "wrong"
+        except RefusedError:
+            return "refused"
+
+
+def write_table(name: str, outcomes: dict[str, list[Outcome]], is_partial: bool) -> None:
+    path = TABLES / f"{name}.json"
+    rows = json.loads(path.read_text())["ops"] if is_partial else {"*": shared_limits(outcomes)}
+    for op, each in outcomes.items():
+        rows[op] = limits_of(each, rows["*"])
+    table = {
+        "origin": f"{ENGINES[name].distributions[0]} {ENGINES[name].version()}",
+        "unlisted": "cpu" if name in _FALL_BACK_TO_THE_CPU else "refused",
+        "ops": {op: row for op, row in sorted(rows.items()) if row or "::" in op or op == "*"},
+    }
+    path.write_text(json.dumps(table, indent=1) + "\n")
+
+
+def probe_engine(name: str, probes: dict[str, list[Probe]], cache: Path | None) -> dict[str, list[Outcome]]:
+    outcomes = {}
+    store = shelve.open(cache / f"{name}-{ENGINES[name].version()}") if cache else nullcontext({})  # noqa: SIM115
+    with store as answers, closing(engine_for(name, _DEADLINE)) as engine, tempfile.TemporaryDirectory() as scratch:
+        prober = Prober(engine, Path(scratch), answers)
+        for op, bases in probes.items():
+            tried = list(prober.outcomes(bases))
+            outcomes[op] = [Outcome(probe.traits_of(op), fault) for probe, fault in tried]
+            print(f"{name}, {op}: {sum(fault is None for _, fault in tried)} of {len(tried)}", flush=True)
+    return outcomes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("engines", choices=ENGINES, nargs="+")
+    parser.add_argument("--ops", type=lambda text: text.split(","), help="probe only these, and keep the other rows")
+    parser.add_argument("--cache", type=Path, help="a folder in which to keep the cases and the engines' answers")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    onnxruntime.set_default_logger_severity(4)
+
+    probes = base_probes(arguments.cache)
+    if arguments.ops:
+        probes = {op: probes[op] for op in arguments.ops}
+    for name in arguments.engines:
+        write_table(name, probe_engine(name, probes, arguments.cache), is_partial=bool(arguments.ops))
+
+
+if __name__ == "__main__":
+    main()
