@@ -18,14 +18,14 @@ class Settings:
     rules: Iterable[Rule] = ()
     target: Target = ONNX
     distinct_dims: bool = False
-    skipped: frozenset[str] = frozenset()
-    """The names of the built-in lowerings that must not run."""
     explains: bool = False
     """Also record where each pattern failed to match."""
     is_verbatim: bool = False
     """Build just what is asked for: reuse no equal node, and hold none to its schema or the target."""
     opset: int | None = None
     """Build for this opset, while the facts remain those at the model's own."""
+    skipped: frozenset[str] = frozenset()
+    """The names of the built-in lowerings that must not run."""
 
 
 VERBATIM = Settings(is_verbatim=True)

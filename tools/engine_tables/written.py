@@ -1,4 +1,5 @@
-"""Probes in ONNX's text syntax: each op as real models have it, at each rank, and ops that the standard has no case of."""
+# ruff: noqa: E501 (one probe is one line)
+"""Probes in ONNX's text syntax: ops as real models have them, at each rank, and those that the standard lacks."""
 
 from __future__ import annotations
 
