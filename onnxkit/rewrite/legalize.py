@@ -46,6 +46,7 @@ class Legalizer:
         return ModelPass("legalize", "Lowers each illegal node.", True, self.lower_all)
 
     def lower_all(self, rewriter: Rewriter) -> None:
+        foreign_ops = _foreign_ops(rewriter.model)
         for root in walk.roots(rewriter.model):
             index = rewriter.stage(root).editor.index
             for node in list(walk.nodes(root)):
@@ -53,6 +54,7 @@ class Legalizer:
                     self._lower(rewriter, node)
                 if node.graph is not None:
                     index.add_node(node)
+        _drop_definitions(rewriter.model, foreign_ops)
 
     def obstacle(self, rewriter: Rewriter, node: ir.Node) -> str | None:
         """Why the node cannot be lowered, or None if it can. The graph stays as it is."""
@@ -112,6 +114,8 @@ class _LoweringBuilder(Builder):
             cloner.values.setdefault(weight, self.constant(weight.const_value))
         for original in body:
             self._stage.nodes.append(node := cloner.node(original))
+            for value in node.outputs:
+                value.type, value.shape = None, None  # they may describe another call or iteration
             cloner.values.update(zip(original.outputs, self._legal_results(node), strict=True))
         return [cloner.values.get(value) or value for value in body.outputs]
 
@@ -206,6 +210,23 @@ class _LoweringBuilder(Builder):
             is_at_edge = bridge.outputs[0] in swaps.values() or walk.operands(bridge)[0].graph is not None
             if not is_at_edge or self.node.op_type in _BRIDGES:
                 raise UnbuildableError(self._bridges[bridge])
+
+
+def _foreign_ops(model: ir.Model) -> set[ir.OperatorIdentifier]:
+    return {node.op_identifier() for node in walk.model_nodes(model) if node.domain}
+
+
+def _drop_definitions(model: ir.Model, earlier_ops: set[ir.OperatorIdentifier]) -> None:
+    """Drop the functions and the imports that only the lowered nodes needed."""
+    if not earlier_ops:
+        return
+    while uncalled := (earlier_ops - _foreign_ops(model)).intersection(model.functions):
+        for identifier in uncalled:
+            del model.functions[identifier]
+    needed = {domain for domain, _, _ in (*_foreign_ops(model), *model.functions)}
+    for domain in {domain for domain, _, _ in earlier_ops} - needed:
+        for root in walk.roots(model):
+            root.opset_imports.pop(domain, None)
 
 
 def _is_foreign(node: ir.Node, opset: int) -> bool:
