@@ -140,6 +140,8 @@ class _LoweringBuilder(Builder):
             raise UnbuildableError(obstacle)
         swaps = self._folded(node)
         if swaps is None and (reason := self._why_illegal(node)) is not None:
+            if node.op_type in _BRIDGES and any(kind.op == node.op_type for _, kind in self._chain):
+                raise UnbuildableError(reason)  # one illegal Cast is not worth another
             try:
                 swaps = self._first_lowering(node)[1]
             except UnbuildableError:
@@ -208,7 +210,7 @@ class _LoweringBuilder(Builder):
             raise UnbuildableError("some of its outputs would still be needed")
         for bridge in filter(self._bridges.__contains__, added):
             is_at_edge = bridge.outputs[0] in swaps.values() or walk.operands(bridge)[0].graph is not None
-            if not is_at_edge or self.node.op_type in _BRIDGES:
+            if not is_at_edge:
                 raise UnbuildableError(self._bridges[bridge])
 
 

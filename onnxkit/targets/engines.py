@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from onnxkit.targets.limits import StoredTable
 from onnxkit.targets.onnxruntime import ONNX
-from onnxkit.targets.target import FIXED_SIZES, SIZES_ON_HOST, Target
+from onnxkit.targets.target import FIXED_SIZES, HALF_ARITHMETIC, SIZES_ON_HOST, Target
 
 
 def _engine(name: str, features: set[str] | None = None, avoided: set[str] | None = None) -> Target:
@@ -20,7 +20,11 @@ WEB = replace(WEBGPU, name="web", follows_installed=False)
 """What both of onnxruntime-web's builds take. The wasm one has the CPU provider's kernels."""
 
 QNN = replace(
-    _engine("qnn", {FIXED_SIZES, "full_integer"}, {"Attention", "RMSNormalization", "RotaryEmbedding", "Swish"}),
+    _engine(
+        "qnn",
+        {FIXED_SIZES, HALF_ARITHMETIC, "full_integer"},
+        {"Attention", "RMSNormalization", "RotaryEmbedding", "Swish"},
+    ),
     preferred_opsets=(21,),  # the first with 16-bit pairs; Gelu and LayerNormalization come with it
 )
 NPU = replace(QNN, name="npu")

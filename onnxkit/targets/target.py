@@ -17,6 +17,8 @@ SIZES_ON_HOST = "sizes_on_host"
 """The feature of an accelerator whose runtime computes sizes, and reads integer inputs, on the CPU by design."""
 FIXED_SIZES = "fixed_sizes"
 """The feature of an engine that takes no dynamic size."""
+HALF_ARITHMETIC = "half_arithmetic"
+"""The feature of an engine that computes float32 in float16."""
 _LONGEST_HOST_SEARCH = 64
 
 

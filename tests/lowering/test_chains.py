@@ -21,8 +21,8 @@ def test_a_chain_that_ends_in_an_illegal_node_changes_nothing():
 
 
 def test_a_limit_holds_only_against_nodes_with_its_traits():
-    model = "g (float[8] x, float[2,8] z) => (float[8] y, float[2,8] w) { y = HardSwish(x)  w = HardSwish(z) }"
-    assert assert_lowers("lower_hard_swish", model, "HardSwish: on 1 axis")["HardSwish"] == 1
+    model = "g (float16[8] x, float[8] z) => (float16[8] y, float[8] w) { y = HardSwish(x)  w = HardSwish(z) }"
+    assert assert_lowers("widen_half", model, "HardSwish: on float16", tolerance=1e-3)["Cast"] == 2
 
 
 def test_nodes_in_a_body_are_lowered():

@@ -3,7 +3,19 @@
 from onnxkit.rewrite import RuleSet
 from onnxkit.rules import rules_in
 
-FAMILIES = ("activations",)
+FAMILIES = (
+    # The same op on other axes or in another type is better than a formula, so these come first.
+    "ranks",
+    "types",
+    "activations",
+    "elementary",
+    "arithmetic",
+    "logic",
+    "reductions",
+    "cumulative",
+    "norms",
+    "losses",
+)
 """The modules that hold the lowerings. For each op the first that gives legal nodes is taken."""
 
 LOWERINGS = RuleSet(rule for family in FAMILIES for rule in rules_in(f"lowering.{family}"))

@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis import size_builder
 from onnxkit.rewrite import Builder
 from onnxkit.rewrite.arguments import UnbuildableError
 from onnxkit.shapes import dims
@@ -35,6 +36,22 @@ def fixed_size(b: Builder, value: ir.Value, axis: int) -> int:
     if not isinstance(size := known_shape(b, value)[axis], int):
         raise UnbuildableError("its lowering needs fixed sizes")
     return size
+
+
+def in_shape(b: Builder, value: ir.Value, shape: dims.Shape) -> ir.Value:
+    """The value reshaped to symbolic sizes. Those are read from the first tensors that have them, so views can go."""
+    if (result := size_builder.reshape(b, value, shape)) is None:
+        raise UnbuildableError("its lowering needs fixed sizes")
+    return result
+
+
+def positions_along(b: Builder, value: ir.Value, axis: int) -> ir.Value:
+    """The int64 numbers 0, 1, 2... in a shape that broadcasts along that axis of the value."""
+    size, later = size_of(b, value, axis), len(known_shape(b, value)) - 1 - axis
+    if isinstance(size, int):
+        return b.constant(np.arange(size, dtype=np.int64).reshape(size, *[1] * later))
+    positions = b.Range(0, b.Squeeze(size, axes=[0]), 1)
+    return b.Unsqueeze(positions, axes=list(range(1, later + 1))) if later else positions
 
 
 def size_of(b: Builder, value: ir.Value, axis: int) -> Size:
