@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Protocol, overload
+from typing import Any, Protocol, TypeVar, overload
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +16,7 @@ from onnxkit.graph.tensors import from_array
 from onnxkit.rewrite.arguments import UnbuildableError, arrange, literal_type
 from onnxkit.rewrite.queries import Queries
 
+Built = TypeVar("Built")
 _LARGEST_SHARED_CONSTANT = 1024
 
 
@@ -61,6 +62,13 @@ class Builder(Queries):
         """Return this to say why the rule does not apply. The report counts each `remedy`, as a hint."""
         self._stage.refusal = reason, remedy
         return None
+
+    def if_legal(self, build: Callable[[], Built]) -> Built | None:
+        """What `build` makes, if the target takes each of its nodes as it is. It lets a lowering try spellings."""
+        try:
+            return build()
+        except UnbuildableError:
+            return None
 
     def constant(self, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
         """A constant, from a number, a list, an array or a tensor. An equal small one is reused."""

@@ -16,7 +16,7 @@ from onnxkit.errors import OnnxkitError
 from onnxkit.graph import constants, schemas, walk
 from onnxkit.graph.clone import Cloner
 from onnxkit.rewrite.arguments import UnbuildableError
-from onnxkit.rewrite.builder import Builder
+from onnxkit.rewrite.builder import Builder, Built
 from onnxkit.rewrite.rewriter import Rewriter
 from onnxkit.rewrite.rule import Lowering, ModelPass, NodeRule, Rule, pair_up, rule_failure
 from onnxkit.rewrite.runnable import kernel_obstacle, type_obstacle
@@ -91,6 +91,7 @@ class _LoweringBuilder(Builder):
         self._chain: list[tuple[Lowering, Kind]] = []
         self._bridges: dict[ir.Node, str] = {}
         """Each illegal Cast or Reshape, with the reason."""
+        self._lowers_in_turn = True
 
     def replacement(self) -> tuple[Lowering, Swaps]:
         """Raises UnbuildableError, with the first reason that a lowering gave."""
@@ -101,6 +102,13 @@ class _LoweringBuilder(Builder):
     def is_used(self, value: ir.Value) -> bool:
         """All the outputs of a node that is being built were asked for."""
         return value.graph is None or super().is_used(value)
+
+    def if_legal(self, build: Callable[[], Built]) -> Built | None:
+        before, self._lowers_in_turn = self._lowers_in_turn, False
+        try:
+            return super().if_legal(build)
+        finally:
+            self._lowers_in_turn = before
 
     def inline(
         self,
@@ -142,6 +150,8 @@ class _LoweringBuilder(Builder):
         if swaps is None and (reason := self._why_illegal(node)) is not None:
             if node.op_type in _BRIDGES and any(kind.op == node.op_type for _, kind in self._chain):
                 raise UnbuildableError(reason)  # one illegal Cast is not worth another
+            if not self._lowers_in_turn:
+                raise UnbuildableError(reason)
             try:
                 swaps = self._first_lowering(node)[1]
             except UnbuildableError:

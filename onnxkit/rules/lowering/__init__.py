@@ -15,6 +15,20 @@ FAMILIES = (
     "cumulative",
     "norms",
     "losses",
+    "gathers",
+    "scatters",
+    "masked_updates",
+    "layout",
+    "generators",
+    "padding",
+    "resizing",
+    "sampling",
+    "pools",
+    "convolutions",
+    "products",
+    "einsum",
+    "signals",
+    "sorting",
 )
 """The modules that hold the lowerings. For each op the first that gives legal nodes is taken."""
 
