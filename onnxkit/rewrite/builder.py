@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar, overload
 
 import numpy as np
 import onnx_ir as ir
 
-from onnxkit.graph import constants, grids, schemas
+from onnxkit.graph import constants, edges, grids, schemas
 from onnxkit.graph.clone import Cloner
 from onnxkit.graph.erase import erase
 from onnxkit.graph.tensors import from_array
 from onnxkit.rewrite.arguments import UnbuildableError, arrange, literal_type
 from onnxkit.rewrite.queries import Queries
+from onnxkit.shapes.dims import Shape
+from onnxkit.shapes.fact import Fact
 
 Built = TypeVar("Built")
 _LARGEST_SHARED_CONSTANT = 1024
@@ -103,6 +105,33 @@ class Builder(Queries):
         self._stage.judged.update(nodes)
         return [cloner.values[value] or value for value in body.outputs]
 
+    def body(self, inputs: Sequence[tuple[ir.DataType, Shape]], build: Callable[..., Sequence[ir.Value]]) -> ir.Graph:
+        """A subgraph with inputs of these types and shapes. It holds what `build` makes of them, and returns that."""
+        stage, stem = self._stage, f"{self.node.outputs[0].name}/body"
+        parameters = [ir.Value() for _ in inputs]
+        self._facts.assume(parameters, [Fact(dtype, shape) for dtype, shape in inputs])
+        start, twins = len(stage.nodes), dict(stage.twins)
+        results = list(build(*parameters))
+        built = set(stage.nodes[start:])
+        nodes = [node for node in stage.needed(results) if node in built]
+        for index, result in enumerate(results):
+            if result.producer() not in built or result in results[:index]:  # a body computes each of its outputs
+                nodes.append(ir.Node("", "Identity", [result], name=""))
+                results[index] = nodes[-1].outputs[0]
+        for value in (*parameters, *results):
+            dtype, shape = self.dtype(value), self.shape(value)
+            value.type = ir.TensorType(dtype) if dtype else None
+            value.shape = (
+                None if shape is None else ir.Shape([size if isinstance(size, int) else None for size in shape])
+            )
+        moved = set(nodes)
+        stage.nodes, stage.twins = [node for node in stage.nodes if node not in moved], twins
+        weights = _own_small_constants(nodes)
+        for value in (*parameters, *weights, *(value for node in nodes for value in node.outputs)):
+            if value.name is None:
+                value.name = self._editor.names.fresh(stem)
+        return ir.Graph(parameters, results, nodes=nodes, initializers=weights, name="body")
+
     def saves(self, replacement: ir.Value | Mapping[ir.Value, ir.Value]) -> int:
         """How many fewer nodes the graph would have if the rule returned this."""
         swaps = replacement if isinstance(replacement, Mapping) else {self.node.outputs[0]: replacement}
@@ -149,3 +178,15 @@ class Builder(Queries):
         if isinstance(operand, (int, float, str, list, tuple, range)):
             return self.constant(operand, literal_type(schema, index, operands, self.dtype))
         return self.constant(operand)
+
+
+def _own_small_constants(nodes: Sequence[ir.Node]) -> list[ir.Value]:
+    """Gives the nodes of a new subgraph copies of their small constants, as shape inference reads no outer one."""
+    copies: dict[ir.Value, ir.Value] = {}
+    for node in nodes:
+        for index, value in enumerate(node.inputs):
+            tensor = None if value is None else constants.tensor_of(value)
+            if value is not None and tensor is not None and tensor.size <= _LARGEST_SHARED_CONSTANT:
+                copy = copies.setdefault(value, constants.new_constant(from_array(tensor.numpy())))
+                edges.set_input(node, index, copy)
+    return list(copies.values())

@@ -21,12 +21,22 @@ from onnxkit.rewrite.rewriter import Rewriter
 from onnxkit.rewrite.rule import Lowering, ModelPass, NodeRule, Rule, pair_up, rule_failure
 from onnxkit.rewrite.runnable import kernel_obstacle, type_obstacle
 from onnxkit.shapes import dims
+from onnxkit.shapes.fact import Fact
 from onnxkit.shapes.polynomial import TooComplexError
 from onnxkit.targets.kinds import Kind, kind_of
 
 _LONGEST_CHAIN = 6
 _BRIDGES = ("Cast", "Reshape")
 """They may stay illegal at the edge of a replacement, where they cancel against those of the neighbour's."""
+_CONTAINER_OPS = (
+    "Optional",
+    "SequenceConstruct",
+    "SequenceEmpty",
+    "SequenceErase",
+    "SequenceInsert",
+    "SplitToSequence",
+)
+"""They have no lowering of their own, and go when their readers are lowered."""
 
 Swaps = Mapping[ir.Value, ir.Value]
 
@@ -79,7 +89,10 @@ class Legalizer:
             rewriter.discard()
         else:
             rewriter.rule = lowering.name
+            facts = rewriter.facts(node.graph)
+            vague = [old for old, new in swaps.items() if _says_more(facts[new], facts[old])]
             rewriter.replace(swaps)
+            facts.forget_values(vague)  # so that the readers are lowered in this pass too
 
 
 class _LoweringBuilder(Builder):
@@ -146,6 +159,8 @@ class _LoweringBuilder(Builder):
     def _legal_results(self, node: ir.Node) -> Sequence[ir.Value]:
         if (obstacle := type_obstacle(self, node)) is not None:
             raise UnbuildableError(obstacle)
+        if walk.op_name(node) in _CONTAINER_OPS:
+            return node.outputs
         swaps = self._folded(node)
         if swaps is None and (reason := self._why_illegal(node)) is not None:
             if node.op_type in _BRIDGES and any(kind.op == node.op_type for _, kind in self._chain):
@@ -218,10 +233,20 @@ class _LoweringBuilder(Builder):
         added = self._stage.needed(swaps.values())
         if self.node not in self._stage.freed(swaps, added):
             raise UnbuildableError("some of its outputs would still be needed")
+        for maker in (node for node in added if walk.op_name(node) in _CONTAINER_OPS):
+            if all(map(self.dtype, self.node.outputs)) and (reason := self._why_illegal(maker)) is not None:
+                raise UnbuildableError(reason)
         for bridge in filter(self._bridges.__contains__, added):
             is_at_edge = bridge.outputs[0] in swaps.values() or walk.operands(bridge)[0].graph is not None
             if not is_at_edge:
                 raise UnbuildableError(self._bridges[bridge])
+
+
+def _says_more(new: Fact, old: Fact) -> bool:
+    def fixed_sizes(fact: Fact) -> int:
+        return -1 if fact.shape is None else sum(isinstance(size, int) for size in fact.shape)
+
+    return old.dtype is None or fixed_sizes(new) > fixed_sizes(old)
 
 
 def _foreign_ops(model: ir.Model) -> set[ir.OperatorIdentifier]:

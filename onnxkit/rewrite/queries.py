@@ -187,6 +187,10 @@ class Queries:
         """Whether the node is in a subgraph, and its operands provably do not fit it."""
         return self._facts.always_fails(node.graph) and node in self._facts.failing.get(node.graph, ())
 
+    def may_misfit(self, node: ir.Node) -> bool:
+        """Whether inferring this node of a subgraph showed a need of its operands' sizes that is not proved."""
+        return node in self._facts.unproved or node in self._facts.failing.get(node.graph, ())
+
     def owner(self, node: ir.Node) -> ir.Node | None:
         """The If, Loop or Scan in whose body the node stands."""
         return None if node.graph is None else self._facts.owners.get(node.graph)

@@ -50,6 +50,8 @@ class Facts:
         """Demands on plain numbers that do not hold, so that no run succeeds."""
         self.failing: defaultdict[ir.Graph | None, dict[ir.Node, None]] = defaultdict(dict)
         """By subgraph, the nodes whose operands do not fit them. The model may still run, by never getting there."""
+        self.unproved: set[ir.Node] = set()
+        """The nodes of subgraphs that need more of their operands' sizes than is known to hold."""
         self.origins: dict[Atom, tuple[ir.Value, int | None]] = {}
         """The value that each symbol was made for, and the axis; no axis for one of its elements."""
         self.labels: dict[Atom, str] = {}
@@ -157,7 +159,10 @@ class Facts:
     def note(self, demand: Demand) -> None:
         is_in_root = demand.node.graph is self.root
         if not isinstance(demand.left, int) or not isinstance(demand.right, int):
-            self.demands += [demand] if is_in_root else []
+            if is_in_root:
+                self.demands.append(demand)
+            elif demand.relation != "is at least" or not dims.at_least(demand.left, demand.right):
+                self.unproved.add(demand.node)
         elif not demand.holds(demand.left, demand.right):
             self.contradictions += [demand] if is_in_root else []
             self.note_failure(demand.node)

@@ -12,7 +12,8 @@ from onnxkit.rewrite import Builder, Replacement, rule
 _LONGEST = 1024
 
 
-def _members(b: Builder, sequence: ir.Value) -> list[ir.Value] | None:
+def known_members(b: Builder, sequence: ir.Value) -> list[ir.Value] | None:
+    """The tensors in a sequence that the graph builds itself, at constant positions."""
     edits: list[ir.Node] = []
     while (edit := b.producer(sequence, "SequenceInsert", "SequenceErase")) is not None and len(edits) < _LONGEST:
         edits.append(edit)
@@ -56,21 +57,21 @@ def _chunks(b: Builder, node: ir.Node) -> list[ir.Value] | None:
 def pick_from_sequence(b: Builder, node: ir.Node) -> Replacement:
     """A constant position in a sequence whose members are known is that member. SplitToSequence becomes Split."""
     position = b.scalar(node.inputs[1])
-    members = None if position is None else _members(b, first(node))
+    members = None if position is None else known_members(b, first(node))
     return members[position] if members and -len(members) <= position < len(members) else None
 
 
 @rule("SequenceLength")
 def count_sequence(b: Builder, node: ir.Node) -> Replacement:
     """The length of a sequence whose members are known is a constant."""
-    members = _members(b, first(node))
+    members = known_members(b, first(node))
     return None if members is None else b.constant(len(members), ir.DataType.INT64)
 
 
 @rule("ConcatFromSequence")
 def concatenate_members(b: Builder, node: ir.Node) -> Replacement:
     """ConcatFromSequence of known members is a Concat, when that takes no more nodes."""
-    members = _members(b, first(node))
+    members = known_members(b, first(node))
     axis = b.attribute(node, "axis")
     if not members:
         return None

@@ -29,6 +29,11 @@ FAMILIES = (
     "einsum",
     "signals",
     "sorting",
+    "attention",
+    "branches",
+    "loops",
+    "recurrent",
+    "sequences",
 )
 """The modules that hold the lowerings. For each op the first that gives legal nodes is taken."""
 
