@@ -42,6 +42,12 @@ def test_an_input_is_bounded_only_by_the_table_that_it_indexes():
     assert_stays("compute_in_int32", model % "Cast<to=1>(i)", *NO_INT64)
 
 
+def test_a_sum_that_is_an_index_fits_whatever_its_terms_are():
+    model = """g (int64[2] i, int64[2] j) => (float[2] y) <float[5] table = random> {
+        k = Add(i, j)  y = Gather(table, k) }"""
+    assert_lowers("compute_in_int32", model, *NO_INT64, feed={"i": [2**40, 1], "j": [3 - 2**40, -2]})
+
+
 def test_a_table_in_a_branch_bounds_nothing():
     model = """g (int64[n] i, bool c) => (float[n] y, bool[n] z) <float[5] table = random, int64 one = {1}> {
         z = Less(i, one)
@@ -136,6 +142,18 @@ def test_a_cast_from_bool_is_a_choice():
 @pytest.mark.parametrize(("source", "result"), [("int64", "float"), ("float", "int64"), ("float", "bool")])
 def test_no_cast_goes_through_int32_if_that_loses_numbers(source, result):
     assert_stays("cast_by_int32", cast_of(source, result), f"Cast: on {source}, to {result}")
+
+
+def test_a_cast_of_small_integers_is_a_lookup():
+    model = """g (int64[4] x) => (float[4] y) <int64 low = {-2}, int64 high = {%d}> {
+        c = Clip(x, low, high)  y = Cast<to=1>(c) }"""
+    assert_lowers("cast_by_lookup", model % 3, "Cast: on int64", feed={"x": [-9, -1, 2, 9]})
+    assert_stays("cast_by_lookup", model % 10**6, "Cast: on int64")
+
+
+def test_positions_along_a_dynamic_axis_are_looked_up_in_a_range():
+    model = "g (float[2,n] x) => (float[2,1] y) { i = ArgMax<axis=1>(x)  y = Cast<to=1>(i) }"
+    assert_lowers("cast_by_lookup", model, "Cast: on int64, on 2 axes")
 
 
 def test_bit_casts():

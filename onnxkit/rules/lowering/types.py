@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.integer_ranges import IntegerRange, IntegerRanges
@@ -12,7 +13,7 @@ from onnxkit.graph import traits
 from onnxkit.rewrite import Builder, Replacement, lowering
 from onnxkit.rules.cleanup.casts import holds_all
 from onnxkit.rules.lowering.numbers import HALF_TYPES, cast, counts_exactly, is_blamed, keeps_numbers, rebuilt
-from onnxkit.rules.lowering.sizes import known_type
+from onnxkit.rules.lowering.sizes import known_type, size_of
 from onnxkit.targets.kinds import data_input
 
 _Type = ir.DataType
@@ -26,6 +27,7 @@ _COUNTS = frozenset({"Add", "Sub", "Mul", "Neg", "Abs", "CumSum", "ReduceSum", "
 _DIVIDES = frozenset({"Div", "Mod"})
 _KEEPS_ITS_TYPES = traits.RANDOM_OPS | {"Cast", "CastLike", "BitCast", "Identity", "Dropout", "QuantizeLinear"}
 _LONGEST_DOUBLE_SEARCH = 64
+_LONGEST_TABLE = 1 << 16
 
 
 def _data(b: Builder, node: ir.Node) -> list[ir.Value]:
@@ -54,10 +56,13 @@ def _integers_in(b: Builder, node: ir.Node, dtype: ir.DataType) -> Replacement:
     ranges = IntegerRanges(b)
     needed = [ranges.of(value) for value in data]
     if node.op_type in _COUNTS | _DIVIDES or b.attribute(node, "reduction", "none") != "none":
-        result = ranges.before_wrapping(node.outputs[0])
-        if result is None or not result.fits(own):  # engines differ in how a Cast wraps round
-            result = ranges.of(node.outputs[0]) if dtype.is_integer() else None
-        needed.append(result)
+        exact, result = ranges.before_wrapping(node.outputs[0]), ranges.of(node.outputs[0])
+        may_wrap = exact is None or not exact.fits(own)
+        if may_wrap and dtype.is_floating_point():
+            return b.decline("its result may wrap round")
+        # These ops give the same low bits at any width, so a result that fits is right whatever its operands are.
+        is_modular = node.op_type in ("Add", "Sub", "Mul") and dtype.is_integer()
+        needed = [result] if is_modular else [*needed, result]
     if not all(counts_exactly(b, dtype, numbers) for numbers in needed):
         return b.decline(f"nothing proves that its numbers fit in {dtype.name.lower()}")
     return _computed_in(b, node, dtype, data)
@@ -193,6 +198,22 @@ def cast_by_comparison(b: Builder, node: ir.Node) -> Replacement:
         return None
     numbers = IntegerRanges(b).of(x)
     return b.Greater(x, 0) if numbers is not None and numbers.low >= 0 else b.Not(b.Equal(x, 0))
+
+
+@lowering("Cast")
+def cast_by_lookup(b: Builder, node: ir.Node) -> Replacement:
+    """A Cast of small integers, or of positions along an axis, gathers from a table of them in the new type."""
+    x, dtype = first(node), known_type(b, node.outputs[0])
+    if b.dtype(x) not in (_Type.INT32, _Type.INT64) or IntegerRange.of_type(dtype) is None:
+        return None
+    numbers = IntegerRanges(b).of(x)
+    if numbers is not None and numbers.magnitude <= _LONGEST_TABLE:
+        entries = [*range(numbers.high + 1), *range(numbers.low, 0)]  # negative indices count from the end
+        return b.Gather(b.constant(np.array(entries).astype(dtype.numpy())), x)
+    search = b.producer(x, "ArgMax", "ArgMin")
+    if search is None or isinstance(size := size_of(b, first(search), b.attribute(search, "axis")), int):
+        return None
+    return b.Gather(b.Cast(b.Range(0, b.Squeeze(size, axes=[0]), 1), to=dtype.value), x)
 
 
 @lowering("BitCast")
