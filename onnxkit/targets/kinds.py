@@ -12,12 +12,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxkit.graph import constants, edges, schemas, walk
+from onnxkit.graph import constants, edges, schemas, traits, walk
 from onnxkit.shapes import dims
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import symbols
 
 _MOST_AXES_TOLD_APART = 6
+_LONGEST_SIZE_SEARCH = 32
 _COUNTS = frozenset(
     {"axis", "batch_axis", "block_size", "blocksize", "hidden_size", "k", "num_groups", "num_outputs", "size"}
     | {"K", "N", "num_heads", "q_num_heads", "kv_num_heads", "output_height", "output_width"}
@@ -56,7 +57,7 @@ def data_input(node: ir.Node) -> ir.Value | None:
 
 def kind_of(facts: Facts, node: ir.Node) -> Kind:
     schema = facts.schema(node)
-    traits = {
+    found = {
         *_types(facts, node, schema),
         *_ranks(facts, node, schema),
         *_inputs(facts, node, schema),
@@ -64,9 +65,9 @@ def kind_of(facts: Facts, node: ir.Node) -> Kind:
         *_attributes(facts, node, schema),
     }
     if schema is not None:
-        traits.add(f"at version {schema.since}")
-        traits.update(_contents(facts, node))
-    return Kind(walk.op_name(node), frozenset(traits))
+        found.add(f"at version {schema.since}")
+        found.update(_contents(facts, node))
+    return Kind(walk.op_name(node), frozenset(found))
 
 
 def _input_name(schema: schemas.Schema | None, index: int) -> str:
@@ -114,7 +115,21 @@ def holds_sizes(facts: Facts, value: ir.Value) -> bool:
     """Whether the value is computed from the sizes of tensors alone. Engines work such values out apart from data."""
     if (elements := facts[value].elements) is None:
         return False
-    return all(facts.origins[symbol][1] is not None for size in elements for symbol in symbols(size))
+    origins = (facts.origins[symbol] for size in elements for symbol in symbols(size))
+    return all(axis is not None or _follows_from_sizes(source) for source, axis in origins)
+
+
+def _follows_from_sizes(value: ir.Value) -> bool:
+    """Inference loses track of a size in a Cast to a narrower type or to a float, though it is still no data."""
+    reached = [value]
+    for current in reached:
+        source = current.producer()
+        if constants.tensor_of(current) is not None or (source and walk.op_name(source) in traits.SIZE_OPS):
+            continue
+        if source is None or schemas.draws_random_numbers(source) or len(reached) > _LONGEST_SIZE_SEARCH:
+            return False
+        reached += [operand for operand in walk.operands(source) if operand not in reached]
+    return True
 
 
 def _inputs(facts: Facts, node: ir.Node, schema: schemas.Schema | None) -> Iterator[str]:

@@ -6,6 +6,8 @@ import pytest
 from lowering import assert_lowers, assert_stays, lacking, lowered
 from models import parse
 
+import onnxkit
+from onnxkit.targets.audit import illegal_nodes
 from onnxkit.targets.target import HALF_ARITHMETIC
 
 NO_INT64 = [f"{op}: on int64" for op in ("Add", "Mul", "Div", "Less", "Equal", "Where", "CumSum", "Transpose", "Range")]
@@ -153,7 +155,14 @@ def test_a_cast_of_small_integers_is_a_lookup():
 
 def test_positions_along_a_dynamic_axis_are_looked_up_in_a_range():
     model = "g (float[2,n] x) => (float[2,1] y) { i = ArgMax<axis=1>(x)  y = Cast<to=1>(i) }"
-    assert_lowers("cast_by_lookup", model, "Cast: on int64, on 2 axes")
+    assert "Range" in assert_lowers("cast_by_lookup", model, "Cast: on int64")
+
+
+def test_sizes_that_went_through_a_float_are_still_no_data():
+    model = """g (float[n] x) => (int64[2] y) <float half = {0.5}> {
+        s = %s(x)  f = Cast<to=1>(s)  h = Mul(f, half)  i = Cast<to=7>(h)  y = Concat<axis=0>(i, i) }"""
+    assert not illegal_nodes(onnxkit.load(parse(model % "Shape")), lacking("Concat"))
+    assert illegal_nodes(onnxkit.load(parse(model % "ArgMax")), lacking("Concat"))
 
 
 def test_bit_casts():

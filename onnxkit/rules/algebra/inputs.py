@@ -6,10 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.analysis.affine import as_affine
-from onnxkit.analysis.operands import axis_of, first
+from onnxkit.analysis.operands import axis_of, first, inputs
 from onnxkit.analysis.rounding import regroups
+from onnxkit.analysis.slices import slice_windows
 from onnxkit.graph import tensors, traits
 from onnxkit.rewrite import Builder, Replacement, op, rule
+from onnxkit.shapes.polynomial import Dim
 
 _KEEPS_RANGE = (*traits.VIEW_OPS, "Slice", "Gather", "Resize")
 _LARGEST_PIXEL_SHIFT = 256
@@ -39,6 +41,54 @@ def fold_channel_order(b: Builder, node: ir.Node) -> Replacement:
         return None
     weight = tensors.derived(lambda array: array[:, np.argsort(order)], [tensor], tensor.dtype, shape)
     return b.like(node, first(gather), b.constant(weight), *node.inputs[2:])
+
+
+@rule("Conv", late=True)
+@regroups
+def fold_focus(b: Builder, node: ir.Node) -> Replacement:
+    """YOLO's four Slices of every second pixel, joined along the channels, go into a Conv of twice the size and stride.
+
+    Only for a target without SpaceToDepth, which onnxruntime makes of those Slices as it loads the model.
+    """
+    join, tensor = b.sole_producer(node.inputs[0], "Concat"), b.tensor(node.inputs[1])
+    if join is None or tensor is None or b.runs("SpaceToDepth", tensor.dtype) or axis_of(b, join, 4) != 1:
+        return None
+    phases = [_phase(b, value) for value in inputs(join)]
+    image = next((phase[0] for phase in phases if phase is not None), None)
+    corners = [(image, row, column) for row in (0, 1) for column in (0, 1)]
+    is_plain = b.attribute(node, "group") == 1 and set(b.attribute(node, "dilations", [1])) == {1}
+    if len(phases) != 4 or set(phases) != set(corners) or not is_plain or b.attribute(node, "auto_pad") != "NOTSET":
+        return None
+    filters, channels, height, width = tensors.shape_of(tensor)
+    order, shape = [phases.index(corner) for corner in corners], (filters, channels // 4, 2 * height, 2 * width)
+
+    def interleaved(array: tensors.Array) -> tensors.Array:
+        by_corner = array.reshape(filters, 4, -1)[:, order].reshape(filters, 2, 2, -1, height, width)
+        return by_corner.transpose(0, 3, 4, 1, 5, 2)
+
+    return b.like(
+        node,
+        image,
+        b.constant(tensors.derived(interleaved, [tensor], tensor.dtype, shape)),
+        *node.inputs[2:],
+        kernel_shape=list(shape[2:]),
+        strides=[2 * stride for stride in b.attribute(node, "strides", [1, 1])],
+        pads=[2 * pad for pad in b.attribute(node, "pads", [0] * 4)],
+    )
+
+
+def _phase(b: Builder, value: ir.Value) -> tuple[ir.Value, Dim, Dim] | None:
+    """The image of which Slices take every second row and column, with the first row and column that they take."""
+    starts: dict[int, Dim] = {}
+    while len(starts) < 2 and (cut := b.producer(value, "Slice")) is not None:
+        value, windows = first(cut), slice_windows(b, cut)
+        if windows is None or (shape := b.shape(value)) is None or len(shape) != 4:
+            return None
+        for axis, taken in windows.items():
+            if axis in starts or taken.step != 2 or taken.length * 2 != shape[axis]:
+                return None
+            starts[axis] = taken.first
+    return (value, starts[2], starts[3]) if starts.keys() == {2, 3} else None
 
 
 @rule("Conv", late=True)

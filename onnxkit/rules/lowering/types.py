@@ -213,7 +213,8 @@ def cast_by_lookup(b: Builder, node: ir.Node) -> Replacement:
     search = b.producer(x, "ArgMax", "ArgMin")
     if search is None or isinstance(size := size_of(b, first(search), b.attribute(search, "axis")), int):
         return None
-    return b.Gather(b.Cast(b.Range(0, b.Squeeze(size, axes=[0]), 1), to=dtype.value), x)
+    positions = b.Range(0, b.Cast(b.Squeeze(size, axes=[0]), to=_Type.INT32.value), 1)
+    return b.Gather(cast(b, positions, dtype), x)
 
 
 @lowering("BitCast")
