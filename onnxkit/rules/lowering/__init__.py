@@ -34,6 +34,11 @@ FAMILIES = (
     "loops",
     "recurrent",
     "sequences",
+    "quantization",
+    "integer_layers",
+    "packed_weights",
+    "runtime_layers",
+    "runtime_attention",
 )
 """The modules that hold the lowerings. For each op the first that gives legal nodes is taken."""
 

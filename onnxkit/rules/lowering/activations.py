@@ -92,8 +92,11 @@ def lower_elu(b: Builder, node: ir.Node) -> Replacement:
 @lowering("Gelu")
 def lower_gelu(b: Builder, node: ir.Node) -> Replacement:
     """Gelu is its formula, with Erf or with Tanh."""
-    x = first(node)
-    if b.attribute(node, "approximate") == "tanh":
+    return gelu_formula(b, first(node), b.attribute(node, "approximate"))
+
+
+def gelu_formula(b: Builder, x: ir.Value, approximate: str) -> ir.Value:
+    if approximate == "tanh":
         root = math.sqrt(2 / math.pi)
         gate = b.Tanh(b.Mul(x, b.Add(b.Mul(b.Mul(x, 0.044715 * root), x), root)))
     else:
