@@ -24,6 +24,8 @@ A float tensor of so many elements takes 2 GiB, which is more than an engine wit
 _Type = ir.DataType
 _SIGNIFICAND_BITS = {_Type.BFLOAT16: 8, _Type.FLOAT16: 11, _Type.FLOAT: 24, _Type.DOUBLE: 53}
 _LARGEST_READ = 1 << 22
+_LARGEST_STRIDE = 1 << 12
+"""A larger multiple of a size, as in a hash, is not taken for a count of elements."""
 _DEEPEST_SEARCH = 48
 _KEEPS_ALL = traits.VIEW_OPS | {"Identity"}
 _KEEPS_SOME = _KEEPS_ALL | {
@@ -203,7 +205,7 @@ def _of_size(size: Dim) -> IntegerRange | None:
     if any(symbol.low < 0 for symbol in symbols(size)):
         return None
     constant = size.terms.get((), 0)
-    if max(map(abs, size.terms.values())) >= LARGEST_COUNT:
+    if any(atoms and abs(factor) > _LARGEST_STRIDE for atoms, factor in size.terms.items()):
         return None
     low, high = bounds(size - constant)
     return IntegerRange(constant + int(max(low, -LARGEST_COUNT)), constant + int(min(high, LARGEST_COUNT)))

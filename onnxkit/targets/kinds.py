@@ -107,6 +107,8 @@ def _ranks(facts: Facts, node: ir.Node, schema: schemas.Schema | None) -> Iterat
         value = node.inputs[index] if index < len(node.inputs) else None
         if value is not None and (shape := facts[value].shape) is not None:
             yield f"with {_input_name(schema, index)} of {_axes(len(shape))}"
+    if node.op_type in traits.BROADCAST_OPS and len(set(filter(None, shapes))) > 1:
+        yield "with broadcasting"  # of more than a scalar
     if any(shape is not None and 0 in shape for shape in shapes[:1]):
         yield "on an empty tensor"
 

@@ -68,6 +68,12 @@ def test_an_op_with_one_operand_merges_any_axes(call):
     assert_lowers("merge_elementwise_axes", model, f"{call[:4]}: on 5 axes")
 
 
+def test_operands_are_expanded_for_an_engine_that_does_not_broadcast():
+    model = "g (float[%s,1] x, float[3] z) => (float[%s,3] y) { y = Sub(x, z) }"
+    assert assert_lowers("expand_operands", model % (2, 2), "Sub: with broadcasting") == {"Expand": 2, "Sub": 1}
+    assert_stays("expand_operands", model % ("n", "n"), "Sub: with broadcasting")
+
+
 def test_an_axis_that_may_or_may_not_broadcast_is_not_merged():
     model = "g (float[a,2,2,3,2] x, float[c,2,2,3,2] z) => (float[d,2,2,3,2] y) { y = Add(x, z) }"
     feed = {"x": np.arange(24).reshape(1, 2, 2, 3, 2), "z": np.arange(72).reshape(3, 2, 2, 3, 2)}

@@ -37,6 +37,13 @@ def test_a_result_that_may_not_fit_stays():
     assert_stays("compute_in_int32", arithmetic_on(SOURCES["a search"], 2**30), "Mul: on int64")
 
 
+def test_a_large_multiple_of_a_size_is_no_count():
+    model = """g (float[n] x, int8[1] z) => (int64[1] y) <int64 factor = {%d}> {
+        s = Shape(x)  m = Mul(s, factor)  w = Cast<to=7>(z)  y = Add(m, w) }"""
+    assert_lowers("compute_in_int32", model % 64, "Add: on int64")
+    assert_stays("compute_in_int32", model % 10**8, "Add: on int64")
+
+
 def test_an_input_is_bounded_only_by_the_table_that_it_indexes():
     model = """g (int64[n] i) => (float[n] y, bool[n] z) <float[5] table = random, int64 one = {1}> {
         z = Less(i, one)  y = %s }"""
