@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from onnxkit.api.slim import slim
     from onnxkit.api.split import split
     from onnxkit.api.view import view
+    from onnxkit.engines.engine import Engine, Loaded, RefusedError
     from onnxkit.interop.graphsurgeon import graphsurgeon_pass
     from onnxkit.interop.source import load
     from onnxkit.io.save import save, to_proto
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from onnxkit.passes.opset import convert_opset
     from onnxkit.pipeline import Result
     from onnxkit.report.report import Report
-    from onnxkit.rewrite import Builder, Listener, Rewriter, Rule, RuleSet, model_pass, op, rule
+    from onnxkit.rewrite import Builder, Listener, Rewriter, Rule, RuleSet, lowering, model_pass, op, rule
     from onnxkit.rewrite.cut import select_inputs, select_outputs
     from onnxkit.rules import DEFAULT_RULES
     from onnxkit.verify.claims import Approximate, Exact
@@ -44,13 +45,16 @@ __all__ = [
     "Approximate",
     "Builder",
     "Context",
+    "Engine",
     "Exact",
     "Listener",
+    "Loaded",
     "ModelError",
     "OnnxkitError",
     "OptionError",
     "Outcome",
     "Pass",
+    "RefusedError",
     "Report",
     "Result",
     "Rewriter",
@@ -71,6 +75,7 @@ __all__ = [
     "graphsurgeon_pass",
     "inspect",
     "load",
+    "lowering",
     "merge",
     "model_pass",
     "op",
@@ -91,6 +96,7 @@ __all__ = [
 # No name may be that of a submodule, which would take its place once imported.
 _HOMES = {
     "api.export": ("export",),
+    "engines.engine": ("Engine", "Loaded", "RefusedError"),
     "api.runner": ("Runner",),
     "interop.graphsurgeon": ("graphsurgeon_pass",),
     "interop.source": ("load",),
@@ -101,7 +107,7 @@ _HOMES = {
     "api.prune": ("prune",),
     "api.quantize": ("quantize",),
     "report.report": ("Report",),
-    "rewrite": ("Builder", "Listener", "Rewriter", "Rule", "RuleSet", "model_pass", "op", "rule"),
+    "rewrite": ("Builder", "Listener", "Rewriter", "Rule", "RuleSet", "lowering", "model_pass", "op", "rule"),
     "rules": ("DEFAULT_RULES",),
     "rewrite.cut": ("select_inputs", "select_outputs"),
     "passes.edit.interface": ("fix_shapes",),

@@ -30,6 +30,7 @@ LAYERS = [
     *(
         "verify",
         "workloads",
+        "diagnosis",
         "report",
         "passes",
         "compress",

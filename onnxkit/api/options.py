@@ -28,6 +28,7 @@ from onnxkit.passes.edit.protocol import ModelEdit
 from onnxkit.rewrite import RuleSet, Settings
 from onnxkit.rules import DEFAULT_RULES
 from onnxkit.targets import target_named
+from onnxkit.targets.limits import UnwantedOps
 from onnxkit.targets.onnxruntime import ATTENTION_UNASKED, ONNX, on_accelerator
 from onnxkit.targets.spellings import spelled
 from onnxkit.targets.target import Target
@@ -35,6 +36,7 @@ from onnxkit.verify.reference import VerificationOptions
 
 if TYPE_CHECKING:
     from onnxkit.compress.half.request import Request
+    from onnxkit.engines.engine import Engine
 
 _BUDGET_ONLY_FOR_HALF = ("slim", "export")
 """The commands whose only lossy step is half precision."""
@@ -195,8 +197,23 @@ class Options(LibraryOptions):
 
     def settings(self) -> Settings:
         """What the rewrite driver needs."""
-        rules = self.available_rules - split_names(self.skip, ())
-        return Settings(rules, self.fitted_target(), self.distinct_dims)
+        rules, skipped = self.available_rules, split_names(self.skip, ())
+        lowerings = _lowerings_among([name for name in skipped if name not in rules])
+        rules -= [name for name in skipped if name not in lowerings]
+        return Settings(rules, self.fitted_target(), self.distinct_dims, skipped=lowerings)
+
+    @cached_property
+    def chosen_engine(self) -> Engine | None:
+        if self.engine is None:
+            return None
+        from onnxkit.engines.catalog import engine_for
+
+        return engine_for(self.engine, self.engine_timeout)
+
+    def _target_name(self) -> str:
+        """An engine implies its target, unless the user names another."""
+        engine = self.chosen_engine
+        return engine.target if engine is not None and self.target == ONNX.name else self.target
 
     @cached_property
     def available_rules(self) -> RuleSet:
@@ -206,13 +223,23 @@ class Options(LibraryOptions):
 
     def fitted_target(self) -> Target:
         """The named target, adapted to the provider, the precision and the spellings."""
-        target = target_named(self.target, self.runtime_version)
+        target = target_named(self._target_name(), self.runtime_version)
+        if self.lower:
+            target = target.limited_by(UnwantedOps.named(split_names(self.lower, ())))
         is_on_cpu = self.provider is None or resolve_provider(self.provider) in (CPU, REFERENCE)
         if self.fp16 or self.bf16 or not is_on_cpu:  # half precision is for GPUs
             target = on_accelerator(target)
         if target.name == ONNX.name and self.opset is None and "attention" not in self.spellings:
             target = replace(target, features=target.features | {ATTENTION_UNASKED})
         return spelled(target, self.spellings)
+
+
+def _lowerings_among(names: Sequence[str]) -> frozenset[str]:
+    if not names:
+        return frozenset()
+    from onnxkit.passes.lowering import BUILT_IN_LOWERINGS
+
+    return frozenset(name for name in names if name in BUILT_IN_LOWERINGS)
 
 
 def _is_blank(edit: ModelEdit) -> bool:

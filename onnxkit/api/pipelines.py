@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from onnxkit.api.options import Options
 from onnxkit.engines.session import OPENVINO, REFERENCE
@@ -15,6 +16,7 @@ from onnxkit.passes.edit.plan import passes_for, stamped_passes_for
 from onnxkit.passes.opset import ConvertOpset
 from onnxkit.passes.rewrite import Inline, InnerAnnotations, Rewrite
 from onnxkit.pipeline import Pipeline
+from onnxkit.rewrite import Settings
 from onnxkit.rules import DEFAULT_RULES
 from onnxkit.targets.releases import installed
 from onnxkit.targets.target import Target
@@ -40,11 +42,12 @@ def slim_pipeline(
 
         lossy = [*lossy, Half(half, settings)]
         stamps = [Restamp(half), *stamps]
+    rewriting = _rewriting(options, settings)
     for step in lossy:
-        passes += [Rewrite(settings), step]
+        passes += [rewriting(None), step]
     if any(isinstance(edit, Strip) for edit in options.edits):
         stores = "nothing"
-    passes += [Rewrite(settings, stores), *stamps]
+    passes += [rewriting(stores), *stamps]
 
     own_rules = [rule.name for rule in settings.rules if rule not in DEFAULT_RULES]
     pipeline = pipeline_of(options, passes)
@@ -60,6 +63,18 @@ def edit_pipeline(options: Options) -> Pipeline:
 def pipeline_of(options: Options, passes: Sequence[Pass | BundlePass]) -> Pipeline:
     """These passes, verified and written as the options say."""
     return Pipeline(passes, options.conditions(), options.verify, options.strict, options.external_data)
+
+
+def _rewriting(options: Options, settings: Settings) -> Callable[[InnerAnnotations | None], Pass]:
+    """Makes the passes that run the rules, and that also lower what a target or an engine lacks."""
+    engine = options.chosen_engine
+    if engine is None and not settings.target.limits:
+        return partial(Rewrite, settings)
+    from onnxkit.passes.legalize import Legalize
+    from onnxkit.passes.legalize.adviser import Adviser
+
+    adviser = None if engine is None else Adviser(engine, checks_numbers=options.verify)
+    return partial(Legalize, settings, adviser=adviser, keeps_opset=options.opset is not None)
 
 
 def _edits_and_stamps(options: Options) -> tuple[Sequence[Pass], Sequence[Pass]]:

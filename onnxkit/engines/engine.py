@@ -18,6 +18,10 @@ class CrashError(RefusedError):
     """An engine died, or did not answer in time."""
 
 
+class UnrunnableError(RunError):
+    """This machine cannot run a model that the engine has loaded, which says nothing against the model."""
+
+
 @dataclass(frozen=True)
 class Loaded:
     """What an engine makes of a model that it takes."""

@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
-from onnxkit.engines.engine import CrashError, Engine, Loaded, RefusedError
+from onnxkit.engines.engine import CrashError, Engine, Loaded, RefusedError, UnrunnableError
 from onnxkit.engines.session import Feed, Outputs
 from onnxkit.errors import OptionError
 
@@ -142,6 +142,8 @@ def serve() -> None:
             else:
                 assert loaded.run is not None
                 answer = loaded.run(*arguments)
+        except UnrunnableError as error:
+            answer = UnrunnableError(str(error))
         except (ImportError, OptionError) as error:
             answer = OptionError(f"the engine does not start: {error}")
         except Exception as error:  # noqa: BLE001 (engines' errors have no common base)

@@ -12,7 +12,7 @@ from typing import Any
 
 import onnx
 
-from onnxkit.engines.engine import Loaded, PackagedEngine
+from onnxkit.engines.engine import Loaded, PackagedEngine, UnrunnableError
 from onnxkit.engines.session import Feed, Outputs
 from onnxkit.errors import OptionError
 
@@ -50,7 +50,12 @@ def _open(module: str, model: Path, settings: Mapping[str, str], options: Any) -
 
 def _run(session: Any, feed: Feed) -> Outputs:
     names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(None, dict(feed)), strict=True))
+    try:
+        return dict(zip(names, session.run(None, dict(feed)), strict=True))
+    except Exception as error:  # its errors have no common base
+        if "requires f16" in str(error):
+            raise UnrunnableError("this device has no float16") from error
+        raise
 
 
 class Qnn(PackagedEngine):
@@ -76,6 +81,10 @@ class WebGpu(PackagedEngine):
     module = "onnxruntime_ep_webgpu"
     distributions = ("onnxruntime-ep-webgpu",)
 
+    def __init__(self, counts_host_work: bool = False) -> None:
+        """The CPU computes sizes, and reads integer inputs, by design. Such nodes count only if that is asked for."""
+        self._counts_host_work = counts_host_work
+
     def load(self, model: Path, feed: Feed) -> Loaded:
         import onnxruntime
 
@@ -88,7 +97,8 @@ class WebGpu(PackagedEngine):
             placed = onnx.load(options.optimized_model_filepath, load_external_data=False).graph
 
         copies = sum(node.op_type == "MemcpyToHost" for node in _nodes(placed))
-        return Loaded(loaded.run, _working_on_data(placed, set(loaded.on_cpu)), copies + min(loaded.partitions, 1))
+        on_cpu = loaded.on_cpu if self._counts_host_work else _working_on_data(placed, set(loaded.on_cpu))
+        return Loaded(loaded.run, on_cpu, copies + min(loaded.partitions, 1))
 
 
 def _allow_software_vulkan() -> None:
@@ -107,7 +117,7 @@ def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 
 def _working_on_data(placed: onnx.GraphProto, on_cpu: set[str]) -> list[str]:
-    """Those of the CPU's nodes that count. It computes sizes, and reads integer inputs, by design."""
+    """Those of the CPU's nodes that read a float input or a copy from the GPU, be it by way of others."""
     data = {port.name for port in placed.input if port.type.tensor_type.elem_type in _FLOATS}
     counted = []
     for node in _nodes(placed):

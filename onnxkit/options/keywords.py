@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 if TYPE_CHECKING:
     from onnxkit.data.reader import DataSource
+    from onnxkit.engines.engine import Engine
     from onnxkit.interop.torch.dynamic_axes import DynamicAxes
     from onnxkit.io.load import ModelSource, PathLike
     from onnxkit.metrics.choice import Metrics, MetricSpec
@@ -50,6 +51,9 @@ class _Rewriting(_Writing, total=False):
     edits: ModelEdit | Iterable[ModelEdit] | None
     opset: int | None
     target: str | None
+    engine: str | Engine | None
+    engine_timeout: float | None
+    lower: str | Iterable[str] | None
     runtime_version: str | None
     spellings: Mapping[str, str] | None
     rules: Rule | Iterable[Rule] | None
@@ -126,6 +130,9 @@ class InspectKeywords(TypedDict, total=False):
     input_shapes: Mapping[str, Sequence[Size]] | None
     dims: Mapping[str, int] | None
     like: ModelSource | Iterable[ModelSource] | None
+    target: str | None
+    engine: str | Engine | None
+    engine_timeout: float | None
 
 
 class BenchKeywords(_Running, total=False):

@@ -18,6 +18,7 @@ from onnxkit.options.rows import OptionGroup, OptionRecord, OptionSpec
 
 if TYPE_CHECKING:
     from onnxkit.data.reader import DataSource
+    from onnxkit.engines.engine import Engine
     from onnxkit.interop.torch.dynamic_axes import DynamicAxes
     from onnxkit.io.load import ModelSource, PathLike
     from onnxkit.metrics.choice import Metrics, MetricSpec
@@ -119,8 +120,29 @@ class LibraryOptions(OptionRecord):
         "onnx",
         kinds.TEXT,
         "--target NAME",
-        "what will run the result: onnx, onnxruntime, onnxruntime-genai, web, openvino, tensorrt or npu",
-        [*REWRITING, "rules"],
+        "what will run the result: onnx, onnxruntime, onnxruntime-genai, web, webgpu, npu, qnn, tensorrt, openvino, "
+        "opencv, tract, coreml or nnapi. What it lacks is lowered",
+        [*REWRITING, "rules", "inspect"],
+        inspect="list the nodes that this target would refuse or leave to the CPU",
+    )
+    engine: str | Engine | None = _rewriting(
+        None,
+        kinds.TEXT,
+        "--engine ENGINE",
+        "ask this installed engine, lower what it objects to, and run the result there: webgpu, qnn, tensorrt, "
+        "openvino, opencv, tract, or 'COMMAND {}', which must exit with 0 if it takes the file",
+        [*REWRITING, "inspect"],
+        inspect="list the nodes that this installed engine, or 'COMMAND {}', refuses or leaves to the CPU",
+    )
+    engine_timeout: float = _rewriting(
+        900,
+        kinds.AMOUNT,
+        "--engine-timeout SECONDS",
+        "the time limit for one load or run in that engine",
+        [*REWRITING, "inspect"],
+    )
+    lower: Sequence[str] = _rewriting(
+        (), kinds.NAMES, "--lower OP,OP", "spell these ops out in others; globs work, as in 'com.microsoft::*'"
     )
     runtime_version: str | None = _rewriting(
         None,

@@ -35,6 +35,8 @@ class Outcome:
     refusals: Sequence[Refusal] = ()
     findings: Sequence[Finding] = ()
     """What the pass itself knows to be wrong or unproved. It counts towards the verdict."""
+    replay: Sequence[Pass] = ()
+    """For an exact pass that searches: passes that make the same change again. The search for a fault runs those."""
     details: object = None
     """For the function that ran the pass. The runner does not look at it."""
 
@@ -104,6 +106,11 @@ class Context:
     """If the model generates, what the originals have generated. The model's error is measured on that."""
     _has_stand_in: bool = False
     _reference: Reference | None = None
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether the pass runs on a candidate or a copy, whose outcome is not reported."""
+        return not self.originals
 
     @property
     def reference(self) -> Reference:

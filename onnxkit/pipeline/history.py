@@ -112,7 +112,7 @@ class History:
         elif isinstance(outcome.claim, Approximate):
             self._note_loss(step, outcome.claim, before)
         else:
-            group.passes.append(step)
+            group.passes += outcome.replay or [step]
             group.counts += counter.counts
 
     def _note_edit(self, step: Pass, claim: Remapped | Resized, before: ir.Model | None) -> None:

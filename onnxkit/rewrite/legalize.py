@@ -25,6 +25,7 @@ from onnxkit.shapes.fact import Fact
 from onnxkit.shapes.polynomial import TooComplexError
 from onnxkit.targets.kinds import Kind, kind_of
 
+NO_LOWERING = "onnxkit has no lowering for it"
 _LONGEST_CHAIN = 6
 _BRIDGES = ("Cast", "Reshape")
 """They may stay illegal at the edge of a replacement, where they cancel against those of the neighbour's."""
@@ -50,6 +51,10 @@ class Legalizer:
             assert isinstance(fold, NodeRule)
             for op in fold.ops or [None]:
                 self._folds[op].append(fold)
+
+    @property
+    def names(self) -> set[str]:
+        return {lowering.name for lowering in self._lowerings}
 
     def as_rule(self) -> Rule:
         """A late pass, so that nothing is lowered that the other rules would remove."""
@@ -211,7 +216,7 @@ class _LoweringBuilder(Builder):
                 reasons.append(str(error))
             finally:
                 self._chain.pop()
-        raise UnbuildableError(reasons[0] if reasons else "onnxkit has no lowering for it")
+        raise UnbuildableError(reasons[0] if reasons else NO_LOWERING)
 
     def _applied(self, lowering: Lowering, node: ir.Node) -> Swaps | None:
         self._stage.refusal = None

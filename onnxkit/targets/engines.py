@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from onnxkit.targets.limits import StoredTable
 from onnxkit.targets.onnxruntime import ONNX
-from onnxkit.targets.target import FIXED_SIZES, HALF_ARITHMETIC, SIZES_ON_HOST, Target
+from onnxkit.targets.target import FIXED_SIZES, HALF_ARITHMETIC, PLAIN_SHAPES, SIZES_ON_HOST, TIED_NAMES, Target
 
 
 def _engine(name: str, features: set[str] | None = None, avoided: set[str] | None = None) -> Target:
@@ -31,7 +31,7 @@ NPU = replace(QNN, name="npu")
 
 # The parser lets TensorRT decompose Attention only under an attribute that the checker and onnxruntime refuse,
 # so a block with no fused kernel would not build. Spelled out, it always builds, and is fused where it can be.
-TENSORRT = _engine("tensorrt", {"symmetric_pairs"}, {"Attention"})
+TENSORRT = _engine("tensorrt", {"symmetric_pairs", TIED_NAMES}, {"Attention"})
 OPENVINO = _engine("openvino")
 OPENCV = _engine("opencv")
-TRACT = _engine("tract")
+TRACT = _engine("tract", {PLAIN_SHAPES})

@@ -24,7 +24,23 @@ _COUNTS = frozenset(
     | {"K", "N", "num_heads", "q_num_heads", "kv_num_heads", "output_height", "output_width"}
 )
 """Integer attributes that hold a size or a place, where the others choose a behaviour."""
-_IGNORED = frozenset({"epsilon", "momentum", "seed", "kernel_shape", "perm", "to", "value", "equation", "axes"})
+_IGNORED = frozenset(
+    {
+        "epsilon",
+        "momentum",
+        "seed",
+        "kernel_shape",
+        "perm",
+        "start",
+        "end",
+        "ignore_index",
+        "stash_type",
+        "to",
+        "value",
+        "equation",
+        "axes",
+    }
+)
 _RANKED_INPUTS = {
     **dict.fromkeys(("Gather", "GatherND", "ScatterND", "MatMul", "PRelu", "LayerNormalization"), (0, 1)),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "RMSNormalization"), (1,)),
@@ -178,6 +194,8 @@ def _attributes(facts: Facts, node: ir.Node, schema: schemas.Schema | None) -> I
             neutral = 1 if name in ("strides", "dilations") else 0
             if any(item != neutral for item in value) and list(value) != list(defaults.get(name, ())):
                 yield f"with {name}"
+    if given.get("start") or "end" in given:
+        yield "of some axes"
     if given.get("block_size"):
         yield "in blocks"
 

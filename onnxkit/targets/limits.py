@@ -11,10 +11,15 @@ from functools import cache
 from importlib import resources
 from typing import Protocol
 
+import onnx
+
+from onnxkit.errors import unknown_name
 from onnxkit.targets.kinds import Kind
 
 ANY_OP = "*"
 """The row of a table for traits that no op may have."""
+_RUNTIME_OPS = frozenset({"SimplifiedLayerNormalization"})
+"""onnxruntime's own, which it has in the standard's domain."""
 
 
 class Fault(Enum):
@@ -36,6 +41,10 @@ class Limit:
     traits: frozenset[str] = frozenset()
     words: str = ""
     """The engine's own, where it was asked. The traits are then all of the node's, and not the cause."""
+
+    @property
+    def is_of_a_version(self) -> bool:
+        return any(trait.startswith("at version") for trait in self.traits)
 
     def __str__(self) -> str:
         if self.words:
@@ -97,6 +106,15 @@ class UnwantedOps:
     """The ops that the user wants lowered, as globs."""
 
     patterns: tuple[str, ...]
+
+    @classmethod
+    def named(cls, patterns: Sequence[str]) -> UnwantedOps:
+        """Raises OptionError for a plain name that is no op, which would lower nothing in silence."""
+        known = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain} | _RUNTIME_OPS
+        for pattern in patterns:
+            if pattern.isidentifier() and pattern not in known:
+                raise unknown_name("op", pattern, sorted(known))
+        return cls(tuple(patterns))
 
     def against(self, kind: Kind) -> Limit | None:
         is_named = any(fnmatchcase(kind.op, pattern) for pattern in self.patterns)

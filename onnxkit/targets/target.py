@@ -19,6 +19,10 @@ FIXED_SIZES = "fixed_sizes"
 """The feature of an engine that takes no dynamic size."""
 HALF_ARITHMETIC = "half_arithmetic"
 """The feature of an engine that computes float32 in float16."""
+TIED_NAMES = "tied_names"
+"""The feature of an engine that holds all sizes of one name equal, even if that name is `?`."""
+PLAIN_SHAPES = "plain_shapes"
+"""The feature of an engine that parses the names of sizes, and refuses a stored shape that it cannot prove."""
 _LONGEST_HOST_SEARCH = 64
 
 
@@ -57,8 +61,14 @@ class Target:
             return False
         if not self.limits:
             return True
-        traits = filter(None, (at_version(op, opset), dtype and on_type(dtype)))
-        return self._limit_on(Kind(op, frozenset(traits))) is None
+        traits = at_version(op, opset), None if dtype is None else on_type(dtype)
+        return self._limit_on(Kind(op, frozenset(filter(None, traits)))) is None
+
+    def lacks_version(self, op: str, opset: int) -> bool:
+        """Whether the target has the op, but not in the version that it has at this opset."""
+        version = at_version(op, opset)
+        limit = version and self._limit_on(Kind(op, frozenset([version])))
+        return bool(limit and limit.is_of_a_version)
 
     def has_kernel(self, op: str, dtype: ir.DataType | None, opset: int) -> bool:
         if (kernel := self.kernels.get(op)) is None:

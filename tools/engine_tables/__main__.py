@@ -22,10 +22,13 @@ import onnx
 import onnxruntime
 from blame import Outcome, limits_of, shared_limits
 from probes import Probe, at_opset, base_probes, variations, versions, with_int32_result
+from written import HELPER
 
 import onnxkit.targets
-from onnxkit.engines.catalog import ENGINES, engine_for
-from onnxkit.engines.engine import Engine, RefusedError
+from onnxkit.engines.catalog import ENGINES, installed_engine
+from onnxkit.engines.engine import Engine, RefusedError, UnrunnableError
+from onnxkit.engines.isolated import IsolatedEngine
+from onnxkit.engines.plugins import WebGpu
 
 TABLES = Path(onnxkit.targets.__file__).parent / "tables"
 _DEADLINE = 60
@@ -85,11 +88,14 @@ class Prober:
         onnx.save(probe.model, self._path)
         try:
             loaded = self._engine.load(self._path, probe.feed)
-            if not loaded.is_whole or not loaded.partitions:
+            if any(not name.startswith(HELPER) for name in loaded.on_cpu) or loaded.partitions > 1:
                 return "cpu"
-            if loaded.run is None or probe.expected is None:
+            if loaded.run is None:
                 return None
-            return None if is_right(probe.expected, list(loaded.run(probe.feed).values())) else "wrong"
+            outputs = list(loaded.run(probe.feed).values())
+            return None if probe.expected is None or is_right(probe.expected, outputs) else "wrong"
+        except UnrunnableError:
+            return None
         except RefusedError:
             return "refused"
 
@@ -110,7 +116,8 @@ def write_table(name: str, outcomes: dict[str, list[Outcome]], is_partial: bool)
 def probe_engine(name: str, probes: dict[str, list[Probe]], cache: Path | None) -> dict[str, list[Outcome]]:
     outcomes = {}
     store = shelve.open(cache / f"{name}-{ENGINES[name].version()}") if cache else nullcontext({})  # noqa: SIM115
-    with store as answers, closing(engine_for(name, _DEADLINE)) as engine, tempfile.TemporaryDirectory() as scratch:
+    engine = IsolatedEngine(WebGpu(counts_host_work=True) if name == "webgpu" else installed_engine(name), _DEADLINE)
+    with store as answers, closing(engine), tempfile.TemporaryDirectory() as scratch:
         prober = Prober(engine, Path(scratch), answers)
         for op, bases in probes.items():
             tried = list(prober.outcomes(bases))

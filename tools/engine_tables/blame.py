@@ -57,13 +57,18 @@ def _suspects(traits: Traits, passing: list[Traits]) -> list[Traits]:
 
 
 def _likeliest_cause(suspects: dict[Outcome, list[Traits]]) -> Traits:
-    """The suspect that explains most failures. Suspects that the probes cannot tell apart are needed together."""
+    """The suspect that explains most failures. Suspects that the probes cannot tell apart are needed together.
+
+    A version is blamed alone, since what differs beside it is only how that version spells the same node.
+    """
     explains: defaultdict[Traits, set[Outcome]] = defaultdict(set)
     for outcome, found in suspects.items():
         for candidate in found:
             explains[candidate].add(outcome)
     best = min(explains, key=lambda candidate: (len(candidate), -len(explains[candidate]), sorted(candidate)))
-    return frozenset().union(*(candidate for candidate in explains if explains[candidate] == explains[best]))
+    tied = [candidate for candidate in explains if explains[candidate] == explains[best]]
+    versions = [candidate for candidate in tied if len(candidate) == 1 and min(candidate).startswith("at version")]
+    return frozenset().union(*(versions or tied))
 
 
 def _commonest_fault(outcomes: list[Outcome]) -> str:

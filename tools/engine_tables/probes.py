@@ -25,6 +25,7 @@ from onnxkit.targets.kinds import Kind, kind_of
 from onnxkit.targets.releases import installed
 
 _TYPES = (np.float32, np.float16, np.float64, np.int32, np.int64, np.int8, np.uint8, np.bool_)
+_USUAL_OPSET = 13
 _LEFT_OUT = ("expanded", "training", "empty", "_zero_dim", "allowzero")
 _ON_ANY_RANK = traits.UNARY_OPS | traits.BROADCAST_OPS | {"Clip", "Identity"}
 
@@ -72,7 +73,8 @@ def base_probes(cache: Path | None) -> dict[str, list[Probe]]:
         for op in ops:
             by_op[op].append(Probe(model, feed))
     for probe in sorted(_standard_probes(cache), key=_oddness):
-        by_op[probe.kinds[0].op].append(probe)
+        if (op := probe.kinds[0].op) not in traits.SIZE_OPS:  # at fixed sizes the engine would never see them
+            by_op[op].append(probe if probe.opset >= schemas.OLDEST_OPSET else at_opset(probe, _USUAL_OPSET) or probe)
     return dict(sorted(by_op.items()))
 
 
@@ -137,8 +139,8 @@ def _changed(probe: Probe, arrays: dict[str, np.ndarray], live=None, node=None) 
     except onnx.shape_inference.InferenceError:
         return None
     for output, old in zip(inferred.graph.output, probe.model.graph.output, strict=True):
-        if not output.HasField("type"):
-            return None
+        if not output.type.tensor_type.elem_type:  # onnx knows nothing of the op
+            output.type.CopyFrom(old.type)
         if not output.type.tensor_type.HasField("shape"):
             output.type.tensor_type.shape.CopyFrom(old.type.tensor_type.shape)
     del inferred.graph.value_info[:]
@@ -184,7 +186,11 @@ def versions(probe: Probe) -> list[Probe]:
 def variations(base: Probe, others: list[Probe]) -> Iterator[Probe]:
     """Copies of the base, each of which differs in a type, a rank, or in one input being constant or not."""
     graph = base.model.graph
-    if len(graph.node) > 1 or any(attribute.HasField("g") for attribute in graph.node[0].attribute):
+    if (
+        len(graph.node) > 1
+        or base.kinds[0].op in traits.SIZE_OPS
+        or any(attribute.HasField("g") for attribute in graph.node[0].attribute)
+    ):
         return
     found = [*_retyped(base), *_with_other_inputs(base, others), *_at_other_ranks(base)]
     yield from filter(None, found)
@@ -234,7 +240,7 @@ def _with_other_inputs(base: Probe, others: list[Probe]) -> Iterator[Probe | Non
 
 
 def _at_other_ranks(base: Probe) -> Iterator[Probe | None]:
-    if base.model.graph.node[0].op_type not in _ON_ANY_RANK:
+    if base.kinds[0].op not in _ON_ANY_RANK:
         return
     arrays = base.arrays()
     for shape in ((), (6,), (2, 3), (2, 3, 2), (2, 3, 2, 2), (2, 3, 2, 2, 2), (2, 3, 2, 2, 2, 2)):

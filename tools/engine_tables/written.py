@@ -10,6 +10,8 @@ import numpy as np
 import onnx
 import onnx.parser
 
+HELPER = "helper"
+"""How the names of nodes begin that only lead up to the one that is probed."""
 _SIZES = (2, 3, 4, 2, 3, 2)
 _REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSumExp", "SumSquare")
 _DECLARATION = re.compile(r"(\w+)\[([\w,]*)\] (\w+)(?: = (\S+))?")
@@ -93,6 +95,10 @@ uint8[8,32] t = random; int64[2,4] i; float[8,2] s = random | y = com.microsoft.
 
 # Only the last node is probed, as it stands in a model with the dynamic size n.
 _ON_SIZES = """
+float[n,4] x | y = Shape(x)
+float[n,4,3] x | y = Shape<start=1>(x)
+float[n,4,3] x | y = Shape<end=1>(x)
+float[n,4] x | y = Size(x)
 float[n,4] x | s = Shape(x)  y = ConstantOfShape(s)
 float[n,4] x; int64[] i = 0; int64[] d = 1 | s = Shape(x)  e = Gather(s, i)  y = Range(i, e, d)
 """
@@ -142,6 +148,8 @@ def written_models() -> Iterator[tuple[onnx.ModelProto, dict[str, np.ndarray], l
         yield model, feed, list(dict.fromkeys(ops))
     for line in filter(None, _ON_SIZES.split("\n")):
         model, feed = _parsed(line)
+        for number, node in enumerate(model.graph.node[:-1]):
+            node.name = f"{HELPER}{number}"
         yield model, feed, [model.graph.node[-1].op_type]
 
 

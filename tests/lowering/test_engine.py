@@ -1,0 +1,149 @@
+"""`--engine`, with stand-ins whose faults are known."""
+
+import shlex
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from models import parse, run
+
+import onnxkit
+from onnxkit.engines.command import CommandEngine
+from onnxkit.engines.engine import CrashError
+
+CHAIN = """g (float[n,8] x) => (float[n,8] y) <float[8,8] w = random, float[8] s = positive> {
+    p = MatMul(x, w)  h = HardSwish(p)  t = Tanh(h)  m = Mish(t)  y = LayerNormalization(m, s) }"""
+FEED = {"x": np.random.default_rng(1).standard_normal((3, 8)).astype(np.float32)}
+
+
+class Picky(onnxkit.Engine):
+    """onnxruntime, but for the nodes that it refuses, leaves to the CPU, or takes for a Relu."""
+
+    def __init__(self, refuses=None, falls_back=(), mistakes=(), newest_opset=99):
+        self.refuses, self.falls_back, self.mistakes = refuses, falls_back, mistakes
+        self.newest_opset, self.loads = newest_opset, 0
+
+    def load(self, model, feed):
+        self.loads += 1
+        proto = onnx.load(model)
+        if proto.opset_import[0].version > self.newest_opset:
+            raise onnxkit.RefusedError("too new")
+        producers = {name: node.op_type for node in proto.graph.node for name in node.output}
+        for node in all_nodes(proto.graph):
+            if self.refuses and self.refuses(node.op_type, producers.get(node.input[0])):
+                raise onnxkit.RefusedError("not supported")
+            if node.op_type in self.mistakes:
+                node.op_type = "Relu"
+        on_cpu = [node.name for node in proto.graph.node if node.op_type in self.falls_back]
+        return onnxkit.Loaded(lambda feed: run(proto, feed), on_cpu, 1 + len(on_cpu))
+
+
+def all_nodes(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(attribute.g)
+
+
+def slimmed(text, engine, opset=18, feed=FEED, **options):
+    original = parse(text, opset)
+    result = onnxkit.slim(original, engine=engine, **options)
+    np.testing.assert_allclose(run(result.to_proto(), feed)["y"], run(original, feed)["y"], atol=1e-5)
+    return result, {node.op_type for node in all_nodes(result.to_proto().graph)}, result.report.to_dict()["target"]
+
+
+def test_a_model_that_is_taken_at_once_costs_one_load():
+    engine = Picky()
+    result, ops, target = slimmed(CHAIN, engine, strict=True)
+    assert (engine.loads, target["lowered"], target["was_run"]) == (1, [], True)
+    assert {"HardSwish", "Mish"} <= ops
+    assert "on picky" in result.report.verification.reason
+
+
+def test_what_is_refused_is_lowered_and_so_is_what_that_builds():
+    _, ops, target = slimmed(CHAIN, Picky(lambda op, _: op in ("HardSwish", "HardSigmoid", "Mish")), strict=True)
+    assert ops.isdisjoint({"HardSwish", "HardSigmoid", "Mish"}) and "LayerNormalization" in ops
+    assert target["partitions"] == {"before": None, "after": 1}
+
+
+def test_what_falls_back_is_lowered():
+    _, ops, target = slimmed(CHAIN, Picky(falls_back=["Mish", "HardSwish"]), strict=True)
+    assert ops.isdisjoint({"HardSwish", "Mish"})
+    assert target["partitions"] == {"before": 3, "after": 1}
+
+
+def test_what_is_computed_wrongly_is_lowered_and_what_only_passes_the_error_on_stays():
+    _, ops, _ = slimmed(CHAIN, Picky(mistakes=["HardSwish"]), strict=True)
+    assert "HardSwish" not in ops and {"Tanh", "Mish", "LayerNormalization"} <= ops
+
+
+def test_a_refusal_that_needs_two_nodes_is_cured():
+    result, ops, _ = slimmed(CHAIN, Picky(lambda op, source: (op, source) == ("Mish", "Tanh")), strict=True)
+    assert all(node.inputs[0].producer().op_type != "Tanh" for node in result.model.graph if node.op_type == "Mish")
+    assert "HardSwish" in ops
+
+
+def test_a_node_in_a_branch_is_blamed_and_not_the_if():
+    text = """g (bool c, float[3,8] x) => (float[3,8] y) {
+        y = If<then_branch = a () => (float[3,8] p) { t = Tanh(x)  p = Mish(t) },
+               else_branch = b () => (float[3,8] q) { q = Neg(x) }>(c) }"""
+    _, ops, _ = slimmed(text, Picky(lambda op, _: op == "Mish"), feed=FEED | {"c": np.array(True)}, strict=True)
+    assert "Mish" not in ops and "If" in ops
+
+
+def test_an_opset_that_is_too_new_is_lowered():
+    _, _, target = slimmed(CHAIN, Picky(newest_opset=17), opset=21, strict=True)
+    assert target["opset"] == 17
+
+
+def test_a_node_that_is_left_is_named_and_fails_a_strict_run():
+    text = 'g (float[3,8] x) => (float[k] y) { t = Tanh(x)  ["odd"] y = Unique(t) }'
+    result, _, target = slimmed(text, Picky(lambda op, _: op == "Unique"))
+    assert [(node["node"], node["fault"]) for node in target["left"]] == [("odd", "refused")]
+    assert result.report.verification.status == "skipped"
+    with pytest.raises(onnxkit.VerificationError, match="'odd'.*not supported"):
+        onnxkit.slim(parse(text), engine=Picky(lambda op, _: op == "Unique"), strict=True)
+
+
+def test_an_engine_that_refuses_everything_is_an_error():
+    with pytest.raises(onnxkit.OptionError, match="even a model of one Relu: not supported"):
+        onnxkit.slim(parse(CHAIN, 18), engine=Picky(lambda op, _: True))
+
+
+def test_lower_takes_globs_under_any_target_and_a_second_run_changes_nothing():
+    result = onnxkit.slim(parse(CHAIN, 18), lower="Hard*,LayerNormalization", strict=True, verify_edits=True)
+    assert not {"HardSwish", "HardSigmoid", "LayerNormalization"} & result.report.after.op_counts.keys()
+    session = onnxruntime.InferenceSession(result.to_proto().SerializeToString())
+    np.testing.assert_allclose(session.run(None, FEED)[0], run(parse(CHAIN, 18), FEED)["y"], atol=1e-5)
+    assert not onnxkit.slim(result.to_proto(), lower="Hard*,LayerNormalization").changed
+
+
+def test_lower_refuses_a_misspelt_op():
+    with pytest.raises(onnxkit.OptionError, match="did you mean 'HardSwish'"):
+        onnxkit.slim(parse(CHAIN, 18), lower="Hardswish")
+
+
+def python(code):
+    return shlex.join([sys.executable, "-S", "-c", code, "{}"])
+
+
+def test_a_command_gets_the_path_as_one_word_with_no_shell(tmp_path):
+    path = tmp_path / "a b; echo $HOME.onnx"
+    with pytest.raises(onnxkit.RefusedError, match=r"a b; echo \$HOME.onnx$"):
+        CommandEngine(python("import sys; sys.exit(sys.argv[1])")).load(path, {})
+
+
+def test_a_command_that_hangs_is_stopped(tmp_path):
+    with pytest.raises(CrashError, match="did not end"):
+        CommandEngine(python("import time; time.sleep(60)"), deadline=0.2).load(tmp_path, {})
+
+
+@pytest.mark.parametrize(
+    ("engine", "message"),
+    [("webgpv", "did you mean 'webgpu'"), ("no-such-converter {}", "not a program"), ("python3 -V", "needs {}")],
+)
+def test_a_bad_engine_is_refused(engine, message):
+    with pytest.raises(onnxkit.OptionError, match=message):
+        onnxkit.slim(parse(CHAIN, 18), engine=engine)
