@@ -1,19 +1,22 @@
-"""Local functions: who calls whom. Everything here is linear in the nodes that it reads."""
+"""Local functions: who calls whom, and new ones. Everything here is linear in the nodes that it reads."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 import onnx_ir as ir
 
 from onnxkit.errors import ModelError
-from onnxkit.graph import marks, walk
+from onnxkit.graph import constants, marks, tensors, walk
+from onnxkit.graph.clone import Cloner
+from onnxkit.graph.names import Names
 
 MOST_EXPANDED_NODES = 1_000_000
 """The checker and every runtime expand each call, and nested calls multiply."""
 DEEPEST_CALL = 100
+_FUNCTIONS_SINCE, _OVERLOADS_SINCE = 8, 10
 _RUNTIME_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 """A runtime may have a kernel of its own for a function in one of these."""
 
@@ -97,3 +100,36 @@ class CallGraph:
         defaults = {name for name, parameter in function.attributes.items() if parameter.value is not None}
         given = (item for _, call in self.calls[function] for item in call.attributes.values())
         return bool(self.calls[function]) and not any(item.is_ref() and item.name in defaults for item in given)
+
+
+def opaque_function(
+    model: ir.Model,
+    key: ir.OperatorIdentifier,
+    region: Sequence[ir.Node],
+    inputs: Sequence[ir.Value | None],
+    outputs: Sequence[ir.Value],
+    attributes: Mapping[str, ir.Attr],
+) -> ir.Function:
+    """A function that holds copies of these nodes and of their constants. It takes the attributes, and ignores them."""
+    names, nodes = Names(), list[ir.Node]()
+    parameters = [ir.Value(name=names.fresh((value and value.name) or "input")) for value in inputs]
+    cloner = Cloner({value: own for value, own in zip(inputs, parameters, strict=True) if value}, names.fresh)
+    for value in dict.fromkeys(value for node in region for value in walk.operands(node) if value not in inputs):
+        if (tensor := constants.tensor_of(value)) is not None and value.producer() not in region:
+            cloner.values[value] = held = ir.Value(name=names.fresh(value.name or ""))
+            nodes.append(constants.constant_node(held, tensors.alias(tensor)))
+    nodes += map(cloner.node, region)
+    domains = {"", *(inner.domain for node in nodes for inner in walk.with_bodies(node))}
+    opsets = {domain: version for domain, version in model.opset_imports.items() if domain in domains}
+    body = ir.Graph(parameters, [cloner.values[value] or value for value in outputs], nodes=nodes, opset_imports=opsets)
+    function = ir.Function(
+        *key, graph=body, attributes=[ir.Attr(name, given.type, None) for name, given in attributes.items()]
+    )
+    function.metadata_props[marks.OPAQUE] = "1"
+    return function
+
+
+def add(model: ir.Model, function: ir.Function) -> None:
+    """Add a function, and raise the model's IR version to one that has it."""
+    model.functions[function.identifier()] = function
+    model.ir_version = max(model.ir_version, _OVERLOADS_SINCE if function.overload else _FUNCTIONS_SINCE)

@@ -29,6 +29,9 @@ EXTERNAL_DATA = "onnxkit.external_data"
 OPAQUE = "onnxkit.opaque"
 """In a function's `metadata_props`: it stands for a kernel, so it is not inlined."""
 
+KEPT = "onnxkit.kept"
+"""On a function that a rule has kept in this run: a key of the body that it had then."""
+
 INHERITED = "onnxkit.inherited."
 """The prefix of keys in a node's `metadata_props` that pass to whatever replaces it. They go at the end of a run."""
 

@@ -42,7 +42,7 @@ def graphsurgeon_pass(function: Callable[[Any], Any]) -> Rule:
         model.functions.update(edited.functions)
         rewriter.note()
 
-    return ModelPass(name, inspect.getdoc(function) or "", True, run)
+    return ModelPass(name, inspect.getdoc(function) or "", True, run, is_built_in=False)
 
 
 def export_graph(graph: Any) -> onnx.ModelProto:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxkit.graph import schemas, walk
+from onnxkit.graph import marks, schemas, walk
 from onnxkit.graph.names import Names
 from onnxkit.passes.opset.adapter import InconvertibleError, NodeAdapter
 from onnxkit.passes.opset.expansions import standard_body
@@ -28,6 +28,8 @@ def lower_function_call(b: Builder, node: ir.Node) -> Replacement:
     model = b.analysis(_LocalFunctions)
     if (function := model.functions.get(node.op_identifier())) is None:
         return None
+    if marks.KEPT in function.meta:
+        return b.decline("a rule of yours builds it, for a kernel that the target does not know of")
     if any(model.opsets.get(domain, 1) != version for domain, version in function.opset_imports.items()):
         return b.decline("its function is written for other opsets than the model")
     if any(attribute.is_ref() for attribute in node.attributes.values()):

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 
 import onnx_ir as ir
 
 from onnxkit.errors import OnnxkitError, RuleError
-from onnxkit.graph import constants, walk
+from onnxkit.graph import constants, marks, walk
 from onnxkit.rewrite.arguments import UnbuildableError
 from onnxkit.rewrite.builder import Builder
+from onnxkit.rewrite.decompositions import DecompositionGuard
+from onnxkit.rewrite.kept_functions import kept_as_function
 from onnxkit.rewrite.listener import Edit, Listener
 from onnxkit.rewrite.pattern.prefilter import source_ops
 from onnxkit.rewrite.record import Refusal
@@ -50,7 +52,8 @@ class _Driver(Listener):
     """A round visits every node with fresh facts. The last round is the one that finds nothing to do."""
 
     def __init__(self, model: ir.Model, settings: Settings, listeners: Iterable[Listener]) -> None:
-        self._model, self._settings, self._listeners = model, settings, [self, *listeners]
+        self._model, self._settings = model, settings
+        self._listeners = [DecompositionGuard(model, settings.rules), self, *listeners]
         self._assumptions = Assumptions(settings.distinct_dims)
         self._recent: deque[str] = deque(maxlen=MOST_ROUNDS)
         self._pending: dict[ir.Node, None] = {}
@@ -149,18 +152,25 @@ class _Driver(Listener):
         return False
 
     def _commit(
-        self, rule: Rule, swaps: Mapping[ir.Value, ir.Value], rewriter: Rewriter, b: Builder, stage: Stage
+        self, rule: NodeRule, swaps: Mapping[ir.Value, ir.Value], rewriter: Rewriter, b: Builder, stage: Stage
     ) -> bool:
-        if not (swaps := {old: new for old, new in swaps.items() if stage.editor.would_change(old, new)}):
+        if not (changes := {old: new for old, new in swaps.items() if stage.editor.would_change(old, new)}):
             if self._settings.explains:
                 b.decline("the function returned what is there already")
             return False
         rewriter.rule = rule.name
-        rewriter.replace(swaps)
+        if rule.keeps_function and self._is_opaque(stage.editor.facts.root):  # or it would call itself
+            return False
+        with kept_as_function(self._model, swaps, rule.name) if rule.keeps_function else nullcontext():
+            rewriter.replace(changes)
         stage.refusal = None
         if b.node.graph is not None:
             self.touched([b.node])
         return True
+
+    def _is_opaque(self, root: ir.Graph) -> bool:
+        functions = () if root is self._model.graph else self._model.functions.values()
+        return any(function.graph is root and marks.OPAQUE in function.metadata_props for function in functions)
 
     def _endless(self) -> RuleError:
         recent = ", ".join(name for name, _ in Counter(self._recent).most_common(5))

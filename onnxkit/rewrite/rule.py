@@ -30,6 +30,7 @@ class Rule:
     name: str
     doc: str = field(repr=False)
     late: bool = field(repr=False)
+    is_built_in: bool = field(default=True, repr=False, kw_only=True)
 
     def __add__(self, other: Rule | Iterable[Rule]) -> RuleSet:
         return RuleSet(self) + other
@@ -46,6 +47,7 @@ class NodeRule(Rule):
     """Like `apply`, and it also says where a pattern fails to match."""
     admits: Callable[[str, Collection[str]], bool] = field(default=lambda op_type, sources: True, repr=False)
     """Whether it can apply at such a node, whose inputs come from these ops."""
+    keeps_function: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,13 +104,14 @@ class RuleSet:
 
 
 def rule(
-    *where: str | Callable[..., Any], late: bool = False, name: str | None = None
+    *where: str | Callable[..., Any], late: bool = False, name: str | None = None, keep_function: bool = False
 ) -> Callable[[Callable[..., Replacement]], Rule]:
     """Make a rule of a function, which takes a builder first and returns a replacement, or None to decline.
 
     With a pattern, `@rule(lambda x: op.Neg(op.Neg(x)))`, the function gets the captures that it names.
     With op names, `@rule("Conv", "com.example::Warp")`, or none for every op, it gets the node.
     A `late` rule waits until the others have cleaned the whole graph once.
+    With `keep_function`, the rule builds one op of another domain, and the nodes that it replaces become its function.
     """
     pattern = _described(where[0]) if len(where) == 1 and callable(where[0]) else None
     ops = frozenset(item for item in where if isinstance(item, str))
@@ -119,8 +122,9 @@ def rule(
 
     def decorate(function: Callable[..., Replacement]) -> Rule:
         label = name or function.__name__, inspect.getdoc(function) or "", late
+        traits: dict[str, Any] = {"is_built_in": _is_built_in(function), "keeps_function": keep_function}
         if pattern is None:
-            return NodeRule(*label, ops, function, function)
+            return NodeRule(*label, ops, function, function, **traits)
         prefilter = cache(lambda: OpPrefilter(pattern[0]))
         match = _matching(pattern, function)
         return NodeRule(
@@ -129,6 +133,7 @@ def rule(
             lambda b, node: match(b, None) if prefilter().passes(node) else None,
             lambda b, node: match(b, Misses()),
             lambda op_type, sources: prefilter().admits(op_type, sources),
+            **traits,
         )
 
     return decorate
@@ -149,7 +154,13 @@ def model_pass(*, late: bool = False, name: str | None = None) -> Callable[[Call
 
     It runs before the node rules, or, if `late`, whenever they have nothing left to do.
     """
-    return lambda function: ModelPass(name or function.__name__, inspect.getdoc(function) or "", late, function)
+    return lambda function: ModelPass(
+        name or function.__name__, inspect.getdoc(function) or "", late, function, is_built_in=_is_built_in(function)
+    )
+
+
+def _is_built_in(function: Callable[..., Any]) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("onnxkit.")
 
 
 def _described(describe: Callable[..., Any]) -> list[Pattern]:

@@ -11,9 +11,7 @@ from typing import Any, Self
 import onnx_ir as ir
 
 from onnxkit.errors import OptionError
-from onnxkit.graph import constants, identity, marks, schemas, tensors, walk
-from onnxkit.graph.clone import Cloner
-from onnxkit.graph.names import Names
+from onnxkit.graph import constants, functions, identity, schemas, walk
 from onnxkit.graph.select import NameList, select
 from onnxkit.pairs import key_and_text
 from onnxkit.passes.edit.attributes import attribute
@@ -24,8 +22,6 @@ from onnxkit.shapes.annotate import describe
 from onnxkit.verify.claims import Remapped
 
 _DEFINED_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
-_FUNCTIONS_SINCE, _OVERLOADS_SINCE = 8, 10
-"""IR versions."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +83,10 @@ class Replace(BatchableEdit):
         overload = ""
         if self._has_function:
             overload = replacements.next_overload(self._key)
-            _define(rewriter.model, (*self._key, overload), region, inputs, outputs, settings)
+            key = (*self._key, overload)
+            functions.add(
+                rewriter.model, functions.opaque_function(rewriter.model, key, region, inputs, outputs, settings)
+            )
         else:
             replacements.kept.update({value: value.name or "" for value in inputs})
         old_names = {value: value.name or "" for node in region for value in (*walk.operands(node), *node.outputs)}
@@ -213,36 +212,3 @@ def _depends_on(value: ir.Value, sources: list[ir.Value], may_lie_between: Calla
 
     between = walk.ancestors([value], reads)
     return value in sources or any(read in sources for node in between for read in reads(node))
-
-
-def _define(
-    model: ir.Model,
-    key: ir.OperatorIdentifier,
-    region: list[ir.Node],
-    inputs: list[ir.Value],
-    outputs: list[ir.Value],
-    given: Mapping[str, ir.Attr],
-) -> None:
-    """Add the region as a function. Each further region of one op has an overload of its own."""
-    names = Names()
-    cloner = Cloner({value: ir.Value(name=names.fresh(value.name or "")) for value in inputs}, names.fresh)
-    nodes: list[ir.Node] = []
-    for value in dict.fromkeys(value for node in region for value in walk.operands(node) if value not in inputs):
-        tensor = constants.tensor_of(value)
-        if tensor is not None and value.producer() not in region:
-            held = ir.Value(name=names.fresh(value.name or ""))
-            cloner.values[value] = held
-            nodes.append(constants.constant_node(held, tensors.alias(tensor)))
-    nodes += map(cloner.node, region)
-    domains = {"", *(inner.domain for node in nodes for inner in walk.with_bodies(node))}
-    body = ir.Graph(
-        [cloner.values[value] or value for value in inputs],
-        [cloner.values[value] or value for value in outputs],
-        nodes=nodes,
-        opset_imports={domain: version for domain, version in model.opset_imports.items() if domain in domains},
-    )
-    parameters = [ir.Attr(name, setting.type, None) for name, setting in given.items()]
-    function = ir.Function(*key, graph=body, attributes=parameters)
-    function.metadata_props[marks.OPAQUE] = "1"
-    model.functions[function.identifier()] = function
-    model.ir_version = max(model.ir_version, _OVERLOADS_SINCE if function.overload else _FUNCTIONS_SINCE)

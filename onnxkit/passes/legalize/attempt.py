@@ -12,7 +12,7 @@ from onnxkit.passes.legalize import declarations, opsets
 from onnxkit.passes.lowering import legalizer_for
 from onnxkit.passes.opset import ConvertOpset, ir_versions
 from onnxkit.passes.protocol import Context, Outcome, Pass
-from onnxkit.passes.rewrite import Inline, Rewrite, InnerAnnotations
+from onnxkit.passes.rewrite import Inline, InnerAnnotations, Rewrite
 from onnxkit.rewrite import Edit, Listener, RuleSet, Settings
 from onnxkit.targets.audit import illegal_nodes
 from onnxkit.targets.limits import UnwantedOps

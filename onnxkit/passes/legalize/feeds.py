@@ -8,7 +8,7 @@ from onnxkit.engines.session import Feed
 from onnxkit.passes.protocol import Context
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
-from onnxkit.verify.reference import VerificationOptions, Reference
+from onnxkit.verify.reference import Reference, VerificationOptions
 
 MOST_FEEDS = 3
 """An emulator takes minutes for one run of a large model."""

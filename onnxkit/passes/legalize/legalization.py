@@ -19,7 +19,7 @@ from onnxkit.passes.legalize.leftovers import predicted_partitions
 from onnxkit.passes.legalize.search import Candidate, LegalitySearch
 from onnxkit.passes.legalize.summary import LegalitySummary
 from onnxkit.passes.protocol import Context, Outcome, Pass
-from onnxkit.passes.rewrite import Rewrite, InnerAnnotations
+from onnxkit.passes.rewrite import InnerAnnotations, Rewrite
 from onnxkit.rewrite import Settings
 from onnxkit.targets.audit import illegal_nodes
 from onnxkit.targets.target import FIXED_SIZES, Target
