@@ -259,16 +259,17 @@ def _foreign_ops(model: ir.Model) -> set[ir.OperatorIdentifier]:
 
 
 def _drop_definitions(model: ir.Model, earlier_ops: set[ir.OperatorIdentifier]) -> None:
-    """Drop the functions and the imports that only the lowered nodes needed."""
+    """Drop the functions that only lowered nodes called. Once a domain's last node goes, so do the unused imports."""
     if not earlier_ops:
         return
     while uncalled := (earlier_ops - _foreign_ops(model)).intersection(model.functions):
         for identifier in uncalled:
             del model.functions[identifier]
     needed = {domain for domain, _, _ in (*_foreign_ops(model), *model.functions)}
-    for domain in {domain for domain, _, _ in earlier_ops} - needed:
+    if any(domain not in needed for domain, _, _ in earlier_ops):  # onnxruntime imports every domain that it knows
         for root in walk.roots(model):
-            root.opset_imports.pop(domain, None)
+            for domain in root.opset_imports.keys() - needed - {""}:
+                del root.opset_imports[domain]
 
 
 def _is_foreign(node: ir.Node, opset: int) -> bool:

@@ -19,6 +19,8 @@ from onnxkit.shapes.polynomial import symbols
 
 _MOST_AXES_TOLD_APART = 6
 _LONGEST_SIZE_SEARCH = 32
+_LAYER_NORMALIZATION_SINCE = 17
+"""Before this opset the op is onnxruntime's own, although its optimisers write it in the standard domain."""
 _COUNTS = frozenset(
     {"axis", "batch_axis", "block_size", "blocksize", "hidden_size", "k", "num_groups", "num_outputs", "size"}
     | {"K", "N", "num_heads", "q_num_heads", "kv_num_heads", "output_height", "output_width"}
@@ -83,7 +85,8 @@ def kind_of(facts: Facts, node: ir.Node) -> Kind:
     if schema is not None:
         found.add(f"at version {schema.since}")
         found.update(_contents(facts, node))
-    return Kind(walk.op_name(node), frozenset(found))
+    is_early_norm = walk.op_name(node) == "LayerNormalization" and facts.opset < _LAYER_NORMALIZATION_SINCE
+    return Kind("com.microsoft::LayerNormalization" if is_early_norm else walk.op_name(node), frozenset(found))
 
 
 def _input_name(schema: schemas.Schema | None, index: int) -> str:

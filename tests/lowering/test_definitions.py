@@ -6,7 +6,7 @@ from models import parse
 
 from onnxkit.graph import marks
 from onnxkit.passes import lowering as gathering
-from onnxkit.rewrite import RuleSet
+from onnxkit.passes.definitions import DEFINITIONS
 
 CALL = """
 g (float[n,3] x) => (float[n,3] y) { t = my.Leak<slope = 0.25>(x) y = my.Leak(t) }
@@ -16,7 +16,7 @@ Leak <slope: float = 0.5> (a) => (c) { c = LeakyRelu<alpha: float = @slope>(a) }
 
 @pytest.fixture(autouse=True)
 def _only_definitions(monkeypatch):
-    monkeypatch.setattr(gathering, "LOWERINGS", RuleSet())
+    monkeypatch.setattr(gathering, "BUILT_IN_LOWERINGS", DEFINITIONS)
 
 
 def opaque_call(function_opset=20):

@@ -55,6 +55,12 @@ def test_simplified_norms_in_a_row(opset):
     assert ("RMSNormalization" in counts) == (opset == 23)
 
 
+def test_layer_norm_before_the_standard_had_it_counts_as_onnxruntimes():
+    text, op = model("y = LayerNormalization<axis = -1, epsilon = 0.1>(x, g, c)"), "com.microsoft::LayerNormalization"
+    lowers("lower_early_layer_norm", text, op, opset=11)
+    assert "lower_early_layer_norm" not in lowered(parse(text, 17), lacking(op))[1]
+
+
 def test_skip_norm_gives_its_sum_but_no_statistic():
     call, op = "com.microsoft.SkipLayerNormalization(x, z, g)", "com.microsoft::SkipLayerNormalization"
     outputs = "float[b,s,8] y, float[?,?,?] t"

@@ -62,6 +62,14 @@ def lower_simplified_norm(b: Builder, node: ir.Node) -> Replacement:
     return normalized(b, "RMSNormalization", x, scale, None, epsilon, axis)
 
 
+@lowering("com.microsoft::LayerNormalization")
+def lower_early_layer_norm(b: Builder, node: ir.Node) -> Replacement:
+    """The LayerNormalization that onnxruntime writes before opset 17 is its formula."""
+    x, scale, bias = checked_inputs(node, 3, "axis epsilon stash_type", required=2)
+    epsilon, axis = b.attribute(node, "epsilon", 1e-5), b.attribute(node, "axis", -1)
+    return normalized(b, "LayerNormalization", x, scale, bias, epsilon, axis)
+
+
 @lowering("com.microsoft::SkipLayerNormalization", "com.microsoft::SkipSimplifiedLayerNormalization")
 def lower_skip_norm(b: Builder, node: ir.Node) -> Replacement:
     """A skip-norm is the sum of its input, its bias and its skip, and the norm of that. No statistic may be read."""
