@@ -1,11 +1,15 @@
 """Activations, elementary functions, arithmetic and logic."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
 from lowering import assert_lowers, assert_stays, lacking, lowered
 from models import parse, run
 from onnx.reference import ReferenceEvaluator
+
+from onnxkit.targets.target import HALF_ARITHMETIC
 
 INF, NAN = np.inf, np.nan
 EDGES = [-INF, -300, -20, -2.5, -1.5, -0.5, -0.1, -1e-6, 0, 1e-6, 0.1, 0.5, 1, 1.5, 2.5, 20, 300, INF, NAN]
@@ -198,6 +202,11 @@ def test_a_choice_between_integers_is_arithmetic():
 def test_a_choice_keeps_out_the_infinity_that_it_does_not_choose():
     model = "g (bool[4] c, float[2,4] x) => (float[2,4] y) <float low = {-inf}> { y = Where(c, x, low) }"
     assert_lowers("where_as_gather", model, "Where", feed={"c": [0, 1, 1, 0]})
+
+
+def test_infinity_is_not_sought_in_float16_arithmetic():
+    target = replace(lacking("IsInf"), features=frozenset({HALF_ARITHMETIC}))
+    assert lowered(parse(model_of("IsInf(x)", result="bool")), target)[2] == ["IsInf"]
 
 
 def test_a_nan_guard_needs_no_negation():

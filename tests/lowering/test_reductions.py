@@ -176,7 +176,14 @@ def test_no_square_overflows_on_a_target_that_computes_in_float16():
 @pytest.mark.parametrize("reduced", ["mean", "sum", "none"])
 @pytest.mark.parametrize(("attribute", "weights"), [("", ""), (", ignore_index=1", ""), (", ignore_index=0", ", w")])
 def test_losses(reduced, attribute, weights):
-    shape = "[n,5]" if reduced == "none" else ""
-    model = f"""g (float[n,4,5] x, int64[n,5] t) => (float{shape} y, float[n,4,5] p) <float[4] w = positive> {{
+    shape = "[n,5,2]" if reduced == "none" else ""
+    model = f"""g (float[n,4,5,2] x, int64[n,5,2] t) => (float{shape} y, float[n,4,5,2] p)
+        <float[4] w = positive> {{
         y, p = SoftmaxCrossEntropyLoss<reduction="{reduced}"{attribute}>(x, t{weights}) }}"""
-    assert_lowers("lower_cross_entropy", model, "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
+    assert_lowers("lower_cross_entropy", model, "SoftmaxCrossEntropyLoss")
+
+
+def test_an_ignored_target_adds_nothing_even_where_its_entry_is_infinite():
+    model = "g (float[2,2] x, int64[2] t) => (float y) { y = NegativeLogLikelihoodLoss<ignore_index=-100>(x, t) }"
+    feed = {"x": [[-np.inf, -1], [-2, -3]], "t": [-100, 1]}
+    assert_lowers("lower_likelihood_loss", model, "NegativeLogLikelihoodLoss", feed=feed)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxkit.analysis.integer_ranges import IntegerRange, IntegerRanges
 from onnxkit.analysis.operands import first, inputs, sides
 from onnxkit.rewrite import Builder, Replacement, lowering
+from onnxkit.rewrite.arguments import UnbuildableError
 from onnxkit.rules.lowering.numbers import cast, counterpart
 from onnxkit.rules.lowering.sizes import known_shape, known_type
 from onnxkit.shapes import dims
@@ -32,8 +33,11 @@ def turn_nan_guard(b: Builder, node: ir.Node) -> Replacement:
 
 @lowering("IsNaN")
 def nan_is_unordered(b: Builder, node: ir.Node) -> Replacement:
-    """Only a NaN's magnitude is not above -1. Compilers that fold x != x away leave that comparison alone."""
-    return b.Not(b.Greater(b.Abs(first(node)), -1))
+    """Only a NaN's magnitude is not above -1. Compilers that fold x != x away leave that comparison alone.
+
+    It is negated as a number, since QNN turns a Not into the opposite comparison, which a NaN fails too.
+    """
+    return b.Less(b.Cast(b.Greater(b.Abs(first(node)), -1), to=_Type.FLOAT.value), 0.5)
 
 
 @lowering("IsNaN")
@@ -44,6 +48,8 @@ def nan_is_unequal(b: Builder, node: ir.Node) -> Replacement:
 
 def _detected_side(b: Builder, node: ir.Node) -> ir.Value | None:
     """IsInf's operand, turned so that each infinity that counts is positive. None if none counts."""
+    if b.wants(HALF_ARITHMETIC):
+        raise UnbuildableError("in float16 the target cannot tell an infinity from a large number")
     x, positive, negative = first(node), b.attribute(node, "detect_positive"), b.attribute(node, "detect_negative")
     if negative:
         return b.Abs(x) if positive else b.Neg(x)
