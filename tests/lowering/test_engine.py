@@ -103,7 +103,7 @@ def test_a_node_that_is_left_is_named_and_fails_a_strict_run():
     result, _, target = slimmed(text, Picky(lambda op, _: op == "Unique"))
     assert [(node["node"], node["fault"]) for node in target["left"]] == [("odd", "refused")]
     assert result.report.verification.status == "skipped"
-    with pytest.raises(onnxkit.VerificationError, match="'odd'.*not supported"):
+    with pytest.raises(onnxkit.VerificationError, match=r"'odd'.*not supported"):
         onnxkit.slim(parse(text), engine=Picky(lambda op, _: op == "Unique"), strict=True)
 
 
