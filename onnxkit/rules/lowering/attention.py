@@ -37,7 +37,8 @@ def lower_attention(b: Builder, node: ir.Node) -> Replacement:
         mask.allow_first(counts)
     scores = heads.scores_of(b, query, key, b.attribute(node, "scale"), b.attribute(node, "softcap"))
     if mask.bias is not None and (given_mask is not None or counts is not None or before >= 0):
-        weights = heads.guarded_weights_of(b, scores.capped, mask.bias)
+        is_binary = given_mask is None or b.dtype(given_mask) == ir.DataType.BOOL
+        weights = heads.guarded_weights_of(b, scores.capped, mask.bias, is_binary)
     else:
         weights = heads.weights_of(b, scores.capped, mask.bias)
     result = heads.grouped_product(b, weights, value)

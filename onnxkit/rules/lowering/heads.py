@@ -155,10 +155,13 @@ def weights_of(b: Builder, scores: ir.Value, bias: ir.Value | None, sink: ir.Val
     return part(b, b.Softmax(extended, axis=3), 3, 0, -1)
 
 
-def guarded_weights_of(b: Builder, scores: ir.Value, bias: ir.Value) -> ir.Value:
-    """Like `weights_of`, but a row whose bias is all -inf, or all the type's lowest number, gets zeros."""
+def guarded_weights_of(b: Builder, scores: ir.Value, bias: ir.Value, is_binary: bool) -> ir.Value:
+    """Like `weights_of`, but a row whose bias is all -inf, or all the type's lowest number, gets zeros.
+
+    A binary bias holds only 0 and -inf. It is compared with -1, since engines in float16 lose both extremes.
+    """
     dtype = known_type(b, scores)
-    lowest = float(ml_dtypes.finfo(dtype.numpy()).min)  # type: ignore[no-untyped-call]
+    lowest = -1.0 if is_binary else float(ml_dtypes.finfo(dtype.numpy()).min)  # type: ignore[no-untyped-call]
     if (stored := b.array(bias)) is not None and (stored.max(axis=-1, initial=-math.inf) > lowest).all():
         return weights_of(b, scores, bias)
     sees_a_key = b.Greater(b.ReduceMax(bias, axes=[len(known_shape(b, bias)) - 1]), lowest)

@@ -156,7 +156,8 @@ def lower_group_query_attention(b: Builder, node: ir.Node) -> Replacement:
         sink = b.constant([0], known_type(b, query))
     scores = heads.scores_of(b, query, key, b.attribute(node, "scale"), b.attribute(node, "softcap", 0)).capped
     if mask.bias is not None and sink is None and b.attribute(node, "local_window_size", -1) > 0:
-        weights = heads.guarded_weights_of(b, scores, mask.bias)  # the window of a padded query may hold no token
+        # The window of a padded query may hold no token.
+        weights = heads.guarded_weights_of(b, scores, mask.bias, score_bias is None)
     else:
         weights = heads.weights_of(b, scores, mask.bias, sink)
     return used_results(b, node, heads.merge_heads(b, heads.grouped_product(b, weights, value)), key, value)
