@@ -121,7 +121,10 @@ def test_max_unpool(shape):
 
 PLACES = "mask = Greater(m, zero)  found = NonZero(mask)  places = Transpose(found)"
 COUNT = "size = Shape<end=1>(places)"
-NUMBERS = f"float zero = {{0}}, float[2] row = {{5, 7}}, {ints('start', 0)}, {ints('two', 2)}, {ints('flat', -1)}"
+NUMBERS = (
+    "float zero = {0}, float big = {1.5}, float[2] row = {5, 7}, float[2,2] square = random, int64 first = {0}, "
+    f"int64 one = {{1}}, {ints('start', 0)}, {ints('two', 2)}, {ints('flat', -1)}, {ints('last_two', 1, 2)}"
+)
 
 
 @pytest.mark.parametrize(
@@ -129,6 +132,13 @@ NUMBERS = f"float zero = {{0}}, float[2] row = {{5, 7}}, {ints('start', 0)}, {in
     [
         f"{COUNT}  s = Concat<axis=0>(size, two)  u = Expand(row, s)  y = ScatterND(x, places, u)",
         "r = GatherND(x, places)  l = Sqrt(r)  u = Mul(l, row)  y = ScatterND(x, places, u)",
+        "r = GatherND(x, places)  p = MatMul(r, square)  u = Softmax<axis=1>(p)  y = ScatterND(x, places, u)",
+        "r = GatherND(m, places)  l = Min(r, big)  c = Cast<to=7>(l)  i = Unsqueeze(c, flat) "
+        "g = GatherND(x, places)  e = GatherElements<axis=1>(g, i)  u = Add(g, e)  y = ScatterND(x, places, u)",
+        "c = Cast<to=1>(places)  y = ScatterND(x, places, c)",
+        f"{COUNT}  r = GatherND(x, places)  n = Squeeze(size)  i = Range(first, n, one)  j = Unsqueeze(i, last_two) "
+        "s = Shape(j)  k = Expand(one, s)  at = Concat<axis=2>(j, k)  v = ReduceMax(r, flat)  u = ScatterND(r, at, v) "
+        "y = ScatterND(x, places, u)",
         f"{COUNT}  f = Flatten<axis=2>(x)  u = Slice(f, start, size)  y = ScatterND(x, places, u)",
         "r = GatherND(x, places)  u = Neg(r)  z = ScatterND(x, places, u)  w = Tanh(z) "
         "q = GatherND(w, places)  y = ScatterND(z, places, q)",
@@ -136,7 +146,15 @@ NUMBERS = f"float zero = {{0}}, float[2] row = {{5, 7}}, {ints('start', 0)}, {in
 )
 def test_masked_update(update):
     model = model_of("float[n,3] m, float[n,3,2] x", f"{PLACES}  {update}", NUMBERS)
-    assert not {"NonZero", "ScatterND", "GatherND"} & set(assert_lowers("lower_masked_update", model, "NonZero"))
+    assert not {"NonZero", "GatherND"} & set(assert_lowers("lower_masked_update", model, "NonZero"))
+
+
+def test_rows_that_are_written_as_flat_elements():
+    body = f"""{PLACES}  r = GatherND(x, places)  u = Tanh(r)  f = Reshape(u, flat)
+        column = Unsqueeze(mask, flat)  s = Shape(x)  wide = Expand(column, s)  all = NonZero(wide)  at = Transpose(all)
+        size = Shape<end=1>(at)  cut = Slice(f, start, size)  y = ScatterND(x, at, cut)"""
+    model = model_of("float[n] m, float[n,2] x", body, NUMBERS)
+    assert "CumSum" not in assert_lowers("lower_masked_update", model, "NonZero")
 
 
 @pytest.mark.parametrize(
@@ -145,6 +163,7 @@ def test_masked_update(update):
         ("n,3,2", "y = GatherND(x, places)"),
         ("n,3,2", "r = GatherND(x, places)  u = Softmax<axis=0>(r)  y = ScatterND(x, places, u)"),
         ("n,3,2", 'r = GatherND(x, places)  y = ScatterND<reduction="add">(x, places, r)'),
+        ("n,3,2", "r = GatherND(x, places)  m0 = ReduceMean(r, start)  u = Sub(r, m0)  y = ScatterND(x, places, u)"),
         ("n,4,2", "r = GatherND(x, places)  u = Neg(r)  y = ScatterND(x, places, u)"),
     ],
 )

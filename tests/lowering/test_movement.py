@@ -22,6 +22,10 @@ def test_slice_with_a_variable_start():
     assert_lowers("lower_slice_to_gather", model, "Slice", feed={"s": [-4]})
 
 
+def test_slice_backwards_to_the_largest_integer_stays():
+    assert_stays("lower_slice_to_gather", slicing("7", 3, 2**63 - 1, -1), "Slice")
+
+
 def test_slice_by_axis():
     assert assert_lowers("lower_slice_by_axis", slicing("n", 1, 9, 2), "Slice: along several axes") == {"Slice": 2}
 

@@ -23,7 +23,8 @@ def by_sizes(shape, attributes, *sizes):
 def test_resize(method, coordinates):
     attributes = f'{method}, coordinate_transformation_mode="{coordinates}"'
     assert_lowers("lower_resize_to_gathers", by_scales("n,2,7,4", attributes, 1, 1, 0.6, 2.5), "Resize")
-    assert_lowers("lower_dynamic_resize", by_scales("1,2,h,w", attributes, 1, 1, 2, 0.75), "Resize")
+    check = assert_stays if "nearest" in method and coordinates == "half_pixel_symmetric" else assert_lowers
+    check("lower_dynamic_resize", by_scales("1,2,h,w", attributes, 1, 1, 2, 0.75), "Resize")
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from functools import reduce
 import onnx_ir as ir
 
 from onnxkit.analysis.operands import first, inputs
-from onnxkit.analysis.slices import slice_windows
 from onnxkit.rewrite import Builder, Replacement, lowering
+from onnxkit.rewrite.arguments import UnbuildableError
 from onnxkit.rules.lowering.cutting import (
     LARGEST_TABLE,
     MOST_PARTS,
@@ -38,7 +38,11 @@ def _slice_bounds(b: Builder, node: ir.Node) -> list[tuple[int, Size, Size, int]
     starts, ends = sizes_argument(b, node, "starts"), sizes_argument(b, node, "ends")
     axes = b.axes(node, len(known_shape(b, first(node))), range(len(starts)))
     steps = dims.static(b.sizes(node, "steps", [1] * len(starts)))
-    return None if axes is None or steps is None else list(zip(axes, starts, ends, steps, strict=True))
+    if axes is None or steps is None:
+        return None
+    if any(step < 0 and end in (2**31 - 1, 2**63 - 1) for end, step in zip(ends, steps, strict=True)):
+        raise UnbuildableError("runtimes disagree on a step backwards to the largest integer")
+    return list(zip(axes, starts, ends, steps, strict=True))
 
 
 @lowering("Slice")
@@ -54,20 +58,18 @@ def lower_slice_to_gather(b: Builder, node: ir.Node) -> Replacement:
     """A Slice with constant axes and steps is a Gather on each axis."""
     if (bounds := _slice_bounds(b, node)) is None:
         return b.decline("its axes or steps are not constant")
-    result, windows = first(node), slice_windows(b, node) or {}
+    result = first(node)
     for axis, start, end, step in bounds:
-        taken = windows.get(axis)
-        if taken and (known := dims.static([taken.first, taken.length])) is not None:
-            if known[1] > LARGEST_TABLE:
-                return b.decline("the table of its places would be too large")
-            places = b.constant(range(known[0], known[0] + known[1] * step, step), ir.DataType.INT64)
-        else:
-            places = _slice_places(b, size_of(b, result, axis), start, end, step)
-        result = b.Gather(result, places, axis=axis)
+        result = b.Gather(result, _slice_places(b, size_of(b, result, axis), start, end, step), axis=axis)
     return result
 
 
 def _slice_places(b: Builder, size: Size, start: Size, end: Size, step: int) -> ir.Value:
+    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
+        taken = range(size)[max(start, -size) : end : step]  # unlike Python, ONNX clamps a start to the first element
+        if len(taken) > LARGEST_TABLE:
+            raise UnbuildableError("the table of its places would be too large")
+        return b.constant(taken, ir.DataType.INT64)
     last = as_scalar(b, size if step > 0 else sum_of(b, size, -1))
 
     def clamped(bound: Size, least: int) -> ir.Value:

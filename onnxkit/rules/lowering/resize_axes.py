@@ -53,9 +53,10 @@ def coordinates(method: Method, stretch: Stretch) -> Array:
         return places * (size - 1) / (length - 1)
     if mode == "asymmetric":
         return places / scale
-    centres = (places + np.float32(0.5)) / scale
     if mode == "half_pixel_symmetric":
-        centres = size / 2 * (1 - length / (scale * size)) + centres
+        offset = size / 2 * (1 - length / (scale * size))
+        return np.asarray(offset + (places.astype(np.float64) + 0.5) / scale - 0.5, np.float32)
+    centres = (places + np.float32(0.5)) / scale
     return centres if mode == "tf_half_pixel_for_nn" else centres - np.float32(0.5)
 
 

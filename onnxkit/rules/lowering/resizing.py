@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, fields, replace
-from functools import partial, reduce
+from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -152,9 +152,9 @@ def _legal_resize(b: Builder, x: ir.Value, method: Method, stretches: dict[int, 
         scales[axis], lengths[axis] = stretch.length / stretch.size, stretch.length
     spellings: list[Callable[[], ir.Value]] = []
     if all(float(scales[axis]) * stretch.size == stretch.length for axis, stretch in stretches.items()):
-        spellings.append(partial(b.Resize, x, nothing, scales, **attributes))
+        spellings.append(lambda: b.Resize(x, nothing, scales, **attributes))
     if (sizes := dims.static(lengths)) is not None:
-        spellings.append(partial(b.Resize, x, nothing, nothing, sizes, **attributes))
+        spellings.append(lambda: b.Resize(x, nothing, nothing, sizes, **attributes))
     return next(filter(None, map(b.if_legal, spellings)), None)
 
 
@@ -226,7 +226,7 @@ def _measured_coordinates(
     centres = b.Div(b.Add(places, 0.5), scale)
     if mode == "half_pixel_symmetric":
         centres = b.Add(b.Mul(b.Mul(old, 0.5), b.Sub(1.0, b.Div(new, b.Mul(scale, old)))), centres)
-    exact = b.Sub(centres, 0.5)
+    exact = centres if mode == "tf_half_pixel_for_nn" else b.Sub(centres, 0.5)
     return b.Mul(exact, b.Min(b.Sub(new, 1.0), 1.0)) if mode == "pytorch_half_pixel" else exact
 
 
@@ -245,7 +245,8 @@ def lower_dynamic_resize(b: Builder, node: ir.Node) -> Replacement:
     mode, rank = method.coordinate_transformation_mode, len(known_shape(b, result))
     _require_floats(b, result, method)
     keeps_ratio = b.attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch"
-    if method.antialias or method.exclude_outside or keeps_ratio or mode.startswith("tf_"):
+    has_fragile_ties = method.mode == "nearest" and mode == "half_pixel_symmetric"
+    if method.antialias or method.exclude_outside or keeps_ratio or has_fragile_ties or "crop" in mode:
         return b.decline("its lowering needs fixed sizes")
     if dims.static(known_shape(b, result)) and dims.static(b.shape(node.outputs[0])):
         return None
