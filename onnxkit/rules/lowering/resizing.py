@@ -146,6 +146,7 @@ def _legal_resize(b: Builder, x: ir.Value, method: Method, stretches: dict[int, 
     """By scales where those give the lengths exactly, and otherwise by sizes."""
     shape, defaults = known_shape(b, x), asdict(Method())
     attributes = {name: value for name, value in asdict(method).items() if value != defaults[name]}
+    attributes["mode"] = method.mode  # OpenCV has no default for it
     nothing = np.zeros(0, np.float32) if b.opset < 13 else None
     scales, lengths = np.ones(len(shape), np.float32), list(shape)
     for axis, stretch in stretches.items():
