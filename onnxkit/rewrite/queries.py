@@ -16,7 +16,7 @@ from onnxkit.rewrite.stage import Stage
 from onnxkit.shapes import dims
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.polynomial import Dim
-from onnxkit.targets.limits import Limit
+from onnxkit.targets.limits import Fault, Limit
 
 _Analysis = TypeVar("_Analysis", bound=Listener)
 _SMALLEST_BUDGET = 1024
@@ -177,6 +177,10 @@ class Queries:
     def limit_on(self, node: ir.Node) -> Limit | None:
         """Why the target finds the node illegal, or None if it is legal."""
         return self._settings.target.limit_on(self._facts, node)
+
+    def is_miscomputed(self, node: ir.Node) -> bool:
+        """Whether the target takes the node and gets it wrong. It would likely get another spelling wrong too."""
+        return (limit := self.limit_on(node)) is not None and limit.fault is Fault.WRONG
 
     def analysis(self, kind: Callable[[ir.Model], _Analysis]) -> _Analysis:
         """An analysis of the whole model. It is made when first asked for, and then listens to the edits."""

@@ -132,7 +132,7 @@ def test_sizes():
 
 
 def test_part_of_a_shape():
-    assert_lowers("lower_shape_range", model_of("float[n,m,k] x", "y = Shape<start=1>(x)"), "Shape: with start 1")
+    assert_lowers("lower_shape_range", model_of("float[n,m,k] x", "y = Shape<start=1>(x)"), "Shape: of some axes")
 
 
 @pytest.mark.parametrize(("step", "limit"), [(2, 8), (-3, -7), (2, -5)])

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
-from lowering import assert_lowers, assert_stays
+from lowering import assert_lowers, assert_stays, lacking, lowered
 from one_node import ints, model_of
+
+from onnxkit.targets.limits import Fault, Limit, LimitTable
 
 POOLS = ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad=1, "]
 WINDOWS = [
@@ -29,12 +31,18 @@ def test_pool_after_a_pad(op):
     assert_lowers("lower_pool_padding", pool(op, *WINDOWS[2]), "MaxPool: with pads", "AveragePool: with pads")
 
 
-@pytest.mark.parametrize("op", [*POOLS[:2], "LpPool<"])
+@pytest.mark.parametrize("op", POOLS[:2])
 @pytest.mark.parametrize(
     ("case", "limit"), [(1, "with ceil_mode 1"), (4, "with auto_pad SAME_LOWER"), (5, "on 3 axes")]
 )
 def test_a_plainer_pool(op, case, limit):
     assert_lowers("lower_pool_to_plain", pool(op, *WINDOWS[case]), f"{op[:-1]}: {limit}")
+
+
+def test_a_pool_that_is_computed_wrongly_is_not_just_spelled_otherwise():
+    limit = Limit("the test's engine", Fault.WRONG, frozenset({"with ceil_mode 1"}))
+    target = lacking().limited_by(LimitTable(limit.source).adding("MaxPool", limit))
+    assert "lower_pool_padding" in lowered(pool("MaxPool<", *WINDOWS[2]), target)[1]
 
 
 def test_the_overhang_of_ceil_mode_is_no_padding_that_counts():

@@ -46,11 +46,11 @@ def _pool(b: Builder, node: ir.Node, x: ir.Value, sweeps: Sequence[Sweep]) -> ir
     return b.like(node, x, **spelled(sweeps), storage_order=None, count_include_pad=counts_padding)
 
 
-@lowering("MaxPool", "AveragePool", "LpPool")
+@lowering("MaxPool", "AveragePool")
 def lower_pool_to_plain(b: Builder, node: ir.Node) -> Replacement:
     """A pool states its padding in place of `auto_pad` and `ceil_mode`, and one along a line pools an image."""
     x, sweeps = first(node), sweeps_of(b, node)
-    if not _can_be_spelled(b, node, sweeps):
+    if not _can_be_spelled(b, node, sweeps) or b.is_miscomputed(node):
         return None
     if (plain := b.if_legal(lambda: _pool(b, node, x, sweeps))) is not None or len(sweeps) > 1:
         return plain
@@ -109,6 +109,10 @@ def lower_pool_padding(b: Builder, node: ir.Node) -> Replacement:
     sweeps = sweeps_of(b, node)
     if _gives_indices(b, node) or not any(any(sweep.widths) for sweep in sweeps):
         return None
+    sizes = known_shape(b, first(node))[2:]
+    sweeps = [
+        sweep.trimmed(size) if isinstance(size, int) else sweep for sweep, size in zip(sweeps, sizes, strict=True)
+    ]
     x = _padded_input(b, node, sweeps)
     result = b.if_legal(lambda: _pool(b, node, x, [sweep.unpadded() for sweep in sweeps]))
     return result if result is None or node.op_type == "MaxPool" else _recounted(b, node, result, sweeps)
@@ -163,7 +167,9 @@ def _spatial_axes(b: Builder, node: ir.Node) -> list[int]:
 def lower_lp_pool(b: Builder, node: ir.Node) -> Replacement:
     """LpPool is a root of a mean of powers. Each plane is first scaled by its greatest element, so none overflows."""
     magnitudes, power, axes = b.Abs(first(node)), b.attribute(node, "p"), _spatial_axes(b, node)
-    scale = b.Clip(b.ReduceMax(magnitudes, axes=axes), min=1.0, max=_LARGEST_HALF)
+    batch, channels, *plane = sizes_of(b, magnitudes)
+    greatest = b.ReduceMax(grouped(b, magnitudes, [batch], [channels], plane), axes=[2])
+    scale = viewed(b, b.Clip(greatest, min=1.0, max=_LARGEST_HALF), batch, channels, *[1] * len(plane))
     powers = b.Pow(b.Div(magnitudes, scale), constant_like(b, power, scale))
     if node.op_type == "GlobalLpPool":
         sums = b.ReduceSum(powers, axes=axes)

@@ -128,7 +128,7 @@ def lower_resize_to_plain(b: Builder, node: ir.Node) -> Replacement:
     """
     x, method, stretches = first(node), _method(b, node), _stretches(b, node)
     shape = known_shape(b, x)
-    if b.opset < 11 or not stretches or min(stretches) < 2 or len(shape) > 4:
+    if b.opset < 11 or not stretches or min(stretches) < 2 or len(shape) > 4 or b.is_miscomputed(node):
         return None
     images = [x, b.Unsqueeze(x, axes=[2])] if len(shape) == 3 else [x]
     for other in dict.fromkeys(_plainer_methods(method)):

@@ -10,7 +10,7 @@ from onnxkit.graph import tensors
 from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Builder, Replacement, lowering
 from onnxkit.rewrite.arguments import UnbuildableError
-from onnxkit.rules.lowering.cutting import grouped, known_axis, moved, padded, sliced, viewed
+from onnxkit.rules.lowering.cutting import grouped, known_axis, moved, padded, permuted, sliced, viewed
 from onnxkit.rules.lowering.sizes import fixed_size, known_shape, known_type, size_of, sizes_of
 
 _LARGEST_MATRIX = 1 << 25
@@ -58,14 +58,17 @@ def lower_dft(b: Builder, node: ir.Node) -> Replacement:
 
     def weights() -> Array:
         if gives_reals:
-            return np.fft.irfft(_impulses(count, parts), length)
-        return _in_parts((np.fft.ifft if is_inverse else np.fft.fft)(_impulses(count, parts), length)[:, :bins])
+            return np.fft.irfft(_impulses(count, parts), length).T
+        spectra = (np.fft.ifft if is_inverse else np.fft.fft)(_impulses(count, parts), length)
+        return _in_parts(spectra[:, :bins]).reshape(count * parts, -1).T
 
-    signals = moved(b, sliced(b, x, axis, 0, count), axis, -2)
-    front = sizes_of(b, signals)[:-2]
-    matrix = b.constant(tensors.derived(weights, [], known_type(b, x), (count * parts, bins * result_parts)))
-    spectra = b.MatMul(grouped(b, signals, front, [count, parts]), matrix)
-    return moved(b, viewed(b, spectra, *front, bins, result_parts), -2, axis)
+    # The matrix is on the left, since QNN fails on some products with one on the right between two Reshapes.
+    matrix = b.constant(tensors.derived(weights, [], known_type(b, x), (bins * result_parts, count * parts)))
+    order = [axis, rank - 1, *(other for other in range(rank - 1) if other != axis)]
+    signals = permuted(b, sliced(b, x, axis, 0, count), order)
+    others = sizes_of(b, signals)[2:]
+    spectra = viewed(b, b.MatMul(matrix, grouped(b, signals, [count, parts], others)), bins, result_parts, *others)
+    return permuted(b, spectra, [order.index(place) for place in range(rank)])
 
 
 @lowering("STFT")

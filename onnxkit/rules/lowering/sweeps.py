@@ -41,6 +41,11 @@ class Sweep:
         """How many windows an axis of this size has."""
         return (size + sum(self.widths) - self.extent) // self.stride + 1
 
+    def trimmed(self, size: int) -> Sweep:
+        """Without the far padding and the overhang that no window reaches."""
+        beyond = max(0, (self.count(size) - 1) * self.stride + self.extent - size - self.before)
+        return replace(self, after=min(self.after, beyond), overhang=max(0, beyond - self.after))
+
 
 def stated_sweeps(b: Builder, node: ir.Node, kernel: Sequence[int]) -> list[Sweep]:
     """From the node's strides, dilations and pads alone."""
@@ -77,8 +82,7 @@ def sweeps_of(b: Builder, node: ir.Node) -> list[Sweep]:
             # No window may start in the far padding.
             sweep = replace(sweep, overhang=max(0, min(sweep.stride, sweep.extent - sweep.after) - 1))
             if isinstance(size, int):
-                reach = (sweep.count(size) - 1) * sweep.stride + sweep.extent
-                sweep = replace(sweep, overhang=max(0, reach - size - sweep.before - sweep.after))
+                sweep = replace(sweep, overhang=sweep.trimmed(size).overhang)
         if isinstance(size, int) and sweep.count(size) < 1:
             raise UnbuildableError("its window is larger than its input")
         sweeps.append(sweep)
