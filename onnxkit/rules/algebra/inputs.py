@@ -54,7 +54,9 @@ def fold_focus(b: Builder, node: ir.Node) -> Replacement:
     if join is None or tensor is None or b.runs("SpaceToDepth", tensor.dtype) or axis_of(b, join, 4) != 1:
         return None
     phases = [_phase(b, value) for value in inputs(join)]
-    image = next((phase[0] for phase in phases if phase is not None), None)
+    if phases[0] is None:
+        return None
+    image = phases[0][0]
     corners = [(image, row, column) for row in (0, 1) for column in (0, 1)]
     is_plain = b.attribute(node, "group") == 1 and set(b.attribute(node, "dilations", [1])) == {1}
     if len(phases) != 4 or set(phases) != set(corners) or not is_plain or b.attribute(node, "auto_pad") != "NOTSET":
