@@ -31,6 +31,11 @@ def test_gather_elements(shape, axis):
     assert_lowers("lower_gather_elements", model, "GatherElements", feed=feed)
 
 
+def test_offsets_in_dynamic_sizes_are_int32_where_the_engine_has_no_int64():
+    model = model_of("float[n,m] x, int32[n,2] i", "y = GatherElements<axis=1>(x, i)")
+    assert_lowers("lower_gather_elements", model, "GatherElements", "Add: on int64")
+
+
 @pytest.mark.parametrize("shape", ["2,3,4,3", "2,n,m,3"])
 @pytest.mark.parametrize("batch_dims", [0, 1])
 @pytest.mark.parametrize("is_constant", [True, False])

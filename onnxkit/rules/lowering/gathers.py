@@ -105,6 +105,6 @@ def _reversed_times(b: Builder, lengths: ir.Value, size: int | ir.Value, time_ax
     if (numbers := b.array(lengths)) is not None and isinstance(size, int):
         steps, ends = np.expand_dims(np.arange(size), 1 - time_axis), np.expand_dims(numbers, time_axis)
         return np.where(steps < ends, ends - 1 - steps, steps)
-    times = positions(b, size, index_type(size), 1 - time_axis)
-    limits = b.Unsqueeze(b.Cast(lengths, to=index_type(size)), axes=[time_axis])
+    times = positions(b, size, index_type(b, size), 1 - time_axis)
+    limits = b.Unsqueeze(b.Cast(lengths, to=index_type(b, size)), axes=[time_axis])
     return b.Where(b.Less(times, limits), b.Sub(b.Sub(limits, 1), times), times)

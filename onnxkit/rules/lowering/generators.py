@@ -110,7 +110,9 @@ def lower_one_hot(b: Builder, node: ir.Node) -> Replacement:
     axis, number = known_axis(b, node, rank), b.scalar(given)
     depth: Size = b.Reshape(b.Cast(given, to=_INT64), [1]) if number is None else int(number)
     # An index that is out of range chooses no class, and so must not wrap into range.
-    dtype = _INT64 if known_type(b, indices) in (_INT64, ir.DataType.UINT32, ir.DataType.UINT64) else index_type(depth)
+    dtype = (
+        _INT64 if known_type(b, indices) in (_INT64, ir.DataType.UINT32, ir.DataType.UINT64) else index_type(b, depth)
+    )
     chosen = b.Unsqueeze(wrapped(b, b.Cast(indices, to=dtype), depth), axes=[axis])
     is_hot = b.Equal(chosen, positions(b, depth, dtype, rank - axis - 1))
     return b.Where(is_hot, b.Gather(values, 1), b.Gather(values, 0))

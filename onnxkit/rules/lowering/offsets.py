@@ -20,11 +20,11 @@ Coordinate: TypeAlias = Array | ir.Value
 """Places on one axis, counted from the front. Those of several axes broadcast against each other."""
 
 
-def index_type(*sizes: Size) -> ir.DataType:
-    """int32 where it provably counts all the elements, since accelerators lack int64."""
+def index_type(b: Builder, *sizes: Size) -> ir.DataType:
+    """int32 where it counts all the elements. It also does in an engine that has no int64 to address more with."""
     numbers = [size for size in sizes if isinstance(size, int)]
-    fits = len(numbers) == len(sizes) and math.prod(numbers) <= dims.LARGEST_SIZE
-    return ir.DataType.INT32 if fits else ir.DataType.INT64
+    is_bounded = len(numbers) == len(sizes) or len(sizes) == 1 or not b.runs("Add", ir.DataType.INT64)
+    return ir.DataType.INT32 if is_bounded and math.prod(numbers) <= dims.LARGEST_SIZE else ir.DataType.INT64
 
 
 def as_value(b: Builder, coordinate: Coordinate, dtype: ir.DataType) -> ir.Value:
@@ -43,7 +43,7 @@ def from_front(b: Builder, indices: Coordinate, size: Size) -> Coordinate:
         return np.where(numbers < 0, numbers.astype(np.int64) + size, numbers)
     if numbers is not None and numbers.min(initial=0) >= 0:
         return numbers
-    return wrapped(b, as_value(b, indices, index_type(size)), size)
+    return wrapped(b, as_value(b, indices, index_type(b, size)), size)
 
 
 def every_place(b: Builder, size: Size, axis: int, rank: int) -> Coordinate:
@@ -52,9 +52,11 @@ def every_place(b: Builder, size: Size, axis: int, rank: int) -> Coordinate:
     return positions(b, size, ir.DataType.INT64, rank - axis - 1)
 
 
-def raveled(b: Builder, coordinates: Sequence[Coordinate], sizes: Sequence[Size]) -> ir.Value:
+def raveled(
+    b: Builder, coordinates: Sequence[Coordinate], sizes: Sequence[Size], dtype: ir.DataType | None = None
+) -> ir.Value:
     """The offsets in a tensor of these sizes. They are a constant if all the parts are."""
-    dtype = index_type(*sizes)
+    dtype = dtype or index_type(b, *sizes)
     known: list[Array] = []
     terms: list[ir.Value] = []
     for axis, coordinate in enumerate(coordinates):
@@ -84,7 +86,7 @@ def row_offsets(b: Builder, data: ir.Value, indices: ir.Value, batch_dims: int =
     rank, depth = len(known_shape(b, indices)) - 1, fixed_size(b, indices, -1)
     sizes, numbers = sizes_of(b, data)[: batch_dims + depth], b.array(indices)
     coordinates = [every_place(b, sizes[axis], axis, rank) for axis in range(batch_dims)]
-    narrow = indices if numbers is not None else b.Cast(indices, to=index_type(*sizes))
+    narrow = indices if numbers is not None else b.Cast(indices, to=index_type(b, *sizes))
     for place, size in enumerate(sizes[batch_dims:]):
         column = b.Gather(narrow, place, axis=rank) if numbers is None else numbers[..., place]
         coordinates.append(from_front(b, column, size))

@@ -118,8 +118,8 @@ def lower_pad_to_gather(b: Builder, node: ir.Node) -> Replacement:
 
 def _source_places(b: Builder, mode: str, size: Size, before: Size, after: Size) -> ir.Value:
     """Where each element of the padded axis comes from. The constant lies just past the end."""
-    head, tail, end = (as_scalar(b, number) for number in (before, after, size))
-    places = b.Sub(positions(b, sum_of(b, size, before, after), ir.DataType.INT64), head)
+    head, tail, end = (as_scalar(b, number, ir.DataType.INT32) for number in (before, after, size))
+    places = b.Sub(positions(b, sum_of(b, size, before, after), ir.DataType.INT32), head)
     if mode == "constant":
         return b.Where(b.Less(places, 0), end, b.Min(places, end))
     start = b.Max(b.Neg(head), 0)

@@ -26,7 +26,7 @@ from onnxkit.rules.lowering.cutting import (
     viewed,
 )
 from onnxkit.rules.lowering.interpolation import clamped, coordinate_type, neighbours
-from onnxkit.rules.lowering.offsets import Coordinate, every_place, raveled
+from onnxkit.rules.lowering.offsets import Coordinate, every_place, index_type, raveled
 from onnxkit.rules.lowering.sizes import Size, fixed_size, known_type, product_of, size_of, sizes_of
 from onnxkit.rules.lowering.sweeps import kernel_of, stated_sweeps
 
@@ -41,8 +41,9 @@ def _weighted_pixels(b: Builder, x: ir.Value, images: Coordinate, by_axis: Seque
     """For each way to choose a neighbour on every axis, the pixels there times their weights, with channels last."""
     batch, channels, *plane = sizes_of(b, x)
     pixels = grouped(b, moved(b, grouped(b, x, [batch], [channels], plane), 1, 2), [batch, *plane], [channels])
+    dtype = index_type(b, size_of(b, pixels, 0))
     for corner in itertools.product(*by_axis):
-        found = b.Gather(pixels, raveled(b, [images, *(place for place, _ in corner)], [batch, *plane]))
+        found = b.Gather(pixels, raveled(b, [images, *(place for place, _ in corner)], [batch, *plane], dtype))
         if weights := [weight for _, weight in corner if weight is not None]:
             weight = b.Cast(reduce(b.Mul, weights), to=known_type(b, x))
             found = b.Mul(found, b.Unsqueeze(weight, axes=[b.rank(weight)]))

@@ -175,7 +175,7 @@ def lower_tensor_scatter(b: Builder, node: ir.Node) -> Replacement:
     axis = known_axis(b, node, len(sizes))
     length, added = sizes[axis], size_of(b, update, axis)
     pool_sizes = [sizes[0], product_of(b, *sizes[1:axis]), sum_of(b, length, added)]
-    dtype = index_type(*pool_sizes)
+    dtype = index_type(b, *pool_sizes)
     places, is_circular = positions(b, length, dtype), b.attribute(node, "mode") == "circular"
     starts = given[0] if given else b.constant([0], dtype)
     if is_circular:
