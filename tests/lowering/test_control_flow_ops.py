@@ -5,6 +5,8 @@ import pytest
 from lowering import assert_lowers, assert_stays, lacking, lowered
 from models import parse, run
 
+import onnxkit
+
 
 def choice(then, otherwise="Neg(x)", x="float[n,3]"):
     return f"""g ({x} x, bool[1] c, int64[n] at, float[m,3] other) => (float[k,3] y) <float[3,3] w = random> {{
@@ -32,10 +34,16 @@ def test_a_branch_that_may_fail_or_differ_in_shape_stays(then):
     assert_stays("lower_if_as_where", choice(then), "If")
 
 
+def test_a_branch_that_always_fails_goes():
+    result, fired, left = lowered(parse(choice("MatMul(w, x)", x="float[2,3]"), 20), lacking("If"))
+    assert "lower_if_to_viable_branch" in fired and not left
+    assert [node.op_type for node in result.graph.node] == ["Neg"]
+
+
 def test_guard_round_a_squeeze_before_a_gemm():
     model = parse(GUARD % "r = Relu(s) y = Gemm(r, w)", 20)
-    result, fired, left = lowered(model, lacking("If"))
-    assert "lower_if_to_viable_branch" in fired and not left
+    result = onnxkit.to_proto(onnxkit.slim(model, lower=["If"]).model)
+    assert "If" not in {node.op_type for node in result.graph.node}
     feed = {"x": np.arange(6, dtype=np.float32).reshape(2, 3, 1)}
     np.testing.assert_array_equal(run(result, feed)["y"], run(model, feed)["y"])
 

@@ -163,6 +163,19 @@ def test_quantized_layers_are_within_one_level(call, rank):
     np.testing.assert_allclose(run(result, feed)["y"].astype(int), run(model, feed)["y"], atol=1)
 
 
+@pytest.mark.parametrize("scales", [(2,), (2, 12)])
+def test_quantized_lstm(scales):
+    text = f"""g (float[n,1,2] x, int32[1] lengths) => (float[n,2,1,3] y, float[2,1,3] h)
+    <float{list(scales)} s = positive, float[2,24] c = random, float small = {{0.01}}, int8{list(scales)} z = {{
+        {", ".join("0" * np.prod(scales))} }}> {{ t = Mul(s, small)
+        y, h = com.microsoft.DynamicQuantizeLSTM<hidden_size = 3, direction = "bidirectional">
+            (x, w, r, c, %s, , , , t, z, t, z) }}"""
+    weights, op = {"w": ("int8", 2, 2, 12), "r": ("int8", 2, 3, 12)}, "com.microsoft::DynamicQuantizeLSTM"
+    assert_lowers("lower_quantized_lstm", with_integers(text % "", **weights), op)
+    assert_stays("lower_quantized_lstm", with_integers(text % "lengths", **weights), op)
+    assert_stays("lower_quantized_lstm", with_integers(text.replace("n,1,2", "n,b,2") % "", **weights), op)
+
+
 def blocked_product(bits, zero_points="", depth=40, opset=21):
     text = f"""g (float[n,{depth}] x) => (float[n,32] y)
     <float[32,3] s = positive, float[32,3] f = random, float[32] c = random> {{

@@ -59,8 +59,8 @@ def test_cells_with_attributes(op, attributes, rest):
 
 @pytest.mark.parametrize("op", GATES)
 def test_cells_with_lengths_in_both_directions(op):
-    model = layer(op, "bidirectional", rest=", c, lengths, h", sizes="4,3")
-    assert_lowers("lower_cells", model, op, "ReverseSequence", feed=LENGTHS)
+    model = layer(op, "bidirectional", rest=", c, lengths, h", sizes="t,3")
+    assert_lowers("lower_cells", model, op, feed={"lengths": [3, 0, 2]})
 
 
 def test_only_full_lengths_are_dropped():

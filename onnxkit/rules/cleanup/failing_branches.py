@@ -22,7 +22,7 @@ def shield_failing_nodes(rewriter: Rewriter) -> None:
         b = rewriter.at(node)
         guard = _guard(b, node) if b.always_fails(node) or _divides_by_zero(b, node) else None
         for index, value in enumerate(node.inputs if guard else ()):
-            if value is not None and b.dtype(value) and not _is_shielded(value):
+            if value is not None and b.dtype(value) and not is_shielded(value):
                 # The sigmoid is at most 0.5, and is cut to 0. No shape inference follows floats, so none proves that.
                 number = b.ReduceSum(b.Cast(guard, to=ir.DataType.FLOAT.value), keepdims=0)
                 zero = b.Cast(b.Sigmoid(b.Neg(number)), to=ir.DataType.INT64.value)
@@ -44,7 +44,7 @@ def _guard(b: Builder, node: ir.Node) -> ir.Value | None:
     return owner.inputs[0] if owner.op_type == "If" else next(iter(node.graph.inputs), None)
 
 
-def _is_shielded(value: ir.Value | None) -> bool:
+def is_shielded(value: ir.Value | None) -> bool:
     for op in _SHIELD:
         if value is None or (node := value.producer()) is None or node.op_type != op:
             return False

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import onnx_ir as ir
 
 from onnxkit.analysis.failures import never_fails
 from onnxkit.analysis.operands import first
 from onnxkit.graph import traits, walk
 from onnxkit.rewrite import Builder, Replacement, lowering
+from onnxkit.rules.cleanup.failing_branches import is_shielded
 from onnxkit.rules.lowering.loops import chosen, inlinable_body
+from onnxkit.rules.lowering.numbers import rebuilt
 from onnxkit.rules.lowering.signatures import require
 from onnxkit.shapes import dims
 
@@ -32,28 +36,41 @@ def lower_if_to_viable_branch(b: Builder, node: ir.Node) -> Replacement:
     branches = _branches(b, node)
     if (condition := b.elements(first(node))) in ([0], [1]):
         return b.inline(branches[0 if condition == [1] else 1])
-    viable = [branch for branch in branches if _is_viable(b, node, branch)]
-    return b.inline(viable[0]) if len(viable) == 1 else None
+    needs = [_rank_need(b, output) for output in node.outputs]
+    viable = [branch for branch in branches if _is_viable(b, branch, needs)]
+    if len(viable) != 1:
+        return None
+    swaps = dict(zip(node.outputs, b.inline(viable[0]), strict=True))
+    # The nodes that rule the other branch out are part of the edit, so that it is right when checked alone.
+    witnesses = {reader for need in needs if need is not None for reader in need.path}
+    for reader in filter(witnesses.__contains__, node.graph or ()):
+        operands = [value and swaps.get(value, value) for value in reader.inputs]
+        swaps.update(zip(reader.outputs, rebuilt(b, reader, operands), strict=True))
+    return {old: new for old, new in swaps.items() if b.is_used(old)}
 
 
-def _is_viable(b: Builder, node: ir.Node, branch: ir.Graph) -> bool:
+class _RankNeed(NamedTuple):
+    """The only rank of a value at which the last of these nodes, each of which reads the one before, can run."""
+
+    rank: int
+    path: list[ir.Node]
+
+
+def _is_viable(b: Builder, branch: ir.Graph, needs: list[_RankNeed | None]) -> bool:
     ranks = [b.rank(result) for result in branch.outputs]
-    if any(b.always_fails(inner) for inner in branch):
+    if any(b.always_fails(inner) or any(map(is_shielded, inner.inputs)) for inner in branch):
         return False
-    needed = [_needed_rank(b, output) for output in node.outputs]
-    return all(None in pair or pair[0] == pair[1] for pair in zip(ranks, needed, strict=True))
+    return all(need is None or rank in (None, need.rank) for rank, need in zip(ranks, needs, strict=True))
 
 
-def _needed_rank(b: Builder, start: ir.Value) -> int | None:
-    """The only rank of the value at which the later nodes of its graph can run."""
-    pending = [start]
-    for value in pending:
+def _rank_need(b: Builder, start: ir.Value) -> _RankNeed | None:
+    pending: list[tuple[ir.Value, list[ir.Node]]] = [(start, [])]
+    for value, path in pending:
         for reader in b.readers(value):
-            op = walk.op_name(reader)
             if (rank := _rank_for(b, reader, value)) is not None:
-                return rank
-            if op in _KEEP_RANK and reader.inputs[0] is value and len(pending) < _LONGEST_SEARCH:
-                pending.append(reader.outputs[0])
+                return _RankNeed(rank, [*path, reader])
+            if walk.op_name(reader) in _KEEP_RANK and reader.inputs[0] is value and len(pending) < _LONGEST_SEARCH:
+                pending.append((reader.outputs[0], [*path, reader]))
     return None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxkit.rewrite import Builder, Replacement, lowering
-from onnxkit.rules.lowering.quantization import Grid, legal_cast, measured_grid, require_exact_floats
+from onnxkit.rules.lowering.quantization import Grid, legal_cast, require_exact_floats, rounded_dynamically
 from onnxkit.rules.lowering.runtime_layers import CONV_ATTRIBUTES, channels_first, channels_last, settings
 from onnxkit.rules.lowering.signatures import checked_inputs, padded_inputs, plus, require
 from onnxkit.rules.lowering.sizes import known_shape, known_type, reshaped
@@ -83,9 +83,7 @@ def lower_scaled_matmul_in_floats(b: Builder, node: ir.Node) -> Replacement:
     """onnxruntime's scaled integer products are a MatMul of what their integers stand for, and a bias."""
     if node.op_type == "DynamicQuantizeMatMul":
         x, weight, weight_scale, weight_zero, bias = checked_inputs(node, 5, required=3)
-        scale, zero_point = measured_grid(b, x)
-        levels = b.Clip(b.Add(b.Round(b.Div(x, scale)), zero_point), min=0.0, max=255.0)
-        x = b.Mul(b.Sub(levels, zero_point), scale)
+        x = rounded_dynamically(b, x)
     else:
         x, weight, x_scale, weight_scale, x_zero, weight_zero, bias = checked_inputs(node, 7, required=4)
         require(all(size == 1 for size in known_shape(b, x_scale)), "its input has more than one scale")

@@ -205,16 +205,23 @@ def lower_quantize(b: Builder, node: ir.Node) -> Replacement:
     return legal_cast(b, _levels(b, node), stored, saturate=saturate)
 
 
-def measured_grid(b: Builder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
+def _measured_grid(b: Builder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
     """The scale and the zero point, as floats, that spread the range of x and 0 over uint8. That of zeros is 1."""
     low, high = b.Min(b.ReduceMin(x, keepdims=0), 0.0), b.Max(b.ReduceMax(x, keepdims=0), 0.0)
     scale = b.Where(b.Greater(high, low), b.Div(b.Sub(high, low), 255.0), 1.0)
     return scale, b.Round(b.Clip(b.Div(b.Neg(low), scale), min=0.0, max=255.0))
 
 
+def rounded_dynamically(b: Builder, x: ir.Value) -> ir.Value:
+    """The floats that DynamicQuantizeLinear's results stand for."""
+    scale, zero_point = _measured_grid(b, x)
+    levels = b.Clip(b.Add(b.Round(b.Div(x, scale)), zero_point), min=0.0, max=255.0)
+    return b.Mul(b.Sub(levels, zero_point), scale)
+
+
 @lowering("DynamicQuantizeLinear")
 def lower_dynamic_quantize(b: Builder, node: ir.Node) -> Replacement:
     """DynamicQuantizeLinear measures the range, and is then QuantizeLinear."""
-    scale, zero_point = measured_grid(b, first(node))
+    scale, zero_point = _measured_grid(b, first(node))
     zero_point = legal_cast(b, zero_point, _Type.UINT8)
     return used_results(b, node, b.QuantizeLinear(first(node), scale, zero_point), scale, zero_point)

@@ -13,12 +13,15 @@ from onnxkit.analysis.slices import split
 from onnxkit.graph import traits
 from onnxkit.rewrite import Builder, Replacement, lowering
 from onnxkit.rules.lowering.heads import as_index, places
-from onnxkit.rules.lowering.signatures import padded_inputs, plus, require, used_results
+from onnxkit.rules.lowering.numbers import is_blamed, rebuilt
+from onnxkit.rules.lowering.quantization import Grid, legal_cast, rounded_dynamically
+from onnxkit.rules.lowering.signatures import checked_inputs, padded_inputs, plus, require, used_results
 from onnxkit.rules.lowering.sizes import fixed_size, known_shape, known_type, reshaped, size_of
 from onnxkit.rules.lowering.steps import Step, flipped, scanned, stacked, zeros
 
 _Activation = Callable[[ir.Value], ir.Value]
 _USUAL_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
+_USUAL_ACTIVATIONS["DynamicQuantizeLSTM"] = _USUAL_ACTIVATIONS["LSTM"]
 _PARAMETERS: dict[str, dict[str, float | None]] = {
     **{name: {} for name in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")},
     **{name: {"alpha": None, "beta": None} for name in ("Affine", "ScaledTanh")},
@@ -29,13 +32,7 @@ _PARAMETERS: dict[str, dict[str, float | None]] = {
 }
 """The parameters of each activation, with the defaults on which the standard and onnxruntime agree."""
 _LENGTHS, _STATES = 4, (5, 6)
-
-
-def _rebuilt(b: Builder, node: ir.Node, inputs: list[Any], **changes: Any) -> tuple[ir.Value, ...]:
-    results: tuple[ir.Value, ...] = getattr(b, node.op_type)(
-        *inputs, outputs=len(node.outputs), **{**b.attributes(node), **changes}
-    )
-    return results
+_MOST_INPUTS = 12
 
 
 @lowering(*traits.RECURRENT_OPS)
@@ -47,7 +44,7 @@ def lower_batch_first(b: Builder, node: ir.Node) -> Replacement:
         b.Transpose(value, perm=[1, 0, 2]) if value is not None and index in (0, *_STATES) else value
         for index, value in enumerate(node.inputs)
     ]
-    sequence, *states = _rebuilt(b, node, inputs, layout=None)
+    sequence, *states = rebuilt(b, node, inputs, layout=None)
     last = (partial(b.Transpose, state, perm=[1, 0, 2]) for state in states)
     return used_results(b, node, partial(b.Transpose, sequence, perm=[2, 0, 1, 3]), *last)
 
@@ -60,13 +57,17 @@ def lower_full_lengths(b: Builder, node: ir.Node) -> Replacement:
     if not lengths or set(lengths) != {known_shape(b, inputs[0])[b.attribute(node, "layout", 0)]}:
         return None
     inputs[_LENGTHS] = None
-    return used_results(b, node, *_rebuilt(b, node, inputs))
+    return used_results(b, node, *rebuilt(b, node, inputs))
 
 
 @lowering(*traits.RECURRENT_OPS)
 def lower_directions(b: Builder, node: ir.Node) -> Replacement:
     """A reverse layer is a forward one on the flipped sequence, and a bidirectional one is one of each."""
-    if b.attribute(node, "direction") == "forward" or b.attribute(node, "layout"):
+    if (
+        b.attribute(node, "direction") == "forward"
+        or b.attribute(node, "layout")
+        or not is_blamed(b, node, "direction")
+    ):
         return None
     x, lengths = node.inputs[0], b.input(node, "sequence_lens")
 
@@ -78,7 +79,7 @@ def lower_directions(b: Builder, node: ir.Node) -> Replacement:
     results = []
     for one in _directions(b, node):
         inputs = [reversed_in_time(x) if one.is_reverse else x, *one.inputs[1:]]
-        sequence, *states = _rebuilt(b, node, inputs, direction=None, **one.activation_attributes())
+        sequence, *states = rebuilt(b, node, inputs, direction=None, **one.activation_attributes())
         if one.is_reverse and b.is_used(node.outputs[0]):
             sequence = b.Unsqueeze(reversed_in_time(b.Squeeze(sequence, axes=[1])), axes=[1])
         results.append([sequence, *states])
@@ -93,6 +94,22 @@ def lower_cells(b: Builder, node: ir.Node) -> Replacement:
     """A recurrent layer is its cell at each step: written out for a fixed length of up to 128, and else in a Scan."""
     if b.attribute(node, "layout"):
         return None
+    return _spelled_out(b, node)
+
+
+@lowering("com.microsoft::DynamicQuantizeLSTM")
+def lower_quantized_lstm(b: Builder, node: ir.Node) -> Replacement:
+    """DynamicQuantizeLSTM of one whole sequence is LSTM's cell, with each product's input rounded to 8 bits."""
+    attributes = "activation_alpha activation_beta activations clip direction hidden_size input_forget"
+    given = checked_inputs(node, _MOST_INPUTS, attributes, required=3)
+    require(given[_LENGTHS] is None and None not in given[8:], "it has sequence_lens, or lacks a scale or a zero point")
+    require(
+        known_shape(b, given[0])[1:2] == (1,), "unless its batch is fixed at 1, its rounding depends on the threads"
+    )
+    return _spelled_out(b, node)
+
+
+def _spelled_out(b: Builder, node: ir.Node) -> Replacement:
     runs = [_run(b, node, one) for one in _directions(b, node)]
     states = (partial(stacked, b, pair) for pair in zip(*(run.states for run in runs), strict=True))
     return used_results(b, node, lambda: stacked(b, [run.outputs[0] for run in runs], axis=1), *states)
@@ -102,7 +119,7 @@ def lower_cells(b: Builder, node: ir.Node) -> Replacement:
 class _Direction:
     is_reverse: bool
     inputs: list[Any]
-    """All eight of an LSTM, for this direction alone."""
+    """For this direction alone, with None for each that is left out."""
     activations: list[tuple[str, dict[str, float]]]
     are_usual: bool
 
@@ -114,13 +131,13 @@ class _Direction:
 
 
 def _directions(b: Builder, node: ir.Node) -> Iterator[_Direction]:
-    direction, usual = b.attribute(node, "direction"), _USUAL_ACTIVATIONS[node.op_type]
+    direction, usual = b.attribute(node, "direction", "forward"), _USUAL_ACTIVATIONS[node.op_type]
     require(direction in ("forward", "reverse", "bidirectional"), f"its direction {direction} is unknown")
     count = 2 if direction == "bidirectional" else 1
     activations = _activations(b, node, count)
     shares = [
         [value] * count if count == 1 or value is None or index in (0, _LENGTHS) else split(b, value, 0, [1, 1])
-        for index, value in enumerate(padded_inputs(node, 8))
+        for index, value in enumerate(padded_inputs(node, _MOST_INPUTS))
     ]
     for index in range(count):
         own = activations[index * len(usual) : (index + 1) * len(usual)]
@@ -159,11 +176,11 @@ def _activated(b: Builder, name: str, given: dict[str, float], x: ir.Value) -> i
 
 def _run(b: Builder, node: ir.Node, one: _Direction) -> Step:
     """The last states and the sequence of one direction. A step past a sequence's length keeps the states."""
-    x, _, _, _, lengths, *initial, _ = one.inputs
+    x, _, _, _, lengths, *initial = one.inputs
     cell = _CELLS[node.op_type](b, node, one)
     states = [
         zeros(b, known_type(b, x), size_of(b, x, 1), cell.width) if state is None else b.Squeeze(state, axes=[0])
-        for state in initial[: 2 if node.op_type == "LSTM" else 1]
+        for state in initial[: cell.states]
     ]
     sequences = [cell.projected(x)]
     if lengths is not None:
@@ -189,15 +206,21 @@ def _run(b: Builder, node: ir.Node, one: _Direction) -> Step:
 class _Cell:
     """That of a plain RNN. The weights are prepared once, outside the steps."""
 
-    gates = 1
+    gates, states = 1, 1
 
     def __init__(self, b: Builder, node: ir.Node, one: _Direction) -> None:
         self.b, self.node, self.one = b, node, one
-        _, weight, recurrence, bias = one.inputs[:4]
-        self.width = fixed_size(b, recurrence, 2)
-        self.weight, self.recurrence = (b.Transpose(b.Squeeze(each, axes=[0])) for each in (weight, recurrence))
+        self.weight, self.recurrence, bias = self.matrix(1), self.matrix(2), one.inputs[3]
+        self.width = fixed_size(b, self.recurrence, 0)
         self.biases = (None, None) if bias is None else self.pieces(b.Squeeze(bias, axes=[0]), self.gates, self.gates)
         self.activations: list[_Activation] = [partial(_activated, b, *each) for each in one.activations]
+
+    def matrix(self, index: int) -> ir.Value:
+        """The weight that is this input, as the right operand of a product."""
+        return self.b.Transpose(self.b.Squeeze(self.one.inputs[index], axes=[0]))
+
+    def product(self, x: ir.Value, weight: ir.Value) -> ir.Value:
+        return self.b.MatMul(x, weight)
 
     def pieces(self, x: ir.Value, *gates: int) -> tuple[ir.Value, ...]:
         """The last axis in parts of so many gates."""
@@ -210,14 +233,14 @@ class _Cell:
     def projected(self, x: ir.Value) -> ir.Value:
         """What the input adds to the gates, at all steps."""
         bias = None if self.biases[0] is None else self.b.Add(*self.biases)
-        return plus(self.b, self.b.MatMul(x, self.weight), bias)
+        return plus(self.b, self.product(x, self.weight), bias)
 
     def step(self, x: ir.Value, *states: ir.Value) -> list[ir.Value]:
         return [self.gate(0, self.b.Add(x, self.b.MatMul(states[0], self.recurrence)))]
 
 
 class _LongShortTermCell(_Cell):
-    gates = 4
+    gates, states = 4, 2
 
     def __init__(self, b: Builder, node: ir.Node, one: _Direction) -> None:
         super().__init__(b, node, one)
@@ -225,7 +248,7 @@ class _LongShortTermCell(_Cell):
 
     def step(self, x: ir.Value, *states: ir.Value) -> list[ir.Value]:
         b, (hidden, memory) = self.b, states
-        *gates, candidate = self.pieces(b.Add(x, b.MatMul(hidden, self.recurrence)), 1, 1, 1, 1)
+        *gates, candidate = self.pieces(b.Add(x, self.product(hidden, self.recurrence)), 1, 1, 1, 1)
 
         def opening(index: int, seen: ir.Value) -> ir.Value:
             return self.gate(0, plus(b, gates[index], b.Mul(seen, self.peepholes[index]) if self.peepholes else None))
@@ -234,6 +257,16 @@ class _LongShortTermCell(_Cell):
         kept = b.Sub(1.0, admitted) if b.attribute(self.node, "input_forget") else opening(2, memory)
         memory = b.Add(b.Mul(kept, memory), b.Mul(admitted, self.gate(1, candidate)))
         return [b.Mul(opening(1, memory), self.activations[2](memory)), memory]
+
+
+class _QuantizedCell(_LongShortTermCell):
+    def matrix(self, index: int) -> ir.Value:
+        b, inputs = self.b, self.one.inputs
+        levels = legal_cast(b, b.Squeeze(inputs[index], axes=[0]), ir.DataType.FLOAT)
+        return Grid(inputs[6 + 2 * index], inputs[7 + 2 * index]).dequantized(b, levels)
+
+    def product(self, x: ir.Value, weight: ir.Value) -> ir.Value:
+        return self.b.MatMul(rounded_dynamically(self.b, x), weight)
 
 
 class _GatedCell(_Cell):
@@ -263,4 +296,9 @@ class _GatedCell(_Cell):
         return [b.Add(b.Mul(b.Sub(1.0, update), candidate), b.Mul(update, hidden))]
 
 
-_CELLS: dict[str, type[_Cell]] = {"RNN": _Cell, "LSTM": _LongShortTermCell, "GRU": _GatedCell}
+_CELLS: dict[str, type[_Cell]] = {
+    "RNN": _Cell,
+    "LSTM": _LongShortTermCell,
+    "GRU": _GatedCell,
+    "DynamicQuantizeLSTM": _QuantizedCell,
+}
