@@ -104,7 +104,7 @@ def _taken_axes(
         return every if own_axis is None else [own_axis]
     if op in traits.REDUCE_OPS:
         return b.axes(node, rank) or every
-    if op in ("QuantizeLinear", "DequantizeLinear"):
+    if op in traits.PAIR_OPS:
         is_per_axis = node.inputs[1] is not None and b.shape(node.inputs[1]) not in ((), (1,))
         return [own_axis or 0] if is_per_axis else ()
     if op in (*_BY_ROWS, *_SKIP_NORMS):

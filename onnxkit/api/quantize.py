@@ -77,7 +77,7 @@ def _quantizer(compression: CompressionOptions, options: Options, stored: Any) -
     if "full_integer" in target.features:
         if options.half_request():
             raise OptionError(f"the target {target.name} leaves nothing for --fp16 or --bf16 to convert")
-        return QuantizeFully(compression, space, fixed, is_opset_given)
+        return QuantizeFully(target, compression, space, fixed, is_opset_given)
     if isinstance(fixed, QuantizationPlan) and fixed.tensors is not None:
         raise OptionError("the plan was made for --target npu")
     return Quantize(target, compression, space, options.prefer, fixed, is_opset_given, options.verify)

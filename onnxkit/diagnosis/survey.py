@@ -8,11 +8,9 @@ import onnx_ir as ir
 
 from onnxkit.diagnosis.specimen import Specimen
 from onnxkit.diagnosis.trial import Symptom, Trials
-from onnxkit.graph import walk
+from onnxkit.graph import traits, walk
 from onnxkit.targets.kinds import Kind, holds_sizes, kind_of
 from onnxkit.targets.limits import Fault
-
-_PAIRS = ("QuantizeLinear", "DequantizeLinear")
 
 
 def survey(
@@ -32,7 +30,7 @@ def _can_stand_alone(specimen: Specimen, node: ir.Node) -> bool:
     facts = specimen.facts
     reads_data = any(value in specimen.fed and not holds_sizes(facts, value) for value in walk.operands(node))
     gives_data = bool(node.outputs) and not holds_sizes(facts, node.outputs[0]) and not facts[node.outputs[0]].container
-    return reads_data and gives_data and node.op_type not in _PAIRS
+    return reads_data and gives_data and node.op_type not in traits.PAIR_OPS
 
 
 def _with_pairs(specimen: Specimen, node: ir.Node) -> list[ir.Node]:

@@ -18,6 +18,7 @@ from onnxkit.errors import OptionError
 
 _SOFTWARE_VULKAN = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
 _SNAPDRAGON_8_ELITE = {"soc_model": "69", "htp_arch": "79"}
+_NO_FLOAT16 = "requires f16"
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE, onnx.TensorProto.BFLOAT16)
 
 
@@ -53,7 +54,7 @@ def _run(session: Any, feed: Feed) -> Outputs:
     try:
         return dict(zip(names, session.run(None, dict(feed)), strict=True))
     except Exception as error:  # its errors have no common base
-        if "requires f16" in str(error):
+        if _NO_FLOAT16 in str(error):
             raise UnrunnableError("this device has no float16") from error
         raise
 
@@ -93,12 +94,22 @@ class WebGpu(PackagedEngine):
             options = onnxruntime.SessionOptions()
             options.optimized_model_filepath = str(Path(folder, "placed.onnx"))
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "placed.data")
-            loaded = _open(self.module, model, {}, options)
+            loaded = self._open_without_float16(model, options)
             placed = onnx.load(options.optimized_model_filepath, load_external_data=False).graph
 
         copies = sum(node.op_type == "MemcpyToHost" for node in _nodes(placed))
         on_cpu = loaded.on_cpu if self._counts_host_work else _working_on_data(placed, set(loaded.on_cpu))
         return Loaded(loaded.run, on_cpu, copies + min(loaded.partitions, 1))
+
+    def _open_without_float16(self, model: Path, options: Any) -> Loaded:
+        """A device that has no float16 can still place such a model, if it does not have to pack its weights."""
+        try:
+            return _open(self.module, model, {}, options)
+        except Exception as error:  # its errors have no common base
+            if _NO_FLOAT16 not in str(error):
+                raise
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        return _open(self.module, model, {}, options)
 
 
 def _allow_software_vulkan() -> None:

@@ -44,6 +44,8 @@ ELEMENTWISE_OPS = UNARY_OPS | BROADCAST_OPS | {"Clip", "PRelu"}
 REDUCE_OPS = frozenset(
     f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 )
+PAIR_OPS = frozenset({"QuantizeLinear", "DequantizeLinear"})
+"""The two halves of a Q/DQ pair."""
 RANDOM_OPS = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )

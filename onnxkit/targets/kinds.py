@@ -67,6 +67,11 @@ def on_type(dtype: ir.DataType) -> str:
     return f"on {dtype.name.lower()}"
 
 
+def between_pairs(dtype: ir.DataType) -> str:
+    """The trait of a quantised op. It takes the place of `on float`, since an engine has other kernels for it."""
+    return f"between pairs of {dtype.name.lower()}"
+
+
 def data_input(node: ir.Node) -> ir.Value | None:
     """The input whose type a table means: the first, except that Where chooses between the later ones."""
     inputs = node.inputs[1:] if node.op_type == "Where" else node.inputs
@@ -100,7 +105,9 @@ def _is_variadic(schema: schemas.Schema | None) -> bool:
 def _types(facts: Facts, node: ir.Node, schema: schemas.Schema | None) -> Iterator[str]:
     data = data_input(node)
     dtype = None if data is None else facts[data].dtype
-    if dtype is not None:
+    if (integers := _quantized_type(facts, node)) is not None:
+        yield between_pairs(integers)
+    elif dtype is not None:
         yield on_type(dtype)
     if node.outputs and (result := facts[node.outputs[0]].dtype) not in (None, dtype):
         yield f"to {result.name.lower()}"
@@ -110,6 +117,22 @@ def _types(facts: Facts, node: ir.Node, schema: schemas.Schema | None) -> Iterat
         has_one_type = schema is not None and len(schema.allowed_types.get(schema.type_variable(index), ())) < 2
         if not has_one_type:
             yield f"with {other.name.lower()} {_input_name(schema, index)}"
+
+
+def _quantized_type(facts: Facts, node: ir.Node) -> ir.DataType | None:
+    """The integers that the node computes on, if its data is dequantised and its floats are quantised again."""
+    data = data_input(node)
+    source = None if data is None else data.producer()
+    if source is None or source.op_type != "DequantizeLinear" or node.op_type in traits.PAIR_OPS:
+        return None
+    floats = (value for value in node.outputs if (facts[value].dtype or ir.DataType.FLOAT).is_floating_point())
+    if not all(_is_read_only_by("QuantizeLinear", value) for value in floats):
+        return None
+    return facts[walk.operands(source)[0]].dtype
+
+
+def _is_read_only_by(op: str, value: ir.Value) -> bool:
+    return {reader.op_type for reader in edges.readers(value)} == {op}
 
 
 def _axes(rank: int) -> str:
@@ -235,8 +258,20 @@ def _contents(facts: Facts, node: ir.Node) -> Iterator[str]:
         yield "with negative indices"
     if node.op_type == "Einsum":
         yield from _equation(edges.attributes(node)["equation"].value)
-    if node.op_type in ("QuantizeLinear", "DequantizeLinear") and _has_offset(node):
-        yield "with a zero point that is not 0"
+    if node.op_type in traits.PAIR_OPS:
+        yield "in a pair" if _is_paired(facts, node) else "outside a pair"
+        if _has_offset(node):
+            yield "with a zero point that is not 0"
+
+
+def _is_paired(facts: Facts, node: ir.Node) -> bool:
+    """Whether a Q or a DQ only gives the type of a quantised op's tensor, which is all that accelerators take."""
+    data, result = walk.operands(node)[0], node.outputs[0]
+    if node.op_type == "QuantizeLinear":
+        return _is_read_only_by("DequantizeLinear", result)
+    if constants.tensor_of(data) is not None:
+        return edges.is_read(result) and all(_quantized_type(facts, reader) for reader in edges.readers(result))
+    return (source := data.producer()) is not None and source.op_type == "QuantizeLinear"
 
 
 def _equation(equation: str) -> Iterator[str]:

@@ -3,6 +3,7 @@
 python tools/engine_tables ENGINE... [--ops Pad,Resize] [--cache DIR]
 
 Each op is first tried at each of its versions. The other probes then use the newest version that the engine takes.
+CoreML and NNAPI do not run here, so their tables come from `from_source.py`.
 """
 
 from __future__ import annotations
@@ -10,17 +11,18 @@ from __future__ import annotations
 import argparse
 import hashlib
 import json
-import shelve
 import tempfile
 import warnings
-from collections.abc import Iterator, MutableMapping
-from contextlib import closing, nullcontext
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 from blame import Outcome, limits_of, shared_limits
+from from_source import SOURCES, table_from_source
+from paired import between_pairs
 from probes import Probe, at_opset, base_probes, variations, versions, with_int32_result
 from written import HELPER
 
@@ -29,27 +31,44 @@ from onnxkit.engines.catalog import ENGINES, installed_engine
 from onnxkit.engines.engine import Engine, RefusedError, UnrunnableError
 from onnxkit.engines.isolated import IsolatedEngine
 from onnxkit.engines.plugins import WebGpu
+from onnxkit.targets import TARGETS
 
 TABLES = Path(onnxkit.targets.__file__).parent / "tables"
 _DEADLINE = 60
-_WRONG = 1e-2
+_WRONG, _WRONG_BETWEEN_PAIRS = 1e-2, 5e-2
 _BASES_TRIED = 3
 _FALL_BACK_TO_THE_CPU = ("webgpu", "qnn")
 
 
-def is_right(expected: list[np.ndarray], actual: list[np.ndarray]) -> bool:
-    for want, got in zip(expected, actual, strict=True):
+def is_right(probe: Probe, actual: list[np.ndarray]) -> bool:
+    limit = _WRONG_BETWEEN_PAIRS if probe.is_quantized else _WRONG
+    for want, got in zip(probe.expected, actual, strict=True):
         want, got = np.float64(want).ravel(), np.float64(got).ravel()
         finite = np.isfinite(want)
         if want.size != got.size or (np.isnan(want) != np.isnan(got)).any():
             return False
-        if not np.linalg.norm(want[finite] - got[finite]) <= _WRONG * max(np.linalg.norm(want[finite]), 1e-6):
+        if not np.linalg.norm(want[finite] - got[finite]) <= limit * max(np.linalg.norm(want[finite]), 1e-6):
             return False
     return True
 
 
+class Answers:
+    """An engine's fault on each probe so far, by the probe's hash. A file keeps them for the next run."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        lines = path.read_text().splitlines() if path and path.exists() else []
+        self.known: dict[str, str | None] = dict(map(json.loads, lines))
+
+    def add(self, key: str, fault: str | None) -> None:
+        self.known[key] = fault
+        if self._path is not None:
+            with self._path.open("a") as file:
+                print(json.dumps([key, fault]), file=file)
+
+
 class Prober:
-    def __init__(self, engine: Engine, scratch: Path, answers: MutableMapping[str, str | None]) -> None:
+    def __init__(self, engine: Engine, scratch: Path, answers: Answers) -> None:
         self._engine, self._path, self._answers = engine, scratch / "probe.onnx", answers
 
     def outcomes(self, bases: list[Probe]) -> Iterator[tuple[Probe, str | None]]:
@@ -70,6 +89,10 @@ class Prober:
                 yield probe, (fault := self.fault(probe))
                 if fault is None:
                     passed.add(probe.kinds)
+        if "full_integer" in TARGETS[self._engine.target].features:
+            taken = [probe for probe in bases if probe.kinds in passed]
+            for probe in between_pairs(taken[:_BASES_TRIED]):
+                yield probe, self.fault(probe)
 
     def fault(self, probe: Probe) -> str | None:
         """tract cannot return some int64 results that it computes well, so such a probe gets a second chance."""
@@ -80,9 +103,9 @@ class Prober:
 
     def _remembered(self, probe: Probe) -> str | None:
         data = b"".join([probe.model.SerializeToString(), *(array.tobytes() for array in probe.feed.values())])
-        if (key := hashlib.sha256(data).hexdigest()) not in self._answers:
-            self._answers[key] = self._asked(probe)
-        return self._answers[key]
+        if (key := hashlib.sha256(data).hexdigest()) not in self._answers.known:
+            self._answers.add(key, self._asked(probe))
+        return self._answers.known[key]
 
     def _asked(self, probe: Probe) -> str | None:
         onnx.save(probe.model, self._path)
@@ -93,31 +116,29 @@ class Prober:
             if loaded.run is None:
                 return None
             outputs = list(loaded.run(probe.feed).values())
-            return None if probe.expected is None or is_right(probe.expected, outputs) else "wrong"
+            return None if probe.expected is None or is_right(probe, outputs) else "wrong"
         except UnrunnableError:
             return None
         except RefusedError:
             return "refused"
 
 
-def write_table(name: str, outcomes: dict[str, list[Outcome]], is_partial: bool) -> None:
-    path = TABLES / f"{name}.json"
-    rows = json.loads(path.read_text())["ops"] if is_partial else {"*": shared_limits(outcomes)}
+def probed_table(name: str, outcomes: dict[str, list[Outcome]], is_partial: bool) -> dict:
+    rows = json.loads((TABLES / f"{name}.json").read_text())["ops"] if is_partial else {"*": shared_limits(outcomes)}
     for op, each in outcomes.items():
         rows[op] = limits_of(each, rows["*"])
-    table = {
+    return {
         "origin": f"{ENGINES[name].distributions[0]} {ENGINES[name].version()}",
         "unlisted": "cpu" if name in _FALL_BACK_TO_THE_CPU else "refused",
         "ops": {op: row for op, row in sorted(rows.items()) if row or "::" in op or op == "*"},
     }
-    path.write_text(json.dumps(table, indent=1) + "\n")
 
 
 def probe_engine(name: str, probes: dict[str, list[Probe]], cache: Path | None) -> dict[str, list[Outcome]]:
     outcomes = {}
-    store = shelve.open(cache / f"{name}-{ENGINES[name].version()}") if cache else nullcontext({})  # noqa: SIM115
+    answers = Answers(cache and cache / f"{name}-{ENGINES[name].version()}.jsonl")
     engine = IsolatedEngine(WebGpu(counts_host_work=True) if name == "webgpu" else installed_engine(name), _DEADLINE)
-    with store as answers, closing(engine), tempfile.TemporaryDirectory() as scratch:
+    with closing(engine), tempfile.TemporaryDirectory() as scratch:
         prober = Prober(engine, Path(scratch), answers)
         for op, bases in probes.items():
             tried = list(prober.outcomes(bases))
@@ -128,18 +149,22 @@ def probe_engine(name: str, probes: dict[str, list[Probe]], cache: Path | None) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("engines", choices=ENGINES, nargs="+")
+    parser.add_argument("engines", choices=[*ENGINES, *SOURCES], nargs="+")
     parser.add_argument("--ops", type=lambda text: text.split(","), help="probe only these, and keep the other rows")
     parser.add_argument("--cache", type=Path, help="a folder in which to keep the cases and the engines' answers")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     onnxruntime.set_default_logger_severity(4)
 
-    probes = base_probes(arguments.cache)
+    probes = base_probes(arguments.cache) if ENGINES.keys() & arguments.engines else {}
     if arguments.ops:
         probes = {op: probes[op] for op in arguments.ops}
     for name in arguments.engines:
-        write_table(name, probe_engine(name, probes, arguments.cache), is_partial=bool(arguments.ops))
+        if name in SOURCES:
+            table = table_from_source(name)
+        else:
+            table = probed_table(name, probe_engine(name, probes, arguments.cache), is_partial=bool(arguments.ops))
+        (TABLES / f"{name}.json").write_text(json.dumps(table, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -58,6 +58,10 @@ class Probe:
         except Exception:  # noqa: BLE001 (its errors have no common base)
             return None
 
+    @property
+    def is_quantized(self) -> bool:
+        return len(self.kinds) > 1 and any(kind.op == "QuantizeLinear" for kind in self.kinds)
+
     def traits_of(self, op: str) -> frozenset[str]:
         return next(kind.traits for kind in self.kinds if kind.op == op)
 

@@ -14,9 +14,12 @@ HELPER = "helper"
 """How the names of nodes begin that only lead up to the one that is probed."""
 _SIZES = (2, 3, 4, 2, 3, 2)
 _REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSumExp", "SumSquare")
+_FIRST_OPSET_WITH_4_BITS = 21
+_INTEGER_LIMITS = {"int8": 100, "uint8": 100, "int4": 8, "uint4": 8}
+"""Integers of other types are indices."""
 _DECLARATION = re.compile(r"(\w+)\[([\w,]*)\] (\w+)(?: = (\S+))?")
 
-# A line gives the operands and the nodes. An operand with `= values` or `= random` is a constant.
+# A line gives the operands and the nodes. An operand with `= values`, `= random` or `= positive` is a constant.
 _AS_IN_MODELS = """
 float[1,4,8,8] x; float[6,4,3,3] w = random; float[6] b = random | y = Conv<kernel_shape=[3,3], pads=[1,1,1,1]>(x, w, b)
 float[1,4,8,8] x; float[6,4,3,3] w = random | y = Conv(x, w)
@@ -110,6 +113,33 @@ float[2,4] x; int64[] i | e = SequenceEmpty()  s = SequenceInsert(e, x)  t = Seq
 float[2,4] x; int64[] i | s = SplitToSequence(x)  t = SequenceErase(s, i)  n = SequenceLength(t)  y = SequenceAt(t, i)
 """
 
+_CONTROL_FLOW = """
+bool[] c; float[2,4] x | y = If<then_branch = t () => (float[2,4] a) { a = Relu(x) }, else_branch = e () => (float[2,4] b) { b = Tanh(x) }>(c)
+int64[] n = 3; float[2,4] x | y = Loop<body = b (int64 i, bool c, float[2,4] v) => (bool d, float[2,4] w) { d = Identity(c)  w = Tanh(v) }>(n, , x)
+int64[] n = 3; bool[] go = 1; float[2,4] x | y = Loop<body = b (int64 i, bool c, float[2,4] v) => (bool d, float[2,4] w) { d = Identity(c)  w = Tanh(v) }>(n, go, x)
+float[4] s; float[3,4] x | z, y = Scan<num_scan_inputs = 1, body = b (float[4] v, float[4] r) => (float[4] w, float[4] o) { w = Add(v, r)  o = Tanh(w) }>(s, x)
+"""
+
+# Only the first op is probed. These are the forms in which onnxkit and other quantisers store weights.
+_QUANTIZED_WEIGHTS = """
+float[2,64] x; int8[64,8] q = random | w = Cast<to=1>(q)  y = MatMul(x, w)
+float[2,64] x; int4[64,8] q = random | w = Cast<to=1>(q)  y = MatMul(x, w)
+float[2,64] x; uint4[64,8] q = random | w = Cast<to=1>(q)  y = MatMul(x, w)
+float[2,64] x; int8[64,8] q = random; float[] s = 0.02; int8[] z = 0 | w = DequantizeLinear(q, s, z)  y = MatMul(x, w)
+float[2,64] x; int8[64,2] q = random; float[2] s = 0.02,0.03; int8[2] z = 0,0 | w = DequantizeLinear<axis=1>(q, s, z)  y = MatMul(x, w)
+float[2,128] x; int8[128,8] q = random; float[2,8] s = positive | w = DequantizeLinear<axis=0, block_size=64>(q, s)  y = MatMul(x, w)
+float[2,128] x; int4[128,8] q = random; float[2,8] s = positive | w = DequantizeLinear<axis=0, block_size=64>(q, s)  y = MatMul(x, w)
+float[2,128] x; uint4[128,8] q = random; float[2,8] s = positive; uint4[2,8] z = random | w = DequantizeLinear<axis=0, block_size=64>(q, s, z)  y = MatMul(x, w)
+"""
+
+
+def _pairs() -> Iterator[str]:
+    for integers, zero in (("uint8", 128), ("int8", 0), ("int8", 5), ("uint16", 32768), ("int16", 0)):
+        yield (
+            f"float[1,4,8,8] x; float[] s = 0.03; {integers}[] z = {zero} | q = QuantizeLinear(x, s, z)  "
+            "d = DequantizeLinear(q, s, z)  a = Add(d, d)  r = QuantizeLinear(a, s, z)  y = DequantizeLinear(r, s, z)"
+        )
+
 
 def _at_each_rank() -> Iterator[str]:
     for rank in (4, 1, 2, 3, 5, 6):
@@ -141,33 +171,44 @@ def _listed(numbers) -> str:
 
 def written_models() -> Iterator[tuple[onnx.ModelProto, dict[str, np.ndarray], list[str]]]:
     """Each model, its feed, and the ops that it is a probe of."""
-    lines = [*_AS_IN_MODELS.split("\n"), *_at_each_rank(), *_OF_ONNXRUNTIME.split("\n"), *_SEQUENCES.split("\n")]
-    for line in filter(None, lines):
+    for line in [*_lines(_AS_IN_MODELS), *_at_each_rank(), *_lines(_OF_ONNXRUNTIME + _SEQUENCES + _CONTROL_FLOW)]:
         model, feed = _parsed(line)
         ops = [f"{node.domain}::{node.op_type}".removeprefix("::") for node in model.graph.node]
         yield model, feed, list(dict.fromkeys(ops))
-    for line in filter(None, _ON_SIZES.split("\n")):
+    for line in _pairs():
+        yield *_parsed(line, _FIRST_OPSET_WITH_4_BITS), ["QuantizeLinear", "DequantizeLinear"]
+    for line in _lines(_QUANTIZED_WEIGHTS):
+        model, feed = _parsed(line, _FIRST_OPSET_WITH_4_BITS)
+        yield model, feed, [model.graph.node[0].op_type]
+    for line in _lines(_ON_SIZES):
         model, feed = _parsed(line)
         for number, node in enumerate(model.graph.node[:-1]):
             node.name = f"{HELPER}{number}"
         yield model, feed, [model.graph.node[-1].op_type]
 
 
-def _parsed(line: str) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+def _lines(text: str) -> list[str]:
+    return list(filter(None, text.split("\n")))
+
+
+def _parsed(line: str, opset: int = 20) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     operands, nodes = line.split(" | ")
-    imports = '"": 20, "com.microsoft": 1' if "com.microsoft" in nodes else '"": 20'
-    model = onnx.parser.parse_model(f"<ir_version: 9, opset_import: [{imports}]> probe () => () {{ {nodes} }}")
+    imports = f'"": {opset}, "com.microsoft": 1' if "com.microsoft" in nodes else f'"": {opset}'
+    header = f"<ir_version: {9 if opset < _FIRST_OPSET_WITH_4_BITS else 10}, opset_import: [{imports}]>"
+    model = onnx.parser.parse_model(f"{header} probe () => () {{ {nodes} }}")
     feed, rng = {}, np.random.default_rng(0)
     for type_name, sizes, name, values in _DECLARATION.findall(operands.replace(";", " ")):
         dtype = getattr(onnx.TensorProto, type_name.upper())
         declared = [size if size == "n" else int(size) for size in sizes.split(",") if size]
         shape = [2 if size == "n" else size for size in declared]
-        if values not in ("", "random"):
+        if values == "positive":
+            numbers = rng.uniform(0.01, 0.05, shape)
+        elif values not in ("", "random"):
             numbers = np.reshape([float(number) for number in values.split(",")], shape)
         elif type_name == "float":
             numbers = rng.standard_normal(shape)
         else:
-            numbers = rng.integers(0, 1 if not shape else 100 if "int8" in type_name else 2, shape)
+            numbers = rng.integers(0, _INTEGER_LIMITS.get(type_name, 2) if shape else 1, shape)
         array = np.asarray(numbers).astype(onnx.helper.tensor_dtype_to_np_dtype(dtype))
         if values:
             model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))

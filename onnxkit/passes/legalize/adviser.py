@@ -17,7 +17,7 @@ from onnxkit.diagnosis.survey import survey
 from onnxkit.diagnosis.trial import Answer, Symptom, Trials
 from onnxkit.engines.engine import Engine
 from onnxkit.engines.session import Feed, RunError, Runtime
-from onnxkit.graph import walk
+from onnxkit.graph import traits, walk
 from onnxkit.io.load import load
 from onnxkit.passes.legalize.attempt import Attempt
 from onnxkit.passes.opset import ir_versions
@@ -25,7 +25,6 @@ from onnxkit.targets.kinds import Kind, kind_of
 from onnxkit.targets.limits import Fault, Limit, LimitTable
 from onnxkit.verify.executable import Executable
 
-_PAIRS = ("QuantizeLinear", "DequantizeLinear")
 _SIMPLEST_OPS = ("Relu(x)", "Add(x, x)", "Sigmoid(x)")
 
 
@@ -132,7 +131,7 @@ class Adviser:
         if named:
             placed = (node for node in walk.nodes(specimen.model.graph) if node.name not in symptom.on_cpu)
             self._cleared[Fault.CPU].update(kind_of(specimen.facts, node) for node in placed)
-        nodes = [node for node in named if node.op_type not in _PAIRS] or named
+        nodes = [node for node in named if node.op_type not in traits.PAIR_OPS] or named
         return [self._blamed(specimen, node, symptom) for node in nodes]
 
     def _failing_alone(self, specimen: Specimen, sought: Fault) -> list[Culprit]:
@@ -151,7 +150,7 @@ class Adviser:
         location = locate(specimen, symptom, partial(self.trials.symptom, sought=symptom.fault))
         if location is None:
             return []
-        nodes = [node for node in location.nodes if node.op_type not in _PAIRS] or location.nodes
+        nodes = [node for node in location.nodes if node.op_type not in traits.PAIR_OPS] or location.nodes
         whole = {node.name: node for node in walk.nodes(specimen.model.graph)}
         found = []
         for node in (whole[node.name] for node in reversed(nodes) if node.name in whole):

@@ -29,6 +29,7 @@ from onnxkit.errors import ModelError, OptionError, unknown_name
 from onnxkit.graph import walk
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.passes.opset import convert_opset
+from onnxkit.targets.target import Target
 from onnxkit.verify.claims import Approximate
 
 _FIRST_OPSET = 13
@@ -37,6 +38,7 @@ _PRECISION_OF = {Scheme(8, None, "static-minmax"): NARROW, Scheme(8, None, "stat
 
 @dataclass(frozen=True)
 class QuantizeFully(Pass):
+    target: Target
     options: CompressionOptions
     space: SchemeSpace
     fixed: QuantizationPlan | Scheme | None = None
