@@ -36,6 +36,10 @@ from onnxkit.verify.reference import VerificationOptions
 FORMAT_VERSION = 1
 _MOST_INPUT_BYTES = 2**31
 _MOST_PROFILED_RUNS = 15
+_CAVEATS = {
+    "qnn": "off a Snapdragon qnn runs in an emulator, whose times say nothing of the NPU's",
+    "webgpu": "without a GPU webgpu runs on software Vulkan, whose times say nothing of a GPU's",
+}
 
 
 class _Contestant(Protocol):
@@ -67,7 +71,9 @@ class Benchmark:
     def warnings(self) -> list[str]:
         unlike = dict.fromkeys(row.model for row in self.measurements if row.speedup is None)
         problem = "does not take the first model's input sizes, so it has no speed-up"
-        return [*self.data_warnings, *(f"{name} {problem}" for name in unlike)]
+        providers = {row.provider for row in self.measurements} | {row.provider for row in self.generation}
+        caveats = [caveat for provider, caveat in _CAVEATS.items() if provider in providers]
+        return [*self.data_warnings, *(f"{name} {problem}" for name in unlike), *caveats]
 
     def __str__(self) -> str:
         parts = []

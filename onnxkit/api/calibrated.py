@@ -43,6 +43,8 @@ class Calibrated:
     """Finds the plan in one model's JSON report."""
     needs_budget: Callable[[Options], bool]
     """Whether the options leave something to search for."""
+    retarget: Callable[[Options, Any], tuple[Options, Sequence[str]]] = lambda options, plan: (options, ())
+    """Gives one model another target if its options or its plan need that, with warnings that say so."""
 
     def run(self, model: Any, output: PathLike | None, options: Options) -> Result:
         source = as_source(model)
@@ -86,6 +88,7 @@ class Calibrated:
         return options.verify or bool(is_measured)
 
     def _pipeline(self, options: Options, compression: CompressionOptions, plan: Any, is_wanted: bool) -> Pipeline:
+        options, warnings = self.retarget(options, plan)
         budget = options.max_error
         if budget is None and self.needs_budget(options):
             budget = Metrics.of(options.metric).default_budget
@@ -93,7 +96,9 @@ class Calibrated:
         later = Half(request, options.settings()) if request else None
         steps = self.steps(replace(compression, budget=budget, later=later), options, plan) if is_wanted else []
         # Stored shapes make onnxruntime fuse residuals into norms, with a kernel that is slower than the two ops.
-        return slim_pipeline(replace(options, max_error=budget if request else None), steps, stores="types")
+        pipeline = slim_pipeline(replace(options, max_error=budget if request else None), steps, stores="types")
+        conditions = replace(pipeline.conditions, warnings=[*pipeline.conditions.warnings, *warnings])
+        return replace(pipeline, conditions=conditions)
 
     def _plan_of(self, report: Report, bundle: Bundle) -> Any:
         data = report.to_dict()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import onnx_ir as ir
 
@@ -17,17 +17,21 @@ from onnxkit.graph import walk
 from onnxkit.io.folder import ModelFolder, folder_at
 from onnxkit.io.load import load
 from onnxkit.options.keywords import InspectKeywords
-from onnxkit.passes.edit.input_shapes import Size
 from onnxkit.passes.edit.interface import fix_shapes
 from onnxkit.report import table
+from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary
 from onnxkit.report.weights import WeightSummary, stored_tensors, type_name
 from onnxkit.shapes.annotate import annotate
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Sizes
+from onnxkit.targets.onnxruntime import ONNX
 from onnxkit.terminal import printable
 from onnxkit.verify.checker import check
 from onnxkit.verify.feeds.size_solver import SizeSolver
+
+if TYPE_CHECKING:
+    from onnxkit.passes.legalize.adviser import Adviser
 
 FORMAT_VERSION = 1
 _MOST_TENSORS = 5
@@ -66,6 +70,8 @@ class Inspection(Summary):
     largest_tensors: list[WeightSummary]
     checker_error: str | None
     node_rows: list[NodeRow] = field(repr=False)
+    target: Section | None = field(default=None, repr=False)
+    """What the target or the engine makes of the model, if one was named."""
     files: dict[str, Inspection] = field(default_factory=dict, repr=False)
     """For a folder, of which the rest is the total."""
 
@@ -77,21 +83,29 @@ class Inspection(Summary):
         for name in ("inputs", "outputs", "largest_tensors"):
             found[name] = [*map(asdict, found[name])]
         found["files"] = {name: file.to_dict() for name, file in self.files.items()}
+        found["target"] = self.target and self.target.data
         return {"format_version": FORMAT_VERSION, **found, "checker_passed": self.checker_error is None}
 
 
 def inspect(model: Any, **options: Unpack[InspectKeywords]) -> Inspection:
     """Summarise a model or a folder. `input_shapes` and `dims` set the sizes for FLOPs and memory.
 
-    `like` is as for `slim`.
+    `like` is as for `slim`. With a `target` or an `engine`, it lists the nodes that are illegal there.
     """
     folder = folder_at(model)
     if options.get("like") and (folder is not None or not options.get("input_shapes")):
         raise OptionError("--like needs one model and --input-shape")
     settings = Options.of("inspect", options)
+    adviser = None
+    if settings.chosen_engine is not None:
+        from onnxkit.passes.legalize.adviser import Adviser
+
+        adviser = Adviser(settings.chosen_engine, checks_numbers=True)
+    return _inspect_model(model, settings, adviser) if folder is None else _inspect_folder(folder, settings, adviser)
+
+
+def _inspect_model(model: Any, settings: Options, adviser: Adviser | None) -> Inspection:
     input_shapes, dims, like = settings.input_shapes, settings.dims, settings.like
-    if folder is not None:
-        return _inspect_folder(folder, input_shapes, dims)
     with walk.collector_paused():
         executable = executable_of(model)
         copy, summary = executable.model, summary_of(executable)
@@ -101,6 +115,7 @@ def inspect(model: Any, **options: Unpack[InspectKeywords]) -> Inspection:
         ]
         if input_shapes or dims:
             fix_shapes(copy, input_shapes, dims, like=like)
+        target = _outlook(copy, settings, adviser)
         facts = Facts(copy.graph)
         annotate(facts)
         solver = SizeSolver(copy, facts)
@@ -118,10 +133,19 @@ def inspect(model: Any, **options: Unpack[InspectKeywords]) -> Inspection:
         largest_tensors=[WeightSummary.of(*named) for named in largest],
         checker_error=fault,
         node_rows=rows,
+        target=target,
     )
 
 
-def _inspect_folder(folder: ModelFolder, shapes: Mapping[str, Sequence[Size]], dims: Mapping[str, int]) -> Inspection:
+def _outlook(model: ir.Model, settings: Options, adviser: Adviser | None) -> Section | None:
+    if adviser is None and settings.target == ONNX.name:
+        return None
+    from onnxkit.passes.legalize.outlook import outlook
+
+    return outlook(model, settings.settings(), adviser, settings.conditions())
+
+
+def _inspect_folder(folder: ModelFolder, settings: Options, adviser: Adviser | None) -> Inspection:
     """A size applies to the models that have it, and is an error if none does."""
     known: dict[str, set[object]] = {}
     for name in folder.names:
@@ -132,10 +156,10 @@ def _inspect_folder(folder: ModelFolder, shapes: Mapping[str, Sequence[Size]], d
     def share(given: Mapping[str, Any], name: str) -> dict[str, Any]:
         return {key: size for key, size in given.items() if key in known[name] or key not in known_anywhere}
 
-    files = {
-        name: inspect(folder.root / name, input_shapes=share(shapes, name), dims=share(dims, name))
-        for name in folder.names
-    }
+    files = {}
+    for name in folder.names:
+        own = replace(settings, input_shapes=share(settings.input_shapes, name), dims=share(settings.dims, name))
+        files[name] = _inspect_model(folder.root / name, own, adviser)
     parts = list(files.values())
     largest = (
         replace(weight, name=f"{name}: {weight.name}")
@@ -244,3 +268,7 @@ def _details(prefix: str, model: Inspection) -> Iterator[str]:
         yield printable(f"{prefix}FLOPs and peak memory are for {shown}")
     if model.checker_error:
         yield printable(f"{prefix}the checker says: {model.checker_error}")
+    for name, file in {"": model, **model.files}.items():
+        if file.target is not None:
+            title = f"{prefix}{name}: {file.target.title}" if name else prefix + file.target.title
+            yield table.render_section(replace(file.target, title=title))

@@ -16,12 +16,14 @@ from onnxkit.compress.quantize import Quantize
 from onnxkit.compress.quantize.costs import SIZE_WEIGHTS
 from onnxkit.compress.quantize.npu import QuantizeFully
 from onnxkit.compress.quantize.plan import QuantizationPlan
-from onnxkit.compress.quantize.schemes import FLOAT, Scheme, SchemeSpace, scheme_named
+from onnxkit.compress.quantize.schemes import FLOAT, Scheme, SchemeSpace, scheme_named, takes_activations
 from onnxkit.errors import OptionError
 from onnxkit.io.load import PathLike
 from onnxkit.options.keywords import QuantizeKeywords
 from onnxkit.passes import Pass
 from onnxkit.pipeline import Result
+from onnxkit.targets.engines import WASM, WEB
+from onnxkit.targets.target import FULL_INTEGER
 
 _PRUNING_SHARE = 0.9
 """Of the budget. Rounding to 8 bits adds little to a larger error."""
@@ -38,7 +40,7 @@ def quantize(model: Any, output: PathLike | None = None, **options: Unpack[Quant
     given = Options.of("quantize", options)
     for own in given.variants:
         _require_valid(own)
-    return Calibrated(_steps, _plan_in, _needs_budget).run(model, output, given)
+    return Calibrated(_steps, _plan_in, _needs_budget, _retargeted).run(model, output, given)
 
 
 def _require_valid(options: Options) -> None:
@@ -55,6 +57,27 @@ def _search_space(options: Options) -> SchemeSpace:
 
 def _needs_budget(options: Options) -> bool:
     return options.plan is None and (options.scheme is None or options.prune)
+
+
+def _retargeted(options: Options, stored: Any) -> tuple[Options, list[str]]:
+    """Under the target `web`, activations that the user names may be for the wasm build alone."""
+    if options.target != WEB.name or options.engine is not None:
+        return options, []
+    if options.plan is not None:
+        named = list(QuantizationPlan.of(stored).layers.values()) if stored else []
+    elif options.scheme is not None:
+        named = [scheme_named(options.scheme)]
+    else:
+        kinds = _search_space(options).activations if options.activations is not None else ()
+        named = [Scheme(8, 32 if kind == "dynamic-row" else None, kind) for kind in kinds]
+    lacking = sorted({scheme.activations for scheme in named if not takes_activations(WEB, scheme)})
+    if not lacking:
+        return options, []
+    warning = (
+        f"WebGPU leaves the ops of {', '.join(lacking)} activations to the CPU, so the result is made for the "
+        f"wasm build alone; --target {WASM.name} asks for that"
+    )
+    return replace(options, target=WASM.name), [warning]
 
 
 def _steps(compression: CompressionOptions, options: Options, stored: Any) -> list[Pass]:
@@ -74,7 +97,7 @@ def _quantizer(compression: CompressionOptions, options: Options, stored: Any) -
         fixed = scheme_named(options.scheme)
     target, space = options.fitted_target(), _search_space(options)
     is_opset_given = options.opset is not None
-    if "full_integer" in target.features:
+    if FULL_INTEGER in target.features:
         if options.half_request():
             raise OptionError(f"the target {target.name} leaves nothing for --fp16 or --bf16 to convert")
         return QuantizeFully(target, compression, space, fixed, is_opset_given)

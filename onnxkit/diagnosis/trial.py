@@ -122,7 +122,7 @@ def _runs(loaded: Loaded, feeds: Sequence[Feed]) -> list[Outputs]:
 def _misplacement(loaded: Loaded) -> Symptom | None:
     if loaded.is_whole:
         return None
-    words = "as it reports" if loaded.on_cpu else f"it runs the model in {loaded.partitions} partitions"
+    words = "its placement says so" if loaded.on_cpu else f"it runs the model in {loaded.partitions} partitions"
     return Symptom(Fault.CPU, words, loaded.on_cpu)
 
 

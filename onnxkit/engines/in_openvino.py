@@ -60,8 +60,8 @@ class OpenvinoSession:
                 self._run_stoppably(taken)
             results = [np.array(tensor.data) for tensor in self._request.output_tensors]
         if self._times is not None:
-            for it in self._request.profiling_info:
-                self._times[it.node_name, it.node_type].append(1000 * it.real_time.total_seconds())
+            for entry in self._request.profiling_info:
+                self._times[entry.node_name, entry.node_type].append(1000 * entry.real_time.total_seconds())
         return dict(zip(self._outputs, results, strict=True))
 
     def _run_stoppably(self, feed: Feed) -> None:
@@ -74,4 +74,4 @@ class OpenvinoSession:
 
     def node_times(self) -> list[NodeTime]:
         times = (NodeTime(name, op, float(np.median(each))) for (name, op), each in (self._times or {}).items())
-        return [it for it in times if it.ms]
+        return [node for node in times if node.ms]

@@ -20,6 +20,8 @@ from onnxkit.engines.session import CPU, OPENVINO, REFERENCE, Feed, Outputs, Run
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.io.save import save
 
+_OTHER_ENGINES = ("webgpu", "qnn", "opencv", "tract")
+"""The engines of `--engine` that can run a model, besides OpenVINO, which has a session of its own."""
 _VERSION = re.compile(rb'^__version__ = "(.+)"', re.MULTILINE)
 
 
@@ -52,6 +54,11 @@ def open_session(
         return ReferenceSession(source, deadline)
     if provider == OPENVINO:
         return OpenvinoSession(source, runtime, as_deployed, deadline)
+    if provider in _OTHER_ENGINES:
+        from onnxkit.engines.catalog import installed_engine
+        from onnxkit.engines.in_engine import EngineSession
+
+        return EngineSession(source, installed_engine(provider), as_deployed)
     return OnnxruntimeSession(source, provider, runtime, optimize or as_deployed, as_deployed, deadline)
 
 
@@ -71,7 +78,7 @@ def require_libraries(libraries: Sequence[str]) -> None:
 
 
 def resolve_provider(name: str) -> str:
-    """The full name for one such as `cuda`. onnxruntime's own provider for OpenVINO comes before that package."""
+    """The full name for one such as `cuda`. A provider that onnxruntime has built in comes before a package."""
     if name == REFERENCE:
         return name
     available: list[str] = []
@@ -84,9 +91,11 @@ def resolve_provider(name: str) -> str:
     for full in available:
         if name.lower() in (full.lower(), full.lower().removesuffix("executionprovider")):
             return full
-    if name.lower() == OPENVINO:
-        raise OptionError("the provider openvino needs the package of that name, which comes with the openvino extra")
-    raise unknown_name("installed provider", name, [*available, REFERENCE])
+    if name.lower() in (OPENVINO, *_OTHER_ENGINES):
+        from onnxkit.engines.catalog import installed_engine
+
+        return installed_engine(name.lower()).name
+    raise unknown_name("installed provider", name, [*available, *_OTHER_ENGINES, REFERENCE])
 
 
 @contextmanager

@@ -91,7 +91,7 @@ class Tract(PackagedEngine):
     distributions = ("tract",)
 
     def load(self, model: Path, feed: Feed) -> Loaded:
-        os.environ.setdefault("RUST_BACKTRACE", "0")
+        os.environ["RUST_BACKTRACE"] = "0"  # or it is appended to each error
         import tract
 
         parsed = tract.onnx().load(str(model))

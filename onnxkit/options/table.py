@@ -120,8 +120,8 @@ class LibraryOptions(OptionRecord):
         "onnx",
         kinds.TEXT,
         "--target NAME",
-        "what will run the result: onnx, onnxruntime, onnxruntime-genai, web, webgpu, npu, qnn, tensorrt, openvino, "
-        "opencv, tract, coreml or nnapi. What it lacks is lowered",
+        "what will run the result: onnx, onnxruntime, onnxruntime-genai, web, webgpu, wasm, npu, qnn, tensorrt, "
+        "openvino, opencv, tract, coreml or nnapi. What it lacks is lowered",
         [*REWRITING, "rules", "inspect"],
         inspect="list the nodes that this target would refuse or leave to the CPU",
     )
@@ -272,7 +272,10 @@ class LibraryOptions(OptionRecord):
         (), kinds.INTEGERS, "--context 128,2000", "the prompt lengths, for generative models"
     )
     providers: Sequence[str] = _bench(
-        (), kinds.WORDS, "--provider NAME,NAME", "onnxruntime's execution providers to time, or openvino (default: cpu)"
+        (),
+        kinds.WORDS,
+        "--provider NAME,NAME",
+        "what to time in: onnxruntime's execution providers, webgpu, qnn, openvino, opencv or tract (default: cpu)",
     )
     runs: int = _bench(30, kinds.INTEGER, "--runs N", "timed runs of each model")
     warmup: int = _bench(3, kinds.INTEGER, "--warmup N", "untimed runs before those")
@@ -298,7 +301,7 @@ class LibraryOptions(OptionRecord):
         None,
         kinds.TEXT,
         "--provider NAME",
-        "an execution provider of onnxruntime, such as cuda, or openvino (default: cpu)",
+        "an execution provider of onnxruntime, such as cuda, or another engine that can run (default: cpu)",
         COMPARING,
     )
     threads: int | None = _running(

@@ -11,6 +11,7 @@ from colorama import Fore, Style
 from tabulate import SEPARATING_LINE, tabulate
 
 from onnxkit.metrics.tolerance import worst
+from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary
 from onnxkit.terminal import printable
 from onnxkit.verify.verdict import Verification
@@ -51,9 +52,7 @@ def render(report: Report, colour: bool = False, headers: Sequence[str] = ("befo
     if report.rules:
         lines += ["", tabulate([(printable(name), count) for name, count in report.rules.items()], ["rule", "applied"])]
     for section in report.sections:
-        lines += ["", f"{printable(section.title)}:", *map(printable, section.lines)]
-        for part in section.tables:
-            lines += ["", grid(part.headers, part.rows, len(part.headers))]
+        lines += ["", render_section(section)]
     if report.is_approximate and (outputs := report.verification.outputs):
         worst_first = sorted(outputs.items(), key=lambda item: -item[1].relative_l2)[:_MOST_PORTS]
         errors = [(name, f"{error.relative_l2:.2g}", f"{error.cosine:.6f}") for name, error in worst_first]
@@ -63,6 +62,13 @@ def render(report: Report, colour: bool = False, headers: Sequence[str] = ("befo
     status, *details = _verdict_parts(report.verification, colour)
     lines += [f"verification: {status}", *(f"  {line}" for line in details)]
     return "\n".join([*lines, f"time: {report.seconds:.1f} s"])
+
+
+def render_section(section: Section) -> str:
+    lines = [f"{printable(section.title)}:", *map(printable, section.lines)]
+    for part in section.tables:
+        lines += ["", grid(part.headers, part.rows, len(part.headers))]
+    return "\n".join(lines)
 
 
 def interface(summaries: Sequence[Summary], headers: Sequence[str], further: Sequence[list[str]] = ()) -> str:

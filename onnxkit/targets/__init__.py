@@ -1,14 +1,29 @@
 """The runtimes that a model can be slimmed for. To add one, write its table and list it here."""
 
 from onnxkit.errors import unknown_name
-from onnxkit.targets.engines import NPU, OPENCV, OPENVINO, QNN, TENSORRT, TRACT, WEB, WEBGPU
+from onnxkit.targets.engines import COREML, NNAPI, NPU, OPENCV, OPENVINO, QNN, TENSORRT, TRACT, WASM, WEB, WEBGPU
 from onnxkit.targets.onnxruntime import GENAI, ONNX, ONNXRUNTIME, on_release
 from onnxkit.targets.releases import OLDEST, Release, installed
 from onnxkit.targets.target import Target
 
 TARGETS = {
     target.name: target
-    for target in (ONNX, ONNXRUNTIME, GENAI, WEB, WEBGPU, NPU, QNN, TENSORRT, OPENVINO, OPENCV, TRACT)
+    for target in (
+        ONNX,
+        ONNXRUNTIME,
+        GENAI,
+        WEB,
+        WEBGPU,
+        WASM,
+        NPU,
+        QNN,
+        TENSORRT,
+        OPENVINO,
+        OPENCV,
+        TRACT,
+        COREML,
+        NNAPI,
+    )
 }
 
 

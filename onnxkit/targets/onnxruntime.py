@@ -10,7 +10,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnxkit.targets.releases import Flaw, Release
-from onnxkit.targets.target import Kernel, Target, kernels
+from onnxkit.targets.target import BLOCKED_PRODUCTS, Kernel, Target, kernels
 
 _SINGLE = "float float16"
 _REAL = f"{_SINGLE} double"
@@ -51,7 +51,7 @@ ONNXRUNTIME = Target(
     "onnxruntime",
     {**_STANDARD, **_OWN},
     preferred_opsets=(23, 21),
-    features=frozenset({ONLY_ONNXRUNTIME, "packed_projections", "blocked_products"}) | _FOR_THE_CPU,
+    features=frozenset({ONLY_ONNXRUNTIME, "packed_projections", BLOCKED_PRODUCTS}) | _FOR_THE_CPU,
 )
 
 GENAI = replace(
@@ -72,11 +72,16 @@ def on_release(target: Target, release: Release) -> Target:
     table = dict(target.kernels)
     if release.has(Flaw.FEW_WHERE_TYPES) and (types := table.get("Where", Kernel()).dtypes):
         table["Where"] = replace(table["Where"], dtypes=types - {ir.DataType.INT8, ir.DataType.UINT32})
+    avoided, features = set(target.avoided), set(target.features)
+    if release.has(Flaw.ONE_PASS_VARIANCE):
+        avoided.add("LayerNormalization")
+    if release.has(Flaw.IGNORED_AXES):
+        features.add("forward_axes")
     return replace(
         target,
         release=release,
         kernels=table,
         preferred_opsets=tuple(opset for opset in target.preferred_opsets if opset <= release.newest_opset),
-        avoided=target.avoided.union(["LayerNormalization"] * release.has(Flaw.ONE_PASS_VARIANCE)),
-        features=target.features.union(["forward_axes"] * release.has(Flaw.IGNORED_AXES)),
+        avoided=frozenset(avoided),
+        features=frozenset(features),
     )

@@ -19,6 +19,14 @@ FIXED_SIZES = "fixed_sizes"
 """The feature of an engine that takes no dynamic size."""
 HALF_ARITHMETIC = "half_arithmetic"
 """The feature of an engine that computes float32 in float16."""
+FULL_INTEGER = "full_integer"
+"""The feature of an engine on which `quantize` makes every op an integer op."""
+BLOCKED_PRODUCTS = "blocked_products"
+"""The feature of an engine that has onnxruntime's MatMulNBits."""
+SYMMETRIC_PAIRS = "symmetric_pairs"
+"""The feature of an engine that takes only Q/DQ pairs with no zero points."""
+NO_4_BIT_CAST = "no_4_bit_cast"
+"""The feature of onnxruntime-web's WebGPU bundle, which is built without that kernel even for constants."""
 TIED_NAMES = "tied_names"
 """The feature of an engine that holds all sizes of one name equal, even if that name is `?`."""
 PLAIN_SHAPES = "plain_shapes"
@@ -59,9 +67,10 @@ class Target:
         """Whether some nodes of this op run on data of this type. An unknown type runs only where all do."""
         if not self.has_kernel(op, dtype, opset):
             return False
-        if not self.limits:
-            return True
-        traits = at_version(op, opset), None if dtype is None else on_type(dtype)
+        return not self.limits or self.takes(op, at_version(op, opset), None if dtype is None else on_type(dtype))
+
+    def takes(self, op: str, *traits: str | None) -> bool:
+        """Whether some nodes of this op that have these traits are legal."""
         return self._limit_on(Kind(op, frozenset(filter(None, traits)))) is None
 
     def lacks_version(self, op: str, opset: int) -> bool:

@@ -32,6 +32,7 @@ from onnxkit.engines.engine import Engine, RefusedError, UnrunnableError
 from onnxkit.engines.isolated import IsolatedEngine
 from onnxkit.engines.plugins import WebGpu
 from onnxkit.targets import TARGETS
+from onnxkit.targets.target import FULL_INTEGER
 
 TABLES = Path(onnxkit.targets.__file__).parent / "tables"
 _DEADLINE = 60
@@ -89,7 +90,7 @@ class Prober:
                 yield probe, (fault := self.fault(probe))
                 if fault is None:
                     passed.add(probe.kinds)
-        if "full_integer" in TARGETS[self._engine.target].features:
+        if FULL_INTEGER in TARGETS[self._engine.target].features:
             taken = [probe for probe in bases if probe.kinds in passed]
             for probe in between_pairs(taken[:_BASES_TRIED]):
                 yield probe, self.fault(probe)

@@ -100,6 +100,8 @@ def table_from_source(name: str) -> dict:
     for op in provider.ops.split():
         taken = f"{provider.types} {further_types.get(op, '')}".split()
         rows[op] = [f"on {dtype}" for dtype in _TYPES if dtype not in taken and _may_read(op, dtype)]
+        if op == "Cast":  # onnxruntime folds the Cast of a weight before it asks the provider
+            rows[op] = [f"{limit}, with variable input" for limit in rows[op]]
         rows[op] += filter(None, limits.get(op, "").split("; "))
     ops = {op: dict.fromkeys(sorted(row), "cpu") for op, row in sorted(rows.items())}
     return {"origin": provider.origin, "unlisted": "cpu", "ops": ops}

@@ -24,6 +24,7 @@ SUMMARY = "show what models consist of, without reading their weights"
 EXAMPLES = """examples:
   onnxkit inspect model.onnx model.slim.onnx      side by side
   onnxkit inspect model.onnx --dim sequence=512   count FLOPs at this size
+  onnxkit inspect model.onnx --target webgpu      list what would fall back to the CPU
   onnxkit inspect model.onnx --csv > nodes.csv
 """
 

@@ -14,7 +14,7 @@ from onnxkit.compress.quantize.grids import WeightFormat
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import split_names
 from onnxkit.targets.releases import Flaw
-from onnxkit.targets.target import Target
+from onnxkit.targets.target import BLOCKED_PRODUCTS, NO_4_BIT_CAST, SIZES_ON_HOST, SYMMETRIC_PAIRS, Target
 
 Choices: TypeAlias = int | str | Iterable[int | str]
 
@@ -88,13 +88,13 @@ def scheme_named(name: str) -> Scheme:
 
 def is_symmetric(target: Target) -> bool:
     """Whether the target takes only Q/DQ pairs, with positive scales and no zero points."""
-    return "symmetric_pairs" in target.features
+    return SYMMETRIC_PAIRS in target.features
 
 
 def has_own_op(layer: Layer, scheme: Scheme, target: Target) -> bool:
     """Whether the layer is written as MatMulNBits."""
     has_bits = scheme.bits == 4 or not target.release.has(Flaw.NO_8_BIT_BLOCKS)
-    return layer.kind == "matmul" and bool(scheme.block) and "blocked_products" in target.features and has_bits
+    return layer.kind == "matmul" and bool(scheme.block) and BLOCKED_PRODUCTS in target.features and has_bits
 
 
 def is_fused_on_loading(weight: Weight, layer: Layer, scheme: Scheme, target: Target) -> bool:
@@ -144,7 +144,7 @@ def fits(layer: Layer, scheme: Scheme, target: Target) -> bool:
             is_offered = scheme in (Scheme(4, 64, "float"), Scheme(4, 128, "float"))
             return is_offered and layer.kind == "matmul" and depth % scheme.block == 0  # it takes no partial block
         return layer.kind in ("matmul", "conv") and scheme.bits == 8 and scheme.is_static
-    if not _release_has_kernels(layer, scheme, target):
+    if not (_release_has_kernels(layer, scheme, target) and _is_legal(layer, scheme, target)):
         return False
     if layer.kind == "matmul":
         is_per_block = has_own_op(layer, scheme, target) and scheme.activations == "dynamic-row"
@@ -160,10 +160,36 @@ def fits(layer: Layer, scheme: Scheme, target: Target) -> bool:
 
 def _release_has_kernels(layer: Layer, scheme: Scheme, target: Target) -> bool:
     may_cast = scheme.bits == 4 and layer.kind != "embedding" and not has_own_op(layer, scheme, target)
-    if may_cast and target.release.has(Flaw.NO_4_BIT_CAST):
+    if may_cast and (NO_4_BIT_CAST in target.features or target.release.has(Flaw.NO_4_BIT_CAST)):
         return False
     is_integer_conv = layer.kind == "conv" and scheme.is_dynamic
     return not (is_integer_conv and target.release.has(Flaw.NO_SIGNED_CONV))
+
+
+def _is_legal(layer: Layer, scheme: Scheme, target: Target) -> bool:
+    """Whether the target's table has the ops in which the layer would be written."""
+    if has_own_op(layer, scheme, target):
+        return True
+    if layer.kind == "embedding":
+        on_bytes = "on int8" if scheme == Scheme(8, None, "float") else "on uint8"
+        return SIZES_ON_HOST in target.features or (target.takes("Gather", on_bytes) and target.takes("Cast", on_bytes))
+    on_weights = f"on {'u' if scheme.has_zero_points else ''}int{scheme.bits}"
+    if layer.kind == "matmul" and scheme.block:
+        return target.takes("DequantizeLinear", on_weights, "with constant x", "outside a pair", "in blocks")
+    is_cast = scheme.bits == 4 or scheme.activations == "float"
+    return takes_activations(target, scheme, layer.kind) and (
+        not is_cast or target.takes("Cast", on_weights, "with constant input")
+    )
+
+
+def takes_activations(target: Target, scheme: Scheme, kind: str = "matmul") -> bool:
+    """Whether the target has the ops that round the input of such a layer. MatMulNBits rounds its own."""
+    if scheme.is_static:
+        return target.takes("QuantizeLinear", "in a pair") and target.takes("DequantizeLinear", "in a pair")
+    if scheme.is_dynamic and not scheme.block:
+        product = "ConvInteger" if kind == "conv" else "MatMulInteger"
+        return target.takes("DynamicQuantizeLinear") and target.takes(product)
+    return True
 
 
 @dataclass(frozen=True)

@@ -27,12 +27,12 @@ def described(model: ir.Model, limits: Mapping[ir.Node, Limit], settings: Settin
     legalizer = legalizer_for(settings)
     with Rewriter(model, settings) as rewriter:
         return [
-            IllegalNode(_name(node), walk.op_name(node), limit, legalizer.obstacle(rewriter, node))
+            IllegalNode(name_of(node), walk.op_name(node), limit, legalizer.obstacle(rewriter, node))
             for node, limit in limits.items()
         ]
 
 
-def _name(node: ir.Node) -> str:
+def name_of(node: ir.Node) -> str:
     return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
 
 

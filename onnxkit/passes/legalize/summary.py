@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from onnxkit.diagnosis.trial import Symptom
 from onnxkit.passes.legalize.adviser import Adviser
 from onnxkit.passes.legalize.leftovers import IllegalNode
 from onnxkit.passes.legalize.search import Candidate
@@ -43,8 +44,7 @@ class LegalitySummary:
             ]
         symptom = self.chosen.answer and self.chosen.answer.symptom
         if symptom and not lines:
-            verb = symptom.fault.value.replace(" it", " the model")
-            return [f"{self._judge} {verb}, and no node is to blame: {symptom.words}"]
+            return [spell_symptom(self._judge, symptom)]
         return lines
 
     def findings(self) -> list[Finding]:
@@ -103,6 +103,11 @@ def spell_partitions(count: int | None) -> str:
     if count is None:
         return "refused"
     return {0: "all on the CPU", 1: "1 partition"}.get(count, f"{count} partitions")
+
+
+def spell_symptom(engine: str, symptom: Symptom) -> str:
+    verb = symptom.fault.value.replace(" it", " the model")
+    return f"{engine} {verb}, and no node is to blame: {symptom.words}"
 
 
 def as_data(node: IllegalNode) -> dict[str, Any]:
