@@ -1,7 +1,9 @@
 """Gives each command each of its flags, on tiny models. A new flag needs a place in one of the lines below."""
 
 import json
+import shlex
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -130,6 +132,11 @@ SHARED_LINES = {
         "--no-verify": lambda run: run.command == "prune" or run.report["verification"]["status"] == "skipped",
         "--config empty.toml": accepted,
     },
+    "engine": {
+        f"--engine '{Path(sys.executable).as_posix()} -S -c pass {{}}'": lambda run: "1 partition, says" in run.out,
+        "--engine-timeout 60": accepted,
+        "--lower LeakyRelu": lambda run: "LeakyRelu" not in run.ops,
+    },
     "float16": {
         "--fp16": lambda run: has_type(run, "images", "FLOAT16"),
         "--keep-fp32 logits": lambda run: has_type(run, "logits", "FLOAT"),
@@ -247,7 +254,7 @@ def run(cli, samples, tmp_path):
         command = line.split()[0]
         if command == "export":
             pytest.importorskip("torch")
-        result = cli(line)
+        result = cli(command, *shlex.split(line)[1:])
         assert result.code == exit_code, result.err
         return Run(command, result.out, result.err)
 

@@ -133,7 +133,7 @@ def openvino(model: Path, feed: Feed) -> Loaded:
 ENGINES = {engine.__name__: engine for engine in (webgpu, qnn, tensorrt, opencv, tract, openvino)}
 
 
-def _distance(want: np.ndarray, got: np.ndarray) -> float:
+def distance(want: np.ndarray, got: np.ndarray) -> float:
     want, got = np.float64(want).ravel(), np.float64(got).ravel()
     if want.size != got.size or not np.isfinite(got[np.isfinite(want)]).all():
         return float("inf")
@@ -148,7 +148,7 @@ def _answer(engine: str, model: Path, feed: Feed, expected: list[np.ndarray] | N
     try:
         answer, run = ENGINES[engine](model, feed)
         if run is not None and expected is not None:
-            answer = replace(answer, error=max(map(_distance, expected, run())))
+            answer = replace(answer, error=max(map(distance, expected, run())))
     except Exception as error:  # noqa: BLE001 (each engine raises its own kinds)
         answer = Answer(refusal=" ".join(str(error).split())[-300:])
     pipe.send(answer)

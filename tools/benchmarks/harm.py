@@ -22,7 +22,7 @@ from _task import Feed, first_feed
 
 import onnxkit
 
-_EMULATED = ("webgpu", "qnn")
+EMULATED = ("webgpu", "qnn")
 _NEGLIGIBLE_ERROR = 1e-3
 
 
@@ -80,7 +80,7 @@ def judge(folder: Path, arguments: argparse.Namespace, scratch: Path) -> None:
         if original not in results:
             results[original] = scratch / f"slim{len(results)}.onnx"
             onnxkit.slim(original, results[original], verify=False)
-        wanted = expected if arguments.emulate or engine not in _EMULATED else None
+        wanted = expected if arguments.emulate or engine not in EMULATED else None
         before, after = (
             remembered(engine, model, feed, wanted, arguments.cache or scratch, arguments.seconds)
             for model in (original, results[original])
