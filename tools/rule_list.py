@@ -1,11 +1,17 @@
-"""Writes docs/reference/rules.md from the rules' docstrings: python tools/rule_list.py"""
+"""Writes rules.md and lowerings.md in docs/reference from the rules' docstrings: python tools/rule_list.py"""
 
 import re
 from pathlib import Path
 
-from onnxkit.rules import FAMILIES, rules_in
+from onnxkit.passes.definitions import DEFINITIONS
+from onnxkit.rules import FAMILIES, lowering, rules_in
 
-PAGE = Path(__file__).parents[1] / "docs" / "reference" / "rules.md"
+REFERENCE = Path(__file__).parents[1] / "docs" / "reference"
+LOWERINGS_HEAD = """# Lowerings
+
+For a node that [a target lacks](engines.md#lowering), these are tried in order. `--skip NAME` leaves one out.
+`python tools/rule_list.py` writes this page.
+"""
 HEAD = """# Rules
 
 These are the built-in rules, in the order in which they are tried. `--skip NAME` leaves one out, and
@@ -20,14 +26,24 @@ def cell(doc):
     return "`".join(escaped).replace("|", r"\|")
 
 
-def page():
-    lines = [HEAD.rstrip()]
-    for family in FAMILIES:
+def page_of(head, families, noun):
+    lines = [head.rstrip()]
+    for family, rules in families.items():
         title = family.replace(".", ": ").replace("_", " ").capitalize()
-        lines += ["", f"## {title}", "", "| Rule | What it does |", "|---|---|"]
-        lines += [f"| `{rule.name}` | {cell(rule.doc)} |" for rule in rules_in(family)]
+        lines += ["", f"## {title}", "", f"| {noun} | What it does |", "|---|---|"]
+        lines += [f"| `{rule.name}` | {cell(rule.doc)} |" for rule in rules]
     return "\n".join(lines) + "\n"
 
 
+def page():
+    return page_of(HEAD, {family: rules_in(family) for family in FAMILIES}, "Rule")
+
+
+def lowerings_page():
+    families = {family: rules_in(f"lowering.{family}") for family in lowering.FAMILIES}
+    return page_of(LOWERINGS_HEAD, families | {"definitions": DEFINITIONS}, "Lowering")
+
+
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    (REFERENCE / "rules.md").write_text(page(), encoding="utf-8")
+    (REFERENCE / "lowerings.md").write_text(lowerings_page(), encoding="utf-8")

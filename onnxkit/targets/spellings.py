@@ -35,7 +35,7 @@ class Family:
     spellings: Mapping[str, Spelling]
 
     def spelled(self, target: Target, chosen: Spelling) -> Target:
-        features = {feature for it in self.spellings.values() for feature in it.wants}
+        features = {feature for spelling in self.spellings.values() for feature in spelling.wants}
         return replace(
             target,
             kernels={**kernels(" ".join(chosen.adds), "float float16"), **target.kernels},
@@ -45,7 +45,9 @@ class Family:
 
     def beside(self, target: Target) -> Family:
         rivals = {
-            name: it for name, it in self.spellings.items() if it.suits(target) and self.spelled(target, it) != target
+            name: rival
+            for name, rival in self.spellings.items()
+            if rival.suits(target) and self.spelled(target, rival) != target
         }
         return replace(self, spellings=rivals)
 
@@ -100,5 +102,5 @@ def spelled(target: Target, choices: Mapping[str, str]) -> Target:
 
 def families_for(target: Target, fixed: Collection[str]) -> dict[str, Family]:
     """The choices that are open, without those that the target makes anyway."""
-    shared_cache = ["attention", "rotary"] * ("shared_cache" in target.features)  # it is built from the fused ops
+    shared_cache = ("attention", "rotary") if "shared_cache" in target.features else ()  # it needs the fused ops
     return {name: family.beside(target) for name, family in FAMILIES.items() if name not in (*fixed, *shared_cache)}

@@ -255,3 +255,4 @@ def test_the_rules_that_the_manual_names_exist():
 
 def test_the_rule_list_is_current():
     assert text_of("reference/rules") == rule_list.page(), "run `python tools/rule_list.py`"
+    assert text_of("reference/lowerings") == rule_list.lowerings_page(), "run `python tools/rule_list.py`"
