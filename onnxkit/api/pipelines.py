@@ -43,8 +43,9 @@ def slim_pipeline(
         lossy = [*lossy, Half(half, settings)]
         stamps = [Restamp(half), *stamps]
     rewriting = _rewriting(options, settings)
+    unlowered = Rewrite(replace(settings, target=replace(settings.target, limits=())))
     for step in lossy:
-        passes += [rewriting(None), step]
+        passes += [rewriting(None) if step.follows_lowering else unlowered, step]
     if any(isinstance(edit, Strip) for edit in options.edits):
         stores = "nothing"
     passes += [rewriting(stores), *stamps]

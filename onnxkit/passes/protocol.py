@@ -56,6 +56,11 @@ class Pass(ABC):
     def __str__(self) -> str:
         return self.name or type(self).__name__
 
+    @property
+    def follows_lowering(self) -> bool:
+        """For a lossy pass, whether what the target lacks is lowered before it as well as after."""
+        return True
+
     def resolve(self, model: ir.Model) -> None:  # noqa: B027 (most passes are given no names)
         """Look up the user's names in the input, before any pass has run, and leave inherited marks for `run`."""
 

@@ -126,3 +126,26 @@ def test_the_web_gets_no_cast_of_4_bit_integers():
     text = "g (float[1,16,4,4] x) => (float[1,16,2,2] y) <float[16,16,3,3] w> { y = Conv(x, w) }"
     result = onnxkit.quantize(build(text, 21), target="web", runtime_version="1.31", scheme="int4/channel/float")
     assert {tensor.data_type for tensor in result.to_proto().graph.initializer} == {1, onnx.TensorProto.INT8}
+
+
+SOFT = "g (float[8,64] x) => (float[8,64] y) <float[64,64] w> { m = MatMul(x, w)  s = Softsign(m)  y = Tanh(s) }"
+
+
+def test_a_model_is_lowered_before_it_is_quantised_and_its_plan_applies_again():
+    first = onnxkit.quantize(build(SOFT), calibration=feeds(8, 64), target="npu")
+    found = first.report.to_dict()["quantization"]
+    assert found["float_ops"] == [] and "Softsign" not in ops(first)
+    again = onnxkit.quantize(build(SOFT), calibration=feeds(8, 64), target="npu", plan=found["plan"])
+    assert again.to_proto() == first.to_proto()
+
+
+def test_a_plan_from_before_the_lowering_still_applies():
+    plan = {"format_version": 1, "layers": {}, "tensors": {"m": "uint16", "s": "uint16"}}
+    result = onnxkit.quantize(build(SOFT), calibration=feeds(8, 64), target="npu", plan=plan)
+    assert "Softsign" not in ops(result) and error(build(SOFT), result, feeds(8, 64)[0]) < 0.05
+
+
+def test_an_op_that_the_npu_refuses_at_its_width_is_reported():
+    text = "g (float[1,4,8,8] x) => (float[1,4,8,8] y) <float[4,1,1] slope> { y = PRelu(x, slope) }"
+    result = onnxkit.quantize(build(text), calibration=feeds(1, 4, 8, 8), target="npu", max_error=0.001)
+    assert [node["op"] for node in result.report.to_dict()["quantization"]["float_ops"]] == ["PRelu"]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import combinations
 
 Traits = frozenset[str]
+_VARIABLE_TYPE = re.compile(r"on [a-z]\w+, with variable \w+")
 _FEWEST_OPS_FOR_ALL = 8
 """A type or a rank on which this many ops fail, and none passes, is taken to fail on all."""
 
@@ -60,6 +62,7 @@ def _likeliest_cause(suspects: dict[Outcome, list[Traits]]) -> Traits:
     """The suspect that explains most failures. Suspects that the probes cannot tell apart are needed together.
 
     A version is blamed alone, since what differs beside it is only how that version spells the same node.
+    So is a type with an input that varies, since engines fold what they could not compute.
     """
     explains: defaultdict[Traits, set[Outcome]] = defaultdict(set)
     for outcome, found in suspects.items():
@@ -68,7 +71,8 @@ def _likeliest_cause(suspects: dict[Outcome, list[Traits]]) -> Traits:
     best = min(explains, key=lambda candidate: (len(candidate), -len(explains[candidate]), sorted(candidate)))
     tied = [candidate for candidate in explains if explains[candidate] == explains[best]]
     versions = [candidate for candidate in tied if len(candidate) == 1 and min(candidate).startswith("at version")]
-    return frozenset().union(*(versions or tied))
+    variable_types = [candidate for candidate in tied if _VARIABLE_TYPE.fullmatch(", ".join(sorted(candidate)))]
+    return frozenset().union(*(versions or variable_types or tied))
 
 
 def _commonest_fault(outcomes: list[Outcome]) -> str:

@@ -54,6 +54,11 @@ class Prune(Pass):
     def claim(self) -> Approximate:
         return self.options.claim("the plan" if isinstance(self.fixed, PruningPlan) else "the pruned model")
 
+    @property
+    def follows_lowering(self) -> bool:
+        """Heads and channels are easier to follow through whole ops."""
+        return False
+
     def run(self, model: ir.Model, context: Context) -> Outcome:
         if not self.options.sources:  # in a folder, the data is another model's
             return Outcome(False, Exact(), warnings=["the calibration data does not fit it, so it is not pruned"])

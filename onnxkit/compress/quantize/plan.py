@@ -21,6 +21,8 @@ class QuantizationPlan:
     """Whether the plan was made with data. If it was not, no feeds are generated to apply it."""
     tensors: Mapping[str, str] | None = None
     """For the target `npu`, the precision of each tensor that starts a scale."""
+    is_lowered: bool = False
+    """Whether its names are those of the model after the lowering for a target."""
 
     def to_dict(self) -> dict[str, Any]:
         stored: dict[str, Any] = {
@@ -29,6 +31,8 @@ class QuantizationPlan:
         }
         if not self.is_calibrated:
             stored["calibrated"] = False
+        if self.is_lowered:
+            stored["lowered"] = True
         if self.tensors is not None:
             stored["tensors"] = dict(self.tensors)
         return stored
@@ -47,7 +51,7 @@ class QuantizationPlan:
         tensors = stored.get("tensors")
         if tensors is not None and not _holds_precisions(tensors):
             raise OptionError(f'the plan\'s "tensors" must map each name to one of {", ".join(PRECISIONS)}')
-        return cls(schemes, stored.get("calibrated") is not False, tensors)
+        return cls(schemes, stored.get("calibrated") is not False, tensors, stored.get("lowered") is True)
 
 
 def _holds_precisions(tensors: object) -> bool:

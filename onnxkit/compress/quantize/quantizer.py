@@ -97,8 +97,9 @@ class Quantize(Pass):
         float_weights = leftovers(model, candidates, why_float)
         writer.write(model, chosen.assignment)
         schemes = {layer.name: scheme for layer, scheme in chosen.assignment.items()}
+        is_lowered = self.follows_lowering and bool(self.target.limits)
         summary = QuantizationSummary(
-            plan=QuantizationPlan(schemes, is_calibrated=calibration is not None),
+            plan=QuantizationPlan(schemes, is_calibrated=calibration is not None, is_lowered=is_lowered),
             score=chosen.trial.score if chosen.trial else None,
             budget=self.options.budget,
             metrics=context.conditions.metrics,
@@ -111,6 +112,10 @@ class Quantize(Pass):
             sensitivities=chosen.errors,
         )
         return Outcome(True, self.claim, summary.section(), calibration.warnings if calibration else ())
+
+    @property
+    def follows_lowering(self) -> bool:
+        return not isinstance(self.fixed, QuantizationPlan) or self.fixed.is_lowered
 
     @property
     def claim(self) -> Approximate:

@@ -11,6 +11,7 @@ from onnxkit.analysis.layers import Layer
 from onnxkit.compress.layers import named_layers, require_known
 from onnxkit.compress.options import CompressionOptions
 from onnxkit.compress.quantize.layer_statistics import observe_and_equalize
+from onnxkit.compress.quantize.npu import ops
 from onnxkit.compress.quantize.npu.compressor import FIRST_WIDE_OPSET, PrecisionCompressor
 from onnxkit.compress.quantize.npu.network import FloatOp, Network, ScaleGroup
 from onnxkit.compress.quantize.npu.ranges import GroupRanges, watches_for
@@ -29,6 +30,7 @@ from onnxkit.errors import ModelError, OptionError, unknown_name
 from onnxkit.graph import walk
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.passes.opset import convert_opset
+from onnxkit.targets.audit import illegal_nodes
 from onnxkit.targets.target import Target
 from onnxkit.verify.claims import Approximate
 
@@ -51,6 +53,10 @@ class QuantizeFully(Pass):
         named = self.fixed.layers.values() if isinstance(self.fixed, QuantizationPlan) else [self.fixed or FLOAT]
         if not self._schemes or not set(named) <= {FLOAT, *_PRECISION_OF}:
             raise OptionError(f"the target npu takes only {' and '.join(map(str, _PRECISION_OF))}")
+
+    @property
+    def follows_lowering(self) -> bool:
+        return not isinstance(self.fixed, QuantizationPlan) or self.fixed.is_lowered
 
     @property
     def claim(self) -> Approximate:
@@ -79,9 +85,11 @@ class QuantizeFully(Pass):
         float_ops = [*compressor.network.float_ops, *_unrounded_ops(model, writer, compressor.offered)]
         integer_sites = {step.site for step in compressor.network.steps if writer.is_integer(step)}
         writer.write(model)
+        float_ops += self._refused_on_integers(model, float_ops)
         plan = QuantizationPlan(
             {layer.name: self._schemes[0] if layer.result_name in integer_sites else FLOAT for layer in layers},
             tensors={group.name: precision for group, precision in writer.precisions.items()},
+            is_lowered=self.follows_lowering,
         )
         summary = QuantizationSummary(
             plan=plan,
@@ -93,8 +101,7 @@ class QuantizeFully(Pass):
             statistics=compressor.rounder.statistics,
             opsets=(old_opset, model.opset_imports[""]),
         )
-        warnings = [*calibration.warnings, *_size_warnings(model)]
-        return Outcome(True, self.claim, section_with_tensors(summary, float_ops), warnings)
+        return Outcome(True, self.claim, section_with_tensors(summary, float_ops), calibration.warnings)
 
     @property
     def _schemes(self) -> list[Scheme]:
@@ -103,6 +110,13 @@ class QuantizeFully(Pass):
         if isinstance(self.fixed, Scheme):
             space = replace(space, activations=[self.fixed.activations])
         return [scheme for scheme in _PRECISION_OF if scheme in space]
+
+    def _refused_on_integers(self, model: ir.Model, known: Sequence[FloatOp]) -> list[FloatOp]:
+        """The lowering that follows spells these in float ops, if it can."""
+        illegal = illegal_nodes(model, self.target)
+        found = (FloatOp.at(node, str(limit)) for node, limit in illegal.items() if node.op_type in ops.INTEGER_OPS)
+        names = {node.name for node in known}
+        return [node for node in found if node.name not in names]
 
     def _prepare(self, model: ir.Model) -> None:
         if "DequantizeLinear" in walk.op_counts(model):
@@ -165,8 +179,3 @@ def _unrounded_ops(model: ir.Model, writer: PairWriter, seen: Collection[ScaleGr
         else:
             reason = "the plan says so"
         yield FloatOp.at(nodes[step.site], reason)
-
-
-def _size_warnings(model: ir.Model) -> list[str]:
-    free = [value.name for value in walk.required_inputs(model) if value.shape is None or not value.shape.is_static()]
-    return [f"the QNN provider needs fixed sizes, and {free[0]!r} has free ones; see --input-shape"] if free else []
