@@ -87,29 +87,29 @@ class WebGpu(PackagedEngine):
         self._counts_host_work = counts_host_work
 
     def load(self, model: Path, feed: Feed) -> Loaded:
-        import onnxruntime
-
         _allow_software_vulkan()
-        with tempfile.TemporaryDirectory(prefix="onnxkit-") as folder:
-            options = onnxruntime.SessionOptions()
-            options.optimized_model_filepath = str(Path(folder, "placed.onnx"))
-            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "placed.data")
-            loaded = self._open_without_float16(model, options)
-            placed = onnx.load(options.optimized_model_filepath, load_external_data=False).graph
+        try:
+            loaded, placed = self._placed(model, packs_weights=True)
+        except Exception as error:  # its errors have no common base
+            if _NO_FLOAT16 not in str(error):
+                raise
+            loaded, placed = self._placed(model, packs_weights=False)  # the device can place what it cannot run
 
         copies = sum(node.op_type == "MemcpyToHost" for node in _nodes(placed))
         on_cpu = loaded.on_cpu if self._counts_host_work else _working_on_data(placed, set(loaded.on_cpu))
         return Loaded(loaded.run, on_cpu, copies + min(loaded.partitions, 1))
 
-    def _open_without_float16(self, model: Path, options: Any) -> Loaded:
-        """A device that has no float16 can still place such a model, if it does not have to pack its weights."""
-        try:
-            return _open(self.module, model, {}, options)
-        except Exception as error:  # its errors have no common base
-            if _NO_FLOAT16 not in str(error):
-                raise
-        options.add_session_config_entry("session.disable_prepacking", "1")
-        return _open(self.module, model, {}, options)
+    def _placed(self, model: Path, packs_weights: bool) -> tuple[Loaded, onnx.GraphProto]:
+        """The loaded model, and its graph with the copies between host and device."""
+        import onnxruntime
+
+        with tempfile.TemporaryDirectory(prefix="onnxkit-") as folder:
+            options = onnxruntime.SessionOptions()
+            options.optimized_model_filepath = str(Path(folder, "placed.onnx"))
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "placed.data")
+            options.add_session_config_entry("session.disable_prepacking", "0" if packs_weights else "1")
+            loaded = _open(self.module, model, {}, options)
+            return loaded, onnx.load(options.optimized_model_filepath, load_external_data=False).graph
 
 
 def _allow_software_vulkan() -> None:

@@ -37,7 +37,7 @@ def limits_of(outcomes: list[Outcome], shared: dict[str, str]) -> dict[str, str]
     passing = [outcome.traits for outcome in outcomes if outcome.fault is None]
     failing = [outcome for outcome in outcomes if outcome.fault and outcome.traits.isdisjoint(shared)]
     if not passing:
-        return {"": _commonest_fault(failing)} if failing else {}
+        return {"": _commonest_fault(outcomes)} if outcomes else {}
 
     suspects = {outcome: found for outcome in failing if (found := _suspects(outcome.traits, passing))}
     row = {}

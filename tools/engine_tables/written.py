@@ -123,9 +123,10 @@ float[4] s; float[3,4] x | z, y = Scan<num_scan_inputs = 1, body = b (float[4] v
 # Only the first op is probed. These are the forms in which onnxkit and other quantisers store weights.
 _QUANTIZED_WEIGHTS = """
 float[2,64] x; int8[64,8] q = random | w = Cast<to=1>(q)  y = MatMul(x, w)
+float[2,64] x; float16[64,8] q = random | w = Cast<to=1>(q)  y = MatMul(x, w)
 float[2,64] x; int4[64,8] q = random | w = Cast<to=1>(q)  y = MatMul(x, w)
 float[2,64] x; uint4[64,8] q = random | w = Cast<to=1>(q)  y = MatMul(x, w)
-float[2,64] x; int8[64,8] q = random; float[] s = 0.02; int8[] z = 0 | w = DequantizeLinear(q, s, z)  y = MatMul(x, w)
+float[2,64] x; int8[64,8] q = random; float[] s = 0.03; int8[] z = 0 | w = DequantizeLinear(q, s, z)  y = MatMul(x, w)
 float[2,64] x; int8[64,2] q = random; float[2] s = 0.02,0.03; int8[2] z = 0,0 | w = DequantizeLinear<axis=1>(q, s, z)  y = MatMul(x, w)
 float[2,128] x; int8[128,8] q = random; float[2,8] s = positive | w = DequantizeLinear<axis=0, block_size=64>(q, s)  y = MatMul(x, w)
 float[2,128] x; int4[128,8] q = random; float[2,8] s = positive | w = DequantizeLinear<axis=0, block_size=64>(q, s)  y = MatMul(x, w)
