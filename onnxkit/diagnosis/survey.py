@@ -7,14 +7,14 @@ from collections.abc import Container, Iterator, Sequence
 import onnx_ir as ir
 
 from onnxkit.diagnosis.specimen import Specimen
-from onnxkit.diagnosis.trial import Symptom, Trials
+from onnxkit.diagnosis.trial import EngineTrials, Symptom
 from onnxkit.graph import traits, walk
 from onnxkit.targets.kinds import Kind, holds_sizes, kind_of
-from onnxkit.targets.limits import Fault
+from onnxkit.targets.limits import Objection
 
 
 def survey(
-    specimen: Specimen, trials: Trials, sought: Fault, known: Container[Kind]
+    specimen: Specimen, trials: EngineTrials, sought: Objection, known: Container[Kind]
 ) -> Iterator[tuple[ir.Node, Symptom | None]]:
     """The first node of each kind that is not `known`, with what is amiss when it stands alone."""
     firsts: dict[Kind, ir.Node] = {}
@@ -41,7 +41,7 @@ def _with_pairs(specimen: Specimen, node: ir.Node) -> list[ir.Node]:
 
 
 def _halving(
-    specimen: Specimen, trials: Trials, sought: Fault, nodes: Sequence[ir.Node]
+    specimen: Specimen, trials: EngineTrials, sought: Objection, nodes: Sequence[ir.Node]
 ) -> Iterator[tuple[ir.Node, Symptom | None]]:
     together = specimen.side_by_side([_with_pairs(specimen, node) for node in nodes])
     symptom = trials.symptom(together, sought)

@@ -17,7 +17,7 @@ from onnxkit.engines.providers import on_disk
 from onnxkit.engines.session import Feed, Outputs
 from onnxkit.graph import walk
 from onnxkit.metrics.tolerance import Difference, Tolerance, compare
-from onnxkit.targets.limits import Fault
+from onnxkit.targets.limits import Objection
 from onnxkit.verify.engine_outputs import as_expected
 
 _ACROSS_ENGINES = Tolerance(rtol=1e-3)
@@ -30,7 +30,7 @@ _LEAST_LIKENESS = 0.6
 
 @dataclass(frozen=True)
 class Symptom:
-    fault: Fault
+    fault: Objection
     words: str
     """The engine's own, where it has any."""
     on_cpu: Sequence[str] = ()
@@ -43,7 +43,7 @@ class Symptom:
         """Whether both may have one cause. A cut can bring on a refusal of its own, which has other words."""
         if other is None or (other.fault, other.is_crash) != (self.fault, self.is_crash):
             return False
-        if self.fault is not Fault.REFUSED or self.is_crash:
+        if self.fault is not Objection.REFUSED or self.is_crash:
             return True
         ours, theirs = (_PARTICULARS.sub("", symptom.words).split() for symptom in (self, other))
         return ours == theirs or SequenceMatcher(None, ours, theirs).ratio() >= _LEAST_LIKENESS
@@ -60,16 +60,16 @@ class Answer:
     """The outputs on each feed. Empty if the engine did not run."""
 
 
-class Trials:
+class EngineTrials:
     """Questions one engine, and counts the loads."""
 
     def __init__(self, engine: Engine, checks_numbers: bool = True) -> None:
         self.engine, self.checks_numbers = engine, checks_numbers
         self.loads = 0
 
-    def symptom(self, specimen: Specimen, sought: Fault | None = None) -> Symptom | None:
+    def symptom(self, specimen: Specimen, sought: Objection | None = None) -> Symptom | None:
         """What is amiss with the specimen. A search for misplaced nodes runs nothing, and any other ignores those."""
-        if sought is Fault.CPU:
+        if sought is Objection.CPU:
             return self.ask(specimen, []).symptom
         answer = self.ask(specimen, [specimen.feed], ignores_placement=sought is not None)
         if answer.symptom is None and answer.runs and specimen.expected is not None:
@@ -85,7 +85,7 @@ class Trials:
                 runs = _runs(loaded, feeds) if self.checks_numbers else []
             except RefusedError as error:
                 words = str(error).replace(str(path), path.name) or "it gives no reason"
-                return Answer(Symptom(Fault.REFUSED, words, is_crash=isinstance(error, CrashError)))
+                return Answer(Symptom(Objection.REFUSED, words, is_crash=isinstance(error, CrashError)))
         return Answer(None if ignores_placement else _misplacement(loaded), loaded.partitions, runs)
 
     def wrong_numbers(self, model: ir.Model, expected: Outputs, actual: Outputs) -> Symptom | None:
@@ -97,7 +97,7 @@ class Trials:
         if not wrong:
             return None
         name, difference = next(iter(wrong.items()))
-        return Symptom(Fault.WRONG, f"output {name!r} differs: {difference}", differences=wrong)
+        return Symptom(Objection.WRONG, f"output {name!r} differs: {difference}", differences=wrong)
 
     def tolerance(self, model: ir.Model) -> Tolerance:
         """The tolerance at the precision in which the engine computes this model."""
@@ -123,7 +123,7 @@ def _misplacement(loaded: Loaded) -> Symptom | None:
     if loaded.is_whole:
         return None
     words = "its placement says so" if loaded.on_cpu else f"it runs the model in {loaded.partitions} partitions"
-    return Symptom(Fault.CPU, words, loaded.on_cpu)
+    return Symptom(Objection.CPU, words, loaded.on_cpu)
 
 
 def _comparable(want: Any, got: Any, tolerance: Tolerance) -> tuple[Any, Any]:

@@ -96,12 +96,14 @@ class OnnxruntimeSession:
         session, outputs = self._session, self._session.get_outputs()
         with reporting_failure():
             if any(_is_beyond_numpy(item.type) for item in (*session.get_inputs(), *outputs)):
-                values = session.run_with_ort_values(None, {name: self._wrap(it) for name, it in feed.items()}, options)
+                values = session.run_with_ort_values(
+                    None, {name: self._wrap(data) for name, data in feed.items()}, options
+                )
                 results = [_unwrap(value) for value in values]
             else:
                 results = session.run(None, dict(feed), options)
                 if not self._as_deployed:  # an output that lies in the session's arena keeps all of that alive
-                    results = [it.copy() if isinstance(it, np.ndarray) else it for it in results]
+                    results = [result.copy() if isinstance(result, np.ndarray) else result for result in results]
         return {item.name: result for item, result in zip(outputs, results, strict=True)}
 
     def _wrap(self, array: Any) -> Any:

@@ -12,11 +12,13 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from onnxkit.engines.engine import CrashError, Engine, Loaded, RefusedError, UnrunnableError
 from onnxkit.engines.session import Feed, Outputs
+from onnxkit.engines.timing import TimedOutputs
 from onnxkit.errors import OptionError
 
 DEADLINE = 900.0
@@ -141,7 +143,7 @@ def serve() -> None:
                 answer = replace(loaded, run=None), loaded.run is not None
             else:
                 assert loaded.run is not None
-                answer = loaded.run(*arguments)
+                answer = TimedOutputs.of(partial(loaded.run, *arguments))
         except UnrunnableError as error:
             answer = UnrunnableError(str(error))
         except (ImportError, OptionError) as error:

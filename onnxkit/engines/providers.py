@@ -58,7 +58,7 @@ def open_session(
         from onnxkit.engines.catalog import installed_engine
         from onnxkit.engines.in_engine import EngineSession
 
-        return EngineSession(source, installed_engine(provider), as_deployed)
+        return EngineSession(source, installed_engine(provider))
     return OnnxruntimeSession(source, provider, runtime, optimize or as_deployed, as_deployed, deadline)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,25 @@ class Timing:
         return cls(median, high - low, least, len(seconds))
 
 
+class TimedOutputs(dict[str, Any]):
+    """The outputs of a run in another process, with the time that it took there, without their way here."""
+
+    seconds: float
+
+    @classmethod
+    def of(cls, run: Callable[[], Mapping[str, Any]]) -> TimedOutputs:
+        start = time.perf_counter()
+        outputs = cls(run())
+        outputs.seconds = time.perf_counter() - start
+        return outputs
+
+
+def _seconds_of(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    result = call()
+    return result.seconds if isinstance(result, TimedOutputs) else time.perf_counter() - start
+
+
 def time_in_turns(calls: Mapping[str, Callable[[], object]], *, runs: int = 30, warmup: int = 3) -> dict[str, Timing]:
     """Time each call `runs` times, after `warmup` calls that do not count."""
     if runs < 1 or warmup < 0:
@@ -44,10 +64,7 @@ def time_in_turns(calls: Mapping[str, Callable[[], object]], *, runs: int = 30, 
                 # A turn starts with cold caches, and with the last contestant's threads still spinning.
                 for _ in range(min(warmup, 1) if turn else warmup):
                     call()
-                for _ in share:
-                    start = time.perf_counter()
-                    call()
-                    seconds[name].append(time.perf_counter() - start)
+                seconds[name] += (_seconds_of(call) for _ in share)
                 bar.update(len(share))
     return {name: Timing.of(samples) for name, samples in seconds.items()}
 
@@ -80,9 +97,7 @@ def race(holder: Callable[[], object], rivals: Mapping[str, Callable[[], object]
     leads: dict[str, Lead] = {}
     for number in range(1, _MOST_ROUNDS + 1):
         for name in [*calls][:: 1 if number % 2 else -1]:
-            before = time.perf_counter()
-            calls[name]()
-            times[name].append(time.perf_counter() - before)
+            times[name].append(_seconds_of(calls[name]))
         if number < _FEWEST_ROUNDS or number % 2:
             continue
         leads |= {name: Lead.of(times[name], times[None]) for name in rivals if name in calls}

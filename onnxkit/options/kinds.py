@@ -113,6 +113,7 @@ COUNT = replace(INTEGER, least=1)
 NUMBER = ValueKind(float, float, "a number", python_type=Real)
 AMOUNT = replace(NUMBER, least=0)
 TEXT = ValueKind(str, str, python_type=str)
+TEXT_OR_OBJECT = ValueKind(str, str)
 BYTES = ValueKind(str | int, str)
 FILE = ValueKind(str, _path, "a path", paths="file")
 

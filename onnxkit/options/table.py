@@ -127,7 +127,7 @@ class LibraryOptions(OptionRecord):
     )
     engine: str | Engine | None = _rewriting(
         None,
-        kinds.TEXT,
+        kinds.TEXT_OR_OBJECT,
         "--engine ENGINE",
         "ask this installed engine, lower what it objects to, and run the result there: webgpu, qnn, tensorrt, "
         "openvino, opencv, tract, or 'COMMAND {}', which must exit with 0 if it takes the file",

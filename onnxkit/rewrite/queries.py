@@ -16,7 +16,7 @@ from onnxkit.rewrite.stage import Stage
 from onnxkit.shapes import dims
 from onnxkit.shapes.dims import Shape
 from onnxkit.shapes.polynomial import Dim
-from onnxkit.targets.limits import Fault, Limit
+from onnxkit.targets.limits import Limit, Objection
 
 _Analysis = TypeVar("_Analysis", bound=Listener)
 _SMALLEST_BUDGET = 1024
@@ -180,7 +180,7 @@ class Queries:
 
     def is_miscomputed(self, node: ir.Node) -> bool:
         """Whether the target takes the node and gets it wrong. It would likely get another spelling wrong too."""
-        return (limit := self.limit_on(node)) is not None and limit.fault is Fault.WRONG
+        return (limit := self.limit_on(node)) is not None and limit.fault is Objection.WRONG
 
     def analysis(self, kind: Callable[[ir.Model], _Analysis]) -> _Analysis:
         """An analysis of the whole model. It is made when first asked for, and then listens to the edits."""

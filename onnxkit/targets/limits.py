@@ -22,7 +22,7 @@ _RUNTIME_OPS = frozenset({"SimplifiedLayerNormalization"})
 """onnxruntime's own, which it has in the standard's domain."""
 
 
-class Fault(Enum):
+class Objection(Enum):
     """What an engine does with a node. Tables name it in lower case."""
 
     REFUSED = "refuses it"
@@ -37,7 +37,7 @@ class Limit:
 
     source: str
     """The engine, or the option, whose limit it is."""
-    fault: Fault
+    fault: Objection
     traits: frozenset[str] = frozenset()
     words: str = ""
     """The engine's own, where it was asked. The traits are then all of the node's, and not the cause."""
@@ -62,7 +62,7 @@ class LimitTable:
 
     engine: str
     rows: Mapping[str, Sequence[Limit]] = field(default_factory=dict)
-    unlisted: Fault | None = None
+    unlisted: Objection | None = None
     """What it does with an op of another domain that has no row. None takes those as legal."""
     origin: str = ""
     """Where the rows come from, such as the release that was probed."""
@@ -93,12 +93,12 @@ def stored_table(engine: str) -> LimitTable:
     stored = json.loads(resources.files(__package__).joinpath("tables", f"{engine}.json").read_bytes())
     rows = {
         op: [
-            Limit(engine, Fault[fault.upper()], frozenset(filter(None, traits.split(", "))))
+            Limit(engine, Objection[fault.upper()], frozenset(filter(None, traits.split(", "))))
             for traits, fault in row.items()
         ]
         for op, row in stored["ops"].items()
     }
-    return LimitTable(engine, rows, Fault[stored["unlisted"].upper()], stored["origin"])
+    return LimitTable(engine, rows, Objection[stored["unlisted"].upper()], stored["origin"])
 
 
 @dataclass(frozen=True)
@@ -118,4 +118,4 @@ class UnwantedOps:
 
     def against(self, kind: Kind) -> Limit | None:
         is_named = any(fnmatchcase(kind.op, pattern) for pattern in self.patterns)
-        return Limit("--lower", Fault.UNWANTED) if is_named else None
+        return Limit("--lower", Objection.UNWANTED) if is_named else None

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxkit.graph import constants, walk
 from onnxkit.shapes.facts import Facts
 from onnxkit.targets.kinds import Kind, at_version, holds_sizes, kind_of, on_type
-from onnxkit.targets.limits import Fault, Limit, Limits
+from onnxkit.targets.limits import Limit, Limits, Objection
 from onnxkit.targets.releases import NEWEST, Release
 
 SIZES_ON_HOST = "sizes_on_host"
@@ -97,11 +97,13 @@ class Target:
 
     def _is_exempt(self, facts: Facts, node: ir.Node, limit: Limit) -> bool:
         """A stored table tells how an engine treats data, and says nothing of what it computes apart from that."""
-        if limit.words or limit.fault is Fault.UNWANTED:
+        if limit.words or limit.fault is Objection.UNWANTED:
             return False
         if all(holds_sizes(facts, value) for value in walk.operands(node)) and holds_sizes(facts, node.outputs[0]):
             return True
-        return limit.fault is Fault.CPU and SIZES_ON_HOST in self.features and self._reads_only_host_data(facts, node)
+        return (
+            limit.fault is Objection.CPU and SIZES_ON_HOST in self.features and self._reads_only_host_data(facts, node)
+        )
 
     def _reads_only_host_data(self, facts: Facts, node: ir.Node) -> bool:
         """Whether the node costs no copy from the device: all that it reads are sizes, or come from the CPU."""

@@ -194,7 +194,7 @@ def test_the_readme_links_to_every_page():
 def test_the_pages_that_the_source_names_exist():
     sources = [path for folder in ("onnxkit", "tools", "examples") for path in (ROOT / folder).rglob("*.py")]
     named = {page for path in sources for page in re.findall(r"docs/([\w/-]+)\.md", path.read_text(encoding="utf-8"))}
-    assert named - set(PAGES) == {"operators"}  # that one is TensorRT's
+    assert named - set(PAGES) == set()
 
 
 def test_the_changelog_starts_with_this_version():
@@ -236,7 +236,14 @@ def test_every_member_of_the_builder_is_documented():
 
 def test_every_option_and_public_name_is_documented():
     assert set(table.KEYWORDS) <= set(re.findall(r"`(\w+)", text_of("reference/options")))
-    pages = ("reference/library", "reference/signatures", "reference/export", "writing-rules", "writing-passes")
+    pages = (
+        "reference/library",
+        "reference/signatures",
+        "reference/export",
+        "reference/engines",
+        "writing-rules",
+        "writing-passes",
+    )
     assert set(onnxkit.__all__) <= set(re.findall(r"[`.](\w+)", " ".join(map(text_of, pages))))
 
 

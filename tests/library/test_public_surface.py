@@ -26,6 +26,7 @@ SIGNATURES = {
     "graphsurgeon_pass": "function",
     "inspect": "model, *, input_shapes=, dims=",
     "load": "source",
+    "lowering": "ops, *, name=",
     "model_pass": ", *, late=, name=",
     "prune": "model, output=, *, calibration=, max_error=, flops=",
     "quantize": "model, output=, *, calibration=, max_error=",
@@ -43,6 +44,7 @@ SIGNATURES = {
 OTHERS = {
     *("Builder", "DEFAULT_RULES", "Listener", "Report", "Result", "Rewriter", "Rule", "RuleSet", "op"),
     *("Approximate", "Context", "Exact", "Outcome", "Pass"),
+    *("Engine", "Loaded", "RefusedError"),
     *("ModelError", "OnnxkitError", "OptionError", "RuleError", "VerificationError"),
 }
 

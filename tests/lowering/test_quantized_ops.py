@@ -11,7 +11,7 @@ from models import parse, run
 from onnx.reference import ReferenceEvaluator
 
 from onnxkit.targets import target_named
-from onnxkit.targets.limits import Fault, Limit, LimitTable
+from onnxkit.targets.limits import Limit, LimitTable, Objection
 
 MICROSOFT = {"com.microsoft": 1}
 
@@ -85,7 +85,7 @@ def test_a_pair_needs_no_integers(dtype):
 
 
 def test_wide_integers_are_not_held_in_half_floats():
-    table = LimitTable("the test's engine").adding("QuantizeLinear", Limit("", Fault.REFUSED))
+    table = LimitTable("the test's engine").adding("QuantizeLinear", Limit("", Objection.REFUSED))
     target = replace(target_named("qnn"), limits=(table,))
     assert lowered(quantized("uint16", PAIR, "float"), target)[2] == ["QuantizeLinear"]
 

@@ -3,7 +3,7 @@ import pytest
 from lowering import assert_lowers, assert_stays, lacking, lowered
 from one_node import ints, model_of
 
-from onnxkit.targets.limits import Fault, Limit, LimitTable
+from onnxkit.targets.limits import Limit, LimitTable, Objection
 
 POOLS = ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad=1, "]
 WINDOWS = [
@@ -40,7 +40,7 @@ def test_a_plainer_pool(op, case, limit):
 
 
 def test_a_pool_that_is_computed_wrongly_is_not_just_spelled_otherwise():
-    limit = Limit("the test's engine", Fault.WRONG, frozenset({"with ceil_mode 1"}))
+    limit = Limit("the test's engine", Objection.WRONG, frozenset({"with ceil_mode 1"}))
     target = lacking().limited_by(LimitTable(limit.source).adding("MaxPool", limit))
     assert "lower_pool_padding" in lowered(pool("MaxPool<", *WINDOWS[2]), target)[1]
 

@@ -78,9 +78,9 @@ def test_a_mask_does_not_set_the_range_of_the_scores():
 
 
 def test_what_stays_in_float_is_listed():
-    result = for_npu(build(NET.replace("Sigmoid", "Erf")), max_error=0.1, exclude="point")
+    result = for_npu(build(NET.replace("Sigmoid", "Softplus")), max_error=0.1, exclude="point")
     reasons = {it["op"]: it["reason"] for it in section(result)["float_ops"]}
-    assert reasons == {"Erf": "accelerators have no integer form of it", "Conv": "it is left out"}
+    assert reasons == {"Softplus": "accelerators have no integer form of it", "Conv": "it is left out"}
     assert "2 ops stay in float" in str(result.report)
 
 
@@ -104,7 +104,7 @@ def test_a_plan_gives_the_same_bytes():
 
 
 def test_free_sizes_get_a_warning():
-    assert "needs fixed sizes" in for_npu(build(MLP), feeds(8, 64)).report.warnings[0]
+    assert "takes only fixed sizes" in for_npu(build(MLP), feeds(8, 64)).report.warnings[0]
 
 
 @pytest.mark.parametrize(

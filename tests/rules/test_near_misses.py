@@ -18,9 +18,15 @@ FUNCTION = """(float[n] x) => (float[n] y) { a = local.F(x) c = local.F(a) y = l
 BRANCH = """(float[2,3] x, bool c) => (float[6] y) <int64[1] six = {6}> {
     y = If(c) <then_branch = t () => (float[6] u) { u = Reshape(x, six) },
         else_branch = e () => (float[6] v) { n = Neg(x) v = Reshape(n, six) }> }"""
+FOCUS = """(float[1,1,4,4] x) => (float[1,2,2,2] y) <float[2,4,1,1] w = random, int64[2] ends = {4,4},
+    int64[2] axes = {2,3}, int64[2] steps = {2,2}, int64[2] p = {0,0}, int64[2] q = {1,0}, int64[2] r = {0,1},
+    int64[2] s = {1,1}> { a = Slice(x, p, ends, axes, steps) b = Slice(x, q, ends, axes, steps)
+    c = Slice(x, r, ends, axes, steps) d = Slice(x, s, ends, axes, steps) j = Concat<axis=1>(a, b, c, d)
+    y = Conv(j, w) }"""
 
 
 @cases(
+    declines("fold_focus", "slices that the target takes", FOCUS),
     declines(
         "resolve_cast_like",
         "unknown type",

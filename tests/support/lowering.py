@@ -14,7 +14,7 @@ from onnxkit.rewrite.driver import rewrite
 from onnxkit.rewrite.record import EditCounter
 from onnxkit.targets import target_named
 from onnxkit.targets.audit import illegal_nodes
-from onnxkit.targets.limits import Fault, Limit, LimitTable
+from onnxkit.targets.limits import Limit, LimitTable, Objection
 
 
 def lacking(*limits):
@@ -22,7 +22,7 @@ def lacking(*limits):
     table = LimitTable("the test's engine")
     for text in limits:
         op, _, traits = text.partition(": ")
-        table = table.adding(op, Limit(table.engine, Fault.REFUSED, frozenset(filter(None, traits.split(", ")))))
+        table = table.adding(op, Limit(table.engine, Objection.REFUSED, frozenset(filter(None, traits.split(", ")))))
     return target_named("onnx").limited_by(table)
 
 

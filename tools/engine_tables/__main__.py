@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-from blame import Outcome, limits_of, shared_limits
+from blame import Outcome, limits_by_pairing, limits_of, shared_limits
 from from_source import SOURCES, table_from_source
 from paired import between_pairs
 from probes import Probe, at_opset, base_probes, variations, versions, with_int32_result
@@ -31,6 +31,7 @@ from onnxkit.engines.catalog import ENGINES, installed_engine
 from onnxkit.engines.engine import Engine, RefusedError, UnrunnableError
 from onnxkit.engines.isolated import IsolatedEngine
 from onnxkit.engines.plugins import WebGpu
+from onnxkit.graph.traits import PAIR_OPS
 from onnxkit.targets import TARGETS
 from onnxkit.targets.target import FULL_INTEGER
 
@@ -127,7 +128,8 @@ class Prober:
 def probed_table(name: str, outcomes: dict[str, list[Outcome]], is_partial: bool) -> dict:
     rows = json.loads((TABLES / f"{name}.json").read_text())["ops"] if is_partial else {"*": shared_limits(outcomes)}
     for op, each in outcomes.items():
-        rows[op] = limits_of(each, rows["*"])
+        is_by_pairing = op in PAIR_OPS and FULL_INTEGER in TARGETS[name].features
+        rows[op] = (limits_by_pairing if is_by_pairing else limits_of)(each, rows["*"])
     return {
         "origin": f"{ENGINES[name].distributions[0]} {ENGINES[name].version()}",
         "unlisted": "cpu" if name in _FALL_BACK_TO_THE_CPU else "refused",

@@ -77,3 +77,12 @@ def _likeliest_cause(suspects: dict[Outcome, list[Traits]]) -> Traits:
 
 def _commonest_fault(outcomes: list[Outcome]) -> str:
     return Counter(outcome.fault or "" for outcome in outcomes).most_common(1)[0][0]
+
+
+def limits_by_pairing(outcomes: list[Outcome], shared: dict[str, str]) -> dict[str, str]:
+    """The row of a Q or a DQ. On an integer accelerator, one outside a pair says nothing of those in pairs."""
+    row = {}
+    for pairing in ("in a pair", "outside a pair"):
+        own = limits_of([outcome for outcome in outcomes if pairing in outcome.traits], shared)
+        row |= {", ".join(sorted({pairing, *filter(None, traits.split(", "))})): fault for traits, fault in own.items()}
+    return row

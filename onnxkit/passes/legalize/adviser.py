@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnxkit.diagnosis.locate import locate
 from onnxkit.diagnosis.specimen import Specimen
 from onnxkit.diagnosis.survey import survey
-from onnxkit.diagnosis.trial import Answer, Symptom, Trials
+from onnxkit.diagnosis.trial import Answer, EngineTrials, Symptom
 from onnxkit.engines.engine import Engine
 from onnxkit.engines.session import Feed, RunError, Runtime
 from onnxkit.graph import traits, walk
@@ -22,7 +22,7 @@ from onnxkit.io.load import load
 from onnxkit.passes.legalize.attempt import Attempt
 from onnxkit.passes.opset import ir_versions
 from onnxkit.targets.kinds import Kind, kind_of
-from onnxkit.targets.limits import Fault, Limit, LimitTable
+from onnxkit.targets.limits import Limit, LimitTable, Objection
 from onnxkit.verify.executable import Executable
 
 _SIMPLEST_OPS = ("Relu(x)", "Add(x, x)", "Sigmoid(x)")
@@ -49,9 +49,9 @@ class Adviser:
     """It serves all the passes and models of a run, so that no model is loaded twice, and no kind is tried twice."""
 
     def __init__(self, engine: Engine, checks_numbers: bool) -> None:
-        self.engine, self.trials = engine, Trials(engine, checks_numbers)
+        self.engine, self.trials = engine, EngineTrials(engine, checks_numbers)
         self.limits = LimitTable(engine.name)
-        self._cleared: defaultdict[Fault, set[Kind]] = defaultdict(set)
+        self._cleared: defaultdict[Objection, set[Kind]] = defaultdict(set)
         self._strikes: Counter[str] = Counter()
         """By op, in how many models the engine has objected to a new kind of it."""
         self._hearings: dict[bytes, Hearing] = {}
@@ -100,7 +100,7 @@ class Adviser:
         if opset not in self._refusals:
             symptom = None
             for specimen in _simplest_models(opset, runtime):
-                if (symptom := self.trials.symptom(specimen, Fault.REFUSED)) is None:
+                if (symptom := self.trials.symptom(specimen, Objection.REFUSED)) is None:
                     break
             self._refusals[opset] = None if symptom is None else symptom.words
         return self._refusals[opset]
@@ -130,11 +130,11 @@ class Adviser:
         named = [node for node in walk.nodes(specimen.model.graph) if node.name in symptom.on_cpu]
         if named:
             placed = (node for node in walk.nodes(specimen.model.graph) if node.name not in symptom.on_cpu)
-            self._cleared[Fault.CPU].update(kind_of(specimen.facts, node) for node in placed)
+            self._cleared[Objection.CPU].update(kind_of(specimen.facts, node) for node in placed)
         nodes = [node for node in named if node.op_type not in traits.PAIR_OPS] or named
         return [self._blamed(specimen, node, symptom) for node in nodes]
 
-    def _failing_alone(self, specimen: Specimen, sought: Fault) -> list[Culprit]:
+    def _failing_alone(self, specimen: Specimen, sought: Objection) -> list[Culprit]:
         kinds = {node: kind_of(specimen.facts, node) for node in walk.nodes(specimen.model.graph)}
         settled = self._cleared[sought] | {kind for kind in kinds.values() if self.limits.against(kind)}
         for node, symptom in survey(specimen, self.trials, sought, settled):

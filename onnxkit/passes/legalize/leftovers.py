@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxkit.graph import walk
 from onnxkit.passes.lowering import legalizer_for
 from onnxkit.rewrite import Rewriter, Settings
-from onnxkit.targets.limits import Fault, Limit
+from onnxkit.targets.limits import Limit, Objection
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ def name_of(node: ir.Node) -> str:
 
 def predicted_partitions(model: ir.Model, limits: Mapping[ir.Node, Limit]) -> int | None:
     """The fewest pieces in which the accelerator can run the main graph. None if the engine would refuse it."""
-    if any(limit.fault is Fault.REFUSED for limit in limits.values()):
+    if any(limit.fault is Objection.REFUSED for limit in limits.values()):
         return None
-    return _partitions(model.graph, [node for node, limit in limits.items() if limit.fault is Fault.CPU])
+    return _partitions(model.graph, [node for node, limit in limits.items() if limit.fault is Objection.CPU])
 
 
 def _partitions(graph: ir.Graph, on_cpu: Collection[ir.Node]) -> int:

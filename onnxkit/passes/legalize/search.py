@@ -19,11 +19,11 @@ from onnxkit.passes.legalize.leftovers import IllegalNode, described
 from onnxkit.passes.protocol import Context
 from onnxkit.rewrite.legalize import NO_LOWERING
 from onnxkit.targets.audit import illegal_nodes
-from onnxkit.targets.limits import Fault, StoredTable
+from onnxkit.targets.limits import Objection, StoredTable
 from onnxkit.targets.target import Target
 
 _MOST_ROUNDS = 16
-_WORST_FIRST = (Fault.REFUSED, Fault.WRONG, Fault.CPU, Fault.UNWANTED)
+_WORST_FIRST = (Objection.REFUSED, Objection.WRONG, Objection.CPU, Objection.UNWANTED)
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class LegalitySearch:
                 return
             hearing = adviser.hear(lowered, feeds, runtime)
             symptom = hearing.answer.symptom
-            is_refused = symptom is not None and symptom.fault is Fault.REFUSED
+            is_refused = symptom is not None and symptom.fault is Objection.REFUSED
             if is_refused and adviser.refusal_of_opset(attempt.opset, runtime) is not None:
                 self._tried.append(Candidate(attempt, [], hearing.answer))
                 return
@@ -133,7 +133,7 @@ class LegalitySearch:
             asked = hearing.specimen.model
             blamed = {node: limits[node.name] for node in walk.model_nodes(asked) if node.name in limits}
             unwanted = illegal_nodes(asked, attempt.settings.target)
-            blamed |= {node: limit for node, limit in unwanted.items() if limit.fault is Fault.UNWANTED}
+            blamed |= {node: limit for node, limit in unwanted.items() if limit.fault is Objection.UNWANTED}
             self._tried.append(Candidate(attempt, described(asked, blamed, attempt.settings), hearing.answer))
 
             if adviser.limits is not known:

@@ -11,7 +11,7 @@ from onnxkit.rewrite import Builder, Replacement, lowering
 from onnxkit.rules.lowering import heads
 from onnxkit.rules.lowering.signatures import padded_inputs, plus, require, used_results
 from onnxkit.rules.lowering.sizes import Size, fixed_size, known_shape, known_type, reshaped, size_of, size_vector
-from onnxkit.rules.lowering.steps import Step, scanned, zeros
+from onnxkit.rules.lowering.steps import StepResult, scanned, zeros
 from onnxkit.shapes import dims
 
 
@@ -53,9 +53,9 @@ def lower_attention(b: Builder, node: ir.Node) -> Replacement:
     return used_results(b, node, result, key, value, exposed_scores)
 
 
-def _given_mask(b: Builder, query: ir.Value, key: ir.Value, given: ir.Value | None) -> heads.Mask:
+def _given_mask(b: Builder, query: ir.Value, key: ir.Value, given: ir.Value | None) -> heads.AdditiveMask:
     """A mask that is shorter than the keys hides the rest of them."""
-    mask = heads.Mask(b, query, key)
+    mask = heads.AdditiveMask(b, query, key)
     if given is None:
         return mask
     require(shape := known_shape(b, given), "its mask has no axis")
@@ -127,7 +127,7 @@ def lower_linear_attention(b: Builder, node: ir.Node) -> Replacement:
         sequences["beta"] = by_step(beta, fixed_size(b, beta, 2))
     keeps_states = len(node.outputs) > 2 and b.is_used(node.outputs[2])
 
-    def step(states: list[ir.Value], slices: list[ir.Value]) -> Step:
+    def step(states: list[ir.Value], slices: list[ir.Value]) -> StepResult:
         (memory,), now = states, dict(zip(sequences, slices, strict=True))
         written = b.Unsqueeze(now["value"], axes=[2])
         if decay is not None:
@@ -138,7 +138,7 @@ def lower_linear_attention(b: Builder, node: ir.Node) -> Replacement:
         memory = b.Add(memory, b.Mul(b.Unsqueeze(now["key"], axes=[3]), written))
         read = b.MatMul(b.Reshape(now["query"], [0, 0, query_heads // key_heads, key_width]), memory)
         result = b.Flatten(read, axis=1)
-        return Step([memory], [result, memory] if keeps_states else [result])
+        return StepResult([memory], [result, memory] if keeps_states else [result])
 
     if state is None:
         state = zeros(b, ir.DataType.FLOAT, size_of(b, query, 0), count, key_width, value_width)

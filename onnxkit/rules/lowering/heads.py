@@ -78,7 +78,7 @@ def rotated(b: Builder, x: ir.Value, cos: ir.Value, sin: ir.Value, is_interleave
     return b.Gather(result, np.concatenate([order, np.arange(2 * pairs, width)]), axis=3)
 
 
-class Mask:
+class AdditiveMask:
     """What is added to the scores. It is -inf where a query may not see a key."""
 
     def __init__(self, b: Builder, query: ir.Value, key: ir.Value, bias: ir.Value | None = None) -> None:
@@ -120,18 +120,18 @@ class Mask:
 
 
 @dataclass(frozen=True)
-class Scores:
+class ScoreStages:
     """[batch, heads, queries, keys], after each step."""
 
     scaled: ir.Value
     capped: ir.Value
 
 
-def scores_of(b: Builder, query: ir.Value, key: ir.Value, scale: float | None, softcap: float = 0) -> Scores:
+def scores_of(b: Builder, query: ir.Value, key: ir.Value, scale: float | None, softcap: float = 0) -> ScoreStages:
     """The queries are scaled first, so that the product cannot overflow where the scores do not."""
     query = b.Mul(query, scale or 1 / math.sqrt(fixed_size(b, query, 3)))
     scaled = grouped_product(b, query, b.Transpose(key, perm=[0, 1, 3, 2]))
-    return Scores(scaled, b.Mul(b.Tanh(b.Div(scaled, softcap)), softcap) if softcap > 0 else scaled)
+    return ScoreStages(scaled, b.Mul(b.Tanh(b.Div(scaled, softcap)), softcap) if softcap > 0 else scaled)
 
 
 def grouped_product(b: Builder, left: ir.Value, right: ir.Value) -> ir.Value:

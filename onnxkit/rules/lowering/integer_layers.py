@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxkit.rewrite import Builder, Replacement, lowering
-from onnxkit.rules.lowering.quantization import Grid, legal_cast, require_exact_floats, rounded_dynamically
+from onnxkit.rules.lowering.quantization import IntegerGrid, legal_cast, require_exact_floats, rounded_dynamically
 from onnxkit.rules.lowering.runtime_layers import CONV_ATTRIBUTES, channels_first, channels_last, settings
 from onnxkit.rules.lowering.signatures import checked_inputs, padded_inputs, plus, require
 from onnxkit.rules.lowering.sizes import known_shape, known_type, reshaped
@@ -28,12 +28,12 @@ def _floats(b: Builder, x: ir.Value, scale: ir.Value, zero_point: ir.Value | Non
             return b.DequantizeLinear(x, scale, zero_point)
         if len(shapes[0]) == 1 and b.opset >= 13:
             return b.DequantizeLinear(x, scale, zero_point, axis=axis % len(known_shape(b, x)))
-    return Grid(scale, zero_point, axis).dequantized(b, legal_cast(b, x, known_type(b, scale)))
+    return IntegerGrid(scale, zero_point, axis).dequantized(b, legal_cast(b, x, known_type(b, scale)))
 
 
 def _centred(b: Builder, x: ir.Value, zero_point: ir.Value | None, axis: int, dtype: ir.DataType) -> ir.Value:
     levels = legal_cast(b, x, dtype)
-    offset = Grid(x, zero_point, axis).offset(b, x, dtype)
+    offset = IntegerGrid(x, zero_point, axis).offset(b, x, dtype)
     return levels if offset is None else b.Sub(levels, offset)
 
 

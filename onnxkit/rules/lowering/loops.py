@@ -13,7 +13,7 @@ from onnxkit.graph import marks, walk
 from onnxkit.rewrite import Builder, Replacement, lowering
 from onnxkit.rules.lowering.signatures import padded_inputs, require
 from onnxkit.rules.lowering.sizes import fixed_size, known_shape, known_type, reshaped, size_of, size_vector
-from onnxkit.rules.lowering.steps import Step, flipped, stacked, unrolled
+from onnxkit.rules.lowering.steps import StepResult, flipped, stacked, unrolled
 from onnxkit.shapes import dims
 
 _MOST_UNROLLED_NODES = 8192
@@ -129,11 +129,11 @@ class _Scan:
             sequence = self._moved(sequence, axis, 0)
             self.sequences.append(flipped(b, sequence) if is_reverse else sequence)
 
-    def step(self, states: list[ir.Value], slices: list[ir.Value]) -> Step:
+    def step(self, states: list[ir.Value], slices: list[ir.Value]) -> StepResult:
         results = self._b.inline(self.body, *states, *slices)
-        return Step(results[: len(states)], results[len(states) :])
+        return StepResult(results[: len(states)], results[len(states) :])
 
-    def results(self, last: Step) -> list[ir.Value]:
+    def results(self, last: StepResult) -> list[ir.Value]:
         settings = self._settings("output", len(last.outputs))
         outputs = [
             self._moved(flipped(self._b, output) if is_reverse else output, 0, axis)
@@ -198,4 +198,4 @@ def lower_scan_as_loop(b: Builder, node: ir.Node) -> Replacement:
     body = b.body([(ir.DataType.INT64, ()), (ir.DataType.BOOL, ()), *described], build)
     count = b.Squeeze(size_vector(b, size_of(b, scan.sequences[0], 0)), axes=[0])
     results = b.Loop(count, np.array(True), *scan.states, body=body, outputs=len(node.outputs))
-    return scan.results(Step(list(results[: len(described)]), list(results[len(described) :])))
+    return scan.results(StepResult(list(results[: len(described)]), list(results[len(described) :])))

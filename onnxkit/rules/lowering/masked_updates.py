@@ -48,7 +48,7 @@ def _uncut(b: Builder, rows: ir.Value) -> ir.Value | None:
     return first(cut) if b.attribute(cut, "starts") == [0] and b.attribute(cut, "steps", [1]) == [1] else None
 
 
-class _Selection:
+class _MaskedRows:
     """Recomputes lists that have a row for each chosen place, as lists that have one for every place of the mask."""
 
     def __init__(self, b: Builder, non_zero: ir.Node, swaps: dict[ir.Value, ir.Value]) -> None:
@@ -195,7 +195,7 @@ def _chosen_by_rows(b: Builder, mask: ir.Value, updates: ir.Value, swaps: dict[i
     if shape[: len(outer)] != outer or b.shape(view.outputs[0]) != (*outer, *[1] * (len(shape) - len(outer))):
         return None
     for non_zero in b.readers(first(view), "NonZero"):
-        selection = _Selection(b, non_zero, swaps)
+        selection = _MaskedRows(b, non_zero, swaps)
         if b.shape(rows) == (selection.count, *shape[len(outer) :]):
             return selection.in_place(rows)
     return None
@@ -211,7 +211,7 @@ def lower_masked_update(b: Builder, node: ir.Node) -> Replacement:
         return b.decline("the size of its result depends on the data, and it serves no masked update")
     if any(b.attribute(scatter, "reduction", "none") != "none" for scatter in scatters):
         return b.decline("its update is a reduction")
-    selection = _Selection(b, node, swaps)
+    selection = _MaskedRows(b, node, swaps)
     for scatter in scatters:
         data, _, updates = inputs(scatter)
         rows = _uncut(b, updates) or updates  # ScatterND fails unless it has a row for each place

@@ -14,7 +14,7 @@ from onnxkit.graph.tensors import Array, Tensor
 from onnxkit.io.encode import encode_node
 from onnxkit.rewrite import Builder, Replacement, lowering
 from onnxkit.rules.lowering import heads
-from onnxkit.rules.lowering.quantization import Grid, legal_cast
+from onnxkit.rules.lowering.quantization import IntegerGrid, legal_cast
 from onnxkit.rules.lowering.signatures import checked_inputs, plus, require
 from onnxkit.rules.lowering.sizes import fixed_size, known_shape, known_type, reshaped, sizes_of
 from onnxkit.shapes import dims
@@ -66,11 +66,11 @@ class _BlockedProduct:
 
         return self.b.constant(tensors.derived(numbers, [source], dtype, (count, width)))
 
-    def weight(self, dtype: ir.DataType) -> tuple[ir.Value, Grid]:
+    def weight(self, dtype: ir.DataType) -> tuple[ir.Value, IntegerGrid]:
         scale = tensors.transposed(tensors.reshaped(self.scales, (self.width, self.blocks)))
         offset_type = self.dtype if self.has_float_zero_points else dtype
         zero_point = None if self.zero_points is None else self._signed(self.zero_points, self.blocks, offset_type)
-        grid = Grid(self.b.constant(scale), zero_point, 0, self.block)
+        grid = IntegerGrid(self.b.constant(scale), zero_point, 0, self.block)
         return self._signed(self.packed, self.blocks * self.block, dtype), grid
 
     def applied(self, weight: ir.Value) -> ir.Value:
@@ -168,7 +168,7 @@ def lower_blocked_gather(b: Builder, node: ir.Node) -> Replacement:
             zero_point = b.constant(table.middle, table.dtype)
         else:
             zero_point = numbers(table.zero_points, indices, table.blocks)
-        grid = Grid(b.Gather(table.scales, indices), zero_point, 1, table.block)
+        grid = IntegerGrid(b.Gather(table.scales, indices), zero_point, 1, table.block)
         return grid.dequantized(b, numbers(table.data, indices, table.width))
 
     return table.picked(rows_at)
@@ -186,7 +186,7 @@ def lower_blocked_gather_to_floats(b: Builder, node: ir.Node) -> Replacement:
         )
 
     zero_point = b.constant(table.middle) if table.zero_points is None else numbers(table.zero_points, table.blocks)
-    floats = Grid(table.scales, zero_point, 1, table.block).stored_floats(
+    floats = IntegerGrid(table.scales, zero_point, 1, table.block).stored_floats(
         b, numbers(table.data, table.width), table.dtype
     )
     return table.picked(lambda indices: b.Gather(floats, indices))

@@ -37,7 +37,7 @@ def legal_cast(b: Builder, x: ir.Value, dtype: ir.DataType, **attributes: int | 
 
 
 @dataclass(frozen=True)
-class Grid:
+class IntegerGrid:
     """How integers stand for floats: for a whole tensor, along an axis, or in blocks along it."""
 
     scale: ir.Value
@@ -93,9 +93,9 @@ class Grid:
         return b.constant(tensors.derived(floats, sources, dtype, shape))
 
 
-def _operands(b: Builder, node: ir.Node) -> tuple[ir.Value, Grid]:
+def _operands(b: Builder, node: ir.Node) -> tuple[ir.Value, IntegerGrid]:
     x, scale, zero_point = checked_inputs(node, 3, "axis block_size output_dtype precision saturate", required=2)
-    return x, Grid(scale, zero_point, b.attribute(node, "axis", 1), b.attribute(node, "block_size", 0))
+    return x, IntegerGrid(scale, zero_point, b.attribute(node, "axis", 1), b.attribute(node, "block_size", 0))
 
 
 def _float_type(b: Builder, dequantizer: ir.Node) -> ir.DataType:

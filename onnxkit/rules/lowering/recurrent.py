@@ -14,10 +14,10 @@ from onnxkit.graph import traits
 from onnxkit.rewrite import Builder, Replacement, lowering
 from onnxkit.rules.lowering.heads import as_index, places
 from onnxkit.rules.lowering.numbers import is_blamed, rebuilt
-from onnxkit.rules.lowering.quantization import Grid, legal_cast, rounded_dynamically
+from onnxkit.rules.lowering.quantization import IntegerGrid, legal_cast, rounded_dynamically
 from onnxkit.rules.lowering.signatures import checked_inputs, padded_inputs, plus, require, used_results
 from onnxkit.rules.lowering.sizes import fixed_size, known_shape, known_type, reshaped, size_of
-from onnxkit.rules.lowering.steps import Step, flipped, scanned, stacked, zeros
+from onnxkit.rules.lowering.steps import StepResult, flipped, scanned, stacked, zeros
 
 _Activation = Callable[[ir.Value], ir.Value]
 _USUAL_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
@@ -174,7 +174,7 @@ def _activated(b: Builder, name: str, given: dict[str, float], x: ir.Value) -> i
     return result
 
 
-def _run(b: Builder, node: ir.Node, one: _Direction) -> Step:
+def _run(b: Builder, node: ir.Node, one: _Direction) -> StepResult:
     """The last states and the sequence of one direction. A step past a sequence's length keeps the states."""
     x, _, _, _, lengths, *initial = one.inputs
     cell = _CELLS[node.op_type](b, node, one)
@@ -188,19 +188,19 @@ def _run(b: Builder, node: ir.Node, one: _Direction) -> Step:
         sequences.append(reshaped(b, places(b, size_of(b, x, 0)), -1, 1))
     keeps_sequence = b.is_used(node.outputs[0])
 
-    def step(before: list[ir.Value], slices: list[ir.Value]) -> Step:
+    def step(before: list[ir.Value], slices: list[ir.Value]) -> StepResult:
         after = cell.step(slices[0], *before)
         output = after[0]
         if lengths is not None:
             is_inside = b.Less(slices[1], lengths)
             output = b.Where(is_inside, output, 0.0)
             after = [b.Where(is_inside, new, old) for new, old in zip(after, before, strict=True)]
-        return Step(after, [output] if keeps_sequence else [])
+        return StepResult(after, [output] if keeps_sequence else [])
 
     states, outputs = scanned(b, step, states, [flipped(b, each) if one.is_reverse else each for each in sequences])
     if lengths is not None:  # as in onnxruntime, an empty sequence does not pass its first state on
         states = [b.Where(b.Greater(lengths, 0), state, 0.0) for state in states]
-    return Step(states, [flipped(b, output) if one.is_reverse else output for output in outputs])
+    return StepResult(states, [flipped(b, output) if one.is_reverse else output for output in outputs])
 
 
 class _Cell:
@@ -263,7 +263,7 @@ class _QuantizedCell(_LongShortTermCell):
     def matrix(self, index: int) -> ir.Value:
         b, inputs = self.b, self.one.inputs
         levels = legal_cast(b, b.Squeeze(inputs[index], axes=[0]), ir.DataType.FLOAT)
-        return Grid(inputs[6 + 2 * index], inputs[7 + 2 * index]).dequantized(b, levels)
+        return IntegerGrid(inputs[6 + 2 * index], inputs[7 + 2 * index]).dequantized(b, levels)
 
     def product(self, x: ir.Value, weight: ir.Value) -> ir.Value:
         return self.b.MatMul(rounded_dynamically(self.b, x), weight)

@@ -95,7 +95,7 @@ def _attended(
     require(has_own_keys or not is_causal, "it is causal, and may have more keys than queries")
     if caches:
         key, value = b.Concat(caches[0], key, axis=2), b.Concat(caches[1], value, axis=2)
-    mask = heads.Mask(b, query, key, score_bias)
+    mask = heads.AdditiveMask(b, query, key, score_bias)
     if padding is not None:
         penalty = b.constant(b.attribute(node, "mask_filter_value", -10000.0), known_type(b, query))
         mask.bias = plus(b, b.Where(_is_token(b, padding, key), 0.0, penalty), score_bias)
@@ -144,7 +144,7 @@ def lower_group_query_attention(b: Builder, node: ir.Node) -> Replacement:
     if past_key is not None:
         sources = _cache_rows(b, past_key, key, pasts, total)
         key, value = _updated(b, past_key, key, sources), _updated(b, past_value, value, sources)
-    mask = heads.Mask(b, query, key)
+    mask = heads.AdditiveMask(b, query, key)
     if score_bias is not None:  # which is shorter than a buffer
         last = b.Sub(heads.as_index(b, size_of(b, score_bias, 3)), 1)
         mask.bias = b.Gather(score_bias, b.Min(heads.places(b, size_of(b, key, 2)), last), axis=3)

@@ -17,13 +17,13 @@ _LONGEST_UNROLLED = 128
 _MOST_STORED_ZEROS = 1 << 16
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     states: list[ir.Value]
     outputs: list[ir.Value]
     """Of one step, or of all steps stacked along a new first axis."""
 
 
-StepFunction: TypeAlias = Callable[[list[ir.Value], list[ir.Value]], Step]
+StepFunction: TypeAlias = Callable[[list[ir.Value], list[ir.Value]], StepResult]
 """Takes the states, and one slice of each sequence."""
 
 
@@ -45,15 +45,17 @@ def flipped(b: Builder, x: ir.Value, axis: int = 0) -> ir.Value:
     return b.Slice(x, starts=[-1], ends=[-dims.LARGEST_SIZE], axes=[axis], steps=[-1])
 
 
-def unrolled(b: Builder, step: StepFunction, states: list[ir.Value], sequences: list[ir.Value], length: int) -> Step:
+def unrolled(
+    b: Builder, step: StepFunction, states: list[ir.Value], sequences: list[ir.Value], length: int
+) -> StepResult:
     outputs = []
     for index in range(length):
         states, results = step(states, [b.Gather(sequence, index) for sequence in sequences])
         outputs.append(results)
-    return Step(states, [stacked(b, column) for column in zip(*outputs, strict=True)])
+    return StepResult(states, [stacked(b, column) for column in zip(*outputs, strict=True)])
 
 
-def scanned(b: Builder, step: StepFunction, states: list[ir.Value], sequences: list[ir.Value]) -> Step:
+def scanned(b: Builder, step: StepFunction, states: list[ir.Value], sequences: list[ir.Value]) -> StepResult:
     """Unrolled if the length is fixed and short. The states keep their shapes, and so do the step's outputs."""
     length = size_of(b, sequences[0], 0)
     if isinstance(length, int) and 0 < length <= _LONGEST_UNROLLED:
@@ -75,4 +77,4 @@ def scanned(b: Builder, step: StepFunction, states: list[ir.Value], sequences: l
         reshaped(b, result, length, *(size if isinstance(size, int) else size_of(b, *measured[size]) for size in shape))
         for result, shape in zip(results[count:], shapes, strict=True)
     ]
-    return Step(list(results[:count]), outputs)
+    return StepResult(list(results[:count]), outputs)
