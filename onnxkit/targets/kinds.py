@@ -283,6 +283,8 @@ def _equation(equation: str) -> Iterator[str]:
     terms = operands.replace("...", "").split(",")
     if any(len(set(term)) < len(term) for term in terms):
         yield "with a diagonal"
+    if len({term[:-2] for term in terms}) > 1:
+        yield "with unlike batch axes"
 
 
 def _has_offset(node: ir.Node) -> bool:
