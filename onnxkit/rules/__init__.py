@@ -20,6 +20,7 @@ FAMILIES = (
     "fusion.attention",
     "shape.layout",
     "shape.slicing",
+    "shape.index_grids",
     "shape.sinking",
     "shape.slice_pushdown",
     "algebra.logic",
