@@ -38,6 +38,8 @@ class Attempt(Pass):
     def run(self, model: ir.Model, context: Context) -> Outcome:
         """Raises OptionError if the model does not convert to the opset."""
         target, is_changed = self.settings.target, False
+        if "" not in model.opset_imports and illegal_nodes(model, target):
+            model.opset_imports[""] = opsets.opset_of(model)
         if model.functions and illegal_nodes(model, target):  # types and sizes differ from call to call
             is_changed |= Inline().run(model, context).changed
         if self.opset != opsets.opset_of(model):

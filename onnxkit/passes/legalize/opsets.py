@@ -11,6 +11,7 @@ from onnxkit.targets.target import Target
 
 _WIDELY_READ = (20, 18, 17, 13, 11)
 _OLDEST_CHOSEN = 11
+_FOR_MODELS_WITHOUT = 17
 _BUILDING_BLOCKS = (
     "Cast",
     "Concat",
@@ -27,13 +28,14 @@ _BUILDING_BLOCKS = (
 
 
 def opset_of(model: ir.Model) -> int:
-    return model.opset_imports.get("", 0)
+    """A model of other domains' ops alone may import none, and is lowered at one that most engines read."""
+    return model.opset_imports.get("", _FOR_MODELS_WITHOUT)
 
 
 def first_choice(model: ir.Model, illegal: Collection[ir.Node], target: Target) -> int:
     """The opset nearest to the model's own at which the target has the most of its ops."""
     own = opset_of(model)
-    if not illegal or not own:
+    if not illegal:
         return own
     ops = {node.op_type for node in walk.model_nodes(model) if not node.domain}
 
@@ -48,7 +50,7 @@ def first_choice(model: ir.Model, illegal: Collection[ir.Node], target: Target) 
 
 def further_choices(own: int) -> list[int]:
     """What to try if nodes are left: the model's own, and then the ones that most engines read."""
-    return [own, *sorted(_WIDELY_READ, key=lambda opset: (opset > own, abs(opset - own)))] if own else []
+    return [own, *sorted(_WIDELY_READ, key=lambda opset: (opset > own, abs(opset - own)))]
 
 
 def changes_any(ops: Collection[str], tried: Collection[int], opset: int) -> bool:

@@ -39,6 +39,8 @@ FAMILIES = (
     "packed_weights",
     "runtime_layers",
     "runtime_attention",
+    "classical",
+    "trees",
 )
 """The modules that hold the lowerings. For each op the first that gives legal nodes is taken."""
 
