@@ -20,8 +20,8 @@ from onnxkit.metrics.tolerance import Difference, Tolerance, compare
 from onnxkit.targets.limits import Objection
 from onnxkit.verify.engine_outputs import as_expected
 
-_ACROSS_ENGINES = Tolerance(rtol=1e-3)
-"""Other engines approximate such functions as Exp and Sin more coarsely than a rewrite may."""
+_ACROSS_ENGINES = Tolerance(rtol=1e-3, skips_undefined=True)
+"""Other engines approximate Exp or Sin more coarsely than a rewrite may, and a shader need not make a NaN."""
 _BETWEEN_GRIDS = 0.05
 """The relative L2 error of a quantised model, in which any other rounding moves some elements by a whole step."""
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\S*[/\\\d]\S*""")

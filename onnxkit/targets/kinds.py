@@ -196,6 +196,8 @@ def _inputs(facts: Facts, node: ir.Node, schema: schemas.Schema | None) -> Itera
 
 def _outputs(node: ir.Node, schema: schemas.Schema | None) -> Iterator[str]:
     if schema is not None and schema.max_outputs > len(schema.raw.outputs):
+        if node.op_type == "If" and len(node.outputs) > 1:
+            yield "with several outputs"
         return
     for index, value in enumerate(node.outputs[1:], 1):
         if value.name or node.graph is None:  # a node that is being built has no names yet
@@ -258,10 +260,20 @@ def _contents(facts: Facts, node: ir.Node) -> Iterator[str]:
         yield "with negative indices"
     if node.op_type == "Einsum":
         yield from _equation(edges.attributes(node)["equation"].value)
+    if node.op_type in traits.COMPARISON_OPS and all(map(_counts_positions, walk.operands(node))):
+        yield "of positions"
     if node.op_type in traits.PAIR_OPS:
         yield "in a pair" if _is_paired(facts, node) else "outside a pair"
         if _has_offset(node):
             yield "with a zero point that is not 0"
+
+
+def _counts_positions(value: ir.Value) -> bool:
+    """Whether the value is a Range in some shape. tract reasons about masks that are made of those, and errs."""
+    source = value.producer()
+    while source is not None and walk.op_name(source) in {*traits.VIEW_OPS, "Cast", "Expand"}:
+        source = walk.operands(source)[0].producer()
+    return source is not None and walk.op_name(source) == "Range"
 
 
 def _is_paired(facts: Facts, node: ir.Node) -> bool:

@@ -147,3 +147,30 @@ def test_a_command_that_hangs_is_stopped(tmp_path):
 def test_a_bad_engine_is_refused(engine, message):
     with pytest.raises(onnxkit.OptionError, match=message):
         onnxkit.slim(parse(CHAIN, 18), engine=engine)
+
+
+def test_a_refusal_of_dynamic_sizes_names_the_flags_that_fix_them():
+    class OnlyFixed(onnxkit.Engine):
+        def load(self, model, feed):
+            ports = onnx.load(model).graph.input
+            if any(not size.dim_value for port in ports for size in port.type.tensor_type.shape.dim):
+                raise onnxkit.RefusedError("a size is dynamic")
+            return onnxkit.Loaded()
+
+    result, _, _ = slimmed("g (float[n,8] x) => (float[n,8] y) { y = Relu(x) }", OnlyFixed())
+    assert any("takes the model at fixed sizes; --input-shape" in warning for warning in result.report.warnings)
+
+
+def test_a_body_that_falls_back_with_its_if_is_not_lowered():
+    class NoIf(Picky):
+        def load(self, model, feed):
+            graph = onnx.load(model).graph
+            on_cpu = [node.name for node in all_nodes(graph)] if "If" in {n.op_type for n in graph.node} else []
+            return onnxkit.Loaded(None, [name for name in on_cpu if name != "flag"], 1 + bool(on_cpu))
+
+    text = """g (float[3,8] x) => (float[3,8] y) <float zero = {0}> {
+        [sum] s = ReduceSum<keepdims=0>(x)  [flag] c = Greater(s, zero)
+        y = If<then_branch = t () => (float[3,8] a) { a = HardSwish(x) },
+               else_branch = e () => (float[3,8] b) { b = Mish(x) }>(c) }"""
+    _, ops, _ = slimmed(text, NoIf())
+    assert {"HardSwish", "Mish", "Where"} <= ops

@@ -116,6 +116,7 @@ float[2,4] x; int64[] i | s = SplitToSequence(x)  t = SequenceErase(s, i)  n = S
 
 _CONTROL_FLOW = """
 bool[] c; float[2,4] x | y = If<then_branch = t () => (float[2,4] a) { a = Relu(x) }, else_branch = e () => (float[2,4] b) { b = Tanh(x) }>(c)
+bool[] c; float[2,4] x | y, z = If<then_branch = t () => (float[2,4] a, float[2,4] p) { a = Relu(x)  p = Sigmoid(x) }, else_branch = e () => (float[2,4] b, float[2,4] q) { b = Tanh(x)  q = Abs(x) }>(c)
 int64[] n = 3; float[2,4] x | y = Loop<body = b (int64 i, bool c, float[2,4] v) => (bool d, float[2,4] w) { d = Identity(c)  w = Tanh(v) }>(n, , x)
 int64[] n = 3; bool[] go = 1; float[2,4] x | y = Loop<body = b (int64 i, bool c, float[2,4] v) => (bool d, float[2,4] w) { d = Identity(c)  w = Tanh(v) }>(n, go, x)
 float[4] s; float[3,4] x | z, y = Scan<num_scan_inputs = 1, body = b (float[4] v, float[4] r) => (float[4] w, float[4] o) { w = Add(v, r)  o = Tanh(w) }>(s, x)
@@ -141,6 +142,14 @@ def _pairs() -> Iterator[str]:
             f"float[1,4,8,8] x; float[] s = 0.03; {integers}[] z = {zero} | q = QuantizeLinear(x, s, z)  "
             "d = DequantizeLinear(q, s, z)  a = Add(d, d)  r = QuantizeLinear(a, s, z)  y = DequantizeLinear(r, s, z)"
         )
+
+
+def _causal_mask(comparison: str) -> str:
+    return (
+        "float[n,n] x; int64[] i = 0; int64[] d = 1; int64[2] u = -1,1; int64[2] v = 1,-1; float[] z = -5 | "
+        f"s = Shape(x)  e = Gather(s, i)  r = Range(i, e, d)  p = Reshape(r, u)  q = Reshape(r, v)  c = {comparison}(q, p)  "
+        "y = Where(c, x, z)"
+    )
 
 
 def _at_each_rank() -> Iterator[str]:
@@ -187,6 +196,11 @@ def written_models() -> Iterator[tuple[onnx.ModelProto, dict[str, np.ndarray], l
         for number, node in enumerate(model.graph.node[:-1]):
             node.name = f"{HELPER}{number}"
         yield model, feed, [model.graph.node[-1].op_type]
+    for comparison in ("Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
+        model, feed = _parsed(_causal_mask(comparison))
+        for number, node in enumerate(model.graph.node):
+            node.name = f"{HELPER}{number}"  # so only a refusal or a wrong result counts
+        yield model, feed, [comparison]
 
 
 def _lines(text: str) -> list[str]:

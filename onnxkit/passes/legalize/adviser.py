@@ -105,6 +105,16 @@ class Adviser:
             self._refusals[opset] = None if symptom is None else symptom.words
         return self._refusals[opset]
 
+    def takes_only_fixed_sizes(self, model: ir.Model, feed: Feed, runtime: Runtime) -> bool:
+        """Whether the engine takes a model that it has refused, once its inputs have the feed's sizes."""
+        specimen = Specimen.of(model, feed, runtime)
+        if not specimen.has_dynamic_sizes:
+            return False
+        for value in walk.required_inputs(specimen.model):
+            if isinstance(array := specimen.feed.get(value.name or ""), np.ndarray):
+                value.shape = ir.Shape(array.shape)
+        return self.trials.ask(specimen, [specimen.feed], ignores_placement=True).symptom is None
+
     def refusal_of_everything(self) -> str | None:
         """The engine's words, if it has refused the simplest models at each opset at which they were tried."""
         words = list(self._refusals.values())
@@ -131,6 +141,10 @@ class Adviser:
         if named:
             placed = (node for node in walk.nodes(specimen.model.graph) if node.name not in symptom.on_cpu)
             self._cleared[Objection.CPU].update(kind_of(specimen.facts, node) for node in placed)
+        # A body goes wherever its owner does, so it is heard only once the owner has been lowered, or could not be.
+        owners = [node for node in named if self.limits.against(kind_of(specimen.facts, node)) is None]
+        carried = {inner for owner in owners for body in walk.subgraphs(owner) for inner in walk.nodes(body)}
+        named = [node for node in named if node not in carried]
         nodes = [node for node in named if node.op_type not in traits.PAIR_OPS] or named
         return [self._blamed(specimen, node, symptom) for node in nodes]
 

@@ -21,17 +21,22 @@ def untie_placeholders(model: ir.Model) -> None:
 
 
 def declare_plainly(model: ir.Model) -> None:
-    """Store no shape that an engine could fail to prove, and no name that it could fail to parse, as tract does."""
+    """Store no shape that an engine could fail to prove, and name each input's sizes so that tract can parse them."""
     untie_placeholders(model)
     forget_shapes(model.graph)
     labels = {str(size) for value in model.graph.inputs for size in value.shape or () if not isinstance(size, int)}
     names = Names(labels)
     plain = {label: names.unused(_identifier(label)) for label in sorted(labels) if not label.isidentifier()}
+
+    def declared(value: ir.Value, axis: int, size: int | ir.SymbolicDim) -> int | str:
+        if _is_named(size):
+            return plain.get(str(size), str(size))
+        number = _number(size)
+        return names.unused(_identifier(f"{value.name}_{axis}")) if number is None else number
+
     for value in model.graph.inputs:
         if value.shape is not None:
-            value.shape = ir.Shape(
-                [plain.get(str(size), size) if _is_named(size) else _number(size) for size in value.shape]
-            )
+            value.shape = ir.Shape([declared(value, axis, size) for axis, size in enumerate(value.shape)])
     for value in (value for graph in walk.graphs(model.graph) for value in graph.outputs):
         if value.shape is not None and not value.is_graph_input():
             value.shape = ir.Shape(list(map(_number, value.shape)))

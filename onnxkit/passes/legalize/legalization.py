@@ -60,6 +60,7 @@ class Legalize(Pass):
         summary = LegalitySummary(self.settings.target, self.adviser, first.opset, chosen, record.counts)
         if self.stores is None:
             return replace(outcome, section=summary.section_before_compression())
+        advice = advice or self._advice_after_refusal(model, chosen, context, feeds)
         after = chosen.answer.partitions if chosen.answer else _predicted(model, self.settings.target)
         section = summary.section(self._partitions(before, context, feeds) if summary.has_lowered else after, after)
         return replace(
@@ -77,6 +78,15 @@ class Legalize(Pass):
         if context.generation is None and self.stores is None:  # a lossy pass has yet to choose the run's feeds
             return feeds_of_model(model, context.conditions)
         return feeds_of_run(model, context)
+
+    def _advice_after_refusal(
+        self, model: ir.Model, chosen: Candidate, context: Context, feeds: Sequence[Feed]
+    ) -> str | None:
+        if self.adviser is None or chosen.answer is None or chosen.answer.partitions is not None:
+            return None
+        if not self.adviser.takes_only_fixed_sizes(model, feeds[0], context.conditions.runtime):
+            return None
+        return f"{self.adviser.engine.name} takes the model at fixed sizes; --input-shape or --dim fixes them"
 
     def _findings_on_engine(self, model: ir.Model, chosen: Candidate, context: Context) -> list[Finding]:
         if self.adviser is None or chosen.answer is None or not chosen.answer.runs:
