@@ -126,3 +126,10 @@ def test_settings_that_had_to_be_assumed_are_named():
     warnings = " ".join(onnxkit.slim("in", "out", target=TARGET).report.warnings)
     assert "max_position_embeddings" in warnings
     assert "eos_token_id" in warnings
+
+
+def test_a_lowered_decoder_is_still_padded_on_the_right():
+    onnxkit.slim(write_folder(Path("in")), "fused", target=TARGET)
+    result = onnxkit.slim("fused", "plain", lower=["com.microsoft::*", "SimplifiedLayerNormalization"], strict=True)
+    assert not [op for op in result.report.after.op_counts if "::" in op]
+    assert greedy("plain/model.onnx", 6) == greedy("in/model.onnx", 6)

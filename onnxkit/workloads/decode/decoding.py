@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxkit.data.roles import Role, fixed_size, padded, role_of, typed
 from onnxkit.engines.session import Feed, Outputs, RunError, Runtime, Session
-from onnxkit.graph import walk
+from onnxkit.graph import edges, traits, walk
 from onnxkit.graph.names import cache_key
 from onnxkit.graph.tensors import Array
 from onnxkit.io.companions import Companions
@@ -31,8 +31,16 @@ class Prompt:
 
 
 def pads_right(decoder: ir.Model) -> bool:
-    """GroupQueryAttention is told only how long each row is."""
-    return any(node.op_type == "GroupQueryAttention" for node in walk.nodes(decoder.graph))
+    """GroupQueryAttention is told only how long each row is, and so are the nodes that it is lowered to."""
+    if any(node.op_type == "GroupQueryAttention" for node in walk.nodes(decoder.graph)):
+        return True
+    masks = [value for value in walk.required_inputs(decoder) if role_of(value) is Role.MASK]
+    return {op for mask in masks for op in _reading_ops(mask)} - traits.SIZE_OPS == {"ReduceSum"}
+
+
+def _reading_ops(value: ir.Value) -> Iterator[str]:
+    for reader in edges.readers(value):
+        yield from _reading_ops(reader.outputs[0]) if reader.op_type == "Cast" else [reader.op_type]
 
 
 class Generator:
