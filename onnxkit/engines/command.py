@@ -15,10 +15,14 @@ from onnxkit.engines.session import Feed
 from onnxkit.errors import OptionError
 
 PLACEHOLDER = "{}"
+_OUTPUT = "{out}"
 
 
 class CommandEngine(Engine):
-    """A command that exits with 0 if it takes the model whose path stands for `{}`. No shell runs it."""
+    """A command that exits with 0 if it takes the model whose path stands for `{}`. No shell runs it.
+
+    Some converters exit with 0 whatever happens, so a command with `{out}` must also write something there.
+    """
 
     def __init__(self, line: str, deadline: float = DEADLINE) -> None:
         try:
@@ -38,8 +42,9 @@ class CommandEngine(Engine):
         return (first if first.suffix in (".py", ".sh", ".js") else program).name
 
     def load(self, model: Path, feed: Feed) -> Loaded:
-        words = [word.replace(PLACEHOLDER, str(model)) for word in self._words]
-        with tempfile.TemporaryFile() as log:
+        with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory() as scratch:
+            output = str(Path(scratch, "converted"))
+            words = [word.replace(_OUTPUT, output).replace(PLACEHOLDER, str(model)) for word in self._words]
             process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
             try:
                 code = process.wait(self._deadline)
@@ -51,4 +56,6 @@ class CommandEngine(Engine):
                 raise CrashError(f"{ending(code)} {last_words(log)}".strip())
             if code > 0:
                 raise RefusedError(last_words(log) or ending(code))
+            if any(_OUTPUT in word for word in self._words) and not os.listdir(scratch):
+                raise RefusedError(last_words(log) or "it wrote nothing")
         return Loaded()

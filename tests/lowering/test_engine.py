@@ -135,6 +135,12 @@ def test_a_command_gets_the_path_as_one_word_with_no_shell(tmp_path):
         CommandEngine(python("import sys; sys.exit(sys.argv[1])")).load(path, {})
 
 
+def test_a_command_with_an_output_must_write_it(tmp_path):
+    CommandEngine(python("import sys; open(sys.argv[2], 'w')") + " {out}.bin").load(tmp_path, {})
+    with pytest.raises(onnxkit.RefusedError, match="Converted Failed"):
+        CommandEngine(python("print('Converted Failed')") + " {out}.bin").load(tmp_path, {})
+
+
 def test_a_command_that_hangs_is_stopped(tmp_path):
     with pytest.raises(CrashError, match="did not end"):
         CommandEngine(python("import time; time.sleep(60)"), deadline=0.2).load(tmp_path, {})

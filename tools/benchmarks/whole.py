@@ -1,6 +1,6 @@
 """Shows whether published models run whole and right on each engine after `slim --target` or `--engine`.
 
-    python tools/benchmarks whole CORPUS/* TASKS/*/ [--engines webgpu,qnn] [--ask] [--emulate] [--fp16] [--cache DIR]
+    python tools/benchmarks whole CORPUS/* TASKS/*/ [--engines webgpu,qnn] [--ask] [--emulate] [--fp16 | --int8]
 
 QNN gets each model at the sizes of its first feed, and the others keep their dynamic sizes. The judge runs none of
 onnxkit. WebGPU and QNN only load a model unless `--emulate` is given, since their runs on a CPU take minutes.
@@ -23,12 +23,17 @@ import onnxkit
 def judge(folder: Path, engine: str, arguments: argparse.Namespace, scratch: Path) -> str:
     source, result, feed = folder / "model.onnx", scratch / "result.onnx", first_feed(folder)
     options = {"engine": engine, "feeds": [feed]} if arguments.ask else {"target": engine, "verify": False}
-    if engine == "qnn":
+    if engine == "qnn" or arguments.fixed:
         options["input_shapes"] = {name: array.shape for name, array in feed.items() if array.ndim}
     if arguments.fp16:
         options |= {"fp16": True, "keep_io_types": True}
     try:
-        report = onnxkit.slim(source, result, **options).report
+        if arguments.int8:
+            report = onnxkit.quantize(
+                source, result, scheme="int8/channel/static", calibration=[feed], **options
+            ).report
+        else:
+            report = onnxkit.slim(source, result, **options).report
     except onnxkit.OnnxkitError as error:
         return f"onnxkit fails: {error}"
     expected = None
@@ -46,6 +51,8 @@ def main() -> None:
     parser.add_argument("--ask", action="store_true", help="use --engine, and not only the table")
     parser.add_argument("--emulate", action="store_true", help="also run on WebGPU and QNN")
     parser.add_argument("--fp16", action="store_true", help="also convert to float16")
+    parser.add_argument("--int8", action="store_true", help="quantise, with ranges from the one feed")
+    parser.add_argument("--fixed", action="store_true", help="fix the sizes for every engine")
     parser.add_argument("--cache", type=Path, help="a folder in which to keep each engine's answer to each file")
     parser.add_argument("--seconds", type=float, default=900, help="for one model on one engine")
     arguments = parser.parse_args()
