@@ -30,7 +30,7 @@ def judge(folder: Path, engine: str, arguments: argparse.Namespace, scratch: Pat
     try:
         if arguments.int8:
             report = onnxkit.quantize(
-                source, result, scheme="int8/channel/static", calibration=[feed], **options
+                source, result, scheme="int8/channel/static-minmax", calibration=[feed], **options
             ).report
         else:
             report = onnxkit.slim(source, result, **options).report
