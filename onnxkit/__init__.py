@@ -13,6 +13,7 @@ from onnxkit.errors import ModelError, OnnxkitError, OptionError, RuleError, Ver
 if TYPE_CHECKING:
     from onnxkit.api.bench import bench
     from onnxkit.api.compare import compare
+    from onnxkit.api.debug import debug
     from onnxkit.api.diff import diff
     from onnxkit.api.edit import edit, run_passes
     from onnxkit.api.export import export
@@ -67,6 +68,7 @@ __all__ = [
     "bench",
     "compare",
     "convert_opset",
+    "debug",
     "diff",
     "edit",
     "explain",
@@ -111,7 +113,7 @@ _HOMES = {
     "rules": ("DEFAULT_RULES",),
     "rewrite.cut": ("select_inputs", "select_outputs"),
     "passes.edit.interface": ("fix_shapes",),
-    **{f"api.{name}": (name,) for name in ("diff", "merge", "split", "view")},
+    **{f"api.{name}": (name,) for name in ("debug", "diff", "merge", "split", "view")},
     "api.edit": ("edit", "run_passes"),
     "passes": ("Context", "Outcome", "Pass"),
     "verify.claims": ("Approximate", "Exact"),

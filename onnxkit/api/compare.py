@@ -5,17 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from typing import Any, Unpack
 
 import onnx_ir as ir
 
 from onnxkit.api.jobs import for_generation, workloads_of
-from onnxkit.api.layers import layers_section
 from onnxkit.api.options import Options
 from onnxkit.api.sources import summary_of
+from onnxkit.diagnosis.layers import layers_section
+from onnxkit.engines.session import RunError
 from onnxkit.errors import OptionError
 from onnxkit.interop.source import as_source
 from onnxkit.metrics.choice import Metrics
+from onnxkit.metrics.tolerance import Difference
 from onnxkit.options.keywords import CompareKeywords
 from onnxkit.report.bundle import ModelReport, bundle_report
 from onnxkit.report.report import Report
@@ -26,6 +29,7 @@ from onnxkit.verify.comparison import Comparison
 from onnxkit.verify.emulation import converted_to
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.findings import Fault, Finding, Gap, Remark, without_runs
+from onnxkit.verify.inner import compare_inner
 from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.verify.verdict import decide
 from onnxkit.verify.workload import Single
@@ -39,7 +43,7 @@ from onnxkit.workloads.discovery import Workloads
 def compare(original: Any, result: Any, **options: Unpack[CompareKeywords]) -> Report:
     """Run two models or folders on the same feeds. The verdict is in the report's `verification`, and is never raised.
 
-    `layers` also compares the tensors that have the same name in both, up to the first that differs.
+    `layers` also compares the tensors that have the same name in both.
     With `max_error` or a `metric`, the result is held to that budget as `quantize` holds its own.
     """
     started, settings = time.perf_counter(), Options.of("compare", options)
@@ -143,7 +147,8 @@ class _Comparer:
             if is_run_alone:
                 findings = without_runs(examine(Comparison(reference, Single(result), claim)))
             if self._options.layers and reference.feeds:
-                sections.append(layers_section(reference, result))
+                compare_tensors = partial(_inner_differences, reference, result)
+                sections.append(layers_section(original.model, result.model, reference.feeds[0], compare_tensors))
         if isinstance(claim, Approximate) and claim.half is not None and not self._is_limit_given:
             findings.append(
                 Remark(f"the result has tensors in {claim.half.name.lower()}, so it gets that type's limits")
@@ -183,6 +188,13 @@ class _Comparer:
         claims = [self._claim(name, pairing.partners[name], options) for name in names]
         halves = (claim for claim in claims if isinstance(claim, Approximate) and claim.half is not None)
         return next(halves, claims[0])
+
+
+def _inner_differences(reference: Reference, result: Executable, names: Sequence[str]) -> Mapping[str, Difference]:
+    found = compare_inner(reference, result, names, Exact())
+    if not found.by_name:
+        raise RunError(found.obstacle)
+    return found.by_name
 
 
 def _has_budget(options: Options) -> bool:

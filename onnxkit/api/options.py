@@ -22,6 +22,7 @@ from onnxkit.options import table
 from onnxkit.options.table import LibraryOptions
 from onnxkit.passes.edit.dynamic.exports import Like
 from onnxkit.passes.edit.encoding import require_utf8
+from onnxkit.passes.edit.float32 import ToFloat32
 from onnxkit.passes.edit.interface import Interface
 from onnxkit.passes.edit.plan import with_exports
 from onnxkit.passes.edit.protocol import ModelEdit
@@ -120,6 +121,8 @@ class Options(LibraryOptions):
         edits = list(self.edits)
         place = next((position for position, edit in enumerate(edits) if _is_blank(edit)), 0)
         edits.insert(place, interface)
+        if self.fp32:
+            edits.insert(0, ToFloat32(self.keep_io_types and not (self.fp16 or self.bf16)))
         return with_exports([edit for edit in edits if not _is_blank(edit)], Like.of(self.like))
 
     def conditions(self) -> VerificationOptions:
@@ -190,9 +193,10 @@ class Options(LibraryOptions):
             return Request.of(
                 "float16" if self.fp16 else "bfloat16", self.keep_fp32, self.keep_io_types, self.max_error
             )
-        if self.keep_fp32 or self.keep_io_types:
-            flag = "--keep-fp32" if self.keep_fp32 else "--keep-io-types"
-            raise OptionError(f"{flag} needs --fp16 or --bf16")
+        if self.keep_fp32:
+            raise OptionError("--keep-fp32 needs --fp16 or --bf16")
+        if self.keep_io_types and not self.fp32:
+            raise OptionError("--keep-io-types needs --fp16, --bf16 or --fp32")
         return None
 
     def settings(self) -> Settings:

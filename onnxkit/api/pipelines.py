@@ -14,6 +14,8 @@ from onnxkit.passes.edit.interface import Interface
 from onnxkit.passes.edit.notes import Strip
 from onnxkit.passes.edit.plan import passes_for, stamped_passes_for
 from onnxkit.passes.opset import ConvertOpset
+from onnxkit.passes.repair import Repair
+from onnxkit.passes.repair.types import Promotion
 from onnxkit.passes.rewrite import Inline, InnerAnnotations, Rewrite
 from onnxkit.pipeline import Pipeline
 from onnxkit.rewrite import Settings
@@ -30,7 +32,7 @@ def slim_pipeline(
     half = options.half_request()
     edits, stamps = _edits_and_stamps(options)
 
-    passes: list[Pass] = [*edits, _conversion(options, settings.target)]
+    passes: list[Pass] = [_repair(options), *edits, _conversion(options, settings.target)]
     if half is not None:
         passes.append(Inline())  # each call of a function may need other types
     if options.shares_cache:
@@ -64,6 +66,12 @@ def edit_pipeline(options: Options) -> Pipeline:
 def pipeline_of(options: Options, passes: Sequence[Pass | BundlePass]) -> Pipeline:
     """These passes, verified and written as the options say."""
     return Pipeline(passes, options.conditions(), options.verify, options.strict, options.external_data)
+
+
+def _repair(options: Options) -> Repair:
+    if options.promote_types:
+        return Repair(options.opset, Promotion.ALL)
+    return Repair(options.opset, Promotion.FLOATS if options.fp32 else Promotion.NONE)
 
 
 def _rewriting(options: Options, settings: Settings) -> Callable[[InnerAnnotations | None], Pass]:

@@ -1,14 +1,17 @@
-"""Makes a specimen of what lies inside a node: a branch, the first iteration of a loop, or a function."""
+"""Makes a specimen of what lies inside a node: a branch, an iteration of a loop, or a function."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkit.diagnosis.specimen import Specimen
+from onnxkit.engines.session import Outputs
 from onnxkit.graph import constants, walk
 from onnxkit.graph.clone import Cloner
 from onnxkit.io.copy import copy
@@ -17,38 +20,106 @@ from onnxkit.shapes.annotate import describe, forget_shapes_of
 from onnxkit.shapes.facts import Facts
 
 _FIRST_PLAIN_SCAN = 9
+_MOST_ITERATIONS = 1000
 
 
-def bodies_of(specimen: Specimen, node: ir.Node) -> Iterator[Specimen]:
+def bodies_of(specimen: Specimen, node: ir.Node) -> Iterator[tuple[str, Specimen]]:
+    """Each branch, or the first and the last iteration, or the function, with what to call that place."""
     if node.op_identifier() in specimen.model.functions:
         if inline_all(inlined := copy(specimen.model)):
-            yield Specimen.of(inlined, specimen.feed, specimen.runtime)
+            yield walk.describe(node), Specimen.of(inlined, specimen.feed, specimen.runtime)
+    elif node.op_type == "If":
+        yield from _branches(specimen, node, ("then_branch", "else_branch"))
+    else:
+        iterations = executions_of(specimen, node)
+        yield from islice(iterations, 1)
+        yield from deque(iterations, maxlen=1)
+
+
+def executions_of(specimen: Specimen, node: ir.Node) -> Iterator[tuple[str, Specimen]]:
+    """The bodies as they run on the feed: the branch that is taken, or each iteration in turn."""
+    if specimen.facts.schema(node) is None:
         return
-    if specimen.facts.schema(node) is None or (node.op_type == "Scan" and specimen.facts.opset < _FIRST_PLAIN_SCAN):
-        return
-    outer = walk.operands(node)
-    stored = {value: tensor for value in outer if (tensor := constants.tensor_of(value)) is not None}
-    data = specimen.tensors([value for value in outer if value not in stored])
-    for body in walk.subgraphs(node):
-        given = [
-            None if value is None else stored[value].numpy() if value in stored else data[value]
-            for value in node.inputs
-        ]
-        arrays = data | dict(zip(body.inputs, _first_arguments(node, given), strict=False))
+    if node.op_type == "If":
+        is_true = _Surroundings(specimen, node).given[0].any()
+        yield from _branches(specimen, node, ["then_branch" if is_true else "else_branch"])
+    elif node.op_type == "Loop":
+        yield from _loop_iterations(_Surroundings(specimen, node), node)
+    elif node.op_type == "Scan" and specimen.facts.opset >= _FIRST_PLAIN_SCAN:
+        yield from _scan_iterations(_Surroundings(specimen, node), node)
+
+
+class _Surroundings:
+    """What a node's bodies read from outside."""
+
+    def __init__(self, specimen: Specimen, node: ir.Node) -> None:
+        outer = walk.operands(node)
+        self._specimen = specimen
+        self._stored = {value: tensor for value in outer if (tensor := constants.tensor_of(value)) is not None}
+        self._data = specimen.tensors([value for value in outer if value not in self._stored])
+        self.given: list[Any] = [None if value is None else self._array(value, self._data) for value in node.inputs]
+
+    def body(self, body: ir.Graph, arguments: Sequence[Any] = ()) -> Specimen | None:
+        """None for a body that has no node, or that reads a sequence."""
+        arrays = self._data | dict(zip(body.inputs, arguments, strict=False))
         read = dict.fromkeys(value for inner in body for value in walk.operands(inner))
         fed = {value: arrays[value] for value in read if value in arrays}
-        if len(body) and all(isinstance(array, (np.ndarray, np.generic)) for array in fed.values()):
-            yield _standing_alone(specimen, body, fed, {value: stored[value] for value in read if value in stored})
+        if not len(body) or not all(isinstance(array, (np.ndarray, np.generic)) for array in fed.values()):
+            return None
+        stored = {value: self._stored[value] for value in read if value in self._stored}
+        return _standing_alone(self._specimen, body, fed, stored)
+
+    def results(self, body: ir.Graph, arguments: Sequence[Any], outputs: Outputs) -> list[Any]:
+        """What the body returns, of which its specimen has only what a node computes."""
+        arrays = self._data | dict(zip(body.inputs, arguments, strict=False))
+        return [outputs[value.name] if value.name in outputs else self._array(value, arrays) for value in body.outputs]
+
+    def _array(self, value: ir.Value, arrays: Mapping[ir.Value, Any]) -> Any:
+        tensor = constants.tensor_of(value)
+        return arrays[value] if tensor is None else tensor.numpy()
 
 
-def _first_arguments(node: ir.Node, given: list[Any]) -> list[Any]:
-    if node.op_type == "Loop":
-        return [np.array(0, np.int64), np.array(True), *given[2:]]
-    if node.op_type != "Scan":
-        return []
-    count = node.attributes["num_scan_inputs"].value
+def _branches(specimen: Specimen, node: ir.Node, names: Sequence[str]) -> Iterator[tuple[str, Specimen]]:
+    if specimen.facts.schema(node) is None:
+        return
+    surroundings = _Surroundings(specimen, node)
+    for name in names:
+        if (branch := surroundings.body(node.attributes[name].value)) is not None:
+            yield f"the {name} of {walk.describe(node)}", branch
+
+
+def _loop_iterations(surroundings: _Surroundings, node: ir.Node) -> Iterator[tuple[str, Specimen]]:
+    """The first is given even if the loop does not run, since an engine reads the body all the same."""
+    body, (count, condition, *state) = node.attributes["body"].value, surroundings.given
+    for number in range(_MOST_ITERATIONS if count is None else int(np.clip(count.item(), 1, _MOST_ITERATIONS))):
+        arguments = [np.array(number, np.int64), np.array(True), *state]
+        if (iteration := surroundings.body(body, arguments)) is None:
+            return
+        yield f"iteration {number} of {walk.describe(node)}", iteration
+        if iteration.expected is None:
+            return
+        goes_on, *results = surroundings.results(body, arguments, iteration.expected)
+        state = results[: len(state)]
+        if condition is not None and not goes_on.any():
+            return
+
+
+def _scan_iterations(surroundings: _Surroundings, node: ir.Node) -> Iterator[tuple[str, Specimen]]:
+    body, count = node.attributes["body"].value, node.attributes["num_scan_inputs"].value
     axes = node.attributes.get_ints("scan_input_axes") or [0] * count
-    return [*given[:-count], *(np.take(array, 0, axis) for array, axis in zip(given[-count:], axes, strict=True))]
+    directions = node.attributes.get_ints("scan_input_directions") or [0] * count
+    state, scanned = surroundings.given[:-count], surroundings.given[-count:]
+    steps = [
+        np.moveaxis(array, axis, 0)[:: -1 if is_backward else 1]
+        for array, axis, is_backward in zip(scanned, axes, directions, strict=True)
+    ]
+    for number, slices in enumerate(islice(zip(*steps, strict=False), _MOST_ITERATIONS)):
+        if (iteration := surroundings.body(body, [*state, *slices])) is None:
+            return
+        yield f"iteration {number} of {walk.describe(node)}", iteration
+        if iteration.expected is None:
+            return
+        state = surroundings.results(body, [*state, *slices], iteration.expected)[: len(state)]
 
 
 def _standing_alone(

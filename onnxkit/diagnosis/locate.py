@@ -19,6 +19,7 @@ from onnxkit.graph import walk
 
 Probe = Callable[[Specimen], Symptom | None]
 """Tries a specimen, and says what is amiss."""
+_LARGEST_GROUP = 12
 _CONTEXT_DEPTH = 3
 """How many producers above a window come with it, so that a cut does not part nodes that fail together."""
 
@@ -44,9 +45,9 @@ def locate(specimen: Specimen, symptom: Symptom, probe: Probe) -> Location | Non
     found = _Search(specimen, symptom, probe).run()
     if found is None or len(found.nodes) > 1:
         return found
-    for body in bodies_of(found.specimen, found.nodes[0]):
+    for label, body in bodies_of(found.specimen, found.nodes[0]):
         if symptom.is_like(inner := probe(body)) and inner and (deeper := locate(body, inner, probe)):
-            within = [walk.describe(found.nodes[0]), *deeper.within]
+            within = [label, *deeper.within]
             return Location(deeper.specimen, deeper.names, deeper.symptom, within)
     return found
 
@@ -61,7 +62,7 @@ class _Search:
         self._tried: dict[frozenset[ir.Node], tuple[Specimen, Symptom] | None] = {}
 
     def run(self) -> Location | None:
-        failing = self._failing_window() or self._failing_prefix()
+        failing = self._named_node() or self._failing_window() or self._failing_prefix()
         if failing is None and self._specimen.has_dynamic_sizes:
             self._keeps_sizes_dynamic, self._tried = True, {}
             failing = self._failing_prefix()
@@ -77,6 +78,11 @@ class _Search:
             symptom = self._probe(part) if part.model.graph.outputs else None
             self._tried[key] = (part, symptom) if symptom is not None and self._symptom.is_like(symptom) else None
         return self._tried[key] is not None
+
+    def _named_node(self) -> list[ir.Node] | None:
+        """An engine's words often name the node, which saves the search if that fails alone."""
+        node = self._symptom.named_among(self._nodes)
+        return [node] if node is not None and self._fails([node]) else None
 
     def _failing_window(self) -> list[ir.Node] | None:
         """Bisects, and drops what has passed, so that all the parts together are no larger than the model."""
@@ -112,6 +118,8 @@ class _Search:
         """Grows a set from the last node, by the nearest node without which the rest does not fail."""
         needed, pool = failing[-1:], failing[:-1]
         while pool and not self._fails(needed):
+            if len(needed) == _LARGEST_GROUP:  # the error builds up over many nodes
+                return [*needed, *pool]
             pool = self._by_distance(pool, needed)
             count = self._fewest(pool, needed)
             needed, pool = [*needed, pool[count - 1]], pool[: count - 1]

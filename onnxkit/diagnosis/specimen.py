@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onnxkit.engines.session import Feed, Outputs, RunError, Runtime
@@ -17,6 +19,7 @@ from onnxkit.graph.clone import Cloner
 from onnxkit.graph.names import Names
 from onnxkit.graph.tensors import from_array
 from onnxkit.io.copy import copy
+from onnxkit.io.load import load
 from onnxkit.shapes.annotate import describe, forget_shapes_of
 from onnxkit.shapes.concrete import ConcreteShapes
 from onnxkit.shapes.facts import Facts
@@ -27,13 +30,17 @@ from onnxkit.verify.stages import in_stages, is_carried
 _MOST_KEPT_ELEMENTS = 1 << 26
 """If all the tensors of a run are no more than this, they are computed once and kept."""
 _GUESSED_SIZE = 2
+_SIMPLEST_OPS = ("Relu(x)", "Add(x, x)", "Sigmoid(x)")
 
 
 class Specimen:
     """Its nodes have unique names, which they keep in its parts."""
 
-    def __init__(self, model: ir.Model, feed: Feed, runtime: Runtime, has_real_data: bool = True) -> None:
-        self.model, self.runtime = model, runtime
+    def __init__(
+        self, model: ir.Model, feed: Feed, runtime: Runtime, has_real_data: bool = True, path: Path | None = None
+    ) -> None:
+        """`path` is where exactly this model is stored already, if it is."""
+        self.model, self.runtime, self.path = model, runtime, path
         self.feed = Executable(model).adapted(feed)
         self.has_real_data = has_real_data
         """False if zeros stand for tensors that the reference runtime could not compute."""
@@ -54,6 +61,10 @@ class Specimen:
     @cached_property
     def facts(self) -> Facts:
         return Facts(self.model.graph)
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        return Executable(self.model).fingerprint
 
     @cached_property
     def has_dynamic_sizes(self) -> bool:
@@ -152,6 +163,14 @@ class Specimen:
         dtype, shape = self.facts[value].dtype or ir.DataType.FLOAT, self._shapes[value]
         sizes = [_GUESSED_SIZE] if shape is None else [_GUESSED_SIZE if size is None else size for size in shape]
         return np.zeros(sizes, dtype.numpy())
+
+
+def simplest_models(opset: int, runtime: Runtime, ir_version: int) -> Iterator[Specimen]:
+    """An engine that refuses all of these objects to the opset or the IR version, and not to an op."""
+    for call in _SIMPLEST_OPS:
+        header = f'<ir_version: {ir_version}, opset_import: ["": {opset}]>'
+        model = load(onnx.parser.parse_model(f"{header} g (float[1,3,4,4] x) => (float[1,3,4,4] y) {{ y = {call} }}"))
+        yield Specimen.of(model, {"x": np.ones((1, 3, 4, 4), np.float32)}, runtime)
 
 
 def _boundary(nodes: Sequence[ir.Node]) -> list[ir.Value]:

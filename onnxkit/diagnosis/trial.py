@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any
@@ -16,6 +17,7 @@ from onnxkit.engines.engine import CrashError, Engine, Loaded, RefusedError, Unr
 from onnxkit.engines.providers import on_disk
 from onnxkit.engines.session import Feed, Outputs
 from onnxkit.graph import walk
+from onnxkit.io.naming import runtimes_can_open
 from onnxkit.metrics.tolerance import Difference, Tolerance, compare
 from onnxkit.targets.limits import Objection
 from onnxkit.verify.engine_outputs import as_expected
@@ -25,6 +27,7 @@ _ACROSS_ENGINES = Tolerance(rtol=1e-3, skips_undefined=True)
 _BETWEEN_GRIDS = 0.05
 """The relative L2 error of a quantised model, in which any other rounding moves some elements by a whole step."""
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\S*[/\\\d]\S*""")
+_QUOTED = re.compile(r"""(?<=['"(\[])[^'"()\[\]]+(?=['")\]])""")
 _LEAST_LIKENESS = 0.6
 
 
@@ -48,6 +51,13 @@ class Symptom:
         ours, theirs = (_PARTICULARS.sub("", symptom.words).split() for symptom in (self, other))
         return ours == theirs or SequenceMatcher(None, ours, theirs).ratio() >= _LEAST_LIKENESS
 
+    def named_among(self, nodes: Iterable[ir.Node]) -> ir.Node | None:
+        """The node whose name a refusal gives in quotes or brackets. Of several, the last is the innermost."""
+        if self.fault is not Objection.REFUSED:
+            return None
+        by_name = {node.name: node for node in nodes}
+        return next((by_name[name] for name in reversed(_QUOTED.findall(self.words)) if name in by_name), None)
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -58,14 +68,19 @@ class Answer:
     """None if the engine refused the model."""
     runs: Sequence[Outputs] = ()
     """The outputs on each feed. Empty if the engine did not run."""
+    feed: int = 0
+    """The number of the feed on which a run failed."""
 
 
 class EngineTrials:
     """Questions one engine, and counts the loads."""
 
-    def __init__(self, engine: Engine, checks_numbers: bool = True) -> None:
+    def __init__(self, engine: Engine, checks_numbers: bool = True, tolerance: Tolerance | None = None) -> None:
+        """A `tolerance` that the user has given takes the place of the one that suits the engine."""
         self.engine, self.checks_numbers = engine, checks_numbers
+        self._given = tolerance if tolerance is not None and tolerance.is_given else None
         self.loads = 0
+        self.has_compared = False
 
     def symptom(self, specimen: Specimen, sought: Objection | None = None) -> Symptom | None:
         """What is amiss with the specimen. A search for misplaced nodes runs nothing, and any other ignores those."""
@@ -79,17 +94,22 @@ class EngineTrials:
     def ask(self, specimen: Specimen, feeds: Sequence[Feed], ignores_placement: bool = False) -> Answer:
         """Load the model, and run it on the feeds if the engine can."""
         self.loads += 1
-        with on_disk(specimen.model) as path:
+        runs: list[Outputs] = []
+        is_stored = specimen.path is not None and runtimes_can_open(specimen.path)
+        with nullcontext(specimen.path) if is_stored else on_disk(specimen.model) as path:
+            assert path is not None
             try:
                 loaded = self.engine.load(path, specimen.feed)
-                runs = _runs(loaded, feeds) if self.checks_numbers else []
+                with suppress(UnrunnableError):
+                    for feed in feeds if self.checks_numbers and loaded.run else ():
+                        runs.append(loaded.run(feed))  # type: ignore[misc]
             except RefusedError as error:
                 words = str(error).replace(str(path), path.name) or "it gives no reason"
-                return Answer(Symptom(Objection.REFUSED, words, is_crash=isinstance(error, CrashError)))
+                return Answer(Symptom(Objection.REFUSED, words, is_crash=isinstance(error, CrashError)), feed=len(runs))
         return Answer(None if ignores_placement else _misplacement(loaded), loaded.partitions, runs)
 
     def wrong_numbers(self, model: ir.Model, expected: Outputs, actual: Outputs) -> Symptom | None:
-        tolerance, wrong = self.tolerance(model), {}
+        tolerance, wrong, self.has_compared = self.tolerance(model), {}, True
         for name, want in expected.items():
             difference = compare(*_comparable(want, actual.get(name), tolerance), tolerance)
             if not difference.passed:
@@ -101,6 +121,8 @@ class EngineTrials:
 
     def tolerance(self, model: ir.Model) -> Tolerance:
         """The tolerance at the precision in which the engine computes this model."""
+        if self._given is not None:
+            return self._given
         nodes = list(walk.model_nodes(model))
         if any(node.op_type.endswith("QuantizeLinear") for node in nodes):
             return Tolerance(half="float16", relative_l2=_BETWEEN_GRIDS, skips_undefined=True)
@@ -110,13 +132,6 @@ class EngineTrials:
         if ir.DataType.FLOAT16 in types or self.engine.precision == "float16":
             return Tolerance(half="float16", skips_undefined=True)
         return _ACROSS_ENGINES
-
-
-def _runs(loaded: Loaded, feeds: Sequence[Feed]) -> list[Outputs]:
-    try:
-        return [] if loaded.run is None else [loaded.run(feed) for feed in feeds]
-    except UnrunnableError:
-        return []
 
 
 def _misplacement(loaded: Loaded) -> Symptom | None:

@@ -46,6 +46,9 @@ class Engine(ABC):
     precision = "float32"
     """The type in which it computes float32 tensors, which sets the tolerance: `float32` or `float16`."""
 
+    is_the_reference = False
+    """Whether it is the runtime whose numbers count as right, so that its crashes would end this process too."""
+
     @property
     def name(self) -> str:
         return type(self).__name__.lower()

@@ -1,17 +1,38 @@
-"""A session in one of the engines that `--engine` names."""
+"""Makes a session of any engine, and an engine of onnxruntime's sessions."""
 
 from __future__ import annotations
 
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
 from onnxkit.engines.engine import Engine, Loaded
 from onnxkit.engines.isolated import IsolatedEngine
-from onnxkit.engines.session import Feed, Outputs
+from onnxkit.engines.providers import open_session, resolve_provider
+from onnxkit.engines.session import Feed, Outputs, Runtime, reporting_failure
+from onnxkit.graph import walk
 from onnxkit.io.load import load
+
+
+class Onnxruntime(Engine):
+    """One of onnxruntime's own providers."""
+
+    is_the_reference = True
+
+    def __init__(self, runtime: Runtime, optimize: bool = True) -> None:
+        self._runtime, self._optimize = replace(runtime, is_isolated=False), optimize
+
+    @property
+    def name(self) -> str:
+        return "onnxruntime" if self._runtime.provider is None else resolve_provider(self._runtime.provider)
+
+    def load(self, model: Path, feed: Feed) -> Loaded:
+        has_loop = any(node.op_type == "Loop" for node in walk.model_nodes(load(model)))
+        deadline = self._runtime.timeout if has_loop else None
+        return Loaded(open_session(model, self._runtime, optimize=self._optimize, deadline=deadline).run)
 
 
 class EngineSession:

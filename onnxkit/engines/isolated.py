@@ -33,6 +33,7 @@ class IsolatedEngine(Engine):
     def __init__(self, engine: Engine, deadline: float = DEADLINE) -> None:
         self.engine, self._deadline = engine, deadline
         self.target, self.precision = engine.target, engine.precision
+        self.is_the_reference = engine.is_the_reference
         self._child: _Child | None = None
 
     @property

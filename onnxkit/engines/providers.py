@@ -50,6 +50,10 @@ def open_session(
     `as_deployed` leaves everything as users have it, for timing. `deadline` is in seconds, for each run.
     """
     provider = resolve_provider(runtime.provider or (CPU if has_onnxruntime() else REFERENCE))
+    if runtime.is_isolated:
+        from onnxkit.engines.in_engine import EngineSession, Onnxruntime
+
+        return EngineSession(source, Onnxruntime(runtime, optimize))
     if provider == REFERENCE:
         return ReferenceSession(source, deadline)
     if provider == OPENVINO:

@@ -52,6 +52,8 @@ class Runtime:
     """For each run. By default the engine chooses."""
     takes_turns: bool = False
     """Whether a session that is timed leaves the cores to the next one as soon as its run ends."""
+    is_isolated: bool = False
+    """Whether sessions run in a child process, since the model may crash them."""
     is_profiled: bool = False
     """Whether sessions time each node."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 import onnx
@@ -63,10 +63,14 @@ def staged(
         yield draft
 
 
+def staged_text(destination: Path, text: str) -> AbstractContextManager[Draft]:
+    return staged_bytes(destination, text.encode(errors="backslashreplace"))  # a file's name need not be UTF-8
+
+
 @contextmanager
-def staged_text(destination: Path, text: str) -> Iterator[Draft]:
+def staged_bytes(destination: Path, data: bytes) -> Iterator[Draft]:
     with Draft(destination).cleaning_up() as draft:
-        draft.path = draft.holding(text.encode(errors="backslashreplace"))  # a file's name need not be UTF-8
+        draft.path = draft.holding(data)
         yield draft
 
 

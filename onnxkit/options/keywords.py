@@ -54,6 +54,7 @@ class _Rewriting(_Writing, total=False):
     engine: str | Engine | None
     engine_timeout: float | None
     lower: str | Iterable[str] | None
+    promote_types: bool | None
     runtime_version: str | None
     spellings: Mapping[str, str] | None
     rules: Rule | Iterable[Rule] | None
@@ -61,6 +62,7 @@ class _Rewriting(_Writing, total=False):
     plugins: PathLike | Iterable[PathLike] | None
     fp16: bool | None
     bf16: bool | None
+    fp32: bool | None
     keep_fp32: str | Iterable[str] | None
     keep_io_types: bool | None
     max_error: float | None
@@ -118,6 +120,17 @@ class ViewKeywords(TypedDict, total=False):
     around: str | None
     steps: int | None
     fold: bool | None
+
+
+class DebugKeywords(_Running, total=False):
+    engine: str | Engine | None
+    engine_timeout: float | None
+    provider: str | None
+    timeout: float | None
+    custom_op_libraries: PathLike | Iterable[PathLike] | None
+    rtol: float | None
+    atol: float | None
+    layers: bool | None
 
 
 class CompareKeywords(_Comparing, total=False):

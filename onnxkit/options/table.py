@@ -33,7 +33,7 @@ EDITING = (*REWRITING, "edit")
 WRITING = (*EDITING, "merge", "split")
 """The commands that write a model. They verify it, and they read the settings."""
 COMPARING = (*WRITING, "compare")
-RUNNING = (*COMPARING, "bench")
+RUNNING = (*COMPARING, "bench", "debug")
 BATCHING = ("slim", *COMPRESSING, "edit")
 """The commands that take several models or folders, and write a result for each."""
 
@@ -131,7 +131,8 @@ class LibraryOptions(OptionRecord):
         "--engine ENGINE",
         "ask this installed engine, lower what it objects to, and run the result there: webgpu, qnn, tensorrt, "
         "openvino, opencv, tract, or 'COMMAND {}', which must exit with 0 if it takes the file",
-        [*REWRITING, "inspect"],
+        [*REWRITING, "inspect", "debug"],
+        debug="the installed engine, or 'COMMAND {}', on which to try the model (default: onnxruntime)",
         inspect="list the nodes that this installed engine, or 'COMMAND {}', refuses or leaves to the CPU",
     )
     engine_timeout: float = _rewriting(
@@ -139,10 +140,13 @@ class LibraryOptions(OptionRecord):
         kinds.AMOUNT,
         "--engine-timeout SECONDS",
         "the time limit for one load or run in that engine",
-        [*REWRITING, "inspect"],
+        [*REWRITING, "inspect", "debug"],
     )
     lower: Sequence[str] = _rewriting(
         (), kinds.NAMES, "--lower OP,OP", "spell these ops out in others; globs work, as in 'com.microsoft::*'"
+    )
+    promote_types: bool = _rewriting(
+        False, kinds.SWITCH, "--promote-types", "repair operands of mixed types by casting them to the wider one"
     )
     runtime_version: str | None = _rewriting(
         None,
@@ -178,10 +182,15 @@ class LibraryOptions(OptionRecord):
         False, kinds.SWITCH, "--fp16", "convert to float16, except for what would overflow", excludes=["bf16"]
     )
     bf16: bool = _precision(False, kinds.SWITCH, "--bf16", "convert to bfloat16")
+    fp32: bool = _precision(
+        False, kinds.SWITCH, "--fp32", "convert a float16, bfloat16 or double model to float32, before all else"
+    )
     keep_fp32: Sequence[str] = _precision(
         (), kinds.NAMES, "--keep-fp32 A,B", "leave these inputs, outputs, nodes or op types in float32; globs work"
     )
-    keep_io_types: bool = _precision(False, kinds.SWITCH, "--keep-io-types", "leave all inputs and outputs in float32")
+    keep_io_types: bool = _precision(
+        False, kinds.SWITCH, "--keep-io-types", "leave all inputs and outputs in the types that they have"
+    )
 
     calibration: Sequence[DataSource] | None = _budget(
         None, kinds.DATA, "--calibration DATA", "samples of the model's real inputs, in any form that --feed takes"
@@ -302,7 +311,7 @@ class LibraryOptions(OptionRecord):
         kinds.TEXT,
         "--provider NAME",
         "an execution provider of onnxruntime, such as cuda, or another engine that can run (default: cpu)",
-        COMPARING,
+        [*COMPARING, "debug"],
     )
     threads: int | None = _running(
         None, kinds.COUNT, "--threads N", "the threads for each run of a model (default: the runtime's choice)"
@@ -312,10 +321,10 @@ class LibraryOptions(OptionRecord):
         kinds.AMOUNT,
         "--timeout SECONDS",
         "the time limit for one run of a model with a Loop (default: 30)",
-        COMPARING,
+        [*COMPARING, "debug"],
     )
     custom_op_libraries: Sequence[PathLike] = _running(
-        (), kinds.FILES, "--custom-op-library FILE", "load onnxruntime kernels for custom ops", COMPARING
+        (), kinds.FILES, "--custom-op-library FILE", "load onnxruntime kernels for custom ops", [*COMPARING, "debug"]
     )
 
     rtol: float | None = _verification(
@@ -323,15 +332,20 @@ class LibraryOptions(OptionRecord):
         kinds.AMOUNT,
         "--rtol R",
         "the error allowed, relative to an output's largest value (default: 1e-4 for float32)",
+        [*COMPARING, "debug"],
+        debug="the error allowed, relative to an output's largest value (default: 1e-3 for float32)",
     )
-    atol: float | None = _verification(None, kinds.AMOUNT, "--atol A", "the absolute error allowed on top of --rtol")
+    atol: float | None = _verification(
+        None, kinds.AMOUNT, "--atol A", "the absolute error allowed on top of --rtol", [*COMPARING, "debug"]
+    )
     layers: bool = _verification(
         False,
         kinds.SWITCH,
         "--layers",
         "also compare the inner tensors that have the same name in both",
-        ["compare"],
+        ["compare", "debug"],
         is_setting=False,
+        debug="also measure the error of each tensor, as --report does",
     )
     verify: bool = _verification(True, kinds.SWITCH, "--no-verify", "do not run the models to compare them", WRITING)
     verify_edits: bool = _verification(
@@ -356,7 +370,7 @@ class CommandLineOptions(OptionRecord):
         kinds.FILE,
         "-o --output OUT",
         "where to write",
-        [*WRITING, "view"],
+        [*WRITING, "view", "debug"],
         required_by=["merge", "split"],
         excludes=["in_place", "check"],
         slim="where to write (default: MODEL.slim.onnx)",
@@ -364,6 +378,7 @@ class CommandLineOptions(OptionRecord):
         prune="where to write (default: MODEL.pruned.onnx)",
         edit="where to write (default: MODEL.edit.onnx)",
         export="where to write (default: FILE.onnx or NAME.onnx)",
+        debug="write the smallest model that shows the fault, with its feed as an .npz file beside it",
         split="the folder for the parts",
         view="an .html, .svg or .dot file (default: MODEL.html)",
     )
@@ -398,7 +413,7 @@ class CommandLineOptions(OptionRecord):
     )
 
     report: Path | None = _reporting(
-        None, kinds.FILE, "--report FILE", "also write the report to a .json or .html file", COMPARING
+        None, kinds.FILE, "--report FILE", "also write the report to a .json or .html file", [*COMPARING, "debug"]
     )
     brief: bool = _reporting(False, kinds.SWITCH, "--brief", "print one line for each model, and no table")
     verbose: bool = _reporting(False, kinds.SWITCH, "--verbose", "say which nodes were left alone, and why", REWRITING)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,8 +10,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
+from onnxkit.engines.session import Feed
 from onnxkit.graph.data_file import DataFile
 from onnxkit.io import naming
 from onnxkit.io.companions import GENAI_CONFIG
@@ -18,7 +21,7 @@ from onnxkit.io.draft import Draft
 from onnxkit.io.folder import ModelFolder
 from onnxkit.io.folder_copy import FolderCopy
 from onnxkit.io.load import PathLike, data_paths, load
-from onnxkit.io.save import publish, require_writable, staged, staged_text
+from onnxkit.io.save import publish, require_writable, staged, staged_bytes, staged_text
 from onnxkit.io.staging import require_replaceable, staged_folder
 from onnxkit.verify.executable import Executable
 
@@ -39,6 +42,8 @@ class Contents:
     """The settings files that go beside the models of a folder, by name."""
     inputs: Sequence[DataFile] = ()
     """The files that the results were made of. If one has changed, it may be a newer model, so nothing is written."""
+    feed: Feed = field(default_factory=dict)
+    """The inputs that go beside a model which shows a fault."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,23 @@ class ModelFile(Destination):
 
     def _reloaded(self, name: str, result: ResultModel) -> ir.Model:
         return load(self.path)
+
+
+@dataclass(frozen=True)
+class ModelWithFeed(ModelFile):
+    """A model, and an .npz file of the same name."""
+
+    @property
+    def feed_path(self) -> Path:
+        return self.path.with_suffix(".npz")
+
+    @contextmanager
+    def staging(self, contents: Contents) -> Iterator[Mapping[str, StagedModel]]:
+        ((name, result),) = contents.models.items()
+        np.savez(archive := io.BytesIO(), **contents.feed)
+        with staged(result.model, self.path) as model, staged_bytes(self.feed_path, archive.getvalue()) as feed:
+            yield {name: StagedModel(model.path, model.size)}
+            publish([model, feed])
 
 
 @dataclass(frozen=True)

@@ -11,25 +11,30 @@ from onnxkit.metrics.tolerance import Difference
 from onnxkit.pipeline.group import PassGroup
 from onnxkit.report.section import Section, Table
 from onnxkit.verify.checker import check
-from onnxkit.verify.claims import Remapped, Resized
+from onnxkit.verify.claims import EditClaim, Remapped, Resized, Retyped
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.findings import Finding, Gap, Measured, is_clear, reworded, without
 from onnxkit.verify.outputs import differences_in
 from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.verify.remapping import examine_remapped
 from onnxkit.verify.resizing import examine_resized
+from onnxkit.verify.retyping import examine_retyped
 
 
 @dataclass
 class EditStage:
     name: str
-    claim: Remapped | Resized
+    claim: EditClaim
     lead_in: PassGroup
     """The exact passes since the last edit, which end in the model before this one."""
     before: Callable[[], Executable]
     after: ir.Model
     moved: Mapping[str, Difference] = field(default_factory=dict)
     """How far a deliberate change has moved the outputs, once that is measured."""
+
+    @property
+    def guesses(self) -> Sequence[str]:
+        return () if isinstance(self.claim, Retyped) else self.claim.guesses
 
     def examine(self, conditions: VerificationOptions) -> list[Finding]:
         """The findings on the edit and its lead-in. They have no measurements, since a report's are of the result."""
@@ -38,8 +43,8 @@ class EditStage:
         if self.lead_in.passes:
             findings += self.lead_in.examine_alone(before.model, conditions.suiting(before.model))
         own = self._examine_claim(before, conditions)
-        if self.claim.guesses and is_clear(own):
-            own.append(Gap(f"a guess is left unchecked: {self.claim.guesses[0]}"))
+        if self.guesses and is_clear(own):
+            own.append(Gap(f"a guess is left unchecked: {self.guesses[0]}"))
         findings += reworded(own, before=f"after {self.name}, ")
         return without(Measured, findings)
 
@@ -47,6 +52,8 @@ class EditStage:
         after = Executable(self.after)
         if isinstance(self.claim, Resized):
             return examine_resized(before, after, self.claim, conditions)
+        if isinstance(self.claim, Retyped):
+            return examine_retyped(before, after, self.claim, conditions)
         findings = examine_remapped(before, after, self.claim, conditions)
         if self.claim.stand_ins == "differ":
             self.moved = differences_in(findings)

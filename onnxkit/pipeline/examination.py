@@ -14,7 +14,7 @@ from onnxkit.report import advice
 from onnxkit.shapes.annotate import forget_shapes
 from onnxkit.verify.checker import check
 from onnxkit.verify.checks import examine
-from onnxkit.verify.claims import Approximate
+from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.comparison import Comparison
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.findings import (
@@ -24,10 +24,12 @@ from onnxkit.verify.findings import (
     Gap,
     Inconclusive,
     Proof,
+    Remark,
     all_of,
     first_of,
     has_fault,
     is_clear,
+    reworded,
 )
 from onnxkit.verify.reference import ORIGINAL_DOES_NOT_RUN, Reference
 from onnxkit.verify.workload import Single
@@ -72,7 +74,7 @@ def run_checker(history: History) -> CheckerResult:
 
 def examine_history(history: History, result: Executable) -> list[Finding]:
     """The findings on all that the passes have done to the model, up to the first fault."""
-    findings: list[Finding] = []
+    findings = _examine_repair(history)
     for stage in history.edits:
         findings += stage.examine(history.conditions)
         if has_fault(findings):
@@ -80,11 +82,36 @@ def examine_history(history: History, result: Executable) -> list[Finding]:
     if isinstance(history.claim, Approximate):
         later = _examine_lossy(history, result, history.claim)
     else:
-        reference = Reference.of(history.original(), history.conditions)
-        later = history.groups[0].examine(reference, result)
+        later = history.groups[0].examine(_reference_of(history), result)
     if history.edits:
         later = _after_edits(history, later)
     return [*findings, *later]
+
+
+def _examine_repair(history: History) -> list[Finding]:
+    """An original that was repaired seldom runs. If it does, the repair must not have changed its outputs."""
+    if history.repaired is None:
+        return []
+    findings: list[Finding] = [Remark("it is held against the repaired model")]
+    reference = Reference.of(history.unedited, replace(history.conditions, feeds=()))
+    if reference.obstacle is None:
+        differences = compare_outputs(reference, Single(Executable(history.repaired)), Exact())
+        findings += reworded(all_of(Fault, differences), before="after the repair, ")
+    return findings
+
+
+def _reference_of(history: History) -> Reference:
+    """Wrong stored shapes can keep the original from running, and change nothing that it computes."""
+    original = history.original()
+    reference = Reference.of(original, history.conditions)
+    if reference.obstacle is None or reference.is_exhausted:
+        return reference
+    forget_shapes(original.model.graph)
+    for output in original.model.graph.outputs:
+        if output.producer() is not None:
+            output.shape = None
+    without_shapes = Reference.of(Executable(original.model), history.conditions)
+    return without_shapes if without_shapes.obstacle is None else reference
 
 
 def measure_only(history: History, result: Executable) -> list[Finding]:

@@ -20,7 +20,7 @@ from onnxkit.pipeline.group import PassGroup, run_pass
 from onnxkit.report.summary import Summary, size_on_disk
 from onnxkit.rewrite import Listener
 from onnxkit.rewrite.record import EditCounter, Tally
-from onnxkit.verify.claims import Approximate, Exact, Remapped, Resized
+from onnxkit.verify.claims import Approximate, EditClaim, Exact, Repaired
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.verify.local.audit import Audit
@@ -30,7 +30,7 @@ from onnxkit.workloads.decode.generation import Generation
 
 
 class History:
-    """The edits come first. The result of the last is the original for the exact and lossy passes that follow."""
+    """A repair and the edits come first. The result of the last is the original for the passes that follow."""
 
     def __init__(
         self,
@@ -48,6 +48,8 @@ class History:
         self.before = Summary.of(self.model, size_on_disk(path, self.model) if path else None)
         self.outcomes: list[Outcome] = []
         self.tally = Tally()
+        self.repaired: ir.Model | None = None
+        """The source after its repair, if it needed one."""
         self.edits: list[EditStage] = []
         self.groups: list[PassGroup] = []
         """The groups of exact passes since the last edit, with a lossy pass between each two."""
@@ -107,7 +109,10 @@ class History:
         self.outcomes.append(outcome)
         if not outcome.changed:
             return
-        if isinstance(outcome.claim, (Remapped, Resized)):
+        if isinstance(outcome.claim, Repaired):
+            self.repaired = copy(self.model)
+            self.groups = [self._new_group(partial(copy, self.repaired))]
+        elif isinstance(outcome.claim, EditClaim):
             self._note_edit(step, outcome.claim, before)
         elif isinstance(outcome.claim, Approximate):
             self._note_loss(step, outcome.claim, before)
@@ -115,7 +120,7 @@ class History:
             group.passes += outcome.replay or [step]
             group.counts += counter.counts
 
-    def _note_edit(self, step: Pass, claim: Remapped | Resized, before: ir.Model | None) -> None:
+    def _note_edit(self, step: Pass, claim: EditClaim, before: ir.Model | None) -> None:
         if not step.is_edit:
             raise OptionError(f"{step} changes the model's interface, so it must set is_edit = True")
         if self.context.claim is not None:
@@ -142,8 +147,7 @@ class History:
         return PassGroup(start, conditions, half, audit)
 
     def _original_so_far(self) -> Callable[[], Executable]:
-        if self.edits:
-            edited = self.edits[-1].after
+        if (edited := self.edits[-1].after if self.edits else self.repaired) is not None:
             return lambda: Executable(copy(edited))
         return lambda: Executable(load(self.source), path_of(self.source))
 

@@ -30,7 +30,7 @@ def model_report(
     """`size` is that of the written files. `derived_name` is the model's name if a bundle pass has made it."""
     warnings = list(conditions.warnings)
     warnings += [warning for outcome in history.outcomes for warning in outcome.warnings]
-    warnings += [f"{stage.name}: {guess}" for stage in history.edits for guess in stage.claim.guesses]
+    warnings += [f"{stage.name}: {guess}" for stage in history.edits for guess in stage.guesses]
     if checker.complaint is not None and not has_fault(findings):
         warnings.append(f"{_checker_subject(history, derived_name)}: {checker.complaint}")
 

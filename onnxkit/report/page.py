@@ -22,9 +22,18 @@ _HEAD = Markup(
 
 
 def render(reports: Mapping[str, Report]) -> str:
-    style = Markup(resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8"))
     articles = (tag("article", *_article(name, report)) for name, report in reports.items())
-    return document(" ".join(["onnxkit report", *reports]), style, *articles)
+    return document(" ".join(["onnxkit report", *reports]), _style(), *articles)
+
+
+def render_sections(title: str, sections: Iterable[Section], warnings: Iterable[str]) -> str:
+    notes = (tag("p", f"Warning: {text}", class_="note") for text in warnings)
+    parts = (part for section in sections for part in _section(section))
+    return document(title, _style(), tag("article", tag("h1", title), *notes, *parts))
+
+
+def _style() -> Markup:
+    return Markup(resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8"))
 
 
 def document(title: str, style: Markup, *body: Markup) -> str:

@@ -98,4 +98,18 @@ class Resized:
     """The same module exported at other sizes, which it equals there, each with its name."""
 
 
-Claim: TypeAlias = Exact | Approximate | Remapped | Resized
+@dataclass(frozen=True)
+class Retyped:
+    """The original in float32, which equals it up to the rounding of the coarser of the two."""
+
+    coarsest: ir.DataType
+    """Of the types that it had."""
+
+
+@dataclass(frozen=True)
+class Repaired:
+    """What the original would compute if it were valid. It stands for the original from then on."""
+
+
+EditClaim: TypeAlias = Remapped | Resized | Retyped
+Claim: TypeAlias = Exact | Approximate | EditClaim | Repaired

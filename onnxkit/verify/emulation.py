@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 
 import onnx_ir as ir
 
@@ -48,13 +49,14 @@ def _type_shares(model: ir.Model) -> dict[ir.DataType, float]:
     return {dtype: count / counts.total() for dtype, count in counts.items()}
 
 
-def with_rounding(model: ir.Model, half: ir.DataType) -> ir.Model:
-    """A float32 copy that rounds each half tensor. onnxruntime's CPU provider skips that between most nodes."""
+def with_rounding(model: ir.Model, half: ir.DataType, only: Collection[str] | None = None) -> ir.Model:
+    """A float32 copy that rounds each half tensor, or `only` these. onnxruntime's CPU provider mostly skips that."""
     model = copy(model)
     facts = Facts(model.graph)
     values = [value for graph in walk.graphs(model.graph) for value in walk.own_values(graph)]
     halves = [value for value in values if (facts[value].dtype or value.dtype) == half]
     rounded = [value for value in halves if facts[value].container is None and value.const_value is None]
+    rounded = [value for value in rounded if only is None or value.name in only]
     for node in walk.nodes(model.graph):
         retype_attributes(node, half, _FLOAT, _widened)
     for value in halves:

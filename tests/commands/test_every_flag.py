@@ -55,6 +55,7 @@ CALLS = {
     "compare": "compare model.onnx model.onnx",
     "bench": "bench model.onnx --runs 2",
     "inspect": "inspect model.onnx",
+    "debug": "debug model.onnx",
     "rules": "rules fold_constants --explain model.onnx",
 }
 """The least that each command needs."""
@@ -105,9 +106,11 @@ def has_type(run, name, element_type):
 SHARED_LINES = {
     "verification": {
         "--feed data.npz": lambda run: (
-            run.command == "bench" or run.report["verification"]["feeds"][0]["images"][0] == 16
+            run.command in ("bench", "debug") or run.report["verification"]["feeds"][0]["images"][0] == 16
         ),
-        "--provider cpu": lambda run: run.command == "bench" or "CPU" in run.report["verification"]["provider"],
+        "--provider cpu": lambda run: (
+            run.command in ("bench", "debug") or "CPU" in run.report["verification"]["provider"]
+        ),
         "--threads 1": accepted,
         "--timeout 60": accepted,
         "--rtol 0.001": accepted,
@@ -133,8 +136,12 @@ SHARED_LINES = {
         "--config empty.toml": accepted,
     },
     "engine": {
-        f"--engine '{Path(sys.executable).as_posix()} -S -c pass {{}}'": lambda run: "1 partition, says" in run.out,
+        f"--engine '{Path(sys.executable).as_posix()} -S -c pass {{}}'": lambda run: (
+            run.command == "debug" or "1 partition, says" in run.out
+        ),
         "--engine-timeout 60": accepted,
+        "--fp32": accepted,
+        "--promote-types": accepted,
         "--lower LeakyRelu": lambda run: "LeakyRelu" not in run.ops,
     },
     "float16": {
@@ -211,6 +218,7 @@ OWN_LINES = {
         list(run.ports) == ["a", "b", "c"]
     ),
     "split model.onnx -o out --max-size 7kB": lambda run: Path("out/part2.onnx").exists(),
+    "debug model.onnx --layers -o small.onnx --report report.json": lambda run: run.report["layers"]["agreeing"] == 8,
     "compare model.onnx slim.onnx --layers": lambda run: "same name in both" in run.out,
     "bench model.onnx --runs 2 --warmup 1 --batch 2 --profile --json": lambda run: (
         json.loads(run.out)["profiles"][0]["batch_size"] == 2

@@ -15,7 +15,7 @@ from onnxkit.io.load import PathLike
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.rewrite import Rewriter, Settings
 from onnxkit.rewrite.arguments import UnbuildableError
-from onnxkit.verify.claims import Remapped, Resized
+from onnxkit.verify.claims import EditClaim, Remapped
 
 _REMOVED = "onnxkit.removed"
 
@@ -68,7 +68,7 @@ class ModelEdit(Pass):
         claim = self.apply(model)
         return Outcome(claim is not None, claim or Remapped())
 
-    def apply(self, model: ir.Model) -> Remapped | Resized | None:
+    def apply(self, model: ir.Model) -> EditClaim | None:
         """Make the edit and return its claim, or None if the model has it already. Most edits implement only this."""
         raise NotImplementedError
 

@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-import onnx
 import onnx_ir as ir
 
 from onnxkit.diagnosis.locate import locate
-from onnxkit.diagnosis.specimen import Specimen
+from onnxkit.diagnosis.specimen import Specimen, simplest_models
 from onnxkit.diagnosis.survey import survey
 from onnxkit.diagnosis.trial import Answer, EngineTrials, Symptom
 from onnxkit.engines.engine import Engine
 from onnxkit.engines.session import Feed, RunError, Runtime
 from onnxkit.graph import traits, walk
-from onnxkit.io.load import load
 from onnxkit.passes.legalize.attempt import Attempt
 from onnxkit.passes.opset import ir_versions
 from onnxkit.targets.kinds import Kind, kind_of
 from onnxkit.targets.limits import Limit, LimitTable, Objection
 from onnxkit.verify.executable import Executable
-
-_SIMPLEST_OPS = ("Relu(x)", "Add(x, x)", "Sigmoid(x)")
 
 
 @dataclass(frozen=True)
@@ -62,7 +57,7 @@ class Adviser:
         """Load the model there, and hold its outputs to those of the reference runtime."""
         specimen = Specimen.of(model, feeds[0], runtime)
         specimen.model.metadata_props.clear()
-        if (key := Executable(specimen.model).fingerprint) in self._hearings:
+        if (key := specimen.fingerprint) in self._hearings:
             return self._hearings[key]
         adapted = [Executable(model).adapted(feed) for feed in feeds] if runs else []
         hearing = Hearing(specimen, self.trials.ask(specimen, adapted))
@@ -99,7 +94,7 @@ class Adviser:
         """The engine's words if it takes no model at all of this opset."""
         if opset not in self._refusals:
             symptom = None
-            for specimen in _simplest_models(opset, runtime):
+            for specimen in simplest_models(opset, runtime, ir_versions.for_opset(opset)):
                 if (symptom := self.trials.symptom(specimen, Objection.REFUSED)) is None:
                     break
             self._refusals[opset] = None if symptom is None else symptom.words
@@ -180,13 +175,3 @@ class Adviser:
             limit = Limit(self.engine.name, symptom.fault, kind.traits, symptom.words)
             self.limits = self.limits.adding(kind.op, limit)
         return Culprit(node.name or "", kind, limit)
-
-
-def _simplest_models(opset: int, runtime: Runtime) -> Iterator[Specimen]:
-    for call in _SIMPLEST_OPS:
-        text = (
-            f'<ir_version: 4, opset_import: ["": {opset}]> g (float[1,3,4,4] x) => (float[1,3,4,4] y) {{ y = {call} }}'
-        )
-        model = load(onnx.parser.parse_model(text))
-        model.ir_version = ir_versions.for_opsets(model)
-        yield Specimen.of(model, {"x": np.ones((1, 3, 4, 4), np.float32)}, runtime)

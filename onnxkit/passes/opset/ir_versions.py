@@ -18,6 +18,10 @@ _LAST_TYPES = {
 """Types are numbered in the order in which IR versions added them."""
 
 
+def for_opset(opset: int) -> int:
+    return max(4, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)], ignore_unknown=True))
+
+
 def for_opsets(model: ir.Model) -> int:
     imports = [onnx.helper.make_opsetid(*item) for item in model.opset_imports.items()]
     return max(4, onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True))
