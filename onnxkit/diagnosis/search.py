@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnxkit.diagnosis.locate import Location, Probe, locate
 from onnxkit.diagnosis.overflow import find_overflow, spoilt_output
 from onnxkit.diagnosis.specimen import Specimen, simplest_models
-from onnxkit.diagnosis.trial import Symptom, EngineTrials
+from onnxkit.diagnosis.trial import EngineTrials, Symptom
 from onnxkit.engines.session import Feed, RunError, Runtime
 from onnxkit.io.copy import copy
 from onnxkit.metrics.tolerance import Difference, Tolerance, compare

@@ -12,7 +12,7 @@ import onnx
 from onnxkit.engines.engine import Engine, Loaded
 from onnxkit.engines.isolated import IsolatedEngine
 from onnxkit.engines.providers import open_session, resolve_provider
-from onnxkit.engines.session import Feed, Outputs, Runtime, reporting_failure
+from onnxkit.engines.session import Feed, Outputs, Runtime
 from onnxkit.graph import walk
 from onnxkit.io.load import load
 

@@ -68,7 +68,8 @@ def test_a_small_error_is_told_from_the_nodes_that_magnify_it():
                 node.attribute[0].f *= 1.0005
 
     text = """g (float[4,8] x) => (float[4,8] y) <float half = {0.5}> {
-        a = Tanh(x)  leaky = LeakyRelu<alpha = 0.5>(a)  h = Mul(a, half)  r = Max(a, h)  d = Sub(leaky, r)  y = Neg(d) }"""
+        a = Tanh(x)  leaky = LeakyRelu<alpha = 0.5>(a)  h = Mul(a, half)  r = Max(a, h)
+        d = Sub(leaky, r)  y = Neg(d) }"""
     found = onnxkit.debug(parse(text), engine=Edited(coarse_slope))
     assert (names(found), list(found.magnifiers)) == (["leaky"], ["d"])
 

@@ -26,6 +26,7 @@ SIGNATURES = {
     "graphsurgeon_pass": "function",
     "inspect": "model, *, input_shapes=, dims=",
     "load": "source",
+    "debug": "model, output=, options",
     "lowering": "ops, *, name=",
     "model_pass": ", *, late=, name=",
     "prune": "model, output=, *, calibration=, max_error=, flops=",
