@@ -71,8 +71,9 @@ def debug(model: Any, output: PathLike | None = None, **options: Unpack[DebugKey
         diagnosis = _all_clear(trials, feeds) if fault is None else _described(fault, trials)
         if settings.layers:
             diagnosis = replace(diagnosis, layers=_layers(fault, executable, feeds[0], trials, conditions))
-        if fault is not None:
-            diagnosis = replace(diagnosis, remedy=remedy_for(fault, executable.model, trials, settings))
+        if fault is not None and settings.remedy:
+            remedy = remedy_for(fault, executable.model, trials, settings)
+            diagnosis = replace(diagnosis, remedy=remedy, has_sought_remedy=True)
         if fault is not None and destination is not None:
             diagnosis = replace(diagnosis, small=_written(fault, destination))
     finally:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxkit.api.options import Options
 from onnxkit.api.pipelines import slim_pipeline
+from onnxkit.diagnosis.noise import without_noise
 from onnxkit.diagnosis.overflow import find_overflow
 from onnxkit.diagnosis.search import FoundFault, Trouble
 from onnxkit.diagnosis.specimen import Specimen
@@ -35,6 +36,8 @@ def remedy_for(fault: FoundFault, original: ir.Model, trials: EngineTrials, opti
             slim_pipeline(Options(verify=False, **remedy.keywords)).apply(result := copy(original))
         except OnnxkitError:  # these flags do not suit this model
             continue
+        if fault.trouble not in (Trouble.REFUSAL, Trouble.CRASH):
+            result = without_noise(result) or result
         candidate = Specimen.of(result, fault.whole.feed, fault.whole.runtime)
         if candidate.fingerprint not in tried and _is_cured(candidate, fault, trials):
             return shlex.join(["onnxkit", "slim", "MODEL", *remedy.flags])

@@ -10,6 +10,7 @@ from functools import partial
 import onnx_ir as ir
 
 from onnxkit.diagnosis.locate import Location, Probe, locate
+from onnxkit.diagnosis.noise import without_noise
 from onnxkit.diagnosis.overflow import find_overflow, spoilt_output
 from onnxkit.diagnosis.specimen import Specimen, simplest_models
 from onnxkit.diagnosis.trial import EngineTrials, Symptom
@@ -68,6 +69,8 @@ def find_fault(model: Executable, feeds: Sequence[Feed], trials: EngineTrials, r
             runtime = replace(runtime, is_isolated=trials.engine.is_the_reference)
         return _engine_fault(trouble, answer.symptom, Specimen.of(model.model, feeds[answer.feed], runtime), trials)
 
+    if (steady := without_noise(model.model)) is not None:
+        return find_fault(Executable(steady), feeds, trials, runtime)
     specimens = [Specimen.of(model.model, feed, runtime) for feed in feeds]
     for specimen in specimens:
         if (found := _overflow(specimen, Trouble.NOT_FINITE)) is not None:

@@ -131,6 +131,7 @@ class DebugKeywords(_Running, total=False):
     rtol: float | None
     atol: float | None
     layers: bool | None
+    remedy: bool | None
 
 
 class CompareKeywords(_Comparing, total=False):

@@ -347,6 +347,9 @@ class LibraryOptions(OptionRecord):
         is_setting=False,
         debug="also measure the error of each tensor, as --report does",
     )
+    remedy: bool = _verification(
+        True, kinds.SWITCH, "--no-remedy", "do not try what avoids the fault, which loads whole models", ["debug"]
+    )
     verify: bool = _verification(True, kinds.SWITCH, "--no-verify", "do not run the models to compare them", WRITING)
     verify_edits: bool = _verification(
         False,

@@ -31,6 +31,7 @@ from onnxkit.verify.findings import (
     is_clear,
     reworded,
 )
+from onnxkit.verify.outputs import compare_outputs
 from onnxkit.verify.reference import ORIGINAL_DOES_NOT_RUN, Reference
 from onnxkit.verify.workload import Single
 

@@ -100,6 +100,7 @@ class Diagnosis:
     """The nodes that are right, and make that node's small error a large one."""
     remedy: str | None = None
     """The command that was seen to avoid the fault in the whole model."""
+    has_sought_remedy: bool = False
     small: SmallModel | None = None
     layers: Section | None = None
     engine_runs: int = 0
@@ -127,7 +128,7 @@ class Diagnosis:
             sections.append(Section("", "small model", lines))
         if self.layers is not None:
             sections.append(self.layers)
-        if self.found:
+        if self.has_sought_remedy:
             sections.append(Section("", "what avoids it", [self.remedy or "nothing that onnxkit has tried"]))
         return sections
 

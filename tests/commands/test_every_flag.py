@@ -218,7 +218,9 @@ OWN_LINES = {
         list(run.ports) == ["a", "b", "c"]
     ),
     "split model.onnx -o out --max-size 7kB": lambda run: Path("out/part2.onnx").exists(),
-    "debug model.onnx --layers -o small.onnx --report report.json": lambda run: run.report["layers"]["agreeing"] == 8,
+    "debug model.onnx --layers --no-remedy -o small.onnx --report report.json": lambda run: (
+        run.report["layers"]["agreeing"] == 8
+    ),
     "compare model.onnx slim.onnx --layers": lambda run: "same name in both" in run.out,
     "bench model.onnx --runs 2 --warmup 1 --batch 2 --profile --json": lambda run: (
         json.loads(run.out)["profiles"][0]["batch_size"] == 2

@@ -178,3 +178,10 @@ def test_the_command_writes_its_reports_with_names_as_text(tmp_path, monkeypatch
     onnx.save(chain(2), "model.onnx")
     assert main(["debug", "model.onnx", "--engine", shlex.join([sys.executable, "-S", "-c", "", "{}"])]) == 0
     assert main(["debug", "model.onnx", "-o", "model.onnx"]) == 2
+
+
+def test_random_numbers_do_not_hide_a_wrong_node():
+    text = "g (float[3,8] x) => (float[3,8] y) { n = RandomNormalLike(x)  s = Add(x, n)  h = HardSwish(s)  y = Neg(h) }"
+    assert not onnxkit.debug(parse(text), engine=Picky()).found
+    found = onnxkit.debug(parse(text), engine=Picky(mistakes=["HardSwish"]))
+    assert (names(found), found.remedy) == (["h"], "onnxkit slim MODEL --lower HardSwish")
