@@ -54,7 +54,7 @@ def assert_each_element(name, call, numbers, *others, opset=20, floor=1e-6, z=No
         ("lower_cos", "Cos(x)", EDGES),
         ("lower_sum", "Sum(x, z, x)", EDGES),
         ("lower_mean", "Mean(x, z, x)", FINITE),
-        ("pair_extremes", "Min(x, z, x)", EDGES),
+        ("extreme_as_choice", "Min(x, z, x)", EDGES),
         ("extreme_as_choice", "Max(x, z)", EDGES),
         ("lower_neg", "Neg(x)", EDGES),
         ("lower_sub", "Sub(x, z)", EDGES),
@@ -115,6 +115,18 @@ def test_recent_ops(name, call, opset):
 def test_spellings_for_engines_that_lack_more(name, call, others):
     result = "float" if call.startswith(("Sigmoid", "Floor", "Ceil")) else "bool"
     assert_each_element(name, call, [*EDGES, 3e38, -3e38], *others, result=result)
+
+
+def test_an_extreme_of_several_is_a_chain():
+    assert assert_lowers("pair_extremes", model_of("Min(x, z, x)"), "Min: with several inputs")["Min"] == 2
+
+
+@pytest.mark.parametrize("dtype", ["float", "double"])
+def test_a_float_remainder_is_exact(dtype):
+    rng = np.random.default_rng(0)
+    divisors = [7, 0.1, 2 * np.pi, 0.1, *np.exp(rng.uniform(-5, 5, 2000))]
+    numbers = [1e9, 0.5, 1e6, 1, *(divisors[4:] * np.round(np.exp(rng.uniform(0, 22, 2000)), 1))]
+    assert_each_element("lower_mod", "Mod<fmod=1>(x, z)", numbers, floor=0, z=divisors, dtype=dtype)
 
 
 @pytest.mark.parametrize(("dtype", "fmod"), [("float", 1), ("int32", 0), ("int32", 1), ("int64", 0)])

@@ -105,22 +105,37 @@ DOUBLE = """g (%s[n] x) => (%s[n] y) <double c = {%s}> {
 
 
 def test_an_accidental_double_runs_in_float32():
-    ops = assert_lowers("narrow_double", DOUBLE % ("float", "float", 0.1, "Sin", 1), "*: on double")
-    assert set(ops) == {"Mul", "Sin"}
+    ops = assert_lowers("narrow_double", DOUBLE % ("float", "float", 0.1, "Tanh", 1), "*: on double")
+    assert set(ops) == {"Mul", "Tanh"}
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        ("double", "float", 0.1, "Sin", 1),
-        ("float", "double", 0.1, "Sin", 11),
-        ("float", "int32", 0.1, "Sin", 6),
+        ("double", "float", 0.1, "Tanh", 1),
+        ("float", "double", 0.1, "Tanh", 11),
+        ("float", "int32", 0.1, "Tanh", 6),
         ("float", "float", 0.1, "Floor", 1),
+        ("float", "float", 277.1, "Sin", 1),
         ("float", "float", 1e60, "Log", 1),
     ],
 )
 def test_a_double_that_matters_stays(changes):
     assert_stays("narrow_double", DOUBLE % changes, "Mul: on double")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "q = Mul(d, d)  a = ReduceMean(q)  m = ReduceMean(d)  mm = Mul(m, m)  s = Sub(a, mm)",
+        "a = Add(d, late)  s = Sub(a, early)",
+        "s = Sub(d, late)",
+    ],
+)
+def test_a_double_that_guards_against_cancellation_stays(body):
+    constants = "double late = {1700000000.25}, double early = {1700000000}"
+    model = f"g (float[n] x) => (float[m] y) <{constants}> {{ d = Cast<to=11>(x)  {body}  y = Cast<to=1>(s) }}"
+    assert_stays("narrow_double", model, "*: on double")
 
 
 def cast_of(source, result):

@@ -12,11 +12,14 @@ import onnx_ir as ir
 from onnxkit.analysis.operands import first, inputs, keeps_shape
 from onnxkit.analysis.value_ranges import uniform
 from onnxkit.rewrite import Builder, Replacement, lowering
+from onnxkit.rewrite.arguments import UnbuildableError
 from onnxkit.rules.lowering.numbers import cast, counterpart, float_type, is_blamed, keeps_numbers, widened
 from onnxkit.rules.lowering.sizes import fixed_size, in_shape, known_shape, known_type
+from onnxkit.targets.target import HALF_ARITHMETIC
 
 _HIGHEST_MULTIPLIED_POWER = 16
 _LARGEST_DETERMINANT = 4
+_DIGITS_OF_A_QUOTIENT = 3
 _FIRST_WITHOUT_FRACTIONS = {ir.DataType.FLOAT: 2**23, ir.DataType.FLOAT16: 2**10, ir.DataType.BFLOAT16: 2**7}
 
 
@@ -148,7 +151,10 @@ def power_as_exponential(b: Builder, node: ir.Node) -> Replacement:
 
 @lowering("Mod")
 def lower_mod(b: Builder, node: ir.Node) -> Replacement:
-    """Mod is what a truncating division leaves. Without `fmod`, a remainder of the wrong sign gains the divisor."""
+    """Mod is what a truncating division leaves. Without `fmod`, a remainder of the wrong sign gains the divisor.
+
+    In float32 it is exact for quotients below 2^33.
+    """
     x, divisor = inputs(node)
     dtype = known_type(b, x)
     if dtype.is_floating_point():
@@ -161,10 +167,21 @@ def lower_mod(b: Builder, node: ir.Node) -> Replacement:
 
 
 def _float_remainder(b: Builder, x: ir.Value, divisor: ir.Value) -> ir.Value:
-    """The quotient is rounded, so it may be one too many or too few."""
+    """Long division, with digits so short that each product with a half of the divisor's bits is exact."""
+    if b.wants(HALF_ARITHMETIC) and b.tensor(divisor) is None:
+        raise UnbuildableError("in float16 its divisor must be a constant")
+    half = (known_type(b, x).mantissa_bitwidth + 2) // 2
     size, step = b.Abs(x), b.Abs(divisor)
-    rest = b.Sub(size, b.Mul(b.Floor(b.Div(size, step)), step))
-    rest = b.Where(b.Less(rest, 0), b.Add(rest, step), b.Where(b.Less(rest, step), rest, b.Sub(rest, step)))
+    spread = b.Mul(step, 2.0**half + 1)  # Veltkamp's splitting
+    high = b.Sub(spread, b.Sub(spread, step))
+    parts, rest = (step, high, b.Sub(step, high)), size
+    for place in reversed(range(_DIGITS_OF_A_QUOTIENT)):
+        unit, high, low = (b.Mul(part, 2.0 ** (place * (half - 1))) for part in parts)
+        digit = b.Floor(b.Div(rest, unit))
+        less = b.Sub(b.Sub(rest, b.Mul(digit, high)), b.Mul(digit, low))
+        # The quotient is rounded, so the digit may be one too many or too few.
+        less = b.Where(b.Less(less, 0), b.Add(less, unit), b.Where(b.Less(less, unit), less, b.Sub(less, unit)))
+        rest = b.Where(b.Less(rest, unit), rest, less)
     return b.Where(b.Less(size, step), x, b.Mul(rest, b.Sign(x)))
 
 

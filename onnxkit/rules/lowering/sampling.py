@@ -27,12 +27,16 @@ from onnxkit.rules.lowering.cutting import (
 )
 from onnxkit.rules.lowering.interpolation import clamped, coordinate_type, neighbours
 from onnxkit.rules.lowering.offsets import Coordinate, every_place, index_type, raveled
+from onnxkit.rules.lowering.signatures import require
 from onnxkit.rules.lowering.sizes import Size, fixed_size, known_type, product_of, size_of, sizes_of
 from onnxkit.rules.lowering.sweeps import kernel_of, stated_sweeps
+from onnxkit.targets.target import HALF_ARITHMETIC
 
 _GRID_CUBIC = -0.75
 _FAR_OUTSIDE = 3
 """No neighbour of a coordinate that lies this far outside an image is inside it."""
+_LONGEST_SIDE_IN_HALF = 32
+"""Up to here, float16 places a point within a hundredth of a pixel."""
 
 _Neighbours = Sequence[tuple[ir.Value, ir.Value | None]]
 
@@ -40,6 +44,8 @@ _Neighbours = Sequence[tuple[ir.Value, ir.Value | None]]
 def _weighted_pixels(b: Builder, x: ir.Value, images: Coordinate, by_axis: Sequence[_Neighbours]) -> Iterator[ir.Value]:
     """For each way to choose a neighbour on every axis, the pixels there times their weights, with channels last."""
     batch, channels, *plane = sizes_of(b, x)
+    is_small = all(isinstance(size, int) and size <= _LONGEST_SIDE_IN_HALF for size in plane)
+    require(is_small or not b.wants(HALF_ARITHMETIC), "in float16 its coordinates would be too coarse for the image")
     pixels = grouped(b, moved(b, grouped(b, x, [batch], [channels], plane), 1, 2), [batch, *plane], [channels])
     dtype = index_type(b, size_of(b, pixels, 0))
     for corner in itertools.product(*by_axis):

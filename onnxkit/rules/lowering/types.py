@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxkit.analysis.integer_ranges import IntegerRange, IntegerRanges
 from onnxkit.analysis.operands import first, inputs
 from onnxkit.graph import traits
+from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Builder, Replacement, lowering
 from onnxkit.rules.cleanup.casts import holds_all
 from onnxkit.rules.lowering.numbers import HALF_TYPES, cast, counts_exactly, is_blamed, keeps_numbers, rebuilt
@@ -26,6 +27,10 @@ _ORDERS |= {"ArgMax", "ArgMin", "ReduceMax", "ReduceMin"}
 _COUNTS = frozenset({"Add", "Sub", "Mul", "Neg", "Abs", "CumSum", "ReduceSum", "Range"})
 _DIVIDES = frozenset({"Div", "Mod"})
 _KEEPS_ITS_TYPES = traits.RANDOM_OPS | {"Cast", "CastLike", "BitCast", "Identity", "Dropout", "QuantizeLinear"}
+_STEPS = frozenset({"Floor", "Ceil", "Round", "Sign", "Mod"})
+_SUMS = frozenset({"Add", "Sub", "Sum", "Mean"})
+_SMALL_OFFSET = 16
+"""A constant up to this size can cancel only numbers whose rounding in float32 is below 1e-6."""
 _LONGEST_DOUBLE_SEARCH = 64
 _LONGEST_TABLE = 1 << 16
 
@@ -116,13 +121,18 @@ def widen_half(b: Builder, node: ir.Node) -> Replacement:
 
 @lowering()
 def narrow_double(b: Builder, node: ir.Node) -> Replacement:
-    """An op on double runs in float32, if its operands come from float32 or narrower and its result goes back to it."""
+    """An op on double runs in float32, if its operands come from float32 or narrower and its result goes back to it.
+
+    On the way back there must be no step, no periodic function, and no sum or difference but with a small constant.
+    """
     if not (chosen := _operands_to_retype(b, node, [_Type.DOUBLE])):
         return None
     if not all(_comes_from_float(b, value) for value in chosen):
         return b.decline("float32 would not hold its operands")
+    if node.op_type in _SUMS and any(_is_large_and_fine(b.array(value)) for value in chosen):
+        return b.decline("float32 would not hold its constant; --fp32 converts it all the same")
     if not _goes_back_to_float(b, node):
-        return b.decline("its result is used at the precision of double")
+        return b.decline("its result is used at the precision of double; --fp32 converts it all the same")
     return _computed_in(b, node, _Type.FLOAT, chosen)
 
 
@@ -135,19 +145,30 @@ def _comes_from_float(b: Builder, value: ir.Value) -> bool:
 
 
 def _goes_back_to_float(b: Builder, node: ir.Node) -> bool:
-    """Whether each path from the node stays in double up to a Cast to a narrower float. Steps would show rounding."""
+    """Whether each path from the node stays in double up to a Cast to a narrower float, and hides rounding."""
     reached = [node if node.graph is not None else b.node]
     for current in reached:
         for value in current.outputs:
             if current.op_type == "Cast" and b.dtype(value) in (_Type.FLOAT, *HALF_TYPES):
                 continue
-            is_step = current.op_type in ("Floor", "Ceil", "Round", "Sign", "Mod")
-            if is_step or b.dtype(value) != _Type.DOUBLE or b.is_returned(value):
+            shows_rounding = current is not reached[0] and _magnifies_rounding(b, current)
+            if shows_rounding or b.dtype(value) != _Type.DOUBLE or b.is_returned(value):
                 return False
             reached += [reader for reader in b.all_readers(value) if reader not in reached]
         if len(reached) > _LONGEST_DOUBLE_SEARCH:
             return False
     return True
+
+
+def _magnifies_rounding(b: Builder, node: ir.Node) -> bool:
+    if node.op_type in _SUMS:
+        offsets = (b.array(value) for value in inputs(node))
+        return not any(offset is not None and (abs(offset) <= _SMALL_OFFSET).all() for offset in offsets)
+    return node.op_type in _STEPS or node.op_type in traits.PERIODIC_OPS
+
+
+def _is_large_and_fine(array: Array | None) -> bool:
+    return array is not None and bool(((abs(array) > _SMALL_OFFSET) & (array != array.astype(np.float32))).any())
 
 
 @lowering("Cast")
