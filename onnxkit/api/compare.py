@@ -13,7 +13,6 @@ import onnx_ir as ir
 from onnxkit.api.jobs import for_generation, workloads_of
 from onnxkit.api.options import Options
 from onnxkit.api.sources import summary_of
-from onnxkit.diagnosis.layers import layers_section
 from onnxkit.engines.session import RunError
 from onnxkit.errors import OptionError
 from onnxkit.interop.source import as_source
@@ -21,6 +20,7 @@ from onnxkit.metrics.choice import Metrics
 from onnxkit.metrics.tolerance import Difference
 from onnxkit.options.keywords import CompareKeywords
 from onnxkit.report.bundle import ModelReport, bundle_report
+from onnxkit.report.layers import layers_section
 from onnxkit.report.report import Report
 from onnxkit.verify.checker import check
 from onnxkit.verify.checks import examine

@@ -16,7 +16,6 @@ from onnxkit.api.remedies import remedy_for
 from onnxkit.api.sources import executable_of
 from onnxkit.data.feeds import bind
 from onnxkit.diagnosis.disguise import reproducer
-from onnxkit.diagnosis.layers import layers_section
 from onnxkit.diagnosis.search import FoundFault, Trouble, find_fault, tensors_on_engine, tensors_when_rounded
 from onnxkit.diagnosis.specimen import Specimen
 from onnxkit.diagnosis.trial import EngineTrials
@@ -31,6 +30,7 @@ from onnxkit.io.load import PathLike
 from onnxkit.options.keywords import DebugKeywords
 from onnxkit.pipeline.destinations import Contents, ModelWithFeed, ResultModel
 from onnxkit.report.diagnosis import Diagnosis, FaultyNode, SmallModel, TensorRange
+from onnxkit.report.layers import layers_section
 from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary
 from onnxkit.verify.executable import Executable

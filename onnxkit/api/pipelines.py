@@ -82,7 +82,7 @@ def _rewriting(options: Options, settings: Settings) -> Callable[[InnerAnnotatio
     from onnxkit.passes.legalize import Legalize
     from onnxkit.passes.legalize.adviser import Adviser
 
-    adviser = None if engine is None else Adviser(engine, checks_numbers=options.verify)
+    adviser = None if engine is None else Adviser(engine, options.verify, options.conditions().tolerance)
     return partial(Legalize, settings, adviser=adviser, keeps_opset=options.opset is not None)
 
 

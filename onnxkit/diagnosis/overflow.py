@@ -68,7 +68,7 @@ def spoilt_output(specimen: Specimen, rounds: bool) -> Symptom | None:
 
 def find_overflow(specimen: Specimen, rounds: bool) -> Location | None:
     """None if the outputs are sound, or hold only the infinities that the model stores. Functions must be inlined."""
-    run = _Run(specimen, rounds)
+    run = _RoundedRun(specimen, rounds)
     symptom = spoilt_output(specimen, rounds)
     if symptom is not None:
         node = run.spoiler_of_outputs()
@@ -90,7 +90,7 @@ def _rounded(specimen: Specimen, only: Collection[str] | None = None) -> Specime
 
 
 @dataclass
-class _Run:
+class _RoundedRun:
     """One run of a specimen, of which it is known which tensors were not finite."""
 
     given: Specimen

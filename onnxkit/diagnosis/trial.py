@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from typing import Any
 
@@ -121,8 +121,15 @@ class EngineTrials:
 
     def tolerance(self, model: ir.Model) -> Tolerance:
         """The tolerance at the precision in which the engine computes this model."""
-        if self._given is not None:
-            return self._given
+        suiting = self._suiting(model)
+        if self._given is None:
+            return suiting
+        # An absolute tolerance alone does not take back the margin that every engine needs.
+        return replace(
+            self._given, rtol=suiting.rtol if self._given.rtol is None else self._given.rtol, skips_undefined=True
+        )
+
+    def _suiting(self, model: ir.Model) -> Tolerance:
         nodes = list(walk.model_nodes(model))
         if any(node.op_type.endswith("QuantizeLinear") for node in nodes):
             return Tolerance(half="float16", relative_l2=_BETWEEN_GRIDS, skips_undefined=True)

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import IO
 
 from onnxkit.engines.engine import CrashError, Engine, Loaded, RefusedError
 from onnxkit.engines.isolated import DEADLINE, ending, last_words, stop
@@ -45,7 +46,7 @@ class CommandEngine(Engine):
         with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory() as scratch:
             output = str(Path(scratch, "converted"))
             words = [word.replace(_OUTPUT, output).replace(PLACEHOLDER, str(model)) for word in self._words]
-            process = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+            process = _started(words, log)
             try:
                 code = process.wait(self._deadline)
             except subprocess.TimeoutExpired:
@@ -56,6 +57,13 @@ class CommandEngine(Engine):
                 raise CrashError(f"{ending(code)} {last_words(log)}".strip())
             if code > 0:
                 raise RefusedError(last_words(log) or ending(code))
-            if any(_OUTPUT in word for word in self._words) and not os.listdir(scratch):
+            if any(_OUTPUT in word for word in self._words) and not any(Path(scratch).iterdir()):
                 raise RefusedError(last_words(log) or "it wrote nothing")
         return Loaded()
+
+
+def _started(words: list[str], log: IO[bytes]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+    except OSError as error:
+        raise OptionError(f"cannot start the engine's command {words[0]!r}: {error.strerror}") from None

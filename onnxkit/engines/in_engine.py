@@ -49,6 +49,8 @@ class EngineSession:
                 onnx.save(source, self._path)
             self._inputs = {value.name for value in load(self._path).graph.inputs}
             self._loaded: Loaded | None = self._engine.load(self._path, {})
+            if not self._loaded.partitions:
+                self.provider += ", all on the CPU"
             self._held = stack.pop_all()
 
     def run(self, feed: Feed) -> Outputs:

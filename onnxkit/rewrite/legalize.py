@@ -6,7 +6,7 @@ If that fails, the next lowering is tried. So the graph changes only where the w
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +27,7 @@ from onnxkit.targets.kinds import Kind, kind_of
 
 NO_LOWERING = "onnxkit has no lowering for it"
 _LONGEST_CHAIN = 6
+_MOST_ROUNDS = 8
 _BRIDGES = ("Cast", "Reshape")
 """They may stay illegal at the edge of a replacement, where they cancel against those of the neighbour's."""
 _CONTAINER_OPS = (
@@ -46,6 +47,7 @@ class Legalizer:
     def __init__(self, lowerings: Iterable[Lowering], folds: Iterable[Rule]) -> None:
         """`folds` are the rules that turn a new node into constants, or into one of its inputs."""
         self._lowerings = list(lowerings)
+        self._rounds: Counter[tuple[Lowering, Kind]] = Counter()
         self._folds: defaultdict[str | None, list[NodeRule]] = defaultdict(list)
         for fold in folds:
             assert isinstance(fold, NodeRule)
@@ -62,13 +64,15 @@ class Legalizer:
 
     def lower_all(self, rewriter: Rewriter) -> None:
         foreign_ops = _foreign_ops(rewriter.model)
+        used: set[tuple[Lowering, Kind]] = set()
         for root in walk.roots(rewriter.model):
             index = rewriter.stage(root).editor.index
             for node in list(walk.nodes(root)):
                 if node.graph is not None and rewriter.at(node).limit_on(node) is not None:
-                    self._lower(rewriter, node)
+                    used.update(self._lower(rewriter, node))
                 if node.graph is not None:
                     index.add_node(node)
+        self._rounds.update(used)
         _drop_definitions(rewriter.model, foreign_ops)
 
     def obstacle(self, rewriter: Rewriter, node: ir.Node) -> str | None:
@@ -81,23 +85,28 @@ class Legalizer:
             rewriter.discard()
         return None
 
-    def lowerings_for(self, op: str) -> list[Lowering]:
-        return [lowering for lowering in self._lowerings if op in lowering.ops or not lowering.ops]
+    def lowerings_for(self, kind: Kind) -> list[Lowering]:
+        """But for those whose work the other rules keep undoing."""
+        fitting = (lowering for lowering in self._lowerings if kind.op in lowering.ops or not lowering.ops)
+        return [lowering for lowering in fitting if self._rounds[lowering, kind] < _MOST_ROUNDS]
 
     def folds_for(self, op: str) -> list[NodeRule]:
         return [*self._folds[op], *self._folds[None]]
 
-    def _lower(self, rewriter: Rewriter, node: ir.Node) -> None:
+    def _lower(self, rewriter: Rewriter, node: ir.Node) -> list[tuple[Lowering, Kind]]:
+        """Returns the lowering that was applied, if any, with the node's kind."""
+        builder, facts = _LoweringBuilder(self, rewriter.at(node)), rewriter.facts(node.graph)
         try:
-            lowering, swaps = _LoweringBuilder(self, rewriter.at(node)).replacement()
+            lowering, swaps = builder.replacement()
         except UnbuildableError:
             rewriter.discard()
-        else:
-            rewriter.rule = lowering.name
-            facts = rewriter.facts(node.graph)
-            vague = [old for old, new in swaps.items() if _says_more(facts[new], facts[old])]
-            rewriter.replace(swaps)
-            facts.forget_values(vague)  # so that the readers are lowered in this pass too
+            return []
+        kind = kind_of(facts, node)
+        rewriter.rule = builder.credited(swaps).name
+        vague = [old for old, new in swaps.items() if _says_more(facts[new], facts[old])]
+        rewriter.replace(swaps)
+        facts.forget_values(vague)  # so that the readers are lowered in this pass too
+        return [(lowering, kind)]
 
 
 class _LoweringBuilder(Builder):
@@ -110,6 +119,13 @@ class _LoweringBuilder(Builder):
         self._bridges: dict[ir.Node, str] = {}
         """Each illegal Cast or Reshape, with the reason."""
         self._lowers_in_turn = True
+        self._of_own_op: list[Lowering] = []
+        """The lowerings that were applied to the node and to its other forms, innermost first."""
+
+    def credited(self, swaps: Swaps) -> Lowering:
+        """The lowering to name. One that gave the op another form says little, if that was then lowered away."""
+        keeps_op = any(node.op_type == self.node.op_type for node in self._stage.needed(swaps.values()))
+        return self._of_own_op[-1 if keeps_op else 0]
 
     def replacement(self) -> tuple[Lowering, Swaps]:
         """Raises UnbuildableError, with the first reason that a lowering gave."""
@@ -204,18 +220,22 @@ class _LoweringBuilder(Builder):
     ) -> tuple[Lowering, Swaps]:
         kind, reasons = kind_of(self._facts, node), []
         is_understood = self.schema(node) is not None or _is_foreign(node, self.opset)
-        for lowering in self._legalizer.lowerings_for(kind.op) if is_understood else ():
+        for lowering in self._legalizer.lowerings_for(kind) if is_understood else ():
             if (lowering, kind) in self._chain or len(self._chain) >= _LONGEST_CHAIN:
                 continue
             self._chain.append((lowering, kind))
+            count = len(self._of_own_op)
             try:
                 if (swaps := self._applied(lowering, node)) is not None:
                     check(swaps)
+                    if all(outer.op == kind.op for _, outer in self._chain):
+                        self._of_own_op.append(lowering)
                     return lowering, swaps
             except UnbuildableError as error:
                 reasons.append(str(error))
             finally:
                 self._chain.pop()
+            del self._of_own_op[count:]
         raise UnbuildableError(reasons[0] if reasons else NO_LOWERING)
 
     def _applied(self, lowering: Lowering, node: ir.Node) -> Swaps | None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from onnxkit.targets.limits import StoredTable
 from onnxkit.targets.onnxruntime import ONNX
 from onnxkit.targets.target import (
+    ANY_VENDOR,
     BLOCKED_PRODUCTS,
     FIXED_SIZES,
     FULL_INTEGER,
@@ -40,7 +41,7 @@ QNN = replace(
     ),
     preferred_opsets=(21,),  # the first with 16-bit pairs; Gelu and LayerNormalization come with it
 )
-NPU = replace(QNN, name="npu")
+NPU = replace(QNN, name="npu", features=QNN.features | {ANY_VENDOR})
 
 # The parser lets TensorRT decompose Attention only under an attribute that the checker and onnxruntime refuse,
 # so a block with no fused kernel would not build. Spelled out, it always builds, and is fused where it can be.

@@ -176,14 +176,25 @@ def _follows_from_sizes(value: ir.Value) -> bool:
     return True
 
 
+def _will_be_folded(value: ir.Value) -> bool:
+    """Whether a rule is building the value from constants."""
+    source = value.producer()
+    if source is None or source.graph is not None or schemas.draws_random_numbers(source):
+        return False
+    is_pure = source.op_type not in traits.PAIR_OPS and not walk.subgraphs(source)
+    return is_pure and all(constants.tensor_of(operand) is not None for operand in walk.operands(source))
+
+
 def _inputs(facts: Facts, node: ir.Node, schema: schemas.Schema | None) -> Iterator[str]:
     if _is_variadic(schema):
         yield ("with one input", "with two inputs", "with several inputs")[min(len(node.inputs), 3) - 1]
+        if node.op_type == "Loop" and None in node.inputs[1:2]:
+            yield "without cond"
         return
     for index, value in enumerate(node.inputs):
         if value is None:
             continue
-        if constants.tensor_of(value) is not None:
+        if constants.tensor_of(value) is not None or _will_be_folded(value):
             yield f"with constant {_input_name(schema, index)}"
         elif holds_sizes(facts, value):
             yield f"with sizes as {_input_name(schema, index)}"
@@ -224,8 +235,15 @@ def _attributes(facts: Facts, node: ir.Node, schema: schemas.Schema | None) -> I
                 yield f"with {name}"
     if given.get("start") or "end" in given:
         yield "of some axes"
-    if given.get("block_size"):
+    if block := given.get("block_size"):
         yield "in blocks"
+        if node.op_type in traits.PAIR_OPS and _has_partial_block(facts, node, given.get("axis", 1), block):
+            yield "with a partial block"
+
+
+def _has_partial_block(facts: Facts, node: ir.Node, axis: int, block: int) -> bool:
+    shape = facts[walk.operands(node)[0]].shape or ()
+    return -len(shape) <= axis < len(shape) and isinstance(size := shape[axis], int) and size % block != 0
 
 
 def _axis(facts: Facts, node: ir.Node, axis: object) -> Iterator[str]:
@@ -258,6 +276,8 @@ def _contents(facts: Facts, node: ir.Node) -> Iterator[str]:
         yield "with a negative axis"
     if min(numbers("indices"), default=0) < 0:
         yield "with negative indices"
+    if node.op_type == "If" and walk.operands(node)[0].producer() is not None:
+        yield "with a computed condition"
     if node.op_type == "Einsum":
         yield from _equation(edges.attributes(node)["equation"].value)
     if node.op_type in traits.COMPARISON_OPS and all(map(_counts_positions, walk.operands(node))):

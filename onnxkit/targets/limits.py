@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from enum import Enum
 from fnmatch import fnmatchcase
 from functools import cache
@@ -20,6 +21,8 @@ ANY_OP = "*"
 """The row of a table for traits that no op may have."""
 _RUNTIME_OPS = frozenset({"SimplifiedLayerNormalization"})
 """onnxruntime's own, which it has in the standard's domain."""
+_DOMAINS = ("com.microsoft", "ai.onnx.ml")
+_LIKENESS_OF_A_TYPO = 0.9
 
 
 class Objection(Enum):
@@ -29,6 +32,9 @@ class Objection(Enum):
     CPU = "leaves it to the CPU"
     WRONG = "computes it wrongly"
     UNWANTED = "names it"
+
+    def said_of(self, subject: str) -> str:
+        return " ".join(subject if word == "it" else word for word in self.value.split())
 
 
 @dataclass(frozen=True)
@@ -109,11 +115,16 @@ class UnwantedOps:
 
     @classmethod
     def named(cls, patterns: Sequence[str]) -> UnwantedOps:
-        """Raises OptionError for a plain name that is no op, which would lower nothing in silence."""
+        """Raises OptionError for a pattern that looks misspelt, which would lower nothing in silence."""
         known = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain} | _RUNTIME_OPS
+        patterns = [pattern.removeprefix("ai.onnx::") for pattern in patterns]
         for pattern in patterns:
-            if pattern.isidentifier() and pattern not in known:
+            domain, has_domain, _ = pattern.partition("::")
+            if not has_domain and not pattern.startswith("*") and not any(fnmatchcase(op, pattern) for op in known):
                 raise unknown_name("op", pattern, sorted(known))
+            is_like_another = has_domain and get_close_matches(domain, _DOMAINS, cutoff=_LIKENESS_OF_A_TYPO)
+            if is_like_another and not any(fnmatchcase(other, domain) for other in _DOMAINS):
+                raise unknown_name("domain", domain, _DOMAINS)
         return cls(tuple(patterns))
 
     def against(self, kind: Kind) -> Limit | None:

@@ -17,6 +17,8 @@ SIZES_ON_HOST = "sizes_on_host"
 """The feature of an accelerator whose runtime computes sizes, and reads integer inputs, on the CPU by design."""
 FIXED_SIZES = "fixed_sizes"
 """The feature of an engine that takes no dynamic size."""
+ANY_VENDOR = "any_vendor"
+"""The feature of a target that also stands for engines which its table is not from."""
 HALF_ARITHMETIC = "half_arithmetic"
 """The feature of an engine that computes float32 in float16."""
 FULL_INTEGER = "full_integer"
@@ -108,6 +110,8 @@ class Target:
     def _reads_only_host_data(self, facts: Facts, node: ir.Node) -> bool:
         """Whether the node costs no copy from the device: all that it reads are sizes, or come from the CPU."""
         pending, seen = walk.operands(node), set[ir.Node]()
+        if node.op_type == "If":  # whose branches stay on the device
+            del pending[1:]
         while pending and len(seen) < _LONGEST_HOST_SEARCH:
             value = pending.pop()
             source, fact = value.producer(), facts[value]

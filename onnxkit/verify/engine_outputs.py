@@ -22,7 +22,7 @@ _BUDGET_MARGIN = 1.5
 def check_engine_outputs(
     reference: Reference, claim: Approximate | None, engine: str, runs: Sequence[Outputs], tolerance: Tolerance
 ) -> list[Finding]:
-    """`runs` are on the reference's first feeds. `tolerance` suits the engine's precision, unless the user has one."""
+    """`runs` are on the reference's first feeds."""
     original = reference.original
     if original is None or reference.obstacle is not None:
         return []
@@ -44,8 +44,6 @@ def check_engine_outputs(
             return [Gap(f"{stated}, which is well over the budget of {claim.max_error:g}")]
         return [Remark(stated)]
 
-    if reference.tolerance.is_given:
-        tolerance = replace(tolerance, rtol=reference.tolerance.rtol, atol=reference.tolerance.atol)
     differences = compare_runs(first.expected, runs, tolerance, first.layouts)
     for name, difference in differences.items():
         if not difference.passed:

@@ -4,6 +4,7 @@ import shlex
 import sys
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from models import parse, run
@@ -151,3 +152,46 @@ def test_a_body_that_falls_back_with_its_if_is_not_lowered():
                else_branch = e () => (float[3,8] b) { b = Mish(x) }>(c) }"""
     _, ops, _ = slimmed(text, NoIf())
     assert {"HardSwish", "Mish", "Where"} <= ops
+
+
+def test_a_lowering_that_the_rules_undo_gives_way_to_the_next():
+    text = "g (float[n,8] x) => (float[n,8] y) <float two = {2}> { y = Sub(two, x) }"
+    _, ops, target = slimmed(text, Picky(refuses=lambda op, _: op == "Sub"), strict=True)
+    assert "Sub" not in ops
+    assert not any("axes" in row["lowering"] for row in target["lowered"])
+
+
+def test_the_users_tolerance_holds_on_the_engine():
+    class Coarse(onnxkit.Engine):
+        def load(self, model, feed):
+            proto = onnx.load(model)
+            return onnxkit.Loaded(lambda feed: {name: 1.005 * data for name, data in run(proto, feed).items()})
+
+    model = parse("g (float[2,8] x) => (float[2,8] y) <float[8,8] w = random> { y = MatMul(x, w) }")
+    statuses = [onnxkit.slim(model, engine=Coarse(), rtol=rtol).report.verification.status for rtol in (None, 0.05)]
+    assert statuses == ["skipped", "passed"]
+
+
+def test_dynamic_sizes_do_not_pass_where_the_engine_takes_none():
+    report = onnxkit.slim(parse(CHAIN, 18), target="qnn").report
+    assert (report.verification.status, report.to_dict()["target"]["partitions"]["after"]) == ("skipped", 0)
+    assert onnxkit.slim(parse(CHAIN, 18), target="qnn", dims={"n": 2}).report.verification.status == "passed"
+
+
+@pytest.mark.parametrize("pattern", ["einsum*", "com.microsft::*"])
+def test_lower_refuses_a_misspelt_pattern(pattern):
+    with pytest.raises(onnxkit.OptionError, match=r"no (op|domain) is named"):
+        onnxkit.slim(parse(CHAIN, 18), lower=pattern)
+
+
+def test_a_command_that_cannot_start_is_an_error(tmp_path):
+    (script := tmp_path / "no_interpreter").write_text("exit 0")
+    script.chmod(0o755)
+    with pytest.raises(onnxkit.OptionError, match="cannot start"):
+        onnxkit.slim(parse(CHAIN, 18), engine=f"{script} {{}}")
+
+
+def test_no_layer_gets_a_partial_block_where_the_engine_takes_none():
+    text = "g (float[n,48] x) => (float[n,64] y) <float[48,64] w = random> { y = MatMul(x, w) }"
+    result = onnxkit.quantize(parse(text, 21), scheme="int4/32/float", target="openvino").to_proto()
+    assert not [each for node in result.graph.node for each in node.attribute if each.name == "block_size"]

@@ -97,8 +97,9 @@ float[1,4,64] x; uint8[32,2,32] w = random; float[32,2] s = random | y = com.mic
 uint8[8,32] t = random; int64[2,4] i; float[8,2] s = random | y = com.microsoft.GatherBlockQuantized<bits=4, block_size=32>(t, i, s)
 """
 
-# Only the last node is probed, as it stands in a model with the dynamic size n.
-_ON_SIZES = """
+# Only the last node is probed, as it stands in a model: with the dynamic size n, or a condition that is computed.
+_IN_PLACE = """
+float[2,4] x; float[] o = 0 | s = ReduceMax<keepdims=0>(x)  c = Greater(s, o)  y = If<then_branch = t () => (float[2,4] a) { a = Relu(x) }, else_branch = e () => (float[2,4] b) { b = Tanh(x) }>(c)
 float[n,4] x | y = Shape(x)
 float[n,4,3] x | y = Shape<start=1>(x)
 float[n,4,3] x | y = Shape<end=1>(x)
@@ -132,6 +133,8 @@ float[2,64] x; int8[64,8] q = random; float[] s = 0.03; int8[] z = 0 | w = Dequa
 float[2,64] x; int8[64,2] q = random; float[2] s = 0.02,0.03; int8[2] z = 0,0 | w = DequantizeLinear<axis=1>(q, s, z)  y = MatMul(x, w)
 float[2,128] x; int8[128,8] q = random; float[2,8] s = positive | w = DequantizeLinear<axis=0, block_size=64>(q, s)  y = MatMul(x, w)
 float[2,128] x; int4[128,8] q = random; float[2,8] s = positive | w = DequantizeLinear<axis=0, block_size=64>(q, s)  y = MatMul(x, w)
+float[2,96] x; int8[96,8] q = random; float[2,8] s = positive | w = DequantizeLinear<axis=0, block_size=64>(q, s)  y = MatMul(x, w)
+float[2,96] x; int4[96,8] q = random; float[2,8] s = positive | w = DequantizeLinear<axis=0, block_size=64>(q, s)  y = MatMul(x, w)
 float[2,128] x; uint4[128,8] q = random; float[2,8] s = positive; uint4[2,8] z = random | w = DequantizeLinear<axis=0, block_size=64>(q, s, z)  y = MatMul(x, w)
 """
 
@@ -191,7 +194,7 @@ def written_models() -> Iterator[tuple[onnx.ModelProto, dict[str, np.ndarray], l
     for line in _lines(_QUANTIZED_WEIGHTS):
         model, feed = _parsed(line, _FIRST_OPSET_WITH_4_BITS)
         yield model, feed, [model.graph.node[0].op_type]
-    for line in _lines(_ON_SIZES):
+    for line in _lines(_IN_PLACE):
         model, feed = _parsed(line)
         for number, node in enumerate(model.graph.node[:-1]):
             node.name = f"{HELPER}{number}"

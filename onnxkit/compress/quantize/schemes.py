@@ -175,7 +175,8 @@ def _is_legal(layer: Layer, scheme: Scheme, target: Target) -> bool:
         return SIZES_ON_HOST in target.features or (target.takes("Gather", on_bytes) and target.takes("Cast", on_bytes))
     on_weights = f"on {'u' if scheme.has_zero_points else ''}int{scheme.bits}"
     if layer.kind == "matmul" and scheme.block:
-        return target.takes("DequantizeLinear", on_weights, "with constant x", "outside a pair", "in blocks")
+        partial = "with a partial block" if layer.matrix_shape[1] % scheme.block else None
+        return target.takes("DequantizeLinear", on_weights, "with constant x", "outside a pair", "in blocks", partial)
     is_cast = scheme.bits == 4 or scheme.activations == "float"
     return takes_activations(target, scheme, layer.kind) and (
         not is_cast or target.takes("Cast", on_weights, "with constant input")

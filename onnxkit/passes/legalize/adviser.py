@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxkit.diagnosis.locate import locate
@@ -16,11 +17,15 @@ from onnxkit.diagnosis.trial import Answer, EngineTrials, Symptom
 from onnxkit.engines.engine import Engine
 from onnxkit.engines.session import Feed, RunError, Runtime
 from onnxkit.graph import traits, walk
+from onnxkit.metrics.tolerance import Tolerance
 from onnxkit.passes.legalize.attempt import Attempt
 from onnxkit.passes.opset import ir_versions
 from onnxkit.targets.kinds import Kind, kind_of
 from onnxkit.targets.limits import Limit, LimitTable, Objection
 from onnxkit.verify.executable import Executable
+
+_MOST_SEARCHES_FOR_ERRORS = 4
+"""Wrong numbers that no node gives alone, and that this many lowerings have not cured, are the engine's rounding."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,8 @@ class Hearing:
 class Adviser:
     """It serves all the passes and models of a run, so that no model is loaded twice, and no kind is tried twice."""
 
-    def __init__(self, engine: Engine, checks_numbers: bool) -> None:
-        self.engine, self.trials = engine, EngineTrials(engine, checks_numbers)
+    def __init__(self, engine: Engine, checks_numbers: bool, tolerance: Tolerance | None = None) -> None:
+        self.engine, self.trials = engine, EngineTrials(engine, checks_numbers, tolerance)
         self.limits = LimitTable(engine.name)
         self._cleared: defaultdict[Objection, set[Kind]] = defaultdict(set)
         self._strikes: Counter[str] = Counter()
@@ -52,6 +57,7 @@ class Adviser:
         self._hearings: dict[bytes, Hearing] = {}
         self._culprits: dict[Specimen, list[Culprit]] = {}
         self._refusals: dict[int, str | None] = {}
+        self._searches_for_errors = 0
 
     def hear(self, model: ir.Model, feeds: Sequence[Feed], runtime: Runtime, runs: bool = True) -> Hearing:
         """Load the model there, and hold its outputs to those of the reference runtime."""
@@ -156,6 +162,10 @@ class Adviser:
 
     def _failing_in_place(self, specimen: Specimen, symptom: Symptom) -> list[Culprit]:
         """Of nodes that fail only together, one more is made illegal each time, the last first."""
+        if symptom.fault is Objection.WRONG:
+            self._searches_for_errors += 1
+            if self._searches_for_errors > _MOST_SEARCHES_FOR_ERRORS:
+                return []
         location = locate(specimen, symptom, partial(self.trials.symptom, sought=symptom.fault))
         if location is None:
             return []

@@ -22,6 +22,11 @@ class IllegalNode:
     obstacle: str | None
     """Why onnxkit cannot lower it. None if it can."""
 
+    @property
+    def why_left(self) -> str:
+        """For a node that is still there after the lowering."""
+        return self.obstacle or "its lowering does not help"
+
 
 def described(model: ir.Model, limits: Mapping[ir.Node, Limit], settings: Settings) -> list[IllegalNode]:
     legalizer = legalizer_for(settings)

@@ -22,9 +22,9 @@ from onnxkit.passes.protocol import Context, Outcome, Pass
 from onnxkit.passes.rewrite import InnerAnnotations, Rewrite
 from onnxkit.rewrite import Settings
 from onnxkit.targets.audit import illegal_nodes
-from onnxkit.targets.target import FIXED_SIZES, Target
+from onnxkit.targets.target import ANY_VENDOR, FIXED_SIZES, Target
 from onnxkit.verify.engine_outputs import check_engine_outputs
-from onnxkit.verify.findings import Finding
+from onnxkit.verify.findings import Finding, Gap
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,7 @@ class Legalize(Pass):
             outcome = (self.adviser.informed(first) if self.adviser else first).run(model, context)
             return replace(outcome, changed=outcome.changed or is_cleaned)
 
-        advice = dynamic_size_advice(model, self.settings.target)
-        if advice is not None and self.adviser is not None:
+        if self.adviser is not None and (advice := dynamic_size_advice(model, self.settings.target)) is not None:
             raise OptionError(advice)
         feeds = self._feeds(model, context)
         chosen, before = self._choice(model, first, context, feeds), copy(model)
@@ -60,15 +59,14 @@ class Legalize(Pass):
         summary = LegalitySummary(self.settings.target, self.adviser, first.opset, chosen, record.counts)
         if self.stores is None:
             return replace(outcome, section=summary.section_before_compression())
-        advice = advice or self._advice_after_refusal(model, chosen, context, feeds)
         after = chosen.answer.partitions if chosen.answer else _predicted(model, self.settings.target)
         section = summary.section(self._partitions(before, context, feeds) if summary.has_lowered else after, after)
-        return replace(
-            outcome,
-            section=section,
-            warnings=[*outcome.warnings, *filter(None, [advice]), *summary.warnings()],
-            findings=summary.findings() or self._findings_on_engine(model, chosen, context),
-        )
+        advice = self._advice_on_sizes(model, chosen, context, feeds)
+        findings = summary.findings() or self._findings_on_engine(model, chosen, context)
+        if advice is not None and ANY_VENDOR not in self.settings.target.features:
+            findings = [Gap(advice), *findings]
+        warnings = [*outcome.warnings, *filter(None, [advice]), *summary.warnings()]
+        return replace(outcome, section=section, warnings=warnings, findings=findings)
 
     def _feeds(self, model: ir.Model, context: Context) -> list[Feed]:
         if self.adviser is None:
@@ -79,12 +77,14 @@ class Legalize(Pass):
             return feeds_of_model(model, context.conditions)
         return feeds_of_run(model, context)
 
-    def _advice_after_refusal(
+    def _advice_on_sizes(
         self, model: ir.Model, chosen: Candidate, context: Context, feeds: Sequence[Feed]
     ) -> str | None:
-        if self.adviser is None or chosen.answer is None or chosen.answer.partitions is not None:
-            return None
-        if not self.adviser.takes_only_fixed_sizes(model, feeds[0], context.conditions.runtime):
+        if self.adviser is None:
+            return dynamic_size_advice(model, self.settings.target)
+        if not chosen.is_refused or not self.adviser.takes_only_fixed_sizes(
+            model, feeds[0], context.conditions.runtime
+        ):
             return None
         return f"{self.adviser.engine.name} takes the model at fixed sizes; --input-shape or --dim fixes them"
 
@@ -111,7 +111,7 @@ class Legalize(Pass):
 
 
 def _predicted(model: ir.Model, target: Target) -> int | None:
-    return predicted_partitions(model, illegal_nodes(model, target))
+    return 0 if dynamic_size_advice(model, target) else predicted_partitions(model, illegal_nodes(model, target))
 
 
 def dynamic_size_advice(model: ir.Model, target: Target) -> str | None:

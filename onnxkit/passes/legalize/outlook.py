@@ -40,14 +40,14 @@ def outlook(model: ir.Model, settings: Settings, adviser: Adviser | None, condit
     target, advice = settings.target, dynamic_size_advice(model, settings.target)
     if adviser is None:
         limits = illegal_nodes(model, target)
-        found = _Objections(limits, predicted_partitions(model, limits))
+        found = _Objections(limits, 0 if advice else predicted_partitions(model, limits))
     elif advice is None:
         found = _asked(model, adviser, conditions)
     else:
         raise OptionError(advice)
 
     left = _left_after_slim(model, settings, adviser, conditions) if found.nodes else []
-    obstacles = {node.name: node.obstacle or "its lowering does not help" for node in left}
+    obstacles = {node.name: node.why_left for node in left}
     nodes = [
         IllegalNode(name_of(node), walk.op_name(node), limit, obstacles.get(name_of(node)))
         for node, limit in found.nodes.items()
@@ -57,7 +57,8 @@ def outlook(model: ir.Model, settings: Settings, adviser: Adviser | None, condit
     if found.symptom is not None and not nodes:
         lines.append(spell_symptom(judge, found.symptom))
     if nodes:
-        lines.append(f"illegal nodes: {len(nodes)} now, and {len(left) or 'none'} after slim")
+        proviso = "" if adviser is None else f", if {judge} takes the nodes that replace the others"
+        lines.append(f"illegal nodes: {len(nodes)} now, and {len(left) or 'none'} after slim{proviso}")
     if advice is not None:
         lines.append(advice)
 
@@ -93,9 +94,7 @@ def _left_after_slim(
 def _new_among(left: Sequence[IllegalNode], known: Sequence[IllegalNode]) -> list[IllegalNode]:
     """The nodes that are left under a name that the model does not have yet."""
     names = {node.name for node in known}
-    return [
-        replace(node, obstacle=node.obstacle or "its lowering does not help") for node in left if node.name not in names
-    ]
+    return [replace(node, obstacle=node.why_left) for node in left if node.name not in names]
 
 
 def _remedy(node: IllegalNode) -> str:

@@ -38,6 +38,10 @@ class Candidate:
         return not self.left and (self.answer is None or self.answer.symptom is None)
 
     @property
+    def is_refused(self) -> bool:
+        return self.answer is not None and self.answer.partitions is None
+
+    @property
     def badness(self) -> tuple[int, ...]:
         faults = [node.limit.fault for node in self.left]
         symptom = self.answer and self.answer.symptom
@@ -96,7 +100,7 @@ class LegalitySearch:
         if best.is_legal:
             return False
         if not best.left:
-            return best.badness[0] > 0  # refused as a whole
+            return best.is_refused
         tried = [candidate.attempt.opset for candidate in self._tried]
         is_blocked = any(
             node.obstacle and node.obstacle != NO_LOWERING and "opset" in node.obstacle for node in best.left

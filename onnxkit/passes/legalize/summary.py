@@ -34,9 +34,7 @@ class LegalitySummary:
         return bool(self.lowered) or self.chosen.attempt.opset != self.first_opset
 
     def warnings(self) -> list[str]:
-        lines = [
-            f"{line}; {nodes[0].obstacle or 'its lowering did not help'}" for line, nodes in grouped(self.chosen.left)
-        ]
+        lines = [f"{line}; {nodes[0].why_left}" for line, nodes in grouped(self.chosen.left)]
         if len(lines) > _MOST_WARNINGS:
             return [
                 *lines[:_MOST_WARNINGS],
@@ -57,6 +55,8 @@ class LegalitySummary:
         """No count of partitions means that the engine refuses the model."""
         lines, data = self._opset_lines(), self._data()
         if (basis := basis_of(self.target, self.adviser)) is not None:
+            if self.chosen.answer is not None and partitions_after is not None:
+                basis += ", which ran it" if self.chosen.answer.runs else ", which only loaded it"
             before, after = spell_partitions(partitions_before), spell_partitions(partitions_after)
             lines.append(f"{after}, {basis}" if before == after else f"{before} before, and {after} now, {basis}")
             data["partitions"] = {"before": partitions_before, "after": partitions_after}
@@ -106,8 +106,7 @@ def spell_partitions(count: int | None) -> str:
 
 
 def spell_symptom(engine: str, symptom: Symptom) -> str:
-    verb = symptom.fault.value.replace(" it", " the model")
-    return f"{engine} {verb}, and no node is to blame: {symptom.words}"
+    return f"{engine} {symptom.fault.said_of('the model')}, and no node is to blame: {symptom.words}"
 
 
 def as_data(node: IllegalNode) -> dict[str, Any]:
