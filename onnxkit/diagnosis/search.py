@@ -15,6 +15,7 @@ from onnxkit.diagnosis.overflow import find_overflow, spoilt_output
 from onnxkit.diagnosis.specimen import Specimen, simplest_models
 from onnxkit.diagnosis.trial import EngineTrials, Symptom
 from onnxkit.engines.session import Feed, RunError, Runtime
+from onnxkit.graph import walk
 from onnxkit.io.copy import copy
 from onnxkit.metrics.tolerance import Difference, Tolerance, compare
 from onnxkit.rewrite.inlining import inline_all
@@ -113,7 +114,7 @@ def _fails_on_anything(whole: Specimen, location: Location, probe: Probe) -> boo
 
 
 def _magnifiers(location: Location, trials: EngineTrials) -> list[str]:
-    """Each node runs alone, on right inputs. If one stands out, the others are not to blame."""
+    """Each node runs alone, on right inputs. If one stands out and the others follow it, those are not to blame."""
     errors = {}
     for node in location.nodes:
         alone = location.specimen.part([node])
@@ -123,7 +124,12 @@ def _magnifiers(location: Location, trials: EngineTrials) -> list[str]:
     worst, second = sorted(errors.values(), reverse=True)[:2]
     if worst < _CLEAR_LEAD * max(second, _FLOAT_ROUNDING):
         return []
-    return [name for name, error in errors.items() if error < worst]
+    affected = {node for node in location.nodes if errors[node.name or ""] == worst}
+    for node in location.specimen.model.graph:
+        if any(value.producer() in affected for value in walk.operands(node)):
+            affected.add(node)
+    others = [node for node in location.nodes if errors[node.name or ""] < worst]
+    return [node.name or "" for node in others] if affected.issuperset(others) else []
 
 
 def tensors_on_engine(whole: Specimen, trials: EngineTrials, names: Sequence[str]) -> Mapping[str, Difference]:

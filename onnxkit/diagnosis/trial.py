@@ -22,8 +22,11 @@ from onnxkit.metrics.tolerance import Difference, Tolerance, compare
 from onnxkit.targets.limits import Objection
 from onnxkit.verify.engine_outputs import as_expected
 
-_ACROSS_ENGINES = Tolerance(rtol=1e-3, skips_undefined=True)
-"""Other engines approximate Exp or Sin more coarsely than a rewrite may, and a shader need not make a NaN."""
+_ACROSS_ENGINES = Tolerance(rtol=1e-3, atol=2e-7, skips_undefined=True)
+"""Other engines approximate Exp or Sin more coarsely than a rewrite may, and a shader need not make a NaN.
+
+onnxruntime's own Sigmoid is right only to the absolute term, and gives 0 where others give 1e-10.
+"""
 _BETWEEN_GRIDS = 0.05
 """The relative L2 error of a quantised model, in which any other rounding moves some elements by a whole step."""
 _PARTICULARS = re.compile(r"""'[^']*'|"[^"]*"|\S*[/\\\d]\S*""")

@@ -85,6 +85,11 @@ def remembered(cache: Path, key: bytes, compute):
     return pickle.loads(note.read_bytes())
 
 
+def cached_cases(cache: Path, each: int = 2, seed: int = 0) -> list[Case]:
+    key = f"{onnx.__version__} {each} {seed}".encode()
+    return [Case(**fields) for fields in remembered(cache, key, lambda: list(map(vars, chosen_cases(each, seed))))]
+
+
 def verdict(engine: str, case: Case, model: bytes, path: Path) -> str:
     path.write_bytes(model)
     answer = ask(engine, path, case.feed, case.expected, _SECONDS)
@@ -149,9 +154,7 @@ def main() -> None:
     onnxruntime.set_default_logger_severity(4)
     with tempfile.TemporaryDirectory() as scratch:
         cache = arguments.cache or Path(scratch)
-        key = f"{onnx.__version__} {arguments.each} {arguments.seed}".encode()
-        fields = remembered(cache, key, lambda: list(map(vars, chosen_cases(arguments.each, arguments.seed))))
-        cases = [Case(**own) for own in fields]
+        cases = cached_cases(cache, arguments.each, arguments.seed)
         if arguments.only:
             cases = [case for case in cases if any(word in case.name for word in arguments.only.split(","))]
         for engine in arguments.engines:
