@@ -16,6 +16,10 @@ class ModelError(OnnxkitError):
     """A model cannot be read or written."""
 
 
+class MalformedGraphError(ModelError):
+    """A file is ONNX, but its nodes do not form a graph."""
+
+
 class OptionError(OnnxkitError):
     """An option is malformed, or does not fit the model."""
 

@@ -16,13 +16,14 @@ from onnxkit.api.remedies import remedy_for
 from onnxkit.api.sources import executable_of
 from onnxkit.data.feeds import bind
 from onnxkit.diagnosis.disguise import reproducer
+from onnxkit.diagnosis.locate import LARGEST_GROUP
 from onnxkit.diagnosis.search import FoundFault, Trouble, find_fault, tensors_on_engine, tensors_when_rounded
 from onnxkit.diagnosis.specimen import Specimen
 from onnxkit.diagnosis.trial import EngineTrials
 from onnxkit.engines.in_engine import Onnxruntime
 from onnxkit.engines.isolated import IsolatedEngine
 from onnxkit.engines.session import Feed, RunError, shapes_in
-from onnxkit.errors import ModelError, OptionError
+from onnxkit.errors import MalformedGraphError, ModelError, OptionError
 from onnxkit.graph import constants, walk
 from onnxkit.io.clashes import require_apart
 from onnxkit.io.folder import folder_at
@@ -41,7 +42,7 @@ _SUMMARIES = {
     Trouble.REFUSAL: "{} does not load or run the model",
     Trouble.CRASH: "{} crashes or hangs on the model",
     Trouble.WRONG_NUMBERS: "{} gives other numbers than onnxruntime's CPU provider without its optimiser",
-    Trouble.NOT_FINITE: "a node makes NaN or infinity, which reaches an output",
+    Trouble.NOT_FINITE: "NaN or infinity reaches an output",
     Trouble.HALF_OVERFLOW: "a node overflows where float16 is really rounded, as on a GPU",
 }
 
@@ -55,7 +56,10 @@ def debug(model: Any, output: PathLike | None = None, **options: Unpack[DebugKey
     started, settings = time.perf_counter(), Options.of("debug", options)
     if folder_at(model) is not None:
         raise OptionError("debug takes one model, and not a folder")
-    executable = executable_of(model)
+    try:
+        executable = executable_of(model)
+    except MalformedGraphError as error:
+        return Diagnosis("any", Trouble.REFUSAL.value, "no engine can load the model", str(error))
     destination = None if output is None else ModelWithFeed(Path(output))
     if destination is not None:
         require_apart([(executable.path, None)], settings.files, [destination.path, destination.feed_path])
@@ -100,7 +104,7 @@ def _feeds(model: Executable, conditions: VerificationOptions, trials: EngineTri
 
 def _all_clear(trials: EngineTrials, feeds: Sequence[Feed]) -> Diagnosis:
     name = trials.engine.name
-    summary = f"{name} runs the model, and its outputs are finite and right"
+    summary = f"{name} runs the model, and its outputs are right"
     if not trials.has_compared:
         summary = f"{name} takes the model, but its numbers there could not be checked"
     return Diagnosis(name, None, summary, engine_runs=trials.loads, feeds=list(map(shapes_in, feeds)))
@@ -108,7 +112,9 @@ def _all_clear(trials: EngineTrials, feeds: Sequence[Feed]) -> Diagnosis:
 
 def _described(fault: FoundFault, trials: EngineTrials) -> Diagnosis:
     location, summary = fault.location, _SUMMARIES[fault.trouble].format(trials.engine.name)
-    if location is not None:
+    if location is not None and fault.trouble is Trouble.WRONG_NUMBERS and len(location.names) > LARGEST_GROUP:
+        nodes, summary = [], f"{summary}, but no few nodes do: the error builds up over {len(location.names)}"
+    elif location is not None:
         nodes = [_faulty(location.specimen, node) for node in location.nodes if node.name not in fault.magnifiers]
     elif (named := fault.symptom.named_among(walk.nodes(fault.whole.model.graph))) is not None:
         nodes = [FaultyNode(named.name or "", walk.op_name(named))]
@@ -147,7 +153,7 @@ def _layers(
     whole = fault.whole if fault else Specimen.of(model.model, feed, conditions.runtime)
     if fault is not None and fault.trouble is Trouble.HALF_OVERFLOW:
         return layers_section(whole.model, whole.model, whole.feed, partial(tensors_when_rounded, whole))
-    if not trials.has_compared:
+    if not trials.has_compared and (fault is None or fault.trouble is not Trouble.NOT_FINITE):
         return None
     return layers_section(whole.model, whole.model, whole.feed, partial(tensors_on_engine, whole, trials))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,6 @@ import onnx_ir as ir
 
 from onnxkit.api.options import Options
 from onnxkit.api.pipelines import slim_pipeline
-from onnxkit.diagnosis.noise import without_noise
 from onnxkit.diagnosis.overflow import find_overflow
 from onnxkit.diagnosis.search import FoundFault, Trouble
 from onnxkit.diagnosis.specimen import Specimen
@@ -20,6 +20,7 @@ from onnxkit.errors import OnnxkitError
 from onnxkit.graph import walk
 from onnxkit.io.copy import copy
 from onnxkit.targets.releases import installed
+from onnxkit.verify.emulation import half_type
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,13 @@ class _Remedy:
 
 
 def remedy_for(fault: FoundFault, original: ir.Model, trials: EngineTrials, options: Options) -> str | None:
-    """The first command that gives a model without the fault, and with the original's outputs."""
+    """The first command that gives a model without the fault. On an engine, that must have the original's outputs."""
     tried = set()
     for remedy in _remedies(fault, original, options):
         try:
-            slim_pipeline(Options(verify=False, **remedy.keywords)).apply(result := copy(original))
+            slim_pipeline(Options(verify=False, **remedy.keywords)).apply(result := copy(fault.steady or original))
         except OnnxkitError:  # these flags do not suit this model
             continue
-        if fault.trouble not in (Trouble.REFUSAL, Trouble.CRASH):
-            result = without_noise(result) or result
         candidate = Specimen.of(result, fault.whole.feed, fault.whole.runtime)
         if candidate.fingerprint not in tried and _is_cured(candidate, fault, trials):
             return shlex.join(["onnxkit", "slim", "MODEL", *remedy.flags])
@@ -71,7 +70,7 @@ def _remedies(fault: FoundFault, original: ir.Model, options: Options) -> Iterat
 
 def _wider_types(fault: FoundFault, original: ir.Model, nodes: Sequence[ir.Node]) -> Iterator[_Remedy]:
     """Converting to float16 anew also keeps in float32 whatever else overflows on the feed."""
-    if not any(value.dtype == ir.DataType.FLOAT16 for value in walk.all_values(original.graph)):
+    if half_type(fault.whole.model) != ir.DataType.FLOAT16:
         return
     ports = (*original.graph.inputs, *original.graph.outputs)
     keeps_ports = not any(port.dtype == ir.DataType.FLOAT16 for port in ports)
@@ -79,8 +78,9 @@ def _wider_types(fault: FoundFault, original: ir.Model, nodes: Sequence[ir.Node]
     flags = ["--fp32", "--fp16", "--keep-io-types"] if keeps_ports else ["--fp32", "--fp16"]
     own_names = {node.name for node in walk.nodes(original.graph)}
     for node in nodes:
-        name = node.name if node.name and node.name in own_names else node.op_type
-        yield _Remedy([*flags, "--keep-fp32", name, "--feed", "DATA"], keywords | {"keep_fp32": [name]})
+        name = glob.escape(node.name) if node.name and node.name in own_names else node.op_type
+        kept = [f"--keep-fp32={name}"] if name.startswith("-") else ["--keep-fp32", name]
+        yield _Remedy([*flags, *kept, "--feed", "DATA"], keywords | {"keep_fp32": [name]})
     yield _Remedy(["--fp32"], {"fp32": True})
 
 

@@ -14,6 +14,7 @@ from onnxkit.diagnosis.specimen import Specimen
 from onnxkit.engines.session import Outputs
 from onnxkit.graph import constants, walk
 from onnxkit.graph.clone import Cloner
+from onnxkit.graph.functions import called_by
 from onnxkit.io.copy import copy
 from onnxkit.rewrite.inlining import inline_all
 from onnxkit.shapes.annotate import describe, forget_shapes_of
@@ -24,12 +25,9 @@ _MOST_ITERATIONS = 1000
 
 
 def bodies_of(specimen: Specimen, node: ir.Node) -> Iterator[tuple[str, Specimen]]:
-    """Each branch, or the first and the last iteration, or the function, with what to call that place."""
-    if node.op_identifier() in specimen.model.functions:
-        if inline_all(inlined := copy(specimen.model)):
-            yield walk.describe(node), Specimen.of(inlined, specimen.feed, specimen.runtime)
-    elif node.op_type == "If":
-        yield from _branches(specimen, node, ("then_branch", "else_branch"))
+    """The branch that is taken and the other, or the first and the last iteration, or the function, with labels."""
+    if node.op_type == "If" and specimen.facts.schema(node) is not None:
+        yield from _branches(specimen, node, _taken_first(specimen, node))
     else:
         iterations = executions_of(specimen, node)
         yield from islice(iterations, 1)
@@ -37,12 +35,15 @@ def bodies_of(specimen: Specimen, node: ir.Node) -> Iterator[tuple[str, Specimen
 
 
 def executions_of(specimen: Specimen, node: ir.Node) -> Iterator[tuple[str, Specimen]]:
-    """The bodies as they run on the feed: the branch that is taken, or each iteration in turn."""
-    if specimen.facts.schema(node) is None:
+    """The bodies as they run on the feed: the branch that is taken, each iteration in turn, or the function."""
+    if node.op_identifier() in specimen.model.functions:
+        call = specimen.part([node], keeps_sizes_dynamic=specimen.has_dynamic_sizes)
+        if inline_all(inlined := copy(call.model)):
+            yield walk.describe(node), Specimen.of(inlined, call.feed, call.runtime)
+    elif specimen.facts.schema(node) is None:
         return
-    if node.op_type == "If":
-        is_true = _Surroundings(specimen, node).given[0].any()
-        yield from _branches(specimen, node, ["then_branch" if is_true else "else_branch"])
+    elif node.op_type == "If":
+        yield from _branches(specimen, node, _taken_first(specimen, node)[:1])
     elif node.op_type == "Loop":
         yield from _loop_iterations(_Surroundings(specimen, node), node)
     elif node.op_type == "Scan" and specimen.facts.opset >= _FIRST_PLAIN_SCAN:
@@ -79,9 +80,12 @@ class _Surroundings:
         return arrays[value] if tensor is None else tensor.numpy()
 
 
+def _taken_first(specimen: Specimen, node: ir.Node) -> list[str]:
+    is_true = _Surroundings(specimen, node).given[0].any()
+    return ["then_branch", "else_branch"] if is_true else ["else_branch", "then_branch"]
+
+
 def _branches(specimen: Specimen, node: ir.Node, names: Sequence[str]) -> Iterator[tuple[str, Specimen]]:
-    if specimen.facts.schema(node) is None:
-        return
     surroundings = _Surroundings(specimen, node)
     for name in names:
         if (branch := surroundings.body(node.attributes[name].value)) is not None:
@@ -146,6 +150,6 @@ def _standing_alone(
         name="body",
     )
     describe(Facts(graph), outputs)
-    model = copy(ir.Model(graph, ir_version=whole.ir_version, functions=list(whole.functions.values())))
+    model = copy(ir.Model(graph, ir_version=whole.ir_version, functions=called_by(graph, whole)))
     feed = {value.name or "": np.asarray(array) for value, array in fed.items()}
     return Specimen(model, feed, specimen.runtime, specimen.has_real_data)

@@ -16,10 +16,11 @@ from onnxkit.diagnosis.bodies import bodies_of
 from onnxkit.diagnosis.specimen import Specimen
 from onnxkit.diagnosis.trial import Symptom
 from onnxkit.graph import walk
+from onnxkit.shapes import dims
 
 Probe = Callable[[Specimen], Symptom | None]
 """Tries a specimen, and says what is amiss."""
-_LARGEST_GROUP = 12
+LARGEST_GROUP = 12
 _CONTEXT_DEPTH = 3
 """How many producers above a window come with it, so that a cut does not part nodes that fail together."""
 
@@ -81,8 +82,15 @@ class _Search:
 
     def _named_node(self) -> list[ir.Node] | None:
         """An engine's words often name the node, which saves the search if that fails alone."""
-        node = self._symptom.named_among(self._nodes)
-        return [node] if node is not None and self._fails([node]) else None
+        if (node := self._symptom.named_among(self._nodes)) is None:
+            return None
+        shapes = (self._specimen.facts[value].shape for value in walk.operands(node))
+        if not self._fails([node]) and None in map(dims.static, shapes):
+            # At fixed sizes, what failed in a run may fail on loading, in other words.
+            self._keeps_sizes_dynamic, self._tried = True, {}
+            if not self._fails([node]):
+                self._keeps_sizes_dynamic, self._tried = False, {frozenset([node]): None}
+        return [node] if self._fails([node]) else None
 
     def _failing_window(self) -> list[ir.Node] | None:
         """Bisects, and drops what has passed, so that all the parts together are no larger than the model."""
@@ -118,7 +126,7 @@ class _Search:
         """Grows a set from the last node, by the nearest node without which the rest does not fail."""
         needed, pool = failing[-1:], failing[:-1]
         while pool and not self._fails(needed):
-            if len(needed) == _LARGEST_GROUP:  # the error builds up over many nodes
+            if len(needed) == LARGEST_GROUP:  # the error builds up over many nodes
                 return [*needed, *pool]
             pool = self._by_distance(pool, needed)
             count = self._fewest(pool, needed)

@@ -2,33 +2,55 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
-from onnxkit.graph import traits, walk
+from onnxkit.diagnosis.specimen import Specimen
+from onnxkit.engines.session import Feed, Runtime
+from onnxkit.graph import schemas, walk
 from onnxkit.io.copy import copy
 from onnxkit.rewrite import VERBATIM, Builder, Rewriter
 from onnxkit.rewrite.arguments import UnbuildableError
+from onnxkit.rewrite.inlining import inline_all
 
 
-def without_noise(model: ir.Model) -> ir.Model | None:
-    """A copy in which each normal or uniform draw is one typical number. None if there is nothing to replace."""
-    if not any(_is_draw(node) for node in walk.nodes(model.graph)):
+def without_noise(model: ir.Model, feeds: Sequence[Feed], runtime: Runtime) -> tuple[ir.Model, list[Feed]] | None:
+    """A copy in which each draw is an input, and the feeds with one real draw for each. None if nothing can go.
+
+    A body cannot be fed, so a normal or a uniform draw in one becomes a typical number.
+    """
+    if not any(map(schemas.draws_random_numbers, walk.model_nodes(model))):
         return None
-    model = copy(model)
+    inline_all(model := copy(model))
+    draws = list(filter(schemas.draws_random_numbers, walk.nodes(model.graph)))
     with Rewriter(model, VERBATIM) as rewriter:
-        for node in list(filter(_is_draw, walk.nodes(model.graph))):
+        for node in (node for node in draws if node.op_type == "Dropout" or node.graph is not model.graph):
             try:
                 rewriter.replace(node.outputs[0], _typical(rewriter.at(node), node))
             except UnbuildableError:
                 return None
-    return model
-
-
-def _is_draw(node: ir.Node) -> bool:
-    return walk.op_name(node) in traits.RANDOM_OPS and node.op_type.startswith("Random")
+    fed = [node.outputs[0] for node in draws if node.graph is model.graph and node.op_type != "Dropout"]
+    drawn = [Specimen(model, feed, runtime).tensors(fed) for feed in feeds]
+    with Rewriter(model, VERBATIM) as rewriter:
+        for value in fed:
+            array = drawn[0][value]
+            kind, shape = ir.TensorType(ir.DataType.from_numpy(array.dtype)), ir.Shape([None] * array.ndim)
+            model.graph.inputs.append(port := ir.Value(name=f"{value.name}/drawn", type=kind, shape=shape))
+            rewriter.replace(value, rewriter.after(value).Identity(port))
+    if any(map(schemas.draws_random_numbers, walk.model_nodes(model))):
+        return None
+    ports = [port.name or "" for port in model.graph.inputs[len(model.graph.inputs) - len(fed) :]]
+    return model, [
+        {**feed, **dict(zip(ports, arrays.values(), strict=True))} for feed, arrays in zip(feeds, drawn, strict=True)
+    ]
 
 
 def _typical(b: Builder, node: ir.Node) -> ir.Value:
+    if node.op_type == "Dropout":
+        return b.Identity(node.inputs[0])
+    if not node.op_type.startswith("Random"):
+        raise UnbuildableError("it has no typical result")
     if "Normal" in node.op_type:
         number = b.attribute(node, "mean") + b.attribute(node, "scale") / 2
     else:

@@ -7,9 +7,9 @@ outputs are still spoilt once all later sources of such numbers are mended.
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from enum import Flag, auto
+from fractions import Fraction
 from functools import cached_property
 from typing import TypeVar
 
@@ -21,7 +21,7 @@ from onnxkit.diagnosis.locate import Location
 from onnxkit.diagnosis.specimen import Specimen
 from onnxkit.diagnosis.trial import Symptom
 from onnxkit.engines.session import Outputs
-from onnxkit.graph import constants, tensors, walk
+from onnxkit.graph import constants, tensors, traits, walk
 from onnxkit.io.copy import copy
 from onnxkit.metrics.tolerance import Tolerance, compare
 from onnxkit.rewrite import VERBATIM, Builder, Rewriter
@@ -37,51 +37,68 @@ _MASKING = 1e4
 Suspect = TypeVar("Suspect")
 
 
-class Spoilage(Flag):
-    NONE = 0
-    NAN = auto()
-    INFINITY = auto()
+@dataclass(frozen=True)
+class Spoilage:
+    """How much of a tensor is not finite."""
+
+    nans: int = 0
+    infinities: int = 0
+    size: int = 0
 
     @classmethod
     def of(cls, data: object) -> Spoilage:
-        found = cls.NONE
         if isinstance(data, list):
-            for member in data:
-                found |= cls.of(member)
-        elif isinstance(data, np.ndarray) and data.dtype.kind in "fV" and not np.isfinite(data).all():
-            found |= cls.NAN if np.isnan(data).any() else cls.NONE
-            found |= cls.INFINITY if np.isinf(data).any() else cls.NONE
-        return found
+            return sum(map(cls.of, data), cls())
+        if not isinstance(data, np.ndarray) or data.dtype.kind not in "fV" or np.isfinite(data).all():
+            return cls(size=getattr(data, "size", 0))
+        return cls(int(np.isnan(data).sum()), int(np.isinf(data).sum()), data.size)
+
+    @property
+    def share(self) -> Fraction:
+        return Fraction(self.nans + self.infinities, self.size or 1)
+
+    def __add__(self, other: Spoilage) -> Spoilage:
+        return Spoilage(self.nans + other.nans, self.infinities + other.infinities, self.size + other.size)
+
+    def __bool__(self) -> bool:
+        return bool(self.nans or self.infinities)
 
     def __str__(self) -> str:
-        return "NaN" if Spoilage.NAN in self else "infinity"
+        return "NaN" if self.nans else "infinity"
 
 
-def spoilt_output(specimen: Specimen, rounds: bool) -> Symptom | None:
+def spoilt_output(specimen: Specimen, rounds: bool, among: Collection[str] | None = None) -> Symptom | None:
     """The first output that is not finite. With `rounds`, float16 is really rounded after each node, as on a GPU."""
     outputs = _rounded(specimen).expected if rounds else specimen.expected
     for name, data in (outputs or {}).items():
-        if spoilage := Spoilage.of(data):
+        if (spoilage := Spoilage.of(data)) and (among is None or name in among):
             return Symptom(Objection.WRONG, f"output {name!r} holds {spoilage}")
     return None
 
 
 def find_overflow(specimen: Specimen, rounds: bool) -> Location | None:
     """None if the outputs are sound, or hold only the infinities that the model stores. Functions must be inlined."""
-    run = _RoundedRun(specimen, rounds)
-    symptom = spoilt_output(specimen, rounds)
-    if symptom is not None:
+    run = _TracedRun(specimen, rounds)
+    if (symptom := spoilt_output(specimen, rounds)) is not None:
         node = run.spoiler_of_outputs()
+        if node is not None:
+            affected = {value.name or "" for value in walk.descendants(specimen.model.graph, node.outputs)}
+            symptom = spoilt_output(specimen, rounds, affected) or symptom
+        if (given := run.given_nan(node)) is not None:
+            symptom = replace(symptom, words=f"{symptom.words}, and so does {given} from the start")
+            if node is None:
+                return Location(specimen.part([]), [], symptom)
     elif rounds and (symptom := run.far_off_output()) is not None:
         node = run.overflow_that_vanishes()
     else:
         return None
 
-    suspects = [node] if node is not None else [other for other in specimen.model.graph if walk.subgraphs(other)]
-    for owner in filter(walk.subgraphs, suspects):
+    for owner in [node] if node is not None else list(filter(walk.subgraphs, specimen.model.graph)):
         for label, body in executions_of(specimen, owner):
             if (inner := find_overflow(body, rounds)) is not None:
                 return replace(inner, symptom=symptom, within=[label, *inner.within])
+            if owner is node and node.op_type not in ("Loop", "Scan") and not run.makes_nan(node):
+                return None  # its body only stores an infinity
     return None if node is None else Location(run.part_of(node), [node.name or ""], symptom)
 
 
@@ -90,7 +107,7 @@ def _rounded(specimen: Specimen, only: Collection[str] | None = None) -> Specime
 
 
 @dataclass
-class _RoundedRun:
+class _TracedRun:
     """One run of a specimen, of which it is known which tensors were not finite."""
 
     given: Specimen
@@ -115,8 +132,18 @@ class _RoundedRun:
         # The model means to hold this infinity, so the fault lies where it first turns into NaN.
         following = walk.descendants(nodes, [source], walk.operands)
         for node in (node for node in nodes if not following.isdisjoint(walk.operands(node))):
-            if any(Spoilage.NAN in self._spoilage(value) for value in node.outputs):
+            if self.makes_nan(node):
                 return self._own_node(node)
+        return None
+
+    def makes_nan(self, node: ir.Node) -> bool:
+        return any(self._spoilage(value).nans for value in node.outputs)
+
+    def given_nan(self, reader: ir.Node | None) -> str | None:
+        """The input or the weight with a NaN that this node reads, or else that the model returns as it is."""
+        for value in self.given.model.graph.outputs if reader is None else walk.operands(reader):
+            if _is_given(value) and self._spoilage(value).nans:
+                return f"the {'input' if value.name in self.given.feed else 'weight'} {value.name!r}"
         return None
 
     def far_off_output(self) -> Symptom | None:
@@ -151,8 +178,7 @@ class _RoundedRun:
         if outputs is None or self._unrounded is None:
             return None
         for name, want in self._unrounded.items():
-            is_float = isinstance(want, np.ndarray) and want.dtype.kind == "f"
-            if is_float and not (difference := compare(want, outputs[name], _FAR_OFF)).passed:
+            if isinstance(want, np.ndarray) and not (difference := compare(want, outputs[name], _FAR_OFF)).passed:
                 return Symptom(Objection.WRONG, f"output {name!r} differs from float32's: {difference}")
         return None
 
@@ -170,23 +196,23 @@ class _RoundedRun:
     def _spoilage(self, value: ir.Value) -> Spoilage:
         name, producer = value.name or "", value.producer()
         if name not in self._computed:
-            spoilage = Spoilage.NONE
+            parts: Iterable[Spoilage] = ()
             if value.const_value is not None and value.const_value.dtype.is_floating_point():
-                for block in tensors.flat_blocks(value.const_value):
-                    spoilage |= Spoilage.of(block)
+                parts = map(Spoilage.of, tensors.flat_blocks(value.const_value))
             elif producer is not None and not is_carried(self._ran.facts, value):  # such as a sequence
-                for operand in walk.operands(producer):
-                    spoilage |= self._spoilage(operand)
-            self._computed[name] = spoilage
+                parts = map(self._spoilage, walk.operands(producer))
+            self._computed[name] = sum(parts, Spoilage())
         return self._computed[name]
 
     def _is_source(self, value: ir.Value) -> bool:
-        """Whether the value is not finite, although all that it is computed from is."""
+        """Whether the value is not finite, in places where all that it is computed from is."""
         if not self._spoilage(value):
             return False
         if (producer := value.producer()) is None:
             return True
         spoilt = [operand for operand in walk.operands(producer) if self._spoilage(operand)]
+        if producer.op_type in traits.ELEMENTWISE_OPS:  # a mask in some places hides no overflow in others
+            return self._spoilage(value).share > sum(self._spoilage(operand).share for operand in spoilt)
         return not spoilt or (bool(walk.subgraphs(producer)) and all(map(_is_given, spoilt)))
 
     def _spoils_outputs(self, kept: Sequence[ir.Value], mended: Sequence[ir.Value]) -> bool:
@@ -196,7 +222,7 @@ class _RoundedRun:
                 rewriter.wrap(value, _finite)
         outputs = Specimen(model, self._ran.feed, self._ran.runtime).expected or {}
         spoilage = Spoilage.of(list(outputs.values()))
-        return Spoilage.NAN in spoilage or bool(spoilage and not all(map(_is_given, kept)))
+        return bool(spoilage.nans or (spoilage and not all(map(_is_given, kept))))
 
     def _own_node(self, node: ir.Node | None) -> ir.Node | None:
         """The specimen's node that this one is a copy of, or whose result it rounds."""

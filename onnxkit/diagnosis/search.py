@@ -9,7 +9,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnxkit.diagnosis.locate import Location, Probe, locate
+from onnxkit.diagnosis.locate import LARGEST_GROUP, Location, Probe, locate
 from onnxkit.diagnosis.noise import without_noise
 from onnxkit.diagnosis.overflow import find_overflow, spoilt_output
 from onnxkit.diagnosis.specimen import Specimen, simplest_models
@@ -55,6 +55,8 @@ class FoundFault:
     """Looks for this fault in any other model."""
     magnifiers: Sequence[str] = ()
     """The nodes of the location that are right, and only make another's small error large."""
+    steady: ir.Model | None = None
+    """The model with inputs for its random draws, if it was searched in that form."""
 
     def shows_in(self, specimen: Specimen) -> bool:
         return (self.location.symptom if self.location else self.symptom).is_like(self.probe(specimen))
@@ -70,12 +72,14 @@ def find_fault(model: Executable, feeds: Sequence[Feed], trials: EngineTrials, r
             runtime = replace(runtime, is_isolated=trials.engine.is_the_reference)
         return _engine_fault(trouble, answer.symptom, Specimen.of(model.model, feeds[answer.feed], runtime), trials)
 
-    if (steady := without_noise(model.model)) is not None:
-        return find_fault(Executable(steady), feeds, trials, runtime)
+    if (found := without_noise(model.model, feeds, runtime)) is not None:
+        steady, fed_draws = found
+        fault = find_fault(Executable(steady), fed_draws, trials, runtime)
+        return fault and replace(fault, steady=steady)
     specimens = [Specimen.of(model.model, feed, runtime) for feed in feeds]
     for specimen in specimens:
-        if (found := _overflow(specimen, Trouble.NOT_FINITE)) is not None:
-            return found
+        if (fault := _overflow(specimen, Trouble.NOT_FINITE)) is not None:
+            return fault
     for specimen, outputs in zip(specimens, answer.runs, strict=False):
         if specimen.expected is not None and (wrong := trials.wrong_numbers(model.model, specimen.expected, outputs)):
             overflow = _overflow(specimen, Trouble.HALF_OVERFLOW)
@@ -85,8 +89,7 @@ def find_fault(model: Executable, feeds: Sequence[Feed], trials: EngineTrials, r
 
 def _overflow(specimen: Specimen, trouble: Trouble) -> FoundFault | None:
     rounds = trouble is Trouble.HALF_OVERFLOW
-    if specimen.model.functions and inline_all(inlined := copy(specimen.model)):
-        specimen = Specimen.of(inlined, specimen.feed, specimen.runtime)
+    specimen = _inlined(specimen)
     if rounds and half_type(specimen.model) != ir.DataType.FLOAT16:
         return None
     if (location := find_overflow(specimen, rounds)) is None:
@@ -94,20 +97,38 @@ def _overflow(specimen: Specimen, trouble: Trouble) -> FoundFault | None:
     return FoundFault(trouble, location.symptom, specimen, location, partial(spoilt_output, rounds=rounds))
 
 
+def _inlined(specimen: Specimen) -> Specimen:
+    """A node of a function gets that function's name before its own."""
+    if not specimen.model.functions:
+        return specimen
+    model = copy(specimen.model)
+    for function in model.functions.values():
+        for node in walk.nodes(function.graph):
+            node.name = f"{function.name}/{node.name}"
+    inline_all(model)
+    return Specimen.of(model, specimen.feed, specimen.runtime)
+
+
 def _engine_fault(trouble: Trouble, symptom: Symptom, whole: Specimen, trials: EngineTrials) -> FoundFault:
     probe = partial(trials.symptom, sought=symptom.fault)
-    location = locate(whole, symptom, probe)
+    location = locate(whole, _with_a_name(symptom, whole, probe), probe)
     if location is not None and _fails_on_anything(whole, location, probe):
         location = None
-    is_group = trouble is Trouble.WRONG_NUMBERS and location is not None and len(location.names) > 1
+    is_group = trouble is Trouble.WRONG_NUMBERS and location is not None and 1 < len(location.names) <= LARGEST_GROUP
     magnifiers = _magnifiers(location, trials) if location is not None and is_group else ()
     return FoundFault(trouble, symptom, whole, location, probe, magnifiers)
 
 
+def _with_a_name(symptom: Symptom, whole: Specimen, probe: Probe) -> Symptom:
+    """An engine that quotes an empty name is asked again, now that each node has one."""
+    again = probe(whole) if symptom.fault is Objection.REFUSED and "''" in symptom.words else None
+    return again if again is not None and symptom.is_like(again) else symptom
+
+
 def _fails_on_anything(whole: Specimen, location: Location, probe: Probe) -> bool:
     """Bisection ends at the first node if every part fails, as under an opset that the engine does not know."""
-    first = next(node for node in whole.model.graph if node.op_type != "Constant")
-    if location.symptom.fault is not Objection.REFUSED or list(location.names) != [first.name]:
+    names = [node.name for node in whole.model.graph if node.op_type != "Constant"]
+    if location.symptom.fault is not Objection.REFUSED or list(location.names) != names[:1]:
         return False
     simplest = simplest_models(whole.model.opset_imports.get("", 0), whole.runtime, whole.model.ir_version)
     return all(location.symptom.is_like(probe(specimen)) for specimen in simplest)

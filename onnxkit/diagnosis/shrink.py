@@ -26,7 +26,7 @@ Resizing = Mapping[int, int]
 def shrunk(specimen: Specimen, still_fails: Callable[[Specimen], bool]) -> Specimen:
     def attempt(resizing: Resizing) -> Specimen | None:
         smaller = _resized(specimen, resizing)
-        is_valid = specimen.expected is None or smaller.expected is not None
+        is_valid = specimen.expected is None or _empty_outputs(smaller) == _empty_outputs(specimen)
         return smaller if is_valid and still_fails(smaller) else None
 
     if (sizes := _sizes_in(specimen)) and (smallest := attempt(dict.fromkeys(sizes, SMALL_ENOUGH))):
@@ -39,6 +39,12 @@ def shrunk(specimen: Specimen, still_fails: Callable[[Specimen], bool]) -> Speci
         else:
             specimen = smaller
     return specimen
+
+
+def _empty_outputs(specimen: Specimen) -> set[str] | None:
+    """None if it does not run."""
+    outputs = specimen.expected
+    return None if outputs is None else {name for name, data in outputs.items() if getattr(data, "size", 1) == 0}
 
 
 def _resizings(size: int, sizes: set[int]) -> Iterator[Resizing]:
@@ -79,7 +85,7 @@ def _resized(specimen: Specimen, resizing: Resizing) -> Specimen:
             array = array.reshape(tensors.shape_of(tensor))
         else:
             array = _cropped(tensor.numpy(), resizing)
-        value.const_value, value.shape = ir.Tensor(array, tensor.dtype, name=value.name), ir.Shape(array.shape)
+        value.const_value, value.shape = tensors.from_array(array), ir.Shape(array.shape)
     for node in walk.nodes(model.graph):
         _resize_attributes(node, resizing)
     for graph in walk.graphs(model.graph):

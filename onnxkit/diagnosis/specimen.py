@@ -16,6 +16,7 @@ import onnx_ir as ir
 from onnxkit.engines.session import Feed, Outputs, RunError, Runtime
 from onnxkit.graph import constants, marks, walk
 from onnxkit.graph.clone import Cloner
+from onnxkit.graph.functions import called_by
 from onnxkit.graph.names import Names
 from onnxkit.graph.tensors import from_array
 from onnxkit.io.copy import copy
@@ -30,6 +31,7 @@ from onnxkit.verify.stages import in_stages, is_carried
 _MOST_KEPT_ELEMENTS = 1 << 26
 """If all the tensors of a run are no more than this, they are computed once and kept."""
 _GUESSED_SIZE = 2
+_MOST_FAILING_NODES = 4
 _SIMPLEST_OPS = ("Relu(x)", "Add(x, x)", "Sigmoid(x)")
 
 
@@ -45,6 +47,8 @@ class Specimen:
         self.has_real_data = has_real_data
         """False if zeros stand for tensors that the reference runtime could not compute."""
         self._tensors: Outputs = {}
+        self._unreachable: set[ir.Value] = set()
+        """The results of nodes that the reference runtime fails on, and all that follows from those."""
 
     @classmethod
     def of(cls, model: ir.Model, feed: Feed, runtime: Runtime) -> Specimen:
@@ -93,19 +97,19 @@ class Specimen:
         assembly = _Assembly(self, data, keeps_sizes_dynamic)
         for number, nodes in enumerate(parts):
             assembly.add(nodes, suffix=f"#{number}" if len(parts) > 1 else "")
-        return Specimen(assembly.model(), assembly.feed, self.runtime, self.has_real_data)
+        is_real = self.has_real_data and self._unreachable.isdisjoint(data)
+        return Specimen(assembly.model(), assembly.feed, self.runtime, is_real)
 
     def tensors(self, values: Collection[ir.Value]) -> dict[ir.Value, Any]:
-        """What these values of the main graph hold on the feed."""
-        missing = [value for value in values if value.name not in self._tensors and value.name not in self.feed]
+        """What these values of the main graph hold on the feed, or zeros for those that cannot be computed."""
         found = {**self.feed, **self._tensors}
+        missing = [value for value in values if value.name not in found and value not in self._unreachable]
         if missing:
             everything = self._all_tensors_if_few()
             computed = self._computed([*missing, *everything])
             found |= computed
             self._tensors |= computed if everything else {}
-        if any(value.name not in found for value in values):
-            self.has_real_data = False
+        self._unreachable.update(value for value in values if value.name not in found)
         return {value: found[value.name] if value.name in found else self._zeros(value) for value in values}
 
     def is_read_outside(self, value: ir.Value, nodes: Collection[ir.Node]) -> bool:
@@ -152,12 +156,32 @@ class Specimen:
         return values if count <= _MOST_KEPT_ELEMENTS and not self._tensors else []
 
     def _computed(self, values: Collection[ir.Value]) -> Outputs:
-        """As many of the values as are reached before the runtime fails."""
+        """As many of the values as the runtime can reach."""
         found: Outputs = {}
-        with suppress(RunError):
-            for _, outputs in in_stages(self.facts, self.model, [self.feed], self.runtime, set(values), "tracing"):
-                found |= outputs
+        for _ in range(_MOST_FAILING_NODES):
+            wanted = {value for value in values if value.name not in found} - self._unreachable
+            try:
+                for _, outputs in in_stages(self.facts, self.model, [self.feed], self.runtime, wanted, "tracing"):
+                    found |= outputs
+            except RunError:
+                self._unreachable |= walk.descendants(self.model.graph, self._first_failures(wanted))
+            else:
+                break
         return found
+
+    def _first_failures(self, wanted: Collection[ir.Value]) -> list[ir.Value]:
+        """The results of the first node that fails on the way to these, which takes a stage for each node."""
+        needed = walk.ancestors(wanted)
+        nodes = [node for node in self.model.graph if node in needed]
+        shown = {value for node in nodes for value in node.outputs if value.name and is_carried(self.facts, value)}
+        shown |= set(wanted)
+        reached: set[str] = set()
+        with suppress(RunError):
+            steps = in_stages(self.facts, self.model, [self.feed], self.runtime, shown, "tracing", most_nodes=1)
+            for _, outputs in steps:
+                reached.update(outputs)
+        missed = ([value for value in node.outputs if value in shown and value.name not in reached] for node in nodes)
+        return next(filter(None, missed), list(wanted))
 
     def _zeros(self, value: ir.Value) -> Any:
         dtype, shape = self.facts[value].dtype or ir.DataType.FLOAT, self._shapes[value]
@@ -216,12 +240,10 @@ class _Assembly:
             opset_imports=dict(whole.opset_imports),
             name="part",
         )
-        is_calling = any(node.op_identifier() in whole.functions for node in walk.nodes(graph))
-        functions = list(whole.functions.values()) if is_calling else []
         for value in self._outputs:
             value.shape = None
         describe(Facts(graph), self._outputs)
-        return copy(ir.Model(graph, ir_version=max(whole.ir_version, 4), functions=functions))
+        return copy(ir.Model(graph, ir_version=max(whole.ir_version, 4), functions=called_by(graph, whole)))
 
     def _can_be_shown(self, value: ir.Value) -> bool:
         """Sizes and weights are no results of a part, and some engines cannot return them."""

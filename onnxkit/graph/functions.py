@@ -133,3 +133,15 @@ def add(model: ir.Model, function: ir.Function) -> None:
     """Add a function, and raise the model's IR version to one that has it."""
     model.functions[function.identifier()] = function
     model.ir_version = max(model.ir_version, _OVERLOADS_SINCE if function.overload else _FUNCTIONS_SINCE)
+
+
+def called_by(graph: ir.Graph, model: ir.Model) -> list[ir.Function]:
+    """The model's functions that the graph calls, be it through others."""
+    found: set[ir.Function] = set()
+    pending = [graph] if model.functions else []
+    while pending:
+        called = {model.functions.get(node.op_identifier()) for node in walk.nodes(pending.pop())}
+        new = {function for function in called if function is not None} - found
+        found |= new
+        pending += [function.graph for function in new]
+    return [function for function in model.functions.values() if function in found]

@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import Message
 
-from onnxkit.errors import ModelError
+from onnxkit.errors import MalformedGraphError, ModelError
 from onnxkit.graph import marks, walk
 from onnxkit.graph.functions import CallGraph
 from onnxkit.io.encode import NODE_EXTRAS, NodeExtras
@@ -126,7 +126,8 @@ class _RootDecoder:
             try:
                 root.sort()
             except ValueError:
-                raise ModelError(f"the graph has a cycle through {walk.describe(_node_on_cycle(root))}") from None
+                node = walk.describe(_node_on_cycle(root))
+                raise MalformedGraphError(f"the graph has a cycle through {node}") from None
         return root
 
     def _graph(self, proto: onnx.GraphProto, named_elsewhere: Iterable[str] = ()) -> ir.Graph:
@@ -173,7 +174,9 @@ class _RootDecoder:
     def _define(self, name: str) -> ir.Value:
         scope = self._scopes[-1]
         if name in scope or not name:
-            raise ModelError(f"tensor {name!r} is defined twice" if name else "an input or a weight has no name")
+            raise MalformedGraphError(
+                f"tensor {name!r} is defined twice" if name else "an input or a weight has no name"
+            )
         value = scope[name] = ir.Value(name=identifier(name))
         return value
 
@@ -214,7 +217,7 @@ class _RootDecoder:
             if name in scope:
                 self._sorted = False
                 return scope[name]
-        raise ModelError(f"tensor {name!r}, read by {reader}, is not defined")
+        raise MalformedGraphError(f"tensor {name!r}, read by {reader}, is not defined")
 
     def _nodes(self, protos: Sequence[onnx.NodeProto]) -> list[ir.Node]:
         protos = protos[:]  # here and below, because slicing a repeated field is several times faster than iterating

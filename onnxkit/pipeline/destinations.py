@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -119,10 +120,17 @@ class ModelWithFeed(ModelFile):
     @contextmanager
     def staging(self, contents: Contents) -> Iterator[Mapping[str, StagedModel]]:
         ((name, result),) = contents.models.items()
-        np.savez(archive := io.BytesIO(), **contents.feed)
+        arrays = {port: _storable(data) for port, data in contents.feed.items() if not isinstance(data, (list, dict))}
+        np.savez(archive := io.BytesIO(), **arrays)
         with staged(result.model, self.path) as model, staged_bytes(self.feed_path, archive.getvalue()) as feed:
             yield {name: StagedModel(model.path, model.size)}
             publish([model, feed])
+
+
+def _storable(data: Any) -> Any:
+    """Without pickles, an .npz file holds strings only as text, and has no bfloat16."""
+    kind = np.asarray(data).dtype.kind
+    return data.astype(str) if kind == "O" else data.astype(np.float32) if kind == "V" else data
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,10 @@ class TensorRange:
 
     @classmethod
     def of(cls, name: str, data: Any) -> TensorRange:
-        if not isinstance(data, (np.ndarray, np.generic)) or data.dtype.kind in "OUS":
-            return cls(name, type(data).__name__, list(getattr(data, "shape", ())), None, None)
+        if not isinstance(data, (np.ndarray, np.generic)):
+            return cls(name, "sequence" if isinstance(data, list) else "map" if data else "none", [], None, None)
+        if data.dtype.kind in "OUS":
+            return cls(name, "string", list(data.shape), None, None)
         numbers = np.asarray(data if data.dtype.kind in "fiu" else data.astype(np.float32))
         finite = numbers[np.isfinite(numbers)]
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (None, None)

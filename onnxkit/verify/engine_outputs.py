@@ -63,6 +63,7 @@ def as_expected(want: Any, got: Any, tolerance: Tolerance) -> Any:
     if want.dtype.kind in "iub" and got.dtype.kind in "iub":
         return got.astype(want.dtype)
     if want.dtype.kind == "f" and tolerance.half is not None:  # a mask's huge number becomes float16's largest
-        is_masked = (np.abs(want) >= MASK_VALUE) & (got * np.sign(want) >= np.finfo(np.float16).max / 2)
+        is_huge = np.abs(want.astype(np.float64)) >= MASK_VALUE
+        is_masked = is_huge & (np.where(want < 0, -got, got) >= np.finfo(np.float16).max / 2)
         return np.where(is_masked, want, got)
     return got

@@ -21,6 +21,8 @@ def examine_retyped(
     before: Executable, after: Executable, claim: Retyped, conditions: VerificationOptions
 ) -> list[Finding]:
     """A double original is the truth. A half one may itself be far off, so a difference from it is only a doubt."""
+    if before.random_outputs and claim.coarsest == ir.DataType.DOUBLE:
+        return [Gap("the model draws random numbers, and a seed gives other ones in float32")]
     is_widened = claim.coarsest != ir.DataType.DOUBLE
     half = claim.coarsest.name.lower() if is_widened else None
     tolerance = replace(conditions.tolerance, half=half, skips_undefined=is_widened)

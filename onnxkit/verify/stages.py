@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnxkit.engines.session import Feed, Outputs, RunError, Runtime
 from onnxkit.graph import constants, walk
 from onnxkit.graph.clone import Cloner
+from onnxkit.graph.functions import called_by
 from onnxkit.shapes.annotate import forget_shapes_of
 from onnxkit.shapes.concrete import ConcreteShapes
 from onnxkit.shapes.facts import Facts
@@ -64,7 +65,7 @@ class ModelStage:
         forget_shapes_of(body)
         outputs, opsets = [copies[value] or value for value in self.results], dict(self.whole.opset_imports)
         graph = ir.Graph(inputs, outputs, nodes=body, initializers=weights, opset_imports=opsets, name="stage")
-        return ir.Model(graph, ir_version=self.whole.ir_version, functions=[*self.whole.functions.values()]), fed
+        return ir.Model(graph, ir_version=self.whole.ir_version, functions=called_by(graph, self.whole)), fed
 
 
 def cut(
@@ -104,6 +105,7 @@ def in_stages(
     wanted: Collection[ir.Value],
     step: str,
     optimize: bool = False,
+    most_nodes: int = _MOST_NODES,
 ) -> Iterator[tuple[int, Outputs]]:
     """Some of the wanted values on each feed in turn, with its number, and then the next ones. `step` labels a bar."""
     names, lives = {value.name for value in wanted}, [dict(feed) for feed in feeds]
@@ -116,7 +118,7 @@ def in_stages(
 
     def load(node: ir.Node) -> float:
         held = [*node.outputs, *(value for value in walk.operands(node) if value.const_value is not None)]
-        return max(sum(_element_count(largest[value]) for value in held) / _MOST_ELEMENTS, 1 / _MOST_NODES)
+        return max(sum(_element_count(largest[value]) for value in held) / _MOST_ELEMENTS, 1 / most_nodes)
 
     stages = cut(facts, model, wanted, load)
     with progress(step, sum(len(stage.nodes) for stage in stages), "node") as bar:

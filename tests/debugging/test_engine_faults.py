@@ -185,3 +185,61 @@ def test_random_numbers_do_not_hide_a_wrong_node():
     assert not onnxkit.debug(parse(text), engine=Picky()).found
     found = onnxkit.debug(parse(text), engine=Picky(mistakes=["HardSwish"]))
     assert (names(found), found.remedy) == (["h"], "onnxkit slim MODEL --lower HardSwish")
+
+
+def test_a_run_that_fails_shows_the_real_inputs_of_the_one_node():
+    text = """g (float[n] x, float[k] z) => (float[m] y) <float zero = {0}> {
+        p = Greater(x, zero)  c = Compress(x, p)  d = Neg(c)  y = Add(d, z) }"""
+    feed = {"x": np.float32([1, 2, 3, -1]), "z": np.ones(2, np.float32)}
+    (node,) = onnxkit.debug(parse(text), feeds=[feed], remedy=False).nodes
+    assert [(given.shape, given.low) for given in node.inputs] == [([3], -3), ([2], 1)]
+
+
+def test_the_branch_that_runs_is_searched_first():
+    text = """g (float[4] x, bool c) => (float[1] y) <int64[1] i = {7}> {
+        y = If<then_branch = t () => (float[1] a) { a = Gather(x, i) },
+               else_branch = e () => (float[1] b) { b = Gather(x, i) }>(c) }"""
+    feed = {"x": np.ones(4, np.float32), "c": np.array(False)}
+    assert names(onnxkit.debug(parse(text), feeds=[feed], remedy=False)) == ["b"]
+
+
+def test_a_graph_that_is_malformed_is_a_fault():
+    found = onnxkit.debug(onnx.parser.parse_model("g (float[2] x) => (float[2] y) { y = Add(x, missing) }"))
+    assert found.found and "'missing'" in found.words
+
+
+class RefusesAnywhere(onnxkit.Engine):
+    def __init__(self, op):
+        self.op = op
+
+    def load(self, model, feed):
+        proto = onnx.load(model)
+        if any(node.op_type == self.op for body in (proto.graph, *proto.functions) for node in all_nodes(body)):
+            raise onnxkit.RefusedError("not supported")
+        return onnxkit.Loaded()
+
+
+SECRET = ", ".join(str(1000.5 + number) for number in range(16))
+WITH_FUNCTIONS = f"""<ir_version: 9, opset_import: ["": 18, "l": 1, "secret": 1]>
+    g (float[2,4] x) => (float[2,4] y) {{ a = l.F(x)  y = l.G(a) }}
+    <domain: "l", opset_import: ["": 18]>
+    F (x) => (q) {{ w = Constant<value = float[4,4] {{{SECRET}}}>()  q = MatMul(x, w) }}
+    <domain: "l", opset_import: ["": 18]> G (x) => (q) {{ q = Tanh(x) }}"""
+
+
+@pytest.mark.parametrize("op", ["Tanh", "MatMul", "F"])
+def test_a_function_gives_nothing_away(op, tmp_path):
+    found = onnxkit.debug(onnx.parser.parse_model(WITH_FUNCTIONS), tmp_path / "s.onnx", engine=RefusesAnywhere(op))
+    assert [node.op.removeprefix("l::") for node in found.nodes] == [op]
+    written = (tmp_path / "s.onnx").read_bytes()
+    assert np.float32(1007.5).tobytes() not in written and b"secret" not in written
+    assert run(onnx.load(tmp_path / "s.onnx"), dict(np.load(tmp_path / "s.npz")))
+
+
+def test_a_single_number_and_a_string_are_made_up_too(tmp_path):
+    text = 'g (string[2] x) => (bool[2] y) <string[1] k = {"key"}> { y = Equal(x, k) }'
+    onnxkit.debug(parse(text, 19), tmp_path / "s.onnx", engine=RefusesAnywhere("Equal"), remedy=False)
+    assert [array.tolist() for array in np.load(tmp_path / "s.npz").values()] == [["text", "text"]]
+    model, feed = parse("g (int64[1] x) => (int64[1] y) { y = Neg(x) }"), {"x": np.array([123456789])}
+    small = onnxkit.debug(model, tmp_path / "n.onnx", engine=RefusesAnywhere("Neg"), feeds=[feed]).small
+    assert [*small.feed.values()] != [123456789]

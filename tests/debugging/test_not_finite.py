@@ -100,3 +100,34 @@ def test_a_half_mask_that_overflows_is_harmless():
     text = """g (float16[3,4] x) => (float16[3,4] y) <float[4] wide = {0, 0, -65504, -65504}> {
         mask = Cast<to = 10>(wide)  s = Add(x, mask)  y = Softmax(s) }"""
     assert not onnxkit.debug(parse(text), feeds=[{"x": (X * 30).astype(np.float16)}]).found
+
+
+def test_a_mask_hides_no_overflow_beside_it():
+    found = diagnosed("m = Add(x, mask)  a = Mul(m, big)  y = Mul(a, huge)", ", MASK, float huge = {3e38}")
+    assert (found.trouble, names(found)) == ("not finite", ["y"])
+
+
+def test_a_random_op_hides_no_nan():
+    found = diagnosed("r = Sqrt(x)  p = Sigmoid(x)  b = Bernoulli(p)  y = Mul(r, b)")
+    assert (found.trouble, names(found)) == ("not finite", ["r"])
+
+
+def test_the_stand_in_for_noise_makes_no_nan():
+    assert not diagnosed("u = RandomUniformLike(x)  v = RandomUniformLike(x)  d = Sub(u, v)  y = Div(x, d)").found
+
+
+def test_an_infinity_that_a_branch_stores_is_no_fault():
+    masking = "t () => (float[3,4] a) { k = Constant<value = float[4] {0, 0, 0, -inf}>()  a = Add(x, k) }"
+    branches = f"then_branch = {masking}, else_branch = e () => (float[3,4] b) {{ b = Neg(x) }}"
+    assert not diagnosed(f"s = ReduceMax<keepdims=0>(x)  c = Greater(s, zero)  y = If<{branches}>(c)").found
+
+
+def test_a_nan_in_the_feed_is_named():
+    model = parse("g (float[2] x) => (float[2] y) { y = Tanh(x) }")
+    assert "the input 'x'" in onnxkit.debug(model, feeds=[{"x": np.float32([1, np.nan])}]).words
+
+
+def test_an_overflow_that_changes_a_decision():
+    model = parse("g (float16[4] x) => (int64[1] y) { q = Mul(x, x)  y = ArgMax(q) }")
+    found = onnxkit.debug(model, feeds=[{"x": np.float16([1, 300, 400, 500])}], remedy=False)
+    assert (found.trouble, names(found)) == ("float16 overflow", ["q"])

@@ -145,3 +145,36 @@ def test_a_repaired_model_that_still_does_not_load_is_not_passed():
         "g (float[n] x) => (float[n] y) { [same] a = Relu(x)  [same] y = vendor.Op(a) }", domains={"vendor": 1}
     )
     assert onnxkit.slim(model).report.verification.status == "skipped"
+
+
+@pytest.mark.parametrize(
+    ("body", "opset", "expected"),
+    [
+        ("y, z = Split<axis=1>(x)", 18, X[:, :2]),
+        ("s = Constant<value = float[2] {1, 2}>()  y = Resize(x, s)", 13, X.repeat(2, 1)),
+    ],
+)
+def test_an_older_form_that_the_schema_does_not_show(body, opset, expected):
+    y, _ = repaired(parse(f"g (float[2,4] x) => (float[2,m] y) {{ {body} }}", opset))
+    np.testing.assert_array_equal(y, expected)
+
+
+def test_a_wrong_type_after_a_function():
+    header = '<ir_version: 9, opset_import: ["": 18, "l": 1]>'
+    function = '<domain: "l", opset_import: ["": 18]> F (p) => (q) { q = Neg(p) }'
+    y, _ = repaired(
+        onnx.parser.parse_model(f"{header} g (float[n,4] x) => (double[n,4] y) {{ y = l.F(x) }} {function}")
+    )
+    np.testing.assert_array_equal(y, -X, strict=True)
+
+
+def test_a_wrong_type_of_a_loops_state():
+    body = "b (int64 i, bool c, double[n,4] s) => (bool d, float[n,4] t) { d = Identity(c)  t = Neg(s) }"
+    text = f"g (float[n,4] x) => (float[n,4] y) <int64 count = {{3}}> {{ y = Loop<body = {body}>(count, , x) }}"
+    np.testing.assert_array_equal(repaired(parse(text))[0], -X, strict=True)
+
+
+def test_no_promotion_loses_digits():
+    model = parse("g (int64[4] x, uint64[4] z) => (int64[4] y) { y = Add(x, z) }")
+    with pytest.raises(onnxkit.ModelError, match="takes no type that stands for both"):
+        onnxkit.slim(model, promote_types=True)

@@ -56,3 +56,9 @@ def test_a_model_that_needs_double_fails():
     text = """g (double[8] x) => (double[8] y) <double big = {1e9}> { s = Add(x, big)  y = Sub(s, big) }"""
     with pytest.raises(onnxkit.VerificationError, match="after --fp32"):
         onnxkit.slim(parse(text), fp32=True)
+
+
+def test_a_tiny_epsilon_stays_positive():
+    text = "g (double[4] x) => (double[4] y) <double e = {1e-60}> { a = Relu(x)  b = Add(a, e)  y = Div(a, b) }"
+    result = onnxkit.slim(parse(text), fp32=True, strict=True).to_proto()
+    assert run(result, {"x": np.float32([-1, 0, 1, 2])})["y"].tolist() == [0, 0, 1, 1]

@@ -37,6 +37,8 @@ def run(invocation: Invocation) -> int:
     diagnosis = debug(model, flags.output, **keywords)
     console.warn(diagnosis.warnings)
     print(diagnosis)
+    if diagnosis.small is not None:
+        print(f"\nwrote {flags.output}, and its feed beside it as .npz")
     if flags.report is not None:
         diagnosis.save(flags.report)
     return int(diagnosis.found)

@@ -85,7 +85,11 @@ def _in_float32(tensor: Tensor) -> Tensor:
 
 
 def _within_range(array: Array) -> Array:
-    """The lowest double masks a score. As an infinity it would make NaN of a row that is wholly masked."""
+    """The lowest double masks a score. As an infinity it would make NaN of a row that is wholly masked.
+
+    So would an epsilon that became 0, of a quotient.
+    """
     if array.dtype != np.float64:
         return array
-    return np.where(np.isfinite(array), array.clip(_FLOAT.min, _FLOAT.max), array)
+    is_ordinary = np.isfinite(array) & (array != 0)
+    return np.where(is_ordinary, np.copysign(np.abs(array).clip(_FLOAT.tiny, _FLOAT.max), array), array)

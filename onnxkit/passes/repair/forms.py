@@ -49,7 +49,7 @@ def _misfits(model: ir.Model) -> dict[ir.Node, int]:
     """The nodes that do not fit their op at the model's opset, each with the nearest opset at which it does."""
     opset, found = model.opset_imports[""], {}
     for node in walk.nodes(model.graph):
-        if node.domain or _fits(node, opset) or _is_tolerated(node, opset):
+        if node.domain or _fits(node, opset) or _is_tolerated(node, opset) or _scales_groups(node):
             continue
         by_distance = sorted(range(1, installed().newest_opset + 1), key=lambda other: abs(other - opset))
         if (own := next((other for other in by_distance if _fits(node, other)), None)) is not None:
@@ -59,7 +59,28 @@ def _misfits(model: ir.Model) -> dict[ir.Node, int]:
 
 def _fits(node: ir.Node, opset: int) -> bool:
     schema = schemas.schema(node.op_type, opset)
-    return schema is not None and schema.fits(node)
+    return schema is not None and schema.fits(node) and _has_form_of(node, opset)
+
+
+def _has_form_of(node: ir.Node, opset: int) -> bool:
+    """The differences between versions that a schema does not show."""
+    match node.op_type:
+        case "Split":
+            return opset < 18 or len(walk.operands(node)) > 1 or "num_outputs" in node.attributes
+        case "Resize":
+            return opset < 11 or len(node.inputs) > 2
+        case "GridSample":
+            mode = node.attributes.get_string("mode") or "nearest"
+            return mode == "nearest" or mode.startswith("bi") == (opset < 20)
+    return True
+
+
+def _scales_groups(node: ir.Node) -> bool:
+    """Whether the node may be a GroupNormalization of opset 18, which the standard has withdrawn."""
+    if node.op_type != "GroupNormalization" or len(node.inputs) < 2 or node.inputs[1] is None:
+        return False
+    scale = constants.tensor_of(node.inputs[1])
+    return scale is None or scale.size == node.attributes.get_int("num_groups")
 
 
 def _is_tolerated(node: ir.Node, opset: int) -> bool:

@@ -69,10 +69,10 @@ def _only_meaning(model: ir.Model, nodes: Sequence[ir.Node]) -> int:
     fitting = _fitting_versions(nodes, range(schemas.OLDEST_OPSET, installed().newest_opset + 1))
     if not fitting:
         raise ModelError("the model imports no opset, and none fits all its nodes; --opset N says which is meant")
-    of_its_time = [opset for opset in fitting if ir_versions.for_opset(opset) <= max(model.ir_version, 4)] or fitting[
-        :1
-    ]
-    oldest, newest = of_its_time[0], of_its_time[-1]
+    if model.ir_version >= 1:
+        of_its_time = [opset for opset in fitting if ir_versions.for_opset(opset) <= max(model.ir_version, 4)]
+        fitting = of_its_time or [fitting[0]]
+    oldest, newest = fitting[0], fitting[-1]
     trial = copy(model)
     for root in walk.roots(trial):
         root.opset_imports[""] = oldest

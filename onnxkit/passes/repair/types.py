@@ -5,7 +5,7 @@ Every run of `slim` comes by here, so types are followed by the schemas alone, w
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
 from functools import cache
 
@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.errors import ModelError
-from onnxkit.graph import constants, edges, schemas, walk
+from onnxkit.graph import constants, edges, schemas, traits, walk
 from onnxkit.graph.schemas import Schema
 from onnxkit.passes.repair.forms import raised_for
 from onnxkit.rewrite import VERBATIM, Rewriter
@@ -58,26 +58,45 @@ class _Tracer:
     """Follows the types that are certain: those of inputs and weights, and what standard ops make of them."""
 
     def __init__(self, model: ir.Model, promotion: Promotion) -> None:
-        self._opset, self._promotion = model.opset_imports.get("", 0), promotion
+        self._model, self._opset, self._promotion = model, model.opset_imports.get("", 0), promotion
         self.types = {value: dtype for value in model.graph.inputs if (dtype := _declared(value))}
         self.casts: list[tuple[ir.Node, int, ir.DataType]] = []
         self.later_opsets: dict[ir.Node, int] = {}
         """The nodes whose types only a later version of their op takes."""
+        self._calls: dict[object, Sequence[ir.DataType | None]] = {}
 
     def trace(self, graph: ir.Graph) -> None:
         for value in graph.initializers.values():
             if value.const_value is not None:
                 self.types.setdefault(value, value.const_value.dtype)
         for node in graph:
-            if (schema := schemas.understood(node, self._opset)) is None:
+            if node.domain and (function := self._model.functions.get(node.op_identifier())) is not None:
+                results = self._of_call(node, function)
+            elif (schema := schemas.understood(node, self._opset)) is not None:
+                results = self._of_bodies(node) if schema.has_subgraphs else self._of_op(node, schema)
+            else:
                 continue
-            results = self._of_bodies(node) if schema.has_subgraphs else self._of_op(node, schema)
             self.types.update((value, dtype) for value, dtype in zip(node.outputs, results, strict=False) if dtype)
+
+    def _of_call(self, node: ir.Node, function: ir.Function) -> Sequence[ir.DataType | None]:
+        """Types differ from call to call, so nothing inside the function is repaired."""
+        key = function, tuple(None if value is None else self.types.get(value) for value in node.inputs)
+        if key not in self._calls and function.opset_imports.get("", self._opset) == self._opset:
+            self._calls[key] = []  # in case it calls itself
+            inner = _Tracer(self._model, Promotion.NONE)
+            inner._calls = self._calls
+            inner.types = {value: dtype for value, dtype in zip(function.inputs, key[1], strict=False) if dtype}
+            inner.trace(function.graph)
+            self._calls[key] = [inner.types.get(value) for value in function.outputs]
+        return self._calls.get(key, [])
 
     def _of_bodies(self, node: ir.Node) -> Sequence[ir.DataType | None]:
         bodies = walk.subgraphs(node)
         for body in bodies:
             self.types.update((value, dtype) for value in body.inputs if (dtype := _declared(value)))
+            for inner, outer in _carried(node, body):
+                if outer in self.types:
+                    self.types[inner] = self.types[outer]
             self.trace(body)
         if node.op_type not in ("If", "Loop", "Scan"):
             return []
@@ -100,6 +119,11 @@ class _Tracer:
         if node.op_type == "Constant":
             tensor = constants.tensor_of(node.outputs[0])
             return [None if tensor is None else tensor.dtype]
+        if node.op_type == "ConstantOfShape":
+            fill = node.attributes.get_tensor("value")
+            return [_Type.FLOAT if fill is None else fill.dtype]
+        if node.op_type == "QuantizeLinear" and len(walk.operands(node)) < 3:
+            return [_NUMBERED.get(node.attributes.get_int("output_dtype") or 0, _Type.UINT8)]
         if node.op_type == "Cast":
             return [_NUMBERED.get(edges.attributes(node)["to"].value)]
         results = [bound.get(variable, fixed) for variable, fixed in _result_types(node.op_type, self._opset)]
@@ -117,6 +141,10 @@ class _Tracer:
             flags = "--promote-types casts them to the wider" + (", and --fp32 makes all float32" if are_floats else "")
             raise ModelError(f"{walk.describe(node)} mixes {' and '.join(map(_spelled, mixed))}; {flags}")
         common = _common_type(mixed)
+        loses_digits = common.is_floating_point() and not any(dtype.is_floating_point() for dtype in mixed)
+        if loses_digits or node.op_type in traits.PAIR_OPS or not schema.accepts(next(iter(operands)), common):
+            spelled = " and ".join(map(_spelled, mixed))
+            raise ModelError(f"{walk.describe(node)} mixes {spelled}, and takes no type that stands for both")
         if all(cast[0] is not node for cast in self.casts):
             self.casts += [(node, position, common) for position, dtype in operands.items() if dtype != common]
         return common
@@ -127,6 +155,13 @@ class _Tracer:
             opset := next((opset for opset in later if _accepts(node.op_type, opset, position, dtype)), None)
         ) is not None:
             self.later_opsets[node] = max(opset, self.later_opsets.get(node, 0))
+
+
+def _carried(node: ir.Node, body: ir.Graph) -> Iterable[tuple[ir.Value, ir.Value | None]]:
+    """The inputs of a body that have the type of one of their node's."""
+    if node.op_type == "Loop":
+        return zip(body.inputs[2:], node.inputs[2:], strict=False)
+    return zip(reversed(body.inputs), reversed(node.inputs), strict=False) if node.op_type == "Scan" else ()
 
 
 _NUMBERED = {dtype.value: dtype for dtype in _Type if dtype.value}
