@@ -1,6 +1,6 @@
 """Plants faults in a stand-in engine, and counts how many `debug` brings down to the planted nodes.
 
-    python tools/benchmarks debugging CORPUS/* TASKS/*/ [--faults 200] [--seed 0] [--polygraphy 4]
+    python tools/benchmarks debugging CORPUS/* TASKS/*/ [--faults 200] [--seed 0] [--every 11 --polygraphy]
 
 A fault is a refusal, a crash or wrong numbers, of one node or of a node with its reader. In every fourth the model
 first goes inside an If. It counts as found if the small model holds the planted nodes and at most two more.
@@ -180,11 +180,12 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--first", type=int, default=0, help="the number of the fault to start at")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--polygraphy", type=int, default=0, metavar="N", help="give every Nth fault to it too")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="only every Nth fault")
+    parser.add_argument("--polygraphy", action="store_true", help="give the faults to it too")
     arguments = parser.parse_args()
     onnxruntime.set_default_logger_severity(4)
-    ours, both = [], []
-    for number in range(arguments.first, arguments.faults):
+    ours, theirs = [], []
+    for number in range(arguments.first, arguments.faults, arguments.every):
         rng = random.Random(f"{arguments.seed} {number}")
         folder, (kind, count) = arguments.folders[number % len(arguments.folders)], rng.choice(_FORMS)
         is_nested, feed = rng.random() < 0.25, first_feed(folder)
@@ -193,14 +194,13 @@ def main() -> None:
             planted = drawn(model, path, feed, kind, count, rng)
             ours.append(by_onnxkit(planted, path, feed))
             line = f"{number} {folder.name}{' in an If' if is_nested else ''}, {planted}: {ours[-1]}"
-            if arguments.polygraphy and number % arguments.polygraphy == 0:
-                both.append((ours[-1], by_polygraphy(planted, path, feed)))
-                line += f"; polygraphy: {both[-1][1]}"
+            if arguments.polygraphy:
+                theirs.append(by_polygraphy(planted, path, feed))
+                line += f"; polygraphy: {theirs[-1]}"
         print(line, flush=True)
     print(f"onnxkit: {summary(ours)}")
-    if both:
-        print(f"on the shared faults, onnxkit: {summary([pair[0] for pair in both])}")
-        print(f"on the shared faults, polygraphy: {summary([pair[1] for pair in both])}")
+    if theirs:
+        print(f"polygraphy: {summary(theirs)}")
 
 
 if __name__ == "__main__":
