@@ -1,0 +1,102 @@
+"""What becomes of a size's formula once some of its symbols have an upper bound."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from itertools import product as each_combination
+
+from onnxkit.shapes import dims
+from onnxkit.shapes.polynomial import Atom, Dim, product, symbols, terms_of
+
+_MOST_TRIED = 4096
+"""A size that does not simply rise is periodic, so its greatest value is among this many near the bound."""
+_FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "min": dims.minimum,
+    "max": dims.maximum,
+    "floordiv": dims.floor_divide,
+    "broadcast": dims.broadcast,
+}
+
+
+class SizeLimits:
+    def __init__(self, mosts: Mapping[Atom, int]) -> None:
+        """The symbols learn their bounds, so that inference proves more. None may have been used yet."""
+        self.mosts = dict(mosts)
+        for symbol, most in mosts.items():
+            symbol.high = most
+        self._padded: dict[Dim, Dim] = {}
+
+    def is_bounded(self, size: Dim) -> bool:
+        return not isinstance(size, int) and not symbols(size).isdisjoint(self.mosts)
+
+    def padded(self, size: Dim) -> Dim:
+        """The fixed size that holds this one on every run. Symbols without a bound stay in it."""
+        if not self.is_bounded(size):
+            return size
+        if size not in self._padded:
+            is_closed = symbols(size) <= self.mosts.keys()
+            greatest = max(self.values(size)) if is_closed and not _rises(size) else substituted(size, self.mosts)
+            self._padded[size] = greatest
+        return self._padded[size]
+
+    def values(self, size: Dim) -> set[int]:
+        """The values that a size of bounded symbols takes near their bounds, and at their least."""
+        used = sorted(symbols(size), key=lambda symbol: symbol.key)
+        each = round(_MOST_TRIED ** (1 / len(used))) if used else 1
+        ranges = [
+            {int(symbol.low), *range(max(int(symbol.low), self.mosts[symbol] - each), self.mosts[symbol] + 1)}
+            for symbol in used
+        ]
+        return {dims.evaluate(size, dict(zip(used, numbers, strict=True))) for numbers in each_combination(*ranges)}
+
+
+def _rises(size: Dim) -> bool:
+    def atom_rises(atom: Atom) -> bool:
+        if atom.function == "floordiv":
+            return isinstance(atom.arguments[1], int) and _rises(atom.arguments[0])
+        return atom.function in ("", "min", "max", "broadcast") and all(map(_rises, atom.arguments))
+
+    def term_rises(atoms: tuple[Atom, ...], factor: int) -> bool:
+        is_natural = len(atoms) == 1 or all(atom.low >= 0 for atom in atoms)
+        return factor > 0 and is_natural and all(map(atom_rises, atoms))
+
+    return all(term_rises(atoms, factor) for atoms, factor in terms_of(size).items() if atoms)
+
+
+def substituted(size: Dim, numbers: Mapping[Atom, Dim]) -> Dim:
+    def value_of(atom: Atom) -> Dim:
+        if atom.symbols.isdisjoint(numbers):
+            return atom.as_dim()
+        if not atom.function:
+            return numbers[atom]
+        arguments = [substituted(argument, numbers) for argument in atom.arguments]
+        if atom.function == "is_zero":
+            return dims.equal(arguments[0], 0)
+        if atom.function == "is_negative":
+            return dims.less(arguments[0], 0)
+        return reduce(_FUNCTIONS[atom.function], arguments)
+
+    terms = (product([factor, *map(value_of, atoms)]) for atoms, factor in terms_of(size).items())
+    return sum(terms, start=0)
+
+
+def formula(size: Dim, names: Mapping[Atom, str]) -> str:
+    """The size in Python's syntax."""
+
+    def spelled(atom: Atom) -> str:
+        arguments = [formula(argument, names) for argument in atom.arguments]
+        match atom.function:
+            case "":
+                return names[atom]
+            case "floordiv":
+                return "({} // {})".format(*(text if " " not in text else f"({text})" for text in arguments))
+            case "is_zero" | "is_negative":
+                return f"({arguments[0]} {'==' if atom.function == 'is_zero' else '<'} 0)"
+        return f"{'min' if atom.function == 'min' else 'max'}({', '.join(arguments)})"
+
+    text = ""
+    for atoms, factor in sorted(terms_of(size).items(), key=lambda term: (not term[0], term[1] < 0)):
+        numbers = [str(abs(factor))] if abs(factor) != 1 or not atoms else []
+        text += f" {'-' if factor < 0 else '+'} {' * '.join([*numbers, *map(spelled, atoms)])}"
+    return text[3:] if text[1] == "+" else f"-{text[3:]}"
