@@ -1,5 +1,6 @@
 """The edits that `onnxkit.edit` and the `edits` option take. docs/reference/edits.md gives the flag of each."""
 
+from onnxkit.passes.bound import Bound
 from onnxkit.passes.edit.append import Append
 from onnxkit.passes.edit.changes import Remove, SetAttribute, SetWeight
 from onnxkit.passes.edit.dynamic import Dynamic
@@ -14,6 +15,7 @@ from onnxkit.passes.edit.replace import Replace
 __all__ = [
     "AddOutputs",
     "Append",
+    "Bound",
     "Dims",
     "DropOutputs",
     "Dynamic",

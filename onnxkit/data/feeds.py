@@ -6,6 +6,7 @@ change that input, so such data stays an `UnboundFeed` until `bind` is called wi
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -20,6 +21,7 @@ from onnxkit.engines.session import Feed
 from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.graph.tensors import Array
+from onnxkit.shapes.bounds import Bounds
 
 FeedSpec: TypeAlias = Mapping[str, Any]
 """By input name, an array to use as it is, or a tuple of sizes for one that is made up. Other inputs are made up."""
@@ -90,12 +92,25 @@ class StackedFeed(UnboundFeed):
 def bind(specs: Iterable[FeedSpec], model: ir.Model) -> list[FeedSpec]:
     """The feeds that these stand for with this model. Raises OptionError if a file cannot fill its inputs."""
     bound: list[FeedSpec] = []
+    bounds = Bounds.of(model)
     for spec in specs:
-        if isinstance(spec, UnboundFeed):
-            bound += spec.bound_to(model)
-        else:
+        is_unpadded = bounds is not None and not any(size.name in spec for size in bounds.sizes)
+        if not isinstance(spec, UnboundFeed):
             bound.append(spec)
-    return bound
+        else:
+            bound += spec.bound_to(bounds.unbounded(model) if bounds is not None and is_unpadded else model)
+    return bound if bounds is None else [padded_to(bounds, spec) for spec in bound]
+
+
+def padded_to(bounds: Bounds, spec: FeedSpec) -> FeedSpec:
+    """A sample of any size, as the bounded model takes it. It keeps its name."""
+    try:
+        arrays = bounds.padded(spec)
+    except OptionError as error:
+        raise OptionError(f"{spec.name}: {error}" if isinstance(spec, NamedFeed) else str(error)) from None
+    padded = copy.copy(spec) if isinstance(spec, NamedFeed) else {}
+    padded.update(arrays)
+    return padded
 
 
 def holds_data(spec: FeedSpec) -> bool:

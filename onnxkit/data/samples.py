@@ -22,6 +22,7 @@ from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.graph.tensors import Array
 from onnxkit.io.companions import Companions
+from onnxkit.shapes.bounds import Bounds
 
 LONGEST_PASSAGE = 256
 """In tokens."""
@@ -102,6 +103,9 @@ class Samples:
 
     def feeds_for(self, model: ir.Model) -> list[NamedFeed]:
         """All samples as feeds. They share a batch only if the model takes a mask, or has a fixed batch size."""
+        if (bounds := Bounds.of(model)) is not None:
+            feeds = self.feeds_for(bounds.unbounded(model))
+            return [NamedFeed(feed.name, bounds.padded(bounds.shortened(feed))) for feed in feeds]
         rows, inputs = self.rows_for(model), walk.required_inputs(model)
         batch_size = fixed_size(inputs[0], 0)
         if batch_size is not None:
@@ -154,6 +158,8 @@ class Samples:
 
 def main_input(model: ir.Model) -> ir.Value | None:
     """The input that holds the text or the sound, if all other inputs follow from it."""
+    if (bounds := Bounds.of(model)) is not None:
+        model = bounds.unbounded(model)
     primary = [value for value in walk.required_inputs(model) if role_of(value) not in _DERIVED_ROLES]
     if len(primary) == 1 and role_of(primary[0]) in (Role.TOKENS, Role.SOUND):
         return primary[0]

@@ -16,8 +16,9 @@ from onnxkit.graph.names import cache_key
 from onnxkit.graph.tensors import Array
 from onnxkit.io.copy import copy
 from onnxkit.metrics import axes, parts
-from onnxkit.metrics.padding import Padding
+from onnxkit.metrics.padding import BoundedPadding, Padding
 from onnxkit.rewrite.inlining import inline_all
+from onnxkit.shapes.bounds import Bounds
 from onnxkit.shapes.concrete import ConcreteShapes
 from onnxkit.shapes.facts import Facts
 
@@ -125,11 +126,26 @@ class OutputLayout:
 
     @property
     def has_padding(self) -> bool:
-        return bool(Padding.of(self.layouts.feeds, self.outputs, may_be_last=True))
+        return bool(self._padding)
+
+    @cached_property
+    def _padding(self) -> Padding | BoundedPadding:
+        if self._valid is not None:
+            return BoundedPadding(self._valid)
+        return Padding.of(self.layouts.feeds, self.outputs, may_be_last=True)
+
+    @cached_property
+    def _valid(self) -> list[Array] | None:
+        """On each feed, the elements that are no padding, if the model was bounded and this output has some."""
+        bounds = Bounds.of(self.layouts.model)
+        if bounds is None or self.name not in bounds.outputs or any(size.mask for size in bounds.sizes):
+            return None
+        pairs = zip(self.layouts.feeds, self.outputs, strict=True)
+        found = [bounds.is_valid(self.name, output.shape, feed) for feed, output in pairs]
+        return None if any(mask is None for mask in found) else [mask for mask in found if mask is not None]
 
     def elements(self) -> OutputView:
-        padding = Padding.of(self.layouts.feeds, self.outputs, may_be_last=True)
-        return OutputView(self.name, padding.removed, self.outputs)
+        return OutputView(self.name, self._padding.removed, self.outputs)
 
     def element_views(self) -> list[OutputView]:
         """The whole output, and then the elements of each part."""
@@ -149,7 +165,11 @@ class OutputLayout:
         def axis_last(array: Array) -> Array:
             return np.moveaxis(array, axis, -1) if -array.ndim <= axis < array.ndim else array[..., None]
 
-        padding = Padding.of(self.layouts.feeds, [axis_last(output) for output in self.outputs], may_be_last=False)
+        padding: Padding | BoundedPadding
+        if self._valid is None:
+            padding = Padding.of(self.layouts.feeds, list(map(axis_last, self.outputs)), may_be_last=False)
+        else:
+            padding = BoundedPadding(list(map(axis_last, self._valid)), keeps_rows=True)
 
         def rows(index: int, array: Array) -> Array:
             real = padding.removed(index, axis_last(array))

@@ -53,3 +53,20 @@ class Padding:
         if not self.masks or self.masks[index].all():
             return array
         return np.moveaxis(array, self.axis, 1)[self.masks[index]]
+
+
+@dataclass(frozen=True)
+class BoundedPadding:
+    """Where one output of a bounded model is padded, on each feed."""
+
+    valid: Sequence[Array]
+    keeps_rows: bool = False
+    """Whether the last axis must stay whole. Its padding then becomes zeros."""
+
+    def __bool__(self) -> bool:
+        return not all(mask.all() for mask in self.valid)
+
+    def removed(self, index: int, array: Array) -> Array:
+        if (valid := self.valid[index]).all():
+            return array
+        return np.where(valid, array, np.zeros((), array.dtype))[valid.any(-1)] if self.keeps_rows else array[valid]

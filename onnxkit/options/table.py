@@ -452,6 +452,12 @@ class _EditOptions(OptionRecord):
     """The flags and settings that each stand for the class in `onnxkit.edits` whose `name` is the flag."""
 
     dynamic: None = _edits(None, kinds.EDIT_AT, "--dynamic NAME:AXIS=DIM", "make a fixed axis of an input dynamic")
+    bound: None = _edits(
+        None,
+        kinds.EDIT,
+        "--bound INPUT:AXIS=MOST",
+        "fix a dynamic size at its largest, and add an input for the true one; also DIM=MOST, and then ,per-row",
+    )
     rename: None = _edits(None, kinds.EDIT, "--rename OLD=NEW", "rename a tensor")
     rename_dim: None = _edits(None, kinds.EDIT, "--rename-dim OLD=NEW", "rename a dimension")
     set_input: None = _edits(

@@ -10,8 +10,9 @@ import onnx_ir as ir
 from onnxkit.metrics.tolerance import Difference
 from onnxkit.pipeline.group import PassGroup
 from onnxkit.report.section import Section, Table
+from onnxkit.verify.bounding import examine_bounded
 from onnxkit.verify.checker import check
-from onnxkit.verify.claims import EditClaim, Remapped, Resized, Retyped
+from onnxkit.verify.claims import Bounded, EditClaim, Remapped, Resized, Retyped
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.findings import Finding, Gap, Measured, is_clear, reworded, without
 from onnxkit.verify.outputs import differences_in
@@ -34,7 +35,7 @@ class EditStage:
 
     @property
     def guesses(self) -> Sequence[str]:
-        return () if isinstance(self.claim, Retyped) else self.claim.guesses
+        return () if isinstance(self.claim, (Bounded, Retyped)) else self.claim.guesses
 
     def examine(self, conditions: VerificationOptions) -> list[Finding]:
         """The findings on the edit and its lead-in. They have no measurements, since a report's are of the result."""
@@ -52,6 +53,8 @@ class EditStage:
         after = Executable(self.after)
         if isinstance(self.claim, Resized):
             return examine_resized(before, after, self.claim, conditions)
+        if isinstance(self.claim, Bounded):
+            return examine_bounded(before, after, self.claim, conditions)
         if isinstance(self.claim, Retyped):
             return examine_retyped(before, after, self.claim, conditions)
         findings = examine_remapped(before, after, self.claim, conditions)

@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.errors import ModelError, OptionError
+from onnxkit.graph import walk
 from onnxkit.graph.tensors import Array
 
 KEY = "onnxkit.bounds"
@@ -39,6 +40,10 @@ class BoundedSize:
     per_row: bool = False
     mask: str | None = None
     """The model's own input that marks the padding."""
+    dimension: str | None = None
+    """What the original called the size."""
+    least: int = 1
+    """The least true size at which the original may run."""
 
     def true_size(self, feed: Mapping[str, Any]) -> Array:
         """One number, or one for each row."""
@@ -57,6 +62,8 @@ class Bounds:
     """Under a size for each row, the axis of those outputs that counts the rows."""
     dynamic: Mapping[str, tuple[str, int]]
     """For each size in the formulas that is still dynamic, an input and the axis at which it has it."""
+    inner: Sequence[str] = ()
+    """The valid sizes of the padded axes of all tensors, so that calibration can leave their padding out."""
 
     @classmethod
     def of(cls, model: ir.Model | None) -> Bounds | None:
@@ -66,7 +73,7 @@ class Bounds:
         try:
             stored = json.loads(model.metadata_props[KEY])
             sizes = [BoundedSize(**size) for size in stored["sizes"]]
-            bounds = cls(sizes, stored["outputs"], stored["row_axes"], stored["dynamic"])
+            bounds = cls(sizes, stored["outputs"], stored["row_axes"], stored["dynamic"], stored["inner"])
             return bounds if bounds._fits(model) else None
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ModelError(f"the model's metadata {KEY} cannot be read: {error!r}") from None
@@ -80,7 +87,7 @@ class Bounds:
     def padded(self, feed: Mapping[str, Any], padding: Callable[[str, Array], Array] | None = None) -> dict[str, Any]:
         """A feed of the unbounded model, at the fixed sizes and with its true ones. `padding` replaces the zeros."""
         found = dict(feed)
-        for size in self.sizes:
+        for size in (size for size in self.sizes if size.name not in feed):
             lengths = set()
             for name, axes in size.axes.items():
                 if isinstance(given := found.get(name), tuple):
@@ -91,11 +98,65 @@ class Bounds:
                     found[name] = _extended(name, np.asarray(given), axes, size.most, padding)
             if max(lengths, default=0) > size.most:
                 raise OptionError(f"the feed has a size of {max(lengths)}, which is past the bound of {size.most}")
-            if lengths and size.mask is None and size.name not in feed:
+            if lengths and size.mask is None:
                 first = found[next(name for name in size.axes if name in found)]
                 rows = (first if isinstance(first, tuple) else first.shape)[0] if size.per_row else 1
                 found[size.name] = np.full(rows, max(lengths), np.int32)
         return found
+
+    def unpadded(self, feed: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The feed of the unbounded model, if this one has true sizes. All rows are cut to the shortest."""
+        given = [size for size in self.sizes if size.mask is None and isinstance(feed.get(size.name), np.ndarray)]
+        if not given:
+            return feed
+        found = dict(feed)
+        for size in given:
+            true = int(np.min(found.pop(size.name)))
+            for name, axes in size.axes.items():
+                if isinstance(data := found.get(name), np.ndarray):
+                    found[name] = _start_of(data, axes, true)
+        return found
+
+    def unbounded(self, model: ir.Model) -> ir.Model:
+        """A model without nodes that has the inputs of the original, for which data is read."""
+        added = {size.name for size in self.sizes if size.mask is None}
+        labels = {(name, axis): size.name for size in self.sizes for name, axes in size.axes.items() for axis in axes}
+        inputs = []
+        for value in (value for value in walk.required_inputs(model) if value.name not in added):
+            sizes = [labels.get((value.name or "", axis), size) for axis, size in enumerate(value.shape or ())]
+            shape = None if value.shape is None else ir.Shape(sizes)
+            inputs.append(ir.Value(name=value.name, type=value.type, shape=shape, metadata_props=value.metadata_props))
+        return ir.Model(ir.Graph(inputs, [], nodes=[]), ir_version=model.ir_version)
+
+    def shortened(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """A feed of the unbounded model, without what lies past the bounds."""
+        found = dict(feed)
+        for size in self.sizes:
+            for name in size.axes.keys() & found.keys():
+                found[name] = _start_of(found[name], size.axes[name], size.most)
+        return found
+
+    def valid_lengths(self, feed: Mapping[str, Any]) -> dict[int, int]:
+        """For each length that padded axes have, the most of it that is valid on this feed."""
+        if not all((size.mask or size.name) in feed for size in self.sizes):
+            return {}
+        true = {size.name: size.true_size(feed).max() for size in self.sizes}
+        mosts, found = {size.name: size.most for size in self.sizes}, dict[int, int]()
+        for formula in self.inner:
+            length = int(evaluate(formula, mosts))
+            found[length] = max(int(evaluate(formula, true)), found.get(length, 1))
+        return found
+
+    def true_sizes(self, unpadded: Mapping[str, Any]) -> dict[str, int]:
+        places = {size.name: next(iter(size.axes.items())) for size in self.sizes}
+        return {name: np.shape(unpadded[source])[axes[0]] for name, (source, axes) in places.items()}
+
+    def cropped(self, output: str, data: Any, sizes: Mapping[str, int], feed: Mapping[str, Any]) -> Any:
+        """The valid part of an output, where all rows have these true sizes."""
+        if output not in self.outputs:
+            return data
+        sizes = {**sizes, **{name: np.shape(feed[source])[axis] for name, (source, axis) in self.dynamic.items()}}
+        return data[tuple(slice(formula and max(evaluate(formula, sizes), 0)) for formula in self.outputs[output])]
 
     def is_valid(self, output: str, shape: Sequence[int], feed: Mapping[str, Any]) -> Array | None:
         """Which elements of an output are no padding. None if it has none."""
@@ -115,6 +176,10 @@ class Bounds:
         padded = ((name, axis, size.most) for size in self.sizes for name, axes in size.axes.items() for axis in axes)
         has_inputs = all((size.mask or size.name) in shapes for size in self.sizes)
         return has_inputs and all(shapes.get(name, [])[axis : axis + 1] == [most] for name, axis, most in padded)
+
+
+def _start_of(array: Array, axes: Sequence[int], length: int) -> Array:
+    return array[tuple(slice(length if axis in axes else None) for axis in range(array.ndim))]
 
 
 def _extended(

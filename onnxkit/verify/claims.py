@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from onnxkit.graph.tensors import Array
 from onnxkit.metrics.choice import checked_budget
+from onnxkit.shapes.bounds import Bounds
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,17 @@ class Resized:
 
 
 @dataclass(frozen=True)
+class Bounded:
+    """The original on padded inputs: the start of each output is the original's, whatever the padding holds."""
+
+    bounds: Bounds
+    least: Sequence[Mapping[str, int]]
+    """True sizes from the least upwards. The first at which the original runs is tried."""
+    sizes: Sequence[Mapping[str, int]]
+    """The further true sizes to try."""
+
+
+@dataclass(frozen=True)
 class Retyped:
     """The original in float32, which equals it up to the rounding of the coarser of the two."""
 
@@ -111,5 +123,5 @@ class Repaired:
     """What the original would compute if it were valid. It stands for the original from then on."""
 
 
-EditClaim: TypeAlias = Remapped | Resized | Retyped
+EditClaim: TypeAlias = Remapped | Resized | Bounded | Retyped
 Claim: TypeAlias = Exact | Approximate | EditClaim | Repaired

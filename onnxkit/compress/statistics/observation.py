@@ -21,6 +21,7 @@ from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
 from onnxkit.metrics.padding import masks_in
 from onnxkit.passes.opset import at_opset
+from onnxkit.shapes.bounds import Bounds
 from onnxkit.verify.stages import in_stages
 from onnxkit.verify.taps import Taps
 
@@ -98,12 +99,17 @@ def observe(
         port: Observer(watch.channels, watch.fields, len(feeds), watch.wants_grams) for port, watch in watches.items()
     }
     masks = [masks_in(feed) for feed in feeds]
+    bounds = Bounds.of(model)
+    lengths = [{} if bounds is None else bounds.valid_lengths(feed) for feed in feeds]
     spool = Spool()
     finished: dict[Port, Observed] = {}
     try:
         for index, seen in in_stages(taps.facts, tapped_model, feeds, runtime, wanted, "calibrating", optimize=True):
             for port in [port for port in observers if tapped[port] and tapped[port][0] in seen]:
-                for array in _arrays(port, watches[port], *(seen[name] for name in tapped[port])):
+                data, *shapes = (seen[name] for name in tapped[port])
+                for array in _arrays(
+                    port, watches[port], data if shapes else _unpadded(data, port, lengths[index]), *shapes
+                ):
                     real = _real_rows(array, masks[index]) if port[1] == -1 else None
                     observers[port].see(index, array, real)
                 if index == len(feeds) - 1:
@@ -134,6 +140,16 @@ def _arrays(port: Port, watch: Watch, data: Array, shapes: Array | None = None) 
     for shape, flat in zip(each_shape, np.split(data.ravel(), ends), strict=False):
         array = flat.reshape(shape)
         yield array if axis == 1 else array.swapaxes(-1, -2).reshape(-1, watch.channels)
+
+
+def _unpadded(data: Array, port: Port, lengths: Mapping[int, int]) -> Array:
+    """An axis of a bounded model is known to be padded by its length. Where it might count channels, it stays whole."""
+    cut = [axis for axis, length in enumerate(data.shape) if length in lengths]
+    if port[1] is not None:
+        cut = [axis for axis in cut if axis != port[1] % data.ndim]
+    elif len(cut) > len({data.shape[axis] for axis in cut}) or 1 in cut:
+        cut = []
+    return data[tuple(slice(lengths[length] if axis in cut else None) for axis, length in enumerate(data.shape))]
 
 
 def _real_rows(rows: Array, masks: Sequence[Array]) -> Array | None:

@@ -65,7 +65,9 @@ def _is_huge(b: Builder, value: ir.Value | None) -> bool:
     if tensor is None or not tensor.dtype.is_floating_point() or tensor.size > _LARGEST_SEARCHED:
         return False
     is_weight = b.node.op_type in traits.LAYER_OPS
-    return not is_weight and not (np.abs(tensor.numpy().astype(np.float64)) < min(MASK_VALUE, tensor.dtype.max / 2)).all()
+    return (
+        not is_weight and not (np.abs(tensor.numpy().astype(np.float64)) < min(MASK_VALUE, tensor.dtype.max / 2)).all()
+    )
 
 
 def _sign(b: Builder, value: ir.Value, depth: int = _DEEPEST_SEARCH) -> int | None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from itertools import product as each_combination
 
 from onnxkit.shapes import dims
+from onnxkit.shapes.fact import Demand
 from onnxkit.shapes.polynomial import Atom, Dim, product, symbols, terms_of
 
 _MOST_TRIED = 4096
@@ -39,6 +40,15 @@ class SizeLimits:
             greatest = max(self.values(size)) if is_closed and not _rises(size) else substituted(size, self.mosts)
             self._padded[size] = greatest
         return self._padded[size]
+
+    def closed_sizes(self) -> list[Dim]:
+        """The sizes that were padded so far, and that the bounded ones alone decide."""
+        return [size for size in self._padded if symbols(size) <= self.mosts.keys()]
+
+    def decided(self, demands: Iterable[Demand]) -> list[Demand]:
+        """Those that the bounded sizes alone decide, each once."""
+        distinct = {(demand.left, demand.relation, demand.right): demand for demand in demands}
+        return [each for each in distinct.values() if symbols(each.left) | symbols(each.right) <= self.mosts.keys()]
 
     def values(self, size: Dim) -> set[int]:
         """The values that a size of bounded symbols takes near their bounds, and at their least."""

@@ -60,6 +60,16 @@ class Padder:
         self._named.add(value)
         return value
 
+    def add_input_like(self, original: ir.Value, shape: Sequence[int | str | None]) -> ir.Value:
+        """It keeps the original's notes, and its default if it has one."""
+        value = self.add_input(original.name or "", original.type, None if original.shape is None else shape)
+        value.doc_string = original.doc_string
+        value.metadata_props.update(original.metadata_props)
+        if original.const_value is not None:
+            value.const_value = tensors.alias(original.const_value)
+            self.emit.root.register_initializer(value)
+        return value
+
     def stand_in(self, original: ir.Value, padded: Padded) -> None:
         self._padded[original] = padded
         if self.paddings.padded_axes(padded):
@@ -142,7 +152,9 @@ class Padder:
     def _is_traced(self, size: Dim) -> bool:
         """Whether the size follows from those of the inputs, or from tensors that no bound touches."""
         origins = (self.facts.origins[symbol] for symbol in symbols(size))
-        return all((value.is_graph_input() and axis is not None) or value not in self._dependent for value, axis in origins)
+        return all(
+            (value.is_graph_input() and axis is not None) or value not in self._dependent for value, axis in origins
+        )
 
     def _results_of(self, node: ir.Node) -> Sequence[Padded | None]:
         site = Site(node, self._original.at(node), self.paddings, self.padded_of, self.strides)
@@ -155,7 +167,9 @@ class Padder:
         has_padding = any(map(self.paddings.padded_axes, operands)) or any(map(self._is_bounded, results))
         if not has_padding and not self._reads_sizes_by_row(node):
             return self._unchanged(node)
-        if not has_padding and all(dims.static(self.facts[value].shape or ()) in ([], [1], [1, 1]) for value in results):
+        if not has_padding and all(
+            dims.static(self.facts[value].shape or ()) in ([], [1], [1, 1]) for value in results
+        ):
             return self._by_row(site)
         if walk.subgraphs(node) or (not node.domain and self.facts.schema(node) is None):
             raise UnpaddableError(UNKNOWN)
@@ -242,14 +256,16 @@ class Padder:
         fact, emit = self.facts[value], self.emit
         elements, shape = fact.elements, dims.static(fact.shape)
         assert elements is not None and shape is not None
-        if (numbers := dims.static(elements)) is not None:
+        if dims.static(elements) is not None:
             return Padded(emit.constant(fact.contents.astype("int64"), fact.dtype), self.layouts_of(value))  # type: ignore[union-attr]
         is_by_row = any(self.sizes.rows_of(size) is not None for size in elements)
         if is_by_row and len(elements) > 1:
             raise UnpaddableError("it reads a list of sizes, and each row has its own")
         parts = list(map(self.sizes.value, elements))
         numbers_of_type = emit.Cast(parts[0] if len(parts) == 1 else emit.Concat(*parts, axis=0), to=fact.dtype)
-        shaped = numbers_of_type if is_by_row or len(shape) == 1 else emit.Reshape(numbers_of_type, self.sizes.shape(shape))
+        shaped = (
+            numbers_of_type if is_by_row or len(shape) == 1 else emit.Reshape(numbers_of_type, self.sizes.shape(shape))
+        )
         return Padded(shaped, self.layouts_of(value), Junk.FINITE, is_by_row=is_by_row)
 
     def _free_symbol(self, symbol: Atom) -> ir.Value:

@@ -25,7 +25,8 @@ IndexFormula = Callable[[Frame, ir.Value], ir.Value]
 class Paddings:
     def __init__(self, sizes: SizeValues) -> None:
         self.sizes, self.emit, self.limits = sizes, sizes.emit, sizes.limits
-        self.fillings = 0
+        self.is_looked_at = False
+        """Whether any op has cared what the padding holds."""
 
     def is_padded(self, layout: AxisLayout) -> bool:
         return any(self.limits.is_bounded(factor.size) for factor in layout)
@@ -49,10 +50,10 @@ class Paddings:
 
     def filled(self, tensor: Padded, axes: Collection[int], number: float = 0) -> Padded:
         """The tensor with this number in the padding of these axes."""
+        self.is_looked_at |= bool(self.padded_axes(tensor, axes))
         axes = [axis for axis in self.padded_axes(tensor, axes) if number or axis not in tensor.zeros]
         if not axes:
             return tensor
-        self.fillings += 1
         key = tensor.value, tensor.axes, tuple(axes), number
         value = self.sizes.once(key, lambda: self._filled(tensor, axes, number))
         if number:
@@ -116,13 +117,18 @@ class Paddings:
         return self.taken(tensor, axis, layout, source)
 
     def fitted(self, tensor: Padded, axis: int, layout: AxisLayout, length: Dim | None = None) -> Padded:
-        """The tensor with only its padding cut or extended. `length` is that of the axis, if its layout does not say."""
+        """The tensor with only its padding cut or extended. `length` is the axis', if its layout does not say."""
         has, wanted = self.sizes.length(tensor.layouts[axis]) if length is None else length, self.sizes.length(layout)
         value = tensor.value
         if has != wanted:
             last = self.sizes.value(has - 1)
             value = self.emit.Gather(value, self.emit.Min(self.sizes.count_up(wanted), last), axis=axis)
-        return replace(tensor, value=value, axes=with_item(tensor.layouts, axis, layout), zeros=tensor.zeros if has == wanted else tensor.zeros - {axis})
+        return replace(
+            tensor,
+            value=value,
+            axes=with_item(tensor.layouts, axis, layout),
+            zeros=tensor.zeros if has == wanted else tensor.zeros - {axis},
+        )
 
     def _filled(self, tensor: Padded, axes: Sequence[int], number: float) -> ir.Value:
         """Arithmetic is several times as quick as a Where, but would not get rid of NaN."""
@@ -137,7 +143,9 @@ class Paddings:
             return emit.Mul(tensor.value, self.sizes.once((is_valid, dtype), lambda: emit.Cast(is_valid, to=dtype)))
         extreme = emit.constant(max(dtype.min, min(number, dtype.max)), dtype)
         if is_finite and dtype.is_floating_point() and math.isinf(number):
-            offsets = self.sizes.once((is_valid, extreme), lambda: emit.Where(is_valid, emit.constant(0, dtype), extreme))
+            offsets = self.sizes.once(
+                (is_valid, extreme), lambda: emit.Where(is_valid, emit.constant(0, dtype), extreme)
+            )
             return emit.Add(tensor.value, offsets)
         return emit.Where(is_valid, tensor.value, number if dtype.is_floating_point() else extreme)
 

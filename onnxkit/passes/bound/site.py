@@ -101,7 +101,12 @@ class Site:
         for position, operand in enumerate(operands):
             if operand is not None and any((position, axis) not in seen for axis in self.paddings.padded_axes(operand)):
                 raise UnpaddableError(UNKNOWN)
-        made = ((index, axis) for index, own in enumerate(layouts) for axis, layout in enumerate(own or ()) if self.paddings.is_padded(layout))
+        made = (
+            (index, axis)
+            for index, own in enumerate(layouts)
+            for axis, layout in enumerate(own or ())
+            if self.paddings.is_padded(layout)
+        )
         if mixed is None and not joined.issuperset(made):
             raise UnpaddableError(UNKNOWN)
         values = self.emit.like(node, [operand and self._plain(operand, layouts[0]) for operand in operands], **changes)

@@ -52,7 +52,9 @@ class SizeValues:
 
     def length(self, layout: AxisLayout) -> Dim:
         """The padded size of an axis."""
-        return product(self.limits.padded(factor.size) if factor.slots is None else factor.slots.count for factor in layout)
+        return product(
+            self.limits.padded(factor.size) if factor.slots is None else factor.slots.count for factor in layout
+        )
 
     def count_up(self, length: Dim) -> ir.Value:
         def build() -> ir.Value:

@@ -15,6 +15,7 @@ from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph import walk
 from onnxkit.io.copy import copy
 from onnxkit.shapes import dims
+from onnxkit.shapes.bounds import Bounds
 from onnxkit.shapes.facts import Assumptions, Facts
 from onnxkit.shapes.polynomial import Sizes, lone_atom
 from onnxkit.verify.feeds.size_solver import MOST_ELEMENTS, SizeSolver
@@ -34,6 +35,7 @@ class FeedMaker:
         self.facts = Facts(model.graph, Assumptions(distinct_dims))
         self._inputs = {value.name or "": value for value in model.graph.inputs}
         self._required = walk.required_inputs(model)
+        self._bounds = Bounds.of(model)
         self.sizes = SizeSolver(model, self.facts)
         self._values = {value: ValueMaker(self.facts, value) for value in self._inputs.values()}
 
@@ -132,6 +134,10 @@ class FeedMaker:
             arrays = (self._values[value].make(value.dtype, shape, index, style, length, rng) for _ in range(2))
             is_list = isinstance(kind.elem_type if isinstance(kind, ir.OptionalType) else kind, ir.SequenceType)
             feed[value.name or ""] = list(arrays) if is_list else next(arrays)
+        for size in self._bounds.sizes if self._bounds is not None else ():
+            if size.mask is None and isinstance(spec.get(size.name, ()), tuple):
+                usual = [(size.least + size.most) // 2, size.most, size.least]
+                feed[size.name] = np.resize(np.roll(usual, -index), feed[size.name].shape).astype(feed[size.name].dtype)
         return feed
 
     def _shape(self, value: ir.Value, sizes: Sizes, style: Style) -> tuple[int, ...]:

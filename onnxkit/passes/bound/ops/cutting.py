@@ -126,7 +126,10 @@ def pad(site: Site) -> Padded:
     rank = len(data.layouts)
     amounts = site.known(site.b.sizes(node, "pads"), "pads")
     axes = site.known(site.b.axes(node, rank, range(rank)), "axes")
-    befores, afters = ([dict(zip(axes, side, strict=False)).get(axis, 0) for axis in range(rank)] for side in (amounts, amounts[len(axes) :]))
+    befores, afters = (
+        [dict(zip(axes, side, strict=False)).get(axis, 0) for axis in range(rank)]
+        for side in (amounts, amounts[len(axes) :])
+    )
     filler = site.operand(2).value if site.has(2) else None
     is_zero = filler is None or site.b.scalar(node.inputs[2]) == 0
 
@@ -143,8 +146,13 @@ def pad(site: Site) -> Padded:
     if not any((*fixed[0], *fixed[1])):
         return data
     value = site.emit.Pad(data.value, site.sizes.shape([*fixed[0], *fixed[1]]), filler, mode=mode)
-    layouts = [plain(size) if fixed[0][axis] or fixed[1][axis] else data.layouts[axis] for axis, size in enumerate(site.shape())]
-    return Padded(value, tuple(layouts), data.junk if is_zero else Junk.ANYTHING, data.zeros if is_zero else frozenset())
+    layouts = [
+        plain(size) if fixed[0][axis] or fixed[1][axis] else data.layouts[axis]
+        for axis, size in enumerate(site.shape())
+    ]
+    return Padded(
+        value, tuple(layouts), data.junk if is_zero else Junk.ANYTHING, data.zeros if is_zero else frozenset()
+    )
 
 
 def extended(site: Site, data: Padded, axis: int, before: Dim, after: Dim, filler: ir.Value | None = None) -> Padded:

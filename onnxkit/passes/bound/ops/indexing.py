@@ -1,4 +1,4 @@
-"""Ops that read or write at indices. One in the padding may be out of range, and a negative one counts from the true end."""
+"""Ops with indices. One in the padding may be out of range, and a negative one counts from the true end."""
 
 from __future__ import annotations
 
@@ -140,7 +140,9 @@ def _scattered(site: Site, data: Padded, indices: Padded, updates: Padded, axis:
     is_negative = emit.Cast(emit.Less(indices.value, 0), to=emit.dtype(indices.value))
     on_the_axis = np.eye(1, _depth(indices), dtype=np.int64)[0] if site.node.op_type == "ScatterND" else 1
     places = emit.Where(
-        site.paddings.frame(indices).is_valid(padded), emit.Sub(indices.value, emit.Mul(is_negative, on_the_axis)), spare
+        site.paddings.frame(indices).is_valid(padded),
+        emit.Sub(indices.value, emit.Mul(is_negative, on_the_axis)),
+        spare,
     )
     longer = site.paddings.fitted(data, axis, plain(length + 1))
     (value,) = emit.like(site.node, [longer.value, places, updates.value])

@@ -128,7 +128,9 @@ def einsum(site: Site) -> Results:
             raise UnpaddableError(UNKNOWN)
         axes = {at: _axis_of(label, term, len(operands[at].layouts)) for at, term in enumerate(terms) if label in term}
         if any(site.paddings.is_padded(operands[at].layouts[axis]) for at, axis in axes.items()):
-            operands.update(zip(axes, _contracted(site, [operands[at] for at in axes], list(axes.values())), strict=True))
+            operands.update(
+                zip(axes, _contracted(site, [operands[at] for at in axes], list(axes.values())), strict=True)
+            )
             for position, axis in axes.items():
                 mixed[position].append(axis)
     return site.copied(operands, mixed)

@@ -13,7 +13,7 @@ from onnxkit.graph import traits
 from onnxkit.passes.bound.layouts import AxisLayout, Factor, Junk, Padded, UnpaddableError, plain, true_size
 from onnxkit.passes.bound.site import Results, Site, pads
 from onnxkit.shapes import dims
-from onnxkit.shapes.polynomial import Dim, exact_quotient, product
+from onnxkit.shapes.polynomial import exact_quotient, product
 
 
 @pads(*traits.RESHAPE_OPS)
@@ -27,7 +27,10 @@ def reshape(site: Site) -> Padded:
     else:
         (value,) = site.emit.like(site.node, [site.operand(at).value for at in range(len(site.node.inputs))])
     zeros = {
-        axis for axis, layout in enumerate(axes) for old in data.zeros if layout == data.layouts[old] and axes.count(layout) == 1
+        axis
+        for axis, layout in enumerate(axes)
+        for old in data.zeros
+        if layout == data.layouts[old] and axes.count(layout) == 1
     }
     are_told_apart = all(data.layouts.count(data.layouts[old]) == 1 for old in data.zeros)
     return Padded(value, tuple(axes), data.junk, frozenset(zeros if are_told_apart else ()))
@@ -68,7 +71,9 @@ def _moved(site: Site, data: Padded, shape: dims.Shape) -> Padded:
     old = [true_size(layout) for layout in data.layouts]
     front = next((axis for axis, (one, other) in enumerate(zip(old, shape, strict=False)) if one != other), 0)
     pairs = zip(old[front + 1 :][::-1], shape[front + 1 :][::-1], strict=False)
-    back = next((count for count, (one, other) in enumerate(pairs) if one != other), min(len(old), len(shape)) - front - 1)
+    back = next(
+        (count for count, (one, other) in enumerate(pairs) if one != other), min(len(old), len(shape)) - front - 1
+    )
     before, after = data.layouts[:front], data.layouts[len(old) - back :]
     middle = tuple(factor for layout in data.layouts[front : len(old) - back] for factor in layout)
     flat_axes = (*before, middle, *after)
@@ -149,5 +154,3 @@ def divide(site: Site) -> Results:
     if dtype is not None and dtype.is_integer() and divisor.junk is not Junk.TAME:
         return site.copied({1: site.paddings.filled(divisor, site.paddings.padded_axes(divisor), 1)})
     return site.copied()
-
-

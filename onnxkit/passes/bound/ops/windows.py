@@ -46,7 +46,11 @@ def _sweeps(site: Site, data: Padded) -> list[_Sweep]:
     kernel = site.b.attribute(node, "kernel_shape") or [true_size(layout) for layout in site.operand(1).layouts[2:]]
     amounts, auto_pad, sweeps = setting("pads", 0, 2 * spatial), site.b.attribute(node, "auto_pad"), []
     for index, (stride, dilation) in enumerate(zip(setting("strides", 1), setting("dilations", 1), strict=True)):
-        size, count, extent = true_size(data.layouts[2 + index]), site.shape()[2 + index], (kernel[index] - 1) * dilation + 1
+        size, count, extent = (
+            true_size(data.layouts[2 + index]),
+            site.shape()[2 + index],
+            (kernel[index] - 1) * dilation + 1,
+        )
         before, after = amounts[index], amounts[index + spatial]
         if auto_pad.startswith("SAME"):
             total = dims.maximum((count - 1) * stride + extent - size, 0)
@@ -70,7 +74,11 @@ def _prepared(site: Site) -> tuple[Padded, list[_Sweep], list[int]]:
     spatial = site.paddings.padded_axes(data, range(2, len(data.layouts)))
     data = reduce(site.paddings.compact, spatial, data)
     sweeps = _sweeps(site, data)
-    return data, sweeps, [sweep.axis for sweep in sweeps if sweep.axis in spatial and not dims.at_least(0, sweep.overhang)]
+    return (
+        data,
+        sweeps,
+        [sweep.axis for sweep in sweeps if sweep.axis in spatial and not dims.at_least(0, sweep.overhang)],
+    )
 
 
 def _swept(site: Site, data: Padded, sweeps: list[_Sweep], filler: ir.Value | None = None, **changes: object) -> Padded:
@@ -191,7 +199,9 @@ def resize(site: Site) -> Padded:
     inputs = [data.value, *(site.operand(at).value if site.has(at) else None for at in (1, 2))]
     if is_by_sizes:
         lengths = site.paddings.shape(axes)
-        inputs.append(site.sizes.shape([lengths[axis] for axis in site.b.axes(node, len(axes), range(len(axes))) or ()]))
+        inputs.append(
+            site.sizes.shape([lengths[axis] for axis in site.b.axes(node, len(axes), range(len(axes))) or ()])
+        )
     (value,) = site.emit.like(node, inputs)
     return Padded(value, axes, data.junk, data.zeros - set(moving))
 

@@ -1,0 +1,131 @@
+"""Holds a bounded model to its original: at many true sizes, with garbage in the padding."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from onnxkit.data.feeds import bind
+from onnxkit.engines.session import Feed, Outputs, RunError, Runtime, Session
+from onnxkit.errors import OptionError
+from onnxkit.graph.tensors import Array
+from onnxkit.shapes.bounds import Bounds
+from onnxkit.shapes.polynomial import Sizes, lone_atom
+from onnxkit.verify.checks import examine
+from onnxkit.verify.claims import Bounded
+from onnxkit.verify.comparison import Comparison
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.feeds.maker import FeedMaker, if_it_runs
+from onnxkit.verify.findings import Finding, Gap
+from onnxkit.verify.reference import ORIGINAL_DOES_NOT_RUN, Reference, VerificationOptions
+from onnxkit.verify.remapping import as_one_edit
+from onnxkit.verify.workload import Single, Workload
+
+_MOST_GIVEN_FEEDS = 4
+_OUT_OF_RANGE = 10**6
+
+
+def examine_bounded(
+    before: Executable, after: Executable, claim: Bounded, conditions: VerificationOptions
+) -> list[Finding]:
+    if before.random_outputs:
+        return as_one_edit([Gap("the model draws random numbers, which are others at another size")])
+    maker = FeedMaker(before.model, conditions.distinct_dims)
+    try:
+        with before.opened(conditions.runtime) as session:
+            trial = partial(_runs_at, session, maker, claim.bounds)
+            runs = next(filter(None, (trial(0, sizes) for sizes in claim.least)), [])
+            runs += [run for number, sizes in enumerate(claim.sizes, 1) for run in trial(number, sizes)]
+            runs += _given_runs(session, maker, before, claim.bounds, conditions)
+    except RunError as error:
+        return as_one_edit([Gap(f"{ORIGINAL_DOES_NOT_RUN}: {error}")])
+    if not runs:
+        return as_one_edit(
+            [Gap(f"{ORIGINAL_DOES_NOT_RUN} on made-up inputs within the bounds; --feed gives real data")]
+        )
+    reference = Reference(replace(conditions, feeds=()), Single(before), runs)
+    return as_one_edit(examine(Comparison(reference, _Padding(after, claim.bounds))))
+
+
+def _runs_at(
+    session: Session, maker: FeedMaker, bounds: Bounds, number: int, sizes: Mapping[str, int]
+) -> list[tuple[Feed, Outputs]]:
+    """One run at these true sizes, or none if the original does not take them."""
+    shapes = {value.name: maker.facts[value].shape or () for value in maker.facts.root.inputs}
+    fixed: Sizes = {}
+    for size in bounds.sizes:
+        for name, axes in size.axes.items():
+            fixed |= {symbol: sizes[size.name] for axis in axes if (symbol := lone_atom(shapes[name][axis]))}
+    # The third of the usual feeds has a batch of 1, which would show nothing of the other rows.
+    feeds = maker.at_sizes(number + (number % 3 == 2), fixed)
+    return if_it_runs(session, islice(feeds, 2))
+
+
+def _given_runs(
+    session: Session, maker: FeedMaker, before: Executable, bounds: Bounds, conditions: VerificationOptions
+) -> list[tuple[Feed, Outputs]]:
+    """The user's feeds may be for the bounded model, and then hold padding."""
+    specs = [bounds.unpadded(spec) for spec in conditions.feeds[:_MOST_GIVEN_FEEDS]]
+    try:
+        return maker.given(session, bind(specs, before.model))
+    except OptionError:  # they are for the interface that a later edit makes
+        return []
+
+
+class _Padding(Workload):
+    """The bounded model in the place of the original: it pads each feed, and cuts each output to its valid size."""
+
+    outputs_name = "the original's"
+
+    def __init__(self, bounded: Executable, bounds: Bounds) -> None:
+        super().__init__({"": bounded})
+        self._bounds = bounds
+
+    def each_run(self, cases: Sequence[Feed], runtime: Runtime, optimize: bool = False) -> Iterator[Outputs]:
+        with self.models[""].opened(runtime, optimize) as session:
+            self.provider = session.provider
+            for number, case in enumerate(cases):
+                feed = self._bounds.padded(case, partial(self._garbage, case, np.random.default_rng(number), number))
+                outputs = self._among_other_rows(session, feed) if self._bounds.row_axes else self._run(session, feed)
+                sizes = self._bounds.true_sizes(case)
+                yield {name: self._bounds.cropped(name, data, sizes, case) for name, data in outputs.items()}
+
+    def _run(self, session: Session, feed: Feed) -> Outputs:
+        return session.run(self.models[""].adapted(feed))
+
+    def _among_other_rows(self, session: Session, feed: Feed) -> Outputs:
+        """The even rows from a run in which the odd ones have another size, and the other way round."""
+        runs = []
+        for parity in (0, 1):
+            mixed = dict(feed)
+            for size in (size for size in self._bounds.sizes if size.per_row and size.mask is None):
+                mixed[size.name] = true = np.array(feed[size.name])
+                true[1 - parity :: 2] = size.least if true[0] > size.least else size.most
+                for name in size.axes if true.max() > feed[size.name][0] else ():
+                    mixed[name] = _without_garbage(mixed[name], slice(1 - parity, None, 2))
+            runs.append(self._run(session, mixed))
+        for name, axis in self._bounds.row_axes.items():
+            np.moveaxis(runs[0][name], axis, 0)[1::2] = np.moveaxis(runs[1][name], axis, 0)[1::2]
+        return runs[0]
+
+    def _garbage(self, case: Feed, rng: np.random.Generator, number: int, name: str, zeros: Array) -> Array:
+        """Under a model's own mask, integers stay in their range, since they may be looked up before it applies."""
+        if any(size.mask == name for size in self._bounds.sizes) or zeros.dtype.kind not in "fiub":
+            return zeros
+        if zeros.dtype.kind == "f":
+            return (
+                np.full_like(zeros, np.nan) if number % 2 == 0 else rng.normal(0, 1000, zeros.shape).astype(zeros.dtype)
+            )
+        if zeros.dtype.kind == "b" or any(size.mask for size in self._bounds.sizes):
+            return np.asarray(rng.choice(np.ravel(case[name]), zeros.shape))
+        return rng.integers(-_OUT_OF_RANGE, _OUT_OF_RANGE, zeros.shape).astype(zeros.dtype)
+
+
+def _without_garbage(array: Array, rows: slice) -> Array:
+    array = array.copy()
+    array[rows] = 0
+    return array
