@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -12,7 +12,9 @@ import numpy as np
 from onnxkit.data.feeds import bind
 from onnxkit.engines.session import Feed, Outputs, RunError, Runtime, Session
 from onnxkit.errors import OptionError
+from onnxkit.graph import walk
 from onnxkit.graph.tensors import Array
+from onnxkit.io.copy import copy
 from onnxkit.shapes.bounds import Bounds
 from onnxkit.shapes.polynomial import Sizes, lone_atom
 from onnxkit.verify.checks import examine
@@ -27,6 +29,7 @@ from onnxkit.verify.workload import Single, Workload
 
 _MOST_GIVEN_FEEDS = 4
 _OUT_OF_RANGE = 10**6
+_SATURATING_OPS = ("Sigmoid", "Tanh")
 
 
 def examine_bounded(
@@ -34,6 +37,8 @@ def examine_bounded(
 ) -> list[Finding]:
     if before.random_outputs:
         return as_one_edit([Gap("the model draws random numbers, which are others at another size")])
+    saturating = _saturating_outputs(before) & _saturating_outputs(after)
+    before, after = _without_saturation(before, saturating), _without_saturation(after, saturating)
     maker = FeedMaker(before.model, conditions.distinct_dims)
     try:
         with before.opened(conditions.runtime) as session:
@@ -51,10 +56,26 @@ def examine_bounded(
     return as_one_edit(examine(Comparison(reference, _Padding(after, claim.bounds))))
 
 
+def _saturating_outputs(executable: Executable) -> set[str | None]:
+    producers = {value.name: value.producer() for value in executable.model.graph.outputs if not value.uses()}
+    return {name for name, node in producers.items() if node is not None and walk.op_name(node) in _SATURATING_OPS}
+
+
+def _without_saturation(executable: Executable, outputs: Collection[str | None]) -> Executable:
+    """A detector that finds nothing in noise returns zeros, which show nothing. The scores before them do."""
+    if not outputs:
+        return executable
+    model = copy(executable.model)
+    for node in (value.producer() for value in model.graph.outputs if value.name in outputs):
+        assert node is not None
+        node.op_type = "Identity"
+    return Executable(model)
+
+
 def _runs_at(
     session: Session, maker: FeedMaker, bounds: Bounds, number: int, sizes: Mapping[str, int]
 ) -> list[tuple[Feed, Outputs]]:
-    """One run at these true sizes, or none if the original does not take them."""
+    """One run at these true sizes, or none if the original does not take them or returns nothing."""
     shapes = {value.name: maker.facts[value].shape or () for value in maker.facts.root.inputs}
     fixed: Sizes = {}
     for size in bounds.sizes:
@@ -62,7 +83,8 @@ def _runs_at(
             fixed |= {symbol: sizes[size.name] for axis in axes if (symbol := lone_atom(shapes[name][axis]))}
     # The third of the usual feeds has a batch of 1, which would show nothing of the other rows.
     feeds = maker.at_sizes(number + (number % 3 == 2), fixed)
-    return if_it_runs(session, islice(feeds, 2))
+    runs = if_it_runs(session, islice(feeds, 2))
+    return [(feed, outputs) for feed, outputs in runs if all(map(np.size, outputs.values()))]
 
 
 def _given_runs(

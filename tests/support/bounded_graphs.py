@@ -16,7 +16,7 @@ from random_graphs import require_same
 import onnxkit
 from onnxkit.edits import Bound
 
-MOST = 7
+MOST = 8
 
 
 def differences(original, bounded, label, others, rng):
@@ -37,7 +37,7 @@ def differences(original, bounded, label, others, rng):
     runs = zip(range(1, MOST + 1), run(original, feeds), run(bounded, padded_feeds), strict=True)
     count = 0
     for true, expected, actual in runs:
-        if expected is None:
+        if expected is None or not all(array.size for array in expected.values()):
             continue
         assert actual is not None, f"it does not run at {true}"
         for name, own in formulas.items():

@@ -20,7 +20,8 @@ from onnxkit.rules import DEFAULT_RULES, rules_in
 from onnxkit.targets.limits import UnwantedOps
 from onnxkit.targets.onnxruntime import ONNX
 
-_FUSIONS = ("fusion.norms", "fusion.activations", "fusion.rotary", "fusion.attention", "fusion.runtime_ops")
+_FUSIONS = ("fusion.rotary", "fusion.attention", "fusion.runtime_ops")
+"""These would hide the positions inside one op. They get their turn afterwards."""
 
 Result = TypeVar("Result")
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import reduce
 from itertools import product as each_combination
 
 from onnxkit.shapes import dims
 from onnxkit.shapes.fact import Demand
-from onnxkit.shapes.polynomial import Atom, Dim, product, symbols, terms_of
+from onnxkit.shapes.polynomial import Atom, Dim, Sizes, product, symbols, terms_of
 
 _MOST_TRIED = 4096
 """A size that does not simply rise is periodic, so its greatest value is among this many near the bound."""
@@ -51,14 +51,27 @@ class SizeLimits:
         return [each for each in distinct.values() if symbols(each.left) | symbols(each.right) <= self.mosts.keys()]
 
     def values(self, size: Dim) -> set[int]:
-        """The values that a size of bounded symbols takes near their bounds, and at their least."""
-        used = sorted(symbols(size), key=lambda symbol: symbol.key)
-        each = round(_MOST_TRIED ** (1 / len(used))) if used else 1
-        ranges = [
-            {int(symbol.low), *range(max(int(symbol.low), self.mosts[symbol] - each), self.mosts[symbol] + 1)}
-            for symbol in used
-        ]
-        return {dims.evaluate(size, dict(zip(used, numbers, strict=True))) for numbers in each_combination(*ranges)}
+        """The values that a size of bounded symbols takes near their bounds, and near their least."""
+        return {dims.evaluate(size, setting) for setting in self._settings(symbols(size))}
+
+    def reach_of_one(self, size: Dim, others: Collection[Dim]) -> int | None:
+        """The most that any of the others is while this size is 1. None if that is not known."""
+        rivals = [other for other in others if not dims.at_least(size, other)]
+        if not rivals or dims.at_least(size, 2):
+            return 1
+        if not (used := symbols(size).union(*map(symbols, rivals))) <= self.mosts.keys():
+            return None
+        settings = (setting for setting in self._settings(used) if dims.evaluate(size, setting) == 1)
+        return max([1, *(dims.evaluate(other, setting) for setting in settings for other in rivals)])
+
+    def _settings(self, used: Collection[Atom]) -> Iterator[Sizes]:
+        ordered = sorted(used, key=lambda symbol: symbol.key)
+        each = round(_MOST_TRIED ** (1 / len(used))) // 2 if used else 1
+        ranges = []
+        for symbol in ordered:
+            every = range(int(symbol.low), self.mosts[symbol] + 1)
+            ranges.append({*every[:each], *every[-each:]})
+        return (dict(zip(ordered, numbers, strict=True)) for numbers in each_combination(*ranges))
 
 
 def _rises(size: Dim) -> bool:

@@ -25,6 +25,7 @@ IndexFormula = Callable[[Frame, ir.Value], ir.Value]
 class Paddings:
     def __init__(self, sizes: SizeValues) -> None:
         self.sizes, self.emit, self.limits = sizes, sizes.emit, sizes.limits
+        self._moves: dict[tuple[ir.Value, int], tuple[ir.Value, ir.Value]] = {}
         self.is_looked_at = False
         """Whether any op has cared what the padding holds."""
 
@@ -74,8 +75,28 @@ class Paddings:
         if frame.is_by_row:
             value = emit.GatherElements(tensor.value, emit.Expand(index, self.sizes.shape(self.shape(axes))), axis=axis)
         else:
-            value = emit.Gather(tensor.value, emit.Reshape(index, [-1]), axis=axis)
+            value = self._gathered(tensor.value, emit.Reshape(index, [-1]), axis)
         return replace(tensor.with_axis(value, axis, layout), junk=max(tensor.junk, Junk.FINITE))
+
+    def with_last_repeated(self, tensor: Padded, axis: int) -> Padded:
+        tensor = self.compact(tensor, axis)
+        layout = tensor.layouts[axis]
+
+        def source(frame: Frame, position: ir.Value) -> ir.Value:
+            return self.emit.Min(position, frame.size(true_size(layout) - 1))
+
+        return self.taken(tensor, axis, layout, source)
+
+    def stretched(self, tensor: Padded, axis: int, reach: int | None) -> Padded:
+        """The tensor with its element repeated, if the true size is 1. No more than `reach` copies are needed."""
+        tensor = self.compact(tensor, axis)
+        length, size = self.sizes.length(tensor.layouts[axis]), true_size(tensor.layouts[axis])
+        if reach is None or not isinstance(length, int) or reach >= length or self.sizes.rows_of(size) is not None:
+            return self.with_last_repeated(tensor, axis)
+        index = self.emit.Min(self.sizes.count_up(reach), self.sizes.value(dims.maximum(size - 1, 0)))
+        rest = self.emit.Slice(tensor.value, [reach], [length], axes=[axis])
+        value = self.emit.Concat(self.emit.Gather(tensor.value, index, axis=axis), rest, axis=axis)
+        return replace(tensor.with_axis(value, axis, tensor.layouts[axis]), junk=max(tensor.junk, Junk.FINITE))
 
     def compact(self, tensor: Padded, axis: int) -> Padded:
         """The tensor with all the valid elements of this axis at its start."""
@@ -129,6 +150,15 @@ class Paddings:
             axes=with_item(tensor.layouts, axis, layout),
             zeros=tensor.zeros if has == wanted else tensor.zeros - {axis},
         )
+
+    def _gathered(self, data: ir.Value, index: ir.Value, axis: int) -> ir.Value:
+        """Two moves along one axis are one, of indices that are composed."""
+        if (data, axis) in self._moves:
+            data, earlier = self._moves[data, axis]
+            index = self.emit.Gather(earlier, index)
+        result = self.emit.Gather(data, index, axis=axis)
+        self._moves[result, axis] = data, index
+        return result
 
     def _filled(self, tensor: Padded, axes: Sequence[int], number: float) -> ir.Value:
         """Arithmetic is several times as quick as a Where, but would not get rid of NaN."""

@@ -89,7 +89,7 @@ class Site:
         zeros, joined = set(), set()
         for lane in [*lanes(self.b, node, self.b.shape), *more_lanes]:
             members = self._members(lane, operands)
-            layout = self._agreed(operands, members)
+            layout = self._agreed(operands, members, lane.broadcasting)
             seen.update(members.items())
             for index, own in enumerate(layouts):
                 if own and layout is not None and -len(own) <= (axis := lane.result_axis(index)) < len(own):
@@ -125,15 +125,20 @@ class Site:
                 members[position] = axis % len(operand.axes)
         return members
 
-    def _agreed(self, operands: list[Padded | None], members: Mapping[int, int]) -> AxisLayout | None:
-        """Give the operands one layout along a lane, and return it."""
+    def _agreed(
+        self, operands: list[Padded | None], members: Mapping[int, int], broadcasting: Collection[int]
+    ) -> AxisLayout | None:
+        """Give the operands one layout along a lane, and return it. A true size of 1 still broadcasts."""
         tensors = {position: operand for position in members if (operand := operands[position]) is not None}
         spanning = {position: tensor for position, tensor in tensors.items() if tensor.layouts[members[position]]}
         if not spanning:
             return None
         layout = self.common_layout([tensor.layouts[members[position]] for position, tensor in spanning.items()])
         if self.paddings.is_padded(layout):
-            for position, tensor in spanning.items():
+            sizes = [true_size(tensor.layouts[members[position]]) for position, tensor in spanning.items()]
+            for (position, tensor), size in zip(spanning.items(), sizes, strict=True):
+                if position in broadcasting and (reach := self.limits.reach_of_one(size, sizes)) != 1:
+                    tensor = self.paddings.stretched(tensor, members[position], reach)
                 operands[position] = self.paddings.laid_out(tensor, members[position], layout)
         return layout
 

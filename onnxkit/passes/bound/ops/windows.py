@@ -119,6 +119,12 @@ def max_pool(site: Site) -> Padded:
     return replace(result, junk=Junk.ANYTHING) if reached else result
 
 
+def _stays_in_own_padding(site: Site, sweep: _Sweep) -> bool:
+    room = sweep.after - sweep.overhang
+    is_closed = site.limits.is_bounded(room) and symbols(room) <= site.limits.mosts.keys()
+    return min(site.limits.values(room)) >= 0 if is_closed else dims.at_least(room, 0)
+
+
 @pads("AveragePool")
 def average_pool(site: Site) -> Padded:
     """Where windows meet the padding, the same pool on a mask says what share of each counts."""
@@ -127,7 +133,7 @@ def average_pool(site: Site) -> Padded:
     counts_own_padding = site.b.attribute(node, "count_include_pad")
     data = site.paddings.filled(data, reached)
     is_same = site.b.attribute(node, "auto_pad").startswith("SAME")
-    if not (reached or is_same) or (counts_own_padding and not site.b.attribute(node, "ceil_mode")):
+    if not (reached or is_same) or (counts_own_padding and all(_stays_in_own_padding(site, sweep) for sweep in sweeps)):
         return _swept(site, data, sweeps)
 
     rank, dtype = len(data.layouts), emit.dtype(data.value)
@@ -193,7 +199,7 @@ def resize(site: Site) -> Padded:
         rounding = site.b.attribute(node, "nearest_mode")
         is_inside = rounding == "floor" or (coordinates != "asymmetric" and rounding != "ceil")
         if mode != "nearest" or not is_inside:
-            data = _with_last_repeated(site, data, axis)
+            data = site.paddings.with_last_repeated(data, axis)
 
     axes = tuple(plain(shape[axis]) if axis in changed else layout for axis, layout in enumerate(data.layouts))
     inputs = [data.value, *(site.operand(at).value if site.has(at) else None for at in (1, 2))]
@@ -208,15 +214,6 @@ def resize(site: Site) -> Padded:
 
 def _drops_taps(site: Site) -> bool:
     return bool(site.b.attribute(site.node, "antialias") or site.b.attribute(site.node, "exclude_outside"))
-
-
-def _with_last_repeated(site: Site, data: Padded, axis: int) -> Padded:
-    layout = data.layouts[axis]
-
-    def source(frame: Frame, position: ir.Value) -> ir.Value:
-        return site.emit.Min(position, frame.size(true_size(layout) - 1))
-
-    return site.paddings.taken(data, axis, layout, source)
 
 
 @pads(*traits.RECURRENT_OPS)
