@@ -52,19 +52,19 @@ class Calibrated:
         stored = None if options.plan is None else read_plan(options.plan)
         require_apart([(path_of(source), output)], options.files, [options.save_plan])
         job = Job.of(source, output, options)
-        bundle, data = job.bundle, options.calibration_data
+        bundle, options, data = job.bundle, job.options, options.calibration_data
         plans = dict.fromkeys(bundle.names) if options.plan is None else plans_by_file(stored, bundle.names)
 
         has_text = bool(data.samples.files)
         workloads = self._workloads(bundle, for_generation(options, bundle, has_text))
         pipelines = {}
         for name, own_data in _shares(data, bundle, workloads).items():
-            own = job.options_of(name, options)
+            own = job.options_of(name)
             if workloads.generation_of(name):
                 own = for_generation(own, bundle, has_text)
             compression = CompressionOptions(own_data, exclude=own.exclude, is_alone=len(bundle.names) == 1)
             pipelines[name] = self._pipeline(own, compression, plans.get(name), is_wanted=name in plans)
-        result = job.start(pipelines, workloads, options).finish()
+        result = job.start(pipelines, workloads).finish()
         if options.save_plan is not None:
             plan = self._plan_of(result.report, bundle)
             write_text(Path(options.save_plan), json.dumps(plan, indent=2) + "\n")

@@ -11,6 +11,7 @@ from typing import Any
 from onnxkit.api.options import Options
 from onnxkit.api.pipelines import slim_pipeline
 from onnxkit.api.sources import executable_of
+from onnxkit.api.static import StaticPlan
 from onnxkit.data.samples import Samples
 from onnxkit.errors import ModelError, OptionError, unknown_name
 from onnxkit.interop.source import as_source
@@ -33,6 +34,7 @@ from onnxkit.workloads.discovery import Workloads
 class Job:
     bundle: Bundle
     destination: Destination | None
+    static: StaticPlan
     started: float = field(default_factory=time.perf_counter)
 
     @classmethod
@@ -49,13 +51,23 @@ class Job:
                 destination = replace(destination, further_files=[plan.name])
             else:
                 require_writable(plan)
+        static = StaticPlan.of(bundle, options)
+        if static.step is not None and isinstance(destination, CopiedFolder):
+            destination = replace(destination, further_models=static.step.made.names)
+        elif static.step is not None and destination is not None:
+            raise OptionError("a static decoder takes the place of its original, so name another folder with -o")
         if destination is not None:
             destination.require_writable()
-        return cls(bundle, destination)
+        return cls(bundle, destination, static)
 
-    def options_of(self, name: str, options: Options) -> Options:
+    @property
+    def options(self) -> Options:
+        """Those that are left for each model's own passes."""
+        return self.static.options
+
+    def options_of(self, name: str) -> Options:
         """The options for one model. onnxruntime-genai runs only one decoder, so the others are for onnxruntime."""
-        options = options.for_file(name)
+        options = self.options.for_file(name)
         if not options.shares_cache:
             return options
         from onnxkit.passes.genai.config import main_decoder
@@ -63,14 +75,22 @@ class Job:
         is_for_genai = main_decoder(self.bundle.models) in (name, None)
         return options if is_for_genai else replace(options, target="onnxruntime")
 
-    def start(self, pipelines: Mapping[str, Pipeline], workloads: Workloads, options: Options) -> Run:
+    def start(self, pipelines: Mapping[str, Pipeline], workloads: Workloads) -> Run:
         """Run each model's pipeline, under the conditions that suit that model."""
-        fitted = {}
+        fitted, options = {}, self.options
         for name, pipeline in pipelines.items():
             conditions = workloads.conditions_for(
                 name, pipeline.conditions, pipeline.is_lossy, not options.shares_cache
             )
             fitted[name] = replace(pipeline, conditions=conditions)
+        if (step := self.static.step) is not None:
+            shared = pipelines[step.chain.later]
+            fitted |= dict.fromkeys(
+                self.static.members,
+                replace(
+                    shared, passes=[step, *shared.passes], conditions=replace(shared.conditions, samples=Samples())
+                ),
+            )
         settings_files = None
         if options.shares_cache:
             from onnxkit.passes.genai.config import genai_files
@@ -84,11 +104,12 @@ def run(model: Any, output: PathLike | None, options: Options, pipeline_for: Cal
     source = as_source(model)
     require_apart([(path_of(source), output)], options.files)
     job = Job.of(source, output, options)
-    pipelines = {name: pipeline_for(job.options_of(name, options)) for name in job.bundle.names}
+    options = job.options
+    pipelines = {name: pipeline_for(job.options_of(name)) for name in job.bundle.names}
     is_lossy = any(pipeline.is_lossy for pipeline in pipelines.values())
     is_run = any(own.verify for own in options.variants)
     workloads = workloads_of(job.bundle, options, is_run, is_lossy)
-    return job.start(pipelines, workloads, options).finish()
+    return job.start(pipelines, workloads).finish()
 
 
 def start(
@@ -96,20 +117,21 @@ def start(
 ) -> Run:
     """Run the passes of `slim`, with each file's own options. `verify` says whether the caller is going to."""
     job = Job.of(source, output, options, may_be_in_place)
+    options = job.options
     is_lossy = any(own.half_request() is not None for own in options.variants)
     is_run = is_lossy or any((verify and own.verify) or own.tune for own in options.variants)
     workloads = workloads_of(job.bundle, options, is_run, is_lossy)
 
     pipelines = {}
     for name, own_source in job.bundle.sources.items():
-        own = job.options_of(name, options)
+        own = job.options_of(name)
         if own.tune:
             from onnxkit.api.tuning import tuned_pipeline
 
             pipelines[name] = tuned_pipeline(own_source, own, workloads, name)
         else:
             pipelines[name] = slim_pipeline(own)
-    return job.start(pipelines, workloads, options)
+    return job.start(pipelines, workloads)
 
 
 def workloads_of(

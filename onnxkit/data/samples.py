@@ -158,9 +158,9 @@ class Samples:
 
 def main_input(model: ir.Model) -> ir.Value | None:
     """The input that holds the text or the sound, if all other inputs follow from it."""
-    if (bounds := Bounds.of(model)) is not None:
-        model = bounds.unbounded(model)
-    primary = [value for value in walk.required_inputs(model) if role_of(value) not in _DERIVED_ROLES]
+    sizes = [size.name for size in bounds.sizes] if (bounds := Bounds.of(model)) else []
+    inputs = (value for value in walk.required_inputs(model) if value.name not in sizes)
+    primary = [value for value in inputs if role_of(value) not in _DERIVED_ROLES]
     if len(primary) == 1 and role_of(primary[0]) in (Role.TOKENS, Role.SOUND):
         return primary[0]
     return None

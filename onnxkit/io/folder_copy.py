@@ -24,6 +24,8 @@ class FolderCopy:
     destination: Path
     added: Collection[str] = ()
     """The settings files that the caller may write too."""
+    models: Collection[str] = ()
+    """The models that the caller writes, if the source does not have them all."""
 
     def require_outside(self) -> None:
         root, destination = self.source.root, self.destination
@@ -57,7 +59,11 @@ class FolderCopy:
     def _is_earlier_result(self, path: Path) -> bool:
         """Whether the destination's file at this relative path is one that such a run writes."""
         ours, theirs = self.source.root / path, self.destination / path
-        if path.as_posix() in self.source.names or naming.is_temporary(path.name) or theirs in self._earlier_data:
+        if (
+            path.as_posix() in (*self.source.names, *self.models)
+            or naming.is_temporary(path.name)
+            or theirs in self._earlier_data
+        ):
             return True
         if path in self.source.tree.links:
             return theirs.is_symlink()
@@ -68,7 +74,7 @@ class FolderCopy:
     @cached_property
     def _earlier_data(self) -> set[Path]:
         """The weights of the models that are replaced, except those that a model which stays names too."""
-        models = [self.destination / name for name in self.source.names]
+        models = [self.destination / name for name in (*self.source.names, *self.models)]
         copied = [self.destination / path for path in self.source.other_files]
         weights = {path for model in models for path in data_paths(model)}
         return {path for path in weights if not sharing.is_needed(path, [*models, *copied])}
@@ -91,7 +97,7 @@ class FolderCopy:
             raise ModelError(f"cannot copy {error.filename or root}: {error.strerror or error}") from error
 
     def _copy_modes_of_models(self, draft: Path) -> None:
-        for name in self.source.names:
+        for name in (name for name in self.source.names if (draft / name).exists()):
             original = self.source.root / name
             weights = next((path for path in data_paths(original) if path.exists()), original)
             for path in data_paths(draft / name):

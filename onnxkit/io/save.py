@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
+from onnxkit.errors import ModelError
 from onnxkit.graph import walk
 from onnxkit.graph.data_file import DataFile
 from onnxkit.io import hub, naming
@@ -18,6 +19,7 @@ from onnxkit.io.encode import encode
 from onnxkit.io.load import PathLike
 from onnxkit.io.locking import locked
 from onnxkit.io.renaming import rename_all, rename_onward
+from onnxkit.io.write import WithSharedData
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
@@ -34,6 +36,24 @@ def save(model: ir.Model, path: PathLike, *, external_data: bool = False) -> Non
     """
     with staged(model, Path(path), external_data) as draft:
         publish([draft])
+
+
+def write_sharing(models: Mapping[Path, ir.Model]) -> dict[Path, int]:
+    """Write models of one folder with one data file, named after the last. Returns what each adds to the room taken.
+
+    This is not atomic, so the folder must be a draft.
+    """
+    last = list(models)[-1]
+    data = last.with_name(f"{last.name}.data")
+    with walk.collector_paused():
+        layout = WithSharedData(list(models.values()), data.name)
+    try:
+        with data.open("xb") as file:
+            layout.write_data(file)
+        parts = zip(models, layout.messages(), layout.added_bytes, strict=True)
+        return {path: path.write_bytes(message) + added for path, message, added in parts}
+    except OSError as error:
+        raise ModelError(f"cannot write {data.name}: {error.strerror or error}") from error
 
 
 def write_text(path: Path, text: str) -> None:

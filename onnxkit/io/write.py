@@ -17,7 +17,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxkit.errors import ModelError
-from onnxkit.graph.tensors import Chunk, FileTensor, Tensor, chunks
+from onnxkit.graph.tensors import Chunk, FileTensor, Tensor, chunks, digest
 from onnxkit.io import wire
 from onnxkit.io.encode import Skeleton, encode, make_external
 from onnxkit.terminal import progress
@@ -86,9 +86,7 @@ class WithDataFiles:
         self._files = []
         end = 0
         for index, (proto, tensor) in enumerate(self._tensors):
-            # Runtimes map large weights straight from the file; padding small ones that far would bloat it.
-            alignment = _PAGE_BYTES if tensor.nbytes >= _PAGE_ALIGNED_FROM else _SMALL_ALIGNMENT
-            offset = -(-end // alignment) * alignment
+            offset = _aligned(end, tensor)
             files_to_come = chunking.count - len(self._files)
             is_next_due = files_to_come > 0 and (end >= share or len(self._tensors) - index <= files_to_come)
             if not self._files or is_next_due or offset + tensor.nbytes > chunking.most_bytes:
@@ -108,20 +106,52 @@ class WithDataFiles:
 
     def write_data(self, index: int, file: BinaryIO) -> None:
         last = self._files[index][-1]
-        _write(file, self._chunks(index), last.offset + last.tensor.nbytes)
+        _write(file, _with_gaps(self._files[index]), last.offset + last.tensor.nbytes)
 
-    def _chunks(self, index: int) -> Iterator[Chunk | FileTensor]:
-        position = 0
-        for _, tensor, offset in self._files[index]:
-            yield bytes(offset - position)
-            yield from _streamed(tensor)
-            position = offset + tensor.nbytes
+
+class WithSharedData:
+    """Several models laid out as small messages, and one data file that holds each of their weights once."""
+
+    def __init__(self, models: Sequence[ir.Model], location: str) -> None:
+        self._skeletons = list(map(encode, models))
+        self._placed: dict[bytes, _Placed] = {}
+        self.added_bytes = []
+        """For each model, by how much it makes the data file longer."""
+        end = 0
+        for skeleton in self._skeletons:
+            start = end
+            for proto, tensor in skeleton.take_all_but_index_lists():
+                if (key := digest(tensor)) not in self._placed:
+                    self._placed[key] = _Placed(proto, tensor, _aligned(end, tensor))
+                    end = self._placed[key].offset + tensor.nbytes
+                make_external(proto, location=location, offset=self._placed[key].offset, length=tensor.nbytes)
+            self.added_bytes.append(end - start)
+
+    def messages(self) -> list[bytes]:
+        return [skeleton.proto.SerializeToString() for skeleton in self._skeletons]
+
+    def write_data(self, file: BinaryIO) -> None:
+        _write(file, _with_gaps(self._placed.values()), sum(self.added_bytes))
 
 
 class _Placed(NamedTuple):
     proto: onnx.TensorProto
     tensor: Tensor
     offset: int
+
+
+def _aligned(offset: int, tensor: Tensor) -> int:
+    """Runtimes map large weights straight from the file. Padding small ones that far would bloat it."""
+    alignment = _PAGE_BYTES if tensor.nbytes >= _PAGE_ALIGNED_FROM else _SMALL_ALIGNMENT
+    return -(-offset // alignment) * alignment
+
+
+def _with_gaps(placed: Iterable[_Placed]) -> Iterator[Chunk | FileTensor]:
+    position = 0
+    for _, tensor, offset in placed:
+        yield bytes(offset - position)
+        yield from _streamed(tensor)
+        position = offset + tensor.nbytes
 
 
 def lay_out(model: ir.Model, external_data: bool) -> SingleFile | WithDataFiles:

@@ -21,6 +21,7 @@ from onnxkit.verify.executable import Executable
 from onnxkit.verify.findings import Finding
 from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.workloads.decode.generation import Generation
+from onnxkit.workloads.decode.wiring import ModelChain
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ class BundleOutcome:
     warnings: Sequence[str] = ()
     findings: Sequence[Finding] = ()
     """What the pass itself knows to be wrong. It counts even if verification is off."""
+    chains: Mapping[ModelChain, ModelChain] = field(default_factory=dict)
+    """For models that generated together, those that do now. These are verified by generating."""
 
 
 class BundlePass(ABC):

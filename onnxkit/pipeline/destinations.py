@@ -22,7 +22,7 @@ from onnxkit.io.draft import Draft
 from onnxkit.io.folder import ModelFolder
 from onnxkit.io.folder_copy import FolderCopy
 from onnxkit.io.load import PathLike, data_paths, load
-from onnxkit.io.save import publish, require_writable, staged, staged_bytes, staged_text
+from onnxkit.io.save import publish, require_writable, staged, staged_bytes, staged_text, write_sharing
 from onnxkit.io.staging import require_replaceable, staged_folder
 from onnxkit.verify.executable import Executable
 
@@ -43,6 +43,8 @@ class Contents:
     """The settings files that go beside the models of a folder, by name."""
     inputs: Sequence[DataFile] = ()
     """The files that the results were made of. If one has changed, it may be a newer model, so nothing is written."""
+    sharing: Sequence[Sequence[str]] = ()
+    """Groups of models that have the same weights, and get one data file in a new folder."""
     feed: Feed = field(default_factory=dict)
     """The inputs that go beside a model which shows a fault."""
 
@@ -141,14 +143,22 @@ class CopiedFolder(Destination):
     path: Path
     further_files: Sequence[str] = ()
     """The names of files that the caller writes there afterwards, so that those of an earlier run are no loss."""
+    further_models: Sequence[str] = ()
+    """The names of the results that the source does not have."""
 
     def require_writable(self) -> None:
-        FolderCopy(self.source, self.path, [GENAI_CONFIG, *self.further_files]).require_writable()
+        FolderCopy(self.source, self.path, [GENAI_CONFIG, *self.further_files], self.further_models).require_writable()
 
     @contextmanager
     def staging(self, contents: Contents) -> Iterator[Mapping[str, StagedModel]]:
-        with FolderCopy(self.source, self.path, [*contents.texts, *self.further_files]).staged() as draft:
-            yield _write_all(contents, draft, self.source)
+        added = [*contents.texts, *self.further_files]
+        with FolderCopy(self.source, self.path, added, list(contents.models)).staged() as draft:
+            written = {}
+            for group in contents.sharing:
+                sizes = write_sharing({draft / name: contents.models[name].model for name in group})
+                written |= {name: StagedModel(draft / name, sizes[draft / name]) for name in group}
+            alone = {name: result for name, result in contents.models.items() if name not in written}
+            yield written | _write_all(replace(contents, models=alone), draft, self.source)
 
     def _reloaded(self, name: str, result: ResultModel) -> ir.Model:
         return load(self.path / name)

@@ -231,9 +231,13 @@ class Run:
             member.is_replaced = True
         outcome = step.run(given)
         pipeline = members[0].pipeline
-        made = [self._add(name, model, pipeline, rest) for name, model in outcome.models.items()]
-        for member in made:
-            member.is_derived = True
+        for old, new in outcome.chains.items():
+            self._workloads.follow(old, new, {name: Executable(outcome.models[name]) for name in new.names})
+        made = []
+        for name, model in outcome.models.items():
+            conditions = self._workloads.conditions_of_derived(name, pipeline.conditions)
+            made.append(self._add(name, model, replace(pipeline, conditions=conditions), rest))
+            made[-1].is_derived = True
         self._regroupings.append(_Regrouping(outcome, pipeline, made))
         return made
 

@@ -117,6 +117,13 @@ class Bounds:
                     found[name] = _start_of(data, axes, true)
         return found
 
+    def without_masked(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The feed without the padding that the model's own masks hide in all rows."""
+        found = dict(feed)
+        for size in (size for size in self.sizes if size.mask is not None):
+            found |= {name: _start_of(found[name], axes, size.true_size(feed)[0]) for name, axes in size.axes.items()}
+        return found
+
     def unbounded(self, model: ir.Model) -> ir.Model:
         """A model without nodes that has the inputs of the original, for which data is read."""
         added = {size.name for size in self.sizes if size.mask is None}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from onnxkit.data.samples import Samples, has_real_data, main_input
 from onnxkit.engines.session import RunError
-from onnxkit.errors import OptionError
+from onnxkit.errors import ModelError, OptionError
 from onnxkit.graph import walk
 from onnxkit.graph.names import cache_key
 from onnxkit.verify.executable import Executable
@@ -56,6 +56,21 @@ class Workloads:
             warning = f"the prompts are made up{cause}"
             if warning not in self.warnings:
                 self.warnings.append(warning)
+
+    def follow(self, old: ModelChain, new: ModelChain, models: Mapping[str, Executable]) -> None:
+        """Let these models take the place of a chain, and of any other that shares a model with it."""
+        replaced = [generation for generation in self.generations if set(generation.chain.names) & set(old.names)]
+        self.generations = [generation for generation in self.generations if generation not in replaced]
+        for original in (generation for generation in replaced if generation.chain == old):
+            try:
+                self.generations.append(original.followed_by(new, models))
+            except RunError as error:
+                raise ModelError(f"{new} do not generate: {error}") from error
+
+    def conditions_of_derived(self, name: str, given: VerificationOptions) -> VerificationOptions:
+        """The feeds that were recorded for the models that it was made of would not fit it."""
+        generation = self.generation_of(name)
+        return given if generation is None else replace(given, feeds=generation.recorded[name], samples=Samples())
 
     def generation_of(self, name: str) -> Generation | None:
         """The reference for passes that work on this model, if it generates."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -33,12 +33,7 @@ def with_fewest_changes(
 
     Raises NodeNotPaddedError for a node of the model itself, as far as that is possible.
     """
-    plain = copy(model)
-    inline_all(plain)
-    fusions = {rule.name for family in _FUSIONS for rule in rules_in(family)}
-    rules = RuleSet(rule for rule in DEFAULT_RULES if rule.name not in fusions)
-    settings = Settings(rules, ONNX, distinct_dims=context.conditions.distinct_dims)
-    Rewrite(settings).run(plain, Context(context.conditions))
+    simplify(plain := copy(model), context)
     own_ops, lowered, last = set(walk.op_counts(plain)), list[str](), None
     while True:
         try:
@@ -48,7 +43,16 @@ def with_fewest_changes(
             if error.op in lowered:
                 raise last from None
             lowered.append(error.op)
-        without = replace(settings, target=ONNX.limited_by(UnwantedOps(tuple(lowered))))
-        Rewrite(replace(without, rules=rules + legalizer_for(without).as_rule())).run(
-            plain, Context(context.conditions)
-        )
+        simplify(plain, context, lowered)
+
+
+def simplify(model: ir.Model, context: Context, lowered: Sequence[str] = ()) -> None:
+    """Inline the functions, run the rules, and spell these ops in others."""
+    inline_all(model)
+    fusions = {rule.name for family in _FUSIONS for rule in rules_in(family)}
+    rules = RuleSet(rule for rule in DEFAULT_RULES if rule.name not in fusions)
+    settings = Settings(rules, ONNX, distinct_dims=context.conditions.distinct_dims)
+    if lowered:
+        settings = replace(settings, target=ONNX.limited_by(UnwantedOps(tuple(lowered))))
+        settings = replace(settings, rules=rules + legalizer_for(settings).as_rule())
+    Rewrite(settings).run(model, Context(context.conditions))

@@ -26,6 +26,8 @@ from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Atom, Dim, lone_atom, symbols
 from onnxkit.verify.claims import Bounded
 
+CONTEXT = "context"
+
 
 @dataclass(frozen=True)
 class Request:
@@ -36,11 +38,15 @@ class Request:
     """None if the name is a dimension's, and not an input's."""
     most: int
     per_row: bool = False
+    chunk: int | None = None
+    """For the context of a decoder, how many tokens it takes at once."""
 
     def axes_in(self, model: ir.Model) -> list[tuple[ir.Value, int]]:
         inputs = {value.name or "": value for value in walk.required_inputs(model)}
         if self.axis is None:
             if self.name not in (labels := dimension_names(model)):
+                if self.name == CONTEXT:
+                    raise OptionError(f"--bound {CONTEXT}=N takes a folder whose models generate, and writes another")
                 raise unknown_name("input dimension", self.name, labels)
             sizes = ((value, axis, size) for value in inputs.values() for axis, size in enumerate(value.shape or ()))
             return [(value, axis) for value, axis, size in sizes if str(size) == self.name]

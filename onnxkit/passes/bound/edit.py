@@ -15,7 +15,7 @@ from onnxkit.graph.names import Names
 from onnxkit.io.copy import copy
 from onnxkit.passes import Context, Outcome
 from onnxkit.passes.bound.attempts import with_fewest_changes
-from onnxkit.passes.bound.bounding import Bounding, Request
+from onnxkit.passes.bound.bounding import CONTEXT, Bounding, Request
 from onnxkit.passes.edit.dynamic import Dynamic
 from onnxkit.passes.edit.input_shapes import dimension_names, set_shapes
 from onnxkit.passes.edit.protocol import ModelEdit
@@ -27,7 +27,7 @@ from onnxkit.verify.executable import Executable
 from onnxkit.verify.findings import is_clear
 
 _LARGEST_BOUND = 1 << 30
-_PER_ROW = ",per-row"
+_PER_ROW, _CHUNK = ",per-row", ",chunk="
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -35,28 +35,39 @@ class Bound(ModelEdit):
     """Fixes a dynamic size at its largest, and adds an input for its true one. Several in a row are made together.
 
     `Bound("x", 1, 400)` takes an input and its axis, and `Bound("length", 400)` the name of a dimension.
+    For a folder that generates, `Bound("context", 512)` makes the decoder static.
     """
 
     requests: tuple[Request, ...] = field(default=())
     name, form = "--bound", "INPUT:AXIS=MOST or DIM=MOST, such as x:1=400, and then perhaps ,per-row"
     least_opset = 13
 
-    def __init__(self, name: str, *axis_and_most: int, per_row: bool = False) -> None:
+    def __init__(self, name: str, *axis_and_most: int, per_row: bool = False, chunk: int | None = None) -> None:
         if len(axis_and_most) not in (1, 2) or not all(isinstance(number, Integral) for number in axis_and_most):
             raise OptionError("Bound takes an input, its axis and the largest size, or a dimension and that size")
         *axis, most = map(int, axis_and_most)
-        if not 1 <= most <= _LARGEST_BOUND:
-            raise OptionError(f"a bound is a whole number from 1 to {_LARGEST_BOUND}, not {most}")
-        object.__setattr__(self, "requests", (Request(name, next(iter(axis), None), most, per_row),))
+        for number in (most, 1 if chunk is None else chunk):
+            if not isinstance(number, Integral) or not 1 <= int(number) <= _LARGEST_BOUND:
+                raise OptionError(f"a bound is a whole number from 1 to {_LARGEST_BOUND}, not {number!r}")
+        if chunk is not None and (axis or name != CONTEXT):
+            raise OptionError(f"only the bound of the {CONTEXT} takes a chunk")
+        object.__setattr__(self, "requests", (Request(name, next(iter(axis), None), most, per_row, chunk),))
 
     @classmethod
     def from_text(cls, text: str) -> Self:
-        place, most = text.removesuffix(_PER_ROW).rsplit("=", 1)
+        rest, _, chunk = text.partition(_CHUNK)
+        place, most = rest.removesuffix(_PER_ROW).rsplit("=", 1)
         name, _, axis = place.rpartition(":")
         numbers = [int(axis)] if name and axis.lstrip("-").isdecimal() else []
-        return cls(name if numbers else place, *numbers, int(most), per_row=text.endswith(_PER_ROW))
+        return cls(
+            name if numbers else place,
+            *numbers,
+            int(most),
+            per_row=rest.endswith(_PER_ROW),
+            chunk=int(chunk) if rest != text else None,
+        )
 
-    def joined(self, later: ModelEdit) -> ModelEdit | None:
+    def joined(self, later: ModelEdit) -> Bound | None:
         if not isinstance(later, Bound):
             return None
         both = Bound.__new__(Bound)

@@ -9,7 +9,17 @@ from functools import reduce
 
 import onnx_ir as ir
 
-from onnxkit.passes.bound.layouts import AxisLayout, Factor, Junk, Padded, UnpaddableError, plain, true_size, with_item
+from onnxkit.passes.bound.layouts import (
+    AxisLayout,
+    Factor,
+    Junk,
+    Padded,
+    Slots,
+    UnpaddableError,
+    plain,
+    true_size,
+    with_item,
+)
 from onnxkit.passes.bound.sizes import INDEX, Frame, SizeValues
 from onnxkit.shapes import dims
 from onnxkit.shapes.polynomial import Dim, product
@@ -136,6 +146,20 @@ class Paddings:
             return reduce(self.emit.Add, places)
 
         return self.taken(tensor, axis, layout, source)
+
+    def joined_slots(self, layouts: Sequence[AxisLayout]) -> Slots:
+        """The slots of axes that are joined as they lie. Nothing moves: their masks are joined too."""
+        keys = [layout[0].slots.parts if len(layout) == 1 and layout[0].slots else (layout,) for layout in layouts]
+        key, count = sum(keys, start=()), sum(map(self.sizes.length, layouts), start=0)
+        if not isinstance(count, int):
+            raise UnpaddableError("it joins a cache to a tensor whose size has no bound")
+
+        def mask_of(layout: AxisLayout) -> ir.Value:
+            if self.is_padded(layout):
+                return Frame(self.sizes, [layout]).is_valid([0])
+            return self.emit.Expand(True, self.sizes.shape([true_size(layout)]))
+
+        return Slots(key, count, self.sizes.once(key, lambda: self.emit.Concat(*map(mask_of, layouts), axis=0)))
 
     def fitted(self, tensor: Padded, axis: int, layout: AxisLayout, length: Dim | None = None) -> Padded:
         """The tensor with only its padding cut or extended. `length` is the axis', if its layout does not say."""

@@ -18,7 +18,7 @@ from onnxkit.graph.tensors import Array
 from onnxkit.io.companions import Companions
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
-from onnxkit.workloads.decode.wiring import ModelChain, encoding_of, input_for, logits_of
+from onnxkit.workloads.decode.wiring import ModelChain, context_of, encoding_of, input_for, logits_of
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ class Generator:
         companions: Companions,
     ) -> None:
         self.chain, self.models, self.sessions = chain, models, sessions
-        self.pads_right = pads_right(models[chain.first].model)
+        self.context = context_of(models[chain.first].model)
+        """The length of the caches, if that is fixed."""
+        self.pads_right = not self.context and pads_right(models[chain.first].model)
         self.filler = max(companions.number("pad_token_id") or 0, 0)
         self.empty_cache = EmptyCache(models[chain.first].model, companions)
         self.listener: Callable[[str, Feed], None] = lambda name, feed: None
@@ -94,8 +96,29 @@ class Decoding:
         if (name := generator.chain.encoder) is not None:
             self._encode(name, prompt.source)
         tokens, mask = padded(prompt.rows, generator.filler, left=not generator.pads_right)
-        self._mask = mask[:, :0]
-        self._run(generator.chain.first, tokens, mask)
+        self._mask = np.zeros((len(mask), generator.context or 0), bool)
+        self._earlier = np.zeros((len(mask), 1), np.int64)
+        """How many real tokens each row has had."""
+        if generator.context is None:
+            self._run(generator.chain.first, tokens, mask)
+        else:
+            self._prefill(tokens, mask)
+
+    def _prefill(self, tokens: Array, mask: Array) -> None:
+        """A chunk at a time. A graph that takes no cache gets only the first, and the rest is taken in steps."""
+        chain = self._generator.chain
+        model = self._generator.models[chain.first].model
+        port = input_for(model, Role.TOKENS)
+        chunk = (port and fixed_size(port, 1)) or 1
+        end = tokens.shape[1] if input_for(model, Role.CACHE) else min(chunk, tokens.shape[1])
+        for start in range(0, end, chunk):
+            new, is_real = tokens[:, start : start + chunk], mask[:, start : start + chunk]
+            padding = (0, 0), (chunk - new.shape[1], 0)
+            self._run(
+                chain.first, np.pad(new, padding, constant_values=self._generator.filler), np.pad(is_real, padding)
+            )
+        for place in range(end, tokens.shape[1]):
+            self._run(chain.later, tokens[:, place : place + 1], mask[:, place : place + 1])
 
     def step(self, tokens: Sequence[int] | Array) -> None:
         """Take a step, with one token for each row."""
@@ -113,13 +136,16 @@ class Decoding:
 
     def _run(self, name: str, tokens: Array, mask: Array) -> None:
         model, seen = self._generator.models[name].model, self._mask.shape[1]
-        self._mask = np.concatenate([self._mask, mask], 1)
+        whole_mask, positions = np.concatenate([self._mask, mask], 1), np.maximum(self._earlier + mask.cumsum(1) - 1, 0)
+        context = self._generator.context
+        self._mask = whole_mask if context is None else whole_mask[:, -context:]
+        self._earlier = self._earlier + mask.sum(1, keepdims=True)
         given = self._given | {
             Role.TOKENS: tokens,
-            Role.MASK: self._mask,
+            Role.MASK: whole_mask,
             Role.SEGMENTS: 0 * tokens,
-            Role.POSITIONS: np.maximum(self._mask.cumsum(1) - 1, 0)[:, seen:],
-            Role.CACHE_POSITIONS: np.arange(seen, self._mask.shape[1]),
+            Role.POSITIONS: positions,
+            Role.CACHE_POSITIONS: np.arange(seen, whole_mask.shape[1]) if context is None else positions[0],
             Role.HAS_CACHE: bool(seen),
         }
         feed = {}

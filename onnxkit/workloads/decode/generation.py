@@ -16,6 +16,7 @@ from onnxkit.graph.tensors import Array
 from onnxkit.metrics.classes import divergences
 from onnxkit.metrics.scoring import Score, Scorer
 from onnxkit.metrics.tolerance import Tolerance, compare
+from onnxkit.shapes.bounds import Bounds
 from onnxkit.verify.checks import examine
 from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.comparison import Comparison
@@ -25,11 +26,12 @@ from onnxkit.verify.findings import Finding, Measured, first_of, has_fault, with
 from onnxkit.verify.reference import Reference, VerificationOptions
 from onnxkit.verify.workload import Workload
 from onnxkit.workloads.decode.decoding import Decoding, Generator, Prompt, generating
-from onnxkit.workloads.decode.prompts import STEPS, Prompter
+from onnxkit.workloads.decode.prompts import Prompter
 from onnxkit.workloads.decode.wiring import ModelChain
 from onnxkit.workloads.decode.workload import LOGITS, Decode, Transcript
 
 _RECORDED_BATCHES = 2
+_ROWS_OF_A_BATCH = 3
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Generation(Reference):
     ) -> None:
         """Raises RunError if the originals do not generate."""
         self.chain, self.models, self.companions = chain, models, samples.companions
-        self.prompter = Prompter(chain, models, samples)
+        self.prompter, self._samples = Prompter(chain, models, samples), samples
         self.part = chain.later
         """The model that passes are working on."""
         self.share = 1.0
@@ -89,13 +91,25 @@ class Generation(Reference):
         self._limits = _FOR_A_BUDGET if samples.holds_out else _FOR_A_TOLERANCE
 
         workload = self._workload(chain, models)
-        prompts = self.prompter.prompts(self._limits.batches)
+        # A static decoder gives one token's logits for a prompt, and mostly takes one row.
+        prompts = self.prompter.prompts(self._limits.batches * (_ROWS_OF_A_BATCH if self.prompter.context else 1))
         with generating(chain, models, conditions.runtime, self.companions) as generator:
             runs = [self._transcribe(workload, generator, prompt, number) for number, prompt in enumerate(prompts)]
             provider = generator.sessions(chain.first).provider
         super().__init__(replace(conditions, held_out=()), workload, runs)
         self.transcripts = [transcript for transcript, _ in runs]
         self.provider = provider
+
+    def followed_by(self, chain: ModelChain, models: Mapping[str, Executable]) -> Generation:
+        """The reference for static models that were made of these. What is right is still what these give."""
+        other = Generation(chain, models, self._samples, self.conditions)
+        bounds = Bounds.of(models[chain.encoder].model) if chain.encoder else None
+        cases = []
+        for transcript in other.transcripts:
+            source = transcript.prompt.source if bounds is None else bounds.without_masked(transcript.prompt.source)
+            cases.append(Transcript(replace(transcript.prompt, source=source), transcript.tokens, transcript.steps))
+        other.expected = Decode(self.chain, self.models, self.companions, most_logits=1).run(cases, self.runtime)
+        return other
 
     def about(self, part: str) -> Generation:
         """The same reference, for passes that work on that model."""
@@ -152,14 +166,15 @@ class Generation(Reference):
         """Let the original continue the prompt, and record what its models are fed if this is one of the first."""
         ends = self.companions.numbers("eos_token_id")
         if self.chain.encoder and number:
-            prompt = continued(generator, prompt, self._limits.lead_in, ends)
+            room = (self.prompter.context or math.inf) - self.prompter.steps - 1
+            prompt = continued(generator, prompt, int(min(self._limits.lead_in, room)), ends)
         fed: list[tuple[str, Feed]] = []
         first_feeds = 3 if self.chain.encoder else 2
         generator.listener = lambda name, feed: fed.append((name, feed))
 
         decoding = generator.start(prompt)
         tokens, logits = [], [workload.kept_logits(decoding)]
-        for _ in range(STEPS):
+        for _ in range(self.prompter.steps):
             tokens.append(_best(decoding, ends))
             del fed[first_feeds:]  # so that only the last step's feed stays beside those
             decoding.step(tokens[-1])
@@ -190,7 +205,7 @@ class Generation(Reference):
             different_steps += steps[~is_equal[-1]].tolist()
             if tolerance is None:
                 continue
-            for step in range(STEPS + 1):
+            for step in range(self.prompter.steps + 1):
                 if not compare(want[steps == step], got[steps == step], tolerance).passed:
                     different_steps.append(step)
         pooled = np.concatenate(kl)

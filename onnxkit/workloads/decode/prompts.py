@@ -14,7 +14,7 @@ from onnxkit.graph.tensors import Array
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.workloads.decode.decoding import Prompt
-from onnxkit.workloads.decode.wiring import ModelChain, input_for, logits_of
+from onnxkit.workloads.decode.wiring import ModelChain, context_of, input_for, logits_of
 
 STEPS = 8
 """How many steps follow the first."""
@@ -31,6 +31,7 @@ class Prompter:
         lacks_own_data = main is None or (role_of(main) is Role.TOKENS and not samples.can_tokenize)
         self.is_made_up = lacks_own_data and not samples.files
         self._has_unknown_encoder = self._encoder is not None and main is None and self.is_made_up
+        self.context = context_of(self._decoder)
         self._fixed_rows: int | None = None
         for name in chain.names:
             value = main_input(models[name].model) or input_for(models[name].model, Role.TOKENS)
@@ -44,7 +45,7 @@ class Prompter:
             return [Prompt([self._start] * len(next(iter(feed.values()))), feed) for feed in feeds]
         rows = self._rows[HELD_OUT_EVERY - 1 :: HELD_OUT_EVERY] if self.is_held_out else self._rows
         if self._samples.holds_out:  # rows of a like length waste less on padding
-            most_rows = None if most is None else (most - 1) * _ROWS + 1
+            most_rows = None if most is None else (most - 1) * (self._fixed_rows or _ROWS) + 1
             rows = sorted(rows[:most_rows], key=len)
         return [self._prompt(batch) for batch in islice(self._batches(rows), most)]
 
@@ -94,8 +95,22 @@ class Prompter:
         if rows[0].ndim == 1 and input_for(self._encoder or self._decoder, Role.MASK) is None:
             rows = [row[: min(map(len, rows))] for row in rows]
         if self._encoder is None:
-            return Prompt([row.tolist() for row in rows])
+            return Prompt([row[: self._longest].tolist() for row in rows])
         return Prompt([self._start] * len(rows), self._samples.feed_of(self._encoder, rows))
+
+    @property
+    def _longest(self) -> int | None:
+        """For a static decoder, the longest prompt whose chunks leave the cache room for the steps after them."""
+        tokens = input_for(self._decoder, Role.TOKENS)
+        if self.context is None or tokens is None:
+            return None
+        chunk, room = fixed_size(tokens, 1) or 1, self.context - self.steps
+        return max(1, room if room < chunk else room // chunk * chunk)
+
+    @property
+    def steps(self) -> int:
+        """How many follow the first."""
+        return STEPS if self.context is None else min(STEPS, self.context // 2)
 
     @property
     def _start(self) -> list[int]:

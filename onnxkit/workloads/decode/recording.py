@@ -14,7 +14,7 @@ from onnxkit.workloads.decode.generation import Generation, continued
 _STEPS, _STEPS_OF_A_BRANCH = 24, 2
 _ROWS = 4
 """The batch where steps are taken, which cost little more for several rows."""
-_MOST_CACHE_BYTES = 1 << 29
+_MOST_CACHE_BYTES, _MOST_STATIC_BYTES = 1 << 29, 1 << 31
 
 
 class _RecordedError(Exception):
@@ -26,7 +26,7 @@ def calibration_inputs(generation: Generation) -> list[NamedFeed]:
     by_model = generation.calibration_inputs
     if not by_model:
         try:
-            for name, feed in _feeds(generation):
+            for name, feed in _static_feeds(generation) if generation.prompter.context else _feeds(generation):
                 by_model.setdefault(name, []).append(NamedFeed("a step of generation", feed))
         except RunError as error:
             raise OptionError(f"the original does not generate from the calibration data: {error}") from error
@@ -55,6 +55,22 @@ def _feeds(generation: Generation) -> Iterator[tuple[str, Feed]]:
                 held_bytes |= {id(data): data.nbytes for data in feed.values()}
                 if sum(held_bytes.values()) < _MOST_CACHE_BYTES:
                     yield name, feed
+
+
+def _static_feeds(generation: Generation) -> Iterator[tuple[str, Feed]]:
+    """Every chunk and a few steps of each prompt, for as long as their caches fit. Each of those is a whole context."""
+    chain, ends = generation.chain, generation.companions.numbers("eos_token_id")
+    fed: list[tuple[str, Feed]] = []
+    room = _MOST_STATIC_BYTES
+    with generating(chain, generation.models, generation.runtime, generation.companions, optimize=True) as generator:
+        generator.listener = lambda name, feed: fed.append((name, feed))
+        for prompt in generation.prompter.for_calibration(1):
+            if room <= 0:
+                break
+            fed.clear()
+            continued(generator, prompt, 1 + generation.prompter.steps, ends)
+            room -= sum({id(data): data.nbytes for _, feed in fed for data in feed.values()}.values())
+            yield from fed
 
 
 def _kept_steps(generation: Generation) -> int:

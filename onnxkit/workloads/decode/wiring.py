@@ -46,11 +46,19 @@ def input_for(model: ir.Model, role: Role) -> ir.Value | None:
     return next((value for value in walk.required_inputs(model) if role_of(value) is role), None)
 
 
+def context_of(decoder: ir.Model) -> int | None:
+    """For a static decoder, how many earlier positions its mask covers beside its tokens."""
+    tokens, mask = input_for(decoder, Role.TOKENS), input_for(decoder, Role.MASK)
+    new, total = (value and fixed_size(value, 1) for value in (tokens, mask))
+    return total - new if isinstance(new, int) and isinstance(total, int) and total > new else None
+
+
 def chains_of(models: Mapping[str, ir.Model]) -> list[ModelChain]:
     """A folder may hold several chains: a merged decoder beside unmerged ones, or each model at several precisions."""
     decoders = [name for name, model in models.items() if _is_decoder(model)]
     encoders = [name for name, model in models.items() if name not in decoders and not _pasts(model)]
-    chains = (_chain_ending_in(name, models, decoders, encoders) for name in decoders if _pasts(models[name]))
+    laters = [name for name in decoders if _pasts(models[name]) and not _is_prefill(models[name])]
+    chains = (_chain_ending_in(name, models, decoders, encoders) for name in laters)
     return [chain for chain in chains if chain is not None]
 
 
@@ -64,7 +72,10 @@ def _chain_ending_in(
 
     encoder, pasts = encoder_for(later), _pasts(models[later])
     first: str | None = later
-    if not _starts(models[later], _presents(models[encoder]) if encoder else set()):
+    if (context := context_of(models[later])) is not None:
+        alike = (name for name in decoders if name != later and context_of(models[name]) == context)
+        first = _nearest(later, (name for name in alike if _presents(models[name]) >= _presents(models[later])))
+    elif not _starts(models[later], _presents(models[encoder]) if encoder else set()):
         starters = (name for name in decoders if not _pasts(models[name]) and _presents(models[name]) >= pasts)
         first = _nearest(later, starters)
     if first is None:
@@ -93,6 +104,11 @@ def _is_decoder(model: ir.Model) -> bool:
     is_known = roles.count(Role.TOKENS) == 1 and None not in roles and Role.SOUND not in roles
     is_cross_only = not _pasts(model) and not any(map(_is_named_logits, model.graph.outputs))
     return is_known and logits_of(model) is not None and bool(_presents(model)) and not is_cross_only
+
+
+def _is_prefill(decoder: ir.Model) -> bool:
+    tokens = input_for(decoder, Role.TOKENS)
+    return context_of(decoder) is not None and tokens is not None and fixed_size(tokens, 1) != 1
 
 
 def _starts(decoder: ir.Model, given: set[str | None]) -> bool:

@@ -54,11 +54,11 @@ class Decode(Workload):
             self.provider = generator.sessions(self.chain.first).provider
 
     def kept_logits(self, decoding: Decoding) -> Array:
-        """The logits of the last step, for tokens that are spread evenly over each row."""
+        """The logits of the last step, for tokens that are spread evenly over each row. One alone is the last."""
         rows = []
         for row in decoding.logits:
             picks = np.linspace(0, len(row) - 1, min(len(row), self._most_logits)).astype(int)
-            rows.append(row[picks])
+            rows.append(row[picks] if len(picks) > 1 else row[-1:])
         return np.concatenate(rows)
 
     def _logits(self, generator: Generator, transcript: Transcript) -> Iterator[Array]:

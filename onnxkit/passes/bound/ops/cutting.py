@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 import onnx_ir as ir
 
 from onnxkit.analysis.lanes import slice_windows
-from onnxkit.passes.bound.layouts import Factor, Junk, Padded, Slots, UnpaddableError, plain, true_size
+from onnxkit.passes.bound.layouts import Factor, Junk, Padded, plain, true_size
 from onnxkit.passes.bound.site import Results, Site, pads
 from onnxkit.passes.bound.sizes import Frame
 from onnxkit.shapes import dims
@@ -80,7 +79,11 @@ def concat(site: Site) -> Padded:
     (joined,) = site.copied(dict(enumerate(parts)), dict.fromkeys(range(len(parts)), (axis,)))
     joined = replace(joined, junk=max(part.junk for part in parts))
     if has_slots:
-        return joined.with_axis(joined.value, axis, (Factor(site.shape()[axis], _slots_of(site, parts, axis)),))
+        return joined.with_axis(
+            joined.value,
+            axis,
+            (Factor(site.shape()[axis], site.paddings.joined_slots([part.layouts[axis] for part in parts])),),
+        )
 
     sizes = [true_size(part.layouts[axis]) for part in parts]
     lengths = [site.sizes.length(part.layouts[axis]) for part in parts]
@@ -98,26 +101,6 @@ def concat(site: Site) -> Padded:
         return index
 
     return site.paddings.taken(joined.with_axis(joined.value, axis, plain(total)), axis, layout, source)
-
-
-def _slots_of(site: Site, parts: Sequence[Padded], axis: int) -> Slots:
-    """Nothing moves: the masks of the parts are joined too."""
-    layouts = [part.layouts[axis] for part in parts]
-    keys = [layout[0].slots.parts if len(layout) == 1 and layout[0].slots else (layout,) for layout in layouts]
-    key, count = sum(keys, start=()), sum(map(site.sizes.length, layouts), start=0)
-
-    def masks() -> ir.Value:
-        each = (
-            Frame(site.sizes, [layout]).is_valid([0])
-            if site.paddings.is_padded(layout)
-            else site.emit.Expand(True, site.sizes.shape([true_size(layout)]))
-            for layout in layouts
-        )
-        return site.emit.Concat(*each, axis=0)
-
-    if not isinstance(count, int):
-        raise UnpaddableError("it joins a cache to a tensor whose size has no bound")
-    return Slots(key, count, site.sizes.once(key, masks))
 
 
 @pads("Pad")

@@ -1,0 +1,132 @@
+"""Static decoders, driven by the manual's loop in onnxruntime, against the originals without a cache."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from generative import BANDS, FRAMES, HEAD, HEADS, VOCABULARY, write_folder
+from models import run
+
+import onnxkit
+from onnxkit.edits import Bound
+
+PROMPT = [1, 4, 9, 12, 7, 5, 6, 11, 8, 4, 13]
+CONTEXT, CHUNK = 24, 4
+
+
+def static(tmp_path, kind="decoder", slim_options=None, **options):
+    source, edits = write_folder(tmp_path / "in", kind, **options), [Bound("context", CONTEXT, chunk=CHUNK)]
+    result = onnxkit.slim(source, tmp_path / "out", edits=edits, strict=True, **slim_options or {})
+    for model in map(onnx.load, (tmp_path / "out").glob("*.onnx")):
+        ports = (*model.graph.input, *model.graph.output)
+        assert all(size.dim_value for port in ports for size in port.type.tensor_type.shape.dim)
+    return result
+
+
+class Loop:
+    def __init__(self, folder, given=None):
+        self.prefill, self.decode = (
+            onnxruntime.InferenceSession(folder / f"{it}.onnx") for it in ("prefill", "decode")
+        )
+        self.state = {it.name: np.zeros(it.shape, np.float32) for it in self.decode.get_inputs() if "past" in it.name}
+        self.state |= given or {}
+        self.mask, self.count = [0] * CONTEXT, 0
+
+    def step(self, session, tokens, width):
+        padding = [0] * (width - len(tokens))
+        mask, positions = (
+            [*self.mask, *padding, *[1] * len(tokens)],
+            [*padding, *range(self.count, self.count + len(tokens))],
+        )
+        feed = self.state | {"input_ids": [padding + tokens], "attention_mask": [mask], "position_ids": [positions]}
+        logits, *presents = session.run(None, {it.name: feed[it.name] for it in session.get_inputs()})
+        names = (it.name.replace("present", "past_key_values") for it in session.get_outputs()[1:])
+        self.state |= dict(zip(names, presents, strict=True))
+        self.mask, self.count = mask[-CONTEXT:], self.count + len(tokens)
+        assert logits.shape == (1, 1, VOCABULARY)
+        return logits[0, 0]
+
+
+def without_a_cache(path, tokens, given=None):
+    ids = np.array([tokens])
+    known = {
+        "input_ids": ids,
+        "attention_mask": ids * 0 + 1,
+        "position_ids": np.arange(ids.size)[None],
+        **(given or {}),
+    }
+    names = [port.name for port in onnx.load(path).graph.input]
+    return run(path, {name: known.get(name, np.zeros((1, HEADS, 0, HEAD), np.float32)) for name in names})["logits"][
+        0, -1
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 6}, {"alibi": True}], ids=["rotary", "window", "alibi"])
+def test_chunks_and_steps_give_the_originals_logits(tmp_path, options):
+    static(tmp_path, **options)
+    assert {path.name for path in (tmp_path / "out").glob("*.onnx*")} == {
+        "prefill.onnx",
+        "decode.onnx",
+        "decode.onnx.data",
+    }
+    loop, original, end = Loop(tmp_path / "out"), tmp_path / "in" / "model.onnx", 0
+    for count, is_chunk in [(3, True), (1, False), (4, True), (1, True), (1, False), (1, False)]:
+        tokens, end = PROMPT[end : end + count], end + count
+        logits = loop.step(loop.prefill, tokens, CHUNK) if is_chunk else loop.step(loop.decode, tokens, 1)
+        np.testing.assert_allclose(logits, without_a_cache(original, PROMPT[:end]), atol=1e-4)
+
+
+@pytest.mark.parametrize("only_merged", [False, True])
+@pytest.mark.parametrize("kind", ["text", "speech"])
+def test_an_encoder_with_its_decoder(tmp_path, kind, only_merged):
+    source = write_folder(tmp_path / "in", kind)
+    (source / "decoder_model.onnx").rename(plain := tmp_path / "plain.onnx")
+    if only_merged:
+        (source / "decoder_with_past_model.onnx").unlink()
+    else:
+        (source / "decoder_model.onnx").write_bytes(plain.read_bytes())
+    onnxkit.slim(source, tmp_path / "out", edits=[Bound("context", CONTEXT, chunk=CHUNK)], strict=True)
+    assert {path.stem for path in (tmp_path / "out").glob("*.onnx")} == {"encoder_model", "prefill", "decode"}
+
+    feed = padded = {"input_features": np.random.default_rng(0).standard_normal((1, BANDS, FRAMES), np.float32)}
+    if kind == "text":
+        feed = {"input_ids": np.array([PROMPT]), "attention_mask": np.ones((1, len(PROMPT)), np.int64)}
+        padded = {name: np.pad(data, [(0, 0), (0, CONTEXT - len(PROMPT))]) for name, data in feed.items()}
+
+    def encoded(folder, feed):
+        states = run(folder / "encoder_model.onnx", feed)["last_hidden_state"]
+        return {"encoder_hidden_states": states, "encoder_attention_mask": feed.get("attention_mask")}
+
+    loop, given = Loop(tmp_path / "out", encoded(tmp_path / "out", padded)), encoded(source, feed)
+    for end in range(3, 7):
+        logits = (
+            loop.step(loop.prefill, PROMPT[:3], CHUNK) if end == 3 else loop.step(loop.decode, [PROMPT[end - 1]], 1)
+        )
+        np.testing.assert_allclose(logits, without_a_cache(plain, PROMPT[:end], given), atol=1e-4)
+
+
+def test_the_two_graphs_share_their_weights_and_a_second_run_replaces_its_result(tmp_path):
+    static(tmp_path)
+    assert (tmp_path / "out" / "decode.onnx.data").stat().st_size < (tmp_path / "in" / "model.onnx").stat().st_size
+    edits = [Bound("context", CONTEXT, chunk=CHUNK)]
+    onnxkit.slim(tmp_path / "in", tmp_path / "out", edits=edits)
+    again = onnxkit.slim(tmp_path / "out", tmp_path / "again", edits=edits, strict=True)
+    assert not again.changed and (tmp_path / "again" / "decode.onnx.data").exists()
+
+
+def test_a_batch(tmp_path):
+    result = static(tmp_path, slim_options={"dims": {"batch": 2}})
+    assert list(result.models["decode.onnx"].graph.outputs[0].shape) == [2, 1, VOCABULARY]
+
+
+def test_a_static_decoder_is_quantised(tmp_path):
+    source, edits = write_folder(tmp_path / "in"), [Bound("context", CONTEXT, chunk=CHUNK)]
+    onnxkit.quantize(source, tmp_path / "out", edits=edits, target="qnn", max_error=0.05)
+    loop = Loop(tmp_path / "out")
+    expected = without_a_cache(source / "model.onnx", PROMPT[:3])
+    assert np.corrcoef(loop.step(loop.prefill, PROMPT[:3], CHUNK), expected)[0, 1] > 0.9
+
+
+def test_a_context_needs_a_folder(tmp_path):
+    with pytest.raises(onnxkit.OptionError, match="takes a folder"):
+        onnxkit.slim(write_folder(tmp_path / "in") / "model.onnx", edits=[Bound("context", 16)])
