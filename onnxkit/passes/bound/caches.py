@@ -18,7 +18,7 @@ from onnxkit.passes.bound.layouts import Factor, Junk, Padded, Slots, plain
 from onnxkit.passes.bound.limits import SizeLimits
 from onnxkit.passes.bound.padder import Padder
 from onnxkit.passes.bound.sizes import INDEX
-from onnxkit.rewrite import VERBATIM, Builder, Rewriter
+from onnxkit.rewrite import VERBATIM, Rewriter
 from onnxkit.shapes.annotate import describe, forget_shapes
 from onnxkit.shapes.facts import Facts
 from onnxkit.shapes.polynomial import Atom, Dim
@@ -156,19 +156,19 @@ class StaticStep:
         has_past = bool(self._growing(model.graph.inputs))
         length = self.context * has_past + self.tokens
 
-        def last(b: Builder, value: ir.Value, axis: int) -> ir.Value:
-            if length >= self.context:
-                return b.Slice(value, starts=[length - self.context], ends=[length], axes=[axis])
-            rank = len(b.shape(value) or ())
-            return b.Pad(value, [self.context - length if place == axis else 0 for place in range(2 * rank)])
-
         with Rewriter(model, VERBATIM) as rewriter:
             for value, axis in presents.items():
-                rewriter.wrap(value, lambda b, value, axis=axis: last(b, value, axis))  # type: ignore[misc]
+                b, rank = rewriter.after(value), len(rewriter.facts()[value].shape or ())
+                if length >= self.context:
+                    last = b.Slice(value, starts=[length - self.context], ends=[length], axes=[axis])
+                else:
+                    last = b.Pad(value, [self.context - length if place == axis else 0 for place in range(2 * rank)])
+                _return_instead(rewriter, value, last)
             if logits is not None and len(rewriter.facts()[logits].shape or ()) == 2:
-                rewriter.wrap(logits, lambda b, value: b.Unsqueeze(value, axes=[1]))
+                _return_instead(rewriter, logits, rewriter.after(logits).Unsqueeze(logits, axes=[1]))
             elif logits is not None and self.tokens > 1:
-                rewriter.wrap(logits, lambda b, value: b.Slice(value, starts=[-1], ends=[self.tokens], axes=[1]))
+                last = rewriter.after(logits).Slice(logits, starts=[-1], ends=[self.tokens], axes=[1])
+                _return_instead(rewriter, logits, last)
         forget_shapes(model.graph)
         for value in model.graph.outputs:
             value.shape = None
@@ -177,3 +177,12 @@ class StaticStep:
     def _growing(self, values: Sequence[ir.Value]) -> dict[ir.Value, int]:
         keys = {value: cache_key(value.name) for value in values}
         return {value: self.length_axes[key] for value, key in keys.items() if key in self.length_axes}
+
+
+def _return_instead(rewriter: Rewriter, output: ir.Value, new: ir.Value) -> None:
+    """The new value takes the output's name and place. Nodes go on reading the old one."""
+    name, graph = output.name or "", rewriter.model.graph
+    rewriter.rewire(graph, graph.outputs.index(output), new)
+    rewriter.rename(output, rewriter.names().unused(f"{name}_whole"))
+    rewriter.rename(new, name)
+    new.type = output.type
