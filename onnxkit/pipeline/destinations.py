@@ -153,7 +153,7 @@ class CopiedFolder(Destination):
     def staging(self, contents: Contents) -> Iterator[Mapping[str, StagedModel]]:
         added = [*contents.texts, *self.further_files]
         with FolderCopy(self.source, self.path, added, list(contents.models)).staged() as draft:
-            written = {}
+            written = dict[str, StagedModel]()
             for group in contents.sharing:
                 sizes = write_sharing({draft / name: contents.models[name].model for name in group})
                 written |= {name: StagedModel(draft / name, sizes[draft / name]) for name in group}

@@ -88,7 +88,7 @@ class Bounds:
         """A feed of the unbounded model, at the fixed sizes and with its true ones. `padding` replaces the zeros."""
         found = dict(feed)
         for size in (size for size in self.sizes if size.name not in feed):
-            lengths = set()
+            lengths = set[int]()
             for name, axes in size.axes.items():
                 if isinstance(given := found.get(name), tuple):
                     lengths.update(given[axis] for axis in axes if axis < len(given))

@@ -203,6 +203,10 @@ OWN_LINES = {
     f"quantize fixed.onnx --calibration data.npz {FREEING}": lambda run: run.shapes["images"][0] == "batch",
     f"prune fixed.onnx --calibration data.npz --flops 0.9 {FREEING}": lambda run: run.shapes["images"][0] == "batch",
     f"export net.py:Net --example data.npz {FREEING}": lambda run: run.shapes["images"][0] == "batch",
+    **{
+        f"{CALLS[command]} --bound images:0=20 -o out.onnx": lambda run: run.shapes["images"][0] == 20
+        for command in ("slim", "edit", "quantize", "prune", "export")
+    },
     "quantize model.onnx -o out.onnx --calibration data.npz --prefer size --weights 8 --activations float "
     "--block-sizes channel --exclude down --prune --save-plan plan.json": lambda run: Path("plan.json").exists(),
     "quantize model.onnx -o out.onnx --plan quantize.json --report report.json": lambda run: (

@@ -55,6 +55,8 @@ EDITED = {
 }
 POOLER = """g (float[1,{length},4] x) => (float[1,4] y) <int64[1] axes = {{1}}, float count = {{{length}}}> {{
     sum = ReduceSum<keepdims=0>(x, axes) y = Div(sum, count) }}"""
+SPEECH = """g (float[1,4,frames] x) => (float[1,6,?] scores) <float[6,4,3] w = random, float[6] b = random> {
+    c = Conv<strides=[2], pads=[1,1]>(x, w, b) scores = InstanceNormalization(c, b, b) }"""
 PRUNED = """g (float[batch,16] x) => (float[batch,16] logits) <float[16,32] u = random, float[32,16] v = random> {
     a = MatMul(x, u) r = Relu(a) logits = MatMul(r, v) }"""
 MINILM = """g (int64[batch,length] input_ids, int64[batch,length] attention_mask, int64[batch,length] token_type_ids)
@@ -104,7 +106,9 @@ def write_files_for(page):
             onnx.save(parse(text), f"{name}.onnx")
         for name, length in {"pooler": 16, "pooler_29": 29}.items():
             onnx.save(parse(POOLER.format(length=length)), f"{name}.onnx")
-    if page in ("guides/folders", "tutorial"):
+    if page == "guides/fixed-shapes":
+        onnx.save(parse(SPEECH), "speech.onnx")
+    if page in ("guides/folders", "guides/fixed-shapes", "tutorial"):
         write_folder(Path("chat"))
         for name in ("prompts.txt", "sentences.txt"):
             Path(name).write_text("the cat sat on the mat\nand the dog did not\n")

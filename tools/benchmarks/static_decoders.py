@@ -85,7 +85,9 @@ class Original(Model):
 class Static(Model):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.prefill, self.decode = (onnxruntime.InferenceSession(folder / f"{it}.onnx") for it in ("prefill", "decode"))
+        self.prefill, self.decode = (
+            onnxruntime.InferenceSession(folder / f"{it}.onnx") for it in ("prefill", "decode")
+        )
         self.chunk = zeros_for(self.prefill)["input_ids"].shape[1]
 
     def start(self, source: Feed) -> None:
@@ -145,7 +147,9 @@ def main() -> None:
     prompts = [(source, tokens[: len(tokens) // 2]) for source, tokens in tried[:_FREE_RUNS]]
     same = sum(original.generate(*prompt) == static.generate(*prompt) for prompt in prompts)
     size = sum(path.stat().st_size for path in arguments.static.glob("*.onnx*"))
-    print(f"{size / 1e6:.2f} MB, KL {np.mean(divergences):.2g}, the same tokens in {same} of {len(prompts)}", flush=True)
+    print(
+        f"{size / 1e6:.2f} MB, KL {np.mean(divergences):.2g}, the same tokens in {same} of {len(prompts)}", flush=True
+    )
 
     if arguments.qnn:
         for name, session in (("prefill", static.prefill), ("decode", static.decode)):

@@ -41,6 +41,8 @@ class Watch:
     fields: set[ReceptiveField] = field(default_factory=set)
     """The receptive fields whose moments are wanted."""
     wants_grams: bool = True
+    wants_padding: bool = False
+    """Whether the padding of a bounded model counts, as it does where it holds a mask."""
 
 
 def input_port(layer: Layer) -> Port:
@@ -78,7 +80,7 @@ def observe_padded_too(
     model: ir.Model, watches: Mapping[Port, Watch], feeds: Sequence[NamedFeed], runtime: Runtime
 ) -> dict[Port, Observed]:
     """Like `observe`, with a padded feed if there is none: some models compute NaN in padded rows."""
-    padded = _padded_feed(feeds)
+    padded = _shortened_feed(model, feeds) or _padded_feed(feeds)
     if padded is not None:
         with suppress(OptionError):  # the model may take no padding
             found = observe(model, watches, [*feeds, padded], runtime)
@@ -107,9 +109,9 @@ def observe(
         for index, seen in in_stages(taps.facts, tapped_model, feeds, runtime, wanted, "calibrating", optimize=True):
             for port in [port for port in observers if tapped[port] and tapped[port][0] in seen]:
                 data, *shapes = (seen[name] for name in tapped[port])
-                for array in _arrays(
-                    port, watches[port], data if shapes else _unpadded(data, port, lengths[index]), *shapes
-                ):
+                if not shapes and not watches[port].wants_padding:
+                    data = _unpadded(data, port, lengths[index])
+                for array in _arrays(port, watches[port], data, *shapes):
                     real = _real_rows(array, masks[index]) if port[1] == -1 else None
                     observers[port].see(index, array, real)
                 if index == len(feeds) - 1:
@@ -154,6 +156,18 @@ def _unpadded(data: Array, port: Port, lengths: Mapping[int, int]) -> Array:
 
 def _real_rows(rows: Array, masks: Sequence[Array]) -> Array | None:
     return next((mask.ravel() for mask in masks if mask.size == len(rows) and not mask.all()), None)
+
+
+def _shortened_feed(model: ir.Model, feeds: Sequence[NamedFeed]) -> NamedFeed | None:
+    """The first feed at half the size, for each bound of the model that all these feeds nearly fill."""
+    if not feeds or (bounds := Bounds.of(model)) is None:
+        return None
+    halved = {
+        size.name: np.full_like(feeds[0][size.name], max(size.most // 2, size.least))
+        for size in bounds.sizes
+        if size.mask is None and all(2 * size.true_size(feed).min() > size.most for feed in feeds)
+    }
+    return NamedFeed(f"{feeds[0].name}, shortened", {**feeds[0], **halved}) if halved else None
 
 
 def _padded_feed(feeds: Sequence[NamedFeed]) -> NamedFeed | None:

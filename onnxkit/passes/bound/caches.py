@@ -14,7 +14,7 @@ from onnxkit.graph.names import cache_key
 from onnxkit.io.copy import copy
 from onnxkit.passes import Context
 from onnxkit.passes.bound.attempts import with_fewest_changes
-from onnxkit.passes.bound.layouts import Factor, Junk, Padded, Slots, plain
+from onnxkit.passes.bound.layouts import AxisLayout, Factor, Junk, Padded, Slots, plain
 from onnxkit.passes.bound.limits import SizeLimits
 from onnxkit.passes.bound.padder import Padder
 from onnxkit.passes.bound.sizes import INDEX
@@ -104,7 +104,7 @@ class StaticStep:
             mask = padder.add_input(mask_name, ir.TensorType(mask_type or INDEX), [1, self.context + self.tokens])
             slots = self._slots(padder, mask, symbols)
 
-            def layout_of(size: Dim) -> tuple[Factor, ...]:
+            def layout_of(size: Dim) -> AxisLayout:
                 return (Factor(size, slots[size]),) if size in slots else plain(size)
 
             for value in model.graph.inputs:
@@ -126,7 +126,7 @@ class StaticStep:
 
     def _slots(self, padder: Padder, mask: ir.Value, symbols: Mapping[str, Atom]) -> dict[Dim, Slots]:
         """The mask says which places of the cache and of the tokens are valid, and so how many."""
-        emit, found = padder.emit, {}
+        emit, found = padder.emit, dict[Dim, Slots]()
         emit.stem = mask.name or ""
         row = emit.Reshape(emit.Cast(mask, to=INDEX), [-1])
         for label, symbol in symbols.items():
@@ -142,8 +142,12 @@ class StaticStep:
         """An output with its positions where the mask has them. A cache stays finite, as the next step relies on."""
         paddings, size = padder.paddings, (padder.facts[output].shape or ())[axis]
         is_cache = cache_key(output.name) in self.length_axes
-        parts = [(Factor(own, held),) for own, held in slots.items() if is_cache or held.parts == (_NEW,)]
-        parts.sort(key=lambda part: part[0].slots is not None and part[0].slots.parts == (_NEW,))
+        parts: list[AxisLayout] = [
+            (Factor(own, held),)
+            for label in ((_PAST, _NEW) if is_cache else (_NEW,))
+            for own, held in slots.items()
+            if held.parts == (label,)
+        ]
         if is_cache and self.tokens == 1:
             parts.append(())
         layout = parts[0] if len(parts) == 1 else (Factor(size, paddings.joined_slots(parts)),)

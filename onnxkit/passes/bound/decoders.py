@@ -198,7 +198,7 @@ class StaticDecoder(BundlePass):
 
 def _presents_as_pasts(earlier: Collection[ir.Model], decoder: ir.Model) -> dict[str, Sequence[int]]:
     """The shapes of the decoder's caches, as far as these models return them."""
-    shapes = {}
+    shapes = dict[str | None, list[int] | None]()
     for model in earlier:
         facts = Facts(model.graph)
         shapes |= {cache_key(value.name): dims.static(facts[value].shape) for value in model.graph.outputs}

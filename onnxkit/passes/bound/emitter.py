@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,6 @@ from onnxkit.graph import constants, edges, schemas
 from onnxkit.graph.names import Names
 from onnxkit.graph.tensors import from_array
 from onnxkit.rewrite.arguments import arrange, literal_type
-from onnxkit.rewrite.builder import Op
 from onnxkit.shapes.facts import Facts
 
 
@@ -27,7 +26,7 @@ class Emitter:
         """What the names of new nodes start with."""
         self._constants: dict[tuple[Any, ...], ir.Value] = {}
 
-    def __getattr__(self, op_type: str) -> Op:
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         return partial(self._make, op_type)
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:

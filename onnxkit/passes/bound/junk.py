@@ -56,7 +56,7 @@ def _stays_finite(b: Builder, node: ir.Node, padded: Sequence[bool]) -> bool:
             exponent = b.scalar(node.inputs[1])
             return exponent in (1, 2, 3) or (exponent is not None and _sign(b, first(node)) == 1)
         case "Cast":
-            return b.attribute(node, "to") != ir.DataType.FLOAT16
+            return bool(b.attribute(node, "to") != ir.DataType.FLOAT16)
     return node.op_type not in _MAY_LEAVE_THE_FINITE
 
 

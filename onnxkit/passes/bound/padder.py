@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxkit.errors import ModelError
@@ -256,8 +257,8 @@ class Padder:
         fact, emit = self.facts[value], self.emit
         elements, shape = fact.elements, dims.static(fact.shape)
         assert elements is not None and shape is not None
-        if dims.static(elements) is not None:
-            return Padded(emit.constant(fact.contents.astype("int64"), fact.dtype), self.layouts_of(value))  # type: ignore[union-attr]
+        if (numbers := dims.static(elements)) is not None:
+            return Padded(emit.constant(np.reshape(numbers, shape), fact.dtype), self.layouts_of(value))
         is_by_row = any(self.sizes.rows_of(size) is not None for size in elements)
         if is_by_row and len(elements) > 1:
             raise UnpaddableError("it reads a list of sizes, and each row has its own")

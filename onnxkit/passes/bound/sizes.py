@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -77,7 +77,7 @@ class SizeValues:
         return self.once(("ranks", slots), lambda: self.emit.CumSum(self.emit.Cast(slots.mask, to=INDEX), np.int32(0)))
 
     def _term(self, atoms: Sequence[Atom], factor: int) -> ir.Value:
-        values = [self.once(atom, lambda atom=atom: self._atom(atom)) for atom in atoms]  # type: ignore[misc]
+        values = [self.once(atom, partial(self._atom, atom)) for atom in atoms]
         return reduce(self.emit.Mul, values if values and factor == 1 else [*values, self.value(factor)])
 
     def _atom(self, atom: Atom) -> ir.Value:

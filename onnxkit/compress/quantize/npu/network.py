@@ -14,6 +14,7 @@ from onnxkit.graph import traits, walk
 from onnxkit.rewrite import VERBATIM, Builder, Rewriter
 
 _NO_ARITHMETIC = traits.SIZE_OPS | traits.CONTROL_FLOW_OPS | {"Cast"}
+_MAXIMA = frozenset({"ArgMax", "GlobalMaxPool", "MaxPool", "ReduceMax"})
 _CARRIES_A_MASK = ops.MOVERS | {"Add", "Where"}
 
 
@@ -73,7 +74,9 @@ class Network:
         self.float_ops: list[FloatOp] = []
         self.group_of: dict[str, ScaleGroup] = {}
         self.masked: dict[str, str] = {}
-        """For tensors that lead only to a Softmax, and may hold a mask's huge numbers, that Softmax's input."""
+        """For tensors that lead only to a Softmax or a maximum, and may hold a mask's huge numbers, that op's input."""
+        self.scores: set[str] = set()
+        """The inputs of Softmax ops."""
         self._members = defaultdict[ScaleGroup, list[str]](list)
         with Rewriter(model, VERBATIM) as rewriter:
             steps = self._integer_ops(rewriter, spared)
@@ -139,7 +142,7 @@ class Network:
             self._assign(self._members.pop(other), group)
 
     def _trace_mask(self, b: Builder, node: ir.Node, step: IntegerOp) -> None:
-        """Note the op's operands that lead only to a Softmax. Its readers must have been traced before."""
+        """Note the op's operands that lead only to a Softmax or a maximum. Its readers must have been traced before."""
         for value in node.inputs:
             if value is None or value.name not in step.operands.values() or b.is_returned(value):
                 continue
@@ -149,9 +152,11 @@ class Network:
                 self.masked[value.name or ""] = min(filter(None, scores))
 
     def _scores_after(self, reader: ir.Node, value: ir.Value) -> str | None:
-        """The input of the Softmax that the value leads to through this reader, if it leads to nothing else."""
+        """The input of such an op that the value leads to through this reader, if it leads to nothing else."""
         op = walk.op_name(reader)
         if op == "Softmax":
+            self.scores.add(value.name or "")
+        if op == "Softmax" or op in _MAXIMA:
             return value.name
         return self.masked.get(reader.outputs[0].name or "") if op in _CARRIES_A_MASK else None
 

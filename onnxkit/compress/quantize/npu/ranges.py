@@ -53,7 +53,8 @@ class Levels:
 
 def watches_for(network: Network) -> dict[Port, Watch]:
     sources = [source.name for group in network.groups for source in group.sources]
-    return {(name, None): Watch() for name in (*sources, *network.masked.values())}
+    names = (*sources, *network.masked.values())
+    return {(name, None): Watch(wants_padding=name in network.masked) for name in names}
 
 
 class GroupRanges:
@@ -69,7 +70,7 @@ class GroupRanges:
         return all(self._observed[source.name, None].rows.any() for source in group.sources)
 
     def lowest(self, name: str, is_operand: bool = False) -> float:
-        """For a tensor that leads only to a Softmax, or an operand of it, what masks as well as any lower number."""
+        """For a tensor that may hold a mask, or an operand of it, what masks as well as any lower number."""
         if (scores := self._network.masked.get(name)) is None:
             return -np.inf
         seen = self._observed[scores, None]
@@ -77,7 +78,8 @@ class GroupRanges:
             return -np.inf
         low, _ = span_of(seen.sample[seen.sample > -_LEAST_MASK])
         high = max(float(seen.high.max()), 0)
-        return low - _UNDERFLOW - (high if is_operand or name != scores else 0)
+        margin = _UNDERFLOW if scores in self._network.scores else 0
+        return low - margin - (high if is_operand or name != scores else 0)
 
     def _levels(self, group: ScaleGroup, precision: str) -> Levels:
         lows, highs = zip(*(self._span(source, precision) for source in group.sources), strict=True)

@@ -19,7 +19,7 @@ from onnxkit.shapes.polynomial import Dim, lone_atom
 @pads("Slice")
 def slice_(site: Site) -> Padded:
     data = site.operand()
-    windows = slice_windows(site.b, site.node, [true_size(layout) for layout in data.layouts])  # type: ignore[arg-type]
+    windows = slice_windows(site.b, site.node, tuple(map(true_size, data.layouts)))
     for axis, window in site.known(windows, "bounds").items():
         data = _window(site, data, axis, site.known(window, "bounds"))
     return data
@@ -150,7 +150,7 @@ def extended(site: Site, data: Padded, axis: int, before: Dim, after: Dim, fille
     layout, has = plain(before + size + after), site.sizes.length(data.layouts[axis])
     is_shifted, length = site.limits.is_bounded(before), site.sizes.length(layout)
     front, back = (1, 1) if is_shifted else (before, length - before - has)
-    amounts: list[Dim] = [0] * 2 * len(data.layouts)
+    amounts: list[Dim] = [0 for _ in range(2 * len(data.layouts))]
     amounts[axis], amounts[axis + len(data.layouts)] = front, back
     value = emit.Pad(data.value, site.sizes.shape(amounts), filler)
     junk, zeros = (data.junk, data.zeros) if filler is None else (Junk.ANYTHING, frozenset[int]())

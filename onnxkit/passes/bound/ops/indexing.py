@@ -22,7 +22,7 @@ def gather(site: Site) -> Results:
     axis = int(site.b.attribute(site.node, "axis", 0)) % len(data.layouts)
     if site.paddings.is_padded(data.layouts[axis]):
         data, size = site.paddings.compact(data, axis), true_size(data.layouts[axis])
-        picked = site.b.elements(site.node.inputs[1]) or []  # type: ignore[arg-type]
+        picked = site.b.sizes(site.node, "indices") or []
         if len(picked) == 1 and (index := _from_the_front(picked[0], size)) is not None:
             return _one_slice(site, data, axis, index)
         indices = _in_range(site, site.operand(1), size)

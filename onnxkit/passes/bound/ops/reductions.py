@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
+import onnx_ir as ir
+
 from onnxkit.analysis.lanes import Lane
-from onnxkit.passes.bound.layouts import Junk, Padded, UnpaddableError, true_size
+from onnxkit.passes.bound.layouts import AxisLayout, Junk, Padded, UnpaddableError, true_size
 from onnxkit.passes.bound.padding import HIGHEST, LOWEST
 from onnxkit.passes.bound.site import UNKNOWN, Results, Site, pads
 from onnxkit.passes.bound.sizes import Frame
-from onnxkit.shapes.polynomial import product
 
 NEUTRAL = {
     **dict.fromkeys(("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceMean"), 0),
@@ -47,13 +49,12 @@ def _by_true_count(site: Site, mean: Padded, data: Padded, axes: Sequence[int]) 
     if dtype is None or not dtype.is_floating_point():
         raise UnpaddableError("it takes a mean of integers")
     frame, value = Frame(site.sizes, mean.layouts), mean.value
-    layouts = [data.layouts[axis] for axis in axes]
 
-    def share(index: int) -> Padded:
-        counts = (frame.size(site.sizes.length(layouts[index])), frame.size(true_size(layouts[index])))
-        return emit.Div(*(emit.Cast(count, to=1) for count in counts))  # type: ignore[return-value]
+    def padded_over_true(layout: AxisLayout) -> ir.Value:
+        counts = (frame.size(site.sizes.length(layout)), frame.size(true_size(layout)))
+        return emit.Div(*(emit.Cast(count, to=ir.DataType.FLOAT) for count in counts))
 
-    ratio = emit.Cast(reduce(emit.Mul, map(share, range(len(layouts)))), to=dtype)
+    ratio = emit.Cast(reduce(emit.Mul, (padded_over_true(data.layouts[axis]) for axis in axes)), to=dtype)
     scaled = emit.Mul(value, ratio if mean.layouts else emit.Squeeze(ratio, axes=[0]))
     return replace(mean, value=scaled)
 
@@ -85,8 +86,7 @@ def ranking(site: Site) -> Results:
 @pads("CumSum")
 def running_sum(site: Site) -> Results:
     data = site.operand()
-    (axis,) = site.known(site.b.elements(site.node.inputs[1]), "axis")  # type: ignore[arg-type]
-    axis %= len(data.layouts)
+    axis = int(site.known(site.b.scalar(site.node.inputs[1]), "axis")) % len(data.layouts)
     if site.b.attribute(site.node, "reverse") or not site.paddings.is_prefix(data.layouts[axis]):
         data = site.paddings.filled(data, [axis])
     return site.copied({0: data}, more_lanes=[Lane({0: axis}, axis)])
@@ -155,4 +155,4 @@ def _contracted(site: Site, operands: Sequence[Padded], axes: Sequence[int]) -> 
 
 
 def _count(site: Site, tensor: Padded) -> int:
-    return product(size for size in site.paddings.shape(tensor.layouts) if isinstance(size, int))  # type: ignore[return-value]
+    return math.prod(size for size in site.paddings.shape(tensor.layouts) if isinstance(size, int))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -46,12 +47,10 @@ def _sweeps(site: Site, data: Padded) -> list[_Sweep]:
     kernel = site.b.attribute(node, "kernel_shape") or [true_size(layout) for layout in site.operand(1).layouts[2:]]
     amounts, auto_pad, sweeps = setting("pads", 0, 2 * spatial), site.b.attribute(node, "auto_pad"), []
     for index, (stride, dilation) in enumerate(zip(setting("strides", 1), setting("dilations", 1), strict=True)):
-        size, count, extent = (
-            true_size(data.layouts[2 + index]),
-            site.shape()[2 + index],
-            (kernel[index] - 1) * dilation + 1,
-        )
-        before, after = amounts[index], amounts[index + spatial]
+        size, count = true_size(data.layouts[2 + index]), site.shape()[2 + index]
+        extent = (kernel[index] - 1) * dilation + 1
+        before: Dim = amounts[index]
+        after: Dim = amounts[index + spatial]
         if auto_pad.startswith("SAME"):
             total = dims.maximum((count - 1) * stride + extent - size, 0)
             before = _settled(site, dims.floor_divide(total + (auto_pad == "SAME_LOWER"), 2))
@@ -84,7 +83,8 @@ def _prepared(site: Site) -> tuple[Padded, list[_Sweep], list[int]]:
 def _swept(site: Site, data: Padded, sweeps: list[_Sweep], filler: ir.Value | None = None, **changes: object) -> Padded:
     """The op on data whose padding is filled. Padding in front that follows the true size becomes part of the data."""
     changes = dict(changes)
-    if site.b.attribute(site.node, "auto_pad").startswith("SAME") and site.paddings.padded_axes(data, range(2, 99)):
+    spatial = range(2, len(data.layouts))
+    if site.b.attribute(site.node, "auto_pad").startswith("SAME") and site.paddings.padded_axes(data, spatial):
         befores, afters = [], []
         for sweep in sweeps:
             is_own = isinstance(sweep.before, int) and isinstance(after := site.limits.padded(sweep.after), int)
@@ -94,10 +94,10 @@ def _swept(site: Site, data: Padded, sweeps: list[_Sweep], filler: ir.Value | No
             afters.append(after if is_own else 0)
         changes |= {"auto_pad": None, "pads": [*befores, *afters]}
     channels = [Lane({0: 1}, 1)] if site.node.op_type in traits.POOL_OPS else []
-    result, *others = site.copied({0: data}, {0: range(2, len(data.layouts))}, channels, **changes)
+    result, *others = site.copied({0: data}, {0: spatial}, channels, **changes)
     if any(site.b.is_used(value) for value in site.node.outputs[1:]) and others:
         raise UnpaddableError("its indices count the padding too")
-    for axis in site.paddings.padded_axes(result, range(2, len(data.layouts))):
+    for axis in site.paddings.padded_axes(result, spatial):
         length = (site.emit.facts[result.value].shape or site.paddings.shape(result.layouts))[axis]
         result = site.paddings.fitted(result, axis, result.layouts[axis], length if isinstance(length, int) else None)
     return result
@@ -148,7 +148,7 @@ def average_pool(site: Site) -> Padded:
     plainly = {"auto_pad": None, "pads": None, "ceil_mode": None, "count_include_pad": None}
     window = {name: site.b.attributes(node).get(name) for name in ("kernel_shape", "strides", "dilations")}
     (sums,) = site.copied({0: data}, {0: range(2, rank)}, [Lane({0: 1}, 1)], **plainly)
-    least_share = 0.5 / reduce(int.__mul__, site.b.attribute(node, "kernel_shape"))
+    least_share = 0.5 / math.prod(site.b.attribute(node, "kernel_shape"))
     result = replace(sums, value=emit.Div(sums.value, emit.Max(emit.AveragePool(weights, **window), least_share)))
     for sweep in sweeps:
         length = dims.floor_divide(site.sizes.length(data.layouts[sweep.axis]) - sweep.extent, sweep.stride) + 1
@@ -230,6 +230,6 @@ def recurrent(site: Site) -> Results:
         if not is_forward or any(site.b.is_used(value) for value in node.outputs[1:]):
             rows = data.layouts[batch]
             size = Frame(site.sizes, [rows]).size(true_size(data.layouts[time]))
-            lengths = site.emit.Expand(site.emit.Cast(size, to=INDEX), site.sizes.shape([site.sizes.length(rows)]))
-            prepared[4] = Padded(lengths, (rows,), Junk.FINITE)
+            by_row = site.emit.Expand(site.emit.Cast(size, to=INDEX), site.sizes.shape([site.sizes.length(rows)]))
+            prepared[4] = Padded(by_row, (rows,), Junk.FINITE)
     return site.copied(prepared, {0: [time]})
