@@ -37,11 +37,11 @@ QNN = replace(
     _engine(
         "qnn",
         {FIXED_SIZES, FULL_INTEGER, HALF_ARITHMETIC},
-        {"Attention", "RMSNormalization", "RotaryEmbedding", "Swish"},
+        {"Attention", "RotaryEmbedding", "Swish"},
     ),
     preferred_opsets=(21,),  # the first with 16-bit pairs; Gelu and LayerNormalization come with it
 )
-NPU = replace(QNN, name="npu", features=QNN.features | {ANY_VENDOR})
+NPU = replace(QNN, name="npu", features=QNN.features | {ANY_VENDOR}, avoided=QNN.avoided | {"RMSNormalization"})
 
 # The parser lets TensorRT decompose Attention only under an attribute that the checker and onnxruntime refuse,
 # so a block with no fused kernel would not build. Spelled out, it always builds, and is fused where it can be.

@@ -18,13 +18,18 @@ from onnxkit.passes.legalize.feeds import feeds_of_model, feeds_of_run, unproved
 from onnxkit.passes.legalize.leftovers import predicted_partitions
 from onnxkit.passes.legalize.search import Candidate, LegalitySearch
 from onnxkit.passes.legalize.summary import LegalitySummary
+from onnxkit.passes.opset import ConvertOpset
 from onnxkit.passes.protocol import Context, Outcome, Pass
 from onnxkit.passes.rewrite import InnerAnnotations, Rewrite
-from onnxkit.rewrite import Settings
+from onnxkit.rewrite import RuleSet, Settings
+from onnxkit.rewrite.driver import rewrite
+from onnxkit.rules.fusion.norms import fuse_rms_norm
 from onnxkit.targets.audit import illegal_nodes
-from onnxkit.targets.target import ANY_VENDOR, FIXED_SIZES, Target
+from onnxkit.targets.target import ANY_VENDOR, FIXED_SIZES, HALF_ARITHMETIC, Target
 from onnxkit.verify.engine_outputs import check_engine_outputs
 from onnxkit.verify.findings import Finding, Gap
+
+_FIRST_OPSET_WITH_RMS_NORM = 23
 
 
 @dataclass(frozen=True)
@@ -41,8 +46,7 @@ class Legalize(Pass):
     reports_rewrites = True
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
-        cleanup = Rewrite(self.settings)
-        is_cleaned = cleanup.run(model, context).changed
+        cleanup, is_cleaned = self._clean(model, context)
         first = Attempt(self.settings, opsets.opset_of(model), self.stores)
         if context.is_trial:
             outcome = (self.adviser.informed(first) if self.adviser else first).run(model, context)
@@ -54,7 +58,7 @@ class Legalize(Pass):
         chosen, before = self._choice(model, first, context, feeds), copy(model)
         record = LoweringRecord(self.settings)
         outcome = chosen.attempt.run(model, replace(context, listeners=[*context.listeners, record]))
-        outcome = replace(outcome, changed=outcome.changed or is_cleaned, replay=[cleanup, chosen.attempt])
+        outcome = replace(outcome, changed=outcome.changed or is_cleaned, replay=[*cleanup, chosen.attempt])
 
         summary = LegalitySummary(self.settings.target, self.adviser, first.opset, chosen, record.counts)
         if self.stores is None:
@@ -67,6 +71,27 @@ class Legalize(Pass):
             findings = [Gap(advice), *findings]
         warnings = [*outcome.warnings, *filter(None, [advice]), *summary.warnings()]
         return replace(outcome, section=section, warnings=warnings, findings=findings)
+
+    def _clean(self, model: ir.Model, context: Context) -> tuple[list[Pass], bool]:
+        """The passes that ran, and whether they changed the model.
+
+        Spelled out, an RMS norm squares its input, which overflows in float16. The engine's own op does not.
+        """
+        cleanup, target = Rewrite(self.settings), self.settings.target
+        is_changed = cleanup.run(model, context).changed
+        if HALF_ARITHMETIC in target.features and not self.keeps_opset and self._has_unfused_rms_norms(model):
+            raising = ConvertOpset(None, [_FIRST_OPSET_WITH_RMS_NORM], target.release)
+            if raising.run(model, context).changed:
+                cleanup.run(model, context)
+                return [cleanup, raising, cleanup], True
+        return [cleanup], is_changed
+
+    def _has_unfused_rms_norms(self, model: ir.Model) -> bool:
+        """Whether some would fuse at a later opset."""
+        if opsets.opset_of(model) >= _FIRST_OPSET_WITH_RMS_NORM or fuse_rms_norm not in self.settings.rules:
+            return False
+        result = rewrite(model, replace(self.settings, rules=RuleSet([fuse_rms_norm])))
+        return any(refusal.remedy for refusal in result.refusals)
 
     def _feeds(self, model: ir.Model, context: Context) -> list[Feed]:
         if self.adviser is None:

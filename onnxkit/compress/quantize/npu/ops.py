@@ -19,7 +19,7 @@ _MOVERS = (
 )
 MOVERS = frozenset(_MOVERS.split())
 """Ops whose results lie within the range of their data, so both sides have one scale."""
-NORMS = ("LayerNormalization", "InstanceNormalization", "BatchNormalization")
+NORMS = ("LayerNormalization", "RMSNormalization", "InstanceNormalization", "BatchNormalization")
 WITH_BIAS = ("Conv", "ConvTranspose", "Gemm", *NORMS)
 _ARITHMETIC = (
     "Abs Add ArgMax ArgMin Asin Atan AveragePool Ceil Cos CumSum Div Einsum Elu Equal Exp Floor Gelu GlobalAveragePool "
