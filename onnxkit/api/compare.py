@@ -22,6 +22,8 @@ from onnxkit.options.keywords import CompareKeywords
 from onnxkit.report.bundle import ModelReport, bundle_report
 from onnxkit.report.layers import layers_section
 from onnxkit.report.report import Report
+from onnxkit.shapes.bounds import Bounds
+from onnxkit.verify.bounding import claim_of, examine_bounded
 from onnxkit.verify.checker import check
 from onnxkit.verify.checks import examine
 from onnxkit.verify.claims import Approximate, Exact
@@ -36,7 +38,7 @@ from onnxkit.verify.workload import Single
 from onnxkit.workloads.bundle import Bundle
 from onnxkit.workloads.decode.decoding import pads_right
 from onnxkit.workloads.decode.generation import Generated
-from onnxkit.workloads.decode.wiring import ModelChain, chains_of
+from onnxkit.workloads.decode.wiring import ModelChain, chains_of, context_of
 from onnxkit.workloads.discovery import Workloads
 
 
@@ -86,8 +88,11 @@ class _Comparer:
         for generation in self._workloads.generations:
             if (chain := pairing.chains.get(generation.chain)) is not None:
                 claim = self._chain_claim(generation.chain, pairing)
-                generated.append(generation.examine(chain, {**generation.models, **self._results}, claim))
-        models = [self._compared(name, partner, generated) for name, partner in pairing.partners.items()]
+                models = {**generation.models, **self._results}
+                is_made_static = context_of(models[chain.first].model) and not generation.prompter.context
+                reference = generation.followed_by(chain, models) if is_made_static else generation
+                generated.append(replace(reference.examine(chain, models, claim), chain=generation.chain))
+        reports = [self._compared(name, partner, generated) for name, partner in pairing.partners.items()]
 
         missing = [name for name in self._originals if name not in pairing.partners]
         extra = [name for name in self._results if name not in pairing.partners.values()]
@@ -95,7 +100,7 @@ class _Comparer:
             *self._workloads.warnings,
             *(f"{name} is in only one of the folders" for name in (*missing, *extra)),
         ]
-        report = bundle_report(models, self._lacking(missing, pairing), generated, self._is_folder)
+        report = bundle_report(reports, self._lacking(missing, pairing), generated, self._is_folder)
         return replace(report, warnings=[*warnings, *report.warnings])
 
     def _lacking(self, missing: Sequence[str], pairing: _Pairing) -> list[Finding]:
@@ -137,12 +142,19 @@ class _Comparer:
         original, result = self._originals[name], self._results[partner]
         claim = self._claim(name, partner)
         own_generation = next((found for found in generated if name in found.chain.names), None)
-        is_run_alone = own_generation is None or (isinstance(claim, Exact) and _take_the_same_feeds(original, result))
+        is_alike = context_of(original.model) == context_of(result.model) and _take_the_same_feeds(original, result)
+        is_run_alone = own_generation is None or (isinstance(claim, Exact) and is_alike)
 
         conditions = self._workloads.conditions_for(name, self._options.conditions(), is_lossy=False)
         findings: list[Finding] = []
         sections = []
-        if is_run_alone or self._options.layers:
+        bounds = None if Bounds.of(original.model) else Bounds.of(result.model)
+        if bounds is not None and is_run_alone:
+            loss = claim if isinstance(claim, Approximate) else None
+            findings = without_runs(
+                examine_bounded(original, result, claim_of(bounds), conditions.fitted(original), loss)
+            )
+        elif is_run_alone or self._options.layers:
             reference = Reference.of(original, conditions, [result.model])
             if is_run_alone:
                 findings = without_runs(examine(Comparison(reference, Single(result), claim)))

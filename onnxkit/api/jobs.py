@@ -67,7 +67,10 @@ class Job:
 
     def options_of(self, name: str) -> Options:
         """The options for one model. onnxruntime-genai runs only one decoder, so the others are for onnxruntime."""
-        options = self.options.for_file(name)
+        options = self.options
+        if self.static.step is not None:
+            options = self.static.options_of(name, self.bundle.models[name].model)
+        options = options.for_file(name)
         if not options.shares_cache:
             return options
         from onnxkit.passes.genai.config import main_decoder

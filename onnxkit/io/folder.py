@@ -72,7 +72,7 @@ class ModelFolder:
         first_chunk = hub.chunk_names(naming.as_utf8(path.name), 1)[0]
         if hub.chunk_count(path.name, locations):
             return first_chunk
-        if len(own := self._data_files[name]) == 1 and own[0].parent == path.parent:
+        if len(own := self._data_files.get(name, [])) == 1 and own[0].parent == path.parent:
             is_shared = any(own[0] in data for other, data in self._data_files.items() if other != name)
             if not is_shared and not naming.is_temporary(own[0].name) and not naming.is_model_name(own[0]):
                 return own[0].name

@@ -36,6 +36,11 @@ def chunk_count(model_name: str, locations: Collection[str]) -> int:
     return len(locations) if set(locations) == set(chunk_names(model_name, len(locations))) else 0
 
 
+def is_variant(model_name: str) -> bool:
+    """Whether the name is that of another model in some type, such as `model_q4.onnx`."""
+    return (found := _DTYPE_SUFFIX.search(model_name)) is not None and bool(found[1])
+
+
 def is_fetched_by_name(model_name: str) -> bool:
     """`model_fp16.onnx` is a name that transformers.js asks for, and `model.slim.onnx` is not."""
     return re.fullmatch(r"[^.]+\.onnx", model_name) is not None

@@ -15,6 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.engines.session import Feed
+from onnxkit.errors import OptionError
 from onnxkit.graph.data_file import DataFile
 from onnxkit.io import naming
 from onnxkit.io.companions import GENAI_CONFIG
@@ -200,6 +201,10 @@ class FolderInPlace(Destination):
 
     @contextmanager
     def staging(self, contents: Contents) -> Iterator[Mapping[str, StagedModel]]:
+        for first, *others in contents.sharing:
+            is_shared = bool({*data_paths(self.folder.root / first)} & {*data_paths(self.folder.root / others[0])})
+            if is_shared and any(contents.models[name].is_changed for name in (first, *others)):
+                raise OptionError(f"{first} and {others[0]} share their weights, so name another folder with -o")
         yield {}  # the models are verified in memory, since a link has no draft of its own
         root, models = self.folder.root, contents.models
         changed = {naming.entry(root / name): name for name, result in models.items() if result.is_changed}

@@ -20,6 +20,8 @@ from onnxkit.pipeline.group import PassGroup, run_pass
 from onnxkit.report.summary import Summary, size_on_disk
 from onnxkit.rewrite import Listener
 from onnxkit.rewrite.record import EditCounter, Tally
+from onnxkit.shapes.bounds import Bounds
+from onnxkit.verify.bounded_edits import carry_bounds
 from onnxkit.verify.claims import Approximate, EditClaim, Exact, Repaired
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker
@@ -105,6 +107,8 @@ class History:
             listeners.append(group.audit)
         context.check_listeners = listeners
 
+        bounds = Bounds.of(self.model) if step.is_edit else None
+        outputs = {value.name or "" for value in self.model.graph.outputs}
         outcome = run_pass(step, self.model, context)
         self.outcomes.append(outcome)
         if not outcome.changed:
@@ -113,6 +117,7 @@ class History:
             self.repaired = copy(self.model)
             self.groups = [self._new_group(partial(copy, self.repaired))]
         elif isinstance(outcome.claim, EditClaim):
+            carry_bounds(bounds, outcome.claim, self.model, str(step), outputs)
             self._note_edit(step, outcome.claim, before)
         elif isinstance(outcome.claim, Approximate):
             self._note_loss(step, outcome.claim, before)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 
 import onnx
 import onnx_ir as ir
@@ -16,7 +15,7 @@ from onnxkit.io.save import to_proto
 from onnxkit.pipeline.destinations import Contents, ResultModel, destination_of
 from onnxkit.report.report import Report
 from onnxkit.verify.executable import Executable
-from onnxkit.workloads.decode.wiring import ModelChain, chains_of, context_of
+from onnxkit.workloads.decode.wiring import static_pairs
 
 SettingsFiles = Callable[[Mapping[str, Executable]], Mapping[str, str]]
 """From the results of a folder, the texts that go beside them, by file name."""
@@ -40,14 +39,9 @@ class Packaging:
         if self.folder is None:
             return Contents(results)
         if self.settings_files is None:
-            static = (chain for chain in chains_of(models) if context_of(models[chain.later]))
-            return Contents(results, sharing=[(chain.first, chain.later) for chain in static if _are_neighbours(chain)])
+            return Contents(results, sharing=static_pairs(models))
         in_source = {name: Executable(model, self.folder.root / name) for name, model in models.items()}
         return Contents(results, self.settings_files(in_source))
-
-
-def _are_neighbours(chain: ModelChain) -> bool:
-    return PurePosixPath(chain.first).parent == PurePosixPath(chain.later).parent
 
 
 @dataclass

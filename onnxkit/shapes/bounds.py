@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import json
+import keyword
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -74,7 +76,7 @@ class Bounds:
             stored = json.loads(model.metadata_props[KEY])
             sizes = [BoundedSize(**size) for size in stored["sizes"]]
             bounds = cls(sizes, stored["outputs"], stored["row_axes"], stored["dynamic"], stored["inner"])
-            return bounds if bounds._fits(model) else None
+            return bounds if bounds.fits(model) else None
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ModelError(f"the model's metadata {KEY} cannot be read: {error!r}") from None
 
@@ -83,6 +85,36 @@ class Bounds:
 
     def store(self, model: ir.Model) -> None:
         model.metadata_props[KEY] = json.dumps(self.to_dict())
+
+    def renamed(self, names: Mapping[str, str], outputs: Collection[str]) -> Bounds:
+        """With these new names for inputs and outputs, and only for the outputs that are left."""
+
+        def new(name: str) -> str:
+            return names.get(name, name)
+
+        def respelled(formula: str) -> str:
+            return re.sub(r"[^\W\d]\w*", lambda word: new(word[0]) if word[0] in inputs else word[0], formula)
+
+        inputs = {size.name for size in self.sizes if size.mask is None}
+        if odd := [new(name) for name in inputs if not new(name).isidentifier() or keyword.iskeyword(new(name))]:
+            raise OptionError(f"formulas use the name of a true size, so it must be a Python name, and not {odd[0]!r}")
+        sizes = [
+            replace(
+                size,
+                name=respelled(size.name),
+                axes={new(name): axes for name, axes in size.axes.items()},
+                mask=size.mask and new(size.mask),
+            )
+            for size in self.sizes
+        ]
+        formulas = {new(name): [each and respelled(each) for each in own] for name, own in self.outputs.items()}
+        return Bounds(
+            sizes,
+            {name: own for name, own in formulas.items() if name in outputs},
+            {new(name): axis for name, axis in self.row_axes.items() if new(name) in outputs},
+            {label: (new(source), axis) for label, (source, axis) in self.dynamic.items()},
+            list(map(respelled, self.inner)),
+        )
 
     def padded(self, feed: Mapping[str, Any], padding: Callable[[str, Array], Array] | None = None) -> dict[str, Any]:
         """A feed of the unbounded model, at the fixed sizes and with its true ones. `padding` replaces the zeros."""
@@ -178,7 +210,7 @@ class Bounds:
                 valid &= positions < np.reshape(evaluate(formula, sizes), by_row)
         return valid
 
-    def _fits(self, model: ir.Model) -> bool:
+    def fits(self, model: ir.Model) -> bool:
         shapes = {value.name: list(value.shape or ()) for value in model.graph.inputs}
         padded = ((name, axis, size.most) for size in self.sizes for name, axes in size.axes.items() for axis in axes)
         has_inputs = all((size.mask or size.name) in shapes for size in self.sizes)

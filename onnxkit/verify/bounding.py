@@ -18,7 +18,7 @@ from onnxkit.io.copy import copy
 from onnxkit.shapes.bounds import Bounds
 from onnxkit.shapes.polynomial import Sizes, lone_atom
 from onnxkit.verify.checks import examine
-from onnxkit.verify.claims import Bounded
+from onnxkit.verify.claims import Approximate, Bounded, Exact
 from onnxkit.verify.comparison import Comparison
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.feeds.maker import FeedMaker, if_it_runs
@@ -28,32 +28,57 @@ from onnxkit.verify.remapping import as_one_edit
 from onnxkit.verify.workload import Single, Workload
 
 _MOST_GIVEN_FEEDS = 4
+_SIZES_BETWEEN = 8
 _OUT_OF_RANGE = 10**6
 _SATURATING_OPS = ("Sigmoid", "Tanh")
 
 
 def examine_bounded(
-    before: Executable, after: Executable, claim: Bounded, conditions: VerificationOptions
+    before: Executable,
+    after: Executable,
+    claim: Bounded,
+    conditions: VerificationOptions,
+    loss: Approximate | None = None,
 ) -> list[Finding]:
+    """With a `loss`, the bounded model has been compressed too, and is held to that on any data that was given."""
     if before.random_outputs:
         return as_one_edit([Gap("the model draws random numbers, which are others at another size")])
-    saturating = _saturating_outputs(before) & _saturating_outputs(after)
+    saturating = set() if loss else _saturating_outputs(before) & _saturating_outputs(after)
     before, after = _without_saturation(before, saturating), _without_saturation(after, saturating)
     maker = FeedMaker(before.model, conditions.distinct_dims)
     try:
         with before.opened(conditions.runtime) as session:
             trial = partial(_runs_at, session, maker, claim.bounds)
-            runs = next(filter(None, (trial(0, sizes) for sizes in claim.least)), [])
-            runs += [run for number, sizes in enumerate(claim.sizes, 1) for run in trial(number, sizes)]
-            runs += _given_runs(session, maker, before, claim.bounds, conditions)
+            runs = [run for number, sizes in enumerate(claim.sizes, 1) for run in trial(number, sizes)]
+            is_usual = _is_telling if any(map(_is_telling, runs)) else bool
+            least = (run for sizes in claim.least for run in trial(0, sizes))
+            runs = [*islice(filter(is_usual, least), 1), *filter(is_usual, runs)]
+            given = _given_runs(session, maker, before, claim.bounds, conditions, None if loss else _MOST_GIVEN_FEEDS)
+            runs = given if loss and given else [*runs, *given]
     except RunError as error:
         return as_one_edit([Gap(f"{ORIGINAL_DOES_NOT_RUN}: {error}")])
     if not runs:
         return as_one_edit(
             [Gap(f"{ORIGINAL_DOES_NOT_RUN} on made-up inputs within the bounds; --feed gives real data")]
         )
-    reference = Reference(replace(conditions, feeds=()), Single(before), runs)
-    return as_one_edit(examine(Comparison(reference, _Padding(after, claim.bounds))))
+    reference = Reference(replace(conditions, feeds=conditions.feeds if loss else ()), Single(before), runs)
+    return as_one_edit(examine(Comparison(reference, _OnPaddedInputs(after, claim.bounds), loss or Exact())))
+
+
+def claim_of(bounds: Bounds) -> Bounded:
+    """For a model of which only its metadata is known."""
+    least, most = (np.array([getattr(size, end) for size in bounds.sizes]) for end in ("least", "most"))
+    between = np.random.default_rng(0).integers(least, most + 1, (_SIZES_BETWEEN, len(least)))
+    settings = [
+        dict(zip((size.name for size in bounds.sizes), row.tolist(), strict=True)) for row in (least, most, *between)
+    ]
+    return Bounded(bounds, settings[:1], settings[1:])
+
+
+def _is_telling(run: tuple[Feed, Outputs]) -> bool:
+    """The deviation of one element is 0, or NaN where it divides. Any rounding then seems to be a fault."""
+    floats = [data for data in run[1].values() if isinstance(data, np.ndarray) and data.dtype.kind == "f"]
+    return all(data.any() and not np.isnan(data).any() for data in floats)
 
 
 def _saturating_outputs(executable: Executable) -> set[str | None]:
@@ -88,17 +113,22 @@ def _runs_at(
 
 
 def _given_runs(
-    session: Session, maker: FeedMaker, before: Executable, bounds: Bounds, conditions: VerificationOptions
+    session: Session,
+    maker: FeedMaker,
+    before: Executable,
+    bounds: Bounds,
+    conditions: VerificationOptions,
+    most: int | None,
 ) -> list[tuple[Feed, Outputs]]:
     """The user's feeds may be for the bounded model, and then hold padding."""
-    specs = [bounds.unpadded(spec) for spec in conditions.feeds[:_MOST_GIVEN_FEEDS]]
+    specs = [bounds.unpadded(spec) for spec in conditions.feeds[:most]]
     try:
         return maker.given(session, bind(specs, before.model))
     except OptionError:  # they are for the interface that a later edit makes
         return []
 
 
-class _Padding(Workload):
+class _OnPaddedInputs(Workload):
     """The bounded model in the place of the original: it pads each feed, and cuts each output to its valid size."""
 
     outputs_name = "the original's"

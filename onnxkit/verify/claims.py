@@ -59,6 +59,7 @@ class Adapter:
     compute: Callable[..., Sequence[Array]]
     sample: Callable[..., Sequence[Array]] | None = None
     """Turns a random generator and made-up sources into ones that suit it."""
+    is_elementwise: bool = False
 
 
 @dataclass(frozen=True)

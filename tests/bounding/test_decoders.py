@@ -1,13 +1,16 @@
 """Static decoders, driven by the manual's loop in onnxruntime, against the originals without a cache."""
 
+import shutil
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 from generative import BANDS, FRAMES, HEAD, HEADS, VOCABULARY, write_folder
-from models import run
+from models import parse, run
 
 import onnxkit
+from onnxkit.cli import main
 from onnxkit.edits import Bound
 
 PROMPT = [1, 4, 9, 12, 7, 5, 6, 11, 8, 4, 13]
@@ -76,6 +79,27 @@ def test_chunks_and_steps_give_the_originals_logits(tmp_path, options):
         np.testing.assert_allclose(logits, without_a_cache(original, PROMPT[:end]), atol=1e-4)
 
 
+def test_a_window_that_only_a_full_cache_reaches(tmp_path):
+    static(tmp_path, window=CONTEXT - 6)
+    loop = Loop(tmp_path / "out")
+    for token in PROMPT[:6]:
+        logits = loop.step(loop.prefill, [token], CHUNK)
+    np.testing.assert_allclose(logits, without_a_cache(tmp_path / "in" / "model.onnx", PROMPT[:6]), atol=1e-4)
+    assert onnxkit.compare(tmp_path / "in", tmp_path / "out").verification.status == "passed"
+
+
+def test_the_other_models_of_the_folder(tmp_path):
+    source, edits = write_folder(tmp_path / "in"), [Bound("context", CONTEXT, chunk=CHUNK)]
+    onnx.save(parse("g (float[batch,n] x) => (float[batch,n] y) { y = Relu(x) }"), source / "vision.onnx")
+    shutil.copy(source / "model.onnx", source / "model_fp16.onnx")
+    result = onnxkit.slim(source, edits=edits, dims={"n": 4}, verify=False)
+    assert set(result.models) == {"prefill.onnx", "decode.onnx", "model_fp16.onnx", "vision.onnx"}
+    assert result.models["vision.onnx"].graph.inputs[0].shape[1] == 4
+    shutil.copy(source / "model.onnx", source / "draft.onnx")
+    with pytest.raises(onnxkit.OptionError, match=r"both draft\.onnx and model\.onnx generate"):
+        onnxkit.slim(source, edits=edits)
+
+
 @pytest.mark.parametrize("only_merged", [False, True])
 @pytest.mark.parametrize("kind", ["text", "speech"])
 def test_an_encoder_with_its_decoder(tmp_path, kind, only_merged):
@@ -112,6 +136,7 @@ def test_the_two_graphs_share_their_weights_and_a_second_run_replaces_its_result
     onnxkit.slim(tmp_path / "in", tmp_path / "out", edits=edits)
     again = onnxkit.slim(tmp_path / "out", tmp_path / "again", edits=edits, strict=True)
     assert not again.changed and (tmp_path / "again" / "decode.onnx.data").exists()
+    assert main(["slim", str(tmp_path / "out"), "--in-place", "--no-verify", "--metadata", "a=b"]) == 2
 
 
 def test_a_batch(tmp_path):

@@ -9,7 +9,7 @@ from models import parse, run
 
 import onnxkit
 from onnxkit.cli import main
-from onnxkit.edits import Bound
+from onnxkit.edits import AddOutputs, Append, Bound, IoType, Layout, Rename, SetWeight
 from onnxkit.passes.bound.ops import reductions
 
 SPEECH = """g (float[batch,4,frames] x) => (float[batch,6,?] y, float[batch,6,1] pooled)
@@ -119,6 +119,55 @@ def test_a_second_run_changes_nothing_and_another_bound_is_refused():
     assert not onnxkit.slim(model, edits=[Bound("frames", 16)], strict=True).changed
     with pytest.raises(onnxkit.OptionError, match="bounded already"):
         onnxkit.slim(model, edits=[Bound("frames", 32)])
+
+
+SPAN = "g (float[1,t] x) => (float[1,t] y) { y = Sigmoid(x) }"
+SCORES = np.float32([[-3, -1, -2]])
+
+
+@pytest.mark.parametrize("step", ["softmax", "argmax", "l2norm"])
+def test_a_step_that_is_appended_after_the_bound_sees_no_padding(step):
+    want = run(bounded(SPAN, Append("y", step)), {"x": SCORES})["y"]
+    model = bounded(SPAN, Bound("t", 8), Append("y", step))
+    got = run(model, {"x": padded(SCORES, 8), "t": np.array([3], np.int32)})["y"]
+    np.testing.assert_allclose(got[..., :3], want, atol=1e-6)
+
+
+@pytest.mark.parametrize("edit", [Append("y", "softmax"), Layout("y", "nwc"), AddOutputs("c"), SetWeight("b", 1)])
+def test_a_later_edit_that_would_see_the_padding_is_refused(edit):
+    with pytest.raises(onnxkit.OptionError, match="before --bound"):
+        onnxkit.edit(bounded(SPEECH, Bound("frames", 16)), [edit])
+
+
+def test_the_metadata_follows_later_names_and_types():
+    renaming = Rename({"x": "sound", "y": "scores", "frames": "length"})
+    bounds = stored(bounded(SPEECH, Bound("frames", 16), renaming, IoType("scores", "float16")))
+    assert [(size["name"], size["axes"]) for size in bounds["sizes"]] == [("length", {"sound": [2]})]
+    assert eval(bounds["outputs"]["scores"][2], {"length": 5}) == 3
+
+
+def test_a_mask_of_the_models_own_stays_above_the_padding():
+    text = "g (float[1,t] x) => (float[1,t] y, int64[1,1] best) { y = Softmax(x) best = ArgMax<axis=1>(x) }"
+    model, size = bounded(text, Bound("t", 8)), np.array([2], np.int32)
+    assert run(model, {"x": np.full((1, 8), np.finfo(np.float32).min), "t": size})["y"][0, :2].tolist() == [0.5, 0.5]
+    assert run(model, {"x": np.full((1, 8), -np.inf, np.float32), "t": size})["best"] == 0
+
+
+def test_a_deviation_of_one_element_is_no_fault():
+    text = """g (float[1,4,t] x) => (float[1,4,1] y) <int64[1] last = {2}, float one = {1}> {
+        mean = ReduceMean<axes=[2]>(x) d = Sub(x, mean) squares = Mul(d, d) sum = ReduceSum(squares, last)
+        size = Shape<start=2>(x) count = Cast<to=1>(size) fewer = Sub(count, one) y = Div(sum, fewer) }"""
+    x = normal(1, 4, 7)
+    got = run(bounded(text, Bound("t", 30)), {"x": padded(x, 30), "t": np.array([7], np.int32)})["y"]
+    np.testing.assert_allclose(got, x.var(2, ddof=1, keepdims=True), rtol=1e-5)
+
+
+def test_compare_pads_the_feeds_of_the_original():
+    model = bounded(SPEECH, Bound("frames", 16))
+    assert onnxkit.compare(parse(SPEECH), model).verification.status == "passed"
+    other = parse(SPEECH.replace("GlobalMaxPool", "GlobalAveragePool"))
+    assert onnxkit.compare(other, model).verification.status == "failed"
+    assert onnxkit.compare(parse(SPEECH), model, max_error=0.01).verification.status == "passed"
 
 
 def test_verification_finds_a_wrong_mask(monkeypatch):

@@ -56,6 +56,19 @@ def test_ceil_mode(op, pads):
         ('y = Resize<mode="linear">(a, , s)', "float[3] s = {1,1,0.5}"),
         ('y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(a, , s)', "float[3] s = {1,1,2}"),
         ("y = Resize(a, , s)", "float[3] s = {1,1,3}"),
+        ("y = Resize(a, , s)", "float[3] s = {1,1,1.5}"),
+        ('y = Resize<mode="linear">(a, , s)', "float[3] s = {1,1,0.7}"),
+        (
+            "d = Shape<start=2>(a)  f = Cast<to=1>(d)  m = Mul(f, two)  r = Floor(m)  i = Cast<to=7>(r)"
+            "  s = Concat<axis=0>(front, i)  y = Resize(a, , , s)",
+            f"float two = {{2}}, {ints('front', 2, 3)}",
+        ),
+        (
+            "h = MaxPool<kernel_shape=[2], strides=[2]>(a)  u = Resize(h, , s)  l = Shape(a)  m = Shape(u)"
+            "  d = Sub(l, m)  before = Div(d, two)  after = Sub(d, before)  p = Concat<axis=0>(before, after)"
+            "  q = Pad(u, p)  y = Add(a, q)",
+            f"float[3] s = {{1,1,2}}, {ints('two', 2)}",
+        ),
         ('y = Resize<mode="linear">(a, , , s)', ints("s", 2, 3, 4)),
         *((f'y = Pad<mode="{mode}">(a, p)', ints("p", 0, 0, 1, 0, 0, 2)) for mode in ("reflect", "edge", "wrap")),
         ("y = Pad(a, p, v)", f"{ints('p', 0, 1, 1, 0, 0, 2)}, float v = {{5}}"),

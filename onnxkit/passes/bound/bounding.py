@@ -6,6 +6,7 @@ import keyword
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 import onnx_ir as ir
 
@@ -57,10 +58,13 @@ class Request:
             raise OptionError(f"input {self.name!r} has the shape {value.shape}, so it has no axis {self.axis}")
         return [(value, self.axis % rank)]
 
-    def is_among(self, bounds: Bounds) -> bool:
+    def is_among(self, bounds: Bounds, model: ir.Model) -> bool:
         """Whether an earlier run has made this bound."""
-        alike = (size for size in bounds.sizes if size.most == self.most and size.per_row == self.per_row)
-        return any(self.name in (size.axes if self.axis is not None else [size.dimension]) for size in alike)
+        alike = [size for size in bounds.sizes if size.most == self.most and size.per_row == self.per_row]
+        if self.axis is None:
+            return any(self.name == size.dimension for size in alike)
+        ((_, axis),) = self.axes_in(model)
+        return any(axis in size.axes.get(self.name, ()) for size in alike)
 
 
 class Bounding:
@@ -73,7 +77,8 @@ class Bounding:
         self._requests: dict[Atom, Request] = {}
         for request in requests:
             for symbol in (self._symbol_at(value, axis) for value, axis in request.axes_in(model)):
-                if self._requests.setdefault(symbol, request).most != request.most:
+                first = self._requests.setdefault(symbol, request)
+                if (first.most, first.per_row) != (request.most, request.per_row):
                     raise OptionError(f"{request.name!r} has a size that is given two different bounds")
         for symbol in self._requests:
             symbol.low = 1
@@ -95,7 +100,7 @@ class Bounding:
             return None
         if not all(symbols(size) <= self._names.keys() for shape in shapes for size in shape or ()):
             return None
-        claim = self._claim(masks, ())
+        claim = self._claim(masks, self._strides())
         for value in self._inputs:
             value.shape = value.shape and ir.Shape(self._declared(value))
         self._describe_outputs()
@@ -126,7 +131,7 @@ class Bounding:
             source = self._facts.origins[symbol][0]
             rows = self._shape(source)[0] if request.per_row else 1
             if self._limits.is_bounded(rows):
-                raise OptionError(f"per-row needs an input whose first axis is a batch, and {source.name!r} has none")
+                raise OptionError(f"per-row needs a batch without a bound on the first axis of {source.name!r}")
             declared = self._declared(source)[0] if request.per_row else 1
             padder.sizes.given[symbol] = padder.add_input(self._names[symbol], ir.TensorType(INDEX), [declared])
             if rows != 1:
@@ -143,47 +148,56 @@ class Bounding:
         return padder
 
     def _claim(self, masks: Mapping[Atom, str | None], strides: Collection[tuple[Dim, int]]) -> Bounded:
-        sizes = []
-        least = least_settings(self._demands, self._limits)
-        for symbol, request in self._requests.items():
-            axes = {value.name or "": self._axes_of(value, symbol.as_dim()) for value in self._inputs}
-            padded = {name: own for name, own in axes.items() if own}
-            label, mask = self._facts.labels.get(symbol), masks.get(symbol)
-            sizes.append(
-                BoundedSize(self._names[symbol], request.most, padded, request.per_row, mask, label, least[0][symbol])
-            )
-
-        outputs, row_axes = {}, {}
-        rows = {
-            self._shape(self._facts.origins[symbol][0])[0]
-            for symbol, request in self._requests.items()
-            if request.per_row
-        }
-        for value in self._model.graph.outputs:
-            shape, name = self._shape(value), value.name or ""
-            if any(map(self._limits.is_bounded, shape)):
-                outputs[name] = [
-                    formula(size, self._names) if self._limits.is_bounded(size) else None for size in shape
-                ]
-            for count in rows - {1}:
-                if len(axes_of_rows := self._axes_of(value, count)) != 1:
-                    raise ModelError(
-                        f"output {name!r} does not have one axis of rows, so per-row has no meaning for it"
-                    )
-                (row_axes[name],) = axes_of_rows
-        dynamic = {
-            name: (self._facts.origins[symbol][0].name or "", self._facts.origins[symbol][1] or 0)
-            for symbol, name in self._names.items()
-            if symbol not in self._requests
-            and any(symbol in symbols(size) for name in outputs for size in self._output(name))
-        }
-
         def named(settings: Sequence[Mapping[Atom, int]]) -> list[dict[str, int]]:
             return [{self._names[symbol]: size for symbol, size in setting.items()} for setting in settings]
 
+        least, trials = (
+            least_settings(self._demands, self._limits),
+            trial_settings(self._demands, self._limits, strides),
+        )
+        sizes = [self._bounded_size(symbol, masks.get(symbol), least[0][symbol]) for symbol in self._requests]
+        outputs = self._valid_sizes()
         inner = [] if masks else [formula(size, self._names) for size in self._limits.closed_sizes()]
-        trials = trial_settings(self._demands, self._limits, strides)
-        return Bounded(Bounds(sizes, outputs, row_axes, dynamic, inner), named(least), named(trials))
+        return Bounded(
+            Bounds(sizes, outputs, self._row_axes(), self._dynamic(outputs), inner), named(least), named(trials)
+        )
+
+    def _bounded_size(self, symbol: Atom, mask: str | None, least: int) -> BoundedSize:
+        request, label = self._requests[symbol], self._facts.labels.get(symbol)
+        axes = {value.name or "": own for value in self._inputs if (own := self._axes_of(value, symbol.as_dim()))}
+        return BoundedSize(self._names[symbol], request.most, axes, request.per_row, mask, label, least)
+
+    def _valid_sizes(self) -> dict[str, list[str | None]]:
+        def spelled(size: Dim) -> str | None:
+            return formula(size, self._names) if self._limits.is_bounded(size) else None
+
+        formulas = {value.name or "": [*map(spelled, self._shape(value))] for value in self._model.graph.outputs}
+        return {name: own for name, own in formulas.items() if any(own)}
+
+    def _row_axes(self) -> dict[str, int]:
+        by_row = (symbol for symbol, request in self._requests.items() if request.per_row)
+        counts = {self._shape(self._facts.origins[symbol][0])[0] for symbol in by_row} - {1}
+        found = {}
+        for value, count in product(self._model.graph.outputs, counts):
+            if len(axes := self._axes_of(value, count)) != 1:
+                raise ModelError(f"output {value.name!r} does not have one axis of rows, so per-row has no meaning")
+            found[value.name or ""] = axes[0]
+        return found
+
+    def _dynamic(self, outputs: Collection[str]) -> dict[str, tuple[str, int]]:
+        """Where the inputs have each size without a bound that the valid sizes of these outputs depend on."""
+        used = {symbol for name in outputs for size in self._output(name) for symbol in symbols(size)}
+        origins = {name: self._facts.origins[symbol] for symbol, name in self._names.items() if symbol in used}
+        bounded = {self._names[symbol] for symbol in self._requests}
+        return {name: (value.name or "", axis or 0) for name, (value, axis) in origins.items() if name not in bounded}
+
+    def _strides(self) -> set[tuple[Dim, int]]:
+        """Each size that a window steps through, with the step."""
+        found = set()
+        for node in self._model.graph:
+            steps = node.attributes.get_ints("strides") or ()
+            found |= set(zip(self._shape(walk.operands(node)[0])[2:], steps, strict=False)) if steps else set()
+        return found
 
     def _output(self, name: str) -> list[Dim]:
         """The bounded sizes of an output."""

@@ -85,7 +85,8 @@ class StaticStep:
         with Rewriter(model, VERBATIM) as rewriter:
             b = rewriter.after(mask)
             total = b.Gather(b.Shape(tokens), [1])
-            for past, axis in list(pasts.items())[:1]:
+            if pasts:
+                past, axis = next(iter(pasts.items()))
                 total = b.Add(total, b.Gather(b.Shape(past), [axis]))
             ones = b.Expand(b.constant([[1]], mask.dtype), b.Concat([1], total, axis=0))
             for reader, position in list(mask.uses()):

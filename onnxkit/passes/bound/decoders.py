@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxkit.data.roles import Role, role_of
 from onnxkit.engines.session import RunError
-from onnxkit.errors import ModelError, OptionError, unknown_name
+from onnxkit.errors import ModelError, OptionError
 from onnxkit.graph import walk
 from onnxkit.graph.names import cache_key
 from onnxkit.io.companions import Companions
@@ -31,10 +31,9 @@ from onnxkit.shapes.facts import Facts
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.reference import VerificationOptions
 from onnxkit.workloads.decode.decoding import EmptyCache, Prompt
-from onnxkit.workloads.decode.wiring import ModelChain, encoding_of, input_for
+from onnxkit.workloads.decode.wiring import DECODE, PREFILL, ModelChain, encoding_of, input_for
 from onnxkit.workloads.decode.workload import LOGITS, Decode, Transcript
 
-PREFILL, DECODE = "prefill.onnx", "decode.onnx"
 _TRIED_STEPS = 2
 
 
@@ -58,15 +57,12 @@ class StaticDecoder(BundlePass):
         companions = Companions.of(models[chain.first].path)
         if (longest := companions.context_length) and self.context > longest:
             raise OptionError(f"the model has room for {longest} tokens, so not for a context of {self.context}")
-        labels = {label for name in chain.names for label in dimension_names(models[name].model)}
-        for label in self.dims.keys() - labels:
-            raise unknown_name("input dimension", label, labels)
 
         first, later = (
-            self._branch(models[name].model, has_cache)
+            self._for_step(models[name].model, has_cache)
             for name, has_cache in ((chain.first, False), (chain.later, True))
         )
-        batch = self._batch(later)
+        batch = self._batch(later, models)
         results = {} if chain.encoder is None else {chain.encoder: self._encoder(models[chain.encoder].model, batch)}
         shapes, length_axes = self._cache_shapes(later, batch, companions)
         shapes |= self._from_encoder(results.values(), first)
@@ -84,18 +80,22 @@ class StaticDecoder(BundlePass):
     def _section(self) -> Section:
         made = self.made
         lines = [
+            f"made of {self.chain}",
             f"{made.first} takes {self.chunk} tokens, padded on the left, and {made.later} takes one",
             f"each cache holds the last {self.context} positions",
         ]
         return Section("static", "static decoder", lines, data={"context": self.context, "chunk": self.chunk})
 
-    def _batch(self, decoder: ir.Model) -> int:
+    def _batch(self, decoder: ir.Model, originals: Mapping[str, Executable]) -> int:
         tokens = input_for(decoder, Role.TOKENS)
         assert tokens is not None and tokens.shape is not None
         size = tokens.shape[0]
+        of_encoder = dimension_names(originals[self.chain.encoder].model) if self.chain.encoder else ()
+        if fixed := sorted(self.dims.keys() & set(dimension_names(decoder)) - {str(size), *of_encoder}):
+            raise OptionError(f"the context and the chunk fix {fixed[0]!r}, so --dim cannot")
         return size if isinstance(size, int) and size > 0 else self.dims.get(str(size), 1)
 
-    def _branch(self, original: ir.Model, has_cache: bool) -> ir.Model:
+    def _for_step(self, original: ir.Model, has_cache: bool) -> ir.Model:
         """A copy. Of a merged decoder it has only the branch for the first step, or that for the later ones."""
         model = copy(original)
         if model.opset_imports[""] < Bound.least_opset:
@@ -180,7 +180,7 @@ class StaticDecoder(BundlePass):
             return None
         made = self.made
         models = {made.first: prefill.fixed(first), made.later: replace(prefill, tokens=1).fixed(later)}
-        # Where there is room, a short chunk follows a whole one, which leaves padding in the middle of the cache.
+        # Where there is room, a short chunk follows a whole one. Padding then fills the rest of the cache.
         has_room = self.context >= 2 * self.chunk + _TRIED_STEPS
         length = self.chunk + 1 if has_room else max(1, min(self.chunk, self.context - _TRIED_STEPS) - 1)
         tokens = np.random.default_rng(0).integers(2, 10, (length + _TRIED_STEPS, prefill.batch))

@@ -41,6 +41,7 @@ class Bound(ModelEdit):
     requests: tuple[Request, ...] = field(default=())
     name, form = "--bound", "INPUT:AXIS=MOST or DIM=MOST, such as x:1=400, and then perhaps ,per-row"
     least_opset = 13
+    follows_new_outputs = True
 
     def __init__(self, name: str, *axis_and_most: int, per_row: bool = False, chunk: int | None = None) -> None:
         if len(axis_and_most) not in (1, 2) or not all(isinstance(number, Integral) for number in axis_and_most):
@@ -76,9 +77,9 @@ class Bound(ModelEdit):
 
     def run(self, model: ir.Model, context: Context) -> Outcome:
         if (earlier := Bounds.of(model)) is not None:
-            if all(request.is_among(earlier) for request in self.requests):
+            if all(request.is_among(earlier, model) for request in self.requests):
                 return Outcome(False, Remapped())
-            raise OptionError("the model is bounded already; give all its bounds to one run, on the original")
+            raise OptionError("the model is bounded already; give all its bounds in a row, on the original")
         original = copy(model)
         rows = self._free_rows(model)
         result, claim = self._by_masks(model, context) or with_fewest_changes(
@@ -125,7 +126,7 @@ def _section(bounds: Bounds, original: ir.Model) -> Section:
             source = f"the new input {size.name!r} holds the true size{' of each row' if size.per_row else ''}"
         else:
             source = f"the model's own {size.mask!r} hides the padding, and {size.name} is the true size"
-        lines.append(f"{places} is padded to {size.most}; {source}")
+        lines.append(f"padded to {size.most}: {places}; {source}")
     rows: Sequence[list[str]] = [
         [value.name or "", f"[{', '.join(formula or 'all' for formula in bounds.outputs[value.name or ''])}]"]
         for value in original.graph.outputs

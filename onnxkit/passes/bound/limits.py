@@ -36,14 +36,21 @@ class SizeLimits:
         if not self.is_bounded(size):
             return size
         if size not in self._padded:
-            is_closed = symbols(size) <= self.mosts.keys()
-            greatest = max(self.values(size)) if is_closed and not _rises(size) else substituted(size, self.mosts)
-            self._padded[size] = greatest
+            is_searched = self.is_closed(size) and not _rises(size)
+            self._padded[size] = max(self.values(size)) if is_searched else substituted(size, self.mosts)
         return self._padded[size]
 
     def closed_sizes(self) -> list[Dim]:
         """The sizes that were padded so far, and that the bounded ones alone decide."""
-        return [size for size in self._padded if symbols(size) <= self.mosts.keys()]
+        return list(filter(self.is_closed, self._padded))
+
+    def rising_sizes(self) -> list[Dim]:
+        """Those closed sizes that only grow with the bounded ones, and are not 0 at the bounds."""
+        return [size for size in self.closed_sizes() if _rises(size) and self._padded[size] != 0]
+
+    def is_closed(self, size: Dim) -> bool:
+        """Whether the size varies, and the bounded ones alone decide it."""
+        return self.is_bounded(size) and symbols(size) <= self.mosts.keys()
 
     def decided(self, demands: Iterable[Demand]) -> list[Demand]:
         """Those that the bounded sizes alone decide, each once."""

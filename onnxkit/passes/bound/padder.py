@@ -181,10 +181,11 @@ class Padder:
         for value in results:
             shape = self.facts[value].shape
             if shape is None or not all(map(self._is_traced, shape)):
-                data = [operand.name or "" for operand in walk.operands(node) if operand in self._dependent]
+                data = (operand for operand in walk.operands(node) if operand in self._dependent)
+                places = ",".join(dict.fromkeys(operand.name or "" for operand in data if operand.producer()))
+                advice = f"; `onnxkit split --at {places}` cuts the model before it" if places else ""
                 raise UnpaddableError(
-                    f"the size of {value.name!r} depends on the data, or on arithmetic that onnxkit cannot trace; "
-                    f"`onnxkit split --at {','.join(dict.fromkeys(data))}` cuts the model before it"
+                    f"the size of {value.name!r} depends on the data, or on arithmetic that cannot be traced{advice}"
                 )
 
     def _is_bounded(self, value: ir.Value) -> bool:
@@ -227,11 +228,11 @@ class Padder:
             raise UnpaddableError("its condition differs from row to row")
         given, branches = site.operand(), {}
         for name in ("then_branch", "else_branch"):
-            branches[name] = self._branch(node.attributes[name].value)
+            branches[name] = self._body(node.attributes[name].value)
         values = self.emit.like(node, [given.value], **branches)
         return [Padded(new, self.layouts_of(old), Junk.ANYTHING) for old, new in zip(node.outputs, values, strict=True)]
 
-    def _branch(self, body: ir.Graph) -> ir.Graph:
+    def _body(self, body: ir.Graph) -> ir.Graph:
         """What is built inside cannot be used outside."""
         outer, remembered = self.emit.graph, dict(self.sizes.remembered)
         self.emit.graph = ir.Graph([], [], nodes=[], name=body.name)

@@ -25,7 +25,7 @@ from onnxkit.shapes import dims
 from onnxkit.shapes.polynomial import Dim, product
 
 LOWEST = -math.inf
-"""As a filling, the lowest number of the tensor's type."""
+"""As a filling, the lowest number of the tensor's type. A model's own mask may hold the lowest finite one."""
 HIGHEST = math.inf
 
 IndexFormula = Callable[[Frame, ir.Value], ir.Value]
@@ -195,13 +195,15 @@ class Paddings:
         is_finite = tensor.junk is not Junk.ANYTHING or not dtype.is_floating_point()
         if is_finite and number == 0:
             return emit.Mul(tensor.value, self.sizes.once((is_valid, dtype), lambda: emit.Cast(is_valid, to=dtype)))
-        extreme = emit.constant(max(dtype.min, min(number, dtype.max)), dtype)
-        if is_finite and dtype.is_floating_point() and math.isinf(number):
+        if not dtype.is_floating_point():
+            return emit.Where(is_valid, tensor.value, emit.constant(max(dtype.min, min(number, dtype.max)), dtype))
+        extreme = emit.constant(number, dtype)
+        if is_finite and math.isinf(number):
             offsets = self.sizes.once(
                 (is_valid, extreme), lambda: emit.Where(is_valid, emit.constant(0, dtype), extreme)
             )
             return emit.Add(tensor.value, offsets)
-        return emit.Where(is_valid, tensor.value, number if dtype.is_floating_point() else extreme)
+        return emit.Where(is_valid, tensor.value, extreme)
 
     def _slot_of(self, factor: Factor, place: ir.Value) -> ir.Value:
         """The nth valid slot comes after all those up to which there are no more than n."""

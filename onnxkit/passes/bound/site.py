@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import onnx_ir as ir
@@ -175,6 +175,3 @@ class Site:
             raise UnpaddableError("it takes a size as one number, and each row has its own")
         (rows,) = set(self.sizes.by_row.values())
         return Frame(self.sizes, result).by_row(operand.value, rows)
-
-    def with_junk(self, results: Sequence[Padded], junk: Junk) -> list[Padded]:
-        return [replace(result, junk=junk) for result in results]

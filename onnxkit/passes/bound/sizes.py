@@ -97,10 +97,10 @@ class SizeValues:
         low = bounds(dividend)[0]
         if low >= 0:
             return self.emit.Div(self.value(dividend), self.value(dims.maximum(divisor, 1)))
-        if not isinstance(divisor, int) or low < -dims.LARGEST_SIZE // 2:
+        if not dims.at_least(divisor, 1) or low < -dims.LARGEST_SIZE // 2:
             raise UnpaddableError("one of its sizes is a quotient whose sign is not known")
-        lift = -(int(low) // divisor)
-        return self.emit.Sub(self.emit.Div(self.value(dividend + lift * divisor), divisor), lift)
+        lift = -(int(low) // int(bounds(divisor)[0]))
+        return self.emit.Sub(self.emit.Div(self.value(dividend + lift * divisor), self.value(divisor)), lift)
 
 
 class Frame:

@@ -46,6 +46,7 @@ class Append(ModelEdit):
     output: str
     steps: tuple[str, ...]
     name, form = "--append", "OUTPUT:STEP, such as logits:softmax"
+    extends_outputs = True
 
     def __init__(self, output: str, *steps: str) -> None:
         object.__setattr__(self, "output", output)

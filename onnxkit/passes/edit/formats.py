@@ -41,6 +41,7 @@ class _PortFormat:
     shape: Sizes | None
     build: Callable[[Builder, ir.Value], ir.Value]
     compute: Callable[[Array], Array]
+    is_elementwise: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +96,7 @@ def _by_port(edits: Sequence[_Edit], model: ir.Model, warnings: list[str]) -> di
 
 
 def _adapter(source: str, result: str, wanted: _PortFormat) -> Adapter:
-    return Adapter([source], [result], lambda array: [wanted.compute(array)], _in_any_range)
+    return Adapter([source], [result], lambda array: [wanted.compute(array)], _in_any_range, wanted.is_elementwise)
 
 
 def _in_any_range(rng: np.random.Generator, array: Array) -> list[Array]:
@@ -154,7 +155,11 @@ class IoType(_Reformat):
 def _cast(port: ir.Value, to: ir.DataType, declared: ir.DataType) -> _PortFormat:
     shape = None if port.shape is None else list(port.shape)
     return _PortFormat(
-        declared, shape, lambda b, x: b.Cast(x, to=to.value), lambda array: np.asarray(array, to.numpy())
+        declared,
+        shape,
+        lambda b, x: b.Cast(x, to=to.value),
+        lambda array: np.asarray(array, to.numpy()),
+        is_elementwise=True,
     )
 
 

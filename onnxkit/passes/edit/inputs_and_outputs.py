@@ -48,6 +48,7 @@ class AddOutputs(_OnNames):
     """Returns further tensors. One from a branch is empty when that does not run, and one from a loop is stacked."""
 
     name = "--add-outputs"
+    extends_outputs = True
 
     @classmethod
     def apply_all(cls, edits: Sequence[Self], model: ir.Model, warnings: list[str]) -> Remapped | None:

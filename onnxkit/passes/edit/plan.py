@@ -34,11 +34,12 @@ def joined(edits: Iterable[ModelEdit]) -> list[ModelEdit]:
     for edit in edits:
         if not isinstance(edit, ModelEdit):
             raise OptionError(f"an edit is one of the classes in onnxkit.edits, not {edit!r}")
-        both = found[-1].joined(edit) if found else None
+        place = len(found) - bool(found and edit.extends_outputs and found[-1].follows_new_outputs)
+        both = found[place - 1].joined(edit) if place else None
         if both is None:
-            found.append(edit)
+            found.insert(place, edit)
         else:
-            found[-1] = both
+            found[place - 1] = both
     return found
 
 

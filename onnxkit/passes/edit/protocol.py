@@ -28,6 +28,10 @@ class ModelEdit(Pass):
     """How the flag's argument is written."""
     is_cosmetic: ClassVar[bool] = False
     """Whether the model takes and gives just what it did."""
+    extends_outputs: ClassVar[bool] = False
+    """Whether it only adds outputs, or steps after them."""
+    follows_new_outputs: ClassVar[bool] = False
+    """Whether it is made after the edits next to it that do so, since it must see their nodes."""
 
     @classmethod
     def parse(cls, text: str) -> Self:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 
 import numpy as np
@@ -11,7 +12,7 @@ import onnx_ir as ir
 
 from onnxkit.graph import traits
 from onnxkit.graph.tensors import Array
-from onnxkit.shapes import dims
+from onnxkit.shapes import dims, rounded
 from onnxkit.shapes.context import InferenceContext, UnknownError, infers, known, normalized, normalized_axes, require
 from onnxkit.shapes.fact import MOST_CONTENTS, TRACKED_TYPES, Fact
 from onnxkit.shapes.polynomial import Dim, bounds, exact_quotient, product, symbols
@@ -20,12 +21,21 @@ _Type = ir.DataType
 
 
 def _truncating_quotient(dividend: Dim, divisor: Dim) -> Dim:
-    require(exact_quotient(dividend, divisor) is not None or (dims.at_least(dividend, 0) and dims.at_least(divisor, 0)))
-    return dims.floor_divide(dividend, divisor)
+    if exact_quotient(dividend, divisor) is not None or (dims.at_least(dividend, 0) and dims.at_least(divisor, 0)):
+        return dims.floor_divide(dividend, divisor)
+    require(rounded.is_small(dividend) and dims.at_least(divisor, 1))  # only a bound is worth so long a formula
+    above, below = (dims.floor_divide(dims.maximum(side, 0), divisor) for side in (dividend, -dividend))
+    return above - below
 
 
 def _remainder(dividend: Dim, divisor: Dim) -> Dim:
     require(dims.at_least(dividend, 0) and dims.at_least(divisor, 0))  # where both kinds of Mod agree
+    return dividend - divisor * dims.floor_divide(dividend, divisor)
+
+
+def _modulo(dividend: Dim, divisor: Dim) -> Dim:
+    """It has the sign of the divisor."""
+    require(dims.at_least(divisor, 0) and (dims.at_least(dividend, 0) or rounded.is_small(dividend)))
     return dividend - divisor * dims.floor_divide(dividend, divisor)
 
 
@@ -95,7 +105,8 @@ def _elementwise(context: InferenceContext) -> Fact:
     shapes = [shape for index in range(count) if (shape := context.input(index).shape) is not None]
     if len(shapes) < count:
         return Fact(dtype)
-    contents = _mapped(_ARITHMETIC[op_type], dtype, context, count) if op_type in _ARITHMETIC else None
+    function = _modulo if op_type == "Mod" and not context.attribute("fmod") else _ARITHMETIC.get(op_type)
+    contents = None if function is None else _mapped(function, dtype, context, count)
     return Fact(dtype, context.broadcast(*shapes) if count > 1 else shapes[0], contents)
 
 
@@ -107,6 +118,10 @@ def _cast(context: InferenceContext) -> Fact:
         dtype = known(_Type._value2member_map_.get(context.attribute("to")))  # type: ignore[assignment]
     if dtype == context.dtype:
         return context.input(0)
+    if dtype in (_Type.INT32, _Type.INT64) and context.dtype in (_Type.FLOAT, _Type.DOUBLE):
+        with suppress(UnknownError):
+            size = rounded.truncated(context.facts, known(context.node.inputs[0]))
+            return Fact.holding(dtype, np.full(known(dims.static(context.shape())), size, object))
     convert = (lambda size: 1 - dims.equal(size, 0)) if dtype == _Type.BOOL else (lambda size: size)
     return Fact(dtype, context.input(0).shape, _mapped(convert, dtype, context, 1))
 

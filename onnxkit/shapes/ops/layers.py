@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from onnxkit.graph import constants
-from onnxkit.shapes import dims
-from onnxkit.shapes.context import InferenceContext, infers, known, normalized_axes, require
+from onnxkit.shapes import dims, rounded
+from onnxkit.shapes.context import InferenceContext, UnknownError, infers, known, normalized_axes, require
 from onnxkit.shapes.fact import Fact
 from onnxkit.shapes.polynomial import Dim
 
@@ -132,11 +134,21 @@ def _resize(context: InferenceContext) -> Fact:
     )
     require(len(scales) == len(axes) and context.attribute("coordinate_transformation_mode") != "tf_crop_and_resize")
     for axis, scale in zip(axes, scales, strict=True):
-        # The product is taken in float32, so only a small whole factor or a halving is sure to be exact.
-        is_exact = 0 < scale <= 64 and (scale.is_integer() or math.log2(scale).is_integer())
-        numerator, denominator = scale.as_integer_ratio() if is_exact else (0, 0)
-        shape[axis] = dims.floor_divide(shape[axis] * numerator, denominator) if is_exact else context.unknown(axis)
+        try:
+            shape[axis] = _scaled(shape[axis], scale)
+        except UnknownError:
+            shape[axis] = context.unknown(axis)
     return Fact(context.dtype, tuple(shape))
+
+
+def _scaled(size: Dim, scale: float) -> Dim:
+    """The product is taken in float32, so only a small whole factor or a halving is exact at any size."""
+    if 0 < scale <= 64 and (scale.is_integer() or math.log2(scale).is_integer()):
+        numerator, denominator = scale.as_integer_ratio()
+        return dims.floor_divide(size * numerator, denominator)
+    scaled = rounded.fitted(size, lambda sizes: sizes.astype(np.float32) * np.float32(scale))
+    require(not isinstance(size, int) or scaled == int(size * scale))  # onnx itself takes it in float64
+    return scaled
 
 
 @infers("Attention")

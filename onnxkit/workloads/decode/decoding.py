@@ -124,6 +124,20 @@ class Decoding:
         """Take a step, with one token for each row."""
         self._run(self._generator.chain.later, np.reshape(tokens, (-1, 1)), np.ones((len(tokens), 1), bool))
 
+    def leave_gap(self, steps: int) -> None:
+        """Fill a static cache with padding, but for these steps. It shows a model that counts places, not tokens."""
+        gap = int(self._mask.any(0).argmax()) - steps
+        if self._generator.context is None or gap <= 0:
+            return
+        self._mask = np.roll(self._mask, -gap, 1)
+        later = self._generator.models[self._generator.chain.later].model
+        for key in self._cache.keys() & {cache_key(value.name) for value in later.graph.outputs}:
+            data = self._cache[key]
+            axes = [axis for axis, size in enumerate(data.shape) if size == self._generator.context]
+            # Another axis may be as long, but only that of the positions starts with the zeros of the first feed.
+            axis = min(axes, key=lambda axis: np.abs(data.take(range(gap), axis)).max())
+            self._cache[key] = np.roll(data, -gap, axis)
+
     def _encode(self, name: str, feed: Feed) -> None:
         encoder, outputs = self._generator.models[name].model, self._generator.run(name, feed)
         self._remember(outputs)

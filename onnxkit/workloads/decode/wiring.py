@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import PurePosixPath
@@ -12,6 +12,9 @@ import onnx_ir as ir
 from onnxkit.data.roles import Role, fixed_size, role_of
 from onnxkit.graph import walk
 from onnxkit.graph.names import cache_key
+
+PREFILL, DECODE = "prefill.onnx", "decode.onnx"
+"""The two graphs of a static decoder."""
 
 
 @dataclass(frozen=True)
@@ -141,3 +144,9 @@ def _nearest(name: str, candidates: Iterable[str]) -> str | None:
         return theirs.parent == ours.parent, len(shared_ending), -len(other)
 
     return max(candidates, key=closeness, default=None)
+
+
+def static_pairs(names: Collection[str]) -> list[tuple[str, str]]:
+    """The graphs of each static decoder among these files."""
+    prefills = (name for name in names if name.rpartition("/")[2] == PREFILL)
+    return [(name, partner) for name in prefills if (partner := name.removesuffix(PREFILL) + DECODE) in names]

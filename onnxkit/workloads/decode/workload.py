@@ -47,7 +47,7 @@ class Decode(Workload):
             for index, transcript in enumerate(cases):
                 assert isinstance(transcript, Transcript)
                 try:
-                    yield {LOGITS: np.concatenate(list(self._logits(generator, transcript)))}
+                    yield {LOGITS: np.concatenate(list(self._logits(generator, transcript, has_gap=index % 2 == 0)))}
                 except RunError as error:
                     error.feed = index
                     raise
@@ -61,9 +61,11 @@ class Decode(Workload):
             rows.append(row[picks] if len(picks) > 1 else row[-1:])
         return np.concatenate(rows)
 
-    def _logits(self, generator: Generator, transcript: Transcript) -> Iterator[Array]:
+    def _logits(self, generator: Generator, transcript: Transcript, has_gap: bool) -> Iterator[Array]:
         decoding = generator.start(transcript.prompt)
         yield self.kept_logits(decoding)
+        if has_gap:
+            decoding.leave_gap(len(transcript.tokens))
         for tokens in transcript.tokens:
             decoding.step(tokens)
             yield self.kept_logits(decoding)

@@ -30,7 +30,7 @@ def gather(site: Site) -> Results:
     else:
         results = site.copied({1: _in_range(site, site.operand(1))})
     junk = max(data.junk if site.paddings.padded_axes(data) else Junk.TAME, min(site.operand(1).junk, Junk.FINITE))
-    return site.with_junk(results, junk)
+    return [replace(result, junk=junk) for result in results]
 
 
 def _from_the_front(index: Dim, size: Dim) -> Dim | None:

@@ -16,7 +16,7 @@ from onnxkit.passes.bound.padding import LOWEST
 from onnxkit.passes.bound.site import UNKNOWN, Results, Site, pads
 from onnxkit.passes.bound.sizes import INDEX, Frame
 from onnxkit.shapes import dims
-from onnxkit.shapes.polynomial import Dim, exact_quotient, symbols
+from onnxkit.shapes.polynomial import Dim, exact_quotient
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,7 @@ def _sweeps(site: Site, data: Padded) -> list[_Sweep]:
 
 def _settled(site: Site, size: Dim) -> Dim:
     """A number, if the size is the same at every remainder."""
-    is_closed = site.limits.is_bounded(size) and symbols(size) <= site.limits.mosts.keys()
-    return next(iter(values)) if is_closed and len(values := site.limits.values(size)) == 1 else size
+    return next(iter(values)) if site.limits.is_closed(size) and len(values := site.limits.values(size)) == 1 else size
 
 
 def _prepared(site: Site) -> tuple[Padded, list[_Sweep], list[int]]:
@@ -121,8 +120,7 @@ def max_pool(site: Site) -> Padded:
 
 def _stays_in_own_padding(site: Site, sweep: _Sweep) -> bool:
     room = sweep.after - sweep.overhang
-    is_closed = site.limits.is_bounded(room) and symbols(room) <= site.limits.mosts.keys()
-    return min(site.limits.values(room)) >= 0 if is_closed else dims.at_least(room, 0)
+    return min(site.limits.values(room)) >= 0 if site.limits.is_closed(room) else dims.at_least(room, 0)
 
 
 @pads("AveragePool")
@@ -195,6 +193,8 @@ def resize(site: Site) -> Padded:
         factor = exact_quotient(shape[axis], old[axis])
         if not isinstance(factor, int) and (is_by_sizes or coordinates == "pytorch_half_pixel"):
             raise UnpaddableError(UNKNOWN)
+        if not is_by_sizes and not _is_scaled_alike(site, axis, old[axis]):
+            raise UnpaddableError("at the bound, onnx and onnxruntime round its size differently; choose another")
         data = site.paddings.compact(data, axis)
         rounding = site.b.attribute(node, "nearest_mode")
         is_inside = rounding == "floor" or (coordinates != "asymmetric" and rounding != "ceil")
@@ -210,6 +210,14 @@ def resize(site: Site) -> Padded:
         )
     (value,) = site.emit.like(node, inputs)
     return Padded(value, axes, data.junk, data.zeros - set(moving))
+
+
+def _is_scaled_alike(site: Site, axis: int, size: Dim) -> bool:
+    """The runtime multiplies in float32, and the checker in float64."""
+    rank, length = len(site.shape()), site.limits.padded(size)
+    axes = site.known(site.b.axes(site.node, rank, range(rank)), "axes")
+    scale = float(site.known(site.b.array(site.node.inputs[2]), "scales")[axes.index(axis)])
+    return not isinstance(length, int) or int(length * scale) == site.limits.padded(site.shape()[axis])
 
 
 def _drops_taps(site: Site) -> bool:
