@@ -72,6 +72,11 @@ def test_ceil_mode(op, pads):
         ('y = Resize<mode="linear">(a, , , s)', ints("s", 2, 3, 4)),
         *((f'y = Pad<mode="{mode}">(a, p)', ints("p", 0, 0, 1, 0, 0, 2)) for mode in ("reflect", "edge", "wrap")),
         ("y = Pad(a, p, v)", f"{ints('p', 0, 1, 1, 0, 0, 2)}, float v = {{5}}"),
+        (
+            "l = Shape<start=2>(a)  m = Mod(back, l)  u = Slice(a, z, m, k)  v = Slice(a, m, l, k)"
+            "  y = Concat<axis=2>(v, u)",
+            f"{ints('back', -2)}, {ints('z', 0)}, {ints('k', 2)}",
+        ),
         ("y = GlobalAveragePool(a)", ""),
         ("y = GlobalMaxPool(a)", ""),
         *((f"y = Reduce{op}(a, p)", ints("p", 2)) for op in ("Mean", "Min", "Prod", "L2", "LogSumExp")),

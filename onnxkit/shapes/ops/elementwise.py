@@ -35,8 +35,10 @@ def _remainder(dividend: Dim, divisor: Dim) -> Dim:
 
 def _modulo(dividend: Dim, divisor: Dim) -> Dim:
     """It has the sign of the divisor."""
-    require(dims.at_least(divisor, 0) and (dims.at_least(dividend, 0) or rounded.is_small(dividend)))
-    return dividend - divisor * dims.floor_divide(dividend, divisor)
+    if dims.at_least(dividend, 0):
+        return _remainder(dividend, divisor)
+    require(dims.at_least(divisor, 1) and rounded.is_small(dividend) and rounded.is_small(divisor))
+    return dims.maximum(dividend - divisor * dims.floor_divide(dividend, divisor), 0)
 
 
 _ARITHMETIC: dict[str, Callable[..., Dim]] = {
