@@ -117,8 +117,8 @@ def floor_divide(dividend: Dim, divisor: Dim) -> Dim:
     if (exact := exact_quotient(dividend, divisor)) is not None:
         return exact
     if isinstance(divisor, Polynomial):
-        natural = at_least(dividend, 0) and at_least(divisor, 0)
-        low, high = (0, bounds(dividend)[1]) if natural else (-math.inf, math.inf)
+        low, high = bounds(dividend) if at_least(divisor, 0) else (-math.inf, math.inf)
+        low, high = 0 if at_least(dividend, 0) and at_least(divisor, 0) else min(low, 0), max(high, 0)
         return _apply("floordiv", (dividend, divisor), low, high)
     if isinstance(dividend, int):
         return dividend // divisor
