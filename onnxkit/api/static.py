@@ -11,7 +11,7 @@ from onnxkit.api.options import Options
 from onnxkit.data.roles import Role, fixed_size
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.io import hub
-from onnxkit.passes.bound.bounding import CONTEXT, Request
+from onnxkit.passes.bound.bounding import CONTEXT, BoundRequest
 from onnxkit.passes.bound.decoders import StaticDecoder
 from onnxkit.passes.bound.edit import Bound
 from onnxkit.passes.edit.input_shapes import dimension_names
@@ -78,7 +78,7 @@ class StaticPlan:
         return replace(self.options, dims={label: size for label, size in self.step.dims.items() if label in own})
 
 
-def _only_request(bounds: Sequence[Bound]) -> Request:
+def _only_request(bounds: Sequence[Bound]) -> BoundRequest:
     first, *others = dict.fromkeys(request for bound in bounds for request in bound.requests)
     if others or first.per_row:
         raise OptionError(f"a decoder has one {CONTEXT}, for all its rows")

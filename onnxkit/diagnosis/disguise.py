@@ -35,7 +35,7 @@ class Reproducer:
 
 
 @dataclass(frozen=True)
-class _Weight:
+class _StoredTensor:
     """A tensor that the model stores, as an initializer or as an attribute of a node."""
 
     tensor: Tensor
@@ -88,18 +88,18 @@ def _with_model(specimen: Specimen, model: ir.Model, feed: Feed | None = None) -
     return Specimen(model, specimen.feed if feed is None else feed, specimen.runtime, specimen.has_real_data)
 
 
-def _weights(model: ir.Model) -> list[_Weight]:
+def _weights(model: ir.Model) -> list[_StoredTensor]:
     """In an order that does not depend on names. Those of bodies and functions count too."""
     read = (value for node in walk.model_nodes(model) for value in node.inputs if value is not None)
     owned = (value for graph in walk.model_graphs(model) for value in graph.initializers.values())
     stored = dict.fromkeys(value for value in (*read, *owned) if value.producer() is None)
-    found = [_Weight(value.const_value, value) for value in stored if value.const_value is not None]
+    found = [_StoredTensor(value.const_value, value) for value in stored if value.const_value is not None]
     for node in walk.model_nodes(model):
         for name, attribute in edges.attributes(node).items():
             if attribute.type == ir.AttributeType.TENSOR and attribute.value is not None:
-                found.append(_Weight(attribute.value, node.outputs[0], name))
+                found.append(_StoredTensor(attribute.value, node.outputs[0], name))
             elif attribute.type == ir.AttributeType.SPARSE_TENSOR and attribute.value is not None:
-                found.append(_Weight(dense(attribute.value), node.outputs[0], name))
+                found.append(_StoredTensor(dense(attribute.value), node.outputs[0], name))
     return found
 
 

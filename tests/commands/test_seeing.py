@@ -85,7 +85,7 @@ def test_compare_gives_the_table_and_the_verdict(cli, write):
 
 
 def test_compare_finds_the_first_tensor_that_differs(cli, write, monkeypatch):
-    monkeypatch.setattr("onnxkit.diagnosis.layers._TENSORS_PER_RUN", 2)
+    monkeypatch.setattr("onnxkit.report.layers._TENSORS_PER_RUN", 2)
     write("a.onnx", CHAIN), write("b.onnx", CHAIN.replace("Neg", "Relu"))
     run = cli("compare a.onnx b.onnx --layers --report report.json")
     assert run.code == 1

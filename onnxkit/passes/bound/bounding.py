@@ -31,7 +31,7 @@ CONTEXT = "context"
 
 
 @dataclass(frozen=True)
-class Request:
+class BoundRequest:
     """One bound, as the user gives it."""
 
     name: str
@@ -70,11 +70,11 @@ class Request:
 class Bounding:
     """It changes the model, and is used once: for `masked` or for `padded`."""
 
-    def __init__(self, model: ir.Model, requests: Sequence[Request], distinct_dims: bool) -> None:
+    def __init__(self, model: ir.Model, requests: Sequence[BoundRequest], distinct_dims: bool) -> None:
         self._model, self._inputs = model, walk.required_inputs(model)
         self._rewriter = Rewriter(model, replace(VERBATIM, distinct_dims=distinct_dims))
         self._facts = self._rewriter.facts()
-        self._requests: dict[Atom, Request] = {}
+        self._requests: dict[Atom, BoundRequest] = {}
         for request in requests:
             for symbol in (self._symbol_at(value, axis) for value, axis in request.axes_in(model)):
                 first = self._requests.setdefault(symbol, request)

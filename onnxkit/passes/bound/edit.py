@@ -15,7 +15,7 @@ from onnxkit.graph.names import Names
 from onnxkit.io.copy import copy
 from onnxkit.passes import Context, Outcome
 from onnxkit.passes.bound.attempts import with_fewest_changes
-from onnxkit.passes.bound.bounding import CONTEXT, Bounding, Request
+from onnxkit.passes.bound.bounding import CONTEXT, Bounding, BoundRequest
 from onnxkit.passes.edit.dynamic import Dynamic
 from onnxkit.passes.edit.input_shapes import dimension_names, set_shapes
 from onnxkit.passes.edit.protocol import ModelEdit
@@ -38,7 +38,7 @@ class Bound(ModelEdit):
     For a folder that generates, `Bound("context", 512)` makes the decoder static.
     """
 
-    requests: tuple[Request, ...] = field(default=())
+    requests: tuple[BoundRequest, ...] = field(default=())
     name, form = "--bound", "INPUT:AXIS=MOST or DIM=MOST, such as x:1=400, and then perhaps ,per-row"
     least_opset = 13
     follows_new_outputs = True
@@ -52,7 +52,7 @@ class Bound(ModelEdit):
                 raise OptionError(f"a bound is a whole number from 1 to {_LARGEST_BOUND}, not {number!r}")
         if chunk is not None and (axis or name != CONTEXT):
             raise OptionError(f"only the bound of the {CONTEXT} takes a chunk")
-        object.__setattr__(self, "requests", (Request(name, next(iter(axis), None), most, per_row, chunk),))
+        object.__setattr__(self, "requests", (BoundRequest(name, next(iter(axis), None), most, per_row, chunk),))
 
     @classmethod
     def from_text(cls, text: str) -> Self:

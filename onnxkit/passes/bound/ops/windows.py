@@ -20,7 +20,7 @@ from onnxkit.shapes.polynomial import Dim, exact_quotient
 
 
 @dataclass(frozen=True)
-class _Sweep:
+class _Slide:
     """How the windows move along one axis."""
 
     axis: int
@@ -38,7 +38,7 @@ class _Sweep:
         return (self.count - 1) * self.stride + self.extent - self.before - self.size
 
 
-def _sweeps(site: Site, data: Padded) -> list[_Sweep]:
+def _sweeps(site: Site, data: Padded) -> list[_Slide]:
     node, spatial = site.node, len(data.layouts) - 2
 
     def setting(name: str, default: int, count: int = spatial) -> list[int]:
@@ -57,7 +57,7 @@ def _sweeps(site: Site, data: Padded) -> list[_Sweep]:
             after = _settled(site, total - before)
         if stride > 1 and site.limits.is_bounded(size):
             site.strides.add((size, stride))
-        sweeps.append(_Sweep(2 + index, size, count, extent, stride, before, after))
+        sweeps.append(_Slide(2 + index, size, count, extent, stride, before, after))
     return sweeps
 
 
@@ -66,7 +66,7 @@ def _settled(site: Site, size: Dim) -> Dim:
     return next(iter(values)) if site.limits.is_closed(size) and len(values := site.limits.values(size)) == 1 else size
 
 
-def _prepared(site: Site) -> tuple[Padded, list[_Sweep], list[int]]:
+def _prepared(site: Site) -> tuple[Padded, list[_Slide], list[int]]:
     """The data with its valid elements first, its sweeps, and the padded axes on which a window meets the padding."""
     data = site.operand()
     spatial = site.paddings.padded_axes(data, range(2, len(data.layouts)))
@@ -79,7 +79,7 @@ def _prepared(site: Site) -> tuple[Padded, list[_Sweep], list[int]]:
     )
 
 
-def _swept(site: Site, data: Padded, sweeps: list[_Sweep], filler: ir.Value | None = None, **changes: object) -> Padded:
+def _swept(site: Site, data: Padded, sweeps: list[_Slide], filler: ir.Value | None = None, **changes: object) -> Padded:
     """The op on data whose padding is filled. Padding in front that follows the true size becomes part of the data."""
     changes = dict(changes)
     spatial = range(2, len(data.layouts))
@@ -118,7 +118,7 @@ def max_pool(site: Site) -> Padded:
     return replace(result, junk=Junk.ANYTHING) if reached else result
 
 
-def _stays_in_own_padding(site: Site, sweep: _Sweep) -> bool:
+def _stays_in_own_padding(site: Site, sweep: _Slide) -> bool:
     room = sweep.after - sweep.overhang
     return min(site.limits.values(room)) >= 0 if site.limits.is_closed(room) else dims.at_least(room, 0)
 
