@@ -12,6 +12,7 @@ from models import parse, run
 import onnxkit
 from onnxkit.cli import main
 from onnxkit.edits import Bound
+from onnxkit.workloads.decode.recording import calibration_inputs
 
 PROMPT = [1, 4, 9, 12, 7, 5, 6, 11, 8, 4, 13]
 CONTEXT, CHUNK = 24, 4
@@ -150,6 +151,19 @@ def test_a_static_decoder_is_quantised(tmp_path):
     loop = Loop(tmp_path / "out")
     expected = without_a_cache(source / "model.onnx", PROMPT[:3])
     assert np.corrcoef(loop.step(loop.prefill, PROMPT[:3], CHUNK), expected)[0, 1] > 0.9
+
+
+def test_calibration_reaches_the_end_of_the_context(tmp_path, monkeypatch):
+    positions = []
+
+    def noting(generation):
+        positions.append(max(feed["position_ids"].max() for feed in calibration_inputs(generation)))
+        raise InterruptedError
+
+    monkeypatch.setattr("onnxkit.compress.statistics.calibration.calibration_inputs", noting)
+    with pytest.raises(InterruptedError):
+        onnxkit.quantize(write_folder(tmp_path / "in"), edits=[Bound("context", 64, chunk=8)])
+    assert positions == [55]  # the last chunk that leaves room for eight steps
 
 
 def test_a_context_needs_a_folder(tmp_path):

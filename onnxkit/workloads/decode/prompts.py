@@ -53,12 +53,21 @@ class Prompter:
         """The prompts that are not held out. The first has rows of unlike lengths, so that padding is met."""
         if self._has_unknown_encoder:
             return self.prompts()
-        rows = [row for number, row in enumerate(self._rows, 1) if number % HELD_OUT_EVERY or not self.is_held_out]
-        rows = self._in_whole_batches(rows)
+        rows = self._in_whole_batches(self._own_rows)
         first_count, count = self._fixed_rows or max(batch, 2), self._fixed_rows or batch
         rest = sorted(rows[first_count:], key=len)
         batches = [rows[:first_count], *(rest[start : start + count] for start in range(0, len(rest), count))]
         return [self._prompt(batch_rows) for batch_rows in batches]
+
+    def filling_the_context(self) -> Prompt | None:
+        """For a static decoder alone, the calibration data joined into the longest prompt that it has room for."""
+        if self._encoder is not None or self._longest is None:
+            return None
+        return self._prompt([np.resize(np.concatenate(self._own_rows), self._longest)] * (self._fixed_rows or 1))
+
+    @property
+    def _own_rows(self) -> list[Array]:
+        return [row for number, row in enumerate(self._rows, 1) if number % HELD_OUT_EVERY or not self.is_held_out]
 
     def _in_whole_batches(self, rows: list[Array]) -> list[Array]:
         """The rows, with the first repeated until a model with a fixed batch can take them all."""

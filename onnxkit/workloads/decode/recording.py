@@ -63,6 +63,12 @@ def _static_feeds(generation: Generation) -> Iterator[tuple[str, Feed]]:
     fed: list[tuple[str, Feed]] = []
     room = _MOST_STATIC_BYTES
     with generating(chain, generation.models, generation.runtime, generation.companions, optimize=True) as generator:
+        # Rotary angles grow with the position, and ranges from short prompts would clip them.
+        if (longest := generation.prompter.filling_the_context()) is not None:
+            latest: dict[str, Feed] = {}
+            generator.listener = latest.__setitem__
+            continued(generator, longest, 1 + generation.prompter.steps, ())
+            yield from latest.items()
         generator.listener = lambda name, feed: fed.append((name, feed))
         for prompt in generation.prompter.for_calibration(1):
             if room <= 0:

@@ -26,6 +26,7 @@ from onnxkit.compress.statistics.probing import ProbeParameters, SensitivityProb
 from onnxkit.compress.statistics.switches import RoundingSwitch
 from onnxkit.engines.session import Feed, Runtime
 from onnxkit.graph.tensors import Array
+from onnxkit.targets.target import Target
 from onnxkit.verify.taps import Taps
 
 FIRST_WIDE_OPSET = 21
@@ -50,6 +51,7 @@ class PrecisionCompressor(Compressor[ScaleGroup, str]):
     """The 8-bit precisions that the flags allow."""
     calibration: Calibration
     runtime: Runtime
+    target: Target
     always_loses = True
 
     @cached_property
@@ -60,7 +62,7 @@ class PrecisionCompressor(Compressor[ScaleGroup, str]):
     def writer(self, choices: Mapping[ScaleGroup, str]) -> PairWriter:
         """A group without a choice stays in float."""
         precisions = {group: choices.get(group, UNROUNDED) for group in self.network.groups}
-        return PairWriter(self.network, self.ranges, self.rounder, self.layers, precisions)
+        return PairWriter(self.network, self.ranges, self.rounder, self.layers, precisions, self.target)
 
     def apply(self, model: ir.Model, choices: Mapping[ScaleGroup, str]) -> None:
         self.writer(choices).write(model)

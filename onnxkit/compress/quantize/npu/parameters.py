@@ -14,20 +14,23 @@ from onnxkit.compress.quantize.npu.ranges import Levels
 from onnxkit.compress.quantize.rounding import Rounded
 from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Builder
+from onnxkit.targets.target import ANY_VENDOR, Target
 
 _LARGEST_BIAS = 2.0**30
 """A bias may take half of what the 32-bit sum holds."""
 
 
-def format_for(layer: Layer, reads_bytes: bool) -> WeightFormat:
-    """The QNN provider takes a scale for each channel only for convolutions.
+def format_for(layer: Layer, reads_bytes: bool, target: Target) -> WeightFormat:
+    """Every accelerator takes a scale for each channel of a convolution, and Qualcomm's for those of a product too.
 
     The result is also tried on processors, where only bytes that are summed over channels can saturate. OpenVINO
     keeps them as bytes even where a pair widens them.
     """
     if layer.kind == "conv":
         return WeightFormat(8, is_unsaturating=reads_bytes and layer.shape[:2] != (layer.groups, 1))
-    return WeightFormat(8, is_per_tensor=True)
+    if ANY_VENDOR in target.features:
+        return WeightFormat(8, is_per_tensor=True)
+    return WeightFormat(8, is_unsaturating=reads_bytes)
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,10 @@ class Integers:
     @classmethod
     def of_layer(cls, layer: Layer, rounded: Rounded) -> Integers:
         levels, scales = layer.operand(rounded.integers().T).astype(np.int8), rounded.grid.scales.ravel()
-        if layer.kind == "conv":
-            return cls(levels, scales, np.zeros(len(scales), np.int8), 0)
-        return cls(levels.view(np.uint8) ^ np.uint8(128), np.array(scales[0]), np.array(128, np.uint8))
+        if rounded.form.is_per_tensor:
+            return cls(levels.view(np.uint8) ^ np.uint8(128), np.array(scales[0]), np.array(128, np.uint8))
+        axis = 0 if layer.kind == "conv" or layer.setting("transB", 0) else 1
+        return cls(levels, scales, np.zeros(len(scales), np.int8), axis)
 
     @classmethod
     def by_channel(cls, array: Array, axis: int) -> Integers:

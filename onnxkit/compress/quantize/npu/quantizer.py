@@ -141,7 +141,8 @@ class QuantizeFully(Pass):
         products = _products_among(_float_layers(model), network)
         ranges = GroupRanges(network, observe_padded_too(model, watches_for(network), calibration.feeds, runtime))
         narrow = [_PRECISION_OF[scheme] for scheme in self._schemes]
-        return PrecisionCompressor(model, network, ranges, products, Rounder(statistics), narrow, calibration, runtime)
+        rounder = Rounder(statistics)
+        return PrecisionCompressor(model, network, ranges, products, rounder, narrow, calibration, runtime, self.target)
 
     def _given(self, compressor: PrecisionCompressor) -> dict[ScaleGroup, str]:
         """The precisions that a plan names, and 8 bits for all other groups."""

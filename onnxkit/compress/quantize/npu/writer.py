@@ -19,6 +19,7 @@ from onnxkit.compress.quantize.rounding import Rounded, Rounder
 from onnxkit.graph import walk
 from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import VERBATIM, Builder, Rewriter
+from onnxkit.targets.target import Target
 
 
 class PairWriter:
@@ -31,9 +32,10 @@ class PairWriter:
         rounder: Rounder,
         layers: Sequence[Layer],
         precisions: Mapping[ScaleGroup, str],
+        target: Target,
     ) -> None:
         self.network, self.precisions = network, precisions
-        self._ranges, self._rounder = ranges, rounder
+        self._ranges, self._rounder, self._target = ranges, rounder, target
         self._layers = {layer.result_name: layer for layer in layers}
         self._weights = {layer: weight for weight in weights_of(layers) for layer in weight.layers}
         self._rounded_to: dict[str, Levels] = {}
@@ -68,7 +70,7 @@ class PairWriter:
     def _rounded_weight(self, step: IntegerOp) -> Rounded:
         layer = self._layers[step.site]
         reads_bytes = 0 not in step.operands or self.precisions[self.network.group_of[step.operands[0]]] != WIDE
-        return self._rounder.rounded(self._weights[layer], format_for(layer, reads_bytes))
+        return self._rounder.rounded(self._weights[layer], format_for(layer, reads_bytes, self._target))
 
     def _round_operands(self, rewriter: Rewriter, node: ir.Node, step: IntegerOp) -> None:
         for position, name in step.operands.items():
