@@ -12,6 +12,7 @@ from models import parse, run
 import onnxkit
 from onnxkit.cli import main
 from onnxkit.edits import Bound
+from onnxkit.workloads.decode.padded_slots import with_padding_of
 from onnxkit.workloads.decode.recording import calibration_inputs
 
 PROMPT = [1, 4, 9, 12, 7, 5, 6, 11, 8, 4, 13]
@@ -169,3 +170,11 @@ def test_calibration_reaches_the_end_of_the_context(tmp_path, monkeypatch):
 def test_a_context_needs_a_folder(tmp_path):
     with pytest.raises(onnxkit.OptionError, match="takes a folder"):
         onnxkit.slim(write_folder(tmp_path / "in") / "model.onnx", edits=[Bound("context", 16)])
+
+
+def test_an_engine_may_leave_any_finite_number_in_the_padding_of_a_cache():
+    decoder = onnxkit.load(parse("g (int64[1,4] attention_mask) => (int64[1,4] y) { y = Neg(attention_mask) }"))
+    want, got = np.zeros((1, 1, 3, 2)), np.array([[[[1, np.nan], [2, 2], [3, 3]]]])
+    feed = {"attention_mask": np.array([[1, 0, 0, 1]])}
+    excused = with_padding_of({"present.0.key": want}, {"present.0.key": got}, decoder, feed)
+    np.testing.assert_array_equal(excused["present.0.key"][0, 0], [[0, np.nan], [0, 0], [3, 3]])

@@ -132,3 +132,7 @@ def test_a_model_that_mixes_nothing_gets_no_node():
 @pytest.mark.parametrize("seed", range(0, 120, 20))
 def test_random_graphs(seed):
     assert "right" in [check(each) for each in range(seed, seed + 20)]
+
+
+def test_the_mean_of_nothing_is_zero():
+    assert check(3936) == "right"

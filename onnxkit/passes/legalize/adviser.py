@@ -23,6 +23,7 @@ from onnxkit.passes.opset import ir_versions
 from onnxkit.targets.kinds import Kind, kind_of
 from onnxkit.targets.limits import Limit, LimitTable, Objection
 from onnxkit.verify.executable import Executable
+from onnxkit.workloads.decode.padded_slots import with_padding_of
 
 _MOST_SEARCHES_FOR_ERRORS = 4
 """Wrong numbers that no node gives alone, and that this many lowerings have not cured, are the engine's rounding."""
@@ -132,6 +133,7 @@ class Adviser:
         except RunError:
             return hearing
         for feed, want, got in zip(feeds, expected, answer.runs, strict=True):
+            got = with_padding_of(want, got, specimen.model, feed)
             if (wrong := self.trials.wrong_numbers(specimen.model, want, got)) is not None:
                 return Hearing(Specimen(specimen.model, feed, specimen.runtime), replace(answer, symptom=wrong))
         return hearing

@@ -14,6 +14,7 @@ from onnxkit.passes.bound.layouts import AxisLayout, Junk, Padded, UnpaddableErr
 from onnxkit.passes.bound.padding import HIGHEST, LOWEST
 from onnxkit.passes.bound.site import UNKNOWN, Results, Site, pads
 from onnxkit.passes.bound.sizes import Frame
+from onnxkit.shapes import dims
 
 NEUTRAL = {
     **dict.fromkeys(("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare", "ReduceLogSum", "ReduceMean"), 0),
@@ -51,7 +52,8 @@ def _by_true_count(site: Site, mean: Padded, data: Padded, axes: Sequence[int]) 
     frame, value = Frame(site.sizes, mean.layouts), mean.value
 
     def padded_over_true(layout: AxisLayout) -> ir.Value:
-        counts = (frame.size(site.sizes.length(layout)), frame.size(true_size(layout)))
+        divisor = dims.maximum(true_size(layout), 1)  # the mean of nothing is 0
+        counts = (frame.size(site.sizes.length(layout)), frame.size(divisor))
         return emit.Div(*(emit.Cast(count, to=ir.DataType.FLOAT) for count in counts))
 
     ratio = emit.Cast(reduce(emit.Mul, (padded_over_true(data.layouts[axis]) for axis in axes)), to=dtype)
@@ -68,6 +70,8 @@ def softmax(site: Site) -> Padded:
     (result,) = site.copied({0: site.paddings.filled(data, [axis], LOWEST)}, more_lanes=[Lane({0: axis}, axis)])
     if data.junk is Junk.ANYTHING or site.node.op_type == "LogSoftmax":
         return result
+    if not dims.at_least(true_size(data.layouts[axis]), 1):  # a row of nothing but padding gives NaN
+        return replace(result, junk=Junk.ANYTHING)
     return replace(result, junk=Junk.FINITE, zeros=frozenset({axis}))
 
 
