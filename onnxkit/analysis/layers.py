@@ -15,7 +15,8 @@ from onnxkit.graph import constants, edges, tensors, traits, walk
 from onnxkit.graph.tensors import Array, Tensor
 from onnxkit.rewrite import Builder
 
-Kind: TypeAlias = Literal["matmul", "conv", "deconv", "norm", "embedding", "recurrent"]
+Kind: TypeAlias = Literal["matmul", "conv", "deconv", "norm", "embedding", "recurrent", "stack"]
+"""A stack is a product with several matrices at once, such as one for each head."""
 
 NORMS = ("LayerNormalization", "RMSNormalization", "BatchNormalization", "InstanceNormalization")
 """The norms that have one scale for each channel at every opset."""
@@ -56,7 +57,7 @@ class Layer:
 
     @property
     def kind(self) -> Kind:
-        return _KINDS[self.op]
+        return "stack" if self.op == "MatMul" and len(self.tensor.shape) > 2 else _KINDS[self.op]
 
     @property
     def result_name(self) -> str:
@@ -71,12 +72,15 @@ class Layer:
             return stored[1] * self.groups, stored[0] // self.groups, *stored[2:]
         if self.kind == "recurrent":
             return stored[0] * stored[1], stored[2]
+        if self.kind == "stack":
+            return self.tensor.size // stored[-2], stored[-2]
         return stored[::-1] if self.transposed else stored
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
-        """The weight has a row for each output channel, but in a transposed convolution for each input channel."""
-        rows = tensors.shape_of(self.tensor)[0] if self.kind == "deconv" else self.shape[0]
+        """The weight has a row for each output channel, or for each input channel if that is how it is stored."""
+        stored = tensors.shape_of(self.tensor)
+        rows = {"deconv": stored[0], "stack": math.prod(stored[:-1])}.get(self.kind, self.shape[0])
         return rows, self.tensor.size // rows
 
     @property
@@ -103,7 +107,7 @@ class Layer:
         return -1 if self.op in ("MatMul", "FusedMatMul", "LayerNormalization", "RMSNormalization") else 1
 
     def weights(self) -> Array:
-        """The weights in the layout of `shape`, for any kind but a transposed convolution."""
+        """The weights in the layout of `shape`, for any kind but a transposed convolution or a stack."""
         array = self.tensor.numpy()
         return array.T if self.transposed else array
 
@@ -140,11 +144,12 @@ def layer_at(b: Builder, node: ir.Node) -> Layer | None:
     if node.op_type not in _PLAIN_KINDS or b.schema(node) is None:
         return None
     (position,) = _weight_positions(node)
-    return _layer(b, node, position, sees_through=False)
+    layer = _layer(b, node, position, sees_through=False)
+    return None if layer is None or layer.kind == "stack" else layer
 
 
 def layers_at(b: Builder, node: ir.Node) -> list[Layer]:
-    """The node's layers, also for recurrent and fused ops, and for a weight that is cast or transposed on its way."""
+    """The node's layers, also for stacks, recurrent and fused ops, and a weight that is cast or transposed first."""
     if walk.op_name(node) == "com.microsoft::FusedMatMul":
         if any(attribute.value for name, attribute in b.attributes(node).items() if name.startswith("transBatch")):
             return []
@@ -164,7 +169,7 @@ def _layer(b: Builder, node: ir.Node, position: int, sees_through: bool) -> Laye
     tensor = b.tensor(weight)
     if tensor is None or not tensor.size:
         return None
-    reads_outputs_last = kind == "matmul" and not b.attribute(node, "transB")
+    reads_outputs_last = kind == "matmul" and len(tensor.shape) == 2 and not b.attribute(node, "transB")
     data = operands[1 if kind == "embedding" else 0]
     result = next((value for value in node.outputs if value.name), node.outputs[0])
     layer = Layer(
@@ -203,8 +208,8 @@ def _is_regular(b: Builder, node: ir.Node, layer: Layer) -> bool:
     stored = tensors.shape_of(layer.tensor)
     if layer.kind in ("conv", "deconv"):
         return len(stored) >= 3 and layer.groups >= 1 and not stored[0] % layer.groups
-    if layer.kind == "recurrent":
-        return len(stored) == 3
+    if layer.kind in ("recurrent", "stack"):
+        return len(stored) == 3 or layer.kind == "stack"
     if layer.kind != "norm":
         return len(stored) == 2 and not b.attribute(node, "axis")
     shape = b.shape(layer.input)

@@ -24,7 +24,6 @@ from onnxkit.interop.source import as_source
 from onnxkit.io.clashes import require_apart
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.io.save import write_text
-from onnxkit.metrics.choice import Metrics
 from onnxkit.passes import Pass
 from onnxkit.pipeline import Pipeline, Result
 from onnxkit.report.report import Report
@@ -89,14 +88,13 @@ class Calibrated:
 
     def _pipeline(self, options: Options, compression: CompressionOptions, plan: Any, is_wanted: bool) -> Pipeline:
         options, warnings = self.retarget(options, plan)
-        budget = options.max_error
-        if budget is None and self.needs_budget(options):
-            budget = Metrics.of(options.metric).default_budget
+        budget = options.metrics.common_budget if self.needs_budget(options) else options.budget
         request = replace(options, max_error=None).half_request()
         later = Half(request, options.settings()) if request else None
         steps = self.steps(replace(compression, budget=budget, later=later), options, plan) if is_wanted else []
         # Stored shapes make onnxruntime fuse residuals into norms, with a kernel that is slower than the two ops.
-        pipeline = slim_pipeline(replace(options, max_error=budget if request else None), steps, stores="types")
+        for_half = replace(options, max_error=options.max_error or (budget if request else None))
+        pipeline = slim_pipeline(for_half, steps, stores="types")
         conditions = replace(pipeline.conditions, warnings=[*pipeline.conditions.warnings, *warnings])
         return replace(pipeline, conditions=conditions)
 

@@ -16,7 +16,6 @@ from onnxkit.api.sources import summary_of
 from onnxkit.engines.session import RunError
 from onnxkit.errors import OptionError
 from onnxkit.interop.source import as_source
-from onnxkit.metrics.choice import Metrics
 from onnxkit.metrics.tolerance import Difference
 from onnxkit.options.keywords import CompareKeywords
 from onnxkit.report.bundle import ModelReport, bundle_report
@@ -191,7 +190,7 @@ class _Comparer:
             self._halves[name] = converted_to(self._originals[name].model, self._results[partner].model)
         half = self._halves[name]
         if _has_budget(options):
-            return Approximate(options.max_error or Metrics.of(options.metric).default_budget, half, is_deployed=True)
+            return Approximate(options.metrics.common_budget, half, is_deployed=True)
         return Exact() if half is None else Approximate(half=half)
 
     def _chain_claim(self, chain: ModelChain, pairing: _Pairing) -> Exact | Approximate:
@@ -210,7 +209,7 @@ def _inner_differences(reference: Reference, result: Executable, names: Sequence
 
 
 def _has_budget(options: Options) -> bool:
-    return options.max_error is not None or bool(Metrics.of(options.metric))
+    return options.budget is not None or bool(options.metrics)
 
 
 def _has_tolerance(options: Options) -> bool:

@@ -16,7 +16,7 @@ from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import split_names
 from onnxkit.interop.plugins import load_plugins
 from onnxkit.io.load import PathLike, path_of
-from onnxkit.metrics.choice import Metrics, checked_budget
+from onnxkit.metrics.choice import Metrics
 from onnxkit.metrics.tolerance import Tolerance
 from onnxkit.options import table
 from onnxkit.options.table import LibraryOptions
@@ -51,8 +51,7 @@ class Options(LibraryOptions):
         super().__post_init__()
         if self.provider is not None:
             resolve_provider(self.provider)
-        Metrics.of(self.metric)
-        checked_budget(self.max_error)
+        _ = self.metrics
         for edit in self.all_edits():
             require_utf8(edit)
         if self.shares_cache:
@@ -130,7 +129,7 @@ class Options(LibraryOptions):
         require_libraries(libraries)
         runtime = Runtime(self.provider, self.timeout or Runtime.timeout, libraries, threads=self.threads)
         tolerance = Tolerance(self.rtol, self.atol)
-        feeds, metrics = self.data.feeds(), Metrics.of(self.metric)
+        feeds, metrics = self.data.feeds(), self.metrics
         return VerificationOptions(
             feeds,
             runtime,
@@ -142,6 +141,15 @@ class Options(LibraryOptions):
             metrics=metrics,
             warnings=self.data.warnings,
         )
+
+    @cached_property
+    def metrics(self) -> Metrics:
+        return Metrics.of(self.metric).held_to(self.max_error)
+
+    @property
+    def budget(self) -> float | None:
+        """The common budget, if the user has given any."""
+        return self.metrics.common_budget if self.metrics.budget or self.metrics.own_budgets else None
 
     def samples(self) -> Samples:
         return self.data.samples
@@ -190,9 +198,7 @@ class Options(LibraryOptions):
         if self.fp16 or self.bf16:
             from onnxkit.compress.half.request import Request
 
-            return Request.of(
-                "float16" if self.fp16 else "bfloat16", self.keep_fp32, self.keep_io_types, self.max_error
-            )
+            return Request.of("float16" if self.fp16 else "bfloat16", self.keep_fp32, self.keep_io_types, self.budget)
         if self.keep_fp32:
             raise OptionError("--keep-fp32 needs --fp16 or --bf16")
         if self.keep_io_types and not self.fp32:

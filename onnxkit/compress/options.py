@@ -14,6 +14,7 @@ from onnxkit.compress.search.climb import Budget
 from onnxkit.data.reader import Data
 from onnxkit.graph.select import NameList
 from onnxkit.io.copy import copy
+from onnxkit.metrics.suggestions import metric_hints
 from onnxkit.passes import Context, Pass
 from onnxkit.verify.claims import Approximate
 from onnxkit.verify.executable import Executable
@@ -55,6 +56,13 @@ class CompressionOptions:
             counts_decisions=metrics.counts_decisions,
             has_floor=follows_a_loss,
         )
+
+    def hints(self, context: Context) -> list[str]:
+        """For a search that the budget has held back."""
+        reference = context.reference
+        if context.generation is not None or not self.sources:
+            return []
+        return metric_hints(reference.conditions.metrics, reference.expected, reference.layouts)
 
     def _allowance(self, model: ir.Model, context: Context) -> float:
         if self.budget is None:

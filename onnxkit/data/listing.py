@@ -9,9 +9,10 @@ from pathlib import Path
 from onnxkit.io.tree import Tree
 
 TEXT = (".txt", ".jsonl")
+PAIRS = (".tsv",)
 SOUND = (".wav",)
 IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm")
-_KINDS: Sequence[Sequence[str]] = ((".npz",), (".npy",), SOUND, IMAGES, TEXT)
+_KINDS: Sequence[Sequence[str]] = ((".npz",), (".npy",), SOUND, IMAGES, TEXT, PAIRS)
 """A folder gives the first kind that it holds, so that notes and transcripts beside the data are left out."""
 
 # The methods of Path raise on a name that is too long, and a word of `--feed` need not be a path at all.
@@ -63,7 +64,7 @@ def _files_of_one_kind(folder: Path) -> list[Path]:
     if kind == (".npz",) or len(below) <= len(at_top):
         return at_top
     kind_below = _kind_of(below[0])
-    top_holds_labels = kind_below in (SOUND, IMAGES) or (kind == TEXT and kind_below != TEXT)
+    top_holds_labels = kind_below in (SOUND, IMAGES) or (kind in (TEXT, PAIRS) and kind_below != kind)
     return below if top_holds_labels else at_top
 
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from onnxkit.data.arrays import read_arrays
 from onnxkit.data.feeds import FeedSpec, FileFeed, NamedFeed, StackedFeed
-from onnxkit.data.listing import SOUND, TEXT, dangling_links, data_in, is_data_name, is_file, is_folder
+from onnxkit.data.listing import PAIRS, SOUND, TEXT, dangling_links, data_in, is_data_name, is_file, is_folder
 from onnxkit.data.samples import Samples
 from onnxkit.errors import OptionError
 from onnxkit.io.load import PathLike
@@ -54,7 +54,7 @@ class Data:
                 continue
             found = _require_data_in(Path(source))
             missing += _missing_among(found, Path(source))
-            if found[0].suffix.lower() in (*TEXT, *SOUND):
+            if found[0].suffix.lower() in (*TEXT, *PAIRS, *SOUND):
                 sample_files += found
             else:
                 items += found

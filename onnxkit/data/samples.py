@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import cycle, islice
+from itertools import cycle, groupby, islice
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,8 @@ import onnx_ir as ir
 
 from onnxkit.data import sound, text
 from onnxkit.data.feeds import NamedFeed
-from onnxkit.data.listing import SOUND, TEXT
-from onnxkit.data.passages import read_passages
+from onnxkit.data.listing import PAIRS, SOUND, TEXT
+from onnxkit.data.passages import Pair, Passage, read_passages
 from onnxkit.data.roles import Role, fixed_size, padded, role_of, typed
 from onnxkit.engines.session import Feed
 from onnxkit.errors import OptionError
@@ -29,6 +29,7 @@ LONGEST_PASSAGE = 256
 _LONGEST_SOUND = 30
 """In seconds."""
 _LARGEST_BATCH = 8
+_MOST_FOR_A_QUERY = 32
 _FEWEST_BATCHES = 4
 _BUILT_IN_RECORDINGS = 4
 _DEFAULT_RATE = 16000
@@ -66,10 +67,13 @@ class Samples:
             )
         return text.Tokenizer(self.tokenizer)
 
+    @cached_property
+    def _passages(self) -> list[Passage]:
+        return [passage for path in self._files((*TEXT, *PAIRS), "text") for passage in read_passages(path)]
+
     def tokens(self, longest: int, keeps_end: bool = False) -> list[list[int]]:
         """The token ids of each passage, cut to at most `longest`."""
-        passages = [passage for path in self._files(TEXT, "text") for passage in read_passages(path)]
-        encoded = (self._tokenizer.encode(passage, longest, keeps_end) for passage in passages or text.BUILT_IN)
+        encoded = (self._tokenizer.encode(passage, longest, keeps_end) for passage in self._passages or text.BUILT_IN)
         return [ids for ids in encoded if ids]
 
     def rows_for(self, model: ir.Model) -> list[Array]:
@@ -79,12 +83,11 @@ class Samples:
             names = ", ".join(repr(value.name) for value in walk.required_inputs(model))
             raise OptionError(f"text and sound cannot fill the inputs {names}; give arrays in .npz files")
         if role_of(main) is Role.TOKENS:
-            longest = fixed_size(main, 1) or min(LONGEST_PASSAGE, self.companions.context_length or LONGEST_PASSAGE)
-            return [np.array(ids) for ids in self.tokens(longest, keeps_end=True)]
+            return [np.array(ids) for ids in self.tokens(self._longest(main), keeps_end=True)]
         rate = self.companions.number("sampling_rate") or _DEFAULT_RATE
         return [self._audio_features(main, recording, rate) for recording in self._recordings(rate)]
 
-    def feed_of(self, model: ir.Model, rows: Sequence[Array]) -> Feed:
+    def feed_of(self, model: ir.Model, rows: Sequence[Array], segments: Sequence[Array] = ()) -> Feed:
         """A feed that holds these rows from `rows_for`, as a batch that is padded on the right."""
         main = main_input(model)
         assert main is not None
@@ -96,7 +99,7 @@ class Samples:
         by_role = {
             role_of(main): batch,
             Role.MASK: mask,
-            Role.SEGMENTS: np.zeros_like(mask),
+            Role.SEGMENTS: padded(segments, 0, mask.shape[1])[0] if segments else np.zeros_like(mask),
             Role.POSITIONS: np.indices(mask.shape)[1],
         }
         return {value.name or "": typed(value, by_role[role_of(value)]) for value in walk.required_inputs(model)}
@@ -106,19 +109,30 @@ class Samples:
         if (bounds := Bounds.of(model)) is not None:
             feeds = self.feeds_for(bounds.unbounded(model))
             return [NamedFeed(feed.name, bounds.padded(bounds.shortened(feed))) for feed in feeds]
-        rows, inputs = self.rows_for(model), walk.required_inputs(model)
-        batch_size = fixed_size(inputs[0], 0)
-        if batch_size is not None:
-            lacking = -len(rows) % batch_size
-            rows += list(islice(cycle(rows), lacking))
-        elif Role.MASK in map(role_of, inputs):
-            batch_size = min(_LARGEST_BATCH, max(2, len(rows) // _FEWEST_BATCHES))
+        main = main_input(model)
+        pairs = self._pairs if main is not None and role_of(main) is Role.TOKENS else []
+        if main is not None and pairs:
+            encoded = [self._tokenizer.encode_pair(pair, self._longest(main)) for pair in pairs]
+            rows, segments = ([np.array(numbers) for numbers in side] for side in zip(*encoded, strict=True))
         else:
-            batch_size = 1
+            rows, segments = self.rows_for(model), []
         return [
-            NamedFeed(f"the batch from sample {start + 1}", self.feed_of(model, rows[start : start + batch_size]))
-            for start in range(0, len(rows), batch_size)
+            NamedFeed(
+                f"the batch from sample {batch[0] + 1}",
+                self.feed_of(model, [rows[at] for at in batch], [segments[at] for at in batch if segments]),
+            )
+            for batch in _batches(walk.required_inputs(model), len(rows), [pair.first for pair in pairs])
         ]
+
+    @property
+    def _pairs(self) -> list[Pair]:
+        pairs = [passage for passage in self._passages if isinstance(passage, Pair)]
+        if pairs and len(pairs) < len(self._passages):
+            raise OptionError("the text holds both pairs and single passages, and a model takes only one kind")
+        return pairs
+
+    def _longest(self, tokens: ir.Value) -> int:
+        return fixed_size(tokens, 1) or min(LONGEST_PASSAGE, self.companions.context_length or LONGEST_PASSAGE)
 
     def _files(self, suffixes: Sequence[str], kind: str) -> Sequence[Path]:
         """The files, which must all be of this kind."""
@@ -154,6 +168,23 @@ class Samples:
         bands = fixed_size(value, 1) or number("num_mel_bins", "feature_size") or 80
         frames = fixed_size(value, 2) or number("nb_max_frames") or 2 * (number("max_source_positions") or 1500)
         return sound.log_mel(recording, rate, bands, frames, number("n_fft") or 400, number("hop_length") or 160)
+
+
+def _batches(inputs: Sequence[ir.Value], count: int, queries: Sequence[str]) -> list[list[int]]:
+    """The numbers of the samples in each batch. The documents of one query are ranked together."""
+    numbers = list(range(count))
+    if (size := fixed_size(inputs[0], 0)) is not None:
+        return _chunks([*numbers, *islice(cycle(numbers), -count % size)], size)
+    if Role.MASK not in map(role_of, inputs):
+        return _chunks(numbers, 1)
+    by_query = [list(group) for _, group in groupby(range(len(queries)), queries.__getitem__)]
+    if 0 < 2 * len(by_query) <= count:
+        return [batch for group in by_query for batch in _chunks(group, _MOST_FOR_A_QUERY)]
+    return _chunks(numbers, min(_LARGEST_BATCH, max(2, count // _FEWEST_BATCHES)))
+
+
+def _chunks(numbers: list[int], size: int) -> list[list[int]]:
+    return [numbers[start : start + size] for start in range(0, len(numbers), size)]
 
 
 def main_input(model: ir.Model) -> ir.Value | None:

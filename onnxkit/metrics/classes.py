@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from onnxkit.graph.tensors import Array
 from onnxkit.metrics.layout import OutputLayout, OutputView
-from onnxkit.metrics.metric import FEWEST_FOR_A_SPREAD, SPREADS, BudgetMetric, Sample
+from onnxkit.metrics.metric import FEWEST_FOR_A_SPREAD, SPREADS, BudgetMetric, CountingMetric, Sample
 
 RARE_ALLOWANCE = 4
 """Counted against only the decisions other than the commonest, the changes may be so many times the budget."""
@@ -75,6 +76,9 @@ class KLDivergence(_OfScores):
             found = found + sums - 1 - np.log(sums)
         return Sample(np.nan_to_num(found, nan=np.inf, posinf=np.inf).sum(), len(got))
 
+    def total_weight(self) -> float:
+        return sum(map(len, self._logits))
+
     def upper_bound(self, samples: Sequence[Sample], held_out: Sequence[Sample]) -> float:
         """Adds some standard errors: a few rows give most of the mean, and a search keeps its luckiest trial."""
         mean = self.error(samples)
@@ -114,7 +118,7 @@ class KLDivergence(_OfScores):
         return found
 
 
-class _OfDecisions(BudgetMetric):
+class _OfDecisions(CountingMetric):
     """The share of decisions that change, over all feeds.
 
     Where nearly all are of one class, as the tokens that are no entity, that share would stay small if every other
@@ -122,8 +126,6 @@ class _OfDecisions(BudgetMetric):
     """
 
     description = "share of changed decisions"
-    is_pooled = True
-    counts_decisions = True
     weight = 1.0
     """What one decision adds to the count that the changes are divided by."""
 
@@ -134,17 +136,36 @@ class _OfDecisions(BudgetMetric):
             self.weight = RARE_ALLOWANCE * rare / every.size
             self.description = "share of changed decisions, weighted for rare classes,"
 
-    def upper_bound(self, samples: Sequence[Sample], held_out: Sequence[Sample]) -> float:
-        """Adds the standard deviation of the count. Only held-out data shows fitted weights as they are."""
 
-        def with_deviation(own: Sequence[Sample]) -> float:
-            changed, weight = sum(sample.amount for sample in own), sum(sample.weight for sample in own)
-            return (changed + math.sqrt(changed)) / (weight or 1)
+class LeadMetric(CountingMetric):
+    """Each decision is that one score is ahead of another, so a small change is estimated from how those leads move."""
 
-        return max(with_deviation(samples), with_deviation(held_out))
+    def leads(self, index: int) -> Array:
+        """The original's, on one feed."""
+        return self._leads_in(index, self.view.expected[index])
+
+    def estimate(self, index: int, actual: Array) -> Sample:
+        """The squared change of each lead. The wider it is, the less it counts."""
+        leads = self.leads(index)
+        weights = np.nan_to_num(1 / (1 + np.square(leads / self._narrow_lead)))
+        changes = np.square(self._leads_in(index, actual) - leads)
+        counted = weights > 0
+        return Sample(float(np.nan_to_num(weights[counted] @ changes[counted], nan=np.inf)), weights.sum())
+
+    def estimated_error(self, samples: Sequence[Sample]) -> float:
+        return _FLIPS * _NEAR_TIES / self._narrow_lead * math.sqrt(self.error(samples))
+
+    @abstractmethod
+    def _leads_in(self, index: int, view: Array) -> Array:
+        """How far each score that was ahead in the original is so here."""
+
+    @cached_property
+    def _narrow_lead(self) -> float:
+        leads = np.concatenate([self.leads(index) for index in range(len(self.view.outputs))])
+        return max(float(np.quantile(leads, _NEAR_TIES, method="higher")), 1e-6) if leads.size else 1.0
 
 
-class Top1(_OfScores, _OfDecisions):
+class Top1(_OfScores, _OfDecisions, LeadMetric):
     def __init__(self, view: OutputView) -> None:
         super().__init__(view)
         self._weigh_rare_classes([want.argmax(-1) for want in self._logits])
@@ -154,33 +175,16 @@ class Top1(_OfScores, _OfDecisions):
         is_kept = np.take_along_axis(want, got.argmax(-1)[:, None], -1)[:, 0] == want.max(-1)
         return Sample(int(np.count_nonzero(~is_kept | np.isnan(got).any(-1))), len(want) * self.weight)
 
-    def estimate(self, index: int, actual: Array) -> Sample:
-        """The squared change of the lead that the best score has. The wider that lead, the less its row counts."""
-        leads = self.leads(index)
-        weights = np.nan_to_num(1 / (1 + np.square(leads / self._narrow_lead)))
-        changes = np.square(self._leads(index, self._as_logits(index, actual)) - leads)
-        counted = weights > 0
-        return Sample(float(np.nan_to_num(weights[counted] @ changes[counted], nan=np.inf)), weights.sum())
+    def total_weight(self) -> float:
+        return sum(map(len, self._logits)) * self.weight
 
-    def estimated_error(self, samples: Sequence[Sample]) -> float:
-        return _FLIPS * _NEAR_TIES / self._narrow_lead * math.sqrt(self.error(samples))
-
-    def leads(self, index: int) -> Array:
-        """How far each row's best score is ahead of its second, in the original."""
-        return self._leads(index, self._logits[index])
-
-    def _leads(self, index: int, rows: Array) -> Array:
-        second, best = np.take_along_axis(rows, self._best_two[index], -1).T
+    def _leads_in(self, index: int, view: Array) -> Array:
+        second, best = np.take_along_axis(self._as_logits(index, view), self._best_two[index], -1).T
         return np.asarray(best - second)
 
     @cached_property
     def _best_two(self) -> list[Array]:
         return [np.argpartition(want, -2, -1)[:, -2:] for want in self._logits]
-
-    @cached_property
-    def _narrow_lead(self) -> float:
-        leads = np.concatenate([self.leads(index) for index in range(len(self._logits))])
-        return max(float(np.quantile(leads, _NEAR_TIES, method="higher")), 1e-6) if leads.size else 1.0
 
 
 class ChangedElements(BudgetMetric):

@@ -44,19 +44,22 @@ class RelativeL2(BudgetMetric):
         return Sample(math.inf if math.isnan(ratio) else math.sqrt(ratio))
 
     def upper_bound(self, samples: Sequence[Sample], held_out: Sequence[Sample]) -> float:
-        """Where the feeds' errors lie far apart, others will be worse still. Their logarithms are about normal."""
-        error = self.error(samples)
-        logarithms = [math.log(sample.amount) for sample in samples if 0 < sample.amount < math.inf]
-        if len(logarithms) < FEWEST_FOR_A_SPREAD:
-            return error
-        middle = statistics.median(logarithms)
-        spread = math.sqrt(statistics.fmean((own - middle) ** 2 for own in logarithms if own >= middle))
-        return min(max(math.exp(middle + SPREADS * spread), error), _LARGEST_MARGIN * error)
+        return with_spread(self.error(samples), samples)
 
     def _energy(self, index: int, array: Array) -> float:
         ordinary = self._ordinary[index]
         counted = array if ordinary is None else np.where(ordinary, array, 0)
         return float(np.square(np.abs(counted), dtype=np.float64).sum())
+
+
+def with_spread(error: float, samples: Sequence[Sample]) -> float:
+    """Where the feeds' errors lie far apart, others will be worse still. Their logarithms are about normal."""
+    logarithms = [math.log(sample.amount) for sample in samples if 0 < sample.amount < math.inf]
+    if len(logarithms) < FEWEST_FOR_A_SPREAD:
+        return error
+    middle = statistics.median(logarithms)
+    spread = math.sqrt(statistics.fmean((own - middle) ** 2 for own in logarithms if own >= middle))
+    return min(max(math.exp(middle + SPREADS * spread), error), _LARGEST_MARGIN * error)
 
 
 def _ordinary_elements(array: Array) -> Array | None:

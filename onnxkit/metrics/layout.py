@@ -10,6 +10,7 @@ from itertools import chain
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis.detector_heads import DetectorHead
 from onnxkit.engines.session import Feed, Outputs
 from onnxkit.graph import walk
 from onnxkit.graph.names import cache_key
@@ -72,6 +73,12 @@ class Layouts:
         has_top_k = self.model is not None and "TopK" in walk.op_counts(self.model)
         value = _named(self._inlined, name) if has_top_k else None
         return None if value is None else axes.ranked_axis(value, self._shapes(self.feeds[0]))
+
+    def detector_head(self, name: str) -> DetectorHead | None:
+        value = _named(self._inlined, name)
+        if value is None or len(self._facts[value].shape or ()) != 3:
+            return None
+        return DetectorHead(self._facts, value, guesses=[])
 
     def _part_numbers(self, name: str, feed: Feed, shape: parts.Shape) -> Array | None:
         key = name, shape, *(getattr(data, "shape", None) for data in feed.values())

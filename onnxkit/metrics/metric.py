@@ -21,6 +21,8 @@ FEWEST_FOR_A_SPREAD = 6
 """The spread between fewer feeds says nothing about further ones."""
 SPREADS = 2.5
 """How many standard deviations a margin has, where it comes from the spread between feeds."""
+_HOPELESS, _FEWEST_CHANGES = 2, 8
+"""A mean of so many times its limit will not come back under it, unless it counts fewer changes than that."""
 
 
 class Metric(ABC, Generic[Figure]):
@@ -53,6 +55,10 @@ class BudgetMetric(Metric[Sample]):
     """Whether the error is a mean over all feeds, and not that of the worst."""
     counts_decisions: ClassVar[bool] = False
     """Whether the error is a count, which a small sample knows only roughly."""
+    reads_any_type: ClassVar[bool] = False
+    """Whether it also takes outputs that hold labels. Otherwise their changed elements are counted."""
+    settings: ClassVar[Mapping[str, type]] = {}
+    """The keywords that `for_output` takes from the user, with their types."""
 
     @classmethod
     def for_output(cls, layout: OutputLayout) -> Sequence[BudgetMetric]:
@@ -79,6 +85,19 @@ class BudgetMetric(Metric[Sample]):
             return sum(sample.amount for sample in samples) / (sum(sample.weight for sample in samples) or 1)
         return max((sample.amount / (sample.weight or 1) for sample in samples), default=0.0)
 
+    def is_past(self, first: Sequence[Sample], limit: float) -> bool:
+        """Whether the first feeds show that the error on all is past the limit, or leave no real hope."""
+        if not self.is_pooled:
+            return self.error(first) > limit
+        amount = sum(sample.amount for sample in first)
+        is_telling = len(first) > 1 and (amount >= _FEWEST_CHANGES or not self.counts_decisions)
+        is_hopeless = is_telling and self.error(first) > _HOPELESS * limit
+        return is_hopeless or amount == math.inf or amount > limit * self.total_weight()
+
+    def total_weight(self) -> float:
+        """For a pooled metric, the weight of all feeds together, if the original's outputs say that."""
+        return math.inf
+
     def upper_bound(self, samples: Sequence[Sample], held_out: Sequence[Sample]) -> float:
         """What the error may well be on other data of the same kind. `samples` includes those that are held out."""
         return self.error(samples)
@@ -90,6 +109,22 @@ class BudgetMetric(Metric[Sample]):
     def estimated_error(self, samples: Sequence[Sample]) -> float:
         """The error that the samples of `estimate` predict."""
         return self.error(samples)
+
+
+class CountingMetric(BudgetMetric):
+    """The share of decisions that change, over all feeds."""
+
+    is_pooled = True
+    counts_decisions = True
+
+    def upper_bound(self, samples: Sequence[Sample], held_out: Sequence[Sample]) -> float:
+        """Adds the standard deviation of the count. Only held-out data shows fitted weights as they are."""
+
+        def with_deviation(own: Sequence[Sample]) -> float:
+            changed, weight = sum(sample.amount for sample in own), sum(sample.weight for sample in own)
+            return (changed + math.sqrt(changed)) / (weight or 1)
+
+        return max(with_deviation(samples), with_deviation(held_out))
 
 
 def as_array(output: Any) -> Array:

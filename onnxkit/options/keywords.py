@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from onnxkit.engines.engine import Engine
     from onnxkit.interop.torch.dynamic_axes import DynamicAxes
     from onnxkit.io.load import ModelSource, PathLike
-    from onnxkit.metrics.choice import Metrics, MetricSpec
+    from onnxkit.metrics.choice import BudgetSpec, Metrics, MetricSpec
     from onnxkit.passes.edit.input_shapes import Size
     from onnxkit.passes.edit.protocol import ModelEdit
     from onnxkit.rewrite import Rule
@@ -65,7 +65,7 @@ class _Rewriting(_Writing, total=False):
     fp32: bool | None
     keep_fp32: str | Iterable[str] | None
     keep_io_types: bool | None
-    max_error: float | None
+    max_error: BudgetSpec | None
     metric: MetricSpec | Metrics | None
 
 
@@ -135,7 +135,7 @@ class DebugKeywords(_Running, total=False):
 
 
 class CompareKeywords(_Comparing, total=False):
-    max_error: float | None
+    max_error: BudgetSpec | None
     metric: MetricSpec | Metrics | None
     layers: bool | None
 

@@ -130,6 +130,7 @@ TABLE = ValueKind(None, None, python_type=Mapping)
 """A mapping that only the library takes."""
 
 METRICS = ValueKind(list[str] | dict[str, str], _one_item)
+BUDGETS = ValueKind(float | list[float | str] | dict[str, float], _one_item)
 INPUT_SHAPES = ValueKind(dict[str, list[int | str]], _input_shape, "NAME:1,3,224,224", python_type=Mapping)
 DIMS = ValueKind(dict[str, int], _sizes_by_name, "NAME=SIZE, such as batch=1", python_type=Mapping)
 SPELLINGS = ValueKind(dict[str, str], _names_by_name, "FAMILY=NAME, such as attention=unfused", python_type=Mapping)

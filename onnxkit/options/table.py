@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from onnxkit.engines.engine import Engine
     from onnxkit.interop.torch.dynamic_axes import DynamicAxes
     from onnxkit.io.load import ModelSource, PathLike
-    from onnxkit.metrics.choice import Metrics, MetricSpec
+    from onnxkit.metrics.choice import BudgetSpec, Metrics, MetricSpec
     from onnxkit.passes.edit.input_shapes import Size
     from onnxkit.passes.edit.protocol import ModelEdit
     from onnxkit.rewrite import Rule
@@ -195,11 +195,11 @@ class LibraryOptions(OptionRecord):
     calibration: Sequence[DataSource] | None = _budget(
         None, kinds.DATA, "--calibration DATA", "samples of the model's real inputs, in any form that --feed takes"
     )
-    max_error: float | None = _budget(
+    max_error: BudgetSpec | None = _budget(
         None,
-        kinds.NUMBER,
+        kinds.BUDGETS,
         "--max-error E",
-        "the error allowed in the outputs (default: 0.05 for l2, else 0.01)",
+        "the error allowed in the outputs (default: 0.05 or 0.01, by the metric); OUTPUT=E is for one output",
         [*REWRITING, "compare"],
         slim="with --fp16 or --bf16, keep nodes in float32 until the error is under E",
         export="with --fp16 or --bf16, keep nodes in float32 until the error is under E",
@@ -209,8 +209,8 @@ class LibraryOptions(OptionRecord):
         None,
         kinds.METRICS,
         "--metric METRIC",
-        "how the error is measured: l2 (default), cosine, top1 or kl; OUTPUT=METRIC is for one output, "
-        "and OUTPUT=none ignores it",
+        "how the error is measured: l2 (default), cosine, top1, kl, detections, spectral or ranking; "
+        "OUTPUT=METRIC is for one output, and OUTPUT=none ignores it",
         [*REWRITING, "compare"],
     )
     exclude: Sequence[str] = _budget(

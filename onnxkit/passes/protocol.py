@@ -38,6 +38,8 @@ class Outcome:
     """What the pass itself knows to be wrong or unproved. It counts towards the verdict."""
     replay: Sequence[Pass] = ()
     """For an exact pass that searches: passes that make the same change again. The search for a fault runs those."""
+    hints: Sequence[str] = ()
+    """What other options would gain."""
     details: object = None
     """For the function that ran the pass. The runner does not look at it."""
 

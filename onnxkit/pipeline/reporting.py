@@ -38,6 +38,7 @@ def model_report(
     sections += [movement_section(history.edits), *final_sections]
     refusals = [refusal for outcome in history.outcomes for refusal in outcome.refusals]
     hints = advice.hints(history.model, refusals) if history.outcomes else []
+    hints += [hint for outcome in history.outcomes for hint in outcome.hints]
     hints += advice.idle_rules(list(conditions.own_rules), history.tally.counts)
     return Report(
         before=history.before,

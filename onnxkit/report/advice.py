@@ -22,9 +22,13 @@ def hints(model: ir.Model, refusals: Sequence[Refusal]) -> list[str]:
     """The options that would allow more rewrites, each with a count. `(s)` in a remedy follows that count."""
     remedies = Counter(refusal.remedy for refusal in refusals if refusal.remedy)
     found = [f"{count} {remedy.replace('(s)', '' if count == 1 else 's')}" for remedy, count in remedies.items()]
-    if defaults := sum(value.is_initializer() for value in model.graph.inputs):
-        found.append(f"{defaults} inputs have a stored default; if those are weights, use --freeze-initializers")
-    return found
+    return [*found, *on_stored_defaults(model)]
+
+
+def on_stored_defaults(model: ir.Model) -> list[str]:
+    if not (defaults := sum(value.is_initializer() for value in model.graph.inputs)):
+        return []
+    return [f"{defaults} inputs have a stored default; if those are weights, use --freeze-initializers"]
 
 
 def idle_rules(names: Sequence[str], edits: Mapping[str, int]) -> list[str]:

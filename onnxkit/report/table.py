@@ -109,7 +109,13 @@ def verdict(verification: Verification) -> str:
 
 def _verdict_parts(verification: Verification, colour: bool) -> list[str]:
     status, reason = _painted(verification.status, _STATUS_COLOURS[verification.status], colour), verification.reason
-    if verification.outputs and not (total := worst(verification.outputs.values())).mismatch:
+    if verification.errors and verification.status == "passed":  # a budget bounds no single element
+        status, reason = f"{status}, {printable(reason or '')}", None
+    elif (
+        not verification.errors
+        and verification.outputs
+        and not (total := worst(verification.outputs.values())).mismatch
+    ):
         status += f", largest error {total.max_abs_error:.2g} ({total.relative_error:.2g} of the output's scale)"
     coverage = str(verification.coverage or "")
     if verification.provider:

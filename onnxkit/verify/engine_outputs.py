@@ -39,9 +39,9 @@ def check_engine_outputs(
     ]
     if claim is not None and reference.has_budget(claim):
         score = first.score(runs)
-        stated = f"on {engine} the {score.description} is {score.error:.3g}"
+        stated = f"on {engine} {score.described(None)}"
         if claim.max_error is not None and score.error > _BUDGET_MARGIN * claim.max_error:
-            return [Gap(f"{stated}, which is well over the budget of {claim.max_error:g}")]
+            return [Gap(f"{stated}, which is well over the budget of {score.worst.own_budget or claim.max_error:g}")]
         return [Remark(stated)]
 
     differences = compare_runs(first.expected, runs, tolerance, first.layouts)

@@ -109,14 +109,16 @@ def _within_budget(reference: Reference, result: Workload, claim: Approximate) -
     if not found.ways and found.failure is not None:
         return [_measured(reference), _failure_to_run(reference, result, found.failure)]
     error, budget = found.score.error, claim.max_error
-    stated = f"the {found.score.description} is {error:.3g}"
+    stated = found.score.described(budget)
     conclusion: Finding
     if budget is not None and error > budget and claim.chosen_by:
+        worst_output = found.score.worst
+        own = f"{worst_output.own_budget:g} for {worst_output.output!r}" if worst_output.own_budget else f"{budget:g}"
         conclusion = Fault(
-            f"the error budget of {budget:g} cannot be met: {claim.chosen_by} has an error of {error:.3g}"
+            f"the error budget of {own} cannot be met: {claim.chosen_by} has an error of {worst_output.value:.3g}"
         )
     elif budget is not None and error > budget:
-        conclusion = Fault(f"{stated}, which exceeds the budget of {budget:g}")
+        conclusion = Fault(stated)
     elif not math.isfinite(error):
         cause = claim.chosen_by or "the conversion"
         conclusion = Fault(f"under {cause}, an output changes its shape or is not finite")

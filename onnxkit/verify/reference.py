@@ -27,6 +27,7 @@ from onnxkit.errors import OptionError
 from onnxkit.graph import walk
 from onnxkit.metrics.choice import Metrics
 from onnxkit.metrics.layout import Layouts
+from onnxkit.metrics.metric import Sample
 from onnxkit.metrics.scoring import UNRUN, Score, Scorer
 from onnxkit.metrics.tolerance import Difference, Tolerance, compare_runs, worst
 from onnxkit.verify import evidence, reach
@@ -255,29 +256,30 @@ class Reference:
         # The reference evaluator ignores `stash_type`, and so overflows where the specification forbids it.
         if not ways or self.provider != REFERENCE:
             ways.append(candidate)
-        runs, failure = [], None
+        runs, scores, failure = [], [], None
         for way in ways:
             outputs: list[Outputs] = []
+            samples: list[list[Sample]] = []
             try:
-                for run in self.each_run(way, optimize=claim.is_deployed):
-                    if limit < math.inf and (least := self.scorer.least(len(outputs), run)).error > limit:
-                        return ScoredRuns(least, [])
+                for index, run in enumerate(self.each_run(way, optimize=claim.is_deployed)):
+                    samples.append(self.scorer.samples(index, run))
+                    if limit < math.inf and (stopped := self.scorer.beyond(samples, limit)) is not None:
+                        return ScoredRuns(stopped, [])
                     outputs.append(run)
             except RunError as error:
                 failure = error.with_traceback(None)  # whose frames would keep the session alive
             else:
                 runs.append(outputs)
-        found = self.measured(runs, failure)
+                scores.append(self.score(outputs, samples))
+        found = ScoredRuns(max(scores, key=lambda score: score.error, default=UNRUN), runs, failure)
         if key is not None and found.score.upper_bound <= self.allowance(claim.max_error or math.inf):
             self._kept.clear()
             self._kept[key] = found
         return found
 
-    def measured(self, ways: Sequence[Sequence[Outputs]], failure: RunError | None) -> ScoredRuns:
-        return ScoredRuns(max(map(self.score, ways), key=lambda score: score.error, default=UNRUN), ways, failure)
-
-    def score(self, runs: Sequence[Outputs]) -> Score:
-        return self.scorer.score(runs)
+    def score(self, runs: Sequence[Outputs], known: Sequence[Sequence[Sample]] = ()) -> Score:
+        """`known` has the scorer's samples on these runs, if they have been taken already."""
+        return self.scorer.score(runs, known)
 
     def differences(self, found: ScoredRuns) -> dict[str, Difference]:
         by_way = [compare_runs(self.expected, runs, self.tolerance, self.layouts) for runs in found.ways]

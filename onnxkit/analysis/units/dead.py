@@ -20,6 +20,7 @@ from onnxkit.rewrite import VERBATIM, Rewriter
 def remove_dead(rewriter: Rewriter, masked: Collection[ir.Node]) -> None:
     """`masked` are the nodes whose weights have zero rows or columns."""
     layers = [layer for node in walk.nodes(rewriter.model.graph) for layer in layers_at(rewriter.at(node), node)]
+    layers = [layer for layer in layers if layer.kind != "stack"]
     structure = ChannelStructure(rewriter, weights_of(layer for layer in layers if layer.kind != "norm"))
     trace = structure.trace
     zeros = {weight: _zeros(weight.lead) for weight in trace.written if weight.lead.node in masked}

@@ -137,7 +137,7 @@ class Half(Pass):
         if choices is None:  # an earlier pass has spent the budget, and the verdict will say so
             choices = compressor.cheapest()
         score = trials.run(choices).score
-        conversion.error, conversion.error_name = score.error, score.description
+        conversion.error, conversion.error_name = score.worst.value, score.worst.description
         conversion.record_trials(
             (compressor.kept(dict(tried)), trial.score.error) for tried, trial in trials.results.items()
         )

@@ -62,7 +62,7 @@ class Prune(Pass):
     def run(self, model: ir.Model, context: Context) -> Outcome:
         if not self.options.sources:  # in a folder, the data is another model's
             return Outcome(False, Exact(), warnings=["the calibration data does not fit it, so it is not pruned"])
-        layers = named_layers(model, lambda layer: layer.kind != "norm")
+        layers = named_layers(model, lambda layer: layer.kind not in ("norm", "stack"))
         weights, excluded = weights_of(layers), self.options.excluded(layers)
         spared = [weight for weight in weights if any(layer.name in excluded for layer in weight.layers)]
         calibration = calibrate(self.options.sources, model, context)
@@ -92,7 +92,9 @@ class Prune(Pass):
         before = copy(model)
         prunable.cut(model, chosen.removal)
         summary = replace(summary, latency_ms=_latencies(before, copy(model), calibration.feeds[0], context))
-        return Outcome(True, self.claim, summary.section(), _overfitting_warnings(prunable, calibration), refusals)
+        warnings = _overfitting_warnings(prunable, calibration)
+        hints = self.options.hints(context) if self.fixed is None and self.options.budget else []
+        return Outcome(True, self.claim, summary.section(), warnings, refusals, hints=hints)
 
     def _planned(self, plan: PruningPlan, model: ir.Model, context: Context, prunable: PrunableModel) -> _ChosenRemoval:
         removal = plan.removal_from(prunable.groups)

@@ -27,6 +27,7 @@ from onnxkit.compress.statistics.calibration import Calibration, calibrate
 from onnxkit.errors import ModelError, OptionError, VerificationError
 from onnxkit.io.copy import copy
 from onnxkit.passes import Context, Outcome, Pass
+from onnxkit.report import advice
 from onnxkit.targets.target import Target
 from onnxkit.verify.claims import Approximate, Exact
 
@@ -58,7 +59,7 @@ class Quantize(Pass):
     def run(self, model: ir.Model, context: Context) -> Outcome:
         candidates = find_layers(model)
         if not candidates and self.options.is_alone:
-            raise ModelError(_NOTHING)
+            raise ModelError("; ".join([_NOTHING, *advice.on_stored_defaults(model)]))
         named = self.fixed.layers if isinstance(self.fixed, QuantizationPlan) else [layer.name for layer in candidates]
         require_known(named, candidates)
         excluded = self.options.excluded(candidates).intersection(named)
@@ -111,7 +112,9 @@ class Quantize(Pass):
             rows=chosen.rows,
             sensitivities=chosen.errors,
         )
-        return Outcome(True, self.claim, summary.section(), calibration.warnings if calibration else ())
+        is_held_back = self.fixed is None and FLOAT in chosen.assignment.values()
+        hints = self.options.hints(context) if is_held_back else []
+        return Outcome(True, self.claim, summary.section(), calibration.warnings if calibration else (), hints=hints)
 
     @property
     def follows_lowering(self) -> bool:

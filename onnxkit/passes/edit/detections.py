@@ -9,9 +9,9 @@ from typing import Self
 import numpy as np
 import onnx_ir as ir
 
+from onnxkit.analysis.detector_heads import BOX, LAYOUTS, DetectorHead
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
-from onnxkit.passes.edit.heads import BOX, LAYOUTS, DetectorHead
 from onnxkit.passes.edit.steps import Step
 from onnxkit.rewrite import Builder
 from onnxkit.shapes.facts import Facts

@@ -14,6 +14,7 @@ from onnxkit.data.samples import Samples
 from onnxkit.engines.session import Feed, Outputs
 from onnxkit.graph.tensors import Array
 from onnxkit.metrics.classes import divergences
+from onnxkit.metrics.metric import Sample
 from onnxkit.metrics.scoring import Score, Scorer
 from onnxkit.metrics.tolerance import Tolerance, compare
 from onnxkit.shapes.bounds import Bounds
@@ -149,9 +150,9 @@ class Generation(Reference):
         """The models of a chain get equal shares, and each also what those before it have left."""
         return float(budget * self.share ** (1 / self.conditions.metrics.power))
 
-    def score(self, runs: Sequence[Outputs]) -> Score:
+    def score(self, runs: Sequence[Outputs], known: Sequence[Sequence[Sample]] = ()) -> Score:
         """A model that takes only the later steps is judged on those, where the prompt's tokens would dilute it."""
-        found = self.scorer.score(runs)
+        found = self.scorer.score(runs, known)
         if self.chain.first != self.chain.later and math.isfinite(found.error):
             later = Scorer(self.conditions.metrics, self._later(self.expected), self.layouts).score(self._later(runs))
             found = max(found, later, key=lambda score: score.upper_bound)

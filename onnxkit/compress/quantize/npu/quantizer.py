@@ -101,7 +101,8 @@ class QuantizeFully(Pass):
             statistics=compressor.rounder.statistics,
             opsets=(old_opset, model.opset_imports[""]),
         )
-        return Outcome(True, self.claim, section_with_tensors(summary, float_ops), calibration.warnings)
+        hints = self.options.hints(context) if self.fixed is None and WIDE in writer.precisions.values() else []
+        return Outcome(True, self.claim, section_with_tensors(summary, float_ops), calibration.warnings, hints=hints)
 
     @property
     def _schemes(self) -> list[Scheme]:
@@ -157,7 +158,7 @@ class QuantizeFully(Pass):
 
 
 def _float_layers(model: ir.Model) -> list[Layer]:
-    return named_layers(model, lambda layer: layer.kind != "norm" and layer.dtype == ir.DataType.FLOAT)
+    return named_layers(model, lambda layer: layer.kind not in ("norm", "stack") and layer.dtype == ir.DataType.FLOAT)
 
 
 def _products_among(layers: Collection[Layer], network: Network) -> list[Layer]:

@@ -114,13 +114,17 @@ class DetectorHead:
                 "nms takes a box to be a centre and a size, but a matrix mixes its numbers; "
                 "boxes=xywh or boxes=xyxy settles it"
             )
-        makers = self._origins(layout, 0, set())
-        if len(makers) > 1 and all(place.op in CONVOLUTIONS for place in makers):
+        if self.is_undecoded(layout):
             self.guesses.append(
                 "nms takes the boxes to be decoded, but they come straight from the layers of several grids; "
                 "decode them first, or say boxes=xywh"
             )
         return "xywh"
+
+    def is_undecoded(self, layout: str) -> bool:
+        """Whether the boxes come straight from the layers of several grids."""
+        makers = self._origins(layout, 0, set())
+        return len(makers) > 1 and all(place.op in CONVOLUTIONS for place in makers)
 
     def _last_arithmetic(self, place: Place) -> set[Place]:
         """What computes a coordinate, before it is scaled or clipped."""
