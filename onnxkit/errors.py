@@ -31,8 +31,10 @@ class RuleError(OnnxkitError):
 class VerificationError(OnnxkitError):
     """The result fails the checker or differs from the original, or a strict run could not compare them."""
 
-    def __init__(self, message: str | None, report: Any = None) -> None:
+    def __init__(self, message: str | None, report: Any = None, is_partly_written: bool = False) -> None:
         super().__init__(message)
+        self.is_partly_written = is_partly_written
+        """Whether other results of the run have passed, and were written."""
         self.report = report
         """The run's `Report`, where there was a run."""
 

@@ -16,6 +16,7 @@ from onnxkit.compress.layers import unknown_among
 from onnxkit.compress.options import CompressionOptions
 from onnxkit.compress.plans import folder_plan, plans_by_file, read_plan
 from onnxkit.compress.statistics.feeds import calibration_feeds
+from onnxkit.compress.statistics.measurements import Measurements
 from onnxkit.data.reader import Data
 from onnxkit.engines.providers import has_onnxruntime
 from onnxkit.engines.session import REFERENCE
@@ -25,7 +26,7 @@ from onnxkit.io.clashes import require_apart
 from onnxkit.io.load import PathLike, path_of
 from onnxkit.io.save import write_text
 from onnxkit.passes import Pass
-from onnxkit.pipeline import Pipeline, Result
+from onnxkit.pipeline import Pipeline, Result, Run
 from onnxkit.report.report import Report
 from onnxkit.verify.feeds.maker import FeedMaker
 from onnxkit.workloads.bundle import Bundle
@@ -47,30 +48,20 @@ class Calibrated:
 
     def run(self, model: Any, output: PathLike | None, options: Options) -> Result:
         source = as_source(model)
-        _require_usable(options)
         stored = None if options.plan is None else read_plan(options.plan)
         require_apart([(path_of(source), output)], options.files, [options.save_plan])
         job = Job.of(source, output, options)
-        bundle, options, data = job.bundle, job.options, options.calibration_data
-        plans = dict.fromkeys(bundle.names) if options.plan is None else plans_by_file(stored, bundle.names)
-
-        has_text = bool(data.samples.files)
-        workloads = self._workloads(bundle, for_generation(options, bundle, has_text))
-        pipelines = {}
-        for name, own_data in _shares(data, bundle, workloads).items():
-            own = job.options_of(name)
-            if workloads.generation_of(name):
-                own = for_generation(own, bundle, has_text)
-            compression = CompressionOptions(own_data, exclude=own.exclude, is_alone=len(bundle.names) == 1)
-            pipelines[name] = self._pipeline(own, compression, plans.get(name), is_wanted=name in plans)
-        result = job.start(pipelines, workloads).finish()
+        plans = None if options.plan is None else plans_by_file(stored, job.bundle.names)
+        result = self.start(job, self.workloads(job), plans=plans).finish()
         if options.save_plan is not None:
-            plan = self._plan_of(result.report, bundle)
+            plan = self._plan_of(result.report, job.bundle)
             write_text(Path(options.save_plan), json.dumps(plan, indent=2) + "\n")
         return result
 
-    def _workloads(self, bundle: Bundle, options: Options) -> Workloads:
-        data = options.calibration_data
+    def workloads(self, job: Job) -> Workloads:
+        bundle, data = job.bundle, job.options.calibration_data
+        options = for_generation(job.options, bundle, bool(data.samples.files))
+        _require_usable(options)
         if data.has_feeds:  # arrays are the feeds of single models, so with those nothing generates
             workloads = Workloads(bundle.models) if bundle.folder else Workloads()
         else:
@@ -80,6 +71,26 @@ class Calibrated:
             unknown = unknown_among([executable.model for executable in bundle.models.values()], options.exclude)
             workloads.warnings += [f"no model has a layer {name!r}" for name in unknown]
         return workloads
+
+    def start(
+        self,
+        job: Job,
+        workloads: Workloads,
+        measured: Mapping[str, Measurements] | None = None,
+        plans: Mapping[str, Any] | None = None,
+    ) -> Run:
+        """With `plans`, a model that has none stays as it is."""
+        bundle, data, pipelines = job.bundle, job.options.calibration_data, {}
+        for name, own_data in _shares(data, bundle, workloads).items():
+            own = job.options_of(name)
+            if workloads.generation_of(name):
+                own = for_generation(own, bundle, bool(data.samples.files))
+            compression = CompressionOptions(
+                own_data, exclude=own.exclude, is_alone=len(bundle.names) == 1, measured=(measured or {}).get(name)
+            )
+            plan, is_wanted = (None, True) if plans is None else (plans.get(name), name in plans)
+            pipelines[name] = self._pipeline(own, compression, plan, is_wanted)
+        return job.start(pipelines, workloads)
 
     def _is_run(self, options: Options) -> bool:
         """Whether a model with these options is verified or measured."""
@@ -93,8 +104,11 @@ class Calibrated:
         later = Half(request, options.settings()) if request else None
         steps = self.steps(replace(compression, budget=budget, later=later), options, plan) if is_wanted else []
         # Stored shapes make onnxruntime fuse residuals into norms, with a kernel that is slower than the two ops.
-        for_half = replace(options, max_error=options.max_error or (budget if request else None))
-        pipeline = slim_pipeline(for_half, steps, stores="types")
+        if request and budget:  # half precision alone would otherwise be held to a tolerance
+            options = replace(
+                options, max_error=options.max_error or budget, metric=options.metrics.defaulting_to("l2")
+            )
+        pipeline = slim_pipeline(options, steps, stores="types")
         conditions = replace(pipeline.conditions, warnings=[*pipeline.conditions.warnings, *warnings])
         return replace(pipeline, conditions=conditions)
 

@@ -38,9 +38,11 @@ class Job:
     started: float = field(default_factory=time.perf_counter)
 
     @classmethod
-    def of(cls, source: ModelSource, output: PathLike | None, options: Options, may_be_in_place: bool = False) -> Job:
+    def of(
+        cls, source: ModelSource | Bundle, output: PathLike | None, options: Options, may_be_in_place: bool = False
+    ) -> Job:
         """A bad destination fails here, and not after the work."""
-        bundle = Bundle.of(source)
+        bundle = source if isinstance(source, Bundle) else Bundle.of(source)
         for name in options.by_file:
             if name not in bundle.names:
                 raise unknown_name("model", name, bundle.names)
@@ -110,7 +112,7 @@ def run(model: Any, output: PathLike | None, options: Options, pipeline_for: Cal
     options = job.options
     pipelines = {name: pipeline_for(job.options_of(name)) for name in job.bundle.names}
     is_lossy = any(pipeline.is_lossy for pipeline in pipelines.values())
-    is_run = any(own.verify for own in options.variants)
+    is_run = any(own.verify for own in options.of_all_files)
     workloads = workloads_of(job.bundle, options, is_run, is_lossy)
     return job.start(pipelines, workloads).finish()
 
@@ -121,8 +123,8 @@ def start(
     """Run the passes of `slim`, with each file's own options. `verify` says whether the caller is going to."""
     job = Job.of(source, output, options, may_be_in_place)
     options = job.options
-    is_lossy = any(own.half_request() is not None for own in options.variants)
-    is_run = is_lossy or any((verify and own.verify) or own.tune for own in options.variants)
+    is_lossy = any(own.half_request() is not None for own in options.of_all_files)
+    is_run = is_lossy or any((verify and own.verify) or own.tune for own in options.of_all_files)
     workloads = workloads_of(job.bundle, options, is_run, is_lossy)
 
     pipelines = {}

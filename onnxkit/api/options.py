@@ -91,7 +91,7 @@ class Options(LibraryOptions):
         return self._options_by_file.get(name, self)
 
     @property
-    def variants(self) -> list[Options]:
+    def of_all_files(self) -> list[Options]:
         """These options, and those of each model that has its own."""
         return [self, *self._options_by_file.values()]
 

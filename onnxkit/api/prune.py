@@ -25,7 +25,7 @@ def prune(model: Any, output: PathLike | None = None, **options: Unpack[PruneKey
     """
     given = Options.of("prune", options)
     require_data(given)
-    for own in given.variants:
+    for own in given.of_all_files:
         if own.flops is not None and not 0 < own.flops <= 1:
             raise OptionError(f"flops is the share to keep, above 0 and at most 1, and not {own.flops}")
     return Calibrated(_steps, plan_in, _needs_budget).run(model, output, given)

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 from onnxkit.api import prune as pruning
 from onnxkit.api.calibrated import Calibrated
 from onnxkit.api.options import Options
+from onnxkit.api.variants import on_names, quantize_variants
 from onnxkit.compress.options import CompressionOptions
 from onnxkit.compress.prune import Prune
 from onnxkit.compress.prune import plan as pruning_plans
@@ -36,11 +37,16 @@ def quantize(model: Any, output: PathLike | None = None, **options: Unpack[Quant
     `bf16`, the budget holds for both together. `calibration` is files, folders of them, or feeds. A `plan` or a
     `scheme` replaces the search, and has no budget unless one is given. Raises VerificationError if it cannot be met.
     With `prune`, most of the budget is first spent as the function of that name spends it.
+    With `variants`, those that meet the budget are written even if another raises.
     """
     given = Options.of("quantize", options)
-    for own in given.variants:
+    for own in given.of_all_files:
         _require_valid(own)
-    return Calibrated(_steps, _plan_in, _needs_budget, _retargeted).run(model, output, given)
+    quantizer = Calibrated(_steps, _plan_in, _needs_budget, _retargeted)
+    if given.variants:
+        return quantize_variants(quantizer, model, output, given)
+    result = quantizer.run(model, output, given)
+    return replace(result, report=replace(result.report, warnings=[*result.report.warnings, *on_names(model, given)]))
 
 
 def _require_valid(options: Options) -> None:

@@ -61,8 +61,7 @@ class BatchRun:
         function: Callable[..., Result] = getattr(onnxkit, self.invocation.command)
         keywords = {"edits": (), **self.invocation.keywords(model)}  # `edit` needs the list even if it is empty
         report = function(model, output=self.destination(model), **keywords).report
-        reporting.show_notes(report, self.flags, model if len(self.models) > 1 else None)
-        reporting.show(self.heading(model), report, self.flags)
+        self._show(model, report)
         return ModelOutcome(0, report)
 
     def conclude(self, outcomes: dict[Path, ModelOutcome]) -> None:
@@ -97,6 +96,10 @@ class BatchRun:
     def files_read(self) -> list[PathLike]:
         """The files that the options of any model name."""
         return [file for model in self.models for file in self.options_for(model).files]
+
+    def _show(self, model: Path, report: Report) -> None:
+        reporting.show_notes(report, self.flags, model if len(self.models) > 1 else None)
+        reporting.show(self.heading(model), report, self.flags)
 
     def _check_usage(self) -> None:
         flags, models = self.flags, self.models
@@ -143,6 +146,10 @@ class BatchRun:
                 console.say(f"{model}: skipped, because Git LFS has not fetched it")
                 return ModelOutcome(0)
             report = error.report if isinstance(error, VerificationError) else None
+            if isinstance(error, VerificationError) and error.is_partly_written:
+                self._show(model, error.report)
+            elif report is not None and self.invocation.command in ("quantize", "prune"):
+                console.hint(report.hints)
             is_named = len(self.models) > 1 or self.invocation.command == "slim"  # hooks run slim on any file
             return ModelOutcome(console.fail(error, model if is_named else None), report)
 

@@ -29,6 +29,11 @@ def warn(warnings: Iterable[str], model: Path | None = None) -> None:
         say(prefix + warning)
 
 
+def hint(hints: Iterable[str]) -> None:
+    for text in hints:
+        say(f"hint: {text}")
+
+
 def fail(error: OnnxkitError, model: str | Path | None = None) -> int:
     """Print the error, and return the exit code for it."""
     message = f"{error}{_line_at_fault(error)}"

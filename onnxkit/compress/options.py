@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxkit.analysis.layers import Layer
 from onnxkit.compress.layers import excluded_among
 from onnxkit.compress.search.climb import Budget
+from onnxkit.compress.statistics.measurements import Measurements
 from onnxkit.data.reader import Data
 from onnxkit.graph.select import NameList
 from onnxkit.io.copy import copy
@@ -35,6 +36,8 @@ class CompressionOptions:
     """The share of the budget that this pass may spend, if another search will follow."""
     is_alone: bool = True
     """False in a folder, where a name may be another model's, and a model may have nothing to work on."""
+    measured: Measurements | None = None
+    """What earlier runs have measured of the same model on the same data. This run adds to it."""
 
     def claim(self, chosen_by: str | None) -> Approximate:
         return Approximate(self.budget, chosen_by=chosen_by, is_deployed=True, is_on_made_up_data=not self.sources)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,8 @@ class ModelFolder:
     names: list[str]
     """The paths of its models, at any depth, with `/` between the parts."""
     warnings: list[str] = field(default_factory=list)
+    omitted: Sequence[str] = ()
+    """Further models that a result does not copy, if the folder has them."""
 
     @classmethod
     def at(cls, root: Path) -> ModelFolder:
@@ -49,7 +52,8 @@ class ModelFolder:
     @cached_property
     def other_files(self) -> list[Path]:
         """What a result holds unchanged, relative to the root. A model among them, such as a backup, keeps its data."""
-        own = {naming.entry(path) for path in self.model_files}
+        omitted = [path for name in self.omitted for path in (self.root / name, *data_paths(self.root / name))]
+        own = {naming.entry(path) for path in (*self.model_files, *omitted)}
         others = {path for path in self.tree.files if naming.entry(self.root / path) not in own}
         others -= {path for path in others if naming.is_temporary(path.name)}
         copied_models = filter(sharing.may_be_model, (self.root / path for path in others))
@@ -68,7 +72,7 @@ class ModelFolder:
     def data_name(self, name: str) -> str | None:
         """The name for the model's first data file in a result, if loaders expect one."""
         path = self.root / name
-        locations = data_locations(path)
+        locations = data_locations(path) if name in self.names else ()
         first_chunk = hub.chunk_names(naming.as_utf8(path.name), 1)[0]
         if hub.chunk_count(path.name, locations):
             return first_chunk

@@ -73,6 +73,11 @@ class HubConfig:
     def names_transformers_js(self) -> bool:
         return _SECTION in self.table
 
+    def has_half_caches(self, dtype: str) -> bool:
+        """Before version 4, transformers.js takes the type of a decoder's first cache from here."""
+        settings = (section.get("kv_cache_dtype") for section in _sections(self.table))
+        return any((own.get(dtype) if isinstance(own, dict) else own) == "float16" for own in settings)
+
     def fetched_chunks(self, model_name: str) -> int:
         section = self.table.get(_SECTION)
         return _count_in(section.get(_SETTING), model_name) if isinstance(section, dict) else 0

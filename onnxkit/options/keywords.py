@@ -88,6 +88,7 @@ class QuantizeKeywords(_Compressing, total=False):
     activations: str | int | Iterable[str | int] | None
     block_sizes: str | int | Iterable[str | int] | None
     scheme: str | None
+    variants: str | Iterable[str] | None
     prune: bool | None
 
 

@@ -249,6 +249,13 @@ class LibraryOptions(OptionRecord):
         "quantise every layer in this way, such as int4/32/float, with no search",
         excludes=_SEARCH_SPACE,
     )
+    variants: Sequence[str] = _quantize(
+        (),
+        kinds.NAMES,
+        "--variants KINDS",
+        "write each model of a folder in these types, named as transformers.js loads them: fp16, q8, q4, q4f16",
+        excludes=["scheme", "plan", "save_plan", "weights", "fp16", "bf16"],
+    )
     prune: bool = _quantize(
         False, kinds.SWITCH, "--prune", "first remove heads, neurons and channels, within the same budget"
     )
@@ -512,7 +519,7 @@ INTERFACE = ("outputs", "inputs", "input_shapes", "dims", "freeze_initializers")
 """The options that cut the graph and set sizes. They act together, where the first of them stands among the edits."""
 EDITS_OF_EDIT = (*INTERFACE, "opset")
 """For `edit`, each of these is an edit of its own, so the library takes them in its list and not as keywords."""
-FOR_WHOLE_FOLDER = ("calibration", "plan", "save_plan")
+FOR_WHOLE_FOLDER = ("calibration", "plan", "save_plan", "variants")
 """The options that `by_file` cannot change."""
 _ONLY_FLAGS = {"edit": EDITS_OF_EDIT, "compare": ("strict",)}
 """The library's `compare` returns its verdict and never raises it, so `--strict` sets only the exit code."""

@@ -153,7 +153,7 @@ class CopiedFolder(Destination):
     @contextmanager
     def staging(self, contents: Contents) -> Iterator[Mapping[str, StagedModel]]:
         added = [*contents.texts, *self.further_files]
-        with FolderCopy(self.source, self.path, added, list(contents.models)).staged() as draft:
+        with FolderCopy(self.source, self.path, added, [*contents.models, *self.further_models]).staged() as draft:
             written = dict[str, StagedModel]()
             for group in contents.sharing:
                 sizes = write_sharing({draft / name: contents.models[name].model for name in group})

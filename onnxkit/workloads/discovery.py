@@ -85,6 +85,11 @@ class Workloads:
         for generation in self._generations_with(name):
             generation.settled[name] = result
 
+    def unsettle(self) -> None:
+        """Forget the lossy results, for another run on the originals."""
+        for generation in self.generations:
+            generation.settled.clear()
+
     def conditions_for(
         self, name: str, given: VerificationOptions, is_lossy: bool, allows_padding: bool = True
     ) -> VerificationOptions:

@@ -15,6 +15,7 @@ EXAMPLES = """examples:
   onnxkit quantize model.onnx --calibration data.npz --prefer size --save-plan plan.json
   onnxkit quantize model.onnx --calibration data.npz --plan plan.json
   onnxkit quantize chat/ --calibration prompts.txt --metric kl --max-error 0.02
+  onnxkit quantize hub/ --calibration texts.txt --target web --variants fp16,q8,q4,q4f16
   onnxkit quantize model.onnx --scheme int4/32/float                     no search, and no data
 
 exit codes:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
+from onnxkit.analysis.weights import weights_of
 from onnxkit.compress.layers import require_known
 from onnxkit.compress.options import CompressionOptions
 from onnxkit.compress.quantize.candidates import FEWEST_WEIGHTS, find_layers
@@ -110,6 +112,7 @@ class Quantize(Pass):
             opsets=(old_opset, model.opset_imports[""]),
             leftovers=float_weights,
             rows=chosen.rows,
+            weights_by_bits=_weights_by_bits(chosen.assignment),
             sensitivities=chosen.errors,
         )
         is_held_back = self.fixed is None and FLOAT in chosen.assignment.values()
@@ -171,6 +174,13 @@ class Quantize(Pass):
         candidate = copy(model)
         writer.write(candidate, assignment)
         return _ChosenSchemes(assignment, run_trial(candidate, context, self.claim))
+
+
+def _weights_by_bits(assignment: Assignment) -> Counter[int]:
+    counts: Counter[int] = Counter()
+    for weight in weights_of(assignment):
+        counts[assignment[weight.lead].bits] += weight.lead.tensor.size
+    return counts
 
 
 def _among(layers: Sequence[Layer], names: Collection[str]) -> list[Layer]:

@@ -36,6 +36,8 @@ class QuantizationSummary:
     """The model's opset before and after."""
     leftovers: Sequence[Leftover] = ()
     rows: Sequence[ThresholdRow] = ()
+    weights_by_bits: Mapping[int, int] = field(default_factory=dict)
+    """How many of the weights that could be quantised have each width."""
     sensitivities: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
     def section(self) -> Section:
@@ -78,6 +80,7 @@ class QuantizationSummary:
             "quantized_layers": self._schemes.total(),
             "equalized_inputs": self.statistics.equalized.folded,
             "schemes": dict(self._schemes.most_common()),
+            "weights_by_bits": {str(bits): count for bits, count in self.weights_by_bits.items()},
             "float_weights": [asdict(weight) for weight in self.leftovers],
             "raised_opset": after if after > before else None,
             "thresholds": [{**asdict(row), "threshold": finite(row.threshold)} for row in self.rows],
