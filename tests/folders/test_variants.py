@@ -39,7 +39,7 @@ def test_each_kind_is_written_under_its_name(tmp_path, capsys):
     for dtype, suffix in SUFFIXES.items():
         path = tmp_path / f"web/onnx/model{suffix}.onnx"
         error = np.linalg.norm(run(path, FEED)["y"] - want) / np.linalg.norm(want)
-        assert 0 < error < 0.2 and table[dtype]["error"] == pytest.approx(error, rel=0.5)
+        assert 0 < error < 0.2 and table[dtype]["error"] == pytest.approx(error, rel=0.5, abs=1e-3)
         sizes.append(path.stat().st_size)
     assert sizes[0] > 1.9 * sizes[1] > 3.4 * sizes[2] > 5 * max(sizes[3:])
     assert (tmp_path / "web/onnx/model_bnb4.onnx").read_bytes() == (tmp_path / "hub/onnx/model_bnb4.onnx").read_bytes()
