@@ -65,6 +65,10 @@ class Detections(CountingMetric):
             )
         return RelativeL2.for_output(layout) if layout.holds_floats else []
 
+    @property
+    def outputs(self) -> Sequence[str]:
+        return self._reader.outputs
+
     def sample(self, index: int, run: Outputs, is_estimate: bool = False) -> Sample:
         arrays = {name: as_array(run.get(name)) for name in self._reader.outputs}
         if not self._is_readable(index, arrays):

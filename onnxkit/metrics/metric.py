@@ -65,6 +65,11 @@ class BudgetMetric(Metric[Sample]):
         """An instance for each view that is judged. The worst of them gives the output's error."""
         return [cls(view) for view in layout.element_views()]
 
+    @property
+    def outputs(self) -> Sequence[str]:
+        """The outputs that `sample` reads."""
+        return [self.view.name]
+
     def sample(self, index: int, run: Outputs, is_estimate: bool = False) -> Sample:
         """What a candidate's outputs on one feed add to the error.
 

@@ -110,6 +110,11 @@ class Scorer:
                 else:
                     self._functions[name] = metric
 
+    @property
+    def outputs(self) -> set[str]:
+        """The outputs that `variance` reads."""
+        return {name for metric in (*self._judges, *self._guides) for name in metric.outputs}
+
     def score(self, actual: Sequence[Outputs], known: Sequence[Sequence[Sample]] = ()) -> Score:
         """`known` has the samples on these outputs, if they have been taken already."""
         by_feed = known or [self.samples(index, run) for index, run in enumerate(actual)]

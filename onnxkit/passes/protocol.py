@@ -11,6 +11,7 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from onnxkit.data.feeds import FeedSpec
+from onnxkit.engines.session import Outputs
 from onnxkit.metrics.scoring import Score
 from onnxkit.report.section import Section
 from onnxkit.report.summary import Summary
@@ -114,6 +115,7 @@ class Context:
     """The claim of the lossy passes so far."""
     generation: Generation | None = None
     """If the model generates, what the originals have generated. The model's error is measured on that."""
+    _known: Sequence[Outputs] = ()
     _has_stand_in: bool = False
     _reference: Reference | None = None
 
@@ -129,7 +131,7 @@ class Context:
             return self.generation
         if self._reference is None:
             for index, original in enumerate(self.originals):
-                self._reference = Reference.of(original(), self.conditions)
+                self._reference = Reference.of(original(), self.conditions, known=self._known)
                 self._has_stand_in = index > 0
                 if self._reference.obstacle is None:
                     break
@@ -142,10 +144,15 @@ class Context:
             return False
         return self.reference.obstacle is None and not self._has_stand_in
 
-    def measure_on(self, feeds: Sequence[FeedSpec], held_out: Collection[int] = ()) -> None:
-        """From now on, measure errors on these feeds. `held_out` has the indices of those that no pass learns from."""
+    def measure_on(
+        self, feeds: Sequence[FeedSpec], held_out: Collection[int] = (), known: Sequence[Outputs] = ()
+    ) -> None:
+        """From now on, measure errors on these feeds. `held_out` has the indices of those that no pass learns from.
+
+        `known` has the float model's outputs on the first feeds, which then need no further run.
+        """
         self.conditions = replace(self.conditions, feeds=feeds, held_out=held_out)
-        self._reference = None
+        self._reference, self._known = None, known
 
     def error(self, candidate: ir.Model, claim: Approximate) -> float:
         """What the final verdict will measure if the current pass chooses this candidate, which is used up."""

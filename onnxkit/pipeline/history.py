@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import takewhile
+from typing import cast
 
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits
 
 from onnxkit.errors import OptionError
 from onnxkit.graph import marks
@@ -92,7 +95,8 @@ class History:
                     while unresolved:  # their names may be those that the edits have made
                         unresolved.pop().resolve(self.model)
                 self.context.cleanup = list(takewhile(lambda later: not later.is_lossy, passes[index + 1 :]))
-                self._run_one(step)
+                with _blas_threads(self.conditions.runtime.threads):
+                    self._run_one(step)
         finally:
             marks.clear(self.model)
 
@@ -155,6 +159,11 @@ class History:
         if (edited := self.edits[-1].after if self.edits else self.repaired) is not None:
             return lambda: Executable(copy(edited))
         return lambda: Executable(load(self.source), path_of(self.source))
+
+
+def _blas_threads(count: int | None) -> AbstractContextManager[object]:
+    """Passes multiply matrices in numpy, which would take every core."""
+    return nullcontext() if count is None else cast(AbstractContextManager[object], threadpool_limits(count, "blas"))
 
 
 def _resolves(step: Pass, model: ir.Model) -> bool:

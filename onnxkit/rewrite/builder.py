@@ -107,7 +107,7 @@ class Builder(Queries):
 
     def body(self, inputs: Sequence[tuple[ir.DataType, Shape]], build: Callable[..., Sequence[ir.Value]]) -> ir.Graph:
         """A subgraph with inputs of these types and shapes. It holds what `build` makes of them, and returns that."""
-        stage, stem = self._stage, f"{self.node.outputs[0].name}/body"
+        stage, stem = self._stage, f"{self.node.outputs[0].name}/body" if hasattr(self, "node") else "body"
         parameters = [ir.Value() for _ in inputs]
         self._facts.assume(parameters, [Fact(dtype, shape) for dtype, shape in inputs])
         start, twins = len(stage.nodes), dict(stage.twins)

@@ -99,14 +99,16 @@ class Editor:
     def interpose(self, nodes: list[ir.Node], weights: list[ir.Value], swaps: Mapping[ir.Value, ir.Value]) -> None:
         """Like `replace`, for one new value that is computed from the old one."""
         ((old, new),) = swaps.items()
-        source, reads = old.producer(), [use for use in old.uses() if use.node.graph is not None]
+        added = {inner for node in nodes for inner in walk.with_bodies(node)}
+        source = old.producer()
+        reads = [use for use in old.uses() if use.node.graph is not None and use.node not in added]
         self.insert(old.graph, nodes, weights, [new])
         if source is None:
             for node, index in reads:
                 edges.set_input(node, index, new)
         else:  # the new nodes now compute the old value, so that its readers and its name need not change
             edges.swap_producers(old, new)
-            for node, index in [use for use in old.uses() if use.node in nodes]:
+            for node, index in [use for use in old.uses() if use.node in added]:
                 edges.set_input(node, index, new)
             new.name = self.names.fresh(f"{old.name}/before")
             marks.inherit(nodes, [source])
@@ -117,7 +119,7 @@ class Editor:
     ) -> None:
         """Put staged nodes after the last of their operands."""
         assert graph is not None
-        operands = [value for node in nodes for value in node.inputs if value is not None and value.graph is not None]
+        operands = [value for node in nodes for value in walk.operands(node) if value.graph is not None]
         sources = (node for value in operands if (node := value.producer()) is not None and node.graph is graph)
         stem = operands[0].name if operands else "constant"
         self._place(graph, max(sources, key=self._positions.__getitem__, default=None), nodes, (), stem, is_after=True)

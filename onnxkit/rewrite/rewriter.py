@@ -94,7 +94,7 @@ class Rewriter:
         swaps = dict(old) if isinstance(old, Mapping) else {old: new or old}
         stage = self._stage(next(iter(swaps)).graph)
         nodes = stage.needed(swaps.values())
-        is_insertion = any(value in swaps for node in nodes for value in node.inputs)
+        is_insertion = any(value in swaps for node in nodes for value in walk.operands(node))
         if (is_insertion and len(swaps) > 1) or not swaps.keys().isdisjoint(swaps.values()):
             raise UnbuildableError("the replacement reads a value that it replaces")
         apply = stage.editor.interpose if is_insertion else stage.editor.replace

@@ -142,8 +142,17 @@ class Reference:
         self._kept: dict[Hashable, ScoredRuns] = {}
 
     @classmethod
-    def of(cls, original: Executable, conditions: VerificationOptions, rivals: Sequence[ir.Model] = ()) -> Reference:
-        """Made-up feeds also take the sizes that the inputs of `rivals` are fixed at."""
+    def of(
+        cls,
+        original: Executable,
+        conditions: VerificationOptions,
+        rivals: Sequence[ir.Model] = (),
+        known: Sequence[Outputs] = (),
+    ) -> Reference:
+        """Made-up feeds also take the sizes that the inputs of `rivals` are fixed at.
+
+        `known` has the outputs on the first of the given feeds, which must be whole.
+        """
         model, conditions = narrowed(original.model, rivals), conditions.fitted(original)
         conditions = replace(conditions, feeds=bind(conditions.feeds, model))
         maker = FeedMaker(model, conditions.distinct_dims)
@@ -151,7 +160,8 @@ class Reference:
             maker.checked(spec)
         try:
             with watching(original, conditions.runtime) as session:
-                runs = maker.find(session, conditions.feeds)
+                runs = [(dict(feed), outputs) for feed, outputs in zip(conditions.feeds, known, strict=False)]
+                runs += maker.find(session, conditions.feeds[len(known) :])
                 if not conditions.feeds:
                     runs = with_extremes(maker, session, runs) if conditions.seeks_extremes else runs
                     steering = Steering(maker, session, live_branches(model, conditions.distinct_dims))
@@ -272,7 +282,8 @@ class Reference:
                 runs.append(outputs)
                 scores.append(self.score(outputs, samples))
         found = ScoredRuns(max(scores, key=lambda score: score.error, default=UNRUN), runs, failure)
-        if key is not None and found.score.upper_bound <= self.allowance(claim.max_error or math.inf):
+        figure = found.score.upper_bound if self._kept else found.score.error
+        if key is not None and figure <= self.allowance(claim.max_error or math.inf):
             self._kept.clear()
             self._kept[key] = found
         return found

@@ -41,6 +41,18 @@ def test_wrap_reaches_every_reader_of_an_input_or_a_result():
     assert outputs(model)["z"] == [3, 0]
 
 
+def test_wrap_takes_a_node_whose_body_reads_the_value():
+    def negated(b, value):
+        branches = {"then_branch": b.body([], lambda: [b.Neg(value)]), "else_branch": b.body([], lambda: [value])}
+        return b.If(b.constant(True), **branches)
+
+    model = onnxkit.load(parse("g (float[2] x) => (float[2] z) { [first] y = Abs(x)  z = Add(y, x) }"))
+    with Rewriter(model) as rewriter:
+        rewriter.wrap(model.graph.node("first").outputs[0], negated)
+        rewriter.wrap(model.graph.inputs[0], negated)
+    assert outputs(model)["z"] == (-np.abs(X) - X).tolist()
+
+
 def test_an_edit_inside_a_loop_reads_a_new_input():
     model = onnxkit.load(parse(LOOP))
     node = next(node for node in model.graph.all_nodes() if node.op_type == "Neg")

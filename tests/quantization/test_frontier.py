@@ -9,7 +9,7 @@ from onnxkit.compress.search.compressor import Compressor
 from onnxkit.compress.search.frontier import Frontier, PartOption
 from onnxkit.compress.search.search import search
 from onnxkit.compress.search.trials import TrialResult, Trials
-from onnxkit.metrics.scoring import Score
+from onnxkit.metrics.scoring import OutputError, Score
 
 DEPTH = 40
 
@@ -66,10 +66,10 @@ class Counting(Compressor):
     def apply(self, model, choices):
         raise AssertionError("these trials build no model")
 
-    def cheapest(self):
+    def cheapest(self, variance):
         return dict.fromkeys(range(DEPTH), "int8")
 
-    def frontier(self):
+    def frontier(self, notable):
         self.has_measured = True
         return self._frontier
 
@@ -94,7 +94,7 @@ def test_sensitivities_are_measured_only_if_the_cheapest_choices_may_miss_the_bu
 
     def evaluate(choices, limit):
         error = compressor.error(choices)
-        return TrialResult(0, Score({"y": error}, upper_bound=1.2 * error))
+        return TrialResult(0, Score([OutputError("y", error)], upper_bound=1.2 * error))
 
     trials = Trials(evaluate)
     choices = search(compressor, trials, budget).choices

@@ -55,7 +55,7 @@ def test_labels_are_judged_beside_floats(tail):
 def test_sorted_scores_without_their_labels_are_judged_as_numbers():
     score, want, got = score_of(f"(v) {PRODUCT} k = Constant<value_ints=[3]>() v, i = TopK(c, k)", (400, 8))
     assert score.error == pytest.approx(np.linalg.norm(got["v"] - want["v"]) / np.linalg.norm(want["v"]))
-    assert score.description == "relative L2 error"
+    assert score.worst.description == "relative L2 error"
 
 
 @pytest.mark.parametrize(("metric", "as_labels"), [("top1", False), ("top1", True), ("l2", True)])
@@ -64,11 +64,11 @@ def test_losing_a_rare_class_is_a_large_error(metric, as_labels):
     runs = [[{"y": labels if as_labels else np.eye(2, dtype="f4")[labels]}] for labels in (want, 0 * want)]
     score = Scorer(Metrics.of(metric), runs[0], Layouts()).score(runs[1])
     assert score.error == pytest.approx(0.25)
-    assert "rare classes" in score.description
+    assert "rare classes" in score.worst.description
 
 
 def test_an_error_is_reported_under_the_metric_that_measured_it():
     text = "g (float[N,8] x) => (float[N,5] a, float[N,5] b) <float[8,5] u, float[8,5] v> {"
     text += "a = MatMul(x, u) b = MatMul(x, v) }"
     report = onnxkit.compare(build(text), build(text, v=lambda v: 1.25 * v), metric="a=top1")
-    assert report.verification.reason.startswith("the relative L2 error is 0.25")
+    assert report.verification.reason.startswith("the relative L2 error of 'b' is 0.25")

@@ -50,13 +50,13 @@ class HalfCompressor(Compressor[range, bool]):
     def apply(self, model: ir.Model, choices: Mapping[range, bool]) -> None:
         self.convert(model, choices)
 
-    def cheapest(self) -> dict[range, bool]:
+    def cheapest(self, variance: float) -> dict[range, bool]:
         return {range(self.nodes): True}
 
     def most_trials(self) -> int:
         return _CLIMBING_TRIALS
 
-    def frontier(self) -> Frontier[range, bool]:
+    def frontier(self, notable: float = 0.0) -> Frontier[range, bool]:
         room = self.budget.limit**self.budget.power - self._variance([])
         options = {}
         for run in self._bisected(room):

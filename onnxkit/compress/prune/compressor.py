@@ -45,7 +45,7 @@ class WidthCompressor(Compressor[PrunableGroup, int]):
     def apply(self, model: ir.Model, choices: Mapping[PrunableGroup, int]) -> None:
         self.prunable.cut(model, self.removal(choices))
 
-    def frontier(self) -> Frontier[PrunableGroup, int]:
+    def frontier(self, notable: float = 0.0) -> Frontier[PrunableGroup, int]:
         return self._frontier
 
     def most_trials(self) -> int:

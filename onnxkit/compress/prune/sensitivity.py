@@ -71,7 +71,7 @@ class WidthStudy:
     def _install(self, taps: Taps) -> ProbeParameters:
         fed = {weight: _FedWeight(taps, weight) for weight in self.group.readers}
 
-        def settings() -> Iterator[Feed]:
+        def settings(_: Sequence[float]) -> Iterator[Feed]:
             for count in self._probed_counts:
                 setting: dict[str, Array] = {}
                 for weight, channels in self.group.readers.items():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import onnx_ir as ir
@@ -20,6 +21,9 @@ from onnxkit.compress.search.frontier import Frontier, Selection
 from onnxkit.compress.statistics.calibration import Calibration
 from onnxkit.engines.session import Runtime
 
+_LEAST_VARIANCE = {4: 0.04, 8: 0.0004}
+"""By the bits, what rounding a few layers does to their results. A whole model seldom does better."""
+
 
 @dataclass
 class SchemeCompressor(Compressor[Weight, Scheme]):
@@ -30,11 +34,26 @@ class SchemeCompressor(Compressor[Weight, Scheme]):
     writer: SchemeWriter
     calibration: Calibration
     runtime: Runtime
+    sensitivities: Sensitivities = field(default_factory=dict)
+    """What `frontier` has measured."""
 
     def apply(self, model: ir.Model, choices: Mapping[Weight, Scheme]) -> None:
         self.writer.write(model, assignment_of(self.offers.layers, choices))
 
-    def frontier(self) -> Frontier[Weight, Scheme]:
+    def cheapest(self, variance: float) -> Mapping[Weight, Scheme] | None:
+        exact = {weight: dict.fromkeys(schemes, 0.0) for weight, schemes in self._offered.items()}
+        choices = self.costs.frontier(exact, SIZE_WEIGHTS[self.prefer]).end.choices
+        bits = min(scheme.bits for scheme in choices.values())
+        return choices if _LEAST_VARIANCE.get(bits, math.inf) <= variance else None
+
+    def frontier(self, notable: float = 0.0) -> Frontier[Weight, Scheme]:
+        rounder, target = self.writer.rounder, self.offers.target
+        self.sensitivities = measure_sensitivities(
+            self.model, self._offered, self.calibration, rounder, target, self.runtime, notable
+        )
+        for weight in self._offered:
+            if weight not in self.sensitivities:
+                self.offers.obstacles |= dict.fromkeys(weight.layers, UNREACHED)
         return self._frontier(SIZE_WEIGHTS[self.prefer])
 
     def fallback_frontier(self) -> Frontier[Weight, Scheme]:
@@ -51,14 +70,8 @@ class SchemeCompressor(Compressor[Weight, Scheme]):
             yield frontier.choosing({weight: own[scheme.nearest([*own])] for weight, own in options.items()})
 
     @cached_property
-    def sensitivities(self) -> Sensitivities:
-        offered = self.offers.within(self.space, needs_data=True)
-        rounder, target = self.writer.rounder, self.offers.target
-        found = measure_sensitivities(self.model, offered, self.calibration, rounder, target, self.runtime)
-        for weight in offered:
-            if weight not in found:
-                self.offers.obstacles |= dict.fromkeys(weight.layers, UNREACHED)
-        return found
+    def _offered(self) -> dict[Weight, list[Scheme]]:
+        return self.offers.within(self.space, needs_data=True)
 
     @cached_property
     def costs(self) -> SchemeCosts:

@@ -15,8 +15,7 @@ from onnxkit.compress.quantize.schemes import Scheme
 from onnxkit.compress.quantize.smoothing import Smoothing
 from onnxkit.compress.statistics.calibration import Calibration
 from onnxkit.compress.statistics.moments import Observed
-from onnxkit.compress.statistics.observation import Port, Watch, input_port, observe_padded_too, watching_inputs
-from onnxkit.engines.session import Runtime
+from onnxkit.compress.statistics.observation import Port, Watch, input_port, watching_inputs
 from onnxkit.graph.tensors import Array
 
 
@@ -58,11 +57,13 @@ class LayerStatistics:
         return seen.range(by_percentile=scheme.activations == "static-percentile")
 
 
-def observe_and_equalize(
-    model: ir.Model, layers: Sequence[Layer], calibration: Calibration, runtime: Runtime
-) -> LayerStatistics:
+def watching(layers: Sequence[Layer]) -> dict[Port, Watch]:
+    """What calibration has to observe for these layers."""
+    outputs = {output_port(layer): Watch(layer.shape[0], len(layer.shape)) for layer in layers if layer.kind == "conv"}
+    return outputs | watching_inputs(layers)
+
+
+def equalized(model: ir.Model, layers: Sequence[Layer], calibration: Calibration) -> LayerStatistics:
     """Equalising changes the model's weights, so its layers have to be found again afterwards."""
-    watches = {output_port(layer): Watch(layer.shape[0], len(layer.shape)) for layer in layers if layer.kind == "conv"}
-    watches |= watching_inputs(layers, wants_grams=calibration.can_be_fitted)  # only fitted rounding reads them
-    observed = observe_padded_too(model, watches, calibration.feeds, runtime)
+    observed = dict(calibration.observed)
     return LayerStatistics(observed, equalize(model, layers, observed), calibration.can_be_fitted)

@@ -14,7 +14,7 @@ from onnxkit.compress.layers import require_known
 from onnxkit.compress.options import CompressionOptions
 from onnxkit.compress.quantize.candidates import FEWEST_WEIGHTS, find_layers
 from onnxkit.compress.quantize.compressor import SchemeCompressor
-from onnxkit.compress.quantize.layer_statistics import LayerStatistics, observe_and_equalize
+from onnxkit.compress.quantize.layer_statistics import LayerStatistics, equalized, watching
 from onnxkit.compress.quantize.leftovers import leftovers
 from onnxkit.compress.quantize.offers import SchemeOffers, highest_useful_opset
 from onnxkit.compress.quantize.plan import QuantizationPlan
@@ -73,16 +73,15 @@ class Quantize(Pass):
 
         calibration, statistics = None, LayerStatistics()
         if self._needs_calibration:
-            calibration = calibrate(self.options.sources, model, context)
-            statistics = observe_and_equalize(
-                model, _among(candidates, wanted), calibration, context.conditions.runtime
-            )
+            layers = _among(candidates, wanted)
+            calibration = calibrate(self.options.sources, model, context, watching(layers), self.options.measured)
+            statistics = equalized(model, layers, calibration)
             candidates = find_layers(model)
 
         old_opset = model.opset_imports[""]
         opset = old_opset if self.keeps_opset else highest_useful_opset(model)
         offers = SchemeOffers(_among(candidates, wanted), statistics, self.target, opset)
-        writer = SchemeWriter(Rounder(statistics), self.target)
+        writer = SchemeWriter(Rounder(statistics, context.conditions.runtime.threads), self.target)
         if self.fixed is None:
             assert calibration is not None
             chosen = self._searched(model, context, offers, writer, calibration)
@@ -148,7 +147,9 @@ class Quantize(Pass):
         compressor = SchemeCompressor(model, offers, self.space, self.prefer, writer, calibration, runtime)
         trials = Trials.on(model, compressor.apply, context, self.claim)
         result = search(compressor, trials, self.options.search_budget(model, context, calibration.can_be_fitted))
-        assert result.frontier is not None and result.climb is not None
+        if result.frontier is None or result.climb is None:
+            assert result.choices is not None
+            return _ChosenSchemes(assignment_of(offers.layers, result.choices), trials.run(result.choices))
         if not result.climb.tried:
             raise VerificationError("no scheme that is allowed makes a layer cheaper and keeps the outputs' shapes")
         chosen = result.climb.best or result.climb.nearest

@@ -30,8 +30,8 @@ class Rounded:
 
 
 class Rounder:
-    def __init__(self, statistics: LayerStatistics) -> None:
-        self.statistics, self.spool = statistics, Spool()
+    def __init__(self, statistics: LayerStatistics, threads: int | None = None) -> None:
+        self.statistics, self.threads, self.spool = statistics, threads, Spool()
         self._curvatures: dict[Weight, Curvature | None] = {}
         self._rounded: dict[tuple[Weight, WeightFormat, bool], Rounded] = {}
 

@@ -1,15 +1,16 @@
 """How far each scheme of each weight moves the model's output.
 
-Running the whole model for every pair would take hours. So it runs once for each weight, with a small error in it,
-which shows how much of that layer's error arrives. Each scheme is scaled from there. A fixed range also clips, which
+Running the whole model for every pair would take hours. So each weight gets one small error, and a probe
+shows how much of that layer's error arrives. Each scheme is scaled from there. A fixed range also clips, which
 samples cannot foretell, so those get runs of their own.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,6 +27,7 @@ from onnxkit.compress.statistics.calibration import Calibration
 from onnxkit.compress.statistics.observation import Port, input_port
 from onnxkit.compress.statistics.probing import ProbeParameters, SensitivityProbe, measure_effects
 from onnxkit.compress.statistics.switches import RoundingSwitch, feed_operand
+from onnxkit.compress.workers import workers
 from onnxkit.engines.session import Feed, Runtime
 from onnxkit.targets.target import Target
 from onnxkit.verify.taps import Taps
@@ -35,6 +37,8 @@ Sensitivities: TypeAlias = dict[Weight, dict[Scheme, float]]
 
 _LEAST_GAIN = 1e-6
 """A layer that these feeds show to have no effect may have some on others."""
+_NEGLIGIBLE = 0.15
+"""As a share of what is notable."""
 WIDER_INPUTS = 1.5**2
 """New data has a larger extreme than a few samples do, and that coarsens a grid that all rows share."""
 
@@ -46,24 +50,33 @@ def measure_sensitivities(
     rounder: Rounder,
     target: Target,
     runtime: Runtime,
+    notable: float,
 ) -> Sensitivities:
     """A weight is left out if only branches that did not run read it."""
     studies = [
-        _WeightStudy(weight, kind, schemes[weight], rounder, target)
+        _WeightStudy(weight, kind, schemes[weight], rounder, target, _NEGLIGIBLE * notable)
         for weight in schemes
         for kind in dict.fromkeys(layer.kind for layer in weight.layers)
     ]
     layers = [layer for weight in schemes for layer in weight.layers]
     rows = np.array([rounder.statistics.rows(layer) for layer in layers])
     feeds = calibration.for_probes(rows, [0 if layer.kind == "embedding" else layer.tensor.size for layer in layers])
-    measured = measure_effects(model, [study.probe for study in studies], feeds, calibration.metrics, runtime)
+    with workers(runtime.threads) as pool:
+        list(pool.map(rounder.curvature, schemes))
+    probed = [study for study in studies if study.probed_ranges or study.key not in calibration.gains]
+    probes = [study.probe for study in probed]
+    measured = measure_effects(model, probes, feeds, calibration.metrics, runtime, notable) if probes else []
+    effects_of = dict(zip(probed, measured, strict=True))
 
     found: Sensitivities = {}
-    for study, effects in zip(studies, measured, strict=True):
-        if not any(effects) and all(layer.is_nested for layer in study.layers):
-            continue
+    for study in studies:
+        effects = effects_of.get(study, [])
+        if study in effects_of:
+            if not any(effects) and all(layer.is_nested for layer in study.layers):
+                continue
+            calibration.gains[study.key] = study.gain(effects[0]) if effects else 0.0
         variances = found.setdefault(study.weight, {})
-        for scheme, variance in study.variances(effects).items():
+        for scheme, variance in study.variances(calibration.gains[study.key], effects[1:]).items():
             variances[scheme] = variances.get(scheme, 0.0) + variance
     return found
 
@@ -84,7 +97,7 @@ class _SwitchedPort(NamedTuple):
     port: Port
 
 
-@dataclass
+@dataclass(eq=False)
 class _WeightStudy:
     """The probe of those layers of a weight that are of one kind, and what follows from its effects."""
 
@@ -93,6 +106,8 @@ class _WeightStudy:
     schemes: Sequence[Scheme]
     rounder: Rounder
     target: Target
+    negligible: float
+    """A variance that is not worth a further run to lessen."""
     _probe_error: float = 0.0
     """The squared error that the probe causes in the layer's own output."""
     _signal: float = 0.0
@@ -108,22 +123,43 @@ class _WeightStudy:
         activated = [output_port(layer)[0] for layer in self.layers if layer.kind == "conv"]
         return SensitivityProbe([*results, *activated], self._install)
 
-    def variances(self, effects: Sequence[float]) -> dict[Scheme, float]:
-        if not effects:  # the layers lead to no output
-            return dict.fromkeys(self.schemes, 0.0)
-        weight_effect, *range_effects = effects
-        gain = 0.0
-        if self._probe_error and self._signal:
-            gain = max(weight_effect / self._probe_error, _LEAST_GAIN / self._signal)
+    @property
+    def key(self) -> Hashable:
+        return tuple(layer.result_name for layer in self.layers)
+
+    def gain(self, effect: float) -> float:
+        """How much of the layer's squared error arrives at the outputs, given the effect of the perturbed weight."""
+        if not (self._probe_error and self._signal):
+            return 0.0
+        return max(effect / self._probe_error, _LEAST_GAIN / self._signal)
+
+    def variances(self, gain: float, range_effects: Sequence[float]) -> dict[Scheme, float]:
+        """A kind of range that was not worth a run is left out."""
         if not math.isfinite(gain):
-            return dict.fromkeys(self._local_errors, math.inf)
-        by_range = dict(zip((scheme.activations for scheme in self._probed_ranges), range_effects, strict=True))
+            return dict.fromkeys(self.schemes, math.inf)
+        kinds = [scheme.activations for scheme in self.probed_ranges]
+        by_range = dict(zip(kinds, range_effects, strict=False))
+        skipped = kinds[len(range_effects) :] if range_effects else []
+        errors = self._local_errors or self._estimated(self._local())
         return {
-            scheme: gain * error + by_range.get(scheme.activations, 0.0) for scheme, error in self._local_errors.items()
+            scheme: gain * error + by_range.get(scheme.activations, 0.0)
+            for scheme, error in errors.items()
+            if scheme.activations not in skipped
+        }
+
+    def _local(self) -> LocalErrors:
+        return LocalErrors(self.weight, self.kind, self.rounder, self.target)
+
+    def _estimated(self, local: LocalErrors) -> dict[Scheme, float]:
+        """Each scheme's squared error in the layer's own output, but for that of ranges that get a run."""
+        probed = {scheme.activations for scheme in self.probed_ranges}
+        return {
+            scheme: local.of_weights(scheme) + (0.0 if scheme.activations in probed else local.of_inputs(scheme))
+            for scheme in self.schemes
         }
 
     @property
-    def _probed_ranges(self) -> list[Scheme]:
+    def probed_ranges(self) -> list[Scheme]:
         """A scheme for each kind of fixed range that gets a run of its own.
 
         A product seldom gains by a fixed range, so there it is only estimated, unless nothing else rounds the input.
@@ -139,28 +175,32 @@ class _WeightStudy:
             operand = layer.operand(self.weight.columns().T)
             name = feed_operand(taps, layer.result_name, layer.position, operand)
             neutral[name], layer_of_input[name] = operand, layer
-        switched = list(self._switched_ports(taps)) if self._probed_ranges else []
+        switched = list(self._switched_ports(taps)) if self.probed_ranges else []
         for port in switched:
             neutral.update(port.switch.off)
-        return ProbeParameters(neutral, lambda: self._settings(layer_of_input, switched))
+        return ProbeParameters(neutral, partial(self._settings, layer_of_input, switched))
 
-    def _settings(self, layer_of_input: Mapping[str, Layer], switched: Sequence[_SwitchedPort]) -> Iterator[Feed]:
-        """The perturbed weight, and then each fixed range. The local errors are estimated while the weight is read."""
-        local = LocalErrors(self.weight, self.kind, self.rounder, self.target)
-        probed = {scheme.activations for scheme in self._probed_ranges}
-        for scheme in self.schemes:
-            input_error = 0.0 if scheme.activations in probed else local.of_inputs(scheme)
-            self._local_errors[scheme] = local.of_weights(scheme) + input_error
-        columns, self._probe_error = local.perturbed()
-        self._signal = local.signal()
-        yield {name: layer.operand(columns.T) for name, layer in layer_of_input.items()}
-        for scheme in self._probed_ranges:
+    def _settings(
+        self, layer_of_input: Mapping[str, Layer], switched: Sequence[_SwitchedPort], effects: Sequence[float]
+    ) -> Iterator[Feed]:
+        """The perturbed weight, and then each fixed range until one does no harm."""
+        yield self._perturbed(layer_of_input)
+        for scheme in self.probed_ranges:
             yield {name: data for port in switched for name, data in self._rounding(port, scheme).items()}
+            if effects[-1] < self.negligible:
+                return
+
+    def _perturbed(self, layer_of_input: Mapping[str, Layer]) -> Feed:
+        """The local errors are estimated here too, while the weight is in memory."""
+        local = self._local()
+        self._local_errors, self._signal = self._estimated(local), local.signal()
+        columns, self._probe_error = local.perturbed()
+        return {name: layer.operand(columns.T) for name, layer in layer_of_input.items()}
 
     def _switched_ports(self, taps: Taps) -> Iterator[_SwitchedPort]:
         for layer in self.layers:
             yield _SwitchedPort(RoundingSwitch.before(taps, layer.result_name), layer, input_port(layer))
-            if rounds_output(layer, self._probed_ranges[0], self.target):
+            if rounds_output(layer, self.probed_ranges[0], self.target):
                 port = output_port(layer)
                 yield _SwitchedPort(RoundingSwitch.after(taps, port[0]), layer, port)
 

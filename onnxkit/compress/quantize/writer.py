@@ -10,12 +10,13 @@ import onnx_ir as ir
 
 from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.masked_rows import nan_prone_values
-from onnxkit.analysis.weights import shift_bias, weights_of
+from onnxkit.analysis.weights import Weight, shift_bias, weights_of
 from onnxkit.compress.quantize.candidates import output_port
 from onnxkit.compress.quantize.lowering import QuantizedLayer
 from onnxkit.compress.quantize.rounding import Rounded, Rounder
 from onnxkit.compress.quantize.schemes import FLOAT, Assignment, format_of, is_symmetric, opset_for, rounds_output
 from onnxkit.compress.quantize.storage import ArrangedArrays, WeightStore
+from onnxkit.compress.workers import workers
 from onnxkit.graph import walk
 from onnxkit.passes.opset import convert_opset
 from onnxkit.rewrite import VERBATIM, Rewriter
@@ -65,11 +66,15 @@ class SchemeWriter:
             if scheme != FLOAT:
                 by_format[scheme.bits, scheme.block, scheme.has_zero_points].append(layer)
         weights = [weight for layers in by_format.values() for weight in weights_of(layers)]
+
+        def round_one(weight: Weight) -> Rounded:
+            form = format_of([assignment[layer] for layer in weight.layers], self._target)
+            smoothing = self.rounder.statistics.smoothing(weight.lead, assignment[weight.lead])
+            return self.rounder.rounded(weight, form, smoothing)
+
         rounded: dict[Layer, Rounded] = {}
-        with progress("rounding", len(weights), "weight") as bar:
-            for weight in weights:
-                form = format_of([assignment[layer] for layer in weight.layers], self._target)
-                smoothing = self.rounder.statistics.smoothing(weight.lead, assignment[weight.lead])
-                rounded |= dict.fromkeys(weight.layers, self.rounder.rounded(weight, form, smoothing))
+        with workers(self.rounder.threads) as pool, progress("rounding", len(weights), "weight") as bar:
+            for result in pool.map(round_one, weights):
+                rounded |= dict.fromkeys(result.weight.layers, result)
                 bar.update()
         return rounded

@@ -17,10 +17,11 @@ from onnxkit.metrics.scoring import Score
 _MANY_TRIALS = 12
 _CLOSE_ENOUGH = 0.92
 """A selection that takes this share of the budget's variance ends the climb."""
-_WORTH_A_TRIAL = 0.06
+_WORTH_A_TRIAL = 0.18
 """A further trial must save this share of the cost, divided by the count of trials."""
 _HOPELESS, _UNLIKELY = 9, 1.5
 """Multiples of the budget's variance. Nothing is tried beyond the first, and only cheap trials beyond the second."""
+_MOST_UNIFORM_FAILURES = 2
 _CLIFF = 4
 """An error that is so many times its prediction has some other cause than the sum of small ones."""
 
@@ -47,6 +48,10 @@ class Budget:
     """Whether every selection does, because a count of changed decisions is uncertain however it was chosen."""
     has_floor: bool = False
     """Whether earlier passes, or other models of a chain, have an error already."""
+
+    @property
+    def variance(self) -> float:
+        return self.limit**self.power
 
     def error_in(self, score: Score, is_fitted: bool = True) -> float:
         """The figure that must be within the limit."""
@@ -106,8 +111,11 @@ class Climb(Generic[Part, Choice]):
         hopeful = [selection for selection in selections if 0 < selection.variance <= reach]
         hopeful.sort(key=lambda selection: selection.variance)
         count = None if are_trials_cheap else self.most_trials // 2
+        failures = 0
         for selection in islice(filter(self._is_promising, hopeful), count):
-            self._try(selection, is_fitted=False)
+            failures += not self._try(selection, is_fitted=False)
+            if failures == _MOST_UNIFORM_FAILURES:
+                return
 
     @property
     def _room(self) -> float:

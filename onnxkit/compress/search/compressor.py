@@ -27,8 +27,8 @@ class Compressor(ABC, Generic[Part, Choice]):
         """Edit the model, or a copy of it, in place."""
 
     @abstractmethod
-    def frontier(self) -> Frontier[Part, Choice]:
-        """Measure the error of each option, and order the options by it."""
+    def frontier(self, notable: float = 0.0) -> Frontier[Part, Choice]:
+        """Measure the error of each option, and order the options by it. A variance below `notable` may be rough."""
 
     @abstractmethod
     def most_trials(self) -> int:
@@ -38,8 +38,8 @@ class Compressor(ABC, Generic[Part, Choice]):
         """The choices that lose the least."""
         return {}
 
-    def cheapest(self) -> Mapping[Part, Choice] | None:
-        """Choices that no search could beat, if trying them costs much less than `frontier` does."""
+    def cheapest(self, variance: float) -> Mapping[Part, Choice] | None:
+        """Choices that no search could beat, if they may stay within this variance and so make `frontier` needless."""
         return None
 
     def uniform_selections(self, frontier: Frontier[Part, Choice]) -> Iterable[Selection[Part, Choice]]:

@@ -14,6 +14,9 @@ from onnxkit.compress.search.trials import Trials
 from onnxkit.metrics.scoring import Score
 from onnxkit.terminal import progress
 
+_NOTABLE = 0.3
+"""The share of the budget's variance from which a part is worth measuring alone."""
+
 
 @dataclass(frozen=True)
 class SearchResult(Generic[Part, Choice]):
@@ -36,7 +39,7 @@ def search(
     with progress("searching", None, "model") as bar:
         trials.on_trial = bar.update
         # Without held-out data, a measurement alone is no evidence: the prediction must meet the budget too.
-        cheapest = None if budget.is_cautious else compressor.cheapest()
+        cheapest = None if budget.is_cautious else compressor.cheapest(budget.variance)
         if cheapest is not None and budget.error_in(trials.run(cheapest, limit).score, is_fitted=False) <= budget.limit:
             return SearchResult(cheapest)
 
@@ -47,7 +50,7 @@ def search(
             if compressor.always_loses and climb.floor >= budget.limit:
                 return SearchResult(compressor.mildest() if mildest.error <= budget.limit else None)
 
-        frontier = compressor.frontier()
+        frontier = compressor.frontier(_NOTABLE * budget.variance)
         if compressor.always_loses:
             climb.best = frontier.start
         climb.ascend(frontier)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxkit.compress.statistics.feeds import calibration_feeds, data_warnings
+from onnxkit.compress.statistics.measurements import Measurements
+from onnxkit.compress.statistics.moments import Observed
+from onnxkit.compress.statistics.observation import Port, Watch
 from onnxkit.data.feeds import FeedSpec, NamedFeed
 from onnxkit.data.reader import Data
 from onnxkit.engines.session import Feed, Outputs, RunError, Session
 from onnxkit.errors import OptionError
+from onnxkit.graph import walk
 from onnxkit.graph.tensors import Array
 from onnxkit.metrics.choice import Metrics
 from onnxkit.metrics.scoring import Score
@@ -27,7 +31,8 @@ from onnxkit.workloads.decode.recording import calibration_inputs
 
 _FEWEST_SAMPLES_TO_CUT = 8
 _PROBE_WORK, _FEWEST_PROBE_ROWS = 2e9, 96
-"""Probing runs half the model for each layer, on feeds of so many multiply-adds, or else of so many rows."""
+"""Probing runs a part of the model for each layer, on feeds of so many multiply-adds, or else of so many rows."""
+_EXACT_TYPES = (ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 _GOLDEN_RATIO = 0.618
 """The fractions of this number's multiples are spread out evenly, however few of them are taken."""
 
@@ -47,6 +52,10 @@ class Calibration:
     leads: Sequence[tuple[NamedFeed, Array]] = ()
     """For a classifier, each feed with how close the decision on each of its samples is."""
     data_warnings: Sequence[str] = ()
+    observed: Mapping[Port, Observed] = field(default_factory=dict)
+    """The statistics of the ports that were watched."""
+    gains: dict[Hashable, float] = field(default_factory=dict)
+    """As in `Measurements`, which has this very dict."""
 
     @property
     def can_be_fitted(self) -> bool:
@@ -104,19 +113,36 @@ class Calibration:
         return feeds, count / len(all_leads)
 
 
-def calibrate(sources: Data, model: ir.Model, context: Context) -> Calibration:
-    """Read and split the data. The context's reference gets all of it, so a result must meet the budget on all."""
+def calibrate(
+    sources: Data,
+    model: ir.Model,
+    context: Context,
+    watches: Mapping[Port, Watch] | None = None,
+    measured: Measurements | None = None,
+) -> Calibration:
+    """Read and split the data, and observe the ports on it.
+
+    The context's reference gets all the data, so a result must meet the budget on all.
+    """
     conditions = context.conditions
+    measured = Measurements() if measured is None or context.claim is not None else measured
     if context.generation is not None:
-        return _from_generation(sources, context.generation)
+        calibration = _from_generation(sources, context.generation)
+        watches = _as_needed(watches or {}, calibration.can_be_fitted)
+        observed = measured.observe(model, watches, calibration.feeds, conditions.runtime)
+        return replace(calibration, observed=observed, gains=measured.gains)
 
     feeds = calibration_feeds(sources, model, FeedMaker(model, conditions.distinct_dims))
     feeds = feeds or _generated_feeds(model, conditions)
     is_batched = _is_batch(model, feeds[0], conditions)
     own, held_out = _split(feeds, is_batched) if sources else (feeds, [])
     judged, held_out_indices = [*own, *held_out], range(len(own), len(own) + len(held_out))
+
+    # The original itself runs on the rest, so a result is never held against the rewritten model alone.
+    kept = min(len(own), len(judged) - 1) if context.claim is None and _stands_for_the_original(model) else 0
+    observed = measured.observe(model, _as_needed(watches or {}, bool(held_out)), own, conditions.runtime, kept)
     if conditions.held_out != held_out_indices or not _are_same(conditions.feeds, judged):  # as after pruning
-        context.measure_on(judged, held_out_indices)
+        context.measure_on(judged, held_out_indices, measured.outputs)
     if (obstacle := context.reference.obstacle) is not None:
         raise OptionError(obstacle)
     return Calibration(
@@ -127,7 +153,24 @@ def calibrate(sources: Data, model: ir.Model, context: Context) -> Calibration:
         metrics=conditions.metrics.built_in,
         leads=_leads(context.reference, own, is_batched) if conditions.metrics.counts_decisions else [],
         data_warnings=data_warnings(sources),
+        observed=observed,
+        gains=measured.gains,
     )
+
+
+def _as_needed(watches: Mapping[Port, Watch], can_be_fitted: bool) -> dict[Port, Watch]:
+    """Only fitted rounding reads Gram matrices."""
+    return {port: replace(watch, wants_grams=watch.wants_grams and can_be_fitted) for port, watch in watches.items()}
+
+
+def _stands_for_the_original(model: ir.Model) -> bool:
+    """Whether a run in optimised stages gives all that a run of the original would: no branch, chance or rounding."""
+    graph = model.graph
+    if len(list(walk.graphs(graph))) > 1 or Executable(model).random_outputs:
+        return False
+    if not all(isinstance(value.type, ir.TensorType) for value in graph.outputs):
+        return False
+    return all(value.dtype in _EXACT_TYPES for value in (*graph.initializers.values(), *graph.outputs))
 
 
 def _from_generation(sources: Data, generation: Generation) -> Calibration:

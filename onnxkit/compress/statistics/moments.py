@@ -17,6 +17,7 @@ _PERCENTILE = 99.99
 _SAMPLED_ELEMENTS, _FEWEST_SAMPLED_ROWS = 1 << 17, 256
 _GRAM_ROWS = 4096, 16384
 """A Gram matrix gets eight rows for each column, within these bounds."""
+_ROWS_OF_A_SHALLOW_GRAM, _SHALLOW = 1024, 32
 _WIDEST_GRAM = 16384
 _BUFFERED_ROWS = 2048
 _LONGEST_ROW = 4
@@ -197,7 +198,8 @@ class _MomentSums:
         depth = channels // reads.groups * math.prod(reads.kernel)
         self._reads, self._shape = reads, (reads.groups, depth)
         self._has_gram = wants_gram and depth <= _WIDEST_GRAM
-        rows_of_a_feed = math.ceil(int(np.clip(8 * depth, *_GRAM_ROWS)) / feeds)
+        rows = _ROWS_OF_A_SHALLOW_GRAM if depth <= _SHALLOW else int(np.clip(8 * depth, *_GRAM_ROWS))
+        rows_of_a_feed = math.ceil(rows / feeds)
         self._most_rows = rows_of_a_feed if reads.kernel else 4 * rows_of_a_feed
         self._buffer: list[Array] = []
         self._rows = 0.0

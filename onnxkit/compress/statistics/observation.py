@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -15,8 +16,9 @@ from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import Weight
 from onnxkit.compress.statistics.moments import Moments, Observed, Observer, ReceptiveField
 from onnxkit.compress.statistics.spool import Spool
+from onnxkit.compress.workers import workers
 from onnxkit.data.feeds import NamedFeed
-from onnxkit.engines.session import RunError, Runtime
+from onnxkit.engines.session import Outputs, RunError, Runtime
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
 from onnxkit.metrics.padding import masks_in
@@ -52,7 +54,7 @@ def input_port(layer: Layer) -> Port:
     return name, 1 if layer.kind == "conv" else None
 
 
-def watching_inputs(layers: Sequence[Layer], wants_grams: bool = True) -> dict[Port, Watch]:
+def watching_inputs(layers: Sequence[Layer]) -> dict[Port, Watch]:
     """A watch on each layer's input, with the moments of what products and convolutions read."""
     watches: dict[Port, Watch] = {}
     for layer in layers:
@@ -61,7 +63,7 @@ def watching_inputs(layers: Sequence[Layer], wants_grams: bool = True) -> dict[P
             watches[port] = Watch()
             continue
         rank = len(layer.shape) if layer.kind == "conv" else layer.input_rank or 2
-        watch = watches.setdefault(port, Watch(layer.input_channels, rank, wants_grams=wants_grams))
+        watch = watches.setdefault(port, Watch(layer.input_channels, rank))
         watch.fields.add(ReceptiveField.of(layer))
     return watches
 
@@ -77,26 +79,38 @@ def moments_of(weight: Weight, observed: Mapping[Port, Observed]) -> Moments | N
 
 
 def observe_padded_too(
-    model: ir.Model, watches: Mapping[Port, Watch], feeds: Sequence[NamedFeed], runtime: Runtime
+    model: ir.Model,
+    watches: Mapping[Port, Watch],
+    feeds: Sequence[NamedFeed],
+    runtime: Runtime,
+    returned: Sequence[Outputs] = (),
 ) -> dict[Port, Observed]:
     """Like `observe`, with a padded feed if there is none: some models compute NaN in padded rows."""
     padded = _shortened_feed(model, feeds) or _padded_feed(feeds)
     if padded is not None:
         with suppress(OptionError):  # the model may take no padding
-            found = observe(model, watches, [*feeds, padded], runtime)
+            found = observe(model, watches, [*feeds, padded], runtime, returned)
             return {port: replace(seen, rows=seen.rows[:-1]) for port, seen in found.items()}
-    return observe(model, watches, feeds, runtime)
+    return observe(model, watches, feeds, runtime, returned)
 
 
 def observe(
-    model: ir.Model, watches: Mapping[Port, Watch], feeds: Sequence[NamedFeed], runtime: Runtime
+    model: ir.Model,
+    watches: Mapping[Port, Watch],
+    feeds: Sequence[NamedFeed],
+    runtime: Runtime,
+    returned: Sequence[Outputs] = (),
 ) -> dict[Port, Observed]:
-    """The model runs a stage at a time, so that memory holds only that stage's Gram matrices."""
+    """The model runs a stage at a time, so that memory holds only that stage's Gram matrices.
+
+    The dicts of `returned` are filled with the model's outputs on the first feeds.
+    """
     taps = Taps(at_opset(model, TAP_OPSET), in_place=True)
     tapped = {port: _tap(taps, taps.values[port[0]]) for port in watches}
     tapped_model = taps.executable().model
     values = {value.name: value for value in (*taps.values.values(), *tapped_model.graph.outputs)}
-    wanted = {values[name] for names in tapped.values() for name in names}
+    outputs = [value.name or "" for value in model.graph.outputs] if returned else []
+    wanted = {values[name] for names in (outputs, *tapped.values()) for name in names}
     observers = {
         port: Observer(watch.channels, watch.fields, len(feeds), watch.wants_grams) for port, watch in watches.items()
     }
@@ -105,21 +119,28 @@ def observe(
     lengths = [{} if bounds is None else bounds.valid_lengths(feed) for feed in feeds]
     spool = Spool()
     finished: dict[Port, Observed] = {}
+
+    def note(index: int, seen: Outputs, port: Port) -> None:
+        data, *shapes = (seen[name] for name in tapped[port])
+        if not shapes and not watches[port].wants_padding:
+            data = _unpadded(data, port, lengths[index])
+        for array in _arrays(port, watches[port], data, *shapes):
+            observers[port].see(index, array, _real_rows(array, masks[index]) if port[1] == -1 else None)
+        if index == len(feeds) - 1:
+            finished[port] = observers.pop(port).result(spool)
+
+    runs = in_stages(taps.facts, tapped_model, feeds, runtime, wanted, "calibrating", optimize=True)
     try:
-        for index, seen in in_stages(taps.facts, tapped_model, feeds, runtime, wanted, "calibrating", optimize=True):
-            for port in [port for port in observers if tapped[port] and tapped[port][0] in seen]:
-                data, *shapes = (seen[name] for name in tapped[port])
-                if not shapes and not watches[port].wants_padding:
-                    data = _unpadded(data, port, lengths[index])
-                for array in _arrays(port, watches[port], data, *shapes):
-                    real = _real_rows(array, masks[index]) if port[1] == -1 else None
-                    observers[port].see(index, array, real)
-                if index == len(feeds) - 1:
-                    finished[port] = observers.pop(port).result(spool)
+        with workers(runtime.threads) as pool:
+            for index, seen in runs:
+                if index < len(returned):
+                    returned[index].update({name: seen[name] for name in outputs if name in seen})
+                ports = [port for port in observers if tapped[port] and tapped[port][0] in seen]
+                list(pool.map(partial(note, index, seen), ports))
     except RunError as error:
         place = f" on {feeds[error.feed].name}" if error.is_loaded else ""
         raise OptionError(f"the model does not run{place}: {error}") from error
-    return finished | {port: observer.result(spool) for port, observer in observers.items()}
+    return {port: finished.get(port) or observers[port].result(spool) for port in watches}
 
 
 def _tap(taps: Taps, value: ir.Value) -> list[str]:

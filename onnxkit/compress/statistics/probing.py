@@ -1,22 +1,22 @@
 """Measures how far each of many small changes to a model moves its outputs.
 
 A probe turns a part of the model into parameters that a feed can set. The model is cut into stages, and for each
-setting only the probe's stage and the later ones run again.
+setting only the probe's stage and some later ones run again.
 """
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TypeAlias
+from itertools import zip_longest
 
 import onnx_ir as ir
 
 from onnxkit.compress.statistics.observation import TAP_OPSET
-from onnxkit.engines.session import Feed, Outputs, RunError, Runtime
+from onnxkit.compress.statistics.propagation import Propagation, StageRun, run_stages
+from onnxkit.engines.session import Feed, Runtime
 from onnxkit.graph import walk
 from onnxkit.metrics.choice import Metrics
 from onnxkit.metrics.layout import Layouts
@@ -28,17 +28,15 @@ from onnxkit.verify.executable import Executable
 from onnxkit.verify.stages import ModelStage, cut
 from onnxkit.verify.taps import Taps
 
-_MOST_STAGES, _PROBES_A_STAGE = 10, 6
-
-_StageRun: TypeAlias = Callable[[Feed], Outputs]
+_MOST_STAGES, _PROBES_A_STAGE = 24, 5
 
 
 @dataclass(frozen=True)
 class ProbeParameters:
     neutral: Feed
     """The values that leave the model as it was."""
-    settings: Callable[[], Iterator[Feed]]
-    """Yields the values for each change that is to be measured."""
+    settings: Callable[[Sequence[float]], Iterator[Feed]]
+    """Yields the values for each change that is to be measured. Its argument grows by the effect of each."""
 
 
 @dataclass(frozen=True)
@@ -49,34 +47,55 @@ class SensitivityProbe:
 
 
 def measure_effects(
-    model: ir.Model, probes: Sequence[SensitivityProbe], feeds: Sequence[Feed], metrics: Metrics, runtime: Runtime
+    model: ir.Model,
+    probes: Sequence[SensitivityProbe],
+    feeds: Sequence[Feed],
+    metrics: Metrics,
+    runtime: Runtime,
+    notable: float = 0.0,
 ) -> list[list[float]]:
-    """For each setting of each probe, the variance that it causes. A probe that reaches no output has none."""
+    """For each setting of each probe, the variance that it causes. A probe that reaches no output has none.
+
+    A variance below `notable` is a share of one that was measured for several probes together.
+    """
     model = at_opset(model, TAP_OPSET)
     stages, stage_of_probe = _stages(model, probes)
     returned = {value.name or "" for value in model.graph.outputs}
-    layouts = Layouts(model, feeds)
     effects: list[list[float]] = [[] for _ in probes]
     with ExitStack() as sessions, progress("measuring sensitivity", len(probes), "probe") as bar:
-        later_runs = [_opened(stage.model(feeds[0])[0], runtime, sessions) for stage in stages[1:]]
-        stage_inputs: list[Feed] = [dict(feed) for feed in feeds]
+        runs = [_opened(stage.model(feeds[0])[0], runtime, sessions) for stage in stages]
+        scorer = Scorer(metrics, run_stages(runs, feeds, {}, returned), Layouts(model, feeds))
+        inputs: list[Feed] = [dict(feed) for feed in feeds]
         for index, stage in enumerate(stages):
             taps = Taps(stage.model(feeds[0])[0], in_place=True)
             installed = {number: probes[number].install(taps) for number, own in stage_of_probe.items() if own == index}
             taps.rewriter.remove_dead_nodes()
             neutral = {name: data for parameters in installed.values() for name, data in parameters.neutral.items()}
+            end = min(index + (2 if _ends_in_a_fork(stage) else 1), len(stages))
             with ExitStack() as own_session:
-                chain = [_opened(taps.executable().model, runtime, own_session), *later_runs[index:]]
-                scorer = Scorer(metrics, _run_chain(chain, stage_inputs, neutral, returned), layouts)
-                for number, parameters in installed.items():
-                    for setting in parameters.settings():
-                        effects[number].append(_effect(scorer, chain, stage_inputs, {**neutral, **setting}, returned))
-                    bar.update()
-                stage_inputs = [*_run_chain(chain[:1], stage_inputs, neutral, stage.read_later | returned)]
+                near = [_opened(taps.executable().model, runtime, own_session), *runs[index + 1 : end]]
+                propagation = Propagation(near, runs[end:], inputs, neutral, stages[end - 1].read_later, scorer)
+                for settings in _rounds(installed, effects):
+                    for number, effect in propagation.effects(settings, notable).items():
+                        effects[number].append(effect)
+            bar.update(len(installed))
+            inputs = [*run_stages([runs[index]], inputs, {}, stage.read_later | returned)]
     return effects
 
 
-def _opened(model: ir.Model, runtime: Runtime, until: ExitStack) -> _StageRun:
+def _ends_in_a_fork(stage: ModelStage) -> bool:
+    """Errors in a branch and in its residual are of unlike weight, and cannot be compared before they have met."""
+    types = [stage.facts[value].dtype for value in stage.results if value.name in stage.read_later]
+    return sum(dtype is None or dtype.is_floating_point() for dtype in types) > 1
+
+
+def _rounds(installed: Mapping[int, ProbeParameters], effects: Sequence[Sequence[float]]) -> Iterator[dict[int, Feed]]:
+    """The first setting of each probe, then the second of those that have one, and so on."""
+    for settings in zip_longest(*(own.settings(effects[number]) for number, own in installed.items())):
+        yield {number: setting for number, setting in zip(installed, settings, strict=True) if setting is not None}
+
+
+def _opened(model: ir.Model, runtime: Runtime, until: ExitStack) -> StageRun:
     executable = Executable(model)
     session = until.enter_context(executable.opened(runtime, optimize=True))
     return lambda feed: session.run(executable.adapted(feed))
@@ -104,24 +123,3 @@ def _stages(model: ir.Model, probes: Sequence[SensitivityProbe]) -> tuple[list[M
     )
     stage_at = {position[node]: number for number, stage in enumerate(stages) for node in stage.nodes}
     return stages, {number: stage_at[span[0]] for number, span in enumerate(spans) if stage_at.keys() >= set(span)}
-
-
-def _run_chain(
-    chain: Sequence[_StageRun], inputs: Sequence[Feed], setting: Feed, wanted: Collection[str]
-) -> list[Outputs]:
-    runs = []
-    for feed in inputs:
-        known = {**feed, **setting}
-        for run_stage in chain:
-            known |= run_stage(known)
-        runs.append({name: data for name, data in known.items() if name in wanted})
-    return runs
-
-
-def _effect(
-    scorer: Scorer, chain: Sequence[_StageRun], inputs: Sequence[Feed], setting: Feed, returned: Collection[str]
-) -> float:
-    try:
-        return scorer.variance(_run_chain(chain, inputs, setting, returned))
-    except RunError:  # the change made a size or an index wrong
-        return math.inf

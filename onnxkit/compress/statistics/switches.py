@@ -11,6 +11,9 @@ from onnxkit.rewrite import Builder
 from onnxkit.verify.taps import Taps
 
 _FLOAT = ir.DataType.FLOAT
+_NO_FRACTION = 1.5 * 2**23
+"""A float32 of this size is whole, so adding it and taking it away rounds. The op Round takes ten times as long."""
+_UNCLIPPED = 2.0**-40
 
 
 def feed_operand(taps: Taps, result: str, position: int, like: Array) -> str:
@@ -31,7 +34,8 @@ class RoundingSwitch:
         self._step = taps.input(_FLOAT)
         self._lowest = taps.input(_FLOAT)
         self._highest = taps.input(_FLOAT)
-        self._is_on = taps.input(_FLOAT)
+        self._rounder = taps.input(_FLOAT)
+        self._is_on = taps.input(ir.DataType.BOOL)
 
     @classmethod
     def after(cls, taps: Taps, name: str) -> RoundingSwitch:
@@ -52,22 +56,29 @@ class RoundingSwitch:
 
     @property
     def off(self) -> Feed:
-        return self._feed(0, 0, 0, 0, 0)
+        return self._feed(0, 0, 0, 0, 0, False)
 
     def rounding(self, scale: Array, zero: Array, factors: Array | None = None) -> Feed:
         """With `factors`, the tensor is rounded after its last axis is multiplied by them. A 0 spares a channel."""
         factors = np.ones((), np.float32) if factors is None else factors
         limits = np.iinfo(zero.dtype)
         lowest, highest = limits.min - int(zero), limits.max - int(zero)
-        return self._feed(factors / scale, scale / np.where(factors, factors, 1), lowest, highest, factors != 0)
+        inverse_steps = np.where(factors, factors / scale, _UNCLIPPED)
+        return self._feed(inverse_steps, 1 / inverse_steps, lowest, highest, np.where(factors, _NO_FRACTION, 0), True)
 
     def _feed(self, *settings: Array | int) -> Feed:
-        inputs = self._inverse_step, self._step, self._lowest, self._highest, self._is_on
-        return {value.name or "": np.asarray(data, np.float32) for value, data in zip(inputs, settings, strict=True)}
+        inputs = self._inverse_step, self._step, self._lowest, self._highest, self._rounder, self._is_on
+        return {value.name or "": np.asarray(data) for value, data in zip(inputs, settings, strict=True)}
 
     def _rounded(self, b: Builder, value: ir.Value) -> ir.Value:
         dtype = b.dtype(value) or _FLOAT
-        wide = value if dtype == _FLOAT else b.Cast(value, to=_FLOAT)
-        levels = b.Round(b.Clip(b.Mul(wide, self._inverse_step), self._lowest, self._highest))
-        rounded = b.Where(b.Greater(self._is_on, 0), b.Mul(levels, self._step), wide)
-        return rounded if dtype == _FLOAT else b.Cast(rounded, to=dtype)
+
+        def rounded() -> list[ir.Value]:
+            wide = value if dtype == _FLOAT else b.Cast(value, to=_FLOAT)
+            levels = b.Clip(b.Mul(wide, self._inverse_step), self._lowest, self._highest)
+            result = b.Mul(b.Sub(b.Add(levels, self._rounder), self._rounder), self._step)
+            return [result if dtype == _FLOAT else b.Cast(result, to=dtype)]
+
+        # Most runs have the switch off, and in a branch it then costs them nothing.
+        unchanged = b.body([], lambda: [value])
+        return b.If(self._is_on, then_branch=b.body([], rounded), else_branch=unchanged)

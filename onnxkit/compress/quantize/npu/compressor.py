@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -70,7 +71,7 @@ class PrecisionCompressor(Compressor[ScaleGroup, str]):
     def mildest(self) -> dict[ScaleGroup, str]:
         return {group: precisions[0] for group, precisions in self.offered.items()}
 
-    def cheapest(self) -> dict[ScaleGroup, str]:
+    def cheapest(self, variance: float = math.inf) -> dict[ScaleGroup, str]:
         return dict.fromkeys(self.offered, self.narrow[0])
 
     def most_trials(self) -> int:
@@ -80,9 +81,9 @@ class PrecisionCompressor(Compressor[ScaleGroup, str]):
         """8 bits everywhere, but unlike in `cheapest` with the range that suits each group best."""
         return [frontier.end]
 
-    def frontier(self) -> Frontier[ScaleGroup, str]:
+    def frontier(self, notable: float = 0.0) -> Frontier[ScaleGroup, str]:
         """The first precision of each group is taken to be exact."""
-        variances = self._variances()
+        variances = self._variances(notable)
         total_work = sum(self._work[group] for group in self.offered)
         margin = 1 if self.calibration.held_out else WIDER_INPUTS
 
@@ -114,7 +115,7 @@ class PrecisionCompressor(Compressor[ScaleGroup, str]):
                 )
         return work
 
-    def _variances(self) -> dict[ScaleGroup, dict[str, float]]:
+    def _variances(self, notable: float) -> dict[ScaleGroup, dict[str, float]]:
         """For each group, the variance that each precision but its first causes in the outputs."""
         groups = list(self.offered)
         is_reached = np.array([self.ranges.elements(group) for group in groups]) > 0
@@ -125,7 +126,7 @@ class PrecisionCompressor(Compressor[ScaleGroup, str]):
         bounds = [len(groups) * index // count for index in range(count + 1)]
         batches = [groups[start:end] for start, end in pairwise(bounds)]
         probes = [self._probe(batch) for batch in batches]
-        measured = measure_effects(self.model, probes, feeds, self.calibration.metrics, self.runtime)
+        measured = measure_effects(self.model, probes, feeds, self.calibration.metrics, self.runtime, notable)
 
         variances: dict[ScaleGroup, dict[str, float]] = {group: {} for group in groups}
         for batch, effects in zip(batches, measured, strict=True):
@@ -158,4 +159,4 @@ class PrecisionCompressor(Compressor[ScaleGroup, str]):
             return setting
 
         neutral = {name: data for own in switches.values() for switch in own for name, data in switch.off.items()}
-        return ProbeParameters(neutral, lambda: map(rounding, probed))
+        return ProbeParameters(neutral, lambda _: map(rounding, probed))

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxkit.analysis.layers import Layer
 from onnxkit.compress.layers import named_layers, require_known
 from onnxkit.compress.options import CompressionOptions
-from onnxkit.compress.quantize.layer_statistics import observe_and_equalize
+from onnxkit.compress.quantize.layer_statistics import equalized, watching
 from onnxkit.compress.quantize.npu import ops
 from onnxkit.compress.quantize.npu.compressor import FIRST_WIDE_OPSET, PrecisionCompressor
 from onnxkit.compress.quantize.npu.network import FloatOp, Network, ScaleGroup
@@ -135,9 +135,9 @@ class QuantizeFully(Pass):
         if not network.steps:
             raise ModelError("there is nothing to quantise: no op that the target runs on integers computes in float32")
 
-        calibration = calibrate(self.options.sources, model, context)
-        runtime = context.conditions.runtime
-        statistics = observe_and_equalize(model, _products_among(layers, network), calibration, runtime)
+        products, runtime = _products_among(layers, network), context.conditions.runtime
+        calibration = calibrate(self.options.sources, model, context, watching(products))
+        statistics = equalized(model, products, calibration)
         # Equalising has changed the layers' weights, and the ranges between them.
         products = _products_among(_float_layers(model), network)
         ranges = GroupRanges(network, observe_padded_too(model, watches_for(network), calibration.feeds, runtime))
