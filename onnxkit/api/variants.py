@@ -34,7 +34,7 @@ _LEAST_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class Variant:
+class HubVariant:
     dtype: str
     """What transformers.js calls it."""
     suffix: str
@@ -71,10 +71,10 @@ class Variant:
 VARIANTS = {
     variant.dtype: variant
     for variant in (
-        Variant("fp16", "_fp16", is_half=True),
-        Variant("q8", "_quantized", 8),
-        Variant("q4", "_q4", 4),
-        Variant("q4f16", "_q4f16", 4, is_half=True),
+        HubVariant("fp16", "_fp16", is_half=True),
+        HubVariant("q8", "_quantized", 8),
+        HubVariant("q4", "_q4", 4),
+        HubVariant("q4f16", "_q4f16", 4, is_half=True),
     )
 }
 
@@ -126,7 +126,7 @@ def on_names(model: Any, options: Options) -> list[str]:
 
 
 def _make(
-    variant: Variant, quantizer: Calibrated, job: Job, workloads: Workloads, measured: Mapping[str, Measurements]
+    variant: HubVariant, quantizer: Calibrated, job: Job, workloads: Workloads, measured: Mapping[str, Measurements]
 ) -> tuple[Result | None, VariantReport]:
     files = [variant.name_of(name) for name in job.bundle.names]
     maker = quantizer if variant.bits else replace(quantizer, steps=lambda *_: [])
@@ -143,7 +143,7 @@ def _make(
     return result, found
 
 
-def _wanted(options: Options) -> list[Variant]:
+def _wanted(options: Options) -> list[HubVariant]:
     names = dict.fromkeys(split_names(options.variants, ()))
     for name in names:
         if name not in VARIANTS:
@@ -151,7 +151,7 @@ def _wanted(options: Options) -> list[Variant]:
     return [VARIANTS[name] for name in names]
 
 
-def _float_models(source: Any, variants: list[Variant]) -> Bundle:
+def _float_models(source: Any, variants: list[HubVariant]) -> Bundle:
     """The folder's files in other types are copied, unless they have the name of one that is asked for."""
     if (folder := folder_at(source)) is None:
         raise OptionError("--variants takes a folder, since transformers.js finds each file there by its name")

@@ -15,7 +15,7 @@ from onnxkit.metrics.classes import KLDivergence, Top1
 from onnxkit.metrics.detections import Detections
 from onnxkit.metrics.distances import CosineDistance, RelativeL2
 from onnxkit.metrics.metric import BudgetMetric
-from onnxkit.metrics.ranking import Ranking
+from onnxkit.metrics.ranking import ChangedOrder
 from onnxkit.metrics.spectra import SpectralDistance
 from onnxkit.pairs import pair
 
@@ -26,7 +26,7 @@ METRICS: dict[str, type[BudgetMetric]] = {
     "kl": KLDivergence,
     "detections": Detections,
     "spectral": SpectralDistance,
-    "ranking": Ranking,
+    "ranking": ChangedOrder,
 }
 DEFAULT = "l2"
 IGNORED = "none"

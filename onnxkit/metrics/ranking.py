@@ -15,7 +15,7 @@ from onnxkit.metrics.metric import BudgetMetric, Sample
 _MOST_PAIRS = 1 << 20
 
 
-class Ranking(LeadMetric):
+class ChangedOrder(LeadMetric):
     """Pairs that tie in the original have no order."""
 
     description = "share of pairs in another order"

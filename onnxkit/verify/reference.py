@@ -160,7 +160,7 @@ class Reference:
             maker.checked(spec)
         try:
             with watching(original, conditions.runtime) as session:
-                runs = [(dict(feed), outputs) for feed, outputs in zip(conditions.feeds, known, strict=False)]
+                runs: list[tuple[Feed, Outputs]] = [*zip(conditions.feeds, known, strict=False)]
                 runs += maker.find(session, conditions.feeds[len(known) :])
                 if not conditions.feeds:
                     runs = with_extremes(maker, session, runs) if conditions.seeks_extremes else runs

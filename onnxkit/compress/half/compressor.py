@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -50,7 +51,7 @@ class HalfCompressor(Compressor[range, bool]):
     def apply(self, model: ir.Model, choices: Mapping[range, bool]) -> None:
         self.convert(model, choices)
 
-    def cheapest(self, variance: float) -> dict[range, bool]:
+    def cheapest(self, variance: float = math.inf) -> dict[range, bool]:
         return {range(self.nodes): True}
 
     def most_trials(self) -> int:
