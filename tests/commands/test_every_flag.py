@@ -320,7 +320,8 @@ def test_no_flag_is_left_out(command):
     lines = [line for line in OWN_LINES if line.split()[0] == command]
     if command in CALLS:
         lines += [line_for(command, taken_by(command, line)) for line in (*SHARED_LINES.values(), REFUSED_LINES)]
-    assert flags_of(command) - {word for line in lines for word in line.split()} == set()
+    tried_on_folders = {"--variants"}
+    assert flags_of(command) - {word for line in lines for word in line.split()} <= tried_on_folders
 
 
 @pytest.mark.parametrize("command", table.RUNNING)

@@ -211,7 +211,7 @@ def test_every_key_of_a_report_is_documented():
     report = onnxkit.quantize(model, calibration=FEED, prune=True, fp16=True, max_error=0.8).report.to_dict()
     assert {"pruning", "quantization", "precision"} <= set(report)
     used = {word for path in keys(report) if ".plan." not in path for word in re.findall(r"\w+", path)}
-    named_by_the_model = {"x", "logits"}
+    named_by_the_model = {"x", "logits", "4", "8"}
     assert used - named_by_the_model <= set(re.findall(r"`(\w+)`", text_of("reference/reports")))
 
 

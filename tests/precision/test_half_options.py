@@ -15,7 +15,7 @@ from onnxkit.compress.half.compressor import MOST_TRIALS, HalfCompressor
 from onnxkit.compress.search.climb import Budget
 from onnxkit.compress.search.search import search
 from onnxkit.compress.search.trials import TrialResult, Trials
-from onnxkit.metrics.scoring import Score
+from onnxkit.metrics.scoring import OutputError, Score
 
 PAIR = """g (float[N,4] x, float[N,4] w) => (float[N,4] y, float[N,4] z)
     { ["block/mul"] p = Mul(x, w)  ["block/tanh"] t = Tanh(p)  [last] y = Elu(t)  z = Selu(x) }"""
@@ -168,6 +168,6 @@ def searched(nodes, error_of):
     def kept_under(choices):
         return set(range(nodes)).difference(*(run for run, is_half in choices.items() if is_half))
 
-    trials = Trials(lambda choices, limit: TrialResult(0, Score({"y": error_of(kept_under(choices))})))
+    trials = Trials(lambda choices, limit: TrialResult(0, Score([OutputError("y", error_of(kept_under(choices)))])))
     budget = Budget(0.01, has_margin=False)
     return kept_under(search(HalfCompressor(nodes, None, trials, budget), trials, budget).choices), len(trials.results)

@@ -25,7 +25,7 @@ def frontier():
 
 def climbed(frontier, measure, is_cautious=False, floor=0.0):
     budget = Budget(0.05, is_cautious=is_cautious)
-    climb = Climb(lambda mix: Score({"y": measure(mix)}, upper_bound=measure(mix)), budget, 12, floor)
+    climb = Climb(lambda mix: Score([OutputError("y", measure(mix))], upper_bound=measure(mix)), budget, 12, floor)
     climb.ascend(frontier)
     return climb
 

@@ -15,7 +15,7 @@ from onnxkit.compress.quantize.offers import UNREACHED, SchemeOffers
 from onnxkit.compress.quantize.schemes import FLOAT, Scheme, SchemeSpace, assignment_of
 from onnxkit.compress.quantize.sensitivity import Sensitivities, allowing_for_wider_inputs, measure_sensitivities
 from onnxkit.compress.quantize.writer import SchemeWriter
-from onnxkit.compress.search.climb import trials_for
+from onnxkit.compress.search.climb import MANY_TRIALS, trials_for
 from onnxkit.compress.search.compressor import Compressor
 from onnxkit.compress.search.frontier import Frontier, Selection
 from onnxkit.compress.statistics.calibration import Calibration
@@ -41,6 +41,8 @@ class SchemeCompressor(Compressor[Weight, Scheme]):
         self.writer.write(model, assignment_of(self.offers.layers, choices))
 
     def cheapest(self, variance: float) -> Mapping[Weight, Scheme] | None:
+        if self.most_trials() == MANY_TRIALS:  # the whole search is quick, and may find a far better mix for its cost
+            return None
         exact = {weight: dict.fromkeys(schemes, 0.0) for weight, schemes in self._offered.items()}
         choices = self.costs.frontier(exact, SIZE_WEIGHTS[self.prefer]).end.choices
         bits = min(scheme.bits for scheme in choices.values())

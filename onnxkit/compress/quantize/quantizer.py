@@ -21,7 +21,7 @@ from onnxkit.compress.quantize.plan import QuantizationPlan
 from onnxkit.compress.quantize.rounding import Rounder
 from onnxkit.compress.quantize.schemes import FLOAT, Assignment, Scheme, SchemeSpace, assignment_of
 from onnxkit.compress.quantize.summary import QuantizationSummary
-from onnxkit.compress.quantize.thresholds import ThresholdRow, errors_by_layer, threshold_rows
+from onnxkit.compress.quantize.thresholds import ThresholdRow, errors_by_layer, only_row, threshold_rows
 from onnxkit.compress.quantize.writer import SchemeWriter
 from onnxkit.compress.search.search import search
 from onnxkit.compress.search.trials import TrialResult, Trials, run_trial
@@ -149,7 +149,8 @@ class Quantize(Pass):
         result = search(compressor, trials, self.options.search_budget(model, context, calibration.can_be_fitted))
         if result.frontier is None or result.climb is None:
             assert result.choices is not None
-            return _ChosenSchemes(assignment_of(offers.layers, result.choices), trials.run(result.choices))
+            assignment, trial = assignment_of(offers.layers, result.choices), trials.run(result.choices)
+            return _ChosenSchemes(assignment, trial, [only_row(assignment, trial)])
         if not result.climb.tried:
             raise VerificationError("no scheme that is allowed makes a layer cheaper and keeps the outputs' shapes")
         chosen = result.climb.best or result.climb.nearest

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from onnxkit.analysis.weights import Weight
 from onnxkit.compress.quantize.costs import SchemeCosts
-from onnxkit.compress.quantize.schemes import FLOAT, Scheme
+from onnxkit.compress.quantize.schemes import FLOAT, Assignment, Scheme
 from onnxkit.compress.quantize.sensitivity import Sensitivities
 from onnxkit.compress.search.climb import Climb
 from onnxkit.compress.search.frontier import Frontier, Selection
@@ -61,6 +61,12 @@ def threshold_rows(
         if all(mix.differences(other) for other in tried):
             rows.append(row(mix, None))
     return sorted((row for row in rows if row.layers), key=lambda row: (row.predicted_error, row.threshold))
+
+
+def only_row(assignment: Assignment, trial: TrialResult) -> ThresholdRow:
+    """For a search that ended with its first trial, and so has predicted nothing else."""
+    layers, error = sum(scheme != FLOAT for scheme in assignment.values()), trial.score.error
+    return ThresholdRow(math.inf, layers, trial.size, error, error, chosen=True)
 
 
 def errors_by_layer(sensitivities: Sensitivities, power: int) -> dict[str, dict[str, float]]:

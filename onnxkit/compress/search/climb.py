@@ -14,7 +14,7 @@ from typing import Generic
 from onnxkit.compress.search.frontier import Choice, Frontier, Part, Selection
 from onnxkit.metrics.scoring import Score
 
-_MANY_TRIALS = 12
+MANY_TRIALS = 12
 _CLOSE_ENOUGH = 0.92
 """A selection that takes this share of the budget's variance ends the climb."""
 _WORTH_A_TRIAL = 0.18
@@ -29,7 +29,7 @@ _CLIFF = 4
 def trials_for(work: float) -> int:
     """How many trials are affordable at these multiply-adds each. A clock would tie the result to the machine."""
     if work < 5e9:
-        return _MANY_TRIALS
+        return MANY_TRIALS
     return 6 if work < 5e10 else 4
 
 
@@ -104,7 +104,7 @@ class Climb(Generic[Part, Choice]):
 
     def try_uniform(self, selections: Iterable[Selection[Part, Choice]]) -> None:
         """Try those of the selections that are cheaper than the best so far, and might meet the budget."""
-        are_trials_cheap = self.most_trials >= _MANY_TRIALS
+        are_trials_cheap = self.most_trials >= MANY_TRIALS
         reach = self._room * (_HOPELESS if are_trials_cheap else _UNLIKELY) / min(self._correction, 1)
         if self.budget.is_cautious:
             reach = min(reach, self._room)

@@ -1,0 +1,74 @@
+"""What calibration and probes measure, against plain runs of the whole model."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import threadpoolctl
+from models import run
+from quantizable import build, feeds
+
+import onnxkit
+from onnxkit import terminal
+from onnxkit.compress.quantize import compressor, layer_statistics
+from onnxkit.compress.search import search
+
+DEPTH = 16
+CHAIN = (
+    f"g (float[N,64] x) => (float[N,64] h{DEPTH}) <{', '.join(f'float[64,64] w{i}' for i in range(DEPTH))}> {{ "
+    "h0 = Identity(x) "
+    + " ".join(f"[l{i}] p{i} = MatMul(h{i}, w{i})  t{i} = Tanh(p{i})  h{i + 1} = Add(h{i}, t{i})" for i in range(DEPTH))
+    + "}"
+)
+DATA = feeds(64, 64)
+
+
+def section(**options):
+    return onnxkit.quantize(build(CHAIN), calibration=DATA, **options).report.to_dict()["quantization"]
+
+
+def test_probes_that_share_a_run_find_what_lone_ones_do(monkeypatch):
+    shared = section(max_error=0.2)["sensitivity"]
+    monkeypatch.setattr(search, "_NOTABLE", 0)
+    alone = section(max_error=0.2)["sensitivity"]
+    ratios = [shared[layer]["int8/channel/float"] / alone[layer]["int8/channel/float"] for layer in alone]
+    assert len(ratios) == DEPTH
+    assert ratios != [1] * DEPTH
+    assert ratios == pytest.approx([1] * DEPTH, abs=0.35)
+
+
+def test_the_reported_error_is_that_against_the_original():
+    model = build(CHAIN)
+    result = onnxkit.quantize(model, calibration=DATA, max_error=0.05)
+    session = onnxruntime.InferenceSession(result.to_proto().SerializeToString())
+    pairs = [(run(model, feed)[f"h{DEPTH}"], session.run(None, feed)[0]) for feed in DATA]
+    worst = max(np.linalg.norm(got - want) / np.linalg.norm(want) for want, got in pairs)
+    assert result.report.to_dict()["quantization"]["error"] == pytest.approx(worst, rel=1e-3)
+
+
+@pytest.mark.parametrize(("budget", "bits", "is_measured"), [(0.9, 4, False), (0.05, 8, False), (0.05, 4, True)])
+def test_a_large_model_is_probed_only_if_its_cheapest_plan_misses(monkeypatch, budget, bits, is_measured):
+    monkeypatch.setattr(compressor, "trials_for", lambda work: 4)
+    found = section(max_error=budget, weights=bits, prefer="size")
+    assert bool(found["sensitivity"]) == is_measured
+    assert (found["quantized_layers"] < DEPTH) == is_measured
+    assert [row["measured_error"] for row in found["thresholds"] if row["chosen"]] == [found["error"]]
+
+
+def test_numpy_keeps_to_the_threads(monkeypatch):
+    counts, equalize = [], layer_statistics.equalize
+
+    def counting(*arguments):
+        counts.extend(pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas")
+        return equalize(*arguments)
+
+    monkeypatch.setattr(layer_statistics, "equalize", counting)
+    section(scheme="int8/channel/float", threads=1)
+    assert set(counts) == {1}
+
+
+@pytest.mark.parametrize(("seconds", "lines"), [(0, ["rounding: 0%"]), (20, [])])
+def test_a_pipe_gets_a_line_of_progress_now_and_then(monkeypatch, capsys, seconds, lines):
+    monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_LINES", seconds)
+    with terminal.showing_progress(), terminal.progress("rounding", 4, "weight"):
+        pass
+    assert capsys.readouterr().err.splitlines() == lines
