@@ -3,10 +3,13 @@
 import numpy as np
 import onnx
 import pytest
-from models import run
+from models import parse, run
 from quantizable import MLP, build, error, feeds, normal, section
 
 import onnxkit
+from onnxkit.engines.session import Runtime
+from onnxkit.metrics.tolerance import Tolerance, compare
+from onnxkit.verify.regridding import is_rounding, rounding_noise
 
 NET = """g (float[1,8,16,16] x) => (float[1,10] y)
 <float[16,8,3,3] w1, float[16] b1, float[16,1,3,3] w2, float[16,16,1,1] w3, float[32,10] w4, float[10] b4> {
@@ -130,3 +133,30 @@ def test_a_relu_is_left_to_the_rounding_only_at_8_bits():
     plan = section(narrow)["plan"]
     wide = for_npu(build(NET), plan=plan | {"tensors": dict.fromkeys(plan["tensors"], "uint16")})
     assert ["Relu" in it.report.after.op_counts for it in (narrow, wide)] == [False, True]
+
+
+@pytest.mark.parametrize("shape", ["24,1", "24,32", "2,24,32"])
+def test_qnn_gets_the_constant_of_a_product_second(shape):
+    depth = int(shape.split(",")[-1])
+    model = build(f"g (float[2,{depth},8] x) => (float[2,24,8] y) <float[{shape}] w> {{ y = MatMul(w, x) }}")
+    data = [{"x": np.random.default_rng(seed).standard_normal((2, depth, 8), np.float32)} for seed in range(8)]
+    result = onnxkit.quantize(model, target="qnn", calibration=data, max_error=0.1).to_proto()
+    stored = {tensor.name for tensor in result.graph.initializer}
+    weights = {node.output[0] for node in result.graph.node if node.input[0] in stored}
+    assert not any(node.op_type == "MatMul" and node.input[0] in weights for node in result.graph.node)
+    want, got = (run(each, data[0])["y"] for each in (model, result))
+    assert np.linalg.norm(got - want) < 0.1 * np.linalg.norm(want)
+
+
+def test_another_rounding_is_told_from_a_wrong_result():
+    model = parse("""g (float[N] x) => (float[N] y) <float s = {0.5}, uint8 z = {128}> {
+        q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z) }""")
+    feed = {"x": 3 * np.random.default_rng(0).standard_normal(4000, np.float32)}
+    want = run(model, feed)
+    noise = rounding_noise(onnxkit.load(model), [feed], [want], Runtime())
+
+    def is_excused(got):
+        return is_rounding({"y": compare(want["y"], got, Tolerance())}, noise)
+
+    assert is_excused(np.rint(feed["x"] * 2 + 0.3) / 2)
+    assert not is_excused(want["y"] + 1)

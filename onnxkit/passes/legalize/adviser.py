@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import onnx_ir as ir
@@ -23,6 +23,7 @@ from onnxkit.passes.opset import ir_versions
 from onnxkit.targets.kinds import Kind, kind_of
 from onnxkit.targets.limits import Limit, LimitTable, Objection
 from onnxkit.verify.executable import Executable
+from onnxkit.verify.regridding import is_rounding, rounding_noise
 from onnxkit.workloads.decode.padded_slots import with_padding_of
 
 _MOST_SEARCHES_FOR_ERRORS = 4
@@ -132,9 +133,10 @@ class Adviser:
             expected = executable.run(feeds, specimen.runtime)
         except RunError:
             return hearing
+        noise = cache(partial(rounding_noise, specimen.model, feeds, expected, specimen.runtime))
         for feed, want, got in zip(feeds, expected, answer.runs, strict=True):
-            got = with_padding_of(want, got, specimen.model, feed)
-            if (wrong := self.trials.wrong_numbers(specimen.model, want, got)) is not None:
+            wrong = self.trials.wrong_numbers(specimen.model, want, with_padding_of(want, got, specimen.model, feed))
+            if wrong is not None and not is_rounding(wrong.differences, noise()):
                 return Hearing(Specimen(specimen.model, feed, specimen.runtime), replace(answer, symptom=wrong))
         return hearing
 

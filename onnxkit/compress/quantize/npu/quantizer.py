@@ -14,6 +14,7 @@ from onnxkit.compress.quantize.layer_statistics import equalized, watching
 from onnxkit.compress.quantize.npu import ops
 from onnxkit.compress.quantize.npu.compressor import FIRST_WIDE_OPSET, PrecisionCompressor
 from onnxkit.compress.quantize.npu.network import FloatOp, Network, ScaleGroup
+from onnxkit.compress.quantize.npu.products import put_constants_second
 from onnxkit.compress.quantize.npu.ranges import GroupRanges, watches_for
 from onnxkit.compress.quantize.npu.summary import section_with_tensors
 from onnxkit.compress.quantize.npu.writer import PairWriter
@@ -31,7 +32,7 @@ from onnxkit.graph import walk
 from onnxkit.passes import Context, Outcome, Pass
 from onnxkit.passes.opset import convert_opset
 from onnxkit.targets.audit import illegal_nodes
-from onnxkit.targets.target import Target
+from onnxkit.targets.target import ANY_VENDOR, Target
 from onnxkit.verify.claims import Approximate
 
 _FIRST_OPSET = 13
@@ -126,6 +127,8 @@ class QuantizeFully(Pass):
             if self.keeps_opset:
                 raise OptionError(f"the target npu needs opset {_FIRST_OPSET}, and {FIRST_WIDE_OPSET} for 16 bits")
             convert_opset(model, _FIRST_OPSET)
+        if ANY_VENDOR not in self.target.features:
+            put_constants_second(model)
 
     def _calibrated(self, model: ir.Model, context: Context, layers: Sequence[Layer]) -> PrecisionCompressor:
         planned = self.fixed.layers if isinstance(self.fixed, QuantizationPlan) else {}
