@@ -134,5 +134,8 @@ def test_random_graphs(seed):
     assert "right" in [check(each) for each in range(seed, seed + 20)]
 
 
-def test_the_mean_of_nothing_is_zero():
-    assert check(3936) == "right"
+@pytest.mark.parametrize(
+    "seed", [3936, 5782, 6737], ids=["the mean of nothing", "a size of 1 expands", "a free axis is reversed"]
+)
+def test_rare_random_graphs(seed):
+    assert check(seed) == "right"

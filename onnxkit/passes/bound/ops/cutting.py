@@ -51,7 +51,7 @@ def _window(site: Site, data: Padded, axis: int, window: Window) -> Padded:
             return site.emit.Add(site.emit.Mul(position, window.step), frame.size(first))
 
         return site.paddings.taken(data, axis, layout, source)
-    end = last + 1 if window.step > 0 else -dims.LARGEST_SIZE if last == 0 else last - 1
+    end = last + 1 if window.step > 0 else last - 1 - has  # counted from the back, since -1 would wrap round
     bounds = (site.sizes.shape([bound]) for bound in (first, end))
     cut = data.with_axis(site.emit.Slice(data.value, *bounds, axes=[axis], steps=[window.step]), axis, layout)
     is_to_the_end = window.step == 1 and first + window.length == size

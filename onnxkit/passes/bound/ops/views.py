@@ -90,9 +90,14 @@ def expand(site: Site) -> Padded:
     data, shape = site.operand(), site.shape()
     if data.is_by_row:
         raise UnpaddableError("it spreads a size, and each row has its own")
+    for axis, (layout, size) in enumerate(zip(data.layouts, shape[len(shape) - len(data.layouts) :], strict=True)):
+        if layout and true_size(layout) != size and (site.paddings.is_padded(layout) or site.limits.is_bounded(size)):
+            # Where the sizes differ, the tensor's own is 1.
+            data = site.paddings.fitted(site.paddings.with_last_repeated(data, axis), axis, plain(size))
     own = [*[()] * (len(shape) - len(data.layouts)), *data.layouts]
-    axes = [layout or plain(size) for layout, size in zip(own, shape, strict=True)]
-    target = [1 if layout else site.limits.padded(size) for layout, size in zip(own, shape, strict=True)]
+    is_done = [bool(layout) and true_size(layout) == size for layout, size in zip(own, shape, strict=True)]
+    axes = [layout if done else plain(size) for layout, size, done in zip(own, shape, is_done, strict=True)]
+    target = [1 if done else site.limits.padded(size) for size, done in zip(shape, is_done, strict=True)]
     zeros = frozenset(axis + len(shape) - len(data.layouts) for axis in data.zeros)
     junk = data.junk if site.paddings.padded_axes(data) else min(data.junk, Junk.FINITE)
     return Padded(site.emit.Expand(data.value, site.sizes.shape(target)), tuple(axes), junk, zeros)
