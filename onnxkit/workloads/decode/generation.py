@@ -32,7 +32,7 @@ from onnxkit.workloads.decode.wiring import ModelChain
 from onnxkit.workloads.decode.workload import LOGITS, Decode, Transcript
 
 _RECORDED_BATCHES = 2
-_ROWS_OF_A_BATCH = 3
+_STATIC_PROMPTS_FOR_A_BATCH = 2
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,8 @@ class Generation(Reference):
 
         workload = self._workload(chain, models)
         # A static decoder gives one token's logits for a prompt, and mostly takes one row.
-        prompts = self.prompter.prompts(self._limits.batches * (_ROWS_OF_A_BATCH if self.prompter.context else 1))
+        per_batch = _STATIC_PROMPTS_FOR_A_BATCH if self.prompter.context else 1
+        prompts = self.prompter.prompts(self._limits.batches * per_batch)
         with generating(chain, models, conditions.runtime, self.companions) as generator:
             runs = [self._transcribe(workload, generator, prompt, number) for number, prompt in enumerate(prompts)]
             provider = generator.sessions(chain.first).provider
@@ -173,10 +174,11 @@ class Generation(Reference):
         first_feeds = 3 if self.chain.encoder else 2
         generator.listener = lambda name, feed: fed.append((name, feed))
 
+        prompt, given = self.prompter.with_given_steps(prompt)
         decoding = generator.start(prompt)
         tokens, logits = [], [workload.kept_logits(decoding)]
-        for _ in range(self.prompter.steps):
-            tokens.append(_best(decoding, ends))
+        for step in range(len(given) or self.prompter.steps):
+            tokens.append(given[step] if given else _best(decoding, ends))
             del fed[first_feeds:]  # so that only the last step's feed stays beside those
             decoding.step(tokens[-1])
             logits.append(workload.kept_logits(decoding))
@@ -206,7 +208,7 @@ class Generation(Reference):
             different_steps += steps[~is_equal[-1]].tolist()
             if tolerance is None:
                 continue
-            for step in range(self.prompter.steps + 1):
+            for step in range(len(transcript.tokens) + 1):
                 if not compare(want[steps == step], got[steps == step], tolerance).passed:
                     different_steps.append(step)
         pooled = np.concatenate(kl)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import cycle, islice
@@ -20,6 +21,7 @@ STEPS = 8
 """How many steps follow the first."""
 HELD_OUT_EVERY = 4
 _ROWS = 3
+_MOST_GIVEN_STEPS = 24
 _MADE_UP_LENGTHS = (12, 5, 9, 14)
 
 
@@ -64,6 +66,26 @@ class Prompter:
         if self._encoder is not None or self._longest is None:
             return None
         return self._prompt([np.resize(np.concatenate(self._own_rows), self._longest)] * (self._fixed_rows or 1))
+
+    def with_given_steps(self, prompt: Prompt) -> tuple[Prompt, list[Array]]:
+        """The start of the prompt, and the tokens that are left for the steps, if a budget judges a static decoder.
+
+        That gives no logits within a prompt, and a model's own continuation is easier to predict than real text.
+        """
+        if self._encoder is not None or self.context is None or not self.is_held_out:
+            return prompt, []
+        lengths = [len(row) for row in prompt.rows]
+        for count in range(min(_MOST_GIVEN_STEPS, min(lengths) // 2), self.steps - 1, -1):
+            if count and math.ceil((max(lengths) - count) / self._chunk) * self._chunk + count <= self.context:
+                return Prompt([row[:-count] for row in prompt.rows]), [
+                    *np.array([row[-count:] for row in prompt.rows]).T
+                ]
+        return prompt, []
+
+    @property
+    def _chunk(self) -> int:
+        tokens = input_for(self._decoder, Role.TOKENS)
+        return (None if tokens is None else fixed_size(tokens, 1)) or 1
 
     @property
     def _own_rows(self) -> list[Array]:
@@ -110,10 +132,9 @@ class Prompter:
     @property
     def _longest(self) -> int | None:
         """For a static decoder, the longest prompt whose chunks leave the cache room for the steps after them."""
-        tokens = input_for(self._decoder, Role.TOKENS)
-        if self.context is None or tokens is None:
+        if self.context is None:
             return None
-        chunk, room = fixed_size(tokens, 1) or 1, self.context - self.steps
+        chunk, room = self._chunk, self.context - self.steps
         return max(1, room if room < chunk else room // chunk * chunk)
 
     @property

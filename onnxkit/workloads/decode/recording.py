@@ -74,7 +74,13 @@ def _static_feeds(generation: Generation) -> Iterator[tuple[str, Feed]]:
             if room <= 0:
                 break
             fed.clear()
-            continued(generator, prompt, 1 + generation.prompter.steps, ends)
+            start, given = generation.prompter.with_given_steps(prompt)
+            if given:
+                decoding = generator.start(start)
+                for tokens in given[: generation.prompter.steps]:
+                    decoding.step(tokens)
+            else:
+                continued(generator, prompt, 1 + generation.prompter.steps, ends)
             room -= sum({id(data): data.nbytes for _, feed in fed for data in feed.values()}.values())
             yield from fed
 
