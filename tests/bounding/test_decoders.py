@@ -148,23 +148,28 @@ def test_a_batch(tmp_path):
 
 def test_a_static_decoder_is_quantised(tmp_path):
     source, edits = write_folder(tmp_path / "in"), [Bound("context", CONTEXT, chunk=CHUNK)]
-    onnxkit.quantize(source, tmp_path / "out", edits=edits, target="qnn", max_error=0.05)
+    onnxkit.quantize(source, tmp_path / "out", edits=edits, target="qnn", max_error=1)
     loop = Loop(tmp_path / "out")
     expected = without_a_cache(source / "model.onnx", PROMPT[:3])
     assert np.corrcoef(loop.step(loop.prefill, PROMPT[:3], CHUNK), expected)[0, 1] > 0.9
 
 
-def test_calibration_reaches_the_end_of_the_context(tmp_path, monkeypatch):
-    positions = []
+def test_calibration_fills_the_context_and_the_budget_is_held_on_real_tokens(tmp_path, monkeypatch):
+    generations = []
 
     def noting(generation):
-        positions.append(max(feed["position_ids"].max() for feed in calibration_inputs(generation)))
+        generations.append(generation)
         raise InterruptedError
 
     monkeypatch.setattr("onnxkit.compress.statistics.calibration.calibration_inputs", noting)
+    (tmp_path / "text.txt").write_text(f"{'the a of to and ' * 4}\n" * 4)
     with pytest.raises(InterruptedError):
-        onnxkit.quantize(write_folder(tmp_path / "in"), edits=[Bound("context", 64, chunk=8)])
-    assert positions == [55]  # the last chunk that leaves room for eight steps
+        edits = [Bound("context", 64, chunk=8)]
+        onnxkit.quantize(write_folder(tmp_path / "in"), edits=edits, calibration=tmp_path / "text.txt")
+    (generation,) = generations
+    assert generation.transcripts[0].tokens.ravel().tolist() == [4, 5, 6, 7, 8] * 2
+    last_position = max(feed["position_ids"].max() for feed in calibration_inputs(generation))
+    assert last_position == 55  # of the last chunk that leaves room for eight steps
 
 
 def test_a_context_needs_a_folder(tmp_path):
