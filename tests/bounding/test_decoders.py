@@ -148,7 +148,8 @@ def test_a_batch(tmp_path):
 
 def test_a_static_decoder_is_quantised(tmp_path):
     source, edits = write_folder(tmp_path / "in"), [Bound("context", CONTEXT, chunk=CHUNK)]
-    onnxkit.quantize(source, tmp_path / "out", edits=edits, target="qnn", max_error=1)
+    (text := tmp_path / "text.txt").write_text("the a of to and in it is was on\n" * 4)
+    onnxkit.quantize(source, tmp_path / "out", edits=edits, target="qnn", calibration=text, max_error=0.05)
     loop = Loop(tmp_path / "out")
     expected = without_a_cache(source / "model.onnx", PROMPT[:3])
     assert np.corrcoef(loop.step(loop.prefill, PROMPT[:3], CHUNK), expected)[0, 1] > 0.9

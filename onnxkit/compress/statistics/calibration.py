@@ -32,6 +32,8 @@ from onnxkit.workloads.decode.recording import calibration_inputs
 _FEWEST_SAMPLES_TO_CUT = 8
 _PROBE_WORK, _FEWEST_PROBE_ROWS = 2e9, 96
 """Probing runs a part of the model for each layer, on feeds of so many multiply-adds, or else of so many rows."""
+_MOST_PROBE_FEEDS = 16
+"""Each run has a cost of its own, however small the model."""
 _EXACT_TYPES = (ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 _GOLDEN_RATIO = 0.618
 """The fractions of this number's multiples are spread out evenly, however few of them are taken."""
@@ -78,7 +80,7 @@ class Calibration:
         return f"{text}; the error on held-out data is {score.held_out:.3g}"
 
     def for_probes(self, rows: Array, sizes: Sequence[int], fewest_rows: int = _FEWEST_PROBE_ROWS) -> list[Feed]:
-        """All feeds if that is cheap, or else some that reach every layer.
+        """As many feeds as is cheap, and enough to reach every layer.
 
         `rows` is [layers, feeds], and `sizes` has each layer's count of weights.
         """
@@ -86,7 +88,7 @@ class Calibration:
         chosen: list[int] = []
         for index in sorted(range(len(self.feeds)), key=lambda index: (index + 1) * _GOLDEN_RATIO % 1):
             rows_so_far = rows[:, chosen].sum(1)
-            is_cheap = work[[*chosen, index]].sum() <= _PROBE_WORK
+            is_cheap = len(chosen) < _MOST_PROBE_FEEDS and work[[*chosen, index]].sum() <= _PROBE_WORK
             reaches_new_layer = ((rows[:, index] > 0) & (rows_so_far == 0)).any()
             if is_cheap or reaches_new_layer or _typical(rows_so_far) < fewest_rows:
                 chosen.append(index)
