@@ -164,3 +164,10 @@ def test_the_inputs_that_the_runtime_rounds_for_blocks_are_foreseen():
     data = [{"x": feed["x"] + np.float32(1000) * (np.arange(64) == 0)} for feed in feeds(64, 64)]
     found = section(onnxkit.quantize(model, calibration=data, activations="float", weights=8))["sensitivity"]["only"]
     assert found["int8/32/float"] > 10 * found["int8/channel/float"]
+
+
+@pytest.mark.parametrize("block_sizes", [None, [256, 512]])
+def test_blocks_of_512_are_offered_only_by_name(block_sizes):
+    model = build("g (float[N,1024] x) => (float[N,8] y) <float[1024,8] w> { [only] y = MatMul(x, w) }")
+    result = onnxkit.quantize(model, calibration=feeds(4, 1024), block_sizes=block_sizes, target="web")
+    assert any("/512/" in scheme for scheme in section(result)["sensitivity"]["only"]) == bool(block_sizes)

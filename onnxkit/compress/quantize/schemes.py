@@ -20,6 +20,8 @@ Choices: TypeAlias = int | str | Iterable[int | str]
 
 BITS = (8, 4)
 BLOCKS = (None, 32, 64, 128, 256, 512)
+_REFUSED_BY_SOME = 512
+"""Some releases of onnxruntime load no MatMulNBits with this block, so only the user may choose it."""
 ACTIVATIONS = ("float", "dynamic-row", "dynamic-tensor", "static-minmax", "static-percentile")
 
 
@@ -205,6 +207,8 @@ class SchemeSpace:
     def of(cls, weights: Choices | None, block_sizes: Choices | None, activations: Choices | None) -> SchemeSpace:
         bit_names = _chosen("weights", weights, [str(bits) for bits in BITS])
         block_names = _chosen("block sizes", block_sizes, [str(block or "channel") for block in BLOCKS])
+        if block_sizes is None:
+            block_names = [name for name in block_names if name != str(_REFUSED_BY_SOME)]
         kinds = _chosen("activations", activations, ["dynamic", "static", *ACTIVATIONS])
         return cls(
             bits=[int(name) for name in bit_names],
