@@ -82,7 +82,8 @@ def _rewriting(options: Options, settings: Settings) -> Callable[[InnerAnnotatio
     from onnxkit.passes.legalize import Legalize
     from onnxkit.passes.legalize.adviser import Adviser
 
-    adviser = None if engine is None else Adviser(engine, options.verify, options.conditions().tolerance)
+    kl_budget = options.budget if options.metrics.default == "kl" else None
+    adviser = None if engine is None else Adviser(engine, options.verify, options.conditions().tolerance, kl_budget)
     return partial(Legalize, settings, adviser=adviser, keeps_opset=options.opset is not None)
 
 

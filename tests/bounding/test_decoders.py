@@ -12,7 +12,7 @@ from models import parse, run
 import onnxkit
 from onnxkit.cli import main
 from onnxkit.edits import Bound
-from onnxkit.workloads.decode.padded_slots import with_padding_of
+from onnxkit.workloads.decode.leeway import with_logits_of, with_padding_of
 from onnxkit.workloads.decode.recording import calibration_inputs
 
 PROMPT = [1, 4, 9, 12, 7, 5, 6, 11, 8, 4, 13]
@@ -184,3 +184,11 @@ def test_an_engine_may_leave_any_finite_number_in_the_padding_of_a_cache():
     feed = {"attention_mask": np.array([[1, 0, 0, 1]])}
     excused = with_padding_of({"present.0.key": want}, {"present.0.key": got}, decoder, feed)
     np.testing.assert_array_equal(excused["present.0.key"][0, 0], [[0, np.nan], [0, 0], [3, 3]])
+
+
+@pytest.mark.parametrize(("got", "is_excused"), [([9, 10.1, 11], True), ([3, 2, 1], False), ([1, 2, np.nan], False)])
+def test_an_engine_may_move_logits_within_the_budget(tmp_path, got, is_excused):
+    decoder = onnxkit.load(write_folder(tmp_path / "in") / "model.onnx")
+    want = {"logits": np.float32([[[1, 2, 3]]]), "present.0.key": np.zeros(1)}
+    found = with_logits_of(want, {**want, "logits": np.float32([[got]])}, decoder, 0.1)
+    assert (found["logits"] is want["logits"]) == is_excused

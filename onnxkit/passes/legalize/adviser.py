@@ -24,7 +24,7 @@ from onnxkit.targets.kinds import Kind, kind_of
 from onnxkit.targets.limits import Limit, LimitTable, Objection
 from onnxkit.verify.executable import Executable
 from onnxkit.verify.regridding import is_rounding, rounding_noise
-from onnxkit.workloads.decode.padded_slots import with_padding_of
+from onnxkit.workloads.decode.leeway import with_logits_of, with_padding_of
 
 _MOST_SEARCHES_FOR_ERRORS = 4
 """Wrong numbers that no node gives alone, and that this many lowerings have not cured, are the engine's rounding."""
@@ -50,7 +50,11 @@ class Hearing:
 class Adviser:
     """It serves all the passes and models of a run, so that no model is loaded twice, and no kind is tried twice."""
 
-    def __init__(self, engine: Engine, checks_numbers: bool, tolerance: Tolerance | None = None) -> None:
+    def __init__(
+        self, engine: Engine, checks_numbers: bool, tolerance: Tolerance | None = None, budget: float | None = None
+    ) -> None:
+        """`budget` is the KL divergence that the user allows a decoder."""
+        self._budget = budget
         self.engine, self.trials = engine, EngineTrials(engine, checks_numbers, tolerance)
         self.limits = LimitTable(engine.name)
         self._cleared: defaultdict[Objection, set[Kind]] = defaultdict(set)
@@ -135,7 +139,10 @@ class Adviser:
             return hearing
         noise = cache(partial(rounding_noise, specimen.model, feeds, expected, specimen.runtime))
         for feed, want, got in zip(feeds, expected, answer.runs, strict=True):
-            wrong = self.trials.wrong_numbers(specimen.model, want, with_padding_of(want, got, specimen.model, feed))
+            got = with_padding_of(want, got, specimen.model, feed)
+            if self._budget is not None:
+                got = with_logits_of(want, got, specimen.model, self._budget)
+            wrong = self.trials.wrong_numbers(specimen.model, want, got)
             if wrong is not None and not is_rounding(wrong.differences, noise()):
                 return Hearing(Specimen(specimen.model, feed, specimen.runtime), replace(answer, symptom=wrong))
         return hearing

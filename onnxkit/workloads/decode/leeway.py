@@ -1,4 +1,4 @@
-"""The places in a decoder's caches that hold padding, which no later step reads."""
+"""The ways in which an engine's outputs for one step of a decoder may differ, and do no harm."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import onnx_ir as ir
 from onnxkit.data.roles import Role
 from onnxkit.engines.session import Feed, Outputs
 from onnxkit.graph.names import cache_key
-from onnxkit.workloads.decode.wiring import input_for
+from onnxkit.metrics.classes import divergences
+from onnxkit.workloads.decode.wiring import input_for, logits_of
 
 
 def with_padding_of(expected: Outputs, actual: Outputs, decoder: ir.Model, feed: Feed) -> Outputs:
@@ -31,3 +32,12 @@ def with_padding_of(expected: Outputs, actual: Outputs, decoder: ir.Model, feed:
             is_padding = mask[:, None, -length:, None] == 0
             excused[name] = np.where(is_padding & np.isfinite(got), want, got)
     return excused
+
+
+def with_logits_of(expected: Outputs, actual: Outputs, decoder: ir.Model, budget: float) -> Outputs:
+    """The actual outputs, with the expected logits if the KL divergence between the two is within the budget."""
+    logits = logits_of(decoder) if any(map(cache_key, expected)) else None
+    if logits is None or np.shape(actual.get(name := logits.name or "")) != np.shape(expected[name]):
+        return actual
+    want, got = (np.reshape(run[name], (-1, expected[name].shape[-1])) for run in (expected, actual))
+    return {**actual, name: expected[name]} if divergences(want, got).mean() <= budget else actual
