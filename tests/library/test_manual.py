@@ -14,10 +14,9 @@ import option_list
 import pytest
 import rule_list
 import signature_list
-from generative import write_folder
+from generative import WORDS, write_folder
 from models import parse
 from report_keys import keys
-from tokenizers import Tokenizer
 
 import onnxkit
 from onnxkit.cli import commands, main
@@ -114,7 +113,7 @@ def write_files_for(page):
             Path(name).write_text("the cat sat on the mat\nand the dog did not\n")
     if page == "tutorial":
         shutil.copy("chat/tokenizer.json", ".")
-        onnx.save(parse(MINILM.format(tokens=Tokenizer.from_file("tokenizer.json").get_vocab_size())), "model.onnx")
+        onnx.save(parse(MINILM.format(tokens=len(WORDS))), "model.onnx")
     if page == "guides/export":
         write_torch_files()
 
