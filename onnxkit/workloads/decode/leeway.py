@@ -37,7 +37,7 @@ def with_padding_of(expected: Outputs, actual: Outputs, decoder: ir.Model, feed:
 def with_logits_of(expected: Outputs, actual: Outputs, decoder: ir.Model, budget: float) -> Outputs:
     """The actual outputs, with the expected logits if the KL divergence between the two is within the budget."""
     logits = logits_of(decoder) if any(map(cache_key, expected)) else None
-    if logits is None or np.shape(actual.get(name := logits.name or "")) != np.shape(expected[name]):
+    if logits is None or np.shape(actual.get(name := logits.name or "", ())) != np.shape(expected[name]):
         return actual
     want, got = (np.reshape(run[name], (-1, expected[name].shape[-1])) for run in (expected, actual))
     return {**actual, name: expected[name]} if divergences(want, got).mean() <= budget else actual
