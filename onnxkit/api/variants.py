@@ -115,14 +115,15 @@ def quantize_variants(quantizer: Calibrated, model: Any, output: PathLike | None
 
 def on_names(model: Any, options: Options) -> list[str]:
     """A warning, if a result for browsers has the name of a float model."""
-    folder = folder_at(model) if options.target in (WEB.name, WEBGPU.name, WASM.name) else None
-    names = (name for name in folder.names if not hub.is_variant(name)) if folder else ()
-    if (name := next((name for name in names if folder and hub.HubConfig.of(folder.root / name)), None)) is None:
+    if options.target not in (WEB.name, WEBGPU.name, WASM.name) or (folder := folder_at(model)) is None:
         return []
-    return [
-        f'{name} keeps its name, so transformers.js loads it as dtype "fp32", and not as "q8" or "q4"; '
-        "--variants writes files for those"
-    ]
+    for name in folder.names:
+        if not hub.is_variant(name) and hub.HubConfig.of(folder.root / name):
+            return [
+                f'{name} keeps its name, so transformers.js loads it as dtype "fp32", and not as "q8" or "q4"; '
+                "--variants writes files for those"
+            ]
+    return []
 
 
 def _make(

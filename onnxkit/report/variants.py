@@ -24,8 +24,10 @@ class VariantReport:
 
     def share_with(self, bits: int) -> float:
         """Of the weights that could be quantised."""
+        if self.report is None:
+            return 0.0
         counts: Counter[str] = Counter()
-        for own in self.report.to_dict()["files"].values() if self.report else ():
+        for own in self.report.to_dict()["files"].values():
             counts.update(own.get("quantization", {}).get("weights_by_bits", {}))
         return counts[str(bits)] / (counts.total() or 1)
 

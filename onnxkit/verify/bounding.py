@@ -157,7 +157,9 @@ class _OnPaddedInputs(Workload):
             for size in (size for size in self._bounds.sizes if size.per_row and size.mask is None):
                 mixed[size.name] = true = np.array(feed[size.name])
                 true[1 - parity :: 2] = size.least if true[0] > size.least else size.most
-                for name in size.axes if true.max() > feed[size.name][0] else ():
+                if true.max() <= feed[size.name][0]:
+                    continue
+                for name in size.axes:
                     mixed[name] = _without_garbage(mixed[name], slice(1 - parity, None, 2))
             runs.append(self._run(session, mixed))
         for name, axis in self._bounds.row_axes.items():

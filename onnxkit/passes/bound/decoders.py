@@ -119,7 +119,11 @@ class StaticDecoder(BundlePass):
     def _encoder(self, original: ir.Model, batch: int) -> ir.Model:
         model = copy(original)
         inputs = walk.required_inputs(model)
-        rows = {value.name or "": [batch, *[None] * (len(value.shape) - 1)] for value in inputs if value.shape}
+        rows: dict[str, list[int | None]] = {}
+        for value in inputs:
+            if value.shape:
+                later_axes = [None] * (len(value.shape) - 1)
+                rows[value.name or ""] = [batch, *later_axes]
         set_shapes(model, rows, {label: size for label, size in self.dims.items() if label in dimension_names(model)})
         free = next(
             (

@@ -134,7 +134,9 @@ class FeedMaker:
             arrays = (self._values[value].make(value.dtype, shape, index, style, length, rng) for _ in range(2))
             is_list = isinstance(kind.elem_type if isinstance(kind, ir.OptionalType) else kind, ir.SequenceType)
             feed[value.name or ""] = list(arrays) if is_list else next(arrays)
-        for size in self._bounds.sizes if self._bounds is not None else ():
+        if self._bounds is None:
+            return feed
+        for size in self._bounds.sizes:
             if size.mask is None and isinstance(spec.get(size.name, ()), tuple):
                 usual = [(size.least + size.most) // 2, size.most, size.least]
                 feed[size.name] = np.resize(np.roll(usual, -index), feed[size.name].shape).astype(feed[size.name].dtype)
