@@ -111,6 +111,8 @@ class Static(Model):
 def cases(original: Original, folder: Path, text: Path) -> list[tuple[Feed, list[int]]]:
     """The encoder's feed, and the decoder's tokens."""
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0
+        tokenizer = tokenizer.compile()
     passages = [tokenizer.encode(line).ids[:_LONGEST] for line in text.read_text().splitlines()]
     if original.encoder is None:
         return [({}, passage) for passage in passages]
