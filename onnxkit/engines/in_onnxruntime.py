@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 import tempfile
+import threading
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from onnxkit.engines.session import CPU, CUDA, Feed, NodeTime, Outputs, Runtime,
 
 _CONTAINERS = ("If", "Loop", "Scan")
 """Their time is that of the nodes inside them."""
+_BEYOND_NUMPY = ("tensor(bfloat16", "tensor(float8")
 
 
 def options_with(libraries: Sequence[str]) -> Any:
@@ -69,6 +71,9 @@ class OnnxruntimeSession:
             self._session = onnxruntime.InferenceSession(model, options, providers, settings, enable_fallback=0)
         self._session.disable_fallback()  # older releases ignore that argument
         self.provider: str = self._session.get_providers()[0]
+        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        self._output_names = [item.name for item in outputs]
+        self._is_beyond_numpy = any(item.type.startswith(_BEYOND_NUMPY) for item in (*inputs, *outputs))
 
     def close(self) -> None:
         self._session = None
@@ -80,7 +85,8 @@ class OnnxruntimeSession:
         return _median_times(json.loads(trace, strict=False))
 
     def run(self, feed: Feed) -> Outputs:
-        if self._is_direct:
+        hears_signals = threading.current_thread() is threading.main_thread()
+        if self._is_direct or not (hears_signals or self._deadline):
             return self._run(feed, None)
         # Python handles signals only between its own instructions, so this thread waits and another one runs.
         options = self._runtime.RunOptions()
@@ -93,9 +99,9 @@ class OnnxruntimeSession:
                 options.terminate = True
 
     def _run(self, feed: Feed, options: Any) -> Outputs:
-        session, outputs = self._session, self._session.get_outputs()
+        session = self._session
         with reporting_failure():
-            if any(_is_beyond_numpy(item.type) for item in (*session.get_inputs(), *outputs)):
+            if self._is_beyond_numpy:
                 values = session.run_with_ort_values(
                     None, {name: self._wrap(data) for name, data in feed.items()}, options
                 )
@@ -104,17 +110,13 @@ class OnnxruntimeSession:
                 results = session.run(None, dict(feed), options)
                 if not self._as_deployed:  # an output that lies in the session's arena keeps all of that alive
                     results = [result.copy() if isinstance(result, np.ndarray) else result for result in results]
-        return {item.name: result for item, result in zip(outputs, results, strict=True)}
+        return dict(zip(self._output_names, results, strict=True))
 
     def _wrap(self, array: Any) -> Any:
         dtype = ir.DataType.from_numpy(array.dtype)
         return self._runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(
             np.array(array, order="C").view(f"u{array.itemsize}"), dtype.value
         )
-
-
-def _is_beyond_numpy(type_name: str) -> bool:
-    return type_name.startswith(("tensor(bfloat16", "tensor(float8"))
 
 
 def _unwrap(value: Any) -> Any:

@@ -16,6 +16,8 @@ _LEAST_MASK = 1e4
 """What stands for infinity in half precision."""
 _LEAST_NORM = 0.5
 """A part's norm counts as at least this share of its typical one: the scores of a blank image measure nothing."""
+_LEAST_MARGIN = 1.08
+"""The upper bound is at least so many times the typical error on held-out feeds."""
 _LARGEST_MARGIN = 2
 """The upper bound is at most so many times the error."""
 
@@ -44,7 +46,9 @@ class RelativeL2(BudgetMetric):
         return Sample(math.inf if math.isnan(ratio) else math.sqrt(ratio))
 
     def upper_bound(self, samples: Sequence[Sample], held_out: Sequence[Sample]) -> float:
-        return with_spread(self.error(samples), samples)
+        """Fitted weights do better on their own feeds, whose spread then hides that of the held-out ones."""
+        unseen = statistics.fmean(sample.amount for sample in held_out) if held_out else 0.0
+        return max(with_spread(self.error(samples), samples), _LEAST_MARGIN * unseen)
 
     def _energy(self, index: int, array: Array) -> float:
         ordinary = self._ordinary[index]

@@ -127,6 +127,15 @@ class Scorer:
         """What one feed adds to the error of each judge."""
         return [_sample(metric, index, run) for metric in self._judges]
 
+    @property
+    def judges_the_worst_feed(self) -> bool:
+        """Whether no error is a mean over feeds, which the first few foretell only if they are a fair sample."""
+        return not any(metric.is_pooled for metric in self._judges)
+
+    def on_one_feed(self, samples: Sequence[Sample]) -> float:
+        pairs = zip(self._judges, samples, strict=True)
+        return max((self._error(judge.view.name, judge.error([own])).scaled for judge, own in pairs), default=0.0)
+
     def beyond(self, so_far: Sequence[Sequence[Sample]], limit: float) -> Score | None:
         """The score on the first feeds, if their samples have decided that it is past the limit."""
         for metric, samples in zip(self._judges, zip(*so_far, strict=True), strict=True):

@@ -140,6 +140,7 @@ class Reference:
         """The execution provider that really ran the last model."""
         self._seeded_by_name: bool | None = None
         self._kept: dict[Hashable, ScoredRuns] = {}
+        self._last_errors: dict[int, float] = {}
 
     @classmethod
     def of(
@@ -268,19 +269,15 @@ class Reference:
             ways.append(candidate)
         runs, scores, failure = [], [], None
         for way in ways:
-            outputs: list[Outputs] = []
-            samples: list[list[Sample]] = []
             try:
-                for index, run in enumerate(self.each_run(way, optimize=claim.is_deployed)):
-                    samples.append(self.scorer.samples(index, run))
-                    if limit < math.inf and (stopped := self.scorer.beyond(samples, limit)) is not None:
-                        return ScoredRuns(stopped, [])
-                    outputs.append(run)
+                score, outputs = self._scored(way, claim.is_deployed, limit)
             except RunError as error:
                 failure = error.with_traceback(None)  # whose frames would keep the session alive
-            else:
-                runs.append(outputs)
-                scores.append(self.score(outputs, samples))
+                continue
+            if outputs is None:
+                return ScoredRuns(score, [])
+            runs.append(outputs)
+            scores.append(score)
         found = ScoredRuns(max(scores, key=lambda score: score.error, default=UNRUN), runs, failure)
         figure = found.score.upper_bound if self._kept else found.score.error
         if key is not None and figure <= self.allowance(claim.max_error or math.inf):
@@ -298,12 +295,30 @@ class Reference:
 
     def run(self, candidate: Workload, optimize: bool = False) -> list[Outputs]:
         """The candidate's outputs on each feed. Raises RunError if it does not run."""
-        return list(self.each_run(candidate, optimize))
+        return list(self._each_run(candidate, range(len(self.feeds)), optimize))
 
-    def each_run(self, candidate: Workload, optimize: bool = False) -> Iterator[Outputs]:
+    def _scored(self, candidate: Workload, optimize: bool, limit: float) -> tuple[Score, list[Outputs] | None]:
+        """There are no outputs if some feeds put it past the limit. The likeliest to do so run first."""
+        order = list(range(len(self.feeds)))
+        if limit < math.inf and self.scorer.judges_the_worst_feed and not self.workload.random_outputs:
+            order.sort(key=lambda index: (-self._last_errors.get(index, 0.0), index not in self.conditions.held_out))
+        outputs: dict[int, Outputs] = {}
+        samples: dict[int, list[Sample]] = {}
+        for run, index in zip(self._each_run(candidate, order, optimize), order, strict=True):
+            outputs[index], samples[index] = run, self.scorer.samples(index, run)
+            self._last_errors[index] = self.scorer.on_one_feed(samples[index])
+            if limit < math.inf and (stopped := self.scorer.beyond([*samples.values()], limit)) is not None:
+                return stopped, None
+        runs = [outputs[index] for index in sorted(order)]
+        return self.score(runs, [samples[index] for index in sorted(order)]), runs
+
+    def _each_run(self, candidate: Workload, order: Sequence[int], optimize: bool) -> Iterator[Outputs]:
         candidate = self.comparable(candidate)
         try:
-            yield from candidate.each_run(self.feeds, self.runtime, optimize)
+            yield from candidate.each_run([self.feeds[index] for index in order], self.runtime, optimize)
+        except RunError as error:
+            error.feed = order[error.feed] if error.is_loaded else error.feed
+            raise
         finally:
             self.provider = candidate.provider or self.provider
 

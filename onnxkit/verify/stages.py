@@ -20,7 +20,7 @@ from onnxkit.terminal import progress
 from onnxkit.verify.executable import Executable
 
 _MOST_ELEMENTS = 1 << 24
-"""The most in one stage's weights and results together, unless a single node has more."""
+"""The most in one stage's weights and wanted results together, unless a single node has more."""
 _MOST_NODES = 512
 _UNKNOWN_ELEMENTS = _MOST_ELEMENTS // 32
 _SMALLEST_FED_WEIGHT = 1 << 14
@@ -117,13 +117,14 @@ def in_stages(
     )
 
     def load(node: ir.Node) -> float:
-        held = [*node.outputs, *(value for value in walk.operands(node) if value.const_value is not None)]
+        held = [value for value in node.outputs if value in wanted]
+        held += [value for value in walk.operands(node) if value.const_value is not None]
         return max(sum(_element_count(largest[value]) for value in held) / _MOST_ELEMENTS, 1 / most_nodes)
 
     stages = cut(facts, model, wanted, load)
     with progress(step, sum(len(stage.nodes) for stage in stages), "node") as bar:
         for stage in stages:
-            part, weights = stage.model(lives[0], feeds_weights=True)
+            part, weights = stage.model(lives[0], feeds_weights=not optimize)
             with (executable := Executable(part)).opened(runtime, optimize) as session:
                 for index, live in enumerate(lives):
                     try:

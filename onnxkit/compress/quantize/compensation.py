@@ -7,6 +7,7 @@ of the input as `U D Uᵀ`, the layer's squared error is the sum of each channel
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class Curvature:
     pivots: Array
     """`D`, as [groups, depth], in the weights' own order."""
     order: Array | None = None
-    """The input channels of each group, the most important first."""
+    """The rows of the depth in each panel of each group, the most important first."""
     factor: Spooled | None = None
     """`Uᵀ`, in that order. None if each weight is to be rounded alone."""
 
@@ -43,7 +44,7 @@ class Curvature:
 
         `is_centred` says that a bias makes up for the mean error, and `is_table` that the weight is also looked up.
         """
-        shrinkage = max(moments.mean.shape[1] / 4 / moments.rows, _LEAST_SHRINKAGE)
+        shrinkage = max(moments.mean.shape[1] / moments.panels / 4 / moments.rows, _LEAST_SHRINKAGE)
         while moments.gram is not None and shrinkage < 1:
             try:
                 return cls._shrunk_by(shrinkage, moments, is_centred, is_table, spool)
@@ -61,13 +62,14 @@ class Curvature:
             energy -= (1 - _DRIFT) * moments.mean.astype(np.float64) ** 2
         diagonal = np.maximum(energy, 0)
         diagonal += _floor(diagonal) + (np.median(diagonal) if is_table else 0)
+        diagonal = moments.in_panels(diagonal)
         reverse = np.argsort(diagonal, 1, kind="stable")
         # As correlations, in that order, the matrix is tame enough for float32.
         spread = np.sqrt(np.take_along_axis(diagonal, reverse, 1)).astype(np.float32)
-        groups = zip(moments.gram(), reverse, strict=True)
-        gram = np.stack([matrix.take(order, 0).take(order, 1) for matrix, order in groups])
+        panels = zip(moments.gram(), reverse, strict=True)
+        gram = np.stack([matrix.take(order, 0).take(order, 1) for matrix, order in panels])
         if is_centred:
-            mean = np.take_along_axis(moments.mean, reverse, 1)
+            mean = np.take_along_axis(moments.in_panels(moments.mean), reverse, 1)
             gram -= np.float32(1 - _DRIFT) * mean[:, :, None] * mean[:, None]
         gram *= np.float32(1 - shrinkage) / spread[:, :, None]
         gram /= spread[:, None]
@@ -78,7 +80,8 @@ class Curvature:
         factor /= roots[:, :, None]
         pivots = np.empty(diagonal.shape, np.float32)
         np.put_along_axis(pivots, reverse, roots**2, 1)
-        return cls(pivots, reverse[:, ::-1], spool.put(factor[:, ::-1, ::-1]))
+        starts = np.arange(len(reverse))[:, None] % moments.panels * reverse.shape[1]
+        return cls(pivots.reshape(energy.shape), starts + reverse[:, ::-1], spool.put(factor[:, ::-1, ::-1]))
 
     def importance(self, channels: int) -> Array:
         """The pivots, arranged to broadcast against [depth, channels]."""
@@ -89,31 +92,38 @@ class Curvature:
         """The layer's squared error under these errors in the weights, if nothing makes up for them."""
         if self.factor is None or self.order is None:
             return float((np.square(errors) * self.importance(errors.shape[1])).sum())
-        residuals = self.factor() @ self._sorted(errors)
-        return float((np.square(residuals).sum(2) * np.take_along_axis(self.pivots, self.order, 1)).sum())
+        residuals = self.factor() @ self._by_group(errors)[self.order, self._groups]
+        return float((np.square(residuals).sum(2) * self.pivots[self._groups, self.order]).sum())
 
     def levels(self, columns: Array, grid: Grid, block: int | None, stretch: Array) -> Array:
         """The levels of `columns * stretch`, counted from the zero point. A stretch of 0 leaves its row out."""
         assert self.factor is not None and self.order is not None
         factor, found = self.factor(), np.empty(columns.shape, np.int8)
-        blocks = np.arange(len(columns)) // (block or len(columns))
         shrink = np.divide(1, stretch, out=np.zeros_like(stretch), where=stretch != 0)
         lowest = np.float32(-(1 << grid.bits - 1)) - (np.zeros_like(grid.scales) if grid.zeros is None else grid.zeros)
-        width = _CHANNELS_AT_ONCE if len(factor) == 1 else columns.shape[1]
-        for start in range(0, columns.shape[1], width):
-            part = np.s_[:, start : start + width]
-            scales, low = grid.scales[:, 0][part][blocks], lowest[:, 0][part][blocks]
-            operands = columns[part] * (stretch != 0), stretch / scales, scales * shrink, low
-            levels = _one_by_one(factor, (1 << grid.bits) - 1, *map(self._sorted, operands))
-            unsorted = np.empty(levels.shape, np.int8)
-            unsorted[np.arange(len(factor))[:, None], self.order] = levels
-            found[part] = unsorted.swapaxes(0, 1).reshape(len(columns), -1)
+        weights, levels, scales, lowest = map(self._by_group, (columns, found, grid.scales, lowest))
+        for left in range(0, weights.shape[2], _CHANNELS_AT_ONCE):
+            channels = np.s_[left : left + _CHANNELS_AT_ONCE]
+            errors = weights[self.order, self._groups, channels] * (stretch != 0)[self.order]
+            for start in range(0, errors.shape[1], _ROWS_AT_ONCE):
+                rows = self.order[:, start : start + _ROWS_AT_ONCE]
+                own_block = rows // (block or len(columns)), self._groups, channels
+                steps = scales[own_block]
+                inverses = stretch[rows] / steps
+                steps *= shrink[rows]
+                rounded = _one_by_one(factor, errors, start, inverses, steps, lowest[own_block], grid.bits)
+                levels[rows, self._groups, channels] = rounded
         return found
 
-    def _sorted(self, columns: Array) -> Array:
-        """The columns in `order`, as [groups, depth, channels of a group]."""
-        grouped = columns.reshape(len(columns), len(self.pivots), -1).swapaxes(0, 1)
-        return np.ascontiguousarray(grouped[np.arange(len(grouped))[:, None], self.order])
+    def _by_group(self, columns: Array) -> Array:
+        """As [rows, groups, channels of a group]."""
+        return columns.reshape(len(columns), len(self.pivots), -1)
+
+    @cached_property
+    def _groups(self) -> Array:
+        """The group of each panel, arranged to broadcast against `order`."""
+        assert self.order is not None
+        return np.arange(len(self.order))[:, None] * len(self.pivots) // len(self.order)
 
 
 def _cholesky_in_place(matrices: Array) -> Array:
@@ -129,17 +139,19 @@ def _cholesky_in_place(matrices: Array) -> Array:
     return matrices
 
 
-def _one_by_one(factor: Array, span: int, weights: Array, inverses: Array, steps: Array, lowest: Array) -> Array:
-    """The levels of the weights, which are overwritten with their errors."""
-    levels, highest = np.empty_like(weights), lowest + span
-    for start in range(0, weights.shape[1], _ROWS_AT_ONCE):
-        rows = np.s_[:, start : start + _ROWS_AT_ONCE]
-        aims = weights[rows] + factor[rows][:, :, :start] @ weights[:, :start]
-        for row in range(start, start + aims.shape[1]):
-            aim = aims[:, row - start] + (factor[:, row, None, start:row] @ weights[:, start:row])[:, 0]
-            aim *= inverses[:, row]
-            np.maximum(np.rint(aim, out=aim), lowest[:, row], out=aim)
-            weights[:, row] -= np.minimum(aim, highest[:, row], out=levels[:, row]) * steps[:, row]
+def _one_by_one(
+    factor: Array, errors: Array, start: int, inverses: Array, steps: Array, lowest: Array, bits: int
+) -> Array:
+    """The levels of some rows from `start` on. `errors` holds a row's weights until it is rounded."""
+    rows = np.s_[:, start : start + steps.shape[1]]
+    own, among_them, highest = errors[rows], factor[rows][:, :, start:], lowest + ((1 << bits) - 1)
+    levels: Array = own + factor[rows][:, :, :start] @ errors[:, :start]
+    for row in range(levels.shape[1]):
+        aim = levels[:, row]
+        aim += (among_them[:, row, None, :row] @ own[:, :row])[:, 0]
+        aim *= inverses[:, row]
+        np.maximum(np.rint(aim, out=aim), lowest[:, row], out=aim)
+        own[:, row] -= np.minimum(aim, highest[:, row], out=aim) * steps[:, row]
     return levels
 
 

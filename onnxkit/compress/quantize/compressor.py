@@ -13,7 +13,12 @@ from onnxkit.analysis.weights import Weight
 from onnxkit.compress.quantize.costs import SIZE_WEIGHTS, SchemeCosts
 from onnxkit.compress.quantize.offers import UNREACHED, SchemeOffers
 from onnxkit.compress.quantize.schemes import FLOAT, Scheme, SchemeSpace, assignment_of
-from onnxkit.compress.quantize.sensitivity import Sensitivities, allowing_for_wider_inputs, measure_sensitivities
+from onnxkit.compress.quantize.sensitivity import (
+    Sensitivities,
+    allowing_for_wider_inputs,
+    guess_sensitivities,
+    measure_sensitivities,
+)
 from onnxkit.compress.quantize.writer import SchemeWriter
 from onnxkit.compress.search.climb import MANY_TRIALS, trials_for
 from onnxkit.compress.search.compressor import Compressor
@@ -43,10 +48,11 @@ class SchemeCompressor(Compressor[Weight, Scheme]):
     def cheapest(self, variance: float) -> Mapping[Weight, Scheme] | None:
         if self.most_trials() == MANY_TRIALS:  # the whole search is quick, and may find a far better mix for its cost
             return None
-        exact = {weight: dict.fromkeys(schemes, 0.0) for weight, schemes in self._offered.items()}
-        choices = self.costs.frontier(exact, SIZE_WEIGHTS[self.prefer]).end.choices
-        bits = min(scheme.bits for scheme in choices.values())
-        return choices if _LEAST_VARIANCE.get(bits, math.inf) <= variance else None
+        bits = min(scheme.bits for schemes in self._offered.values() for scheme in schemes)
+        if _LEAST_VARIANCE[bits] > variance:
+            return None
+        guessed = guess_sensitivities(self._offered, self.writer.rounder, self.offers.target, self.runtime.threads)
+        return self.costs.frontier(guessed, SIZE_WEIGHTS[self.prefer]).within(math.inf).choices
 
     def frontier(self, notable: float = 0.0) -> Frontier[Weight, Scheme]:
         rounder, target = self.writer.rounder, self.offers.target

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from onnxkit.analysis.layers import Layer
 from onnxkit.analysis.weights import Weight
 from onnxkit.compress.quantize.layer_statistics import LayerStatistics
+from onnxkit.compress.quantize.rounding import has_many_scales
 from onnxkit.compress.quantize.schemes import FLOAT, Scheme, has_own_op, is_fused_on_loading, is_symmetric
 from onnxkit.compress.quantize.sensitivity import Sensitivities
-from onnxkit.compress.quantize.storage import FEWEST_HALF_SCALES
 from onnxkit.compress.search.frontier import Frontier, PartOption
 from onnxkit.targets.target import Target
 
@@ -74,7 +74,7 @@ class SchemeCosts:
         channels, depth = lead.matrix_shape
         blocks = math.ceil(depth / (scheme.block or depth))
         stored_depth = blocks * (scheme.block or 0) if has_own_op(lead, scheme, self.target) else depth
-        has_half_scales = scheme.block and not is_symmetric(self.target) and channels * blocks >= FEWEST_HALF_SCALES
+        has_half_scales = has_many_scales(weight, scheme.block) and not is_symmetric(self.target)
         per_block = (2 if has_half_scales else 4) + (0.5 if scheme.has_zero_points else 0)
         size = channels * (stored_depth * scheme.bits / 8 + blocks * per_block)
         size += len(weight.layers) * _NODE_BYTES.get("float" if scheme.block else scheme.activations, _USUAL_NODE_BYTES)

@@ -6,7 +6,7 @@ Weights come as [depth, channels], since numpy is slow to reduce a short last ax
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -56,6 +56,10 @@ class Grid:
         sizes = np.abs(self.scales)
         return bool(_HALF_RANGE[0] <= sizes.min() and sizes.max() <= _HALF_RANGE[1])
 
+    def in_half(self) -> Grid:
+        """The nearest grid whose scales float16 holds exactly, if it holds them at all."""
+        return replace(self, scales=self.scales.astype(np.float16).astype(np.float32)) if self.fits_half else self
+
 
 def in_blocks(columns: Array, block: int | None) -> Array:
     """The columns as [blocks, block, channels], padded with zeros."""
@@ -73,17 +77,13 @@ def fitted_grid(columns: Array, form: WeightFormat, importance: Array | None = N
     """`importance` weighs each squared error, and broadcasts against the columns."""
     blocks = in_blocks(columns, form.block)
     if form.bits == 4:
-        grid = _searched(blocks, form, None if importance is None else in_blocks(importance, form.block))
-    else:
-        largest = np.maximum(blocks.max(1, keepdims=True), -blocks.min(1, keepdims=True))
-        if form.is_unsaturating:  # the usual cure is 7-bit weights; this loses half a bit at most
-            largest = np.maximum(largest, np.abs(_pairs(columns, taps).sum(1)).max(0))
-        if form.is_per_tensor:
-            largest = np.full_like(largest, largest.max())
-        grid = Grid(8, _usable(largest / 127))
-    if form.block and grid.fits_half:
-        return Grid(grid.bits, grid.scales.astype(np.float16).astype(np.float32), grid.zeros)
-    return grid
+        return _searched(blocks, form, None if importance is None else in_blocks(importance, form.block))
+    largest = np.maximum(blocks.max(1, keepdims=True), -blocks.min(1, keepdims=True))
+    if form.is_unsaturating:  # the usual cure is 7-bit weights; this loses half a bit at most
+        largest = np.maximum(largest, np.abs(_pairs(columns, taps).sum(1)).max(0))
+    if form.is_per_tensor:
+        largest = np.full_like(largest, largest.max())
+    return Grid(8, _usable(largest / 127))
 
 
 def _searched(blocks: Array, form: WeightFormat, importance: Array | None) -> Grid:

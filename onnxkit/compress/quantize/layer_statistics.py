@@ -18,6 +18,9 @@ from onnxkit.compress.statistics.moments import Observed
 from onnxkit.compress.statistics.observation import Port, Watch, input_port, watching_inputs
 from onnxkit.graph.tensors import Array
 
+_WIDEST_GRAM, _WIDEST_PATCH_GRAM = 640, 1152
+"""Rounding errors are made up for within panels of this width, so the work grows only in line with the depth."""
+
 
 @dataclass(frozen=True)
 class LayerStatistics:
@@ -50,7 +53,9 @@ class LayerStatistics:
     def smoothing(self, layer: Layer, scheme: Scheme) -> Smoothing | None:
         """Blocks, and 8-bit weights alone, are too fine to be worth a node that evens out their input."""
         is_fine = scheme.block or (scheme.activations == "float" and scheme.bits >= 8)
-        return None if is_fine or layer.kind != "matmul" else self.equalized.smoothings.get(input_port(layer))
+        if is_fine or layer.kind != "matmul" or not scheme.is_smoothed:
+            return None
+        return self.equalized.smoothings.get(input_port(layer))
 
     def span(self, port: Port, scheme: Scheme, smoothing: Smoothing | None = None) -> tuple[float, float]:
         seen = self.observed[port] if smoothing is None else self.observed[port].times(smoothing.for_input)
@@ -59,8 +64,9 @@ class LayerStatistics:
 
 def watching(layers: Sequence[Layer]) -> dict[Port, Watch]:
     """What calibration has to observe for these layers."""
-    outputs = {output_port(layer): Watch(layer.shape[0], len(layer.shape)) for layer in layers if layer.kind == "conv"}
-    return outputs | watching_inputs(layers)
+    convs, others = [it for it in layers if it.kind == "conv"], [it for it in layers if it.kind != "conv"]
+    outputs = {output_port(layer): Watch(layer.shape[0], len(layer.shape)) for layer in convs}
+    return outputs | watching_inputs(convs, _WIDEST_PATCH_GRAM) | watching_inputs(others, _WIDEST_GRAM)
 
 
 def equalized(model: ir.Model, layers: Sequence[Layer], calibration: Calibration) -> LayerStatistics:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -68,7 +69,7 @@ class LocalErrors:
                 return False
             return scheme.activations != "float" or is_fused_on_loading(self._weight, layer, scheme, self._target)
 
-        input_scheme = Scheme(8, scheme.block, scheme.activations)
+        input_scheme = replace(scheme, bits=8, has_zero_points=False)
         errors = [self._cached_input_error(layer, input_scheme) for layer in filter(rounds_input, self._layers)]
         return float(np.mean(errors)) if errors else 0.0
 

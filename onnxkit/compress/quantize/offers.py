@@ -42,8 +42,9 @@ class SchemeOffers:
                 continue
             has_ranges = all(map(statistics.has_ranges, weight.layers))
             schemes = [scheme for scheme in space.shared(weight, target, opset) if has_ranges or not scheme.is_static]
+            schemes += [scheme.unsmoothed for scheme in schemes if statistics.smoothing(weight.lead, scheme)]
             if schemes:
-                offered[weight] = schemes
+                offered[weight] = list(dict.fromkeys(schemes))
 
         where = f"for the target {target.name} at opset {opset}"
         if not offered and len(self.obstacles) == len(self.layers):

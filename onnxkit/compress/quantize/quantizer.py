@@ -81,7 +81,7 @@ class Quantize(Pass):
         old_opset = model.opset_imports[""]
         opset = old_opset if self.keeps_opset else highest_useful_opset(model)
         offers = SchemeOffers(_among(candidates, wanted), statistics, self.target, opset)
-        writer = SchemeWriter(Rounder(statistics, context.conditions.runtime.threads), self.target)
+        writer = SchemeWriter(Rounder(statistics), self.target, context.conditions.runtime.threads)
         if self.fixed is None:
             assert calibration is not None
             chosen = self._searched(model, context, offers, writer, calibration)

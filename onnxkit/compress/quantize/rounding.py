@@ -17,6 +17,8 @@ from onnxkit.compress.statistics.observation import moments_of
 from onnxkit.compress.statistics.spool import Spool, Spooled
 from onnxkit.graph.tensors import Array
 
+_MANY_SCALES = 1024
+
 
 @dataclass(frozen=True, eq=False)
 class Rounded:
@@ -30,8 +32,8 @@ class Rounded:
 
 
 class Rounder:
-    def __init__(self, statistics: LayerStatistics, threads: int | None = None) -> None:
-        self.statistics, self.threads, self.spool = statistics, threads, Spool()
+    def __init__(self, statistics: LayerStatistics) -> None:
+        self.statistics, self.spool = statistics, Spool()
         self._curvatures: dict[Weight, Curvature | None] = {}
         self._rounded: dict[tuple[Weight, WeightFormat, bool], Rounded] = {}
 
@@ -57,7 +59,8 @@ class Rounder:
         if stretch is not None:
             columns = columns * stretch
             importance = None if importance is None else importance / np.where(stretch, stretch, 1) ** 2
-        return fitted_grid(columns, form, importance, _taps(weight))
+        grid = fitted_grid(columns, form, importance, _taps(weight))
+        return grid.in_half() if has_many_scales(weight, form.block) else grid
 
     def _curvature(self, weight: Weight) -> Curvature | None:
         moments = self.moments(weight)
@@ -92,6 +95,13 @@ class Rounder:
             shift = np.einsum("gk,kgc->gc", moments.mean, errors.reshape(depth, len(moments.mean), -1)).ravel()
         integers = blocks if grid.zeros is None else blocks + grid.zeros.astype(np.int8)
         return Rounded(weight, form, grid, self.spool.put(from_blocks(integers, depth)), shift)
+
+
+def has_many_scales(weight: Weight, block: int | None) -> bool:
+    """Whether they are worth storing in float16. Those of a product's channels stay as integer kernels take them."""
+    channels, depth = weight.lead.matrix_shape
+    count = channels * math.ceil(depth / (block or depth))
+    return count >= _MANY_SCALES and (block is not None or weight.lead.kind == "embedding")
 
 
 def _taps(weight: Weight) -> int:

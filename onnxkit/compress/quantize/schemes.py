@@ -32,12 +32,15 @@ class Scheme:
     """How many weights share a scale. None is a whole output channel."""
     activations: str
     has_zero_points: bool = False
+    is_smoothed: bool = True
+    """Whether the layer gets nodes that even out its input, if calibration has found that uneven."""
 
     def __str__(self) -> str:
         if self == FLOAT:
             return "float"
         integer = "uint" if self.has_zero_points else "int"
-        return f"{integer}{self.bits}/{self.block or 'channel'}/{self.activations}"
+        name = f"{integer}{self.bits}/{self.block or 'channel'}/{self.activations}"
+        return name if self.is_smoothed else f"{name}/unsmoothed"
 
     @property
     def is_dynamic(self) -> bool:
@@ -52,6 +55,11 @@ class Scheme:
         """Whether all the input is rounded to one grid, so that small rows suffer as much as large ones."""
         return self.is_static or self.activations == "dynamic-tensor"
 
+    @property
+    def unsmoothed(self) -> Scheme:
+        """Only an integer product with a range of its own can do without: a fixed range would clip too much."""
+        return replace(self, is_smoothed=False) if self.is_dynamic and not self.block else self
+
     def for_layer(self, layer: Layer) -> Scheme:
         """A table has no activations."""
         return replace(self, activations="float") if layer.kind == "embedding" else self
@@ -64,7 +72,8 @@ class Scheme:
         def distance(other: Scheme) -> tuple[float, ...]:
             blocks = abs(math.log((other.block or 1) / (self.block or 1)))
             activations = other.activations != self.activations, other.activations != "float"
-            return *activations, other.has_zero_points != self.has_zero_points, blocks
+            details = other.has_zero_points != self.has_zero_points, blocks, other.is_smoothed != self.is_smoothed
+            return *activations, *details
 
         return min(alike or per_channel or [FLOAT], key=distance)
 
@@ -82,7 +91,7 @@ def assignment_of(layers: Sequence[Layer], schemes: Mapping[Weight, Scheme]) -> 
 
 
 def scheme_named(name: str) -> Scheme:
-    known = {str(scheme): scheme for scheme in (FLOAT, *_SCHEMES)}
+    known = {str(scheme): scheme for scheme in (FLOAT, *_SCHEMES, *(scheme.unsmoothed for scheme in _SCHEMES))}
     if name not in known:
         raise unknown_name("scheme", name, known)
     return known[name]

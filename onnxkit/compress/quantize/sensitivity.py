@@ -37,8 +37,12 @@ Sensitivities: TypeAlias = dict[Weight, dict[Scheme, float]]
 
 _LEAST_GAIN = 1e-6
 """A layer that these feeds show to have no effect may have some on others."""
-_NEGLIGIBLE = 0.15
+_NEGLIGIBLE = 0.3
 """As a share of what is notable."""
+_PROBE_WORK = 1e9
+"""Each layer has up to three settings, so the feeds are half as large as for other probes."""
+_ON_THE_WORST_FEED = {"static-minmax": 2, "static-percentile": 6}
+"""Probes see few feeds, and what a fixed range clips differs much between feeds. These are factors on a variance."""
 WIDER_INPUTS = 1.5**2
 """New data has a larger extreme than a few samples do, and that coarsens a grid that all rows share."""
 
@@ -60,7 +64,8 @@ def measure_sensitivities(
     ]
     layers = [layer for weight in schemes for layer in weight.layers]
     rows = np.array([rounder.statistics.rows(layer) for layer in layers])
-    feeds = calibration.for_probes(rows, [0 if layer.kind == "embedding" else layer.tensor.size for layer in layers])
+    sizes = [0 if layer.kind == "embedding" else layer.tensor.size for layer in layers]
+    feeds = calibration.for_probes(rows, sizes, most_work=_PROBE_WORK)
     with workers(runtime.threads) as pool:
         list(pool.map(rounder.curvature, schemes))
     probed = [study for study in studies if study.probed_ranges or study.key not in calibration.gains]
@@ -79,6 +84,20 @@ def measure_sensitivities(
         for scheme, variance in study.variances(calibration.gains[study.key], effects[1:]).items():
             variances[scheme] = variances.get(scheme, 0.0) + variance
     return found
+
+
+def guess_sensitivities(
+    schemes: Mapping[Weight, Sequence[Scheme]], rounder: Rounder, target: Target, threads: int | None
+) -> Sensitivities:
+    """Each layer's relative error times its size. That takes no run, and ranks schemes but predicts nothing."""
+
+    def relative_errors(weight: Weight) -> dict[Scheme, float]:
+        local = LocalErrors(weight, weight.lead.kind, rounder, target)
+        gain = weight.lead.tensor.size / (local.signal() or 1.0)
+        return {scheme: gain * (local.of_weights(scheme) + local.of_inputs(scheme)) for scheme in schemes[weight]}
+
+    with workers(threads) as pool:
+        return dict(zip(schemes, pool.map(relative_errors, schemes), strict=True))
 
 
 def allowing_for_wider_inputs(sensitivities: Sensitivities) -> Sensitivities:
@@ -138,7 +157,7 @@ class _WeightStudy:
         if not math.isfinite(gain):
             return dict.fromkeys(self.schemes, math.inf)
         kinds = [scheme.activations for scheme in self.probed_ranges]
-        by_range = dict(zip(kinds, range_effects, strict=False))
+        by_range = {kind: _ON_THE_WORST_FEED[kind] * effect for kind, effect in zip(kinds, range_effects, strict=False)}
         skipped = kinds[len(range_effects) :] if range_effects else []
         errors = self._local_errors or self._estimated(self._local())
         return {

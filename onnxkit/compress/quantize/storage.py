@@ -8,14 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxkit.compress.quantize.grids import packed
-from onnxkit.compress.quantize.rounding import Rounded
+from onnxkit.compress.quantize.rounding import Rounded, has_many_scales
 from onnxkit.compress.statistics.spool import Spool, Spooled
 from onnxkit.graph import constants, tensors
 from onnxkit.graph.tensors import Array
 from onnxkit.rewrite import Builder, Rewriter
 
 _Type = ir.DataType
-FEWEST_HALF_SCALES = 1024
 
 
 class ArrangedArrays:
@@ -61,7 +60,7 @@ class WeightStore:
     def scales(self, b: Builder, rounded: Rounded, *shape: int, dtype: ir.DataType = _Type.FLOAT) -> ir.Value:
         """The scales, as [channels, blocks] and then reshaped, or without a shape as [blocks, channels]."""
         grid = rounded.grid
-        is_half = self._halves_scales and rounded.form.block and grid.scales.size >= FEWEST_HALF_SCALES
+        is_half = self._halves_scales and has_many_scales(rounded.weight, rounded.form.block)
         stored = _Type.FLOAT16 if is_half and grid.fits_half else dtype
         value = self._value(rounded, "scales", (shape, stored), lambda: _arranged(grid.scales, shape), stored)
         return value if stored == dtype else b.Cast(value, to=dtype)

@@ -25,8 +25,8 @@ from onnxkit.terminal import progress
 
 
 class SchemeWriter:
-    def __init__(self, rounder: Rounder, target: Target) -> None:
-        self.rounder, self._target = rounder, target
+    def __init__(self, rounder: Rounder, target: Target, threads: int | None) -> None:
+        self.rounder, self._target, self._threads = rounder, target, threads
         self._arranged = ArrangedArrays(rounder.spool)
 
     def write(self, model: ir.Model, assignment: Assignment) -> None:
@@ -73,7 +73,7 @@ class SchemeWriter:
             return self.rounder.rounded(weight, form, smoothing)
 
         rounded: dict[Layer, Rounded] = {}
-        with workers(self.rounder.threads) as pool, progress("rounding", len(weights), "weight") as bar:
+        with workers(self._threads) as pool, progress("rounding", len(weights), "weight") as bar:
             for result in pool.map(round_one, weights):
                 rounded |= dict.fromkeys(result.weight.layers, result)
                 bar.update()

@@ -21,6 +21,8 @@ _WORTH_A_TRIAL = 0.18
 """A further trial must save this share of the cost, divided by the count of trials."""
 _HOPELESS, _UNLIKELY = 9, 1.5
 """Multiples of the budget's variance. Nothing is tried beyond the first, and only cheap trials beyond the second."""
+_RETREAT = 0.85
+"""Measured errors scatter, so after each further failure before the first success, the aim is so much lower."""
 _MOST_UNIFORM_FAILURES = 2
 _CLIFF = 4
 """An error that is so many times its prediction has some other cause than the sum of small ones."""
@@ -109,8 +111,10 @@ class Climb(Generic[Part, Choice]):
         if self.budget.is_cautious:
             reach = min(reach, self._room)
         hopeful = [selection for selection in selections if 0 < selection.variance <= reach]
-        hopeful.sort(key=lambda selection: selection.variance)
+        hopeful = sorted(filter(self._is_promising, hopeful), key=lambda selection: selection.variance)
         count = None if are_trials_cheap else self.most_trials // 2
+        if not are_trials_cheap:  # the mildest may lack whatever made the others worse than predicted
+            hopeful[1:] = [it for it in hopeful[1:] if it.variance * self._correction <= _UNLIKELY * self._room]
         failures = 0
         for selection in islice(filter(self._is_promising, hopeful), count):
             failures += not self._try(selection, is_fitted=False)
@@ -143,7 +147,8 @@ class Climb(Generic[Part, Choice]):
     def _aims(self, failed: Selection[Part, Choice] | None) -> list[float]:
         """The predicted variances to try next: the corrected budget, and then points between success and failure."""
         correction = max(self._correction, 1.0 if self.budget.is_cautious else 1e-12)
-        corrected = self._room * (1 + _CLOSE_ENOUGH) / 2 / correction
+        repeated_failures = 0 if self.best else max(len(self.tried) - 1, 0)
+        corrected = self._room * (1 + _CLOSE_ENOUGH) / 2 / correction * _RETREAT**repeated_failures
         low = self.best.variance if self.best else 0.0
         high = math.inf if failed is None else failed.variance
         aims = [corrected] if low < corrected < high else []

@@ -79,7 +79,9 @@ class Calibration:
             return text
         return f"{text}; the error on held-out data is {score.held_out:.3g}"
 
-    def for_probes(self, rows: Array, sizes: Sequence[int], fewest_rows: int = _FEWEST_PROBE_ROWS) -> list[Feed]:
+    def for_probes(
+        self, rows: Array, sizes: Sequence[int], fewest_rows: int = _FEWEST_PROBE_ROWS, most_work: float = _PROBE_WORK
+    ) -> list[Feed]:
         """As many feeds as is cheap, and enough to reach every layer.
 
         `rows` is [layers, feeds], and `sizes` has each layer's count of weights.
@@ -88,13 +90,13 @@ class Calibration:
         chosen: list[int] = []
         for index in sorted(range(len(self.feeds)), key=lambda index: (index + 1) * _GOLDEN_RATIO % 1):
             rows_so_far = rows[:, chosen].sum(1)
-            is_cheap = len(chosen) < _MOST_PROBE_FEEDS and work[[*chosen, index]].sum() <= _PROBE_WORK
+            is_cheap = len(chosen) < _MOST_PROBE_FEEDS and work[[*chosen, index]].sum() <= most_work
             reaches_new_layer = ((rows[:, index] > 0) & (rows_so_far == 0)).any()
             if is_cheap or reaches_new_layer or _typical(rows_so_far) < fewest_rows:
                 chosen.append(index)
         feeds: list[Feed] = [self.feeds[index] for index in chosen]
         if len(chosen) == 1 and self.is_batched and (count := _batch_size(feeds[0])):
-            affordable = _PROBE_WORK / (work[chosen[0]] or 1)
+            affordable = most_work / (work[chosen[0]] or 1)
             needed = fewest_rows / (_typical(rows[:, chosen[0]]) or 1)
             share = min(max(affordable, needed), 1)
             return [_samples_of(feeds[0], 0, max(1, round(count * share)))]
@@ -162,7 +164,7 @@ def calibrate(
 
 def _as_needed(watches: Mapping[Port, Watch], can_be_fitted: bool) -> dict[Port, Watch]:
     """Only fitted rounding reads Gram matrices."""
-    return {port: replace(watch, wants_grams=watch.wants_grams and can_be_fitted) for port, watch in watches.items()}
+    return {port: watch if can_be_fitted else replace(watch, widest_gram=0) for port, watch in watches.items()}
 
 
 def _stands_for_the_original(model: ir.Model) -> bool:

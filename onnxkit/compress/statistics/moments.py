@@ -18,7 +18,6 @@ _SAMPLED_ELEMENTS, _FEWEST_SAMPLED_ROWS = 1 << 17, 256
 _GRAM_ROWS = 4096, 16384
 """A Gram matrix gets eight rows for each column, within these bounds."""
 _ROWS_OF_A_SHALLOW_GRAM, _SHALLOW = 1024, 32
-_WIDEST_GRAM = 16384
 _BUFFERED_ROWS = 2048
 _LONGEST_ROW = 4
 """Rows count as at most so many typical ones. A language model's first token can be a thousand times the others."""
@@ -69,15 +68,21 @@ class Moments:
     energy: Array
     """The mean square, in the same shape."""
     gram: Spooled | None
-    """The mean of `x xᵀ`, as [groups, depth, depth]. None if it was not wanted, or the layer is too deep."""
+    """The blocks on the diagonal of the mean of `x xᵀ`, as [groups x panels, width, width], if they were wanted."""
+    panels: int = 1
+    """Into how many equal runs the depth is cut. What correlates across two of them is not known."""
 
     def times(self, factors: Array) -> Moments:
         """The moments once each channel is multiplied by its factor."""
         taps = self.mean.size // len(factors)
         spread = np.repeat(factors, taps).reshape(self.mean.shape).astype(np.float32)
-        gram = self.gram
-        scaled_gram = None if gram is None else lambda: gram() * spread[:, :, None] * spread[:, None]
-        return Moments(self.rows, self.mean * spread, self.energy * spread**2, scaled_gram)
+        gram, by_panel = self.gram, self.in_panels(spread)
+        scaled_gram = None if gram is None else lambda: gram() * by_panel[:, :, None] * by_panel[:, None]
+        return Moments(self.rows, self.mean * spread, self.energy * spread**2, scaled_gram, self.panels)
+
+    def in_panels(self, figures: Array) -> Array:
+        """Figures of [groups, depth], with a row for each matrix of `gram`."""
+        return figures.reshape(len(figures) * self.panels, -1)
 
     @staticmethod
     def pooled(parts: Sequence[Moments]) -> Moments:
@@ -91,7 +96,8 @@ class Moments:
 
         grams = [part.gram for part in parts if part.gram is not None]
         gram = (lambda: mean(read() for read in grams)) if len(grams) == len(parts) else None
-        return Moments(rows, mean(part.mean for part in parts), mean(part.energy for part in parts), gram)
+        means, energies = [part.mean for part in parts], [part.energy for part in parts]
+        return Moments(rows, mean(means), mean(energies), gram, parts[0].panels)
 
 
 @dataclass(frozen=True)
@@ -138,7 +144,7 @@ class Observed:
 class Observer:
     """Gathers the statistics of one tensor."""
 
-    def __init__(self, channels: int, fields: Collection[ReceptiveField], feeds: int, wants_grams: bool) -> None:
+    def __init__(self, channels: int, fields: Collection[ReceptiveField], feeds: int, widest_gram: int) -> None:
         self._low = np.full(channels, np.inf, np.float32)
         self._high = np.full(channels, -np.inf, np.float32)
         self._squares = np.zeros(channels)
@@ -146,7 +152,7 @@ class Observer:
         self._is_finite = True
         self._sample = [np.zeros((0, channels), np.float32)]
         self._rng = np.random.default_rng(0)
-        self._sums = {reads: _MomentSums(reads, channels, feeds, wants_grams) for reads in fields}
+        self._sums = {reads: _MomentSums(reads, channels, feeds, widest_gram) for reads in fields}
 
     def see(self, feed: int, array: Array, real: Array | None = None) -> None:
         """The array is [batch, channels, ...]. `real` says which rows of a matrix are no padding."""
@@ -194,11 +200,12 @@ def row_weights(rows: Array) -> Array:
 
 
 class _MomentSums:
-    def __init__(self, reads: ReceptiveField, channels: int, feeds: int, wants_gram: bool) -> None:
+    def __init__(self, reads: ReceptiveField, channels: int, feeds: int, widest_gram: int) -> None:
         depth = channels // reads.groups * math.prod(reads.kernel)
         self._reads, self._shape = reads, (reads.groups, depth)
-        self._has_gram = wants_gram and depth <= _WIDEST_GRAM
-        rows = _ROWS_OF_A_SHALLOW_GRAM if depth <= _SHALLOW else int(np.clip(8 * depth, *_GRAM_ROWS))
+        self._has_gram = widest_gram > 0
+        self._width = width = _largest_divisor(depth, widest_gram or depth)
+        rows = _ROWS_OF_A_SHALLOW_GRAM if width <= _SHALLOW else int(np.clip(8 * width, *_GRAM_ROWS))
         rows_of_a_feed = math.ceil(rows / feeds)
         self._most_rows = rows_of_a_feed if reads.kernel else 4 * rows_of_a_feed
         self._buffer: list[Array] = []
@@ -217,7 +224,7 @@ class _MomentSums:
         gram = None if self._products is None else spool.put(self._products / np.float32(self._rows))
         mean = (self._sums / self._rows).astype(np.float32)
         energy = (self._squares / self._rows).astype(np.float32)
-        return Moments(self._rows, mean, energy, gram)
+        return Moments(self._rows, mean, energy, gram, self._shape[1] // self._width)
 
     def _flush(self) -> None:
         """One product of many rows is far quicker than many of a few."""
@@ -229,9 +236,15 @@ class _MomentSums:
         self._sums += (weights @ rows).reshape(self._shape)
         self._squares += np.einsum("rc,rc->c", rows, rows).reshape(self._shape)
         if self._has_gram:
-            grouped = np.ascontiguousarray(rows.reshape(len(rows), *self._shape).swapaxes(0, 1))
-            products = grouped.swapaxes(1, 2) @ grouped
+            panels = rows.reshape(len(rows), -1, self._width).swapaxes(0, 1)
+            if self._width <= _SHALLOW:
+                panels = np.ascontiguousarray(panels)
+            products = panels.swapaxes(1, 2) @ panels
             self._products = products if self._products is None else self._products + products
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return next(divisor for divisor in range(min(number, most), 0, -1) if number % divisor == 0)
 
 
 def _picks(count: int, most: int, rng: np.random.Generator) -> Array:

@@ -42,7 +42,8 @@ class Watch:
     """The tensor's rank, which is needed unless the channels come last."""
     fields: set[ReceptiveField] = field(default_factory=set)
     """The receptive fields whose moments are wanted."""
-    wants_grams: bool = True
+    widest_gram: int = 0
+    """A deeper field gets a Gram matrix for each panel of at most this width. With 0 it gets none."""
     wants_padding: bool = False
     """Whether the padding of a bounded model counts, as it does where it holds a mask."""
 
@@ -54,7 +55,7 @@ def input_port(layer: Layer) -> Port:
     return name, 1 if layer.kind == "conv" else None
 
 
-def watching_inputs(layers: Sequence[Layer]) -> dict[Port, Watch]:
+def watching_inputs(layers: Sequence[Layer], widest_gram: int) -> dict[Port, Watch]:
     """A watch on each layer's input, with the moments of what products and convolutions read."""
     watches: dict[Port, Watch] = {}
     for layer in layers:
@@ -63,7 +64,7 @@ def watching_inputs(layers: Sequence[Layer]) -> dict[Port, Watch]:
             watches[port] = Watch()
             continue
         rank = len(layer.shape) if layer.kind == "conv" else layer.input_rank or 2
-        watch = watches.setdefault(port, Watch(layer.input_channels, rank))
+        watch = watches.setdefault(port, Watch(layer.input_channels, rank, widest_gram=widest_gram))
         watch.fields.add(ReceptiveField.of(layer))
     return watches
 
@@ -112,7 +113,7 @@ def observe(
     outputs = [value.name or "" for value in model.graph.outputs] if returned else []
     wanted = {values[name] for names in (outputs, *tapped.values()) for name in names}
     observers = {
-        port: Observer(watch.channels, watch.fields, len(feeds), watch.wants_grams) for port, watch in watches.items()
+        port: Observer(watch.channels, watch.fields, len(feeds), watch.widest_gram) for port, watch in watches.items()
     }
     masks = [masks_in(feed) for feed in feeds]
     bounds = Bounds.of(model)

@@ -9,14 +9,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 import onnx_ir as ir
 
 from onnxkit.compress.statistics.observation import TAP_OPSET
 from onnxkit.compress.statistics.propagation import Propagation, StageRun, run_stages
-from onnxkit.engines.session import Feed, Runtime
+from onnxkit.compress.workers import workers
+from onnxkit.engines.providers import resolve_provider
+from onnxkit.engines.session import CPU, Feed, Runtime
 from onnxkit.graph import walk
 from onnxkit.metrics.choice import Metrics
 from onnxkit.metrics.layout import Layouts
@@ -46,6 +48,20 @@ class SensitivityProbe:
     install: Callable[[Taps], ProbeParameters]
 
 
+@dataclass(frozen=True)
+class _ProbedStage:
+    index: int
+    end: int
+    """The first stage that its probes may run together."""
+    model: ir.Model
+    parameters: Mapping[int, ProbeParameters]
+    """By the number of each probe."""
+
+    @property
+    def neutral(self) -> Feed:
+        return {name: data for own in self.parameters.values() for name, data in own.neutral.items()}
+
+
 def measure_effects(
     model: ir.Model,
     probes: Sequence[SensitivityProbe],
@@ -56,30 +72,45 @@ def measure_effects(
 ) -> list[list[float]]:
     """For each setting of each probe, the variance that it causes. A probe that reaches no output has none.
 
-    A variance below `notable` is a share of one that was measured for several probes together.
+    Given a variance that is `notable`, the probes of a stage share runs, as `Propagation` says.
     """
     model = at_opset(model, TAP_OPSET)
     stages, stage_of_probe = _stages(model, probes)
     returned = {value.name or "" for value in model.graph.outputs}
     effects: list[list[float]] = [[] for _ in probes]
-    with ExitStack() as sessions, progress("measuring sensitivity", len(probes), "probe") as bar:
+    is_on_cpu = runtime.provider is None or resolve_provider(runtime.provider) == CPU
+    with (
+        workers(runtime.threads if is_on_cpu else 1) as pool,  # other engines take one run at a time
+        ExitStack() as sessions,
+        progress("measuring sensitivity", len(probes), "probe") as bar,
+    ):
+        runtime = replace(runtime, threads=pool.threads_each) if is_on_cpu else runtime
         runs = [_opened(stage.model(feeds[0])[0], runtime, sessions) for stage in stages]
-        scorer = Scorer(metrics, run_stages(runs, feeds, {}, returned), Layouts(model, feeds))
-        inputs: list[Feed] = [dict(feed) for feed in feeds]
-        for index, stage in enumerate(stages):
-            taps = Taps(stage.model(feeds[0])[0], in_place=True)
-            installed = {number: probes[number].install(taps) for number, own in stage_of_probe.items() if own == index}
+        inputs: list[Sequence[Feed]] = [feeds]
+        for stage, run in zip(stages, runs, strict=True):
+            inputs.append(run_stages([run], inputs[-1], {}, stage.read_later | returned))
+        expected = run_stages([], inputs[-1], {}, returned)
+        scorer = Scorer(metrics, expected, Layouts(model, feeds))
+
+        def installed(index: int) -> _ProbedStage:
+            taps = Taps(stages[index].model(feeds[0])[0], in_place=True)
+            parameters = {number: probes[number].install(taps) for number, at in stage_of_probe.items() if at == index}
             taps.rewriter.remove_dead_nodes()
-            neutral = {name: data for parameters in installed.values() for name, data in parameters.neutral.items()}
-            end = min(index + (2 if _ends_in_a_fork(stage) else 1), len(stages))
+            end = min(index + (2 if _ends_in_a_fork(stages[index]) else 1), len(stages))
+            return _ProbedStage(index, end, taps.executable().model, parameters)
+
+        def measure(stage: _ProbedStage) -> int:
             with ExitStack() as own_session:
-                near = [_opened(taps.executable().model, runtime, own_session), *runs[index + 1 : end]]
-                propagation = Propagation(near, runs[end:], inputs, neutral, stages[end - 1].read_later, scorer)
-                for settings in _rounds(installed, effects):
+                near = [_opened(stage.model, runtime, own_session), *runs[stage.index + 1 : stage.end]]
+                far, handed_on = runs[stage.end :], stages[stage.end - 1].read_later
+                propagation = Propagation(near, far, inputs[stage.index], stage.neutral, handed_on, scorer)
+                for settings in _rounds(stage.parameters, effects):
                     for number, effect in propagation.effects(settings, notable).items():
                         effects[number].append(effect)
-            bar.update(len(installed))
-            inputs = [*run_stages([runs[index]], inputs, {}, stage.read_later | returned)]
+            return len(stage.parameters)
+
+        for count in pool.map(measure, map(installed, sorted(set(stage_of_probe.values())))):
+            bar.update(count)
     return effects
 
 

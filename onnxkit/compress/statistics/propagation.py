@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from onnxkit.metrics.scoring import Scorer
 
 StageRun: TypeAlias = Callable[[Feed], Outputs]
 
-_FEWEST_TO_SHARE = 3
+_ALIKE = 3
+"""Changes whose sizes are within this factor of each other share a run, however large they are."""
 
 
 def run_stages(
@@ -50,24 +51,46 @@ class Propagation:
         self._kept = {*handed_on, *scorer.outputs}
 
     def effects(self, settings: Mapping[int, Feed], notable: float) -> dict[int, float]:
-        """The variance that each setting causes. One that may be above `notable` gets a run of its own."""
-        states = {number: self._state(setting) for number, setting in settings.items()}
-        sizes = {number: self._disturbance(state) for number, state in states.items()}
-        found = {number: 0.0 for number, size in sizes.items() if not size}
-        sharing = [number for number, size in sizes.items() if 0 < size < math.inf]
-        while notable and self._far and len(sharing) >= _FEWEST_TO_SHARE:
-            together = {name: data for number in sharing for name, data in settings[number].items()}
-            gain = self._variance(self._state(together)) / sum(sizes[number] for number in sharing)
-            small = [number for number in sharing if gain * sizes[number] <= notable]
-            if small == sharing:
-                found |= {number: gain * sizes[number] for number in sharing}
-                break
-            sharing = small
-        return {number: found[number] if number in found else self._variance(states[number]) for number in settings}
+        """The variance that each setting causes. With 0 as `notable`, each gets a whole run of its own."""
+        may_share = notable and self._far and len(settings) > 1
+        found, sizes = {}, {}
+        for number, setting in settings.items():
+            state = self._state(setting)
+            size = self._disturbance(state)
+            if may_share and 0 < size < math.inf:
+                sizes[number] = size
+            else:
+                found[number] = self._variance(state) if size else 0.0
+        return found | (self._shared(settings, sizes, notable) if sizes else {})
+
+    def _shared(self, settings: Mapping[int, Feed], sizes: Mapping[int, float], notable: float) -> dict[int, float]:
+        """Large changes would drown the others, which then run again without them. The difference is theirs."""
+
+        def together(numbers: Collection[int]) -> float:
+            return self._variance(self._state({name: data for it in numbers for name, data in settings[it].items()}))
+
+        def apportioned(variance: float, numbers: Collection[int]) -> dict[int, float]:
+            return {number: variance * sizes[number] / sum(sizes[it] for it in numbers) for number in numbers}
+
+        total = together(sizes)
+        if not math.isfinite(total):
+            return {number: together([number]) for number in sizes}
+        found = shares = apportioned(total, sizes)
+        while True:
+            least = max(notable, max(shares.values()) / _ALIKE)
+            large = [number for number, share in shares.items() if share > least]
+            small = [number for number in shares if number not in large]
+            if not (large and small):
+                return found
+            rest = together(small)
+            found = found | apportioned(max(total - rest, least), large)
+            total, shares = rest, apportioned(rest, small)
+            found |= shares
 
     @cached_property
-    def _undisturbed(self) -> list[Outputs]:
-        return run_stages(self._near, self._inputs, self._neutral, self._kept)
+    def _undisturbed(self) -> list[dict[str, _Baseline]]:
+        state = run_stages(self._near, self._inputs, self._neutral, self._kept)
+        return [{name: _Baseline(data) for name, data in run.items()} for run in state]
 
     def _state(self, setting: Feed) -> list[Outputs] | None:
         try:
@@ -79,7 +102,7 @@ class Propagation:
         if state is None:
             return math.inf
         pairs = zip(self._undisturbed, state, strict=True)
-        return sum(_relative_variance(old[name], new[name]) for old, new in pairs for name in old)
+        return sum(old[name].relative_variance(new[name]) for old, new in pairs for name in old)
 
     def _variance(self, state: Sequence[Outputs] | None) -> float:
         if state is None:
@@ -90,17 +113,33 @@ class Propagation:
             return math.inf
 
 
-def _relative_variance(old: Array, new: Array) -> float:
-    """Infinite for a change that has no size. A row far longer than most, such as a first token's, counts as one."""
-    are_arrays = isinstance(old, np.ndarray) and isinstance(new, np.ndarray)
-    if old is new or (are_arrays and np.array_equal(old, new, equal_nan=old.dtype.kind == "f")):
-        return 0.0
-    if not are_arrays or old.dtype.kind != "f" or old.shape != new.shape:
-        return math.inf
-    with np.errstate(all="ignore"):
-        rows = old.reshape(-1, old.shape[-1] if old.ndim else 1).astype(np.float32, copy=False)
-        errors = new.reshape(rows.shape) - rows
-        energies = np.einsum("rc,rc->r", rows, rows)
-        typical = np.median(energies) or energies.mean()
-        size = float(np.mean(np.einsum("rc,rc->r", errors, errors) / np.maximum(energies, typical)))
-    return size if size > 0 else math.inf
+class _Baseline:
+    """A tensor as it is without any change."""
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+
+    def relative_variance(self, changed: Any) -> float:
+        """Infinite for a change that has no size."""
+        old = self._data
+        if old is changed:
+            return 0.0
+        if not (isinstance(old, np.ndarray) and isinstance(changed, np.ndarray) and old.shape == changed.shape):
+            return math.inf
+        if old.dtype.kind == "f" and old.size:
+            with np.errstate(all="ignore"):
+                size = float(np.mean(_row_energies(np.subtract(changed, old, dtype=np.float32)) / self._energies))
+            if size > 0:
+                return size
+        return 0.0 if np.array_equal(old, changed, equal_nan=old.dtype.kind == "f") else math.inf
+
+    @cached_property
+    def _energies(self) -> Array:
+        """A row far longer than most, such as a first token's, counts as one."""
+        energies = _row_energies(self._data.astype(np.float32, copy=False))
+        return np.asarray(np.maximum(energies, np.median(energies) or energies.mean()))
+
+
+def _row_energies(array: Array) -> Array:
+    rows = np.reshape(array, (-1, array.shape[-1] if array.ndim else 1))
+    return np.asarray(np.einsum("rc,rc->r", rows, rows))
