@@ -30,16 +30,16 @@ class Workers:
         pending = deque[Future[Done]]()
         for item in items:
             pending.append(self.pool.submit(function, item))
-            if len(pending) > 2 * self.count:
+            if len(pending) >= 2 * self.count - 1:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
 
 
 @contextmanager
-def workers(threads: int | None) -> Iterator[Workers]:
+def workers(threads: int | None, is_concurrent: bool = True) -> Iterator[Workers]:
     """The workers share the threads of matrix products, whose idle ones would spin on the others' cores."""
     threads = threads or os.cpu_count() or 1
-    count = min(threads, _MOST_WORKERS)
+    count = min(threads, _MOST_WORKERS if is_concurrent else 1)
     pool = ThreadPoolExecutor(count)
     with threadpool_limits(threads // count, "blas"):
         try:

@@ -66,6 +66,11 @@ def open_session(
     return OnnxruntimeSession(source, provider, runtime, optimize or as_deployed, as_deployed, deadline)
 
 
+def is_on_cpu(runtime: Runtime) -> bool:
+    """Whether models run in onnxruntime's CPU provider."""
+    return has_onnxruntime() and (runtime.provider is None or resolve_provider(runtime.provider) == CPU)
+
+
 def run_once(model: onnx.ModelProto, feed: Feed) -> Outputs:
     with closing(open_session(model, Runtime())) as session:
         return session.run(feed)
@@ -103,8 +108,8 @@ def resolve_provider(name: str) -> str:
 
 
 @contextmanager
-def on_disk(model: ir.Model) -> Iterator[Path]:
+def on_disk(model: ir.Model, external_data: bool = False) -> Iterator[Path]:
     """A temporary copy of the model that a session can load."""
     with tempfile.TemporaryDirectory(prefix="onnxkit-", ignore_cleanup_errors=True) as folder:
-        save(model, path := Path(folder, "model.onnx"))
+        save(model, path := Path(folder, "model.onnx"), external_data=external_data)
         yield path

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxkit.engines.providers import on_disk, open_session
+from onnxkit.engines.providers import is_on_cpu, on_disk, open_session
 from onnxkit.engines.session import Feed, Outputs, Runtime, Session
 from onnxkit.graph import schemas, tensors, walk
 from onnxkit.io.copy import copy
@@ -35,16 +35,18 @@ class Executable:
         has_loop = any(node.op_type == "Loop" for node in walk.model_nodes(self.model))
         deadline = runtime.timeout if has_loop else None
         with ExitStack() as stack:
-            source = self._source(stack)
+            source = self._source(stack, runtime)
             session = open_session(source, runtime, optimize=optimize, as_deployed=as_deployed, deadline=deadline)
             yield stack.enter_context(closing(session))
 
-    def _source(self, stack: ExitStack) -> Path | onnx.ModelProto:
+    def _source(self, stack: ExitStack, runtime: Runtime) -> Path | onnx.ModelProto:
         if self.path and runtimes_can_open(self.path):
             return self.path
         skeleton = encode(self.model)
-        is_small = sum(tensor.nbytes for _, tensor in skeleton.hollow) <= _LARGEST_IN_MEMORY
-        return skeleton.filled() if is_small else stack.enter_context(on_disk(self.model))
+        if sum(tensor.nbytes for _, tensor in skeleton.hollow) <= _LARGEST_IN_MEMORY:
+            return skeleton.filled()
+        # onnxruntime maps a data file, where it would copy the weights of a single file twice.
+        return stack.enter_context(on_disk(self.model, external_data=is_on_cpu(runtime)))
 
     def run(self, feeds: Sequence[Feed], runtime: Runtime, optimize: bool = False) -> list[Outputs]:
         return list(self.each_run(feeds, runtime, optimize))

@@ -77,7 +77,8 @@ def cut(
 ) -> list[ModelStage]:
     """The nodes that the wanted values need, in stages whose nodes' loads add up to 1 at most, where they can."""
     needed = walk.ancestors(wanted)
-    nodes = [node for node in model.graph if node in needed]
+    views = _views_of_weights(model, wanted)
+    nodes = [node for node in model.graph if node in needed and node not in views]
     last_read = {value: index for index, node in enumerate(nodes) for value in walk.operands(node)}
     ends, total, joined_until = [], 0.0, -1
     for index, node in enumerate(nodes):
@@ -93,8 +94,26 @@ def cut(
         results = [value for value in own if value in wanted or last_read.get(value, -1) >= end]
         later = frozenset(value.name or "" for value, index in last_read.items() if index >= end)
         if results:
-            stages.append(ModelStage(facts, model, nodes[start:end], results, later))
+            stages.append(ModelStage(facts, model, _with_their_views(nodes[start:end], views), results, later))
     return stages
+
+
+def _views_of_weights(model: ir.Model, wanted: Collection[ir.Value]) -> set[ir.Node]:
+    """Each stage repeats those that it reads. Handed on, a tied table would be in memory once for each feed."""
+    views: set[ir.Node] = set()
+    for node in model.graph:
+        source = node.inputs[0] if walk.op_name(node) in ("Cast", "Transpose") else None
+        if source is None or source.is_graph_input() or node.outputs[0] in wanted:
+            continue
+        if source.const_value is not None or source.producer() in views:
+            views.add(node)
+    return views
+
+
+def _with_their_views(nodes: Sequence[ir.Node], views: Collection[ir.Node]) -> list[ir.Node]:
+    read = (value.producer() for node in nodes for value in walk.operands(node))
+    own = list(dict.fromkeys(node for node in read if node is not None and node in views))
+    return list(dict.fromkeys([*_with_their_views(own, views), *nodes])) if own else list(nodes)
 
 
 def in_stages(
@@ -116,9 +135,11 @@ def in_stages(
         facts, max(feeds, key=lambda feed: sum(getattr(data, "size", 0) for data in feed.values()))
     )
 
+    views = _views_of_weights(model, wanted)
+
     def load(node: ir.Node) -> float:
         held = [value for value in node.outputs if value in wanted]
-        held += [value for value in walk.operands(node) if value.const_value is not None]
+        held += [value for value in walk.operands(node) if value.const_value is not None or value.producer() in views]
         return max(sum(_element_count(largest[value]) for value in held) / _MOST_ELEMENTS, 1 / most_nodes)
 
     stages = cut(facts, model, wanted, load)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 
@@ -36,8 +36,9 @@ class LocalErrors:
         self._sample = np.ascontiguousarray(self._columns[:, self._picks])
         curvature = None if kind == "embedding" else rounder.curvature(weight)
         self._curvature = curvature or Curvature(np.ones((1, len(self._columns)), np.float32))
-        self._cached_weight_error = cache(self._weight_error)
-        self._cached_input_error = cache(self._input_error)
+        # functools.cache would make a cycle, and so keep the weight in memory while the collector is paused.
+        self._weight_errors: dict[tuple[WeightFormat, bool], float] = {}
+        self._input_errors: dict[tuple[Layer, Scheme], float] = {}
 
     def perturbed(self) -> tuple[Array, float]:
         """The weight's columns with an error like that of rounding, and the squared error that this causes."""
@@ -61,7 +62,9 @@ class LocalErrors:
 
     def of_weights(self, scheme: Scheme) -> float:
         is_smoothed = self._statistics.smoothing(self._weight.lead, scheme) is not None
-        return self._cached_weight_error(format_of([scheme], self._target), is_smoothed)
+        if (key := (format_of([scheme], self._target), is_smoothed)) not in self._weight_errors:
+            self._weight_errors[key] = self._weight_error(*key)
+        return self._weight_errors[key]
 
     def of_inputs(self, scheme: Scheme) -> float:
         def rounds_input(layer: Layer) -> bool:
@@ -70,8 +73,9 @@ class LocalErrors:
             return scheme.activations != "float" or is_fused_on_loading(self._weight, layer, scheme, self._target)
 
         input_scheme = replace(scheme, bits=8, has_zero_points=False)
-        errors = [self._cached_input_error(layer, input_scheme) for layer in filter(rounds_input, self._layers)]
-        return float(np.mean(errors)) if errors else 0.0
+        keys = [(layer, input_scheme) for layer in filter(rounds_input, self._layers)]
+        self._input_errors |= {key: self._input_error(*key) for key in keys if key not in self._input_errors}
+        return float(np.mean([self._input_errors[key] for key in keys])) if keys else 0.0
 
     def _weight_error(self, form: WeightFormat, is_smoothed: bool) -> float:
         smoothing = self._statistics.equalized.smoothings[input_port(self._weight.lead)] if is_smoothed else None

@@ -214,6 +214,7 @@ class _WeightStudy:
         local = self._local()
         self._local_errors, self._signal = self._estimated(local), local.signal()
         columns, self._probe_error = local.perturbed()
+        del local  # a table can be a tenth of the model
         return {name: layer.operand(columns.T) for name, layer in layer_of_input.items()}
 
     def _switched_ports(self, taps: Taps) -> Iterator[_SwitchedPort]:

@@ -17,8 +17,8 @@ import onnx_ir as ir
 from onnxkit.compress.statistics.observation import TAP_OPSET
 from onnxkit.compress.statistics.propagation import Propagation, StageRun, run_stages
 from onnxkit.compress.workers import workers
-from onnxkit.engines.providers import resolve_provider
-from onnxkit.engines.session import CPU, Feed, Runtime
+from onnxkit.engines.providers import is_on_cpu
+from onnxkit.engines.session import Feed, Runtime
 from onnxkit.graph import walk
 from onnxkit.metrics.choice import Metrics
 from onnxkit.metrics.layout import Layouts
@@ -31,6 +31,7 @@ from onnxkit.verify.stages import ModelStage, cut
 from onnxkit.verify.taps import Taps
 
 _MOST_STAGES, _PROBES_A_STAGE = 24, 5
+_MOST_CONCURRENT_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,16 @@ def measure_effects(
     stages, stage_of_probe = _stages(model, probes)
     returned = {value.name or "" for value in model.graph.outputs}
     effects: list[list[float]] = [[] for _ in probes]
-    is_on_cpu = runtime.provider is None or resolve_provider(runtime.provider) == CPU
+    # Other engines take one run at a time. A large model fills the cores so, and several stages would fill memory.
+    is_concurrent = is_on_cpu(runtime) and _weight_bytes(model) <= _MOST_CONCURRENT_BYTES
     with (
-        workers(runtime.threads if is_on_cpu else 1) as pool,  # other engines take one run at a time
+        workers(runtime.threads, is_concurrent) as pool,
         ExitStack() as sessions,
         progress("measuring sensitivity", len(probes), "probe") as bar,
     ):
-        runtime = replace(runtime, threads=pool.threads_each) if is_on_cpu else runtime
-        runs = [_opened(stage.model(feeds[0])[0], runtime, sessions) for stage in stages]
+        runtime = replace(runtime, threads=pool.threads_each)
+        lifetimes = [sessions.enter_context(ExitStack()) for _ in stages]
+        runs = [_opened(stage.model(feeds[0])[0], runtime, own) for stage, own in zip(stages, lifetimes, strict=True)]
         inputs: list[Sequence[Feed]] = [feeds]
         for stage, run in zip(stages, runs, strict=True):
             inputs.append(run_stages([run], inputs[-1], {}, stage.read_later | returned))
@@ -107,11 +110,20 @@ def measure_effects(
                 for settings in _rounds(stage.parameters, effects):
                     for number, effect in propagation.effects(settings, notable).items():
                         effects[number].append(effect)
-            return len(stage.parameters)
+            return stage.index
 
-        for count in pool.map(measure, map(installed, sorted(set(stage_of_probe.values())))):
-            bar.update(count)
+        lifetimes[0].close()  # only a stage after the probed one runs as it is
+        counts = Counter(stage_of_probe.values())
+        for index in pool.map(measure, map(installed, sorted(counts))):
+            bar.update(counts[index])
+            for lifetime in lifetimes[: index + 2]:
+                lifetime.close()
     return effects
+
+
+def _weight_bytes(model: ir.Model) -> int:
+    values = (value for graph in walk.graphs(model.graph) for value in graph.initializers.values())
+    return sum(value.const_value.nbytes for value in values if value.const_value is not None)
 
 
 def _ends_in_a_fork(stage: ModelStage) -> bool:
