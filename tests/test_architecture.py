@@ -2,10 +2,12 @@ import ast
 import subprocess
 import sys
 from collections import defaultdict
+from functools import cache
 from pathlib import Path
 
 import onnx
 import onnxruntime
+import pytest
 from models import parse
 
 import onnxkit
@@ -45,8 +47,21 @@ LAYERS = [
 ]
 
 
+@cache
+def syntax_nodes(path):
+    """The kinds that these tests look at."""
+    nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+    return [node for node in nodes if isinstance(node, (ast.ImportFrom, ast.Import, ast.ClassDef, ast.Call, ast.Constant))]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forgetting_the_trees():
+    yield
+    syntax_nodes.cache_clear()
+
+
 def imported_layers(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for node in syntax_nodes(path):
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("onnxkit."):
             yield node.module.split(".")[1]
 
@@ -63,7 +78,7 @@ def test_no_class_name_is_defined_twice():
     """A leading underscore does not make it another name."""
     homes = defaultdict(list)
     for path in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        for node in syntax_nodes(path):
             if isinstance(node, ast.ClassDef):
                 homes[node.name.lstrip("_")].append(path.relative_to(PACKAGE).as_posix())
     assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
@@ -110,7 +125,7 @@ def files_that(is_match):
     return {
         path.relative_to(PACKAGE).as_posix()
         for path in PACKAGE.rglob("*.py")
-        if any(map(is_match, ast.walk(ast.parse(path.read_text(encoding="utf-8")))))
+        if any(map(is_match, syntax_nodes(path)))
     }
 
 
@@ -118,7 +133,7 @@ def test_only_decide_makes_a_status():
     def makes_a_status(node):
         if not isinstance(node, ast.Call):
             return False
-        is_constructor = ast.unparse(node.func).rpartition(".")[2] == "Verification"
+        is_constructor = "Verification" in (getattr(node.func, "id", None), getattr(node.func, "attr", None))
         return is_constructor or any(keyword.arg == "status" for keyword in node.keywords)
 
     def names_a_status(node):

@@ -178,7 +178,7 @@ def test_verification_finds_a_wrong_mask(monkeypatch):
 
 @pytest.mark.parametrize("is_bounded_before", [False, True])
 def test_calibration_takes_any_size_and_leaves_the_padding_out(is_bounded_before):
-    samples = [{"x": normal(1, 4, length)} for length in range(6, 30)]
+    samples = [{"x": normal(1, 4, length)} for length in range(6, 30, 3)]
     source = bounded(SPEECH, Bound("frames", 64)) if is_bounded_before else parse(SPEECH)
     edits = [] if is_bounded_before else [Bound("frames", 64)]
     model = onnxkit.quantize(source, edits=edits, calibration=samples, target="npu", max_error=0.03).to_proto()

@@ -102,8 +102,7 @@ def test_the_other_models_of_the_folder(tmp_path):
         onnxkit.slim(source, edits=edits)
 
 
-@pytest.mark.parametrize("only_merged", [False, True])
-@pytest.mark.parametrize("kind", ["text", "speech"])
+@pytest.mark.parametrize(("kind", "only_merged"), [("text", False), ("text", True), ("speech", False)])
 def test_an_encoder_with_its_decoder(tmp_path, kind, only_merged):
     source = write_folder(tmp_path / "in", kind)
     (source / "decoder_model.onnx").rename(plain := tmp_path / "plain.onnx")

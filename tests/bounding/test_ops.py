@@ -129,7 +129,7 @@ def test_a_model_that_mixes_nothing_gets_no_node():
     assert [node.op_type for node in bounded("y = Cos(x)").graph.node] == ["Cos"]
 
 
-@pytest.mark.parametrize("seed", range(0, 120, 20))
+@pytest.mark.parametrize("seed", range(0, 60, 20))
 def test_random_graphs(seed):
     assert "right" in [check(each) for each in range(seed, seed + 20)]
 

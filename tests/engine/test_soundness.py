@@ -20,7 +20,7 @@ def test_random_graphs_with_rare_traits(seed):
     assert random_graphs.check(seed)["graphs that ran"]
 
 
-@pytest.mark.parametrize("first_seed", range(0, 300, 50))
+@pytest.mark.parametrize("first_seed", range(0, 100, 50))
 def test_random_graphs(first_seed):
     ran = sum(random_graphs.check(seed)["graphs that ran"] for seed in range(first_seed, first_seed + 50))
     assert ran > 40

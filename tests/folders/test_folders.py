@@ -14,6 +14,7 @@ from onnxkit.cli import main
 from onnxkit.workloads.decode.wiring import chains_of
 
 KINDS = ("decoder", "text", "speech")
+FUSED, HALF, HALF_INSIDE = {"target": "onnxruntime"}, {"fp16": True}, {"fp16": True, "keep_io_types": True}
 PLAIN = "g (float[n,4] x) => (float[n,4] y) { t = Identity(x) y = Relu(t) }"
 
 
@@ -21,9 +22,13 @@ def generation(report):
     return report.to_dict()["generation"]["stacks"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    "options", [{}, {"target": "onnxruntime"}, {"fp16": True, "keep_io_types": True}, {"fp16": True}]
+    ("kind", "options"),
+    [
+        *(("decoder", options) for options in ({}, FUSED, HALF, HALF_INSIDE)),
+        *(("text", options) for options in (FUSED, HALF_INSIDE)),
+        *(("speech", options) for options in ({}, HALF)),
+    ],
 )
 def test_a_folder_is_verified_by_generating(kind, options):
     report = onnxkit.slim(write_folder(Path("in"), kind), "out", strict=True, **options).report

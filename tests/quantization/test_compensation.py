@@ -6,12 +6,14 @@ from models import run
 from quantizable import MLP, build, error, feeds, normal, section
 
 import onnxkit
+from onnxkit.compress.quantize import layer_statistics
 from onnxkit.compress.quantize.compensation import Curvature
-from onnxkit.compress.statistics.moments import Moments
+from onnxkit.compress.statistics.moments import Moments, Observer, ReceptiveField
 from onnxkit.compress.statistics.spool import Spool
 
 PRODUCT = "g (float[N,128] x) => (float[N,32] y) <float[128,32] w, float[32] b> { [it] y = Gemm(x, w, b) }"
 CONV = "g (float[N,8,H,W] x) => (float[N,16,P,Q] y) <float[16,GROUP,4,4] w> { [it] y = Conv<ATTRIBUTES>(x, w) }"
+GROUPED = CONV.replace("GROUP", "4").replace("ATTRIBUTES", "group=2")
 
 
 def correlated_rows(seed):
@@ -28,7 +30,7 @@ def smooth_images(seed):
         (PRODUCT, correlated_rows, "int4/32/float"),
         (PRODUCT, correlated_rows, "uint4/64/float"),
         (CONV.replace("GROUP", "8").replace("ATTRIBUTES", "strides=[2,1]"), smooth_images, "int4/channel/float"),
-        (CONV.replace("GROUP", "4").replace("ATTRIBUTES", "group=2"), smooth_images, "int4/32/float"),
+        (GROUPED, smooth_images, "int4/32/float"),
     ],
 )
 def test_later_weights_make_up_for_earlier_ones(text, data, scheme):
@@ -83,3 +85,24 @@ def test_channels_that_hardly_vary_do_not_stop_the_factorisation():
     moments = Moments(1e6, mean, mean, lambda: np.ones((1, 512, 512), np.float32) * np.float32(1.0002))
     pivots = Curvature.of(moments, True, False, Spool()).pivots
     assert np.isfinite(pivots).all() and (pivots > 0).all()
+
+
+@pytest.mark.parametrize(("text", "data"), [(PRODUCT, correlated_rows), (GROUPED, smooth_images)])
+def test_a_deep_layer_is_compensated_within_its_panels(monkeypatch, text, data):
+    monkeypatch.setattr(layer_statistics, "_WIDEST_GRAM", 40)
+    monkeypatch.setattr(layer_statistics, "_WIDEST_PATCH_GRAM", 40)
+    model = build(text)
+    fitted, plain = (
+        onnxkit.quantize(model, calibration=it, scheme="int4/32/float") for it in ([*map(data, range(8))], None)
+    )
+    assert error(model, fitted, data(20)) < 0.7 * error(model, plain, data(20))
+
+
+@pytest.mark.parametrize(("depth", "panels"), [(48, 1), (96, 2), (100, 2), (101, 101)])
+def test_panels_are_the_blocks_on_the_diagonal_of_the_gram_matrix(depth, panels):
+    rows, reads = normal(200, depth), ReceptiveField()
+    observer = Observer(depth, [reads], feeds=1, widest_gram=64)
+    observer.see(0, rows)
+    gram, width = rows.T @ rows / 200, depth // panels
+    blocks = [gram[start : start + width, start : start + width] for start in range(0, depth, width)]
+    np.testing.assert_allclose(observer.result(Spool()).moments[reads].gram(), blocks, atol=1e-5)
