@@ -51,7 +51,9 @@ LAYERS = [
 def syntax_nodes(path):
     """The kinds that these tests look at."""
     nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-    return [node for node in nodes if isinstance(node, (ast.ImportFrom, ast.Import, ast.ClassDef, ast.Call, ast.Constant))]
+    return [
+        node for node in nodes if isinstance(node, (ast.ImportFrom, ast.Import, ast.ClassDef, ast.Call, ast.Constant))
+    ]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -123,9 +125,7 @@ def test_the_command_leaves_sympy_unloaded_until_onnx_ir_needs_it():
 def files_that(is_match):
     """The package's files that hold a syntax node of which this is true."""
     return {
-        path.relative_to(PACKAGE).as_posix()
-        for path in PACKAGE.rglob("*.py")
-        if any(map(is_match, syntax_nodes(path)))
+        path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py") if any(map(is_match, syntax_nodes(path)))
     }
 
 

@@ -14,6 +14,7 @@ from onnxkit.report import advice
 from onnxkit.shapes.annotate import forget_shapes
 from onnxkit.verify.checker import check
 from onnxkit.verify.checks import examine
+from onnxkit.verify.checks.rewrites import coverage_alone
 from onnxkit.verify.claims import Approximate, Exact
 from onnxkit.verify.comparison import Comparison
 from onnxkit.verify.executable import Executable
@@ -134,7 +135,12 @@ def _examine_lossy(history: History, result: Executable, claim: Approximate) -> 
     findings = first.examine(reference, Executable(first.end)) if first.passes else []
     on_same_feeds = replace(conditions, feeds=reference.feeds)
     for group in later:
-        if group.passes and not has_fault(findings):
+        if not group.passes or has_fault(findings):
+            continue
+        # Between roundings a rewrite shows better alone than at the outputs, and the result is run in any case.
+        if group.half is None and (coverage := coverage_alone(group, reference)) is not None:
+            findings.append(Covered(coverage=coverage))
+        else:
             findings += group.examine_alone(group.end or history.model, on_same_feeds)
     if has_fault(findings):
         return findings

@@ -3,6 +3,8 @@ import pytest
 from models import ops
 from quantizable import build, error, feeds, planned, section
 
+import onnxkit
+
 UNEVEN = np.geomspace(0.05, 50, 48)
 HEAD = "g (float[N,48] x) => (float[N,48] y) "
 MATRICES = "float[48,48] u, float[48,48] v, float[48,48] w, float[48] g, float[48] b"
@@ -84,3 +86,19 @@ def test_a_channel_that_is_large_on_both_sides_stays_in_float():
     result = equalized(model, data, DYNAMIC)
     assert ops(result)["MatMul"] == ops(result)["MatMulInteger"] == 1
     assert error(model, result, {"x": np.where(spike > 1, 0, data[0]["x"])}) < 0.02
+
+
+@pytest.mark.parametrize(("budget", "scheme", "nodes"), [(0.08, DYNAMIC, 6), (0.9, f"{DYNAMIC}/unsmoothed", 5)])
+def test_an_input_is_evened_out_only_if_the_budget_needs_it(budget, scheme, nodes):
+    uneven = np.geomspace(0.5, 50, 256).astype(np.float32)
+    model = build(
+        "g (float[N,256] x) => (float[N,256] y) <float[256,256] w> { [last] y = MatMul(x, w) }",
+        w=lambda it: it / uneven[:, None],
+    )
+    data = [{"x": feed["x"] * uneven} for feed in feeds(64, 256, count=5)]
+    result = onnxkit.quantize(model, calibration=data[1:], max_error=budget, weights=8, activations="dynamic-tensor")
+    assert section(result)["plan"]["layers"] == {"last": scheme}
+    assert result.report.after.nodes == nodes
+    assert error(model, result, data[0]) < budget
+    again = onnxkit.quantize(model, calibration=data[1:], plan=section(result)["plan"])
+    assert again.to_proto() == result.to_proto()

@@ -101,3 +101,17 @@ def test_sensitivities_are_measured_only_if_the_cheapest_choices_may_miss_the_bu
     assert compressor.has_measured == measures
     assert 0 < compressor.error(choices) <= budget.limit
     assert measures or len(trials.results) == 1
+
+
+def test_dear_trials_turn_to_a_uniform_selection_when_the_prediction_is_far_off(frontier):
+    budget, uniform = Budget(0.05), frontier.after(3)
+
+    def measure(mix):
+        error = 4 * math.sqrt(mix.variance)
+        return Score([OutputError("y", error)], upper_bound=error)
+
+    for most_trials, is_second in ((4, True), (12, False)):
+        climb = Climb(measure, budget, most_trials)
+        climb.ascend(frontier, [frontier.end, uniform])
+        assert (climb.tried[1][0] is uniform) == is_second
+        assert all(mix.cost > frontier.end.cost for mix, _ in climb.tried)

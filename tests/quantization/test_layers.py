@@ -12,6 +12,8 @@ from quantizable import MLP, build, error, feeds, normal, section
 
 import onnxkit
 from onnxkit.cli import main
+from onnxkit.shapes.facts import Facts
+from onnxkit.verify.stages import cut
 
 KINDS = {
     "scaled gemm": (
@@ -171,3 +173,22 @@ def test_blocks_of_512_are_offered_only_by_name(block_sizes):
     model = build("g (float[N,1024] x) => (float[N,8] y) <float[1024,8] w> { [only] y = MatMul(x, w) }")
     result = onnxkit.quantize(model, calibration=feeds(4, 1024), block_sizes=block_sizes, target="web")
     assert any("/512/" in scheme for scheme in section(result)["sensitivity"]["only"]) == bool(block_sizes)
+
+
+def test_a_long_table_has_its_scales_in_half_precision():
+    model = build("g (int64[N] x) => (float[N,16] y) <float[2048,16] table> { y = Gather(table, x) }")
+    result = onnxkit.quantize(model, scheme="int8/channel/float")
+    assert result.report.after.weight_bytes == {"int8": 2048 * 16, "float16": 2048 * 2}
+    assert error(model, result, {"x": np.arange(2048)}) < 0.006
+
+
+def test_a_transposed_table_is_not_handed_from_stage_to_stage():
+    """Each feed would hold a copy of it."""
+    model = onnxkit.load(build(TIED))
+    stages = cut(Facts(model.graph), model, set(model.graph.outputs), lambda node: 1)
+    assert [[node.op_type for node in stage.nodes] for stage in stages] == [
+        ["Gather"],
+        ["Tanh"],
+        ["Transpose", "MatMul"],
+    ]
+    assert [[value.name for value in stage.results] for stage in stages] == [["rows"], ["h"], ["y"]]

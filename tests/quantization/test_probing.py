@@ -1,6 +1,7 @@
 """What calibration and probes measure, against plain runs of the whole model."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import threadpoolctl
@@ -8,9 +9,13 @@ from models import run
 from quantizable import build, feeds
 
 import onnxkit
-from onnxkit import terminal
+from onnxkit import op, terminal
 from onnxkit.compress.quantize import compressor, layer_statistics
 from onnxkit.compress.search import search
+from onnxkit.verify.claims import Approximate
+from onnxkit.verify.executable import Executable
+from onnxkit.verify.reference import Reference, VerificationOptions
+from onnxkit.verify.workload import Single
 
 DEPTH = 16
 CHAIN = (
@@ -72,3 +77,28 @@ def test_a_pipe_gets_a_line_of_progress_now_and_then(monkeypatch, capsys, second
     with terminal.showing_progress(), terminal.progress("rounding", 4, "weight"):
         pass
     assert capsys.readouterr().err.splitlines() == lines
+
+
+def test_a_trial_starts_with_the_feed_that_stopped_the_last(monkeypatch):
+    model = build("g (float[N,4] x) => (float[N,4] y) <float[4] b> { y = Add(x, b) }")
+    data = [{"x": np.full((2, 4), size, np.float32)} for size in (100, 100, 1, 100)]
+    reference = Reference.of(Executable(onnxkit.load(model)), VerificationOptions(data))
+    changed = build("g (float[N,4] x) => (float[N,4] y) <float[4] b> { y = Add(x, b) }", b=lambda it: it + 1)
+    candidate, seen, samples = Single(Executable(onnxkit.load(changed))), [], reference.scorer.samples
+    monkeypatch.setattr(reference.scorer, "samples", lambda index, run: seen.append(index) or samples(index, run))
+    for limit in (0.1, 0.1):
+        assert reference.measure(candidate, Approximate(limit), limit).score.error > limit
+    assert seen == [0, 1, 2, 2]
+    (outputs,) = reference.measure(candidate, Approximate(9), 9).ways
+    for feed, got in zip(data, outputs, strict=True):
+        np.testing.assert_array_equal(got["y"], run(changed, feed)["y"])
+
+
+def test_a_wrong_rule_after_the_quantisation_is_not_hidden_by_the_budget(monkeypatch):
+    @onnxkit.rule(lambda x, scale: op.Mul(op.Cast(x, to=onnx.TensorProto.FLOAT), scale))
+    def skew(b, x, scale):
+        return b.Div(b.Cast(x, to=onnx.TensorProto.FLOAT), b.Div(1.01, scale))
+
+    monkeypatch.setattr(VerificationOptions, "checks_locally", lambda self, rule: False)  # as if it were built in
+    with pytest.raises(onnxkit.VerificationError, match="rule skew"):
+        section(scheme="int8/channel/dynamic-tensor", max_error=0.9, rules=[skew])

@@ -6,9 +6,8 @@ The frontier predicts each selection's error, and each trial corrects that predi
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Generic
 
 from onnxkit.compress.search.frontier import Choice, Frontier, Part, Selection
@@ -24,6 +23,8 @@ _HOPELESS, _UNLIKELY = 9, 1.5
 _RETREAT = 0.85
 """Measured errors scatter, so after each further failure before the first success, the aim is so much lower."""
 _MOST_UNIFORM_FAILURES = 2
+_MISLED = 9
+"""After a variance of so many times its prediction, dear trials are better spent on a uniform selection."""
 _CLIFF = 4
 """An error that is so many times its prediction has some other cause than the sum of small ones."""
 
@@ -75,6 +76,7 @@ class Climb(Generic[Part, Choice]):
     """Each selection that was run, with its error."""
     _correction: float = 1.0
     """The ratio of the last measured variance to its prediction."""
+    _has_tried_uniform: bool = False
 
     @property
     def nearest(self) -> Selection[Part, Choice]:
@@ -85,7 +87,8 @@ class Climb(Generic[Part, Choice]):
         power = self.budget.power
         return float((self.floor**power + selection.variance) ** (1 / power))
 
-    def ascend(self, frontier: Frontier[Part, Choice]) -> None:
+    def ascend(self, frontier: Frontier[Part, Choice], uniform: Sequence[Selection[Part, Choice]] = ()) -> None:
+        """`uniform` has selections that treat all parts alike, which need no good prediction."""
         failed: Selection[Part, Choice] | None = None
         last_trial = len(self.tried) + self.most_trials
         while len(self.tried) < last_trial or self.best is None:
@@ -94,6 +97,8 @@ class Climb(Generic[Part, Choice]):
                 return
             if not self._try(selection):
                 failed = selection
+                if self.best is None and self._are_trials_dear and self._correction > _MISLED:
+                    self.try_uniform(uniform)
             elif self._share(selection) >= _CLOSE_ENOUGH:
                 return
             suspects = [] if failed is None else failed.differences(self.best or frontier.start)
@@ -106,20 +111,30 @@ class Climb(Generic[Part, Choice]):
 
     def try_uniform(self, selections: Iterable[Selection[Part, Choice]]) -> None:
         """Try those of the selections that are cheaper than the best so far, and might meet the budget."""
-        are_trials_cheap = self.most_trials >= MANY_TRIALS
-        reach = self._room * (_HOPELESS if are_trials_cheap else _UNLIKELY) / min(self._correction, 1)
-        if self.budget.is_cautious:
-            reach = min(reach, self._room)
-        hopeful = [selection for selection in selections if 0 < selection.variance <= reach]
-        hopeful = sorted(filter(self._is_promising, hopeful), key=lambda selection: selection.variance)
-        count = None if are_trials_cheap else self.most_trials // 2
-        if not are_trials_cheap:  # the mildest may lack whatever made the others worse than predicted
-            hopeful[1:] = [it for it in hopeful[1:] if it.variance * self._correction <= _UNLIKELY * self._room]
         failures = 0
-        for selection in islice(filter(self._is_promising, hopeful), count):
+        for selection in filter(self._is_promising, self._hopeful(selections)):
+            self._has_tried_uniform = True
             failures += not self._try(selection, is_fitted=False)
             if failures == _MOST_UNIFORM_FAILURES:
                 return
+
+    def _hopeful(self, selections: Iterable[Selection[Part, Choice]]) -> list[Selection[Part, Choice]]:
+        """In the order in which to try them: from the mildest, or if trials are dear from the cheapest likely one."""
+        reach = self._room * (_UNLIKELY if self._are_trials_dear else _HOPELESS) / min(self._correction, 1)
+        if self.budget.is_cautious:
+            reach = min(reach, self._room)
+        within_reach = [it for it in selections if 0 < it.variance <= reach and self._is_promising(it)]
+        within_reach.sort(key=lambda selection: selection.variance)
+        if not self._are_trials_dear:
+            return within_reach
+        likely = [it for it in within_reach if it.variance * self._correction <= _UNLIKELY * self._room]
+        likely.sort(key=lambda selection: selection.cost)
+        # The mildest may lack whatever made the fitted selections worse than predicted.
+        return likely if self._has_tried_uniform else [*likely, *within_reach[:1]]
+
+    @property
+    def _are_trials_dear(self) -> bool:
+        return self.most_trials < MANY_TRIALS
 
     @property
     def _room(self) -> float:

@@ -53,8 +53,9 @@ def search(
         frontier = compressor.frontier(_NOTABLE * budget.variance)
         if compressor.always_loses:
             climb.best = frontier.start
-        climb.ascend(frontier)
-        climb.try_uniform(compressor.uniform_selections(frontier))
+        uniform = list(compressor.uniform_selections(frontier))
+        climb.ascend(frontier, uniform)
+        climb.try_uniform(uniform)
         if climb.best is None and (fallback := compressor.fallback_frontier()) is not None:
             frontier = fallback
             climb.ascend(frontier)

@@ -53,6 +53,13 @@ def check_uncovered_rewrites(comparison: Comparison) -> Iterator[Finding]:
         yield Proof(f"each edit was checked alone, since {inconclusive.reason}", inconclusive.key)
 
 
+def coverage_alone(rewrites: Rewrites, reference: Reference) -> Coverage | None:
+    """None unless every rewrite is right by itself. The reference may be that of any model with the same inputs."""
+    audit = _replayed(rewrites, reference.without_feeds(), [])
+    coverage = audit.coverage()
+    return None if audit.wrong is not None or coverage.unchecked else coverage
+
+
 def _replayed(rewrites: Rewrites, reference: Reference, agreeing: list[str]) -> Audit:
     """Make the rewrites again, and check those that the reference's feeds have not covered."""
     model = rewrites.start()
