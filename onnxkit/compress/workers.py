@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -46,3 +48,10 @@ def workers(threads: int | None, is_concurrent: bool = True) -> Iterator[Workers
             yield Workers(pool, count, threads // count)
         finally:
             pool.shutdown(cancel_futures=True)
+            _return_free_memory()
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what each thread has freed, which after a large model's layers is gigabytes."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -300,7 +300,8 @@ class Reference:
     def _scored(self, candidate: Workload, optimize: bool, limit: float) -> tuple[Score, list[Outputs] | None]:
         """There are no outputs if some feeds put it past the limit. The likeliest to do so run first."""
         order = list(range(len(self.feeds)))
-        if limit < math.inf and self.scorer.judges_the_worst_feed and not self.workload.random_outputs:
+        are_runs_independent = self.original is not None and not self.original.random_outputs
+        if limit < math.inf and are_runs_independent and self.scorer.judges_the_worst_feed:
             order.sort(key=lambda index: (-self._last_errors.get(index, 0.0), index not in self.conditions.held_out))
         outputs: dict[int, Outputs] = {}
         samples: dict[int, list[Sample]] = {}
