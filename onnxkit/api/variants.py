@@ -26,6 +26,7 @@ from onnxkit.pipeline.destinations import CopiedFolder
 from onnxkit.pipeline.result import Packaging
 from onnxkit.report.variants import VariantReport, with_variants
 from onnxkit.targets.engines import WASM, WEB, WEBGPU
+from onnxkit.terminal import progress
 from onnxkit.workloads.bundle import Bundle
 from onnxkit.workloads.discovery import Workloads
 
@@ -97,12 +98,14 @@ def quantize_variants(quantizer: Calibrated, model: Any, output: PathLike | None
     plain = job.start(exact, workloads).finish()
     measured = {name: Measurements() for name in bundle.names}
     models, reports = dict(plain.models), []
-    for variant in variants:
-        result, own_report = _make(
-            variant, quantizer, Job.of(bundle, None, variant.options(options, bundle)), workloads, measured
-        )
-        models |= {variant.name_of(name): own for name, own in result.models.items()} if result else {}
-        reports.append(own_report)
+    with progress("making variants", len(variants), "variant") as bar:
+        for variant in variants:
+            bar.set_description_str(f"making {variant.dtype}")
+            own_job = Job.of(bundle, None, variant.options(options, bundle))
+            result, own_report = _make(variant, quantizer, own_job, workloads, measured)
+            models |= {variant.name_of(name): own for name, own in result.models.items()} if result else {}
+            reports.append(own_report)
+            bar.update()
 
     packaging = Packaging(bundle.folder, list(models), list(models) if options.external_data else (), None)
     if destination is not None:
@@ -137,10 +140,10 @@ def _make(
     except VerificationError as error:
         return None, VariantReport(variant.dtype, files, error.report, str(error))
     found = VariantReport(variant.dtype, files, result.report)
-    if variant.bits and (share := found.share_with(variant.bits)) < _LEAST_SHARE:
-        return None, replace(
-            found, obstacle=f"within the budget, only {share:.0%} of the weights get {variant.bits} bits"
-        )
+    bits = variant.bits or 16
+    if (share := found.share_with(bits)) < _LEAST_SHARE:
+        how_many = f"only {share:.0%}" if share >= 0.01 else "next to none"
+        return None, replace(found, obstacle=f"within the budget, {how_many} of the weights get {bits} bits")
     return result, found
 
 

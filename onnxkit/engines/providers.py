@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -69,6 +70,12 @@ def open_session(
 def is_on_cpu(runtime: Runtime) -> bool:
     """Whether models run in onnxruntime's CPU provider."""
     return has_onnxruntime() and (runtime.provider is None or resolve_provider(runtime.provider) == CPU)
+
+
+def for_instrumented_models(runtime: Runtime) -> Runtime:
+    """Taps and switches leave ranks open, which only onnxruntime is sure to take."""
+    is_foreign = runtime.provider is not None and resolve_provider(runtime.provider) in (OPENVINO, *_OTHER_ENGINES)
+    return replace(runtime, provider=None) if is_foreign else runtime
 
 
 def run_once(model: onnx.ModelProto, feed: Feed) -> Outputs:

@@ -18,7 +18,7 @@ from onnxkit.metrics.layout import Layouts
 Answer = TypeVar("Answer")
 
 _SCORES_BY_NAME = re.compile("logit|score|class|prob|conf", re.IGNORECASE)
-_HIGH = 0.35
+_HIGH, _NEARLY_ALL = 0.35, 0.8
 _MOSTLY_ABSENT = -2
 """Where each class has a logit of its own, most lie below this."""
 
@@ -75,7 +75,8 @@ def box_reader(name: str, runs: Sequence[Outputs], layouts: Layouts, settings: B
 
 def _of_queries(runs: Sequence[Outputs], settings: BoxSettings) -> BoxReader | None:
     """DETR's: one output has a box for each query, and another its classes' scores."""
-    shapes = {name: array.shape for name, array in runs[0].items() if array.ndim == 3 and array.dtype.kind == "f"}
+    floats = {name: array for name, array in runs[0].items() if array.dtype.kind == "f"}
+    shapes = {name: it.shape for name, it in floats.items() if it.ndim == 3 and _width([run[name] for run in runs])}
     with_boxes = [name for name, shape in shapes.items() if shape[2] == BOX]
     boxes = _only(with_boxes, lambda name: not _SCORES_BY_NAME.search(name))
     if boxes is None:
@@ -96,7 +97,9 @@ def _of_queries(runs: Sequence[Outputs], settings: BoxSettings) -> BoxReader | N
 def _of_lists(runs: Sequence[Outputs], settings: BoxSettings) -> BoxReader | None:
     """torchvision's: a list of boxes, one of scores and one of labels."""
     first = runs[0]
-    boxes = _only([name for name, array in first.items() if array.ndim in (2, 3) and array.shape[-1] == BOX])
+    boxes = _only(
+        [name for name, array in first.items() if array.ndim in (2, 3) and _width([run[name] for run in runs]) == BOX]
+    )
     alike = [name for name, array in first.items() if boxes and array.shape == first[boxes].shape[:-1]]
     labels = _only([name for name in alike if all(_are_whole(run[name]) for run in runs)], lambda name: "label" in name)
     scores = _only([name for name in alike if name != labels and all(_are_shares(run[name]) for run in runs)])
@@ -113,7 +116,7 @@ def _of_lists(runs: Sequence[Outputs], settings: BoxSettings) -> BoxReader | Non
 
 def _of_nms_rows(name: str, arrays: Sequence[Array]) -> BoxReader | None:
     """Those of the step `nms`: image, two corners, score, class."""
-    if arrays[0].ndim != 2 or arrays[0].shape[1] < 7:
+    if arrays[0].ndim != 2 or _width(arrays) < 7:
         return None
     rows = np.concatenate(arrays)
     if not (_are_whole(rows[:, [0, 6]]) and _are_shares(rows[:, 5])):
@@ -128,7 +131,7 @@ def _of_nms_rows(name: str, arrays: Sequence[Array]) -> BoxReader | None:
 
 def _of_best_rows(name: str, arrays: Sequence[Array]) -> BoxReader | None:
     """Those of a YOLO that needs no suppression: two corners, score, class."""
-    if arrays[0].ndim != 3 or arrays[0].shape[2] != BOX + 2:
+    if arrays[0].ndim != 3 or _width(arrays) != BOX + 2:
         return None
     if not all(_are_whole(array[..., 5]) and _are_shares(array[..., 4]) for array in arrays):
         return None
@@ -150,6 +153,8 @@ def _of_candidates(name: str, arrays: Sequence[Array], layouts: Layouts, setting
         [_by_candidate(array, layout).reshape(-1, array.shape[LAYOUTS[layout]]) for array in arrays]
     )
     count = _count_scores(arrays, layout)
+    if (settings.classes or 0) > count:
+        raise OptionError(f"{name!r} has {count} scores for each box, and so not {settings.classes} classes")
     start = BOX + _has_objectness(candidates[:, BOX : BOX + count], head, layout, settings)
     classes = slice(start, start + settings.classes if settings.classes else BOX + count)
     if settings.boxes is None and head is not None and head.is_undecoded(layout):
@@ -163,17 +168,19 @@ def _of_candidates(name: str, arrays: Sequence[Array], layouts: Layouts, setting
 
 
 def _has_objectness(scores: Array, head: DetectorHead | None, layout: str, settings: BoxSettings) -> bool:
-    """Without one, a candidate seldom has a high score for both the first class and another."""
+    """With one, nearly every candidate whose first score is high has another that is. Without, hardly any has."""
     if settings.objectness is not None:
         return bool(settings.objectness)
     if scores.shape[1] == (settings.classes or 1):
         return False
     if (by_graph := _settled(head, lambda head: head.objectness(layout, settings.classes))) is not None:
         return by_graph
-    are_both_high = bool((np.minimum(scores[:, 0], scores[:, 1:].max(1)) >= _HIGH).any())
-    if are_both_high and layout != "rows":
+    has_another = scores[scores[:, 0] >= _HIGH, 1:].max(1) >= _HIGH
+    if not has_another.any():
+        return False
+    if layout != "rows" or has_another.mean() < _NEARLY_ALL:
         _ask("whether the fifth number is an objectness", "objectness=0 or objectness=1")
-    return are_both_high
+    return True
 
 
 def _corner_function(boxes: Array, settings: BoxSettings) -> Callable[[Array], Array]:
@@ -186,9 +193,14 @@ def _corner_function(boxes: Array, settings: BoxSettings) -> Callable[[Array], A
 def _probability_function(scores: Array, settings: BoxSettings) -> Callable[[Array], Array]:
     """After a Softmax the last class stands for no object, and so it is the commonest."""
     last, kind = scores.shape[1] - 1, settings.scores
-    if kind is None and last and np.bincount(scores.argmax(1)).argmax() == last:
-        kind = "softmax"
-    if _are_shares(scores):
+    are_shares = _are_shares(scores)
+    if kind is None and last and len(scores) and np.bincount(scores.argmax(1)).argmax() == last:
+        # Among scores that are all low, any class may be the commonest.
+        is_high = (
+            np.allclose(scores.sum(1), 1, atol=0.01) if are_shares else np.median(scores[:, last]) > _MOSTLY_ABSENT
+        )
+        kind = "softmax" if is_high else None
+    if are_shares:
         return lambda given: given[:, :last] if kind == "softmax" else given
     if kind == "softmax":
         return lambda logits: np.exp(logits - np.logaddexp.reduce(logits, 1, keepdims=True))[:, :last]
@@ -225,6 +237,12 @@ def _by_candidate(array: Array, layout: str) -> Array:
 
 def _best_classes(corners: Array, scores: Array) -> Boxes:
     return Boxes(corners, scores.max(1), scores.argmax(1))
+
+
+def _width(arrays: Sequence[Array]) -> int:
+    """The length of the last axis, or 0 if that differs between the feeds."""
+    widths = {array.shape[-1] if array.ndim else 0 for array in arrays}
+    return widths.pop() if len(widths) == 1 else 0
 
 
 def _rows_of(runs: Sequence[Outputs], name: str) -> Array:

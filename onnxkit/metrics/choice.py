@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from onnxkit.errors import OptionError, unknown_name
 from onnxkit.graph.select import select
@@ -32,6 +32,7 @@ DEFAULT = "l2"
 IGNORED = "none"
 _WITH_SETTINGS = re.compile(rf"(?:(.+)=)?((?:{'|'.join(METRICS)})(?::\w+=[^:=]+)+)")
 
+Setting = TypeVar("Setting")
 MetricFunction: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], float]
 """From what the original and the result give on each feed, an error that is 0 where they are equal."""
 NameOrFunction: TypeAlias = str | MetricFunction
@@ -81,10 +82,11 @@ class Metrics:
     @property
     def common_budget(self) -> float:
         """That of the outputs without one of their own. A search counts all errors against it."""
-        return self.budget or min(kind.default_budget for kind in self._kinds)
+        without_their_own = {name: metric for name, metric in self.by_output.items() if name not in self.own_budgets}
+        return self.budget or min(kind.default_budget for kind in replace(self, by_output=without_their_own)._kinds)
 
     def budgets_among(self, outputs: Collection[str]) -> dict[str, float]:
-        return {name: own for glob, own in self.own_budgets.items() for name in select("output", [glob], outputs)}
+        return _by_name(self.own_budgets, outputs)
 
     @property
     def label(self) -> str:
@@ -112,7 +114,7 @@ class Metrics:
 
     def among(self, outputs: Collection[str]) -> dict[str, NameOrFunction]:
         """The metrics that are given by name. Raises OptionError for an output that does not exist."""
-        return {name: metric for glob, metric in self.by_output.items() for name in select("output", [glob], outputs)}
+        return _by_name(self.by_output, outputs)
 
     @property
     def _kinds(self) -> list[type[BudgetMetric]]:
@@ -120,6 +122,12 @@ class Metrics:
         asked = [metric for metric in (*self.by_output.values(), self.default) if metric not in (None, IGNORED)]
         base: Any = BudgetMetric
         return [kind_of(metric) if isinstance(metric, str) else base for metric in asked or [DEFAULT]]
+
+
+def _by_name(by_glob: Mapping[str, Setting], outputs: Collection[str]) -> dict[str, Setting]:
+    """An output's own name wins over a glob, and a later glob over an earlier one."""
+    matched = {name: setting for glob, setting in by_glob.items() for name in select("output", [glob], outputs)}
+    return {name: by_glob.get(name, setting) for name, setting in matched.items()}
 
 
 def kind_of(metric: str) -> type[BudgetMetric]:

@@ -45,7 +45,7 @@ class Detections(CountingMetric):
         self._confident = [{at: self._objects(boxes) for at, boxes in own.items()} for own in self._expected]
 
     @classmethod
-    def for_output(cls, layout: OutputLayout, **settings: Any) -> Sequence[BudgetMetric]:
+    def for_output(cls, layout: OutputLayout, /, **settings: Any) -> Sequence[BudgetMetric]:
         """Beside the detections, any other output is held to its relative L2 error."""
         score, iou = settings.pop("score", None), settings.pop("iou", _SAME_PLACE)
         if not (0 < iou <= 1 and (score is None or 0 < score <= 1)):

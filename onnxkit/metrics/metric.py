@@ -61,7 +61,7 @@ class BudgetMetric(Metric[Sample]):
     """The keywords that `for_output` takes from the user, with their types."""
 
     @classmethod
-    def for_output(cls, layout: OutputLayout) -> Sequence[BudgetMetric]:
+    def for_output(cls, layout: OutputLayout, /) -> Sequence[BudgetMetric]:
         """An instance for each view that is judged. The worst of them gives the output's error."""
         return [cls(view) for view in layout.element_views()]
 

@@ -109,6 +109,9 @@ class Scorer:
                     self._add(self._layouts[name], metric, judged)
                 else:
                     self._functions[name] = metric
+        for judge in self._judges:  # one that reads several outputs has one budget for them all
+            if own := [self._own_budgets[name] for name in judge.outputs if name in self._own_budgets]:
+                self._own_budgets |= dict.fromkeys(judge.outputs, min(own))
 
     @property
     def outputs(self) -> set[str]:
@@ -170,6 +173,8 @@ class Scorer:
         with_own_budget = dict.fromkeys(self._own_budgets, default if isinstance(default, str) else DEFAULT)
         chosen = dict.fromkeys(unnamed, default) | with_own_budget | named
         judged = {name: metric for name, metric in chosen.items() if metric != IGNORED}
+        if ignored := [name for name in metrics.own_budgets if chosen.get(name) == IGNORED]:
+            raise OptionError(f"output {ignored[0]!r} has a budget, but its metric is {IGNORED}")
         if self._layouts and not judged:
             raise OptionError("the metrics leave no output to judge")
         return judged

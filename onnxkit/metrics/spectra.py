@@ -19,6 +19,8 @@ _WINDOW, _HOPS_A_WINDOW, _BANDS = 1024, 4, 64
 _FEWEST_SAMPLES = 64
 _RANGE = 8
 """In bels. What lies further below the original's loudest band is silence."""
+_INAUDIBLE = 1e-12
+"""So is this power, however quiet the original."""
 _REACH = 64
 """In frames, how far a sound may move beyond what the lengths' difference explains."""
 
@@ -28,13 +30,14 @@ class SpectralDistance(BudgetMetric):
 
     description = "spectral distance"
     default_budget = 0.05
+    reads_any_type = True
 
     def __init__(self, view: OutputView) -> None:
         super().__init__(view)
         self._axis = _time_axis(view.outputs)
         self._window = min(_WINDOW, 1 << int(math.log2(max(it.shape[self._axis] for it in view.outputs) // 4)))
-        powers = list(map(self._powers, view.outputs))
-        self._silence = max(max(float(own.max(initial=0)) for own in powers) / 10**_RANGE, 1e-30)
+        powers = [self._powers(np.nan_to_num(output)) for output in view.outputs]
+        self._silence = max(max(float(own.max(initial=0)) for own in powers) / 10**_RANGE, _INAUDIBLE)
         self._expected = list(map(self._levels, powers))
 
     @classmethod
@@ -44,13 +47,13 @@ class SpectralDistance(BudgetMetric):
             return [cls(layout.elements())]
         if not any(is_sound([run[name] for run in layout.runs]) for name in layout.runs[0]):
             raise OptionError(f"the metric spectral needs an output with {_FEWEST_SAMPLES} or more samples of sound")
-        return RelativeL2.for_output(layout)
+        return RelativeL2.for_output(layout) if layout.holds_floats else []
 
     def sample(self, index: int, run: Outputs, is_estimate: bool = False) -> Sample:
         want, got = self.view.outputs[index], as_array(run.get(self.view.name))
         if got.ndim != want.ndim or np.delete(np.subtract(got.shape, want.shape), self._axis).any():
             return self.unlike(index)
-        return self.measure(index, got)
+        return self.measure(index, np.where(np.isnan(want), 0, got) if got.shape == want.shape else got)
 
     def measure(self, index: int, actual: Array) -> Sample:
         want, got = self._expected[index], self._levels(self._powers(actual))
@@ -79,7 +82,7 @@ class SpectralDistance(BudgetMetric):
 
 
 def is_sound(outputs: Sequence[Array]) -> bool:
-    if outputs[0].dtype.kind != "f" or not outputs[0].ndim:
+    if not (outputs[0].dtype.kind == "f" or outputs[0].dtype == np.int16) or not outputs[0].ndim:
         return False
     return any(output.shape[_time_axis(outputs)] >= _FEWEST_SAMPLES for output in outputs)
 

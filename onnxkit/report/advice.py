@@ -28,7 +28,8 @@ def hints(model: ir.Model, refusals: Sequence[Refusal]) -> list[str]:
 def on_stored_defaults(model: ir.Model) -> list[str]:
     if not (defaults := sum(value.is_initializer() for value in model.graph.inputs)):
         return []
-    return [f"{defaults} inputs have a stored default; if those are weights, use --freeze-initializers"]
+    subject = "1 input has" if defaults == 1 else f"{defaults} inputs have"
+    return [f"{subject} a stored default; if those are weights, use --freeze-initializers"]
 
 
 def idle_rules(names: Sequence[str], edits: Mapping[str, int]) -> list[str]:

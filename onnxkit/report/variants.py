@@ -23,9 +23,13 @@ class VariantReport:
     """Why it is not written."""
 
     def share_with(self, bits: int) -> float:
-        """Of the weights that could be quantised."""
+        """Of the weights that could be quantised, or for 16 bits of all floats."""
         if self.report is None:
             return 0.0
+        if bits == 16:
+            stored = self.report.after.weight_bytes
+            halves, singles = stored.get("float16", 0) / 2, stored.get("float32", 0) / 4
+            return halves / (halves + singles) if singles else 1.0
         counts: Counter[str] = Counter()
         for own in self.report.to_dict()["files"].values():
             counts.update(own.get("quantization", {}).get("weights_by_bits", {}))
@@ -37,7 +41,8 @@ class VariantReport:
             return Fault(f"{self.dtype} is not written: {self.obstacle}")
         verification = self.report.verification
         kind = Remark if verification.is_accepted(is_strict=True) else Gap
-        return kind(f"{self.dtype}: {verification.reason or verification.status}")
+        reason, names = verification.reason or verification.status, list(self.report.to_dict()["files"])
+        return kind(f"{self.dtype}: {reason.removeprefix(f'{names[0]}: ') if len(names) == 1 else reason}")
 
     @property
     def error(self) -> float | None:
@@ -45,9 +50,10 @@ class VariantReport:
         return None if None in errors else max((error or 0.0 for error in errors), default=None)
 
     def cells(self) -> list[str]:
-        size = spell_bytes(self.report.after.size_bytes) if self.report else ""
-        status = self.report.verification.status if self.report and self.obstacle is None else "not written"
-        return [self.dtype, ", ".join(self.files), size, "" if self.error is None else f"{self.error:.3g}", status]
+        if self.report is None or self.obstacle is not None:
+            return [self.dtype, ", ".join(self.files), "", "", "not written"]
+        size, error = spell_bytes(self.report.after.size_bytes), "" if self.error is None else f"{self.error:.3g}"
+        return [self.dtype, ", ".join(self.files), size, error, self.report.verification.status]
 
     def to_dict(self) -> dict[str, Any]:
         report = self.report.to_dict() if self.report else None

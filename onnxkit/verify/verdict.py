@@ -42,7 +42,7 @@ def decide(findings: Iterable[Finding]) -> Verification:
     elif gaps := _gaps(findings):
         status, reason = "skipped", _spelled(gaps[:1])
     else:
-        status, reason = "passed", _spelled(_last_remarks(findings))
+        status, reason = "passed", _spelled(_main_remarks(findings))
 
     measurements = all_of(Measured, findings)
     providers = [measured.provider for measured in measurements if measured.provider]
@@ -66,10 +66,15 @@ def _gaps(findings: Sequence[Finding]) -> list[Finding]:
     return [*all_of(Gap, findings), *unanswered]
 
 
-def _last_remarks(findings: Sequence[Finding]) -> list[Remark]:
-    """The remarks on the last model that has any."""
-    remarks = all_of(Remark, findings)
-    return [remark for remark in remarks if remark.place == remarks[-1].place]
+def _main_remarks(findings: Sequence[Finding]) -> list[Remark]:
+    """Of the models that have any, those on the one with the largest error, or else on the last."""
+    remarks, measurements = all_of(Remark, findings), all_of(Measured, findings)
+
+    def error_at(place: str | None) -> float:
+        return max((_largest_error(each.errors) for each in measurements if each.place == place), default=-1.0)
+
+    worst_place = max((remark.place for remark in reversed(remarks)), key=error_at, default=None)
+    return [remark for remark in remarks if remark.place == worst_place]
 
 
 def _spelled(findings: Sequence[Finding]) -> str | None:

@@ -55,6 +55,12 @@ def test_a_kind_that_misses_the_budget_leaves_no_file_of_its_name(tmp_path, caps
     assert "q4 is not written" in printed.err and "not written" in printed.out
 
 
+def test_a_half_model_that_stays_in_float32_is_not_written(tmp_path, capsys):
+    assert quantize("--variants", "fp16", "--max-error", "0.00001") == 1
+    assert not (tmp_path / "web/onnx/model_fp16.onnx").exists()
+    assert "of the weights get 16 bits" in capsys.readouterr().err
+
+
 def test_without_variants_the_run_names_the_dtype(capsys):
     assert quantize() == 0
     assert 'dtype "fp32"' in capsys.readouterr().err

@@ -98,7 +98,7 @@ def test_a_deep_layer_is_compensated_within_its_panels(monkeypatch, text, data):
     assert error(model, fitted, data(20)) < 0.7 * error(model, plain, data(20))
 
 
-@pytest.mark.parametrize(("depth", "panels"), [(48, 1), (96, 2), (100, 2), (101, 101)])
+@pytest.mark.parametrize(("depth", "panels"), [(48, 1), (96, 2), (100, 2), (101, 1), (134, 2)])
 def test_panels_are_the_blocks_on_the_diagonal_of_the_gram_matrix(depth, panels):
     rows, reads = normal(200, depth), ReceptiveField()
     observer = Observer(depth, [reads], feeds=1, widest_gram=64)

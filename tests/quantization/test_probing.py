@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 import threadpoolctl
 from models import run
-from quantizable import build, feeds
+from quantizable import build, error, feeds
 
 import onnxkit
 from onnxkit import op, terminal
@@ -102,3 +102,12 @@ def test_a_wrong_rule_after_the_quantisation_is_not_hidden_by_the_budget(monkeyp
     monkeypatch.setattr(VerificationOptions, "checks_locally", lambda self, rule: False)  # as if it were built in
     with pytest.raises(onnxkit.VerificationError, match="rule skew"):
         section(scheme="int8/channel/dynamic-tensor", max_error=0.9, rules=[skew])
+
+
+def test_a_search_under_another_engine_probes_in_onnxruntime():
+    pytest.importorskip("openvino")
+    model = build("g (float[1,8,9,9] x) => (float[1,8,7,7] y) <float[8,8,3,3] w> { y = Conv(x, w) }")
+    *data, unseen = feeds(1, 8, 9, 9, count=5)
+    result = onnxkit.quantize(model, calibration=data, provider="openvino")
+    assert result.report.verification.provider == "openvino"
+    assert 0 < error(model, result, unseen) < 0.05

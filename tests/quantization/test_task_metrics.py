@@ -14,6 +14,7 @@ from onnxkit.data.samples import Samples
 from onnxkit.metrics.choice import Metrics
 from onnxkit.metrics.layout import Layouts
 from onnxkit.metrics.scoring import Scorer
+from onnxkit.metrics.suggestions import metric_hints
 
 OBJECTS, CANDIDATES, CLASSES = 10, 40, 3
 
@@ -219,3 +220,61 @@ def test_a_hint_names_the_metric_that_suits_sound():
     except onnxkit.VerificationError as failure:
         report = failure.report
     assert any("--metric spectral" in hint for hint in report.hints)
+
+
+@pytest.mark.parametrize("as_logits", [False, True])
+def test_the_last_of_several_sigmoid_classes_counts_even_where_it_leads_the_background(as_logits):
+    def outputs(boxes, scores):
+        scores[:, -1] += 0.01
+        return {"scores": (np.log(scores / (1 - scores)) if as_logits else scores)[None], "boxes": boxes[None]}
+
+    assert error("detections", outputs(*scene()), outputs(*scene(lost=3))) == pytest.approx(0.3)
+
+
+def test_one_candidate_with_two_classes_makes_no_objectness():
+    boxes, scores = scene()
+    scores[1, 0] = 0.5
+    outputs = LAYOUTS["yolo rows"](boxes, scores)
+    with pytest.raises(onnxkit.OptionError, match="objectness=0 or objectness=1"):
+        error("detections", outputs, outputs)
+
+
+def test_the_layout_can_be_given():
+    expected, actual = (LAYOUTS["yolo columns"](*scene(lost=count)) for count in (0, 2))
+    assert error("detections:layout=columns", expected, actual) == pytest.approx(0.2)
+    with pytest.raises(onnxkit.OptionError, match="not 99 classes"):
+        error("detections:layout=columns:classes=99", expected, actual)
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 5)])
+def test_outputs_whose_length_varies_get_no_hint_about_boxes(shape):
+    runs = [dict.fromkeys("ab", np.full((*shape, length), 3, np.float32)) for length in (4, 6, 9)]
+    for first in range(3):
+        assert metric_hints(Metrics(), runs[first:] + runs[:first], Layouts()) == []
+
+
+def test_detections_have_one_budget_for_boxes_and_scores():
+    metrics = Metrics.of("detections").held_to("logits=0.4")
+    expected, actual = (LAYOUTS["detr"](*scene(lost=count)) for count in (0, 2))
+    assert Scorer(metrics, [expected], Layouts()).score([actual]).error == pytest.approx(metrics.common_budget / 2)
+
+
+def test_budgets_of_single_outputs_leave_the_others_alone():
+    assert Metrics.of("b=cosine").held_to("b=0.3").common_budget == 0.05
+    assert Metrics().held_to(["a=0.01", "*=0.3"]).budgets_among("ab") == {"a": 0.01, "b": 0.3}
+    with pytest.raises(onnxkit.OptionError, match="'b' has a budget"):
+        Scorer(Metrics.of("b=none").held_to("b=0.3"), [dict.fromkeys("ab", np.ones(2))], Layouts())
+
+
+def test_ranking_takes_an_empty_batch_and_leaves_an_embedding_to_l2():
+    runs = [{"y": np.arange(count, dtype="f")[:, None], "vector": np.ones((count, 8), "f")} for count in (0, 3)]
+    score = Scorer(Metrics.of("ranking"), runs, Layouts()).score([it | {"vector": it["vector"] * 1.5} for it in runs])
+    assert score.outputs == {"y": 0, "vector": pytest.approx(0.5)}
+
+
+def test_spectra_of_silence_of_integers_and_with_nan():
+    silence, pcm = tune()["y"] * 0, [{"y": (tune(phase=it)["y"] * 9000).astype(np.int16)} for it in (0, 2)]
+    holed = {"y": np.where(np.arange(24000) == 7, np.nan, tune()["y"])}
+    assert error("spectral", {"y": silence}, {"y": silence + 1e-9}) < 0.05
+    assert error("spectral", *pcm) < 0.02
+    assert error("spectral", holed, holed) == 0

@@ -129,11 +129,9 @@ class Half(Pass):
         compressor = HalfCompressor(len(candidates), convert, trials, budget)
         choices = search(compressor, trials, budget).choices
         if choices is None and context.claim is None:
-            floor = trials.run(compressor.mildest()).score.error
+            floor = trials.run(compressor.mildest()).score.described(limit)
             advice = "" if self.request.keep_io_types else "; use --keep-io-types"
-            raise OptionError(
-                f"--max-error {limit:g} cannot be met: with every node in float32 it is {floor:.2g}{advice}"
-            )
+            raise OptionError(f"--max-error cannot be met: with every node in float32, {floor}{advice}")
         if choices is None:  # an earlier pass has spent the budget, and the verdict will say so
             choices = compressor.cheapest()
         score = trials.run(choices).score

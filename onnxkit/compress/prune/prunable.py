@@ -23,8 +23,8 @@ from onnxkit.rewrite import VERBATIM, Rewriter
 Removal: TypeAlias = Mapping[PrunableGroup, Array]
 """The indices of the members that go from each group."""
 
-_WIDEST_GRAM = 16384
-"""Refitting needs the whole matrix, so a deeper layer is not refitted."""
+_DEEPEST_REFITTED = 16384
+"""Refitting needs the whole Gram matrix, and not its panels."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,9 @@ def observe_readers(
         structure = ChannelStructure(rewriter, weights, spared)
         reading = dict.fromkeys(weight for group in structure.prunable for weight in group.readers)
         readers = [layer for weight in reading for layer in weight.layers]
-        observed = observe(model, watching_inputs(readers, _WIDEST_GRAM), calibration.feeds, runtime) if readers else {}
+        observed = (
+            observe(model, watching_inputs(readers, _DEEPEST_REFITTED), calibration.feeds, runtime) if readers else {}
+        )
         rows = np.array([observed[input_port(layer)].rows for layer in readers])
         usual_rows = float(rows[:, 0].mean()) if readers else 1.0
         flops = FlopCounts(rewriter, structure, calibration.feeds[0], usual_rows)

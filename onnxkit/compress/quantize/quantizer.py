@@ -152,7 +152,8 @@ class Quantize(Pass):
             assignment, trial = assignment_of(offers.layers, result.choices), trials.run(result.choices)
             return _ChosenSchemes(assignment, trial, [only_row(assignment, trial)])
         if not result.climb.tried:
-            raise VerificationError("no scheme that is allowed makes a layer cheaper and keeps the outputs' shapes")
+            reason = "no scheme that is allowed makes a layer cheaper and keeps the outputs' shapes"
+            raise VerificationError("; ".join([reason, *self.options.hints(context)]))
         chosen = result.climb.best or result.climb.nearest
         return _ChosenSchemes(
             assignment_of(offers.layers, chosen.choices),

@@ -40,7 +40,7 @@ def search(
         trials.on_trial = bar.update
         # Without held-out data, a measurement alone is no evidence: the prediction must meet the budget too.
         cheapest = None if budget.is_cautious else compressor.cheapest(budget.variance)
-        if cheapest is not None and budget.error_in(trials.run(cheapest, limit).score, is_fitted=False) <= budget.limit:
+        if cheapest is not None and budget.error_in(trials.run(cheapest, limit).score) <= budget.limit:
             return SearchResult(cheapest)
 
         climb = Climb(measure, budget, compressor.most_trials())

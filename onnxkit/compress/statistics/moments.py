@@ -18,6 +18,7 @@ _SAMPLED_ELEMENTS, _FEWEST_SAMPLED_ROWS = 1 << 17, 256
 _GRAM_ROWS = 4096, 16384
 """A Gram matrix gets eight rows for each column, within these bounds."""
 _ROWS_OF_A_SHALLOW_GRAM, _SHALLOW = 1024, 32
+_WIDEST_OF_ALL = 16384
 _BUFFERED_ROWS = 2048
 _LONGEST_ROW = 4
 """Rows count as at most so many typical ones. A language model's first token can be a thousand times the others."""
@@ -204,7 +205,7 @@ class _MomentSums:
         depth = channels // reads.groups * math.prod(reads.kernel)
         self._reads, self._shape = reads, (reads.groups, depth)
         self._has_gram = widest_gram > 0
-        self._width = width = _largest_divisor(depth, widest_gram or depth)
+        self._width = width = _panel_width(depth, widest_gram or depth)
         rows = _ROWS_OF_A_SHALLOW_GRAM if width <= _SHALLOW else int(np.clip(8 * width, *_GRAM_ROWS))
         rows_of_a_feed = math.ceil(rows / feeds)
         self._most_rows = rows_of_a_feed if reads.kernel else 4 * rows_of_a_feed
@@ -243,8 +244,11 @@ class _MomentSums:
             self._products = products if self._products is None else self._products + products
 
 
-def _largest_divisor(number: int, most: int) -> int:
-    return next(divisor for divisor in range(min(number, most), 0, -1) if number % divisor == 0)
+def _panel_width(depth: int, widest: int) -> int:
+    """Panels are equal. A depth that divides only into far narrower ones, such as a prime, gets wider ones instead."""
+    widths = [width for width in range(1, min(depth, _WIDEST_OF_ALL) + 1) if depth % width == 0]
+    fitting = max(width for width in widths if width <= widest)
+    return fitting if 4 * fitting > widest else next((width for width in widths if width > widest), fitting)
 
 
 def _picks(count: int, most: int, rng: np.random.Generator) -> Array:

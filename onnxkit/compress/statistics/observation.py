@@ -18,6 +18,7 @@ from onnxkit.compress.statistics.moments import Moments, Observed, Observer, Rec
 from onnxkit.compress.statistics.spool import Spool
 from onnxkit.compress.workers import workers
 from onnxkit.data.feeds import NamedFeed
+from onnxkit.engines.providers import for_instrumented_models
 from onnxkit.engines.session import Outputs, RunError, Runtime
 from onnxkit.errors import OptionError
 from onnxkit.graph.tensors import Array
@@ -43,7 +44,7 @@ class Watch:
     fields: set[ReceptiveField] = field(default_factory=set)
     """The receptive fields whose moments are wanted."""
     widest_gram: int = 0
-    """A deeper field gets a Gram matrix for each panel of at most this width. With 0 it gets none."""
+    """A deeper field gets a Gram matrix for each panel of about this width. With 0 it gets none."""
     wants_padding: bool = False
     """Whether the padding of a bounded model counts, as it does where it holds a mask."""
 
@@ -130,7 +131,9 @@ def observe(
         if index == len(feeds) - 1:
             finished[port] = observers.pop(port).result(spool)
 
-    runs = in_stages(taps.facts, tapped_model, feeds, runtime, wanted, "calibrating", optimize=True)
+    runs = in_stages(
+        taps.facts, tapped_model, feeds, for_instrumented_models(runtime), wanted, "calibrating", optimize=True
+    )
     try:
         with workers(runtime.threads) as pool:
             for index, seen in runs:

@@ -17,7 +17,7 @@ import onnx_ir as ir
 from onnxkit.compress.statistics.observation import TAP_OPSET
 from onnxkit.compress.statistics.propagation import Propagation, StageRun, run_stages
 from onnxkit.compress.workers import workers
-from onnxkit.engines.providers import is_on_cpu
+from onnxkit.engines.providers import for_instrumented_models, is_on_cpu
 from onnxkit.engines.session import Feed, Runtime
 from onnxkit.graph import walk
 from onnxkit.metrics.choice import Metrics
@@ -75,7 +75,7 @@ def measure_effects(
 
     Given a variance that is `notable`, the probes of a stage share runs, as `Propagation` says.
     """
-    model = at_opset(model, TAP_OPSET)
+    model, runtime = at_opset(model, TAP_OPSET), for_instrumented_models(runtime)
     stages, stage_of_probe = _stages(model, probes)
     returned = {value.name or "" for value in model.graph.outputs}
     effects: list[list[float]] = [[] for _ in probes]
@@ -116,6 +116,7 @@ def measure_effects(
         counts = Counter(stage_of_probe.values())
         for index in pool.map(measure, map(installed, sorted(counts))):
             bar.update(counts[index])
+            # Results come in order, so all that is left probes a later stage, and runs only those after that.
             for lifetime in lifetimes[: index + 2]:
                 lifetime.close()
     return effects

@@ -75,17 +75,17 @@ class Propagation:
         total = together(sizes)
         if not math.isfinite(total):
             return {number: together([number]) for number in sizes}
-        found = shares = apportioned(total, sizes)
+        found: dict[int, float] = {}
+        shares = apportioned(total, sizes)
         while True:
             least = max(notable, max(shares.values()) / _ALIKE)
             large = [number for number, share in shares.items() if share > least]
             small = [number for number in shares if number not in large]
             if not (large and small):
-                return found
+                return found | shares
             rest = together(small)
-            found = found | apportioned(max(total - rest, least), large)
+            found |= apportioned(max(total - rest, least), large)
             total, shares = rest, apportioned(rest, small)
-            found |= shares
 
     @cached_property
     def _undisturbed(self) -> list[dict[str, _Baseline]]:
