@@ -29,7 +29,8 @@ class SpectralDistance(BudgetMetric):
     """The relative L2 error of the levels above silence, once the frames of the two sounds are aligned."""
 
     description = "spectral distance"
-    default_budget = 0.05
+    default_budget = 0.08
+    """A voice's 8-bit weights move some sounds by a frame, and give up to 0.07. Its 4-bit weights give twice that."""
     reads_any_type = True
 
     def __init__(self, view: OutputView) -> None:
@@ -75,7 +76,9 @@ class SpectralDistance(BudgetMetric):
         frames = sliding_window_view(padded, self._window, 1)[:, :: self._window // _HOPS_A_WINDOW]
         power = np.square(np.abs(np.fft.rfft(frames * np.hanning(self._window).astype(np.float32))))
         starts = np.unique((np.geomspace(1, 17, _BANDS, endpoint=False) - 1) * self._window // 32).astype(int)
-        return np.asarray(np.add.reduceat(power, starts, -1))
+        bands = np.pad(np.add.reduceat(power, starts, -1), [(0, 0), (1, 1), (0, 0)], "edge")
+        # In one frame the power of a hiss is a matter of chance.
+        return np.asarray(sliding_window_view(bands, 3, 1).mean(-1))
 
     def _levels(self, powers: Array) -> Array:
         return np.asarray(np.log10(1 + powers / self._silence))

@@ -199,7 +199,7 @@ class LibraryOptions(OptionRecord):
         None,
         kinds.BUDGETS,
         "--max-error E",
-        "the error allowed in the outputs (default: 0.05 or 0.01, by the metric); OUTPUT=E is for one output",
+        "the error allowed in the outputs (default: by the metric, 0.05 for l2); OUTPUT=E is for one output",
         [*REWRITING, "compare"],
         slim="with --fp16 or --bf16, keep nodes in float32 until the error is under E",
         export="with --fp16 or --bf16, keep nodes in float32 until the error is under E",

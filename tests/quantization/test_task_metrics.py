@@ -139,7 +139,7 @@ def test_spectra_ignore_the_phase_and_a_slightly_other_length():
     ids=["a wrong note", "cut off", "slower", "silent", "quieter", "nan", "noisy"],
 )
 def test_spectra_notice_what_one_hears(wrong):
-    assert error("spectral", tune(), wrong) > 0.05
+    assert error("spectral", tune(), wrong) > 0.08
 
 
 @pytest.mark.parametrize("shaped", [lambda it: it, lambda it: it[:, None], lambda it: np.stack([-it, it], 1)])
