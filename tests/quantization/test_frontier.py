@@ -83,10 +83,10 @@ class Counting(Compressor):
 @pytest.mark.parametrize(
     ("budget", "measures"),
     [
-        (Budget(0.16), False),
+        (Budget(0.18), False),
+        (Budget(0.16), True),  # the error is within it, and its margin is not
         (Budget(0.05), True),
-        (Budget(0.16, is_cautious=True), True),
-        (Budget(0.16, counts_decisions=True), True),
+        (Budget(0.18, is_cautious=True), True),
     ],
 )
 def test_sensitivities_are_measured_only_if_the_cheapest_choices_may_miss_the_budget(frontier, budget, measures):
