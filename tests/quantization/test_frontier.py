@@ -115,3 +115,10 @@ def test_dear_trials_turn_to_a_uniform_selection_when_the_prediction_is_far_off(
         climb.ascend(frontier, [frontier.end, uniform])
         assert (climb.tried[1][0] is uniform) == is_second
         assert all(mix.cost > frontier.end.cost for mix, _ in climb.tried)
+
+
+@pytest.mark.parametrize(("held_out", "is_taken"), [(0.045, True), (0.0495, False)])
+def test_a_uniform_selection_leaves_a_margin_on_the_held_out_feeds(frontier, held_out, is_taken):
+    climb = Climb(lambda mix: Score([OutputError("y", held_out)], held_out, upper_bound=0.06), Budget(0.05), 12)
+    climb.try_uniform([frontier.after(3)])
+    assert (len(climb.tried), climb.best is not None) == (1, is_taken)

@@ -22,6 +22,8 @@ _HOPELESS, _UNLIKELY = 9, 1.5
 """Multiples of the budget's variance. Nothing is tried beyond the first, and only cheap trials beyond the second."""
 _RETREAT = 0.85
 """Measured errors scatter, so after each further failure before the first success, the aim is so much lower."""
+_UNIFORM_MARGIN = 1.05
+"""A selection that the feeds did not choose needs less margin, but further data is still worse than the held-out."""
 _MOST_UNIFORM_FAILURES = 2
 _MISLED = 9
 """After a variance of so many times its prediction, dear trials are better spent on a uniform selection."""
@@ -58,8 +60,9 @@ class Budget:
 
     def error_in(self, score: Score, is_fitted: bool = True) -> float:
         """The figure that must be within the limit."""
-        needs_margin = self.counts_decisions or (self.has_margin and is_fitted)
-        return score.upper_bound if needs_margin else score.error
+        if self.counts_decisions or (self.has_margin and is_fitted):
+            return score.upper_bound
+        return max(score.error, _UNIFORM_MARGIN * (score.held_out or 0)) if self.has_margin else score.error
 
 
 @dataclass
