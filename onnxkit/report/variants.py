@@ -41,8 +41,11 @@ class VariantReport:
             return Fault(f"{self.dtype} is not written: {self.obstacle}")
         verification = self.report.verification
         kind = Remark if verification.is_accepted(is_strict=True) else Gap
-        reason, names = verification.reason or verification.status, list(self.report.to_dict()["files"])
-        return kind(f"{self.dtype}: {reason.removeprefix(f'{names[0]}: ') if len(names) == 1 else reason}")
+        reason = verification.reason or verification.status
+        names = list(self.report.to_dict()["files"])
+        if len(names) == 1:  # the reason names the float model, and not this kind's file
+            reason = reason.removeprefix(f"{names[0]}: ")
+        return kind(f"{self.dtype}: {reason}")
 
     @property
     def error(self) -> float | None:

@@ -64,7 +64,8 @@ class LayerStatistics:
 
 def watching(layers: Sequence[Layer]) -> dict[Port, Watch]:
     """What calibration has to observe for these layers."""
-    convs, others = [it for it in layers if it.kind == "conv"], [it for it in layers if it.kind != "conv"]
+    convs = [layer for layer in layers if layer.kind == "conv"]
+    others = [layer for layer in layers if layer.kind != "conv"]
     outputs = {output_port(layer): Watch(layer.shape[0], len(layer.shape)) for layer in convs}
     return outputs | watching_inputs(convs, _WIDEST_PATCH_GRAM) | watching_inputs(others, _WIDEST_GRAM)
 

@@ -73,9 +73,12 @@ class LocalErrors:
             return scheme.activations != "float" or is_fused_on_loading(self._weight, layer, scheme, self._target)
 
         input_scheme = replace(scheme, bits=8, has_zero_points=False)
-        keys = [(layer, input_scheme) for layer in filter(rounds_input, self._layers)]
-        self._input_errors |= {key: self._input_error(*key) for key in keys if key not in self._input_errors}
-        return float(np.mean([self._input_errors[key] for key in keys])) if keys else 0.0
+        errors = []
+        for layer in filter(rounds_input, self._layers):
+            if (layer, input_scheme) not in self._input_errors:
+                self._input_errors[layer, input_scheme] = self._input_error(layer, input_scheme)
+            errors.append(self._input_errors[layer, input_scheme])
+        return float(np.mean(errors)) if errors else 0.0
 
     def _weight_error(self, form: WeightFormat, is_smoothed: bool) -> float:
         smoothing = self._statistics.equalized.smoothings[input_port(self._weight.lead)] if is_smoothed else None

@@ -92,7 +92,7 @@ def measure_effects(
         inputs: list[Sequence[Feed]] = [feeds]
         for stage, run in zip(stages, runs, strict=True):
             inputs.append(run_stages([run], inputs[-1], {}, stage.read_later | returned))
-        expected = run_stages([], inputs[-1], {}, returned)
+        expected = [{name: data for name, data in run.items() if name in returned} for run in inputs[-1]]
         scorer = Scorer(metrics, expected, Layouts(model, feeds))
 
         def installed(index: int) -> _ProbedStage:
